@@ -1,0 +1,3 @@
+from llamakv.cli.main import main
+
+main()

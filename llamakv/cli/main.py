@@ -1,0 +1,55 @@
+"""The `llamakv` command."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from llamakv import __version__
+from llamakv.errors import LlamaKVError
+from llamakv.text import printable
+
+# Command name to module. Modules load on use, so that `stats` never pays for importing llama.cpp.
+_MODULES = {
+    "chat": "chat",
+    "conversations": "conversations",
+    "batch": "batch",
+    "serve": "serve",
+    "warm": "warm",
+    "unpin": "unpin",
+    "explain": "explain",
+    "stats": "stats",
+    "ls": "ls",
+    "clear": "clear",
+    "budget": "budget",
+    "verify": "verify",
+    "export": "export",
+    "import": "import_",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = importlib.import_module(f"llamakv.cli.{_MODULES[cmd_name]}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (LlamaKVError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(name="llamakv", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Run a local GGUF model that computes each prompt once."""
+    logging.basicConfig(format="llamakv: %(message)s")

@@ -1,0 +1,124 @@
+"""Flags that several commands share, gathered into settings objects."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llamakv.errors import LlamaKVError
+from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings
+from llamakv.text import read_text
+from llamakv.units import parse_size
+
+Callback = Callable[..., Any]
+FILE = click.Path(path_type=Path)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+cache_dir_option = click.option(
+    "--cache-dir", type=FILE, metavar="DIR", help="Cache directory [default: $LLAMAKV_CACHE_DIR, else the user's]."
+)
+
+
+def _with_options(callback: Callback, *options: Callable[[Callback], Callback]) -> Callback:
+    for option in reversed(options):
+        callback = option(callback)
+    return callback
+
+
+def optional_size(text: str | None) -> int | None:
+    return None if text is None else parse_size(text)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def model_options(callback: Callback) -> Callback:
+    """Add llama.cpp's model flags, and pass them on as `model: ModelSettings`."""
+
+    @functools.wraps(callback)
+    def gather(**flags: Any) -> Any:
+        adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
+        flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
+        names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
+        plain = {name: flags.pop(name) for name in names}
+        if plain["path"] and plain["hf_repo"]:
+            raise LlamaKVError("-m and -hf both name a model; give one of them")
+        return callback(model=ModelSettings(adapters=adapters, flash_attention=flash_attention, **plain), **flags)
+
+    kv_type = click.Choice(KV_TYPES)
+    return _with_options(
+        gather,
+        click.option("-m", "--model", "path", type=FILE, metavar="FILE", help="GGUF file [default: SmolLM2-360M]."),
+        click.option("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face."),
+        click.option(
+            "-c",
+            "--ctx-size",
+            "context_tokens",
+            type=click.IntRange(0),
+            metavar="N",
+            help="Context in tokens; 0 is the model's own [default: 8192, or the model's own if smaller].",
+        ),
+        click.option("-ngl", "--gpu-layers", type=int, metavar="N", help="Layers on the GPU [default: all, if any]."),
+        click.option("-t", "--threads", type=click.IntRange(1), metavar="N", help="CPU threads."),
+        click.option(
+            "-fa", "--flash-attn", type=click.Choice(["on", "off", "auto"]), default="auto", help="Flash attention."
+        ),
+        click.option("-ctk", "--cache-type-k", "key_type", type=kv_type, default="f16", help="Type of cached keys."),
+        click.option("-ctv", "--cache-type-v", "value_type", type=kv_type, default="f16", help="Type of values."),
+        click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
+        click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
+        click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),
+    )
+
+
+def cache_options(callback: Callback) -> Callback:
+    """Add the cache flags, and pass them on as `cache: CacheSettings`."""
+
+    @functools.wraps(callback)
+    def gather(*, cache_dir: Path | None, ram: str | None, disk: str | None, cache_results: bool, **flags: Any) -> Any:
+        cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results)
+        return callback(cache=cache, **flags)
+
+    return _with_options(
+        gather,
+        cache_dir_option,
+        click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
+        click.option("--disk", metavar="SIZE", help="Disk budget, kept by the directory; 0 turns the tier off."),
+        click.option("--cache-results", is_flag=True, help="Replay repeated requests with --temp 0 or a --seed."),
+    )
+
+
+def system_options(callback: Callback) -> Callback:
+    """Add --system and --system-file, and pass the text on as `system: str | None`."""
+
+    @functools.wraps(callback)
+    def gather(*, system: str | None, system_file: Path | None, **flags: Any) -> Any:
+        if system is not None and system_file is not None:
+            raise LlamaKVError("--system and --system-file both give a system prompt; give one of them")
+        return callback(system=read_text(system_file).strip() if system_file else system, **flags)
+
+    return _with_options(
+        gather,
+        click.option("--system", metavar="TEXT", help="System prompt."),
+        click.option("--system-file", type=FILE, metavar="FILE", help="Read the system prompt from a file."),
+    )
+
+
+def sampling_options(callback: Callback) -> Callback:
+    """Add -n, --temp and --seed, and pass those given on as `sampling`, a dict of completion arguments."""
+
+    @functools.wraps(callback)
+    def gather(**flags: Any) -> Any:
+        chosen = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed")}
+        return callback(sampling={name: value for name, value in chosen.items() if value is not None}, **flags)
+
+    return _with_options(
+        gather,
+        click.option("-n", "--n-predict", "max_tokens", type=int, metavar="N", help="Most tokens in a reply."),
+        click.option("--temp", "temperature", type=click.FloatRange(0), metavar="T", help="Sampling temperature."),
+        click.option("--seed", type=int, metavar="N", help="Sampling seed."),
+    )

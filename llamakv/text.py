@@ -1,0 +1,40 @@
+"""Users' text on its way in from files and out to a terminal."""
+
+import codecs
+import re
+from pathlib import Path
+
+from llamakv.errors import LlamaKVError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Text with plain newlines, from UTF-8, UTF-16 or -32 with a byte order mark, or Windows-1252."""
+    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise LlamaKVError(f"{source} is not text in a known encoding; save it as UTF-8")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, except newline and tab."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
