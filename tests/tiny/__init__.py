@@ -1,0 +1,17 @@
+"""Random-weight GGUF files that real llama.cpp loads, written in milliseconds."""
+
+from tests.tiny.models import FAMILIES, LONGROPE_ORIGINAL_CONTEXT, WINDOW, write_dense, write_lora, write_model
+from tests.tiny.vocabulary import CHATML_TEMPLATE, IM_END, IM_START, TEXT_TOKENS
+
+__all__ = [
+    "CHATML_TEMPLATE",
+    "FAMILIES",
+    "IM_END",
+    "IM_START",
+    "LONGROPE_ORIGINAL_CONTEXT",
+    "TEXT_TOKENS",
+    "WINDOW",
+    "write_dense",
+    "write_lora",
+    "write_model",
+]

@@ -1,0 +1,143 @@
+"""One small language model for each kind of memory that llama.cpp has."""
+
+from functools import partial
+
+import gguf
+import numpy as np
+
+from tests.tiny import blocks
+from tests.tiny.blocks import Shape
+from tests.tiny.random_file import RandomFile
+from tests.tiny.vocabulary import add_vocabulary
+
+FAMILIES = ("dense", "swa", "lfm2", "qwen35", "mamba")
+WINDOW = 64
+LONGROPE_ORIGINAL_CONTEXT = 256
+SHAPE = Shape()
+_MROPE_SECTIONS = [6, 5, 5, 0]
+
+
+def _dense(seed, shape=SHAPE, architecture="llama"):
+    file = RandomFile(architecture, seed)
+    blocks.add_trunk(file, shape)
+    blocks.add_heads(file, shape)
+    for layer in range(shape.layers):
+        blocks.add_attention(file, f"blk.{layer}", shape)
+        blocks.add_feed_forward(file, f"blk.{layer}", shape)
+    return file
+
+
+def _longrope(seed):
+    file = _dense(seed)
+    file.writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+    file.writer.add_rope_scaling_orig_ctx_len(LONGROPE_ORIGINAL_CONTEXT)
+    file.floats("rope_factors_short.weight", np.ones(SHAPE.head_size // 2))
+    file.floats("rope_factors_long.weight", np.linspace(2, 16, SHAPE.head_size // 2))
+    return file
+
+
+def _mrope(seed):
+    file = _dense(seed, architecture="qwen2vl")
+    file.writer.add_rope_dimension_sections(_MROPE_SECTIONS)
+    return file
+
+
+def _gemma3(seed):
+    """Layer 0 is local and layer 1 is global."""
+    file = RandomFile("gemma3", seed)
+    # Gemma multiplies its embeddings by the square root of the width.
+    blocks.add_trunk(file, SHAPE, embedding_gain=SHAPE.width**-0.5)
+    blocks.add_heads(file, SHAPE)
+    file.writer.add_sliding_window(WINDOW)
+    file.writer.add_uint32("gemma3.attention.sliding_window_pattern", 2)
+    for layer in range(SHAPE.layers):
+        blocks.add_attention(file, f"blk.{layer}", SHAPE, head_norms=True)
+        blocks.add_feed_forward(file, f"blk.{layer}", SHAPE)
+        file.norm(f"blk.{layer}.post_attention_norm.weight", SHAPE.width, 0.5)
+        file.norm(f"blk.{layer}.post_ffw_norm.weight", SHAPE.width, 0.3)
+    return file
+
+
+def _lfm2(seed, window=0):
+    shape = Shape(layers=4)
+    kv_heads_by_layer = [0, shape.kv_heads] * 2
+    file = RandomFile("lfm2", seed)
+    blocks.add_trunk(file, shape, final_norm="token_embd_norm")
+    blocks.add_heads(file, shape, kv_heads_by_layer)
+    file.writer.add_shortconv_l_cache(blocks.CONVOLUTION_TOKENS)
+    if window:
+        file.writer.add_sliding_window(window)
+    for layer, kv_heads in enumerate(kv_heads_by_layer):
+        if kv_heads:
+            blocks.add_attention(file, f"blk.{layer}", shape, head_norms=True)
+        else:
+            blocks.add_short_convolution(file, f"blk.{layer}", shape)
+        blocks.add_feed_forward(file, f"blk.{layer}", shape)
+    return file
+
+
+def _qwen35(seed):
+    file = RandomFile("qwen35", seed)
+    blocks.add_trunk(file, SHAPE)
+    blocks.add_heads(file, SHAPE)
+    blocks.add_state_space_sizes(file, inner=SHAPE.heads * SHAPE.head_size, state=SHAPE.head_size, rank=SHAPE.heads)
+    file.writer.add_ssm_group_count(SHAPE.kv_heads)
+    file.writer.add_rope_dimension_sections(_MROPE_SECTIONS)
+    file.writer.add_uint32("qwen35.full_attention_interval", 2)
+    blocks.add_delta_net(file, "blk.0", SHAPE)
+    blocks.add_attention(file, "blk.1", SHAPE, head_norms=True, gated=True)
+    for layer in range(SHAPE.layers):
+        blocks.add_feed_forward(file, f"blk.{layer}", SHAPE, norm="post_attention_norm")
+    return file
+
+
+def _mamba(seed):
+    shape, state, rank = Shape(heads=0, width=64, feed_forward=0), 16, 8
+    file = RandomFile("mamba", seed)
+    blocks.add_trunk(file, shape, dtype=np.float32)
+    blocks.add_state_space_sizes(file, inner=2 * shape.width, state=state, rank=rank)
+    for layer in range(shape.layers):
+        blocks.add_selective_scan(file, f"blk.{layer}", shape, state=state, rank=rank)
+    return file
+
+
+_BUILDERS = {
+    "dense": _dense,
+    "swa": _gemma3,
+    "lfm2": _lfm2,
+    "qwen35": _qwen35,
+    "mamba": _mamba,
+    "lfm2-swa": partial(_lfm2, window=WINDOW),
+    "longrope": _longrope,
+    "mrope": _mrope,
+}
+
+
+def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1):
+    """Write a model and return its path, or its first shard's. `chat_template=""` leaves the template out."""
+    file = _BUILDERS[family](seed)
+    add_vocabulary(file.writer, chat_template)
+    return file.save(path, shards)
+
+
+def write_dense(path, *, layers, heads, kv_heads, head_size, width, feed_forward):
+    """A dense model of any shape. A small `width` gives a large model's KV without its weights."""
+    file = _dense(0, Shape(layers, heads, kv_heads, head_size, width, feed_forward))
+    add_vocabulary(file.writer)
+    return file.save(path)
+
+
+def write_lora(path, seed=0):
+    """An adapter on the dense model's K and V, so that it changes what is cached."""
+    rank = 8
+    # Another stream than the model of the same seed draws from.
+    file = RandomFile("llama", (seed, rank))
+    file.writer.add_type(gguf.GGUFType.ADAPTER)
+    file.writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    file.writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
+    for layer in range(SHAPE.layers):
+        for projection in ("attn_k", "attn_v"):
+            name = f"blk.{layer}.{projection}.weight"
+            file.matrix(f"{name}.lora_a", rank, SHAPE.width)
+            file.matrix(f"{name}.lora_b", SHAPE.kv_heads * SHAPE.head_size, rank, 0.5)
+    return file.save(path)
