@@ -1,0 +1,103 @@
+"""Writing a Llama checkpoint as a Q8_0 GGUF file, one tensor at a time."""
+
+import math
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+
+from llamakv.hub.checkpoint import PRE_TOKENIZER, Checkpoint, refuse
+from llamakv.hub.safetensors import StoredTensor, list_tensors
+
+_F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
+
+
+def write_q8_0(checkpoint: Checkpoint, weights: list[Path], target: Path) -> None:
+    tensors = _by_gguf_name(checkpoint, weights)
+    console = Console(stderr=True)
+    with closing(gguf.GGUFWriter(target, "llama")) as writer:
+        _add_architecture(writer, checkpoint)
+        _add_vocabulary(writer, checkpoint)
+        for name, tensor in tensors.items():
+            stored_type = _stored_type(tensor)
+            num_bytes = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, stored_type))
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), num_bytes, stored_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name in track(tensors, "Converting", console=console, transient=True, disable=not console.is_terminal):
+            values = tensors[name].read()
+            if name.endswith((".attn_q.weight", ".attn_k.weight")):
+                values = _interleave_rotary_halves(values, _head_size(checkpoint))
+            writer.write_tensor_data(gguf.quantize(values, _stored_type(tensors[name])))
+
+
+def _by_gguf_name(checkpoint: Checkpoint, weights: list[Path]) -> dict[str, StoredTensor]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.config["num_hidden_layers"])
+    tensors = {}
+    for path in weights:
+        for source_name, tensor in list_tensors(path).items():
+            name = names.get_name(source_name, try_suffixes=[".weight"])
+            if name is None:
+                refuse(checkpoint.repo, f"plain Llama has no tensor {source_name!r}")
+            tensors[name] = tensor
+    return tensors
+
+
+def _stored_type(tensor: StoredTensor) -> gguf.GGMLQuantizationType:
+    block_values, _ = gguf.GGML_QUANT_SIZES[_Q8_0]
+    return _Q8_0 if len(tensor.shape) == 2 and tensor.shape[1] % block_values == 0 else _F32
+
+
+def _head_size(checkpoint: Checkpoint) -> int:
+    config = checkpoint.config
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _interleave_rotary_halves(matrix: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
+    """Transformers rotates row i of a head with row i + head_size / 2; llama.cpp rotates neighbours."""
+    order = np.arange(len(matrix)).reshape(-1, 2, head_size // 2).transpose(0, 2, 1)
+    return matrix[order.ravel()]
+
+
+def _add_architecture(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
+    writer.add_name(checkpoint.repo.partition("/")[2])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(_head_size(checkpoint))
+    writer.add_value_length(_head_size(checkpoint))
+    writer.add_rope_dimension_count(_head_size(checkpoint))
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    model = checkpoint.tokenizer["model"]
+    tokens = [f"[PAD{token_id}]" for token_id in range(checkpoint.config["vocab_size"])]
+    types = [gguf.TokenType.UNUSED] * len(tokens)
+    for text, token_id in model["vocab"].items():
+        tokens[token_id], types[token_id] = text, gguf.TokenType.NORMAL
+    for added in checkpoint.tokenizer["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(PRE_TOKENIZER)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]])
+    writer.add_bos_token_id(checkpoint.config["bos_token_id"])
+    writer.add_eos_token_id(checkpoint.config["eos_token_id"])
+    writer.add_add_bos_token(checkpoint.tokenizer_config.get("add_bos_token", False))
+    if template := checkpoint.tokenizer_config.get("chat_template"):
+        writer.add_chat_template(template)
