@@ -113,10 +113,17 @@ _BUILDERS = {
 }
 
 
-def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1):
-    """Write a model and return its path, or its first shard's. `chat_template=""` leaves the template out."""
+def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, markers=()):
+    """Write a model and return its path, or its first shard's. `chat_template=""` leaves the template out.
+
+    `markers` are further tokens, for a projector to put around its media.
+    """
     file = _BUILDERS[family](seed)
-    add_vocabulary(file.writer, chat_template)
+    add_vocabulary(file.writer, chat_template, markers)
+    embeddings, output = file.tensors["token_embd.weight"], file.tensors["output.weight"]
+    # A negated embedding is a new one of the right size.
+    file.tensors["token_embd.weight"] = np.vstack([embeddings, -embeddings[: len(markers)]])
+    file.tensors["output.weight"] = np.pad(output, [(0, len(markers)), (0, 0)])
     return file.save(path, shards)
 
 

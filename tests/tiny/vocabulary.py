@@ -18,20 +18,21 @@ CHATML_TEMPLATE = (
 )
 
 
-def _byte_tokens():
+def byte_tokens():
     """Byte-level BPE spells a visible Latin-1 byte as itself, and numbers the others from U+0100."""
     hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
     return [chr(256 + hidden.index(byte)) if byte in hidden else chr(byte) for byte in range(256)]
 
 
-def add_vocabulary(writer, chat_template=None):
-    tokens = _byte_tokens()
+def add_vocabulary(writer, chat_template=None, markers=()):
+    tokens = byte_tokens()
     # llama.cpp wants at least one merge. UTF-8 never holds these two bytes, so this one never applies.
     unused_pair = tokens[0xFE:]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([*tokens, "<|im_start|>", "<|im_end|>", "".join(unused_pair)])
-    writer.add_token_types([TokenType.NORMAL] * 256 + [TokenType.CONTROL] * 2 + [TokenType.NORMAL])
+    writer.add_token_list([*tokens, "<|im_start|>", "<|im_end|>", "".join(unused_pair), *markers])
+    types = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * 2 + [TokenType.NORMAL]
+    writer.add_token_types(types + [TokenType.CONTROL if "<" in marker else TokenType.NORMAL for marker in markers])
     writer.add_token_merges([" ".join(unused_pair)])
     writer.add_bos_token_id(IM_START)
     writer.add_eos_token_id(IM_END)
