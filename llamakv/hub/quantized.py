@@ -16,11 +16,11 @@ def download_gguf(repo_and_quant: str) -> Path:
     check_repo(repo)
     try:
         return _current(Repository.look_up(repo), quant)
-    except LlamaKVError as error:
+    except LlamaKVError:
         earlier = _downloaded(repo, quant)
         if earlier is None:
             raise
-        logger.info("using %s: %s", earlier, error)
+        logger.warning("cannot get %s from the hub; using %s, downloaded earlier", repo, earlier.name)
         return earlier
 
 
