@@ -1,0 +1,88 @@
+"""Starting a private Ray cluster, or joining one."""
+
+import importlib.util
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from unittest import mock
+from urllib.parse import urlsplit
+
+from llamakv.errors import LlamaKVError
+
+LOCAL = "local"
+
+# Rows and results are small, and Ray's default would reserve a third of the memory that the models need.
+_OBJECT_STORE_BYTES = 512 * 2**20
+_CONNECT_SECONDS = 10
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise LlamaKVError("--ray needs Ray, which is not installed; in llamakv's checkout, run: pip install '.[ray]'")
+
+
+@contextmanager
+def connected(address: str, local_cpus: int | None = None) -> Iterator[None]:
+    """Join the cluster at `address`, or for "local" start one on loopback that ends with the block."""
+    require_ray()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+        if address == LOCAL:
+            # Despite its name, this is Ray's switch for binding to loopback on every system.
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            # Ray reports on standard output, where the answers may be going.
+            with redirect_stdout(sys.stderr):
+                if address == LOCAL:
+                    _start(local_cpus)
+                else:
+                    _check_reachable(address)
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except LlamaKVError:
+            raise
+        except (OSError, RuntimeError, ValueError) as error:
+            raise LlamaKVError(f"cannot use Ray at {address}: {last_line(error)}") from error
+        yield
+
+
+def _start(cpus: int | None) -> None:
+    import ray
+
+    # Even with the dashboard and usage reporting off, Ray starts an API server whose one act is to probe the clouds'
+    # metadata addresses. No setting prevents that, and jobs do not need the server.
+    no_api_server = mock.patch("ray._private.node.Node.start_api_server")
+    # Ray reads the loopback switch on import, which may have happened already.
+    loopback = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with no_api_server, loopback:
+        ray.init(
+            LOCAL,
+            num_cpus=cpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a dead address for minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise LlamaKVError(f"{address!r} is not a Ray address; give local, auto or HOST:PORT")
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise LlamaKVError(f"no Ray cluster answers at {address} ({error}); start it, or use --ray local") from error
+
+
+def last_line(error: BaseException) -> str:
+    """Ray's errors hold whole tracebacks, and end with the cause."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

@@ -1,0 +1,62 @@
+"""The actor that holds one copy of the model."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from llamakv.engine.fingerprint import fingerprint_model
+from llamakv.errors import LlamaKVError
+from llamakv.hub import resolve_model
+from llamakv.jobs.cluster.partition import Numbered
+from llamakv.jobs.identity import ModelIdentity
+from llamakv.jobs.job import Runner
+from llamakv.jobs.layout import Result
+from llamakv.jobs.local import EngineSettings, local_engine
+from llamakv.jobs.recipe import full_path
+
+
+def portable(settings: EngineSettings) -> EngineSettings:
+    """`settings` with paths that hold in any working directory."""
+
+    def absolute(path: Path | None) -> Path | None:
+        return Path(full_path(path)) if path else None
+
+    model, cache = settings.model, settings.cache
+    adapters = {full_path(path): scale for path, scale in model.adapters.items()}
+    model = replace(model, path=absolute(model.path), projector=absolute(model.projector), adapters=adapters)
+    return replace(settings, model=model, cache=replace(cache, cache_dir=absolute(cache.cache_dir)))
+
+
+class Replica:
+    _runner: Runner
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._results: Iterator[tuple[int, Result]] = iter(())
+
+    def locate(self) -> str:
+        return f"{socket.gethostname()}, pid {os.getpid()}"
+
+    def load(self, settings: EngineSettings, expected: ModelIdentity) -> str | None:
+        """Load the model, or say why this worker must not run the job."""
+        try:
+            weights = resolve_model(settings.model.path, settings.model.hf_repo)
+            for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
+                if fingerprint_model(Path(path)) != fingerprint:
+                    return f"its {path} differs in content from the one that the job began with"
+            self._runner = self._stack.enter_context(local_engine(settings))
+        except (LlamaKVError, OSError) as error:
+            return str(error)
+        return None
+
+    def advance(self, rows: list[Numbered] | None = None) -> tuple[int, Result] | None:
+        """The next finished row of `rows`, or else of the rows given last. None once they are all done."""
+        if rows is not None:
+            self._results = self._runner(rows)
+        return next(self._results, None)
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,151 @@
+"""Running a job: rows go to a runner in order, come back in any order, and reach the output in order."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.identity import ModelIdentity
+from llamakv.jobs.journal import Entry, Journal, Outcome, open_journal
+from llamakv.jobs.layout import Layout, Result, error_message, token_counts
+from llamakv.jobs.recipe import Request
+from llamakv.jobs.resume import Start, describe, plan_start
+from llamakv.jobs.rows import Input, Row
+
+Runner = Callable[[Iterable[tuple[int, Request]]], Iterator[tuple[int, Result]]]
+
+JOURNAL_SUFFIX = ".resume"
+_ERRORS_SHOWN = 5
+
+
+@dataclass
+class Tally:
+    """`rows` is the job's size and `kept` came from earlier runs. The rest count this run alone."""
+
+    rows: int
+    kept: int = 0
+    answered: int = 0
+    cut_off: int = 0
+    failed: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    first_errors: list[str] = field(default_factory=list)
+
+    @property
+    def done(self) -> int:
+        return self.kept + self.answered + self.failed
+
+    def add(self, row: Row, result: Result) -> Outcome:
+        if "error" in result:
+            self.failed += 1
+            if len(self.first_errors) < _ERRORS_SHOWN:
+                self.first_errors.append(error_message(row, result))
+            return Outcome.FAILED
+        counts = token_counts(result)
+        self.answered += 1
+        self.prompt_tokens += counts["prompt_tokens"]
+        self.cached_tokens += counts["cached_tokens"]
+        self.completion_tokens += counts["completion_tokens"]
+        is_cut_off = result["choices"][0]["finish_reason"] == "length"
+        self.cut_off += is_cut_off
+        return Outcome.CUT_OFF if is_cut_off else Outcome.ANSWERED
+
+
+@dataclass(frozen=True)
+class Job:
+    """`output` None is standard output. Only a regular file can be resumed."""
+
+    source: Input
+    output: Path | None
+    model: ModelIdentity
+    limit: int | None = None
+    overwrite: bool = False
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.output is not None and (self.output.is_file() or not self.output.exists())
+
+    def run(self, engine: AbstractContextManager[Runner], report: Callable[[Tally], None] = lambda _: None) -> Tally:
+        """`engine` is entered only if rows remain, and before the output changes, so a failed load costs nothing."""
+        path = self.output if self.is_resumable else None
+        layout = Layout(self.source.columns, self.output)
+        description = describe(self.source, layout, self.model)
+        tally = Tally(rows=min(self.source.count, self.limit or self.source.count))
+        limit = tally.rows if tally.rows < self.source.count else None
+        with ExitStack() as stack:
+            journal = stack.enter_context(open_journal(journal_path(path) if path else None))
+            start = (
+                plan_start(path, journal, self.source, description, limit) if path and not self.overwrite else Start()
+            )
+            tally.kept = journal.count(better_than=start.drop_from, stop=limit)
+            runner = stack.enter_context(engine) if tally.kept < tally.rows else None
+            file = stack.enter_context(self.output.open("ab")) if self.output else sys.stdout.buffer
+            # The output is cut first: it must never hold a row that the journal lacks.
+            if path and path.stat().st_size != start.kept_bytes:
+                file.truncate(start.kept_bytes)
+            journal.begin(description, drop_from=start.drop_from, limit=start.drop_before)
+            if not start.kept_bytes:
+                file.write(layout.header)
+            run = _Run(journal, layout, file, start.kept_rows, tally, report)
+            run.publish()
+            if runner:
+                run.answer(islice(self.source, tally.rows), runner)
+        if tally.done != tally.rows:
+            raise LlamaKVError(f"only {tally.done:,} of {tally.rows:,} rows ran; leave the input alone and run again")
+        return tally
+
+
+def journal_path(output: Path) -> Path:
+    return Path(f"{output.resolve()}{JOURNAL_SUFFIX}")
+
+
+def check_output(output: Path, inputs: Iterable[Path | str | None]) -> None:
+    """Refuse an output that cannot be written, or that is one of the job's own `inputs`."""
+    if output.is_dir() or not output.resolve().parent.is_dir():
+        raise LlamaKVError(f"cannot write {output}; give -o a file in a folder that exists")
+    if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise LlamaKVError(f"cannot write {output.suffix} files; end the output's name in .jsonl, .csv or .tsv")
+    if output.is_file() and any(path and Path(path).exists() and output.samefile(path) for path in inputs):
+        raise LlamaKVError(f"{output} is also read by this job; choose another output")
+
+
+@dataclass
+class _Run:
+    journal: Journal
+    layout: Layout
+    file: IO[bytes]
+    written: int
+    tally: Tally
+    report: Callable[[Tally], None]
+
+    def answer(self, rows: Iterable[Row], runner: Runner) -> None:
+        running: dict[int, Row] = {}
+
+        def requests() -> Iterator[tuple[int, Request]]:
+            for row in rows:
+                if self.journal.get(row.index):
+                    continue
+                if row.problem:
+                    self._finish(row, {"error": {"message": row.problem, "type": "invalid_request_error"}})
+                else:
+                    running[row.index] = row
+                    yield row.index, row.request
+
+        for index, result in runner(requests()):
+            self._finish(running.pop(index), result)
+
+    def _finish(self, row: Row, result: Result) -> None:
+        self.journal.put(row.index, Entry(self.tally.add(row, result), row.digest, self.layout.render(row, result)))
+        self.publish()
+
+    def publish(self) -> None:
+        for entry in self.journal.run_from(self.written):
+            self.file.write(entry.text)
+            self.written += 1
+        self.file.flush()
+        self.report(self.tally)

@@ -1,0 +1,61 @@
+"""Running rows on a model in this process."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal, cast
+
+from llamakv.batching.limits import DEFAULT_PARALLEL
+from llamakv.batching.runner import Estimate, estimate, run_unordered
+from llamakv.jobs.job import Runner
+from llamakv.jobs.layout import Result
+from llamakv.jobs.recipe import Request
+from llamakv.jobs.rows import Input
+from llamakv.loading import load_model
+from llamakv.settings import CacheSettings, ModelSettings
+
+_ERRORS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: ModelSettings
+    cache: CacheSettings
+    parallel: int = DEFAULT_PARALLEL
+    store: Literal["shared", "all", "none"] = "shared"
+
+
+@contextmanager
+def local_engine(settings: EngineSettings) -> Iterator[Runner]:
+    with closing(load_model(settings.model, settings.cache)) as llm, ExitStack() as latest:
+
+        def run(requests: Iterable[tuple[int, Request]]) -> Iterator[tuple[int, Result]]:
+            # An interrupted run must free its context before the model goes.
+            latest.close()
+            results = run_unordered(llm, requests, parallel=settings.parallel, store=settings.store)
+            return latest.enter_context(closing(cast(Generator[tuple[int, Result], None, None], results)))
+
+        yield run
+
+
+def dry_run(source: Input, settings: EngineSettings, limit: int | None) -> Estimate:
+    """What the job would decode, bad rows included. Errors are listed by line."""
+    errors: list[tuple[int, str]] = []
+    rows = unreadable = 0
+
+    def requests() -> Iterator[tuple[int, Request]]:
+        nonlocal rows, unreadable
+        for row in islice(source, limit):
+            rows += 1
+            if row.problem is None:
+                yield row.line, row.request
+                continue
+            unreadable += 1
+            if len(errors) < _ERRORS_SHOWN:
+                errors.append((row.line, row.problem))
+
+    with closing(load_model(settings.model, settings.cache)) as llm:
+        found = estimate(llm, requests())
+    errors = sorted(errors + found.errors)[:_ERRORS_SHOWN]
+    return replace(found, rows=rows, errors=errors, error_count=found.error_count + unreadable)

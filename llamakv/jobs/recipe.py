@@ -1,0 +1,113 @@
+"""How a record becomes a request."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
+from llamakv.jobs.columns import find_column, fold, listed
+from llamakv.jobs.template import Template
+
+Request = dict[str, Any]
+
+# Enough for most answers, while a model that never stops cannot spend a whole context on every row.
+DEFAULT_MAX_TOKENS = 1024
+
+# Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
+ARGUMENTS = frozenset(
+    """
+    adapters best_of echo frequency_penalty function_call functions grammar logit_bias logits_processor logprobs
+    max_completion_tokens max_tokens min_p mirostat_eta mirostat_mode mirostat_tau n presence_penalty repeat_penalty
+    response_format seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs
+    top_p typical_p
+    """.split()  # noqa: SIM905
+)
+_CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+_SYSTEM_ROLES = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the command line adds to every row. A row's own value wins over any of these."""
+
+    template: Template | None = None
+    system: str | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    schema: dict[str, Any] | None = None
+    max_tokens: int | None = DEFAULT_MAX_TOKENS
+    temperature: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.system and any(map(_is_system, self.examples)):
+            raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
+
+    def from_text(self, text: str) -> Request:
+        return self._completed({"messages": [{"role": "user", "content": text}]})
+
+    def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Request:
+        given = {key: value for key, value in record.items() if value is not None}
+        request = {key: value for key, value in given.items() if with_arguments and key in ARGUMENTS}
+        contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
+        if len(contents) != 1:
+            found = listed(given) or "nothing"
+            raise LlamaKVError(f"the row has {found}; give it either 'prompt' or 'messages', or use --template")
+        if contents.get("prompt") == "":
+            raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
+        if isinstance(contents.get("prompt"), str) and (self.system or self.examples):
+            contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
+        return self._completed(request | contents)
+
+    def from_openai(self, record: dict[str, Any]) -> Request:
+        body, url = record.get("body"), record.get("url")
+        if not isinstance(record.get("custom_id"), str | int) or record["custom_id"] == "":
+            raise LlamaKVError("the row has no custom_id; give it a unique one")
+        if fold(str(record.get("method") or "POST")) != "post":
+            raise LlamaKVError(f"the method is {record['method']!r}; use POST")
+        if not isinstance(body, dict):
+            raise LlamaKVError("the row's body is not a JSON object; put the request's arguments in one")
+        if url is not None:
+            content = _CONTENT_BY_URL.get(str(url))
+            if content is None:
+                raise LlamaKVError(f"the url is {url!r}; use {' or '.join(_CONTENT_BY_URL)}")
+            if content not in body:
+                raise LlamaKVError(f"the body has no {content!r}, which {url} needs; add it or change the url")
+        return self._completed({key: value for key, value in body.items() if value is not None})
+
+    def _completed(self, request: Request) -> Request:
+        defaults: Request = {"temperature": self.temperature, "seed": self.seed}
+        if self.schema is not None and "grammar" not in request:
+            defaults["response_format"] = {"type": "json_object", "schema": self.schema}
+        defaults = {key: value for key, value in defaults.items() if value is not None}
+        if "max_completion_tokens" not in request:
+            defaults["max_tokens"] = self.max_tokens
+        request = defaults | request
+        if self.system or self.examples:
+            request["messages"] = self._with_preamble(request.get("messages"))
+        if isinstance(request.get("adapters"), dict):
+            request["adapters"] = {full_path(path): scale for path, scale in request["adapters"].items()}
+        return request
+
+    def _with_preamble(self, messages: Any) -> list[Any]:
+        if not isinstance(messages, list) or not messages:
+            raise LlamaKVError("--system and --examples need a list of messages to go before; make this a chat row")
+        if _is_system(messages[0]):
+            return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + self.examples + messages
+
+
+def full_path(path: StrPath) -> str:
+    """`path` as it holds in any working directory, such as a Ray worker's."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _is_system(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in _SYSTEM_ROLES
+
+
+def is_openai_row(record: dict[str, Any]) -> bool:
+    if "prompt" in record or "messages" in record:
+        return False
+    return isinstance(record.get("body"), dict) or ("custom_id" in record and ("url" in record or "method" in record))

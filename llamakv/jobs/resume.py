@@ -1,0 +1,111 @@
+"""Deciding what an earlier run of a job left that can be kept. Nothing here changes a file."""
+
+import logging
+import math
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.identity import ModelIdentity, recipe_parts
+from llamakv.jobs.journal import Journal, Outcome
+from llamakv.jobs.layout import Layout
+from llamakv.jobs.rows import Input
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Rows before `drop_before` that ended as `drop_from` or worse run again. The output keeps its first bytes."""
+
+    drop_from: Outcome = Outcome.ANSWERED
+    drop_before: int | None = None
+    kept_rows: int = 0
+    kept_bytes: int = 0
+
+
+def describe(source: Input, layout: Layout, model: ModelIdentity) -> dict[str, Any]:
+    return {
+        "fixed": model.parts() | recipe_parts(source.recipe),
+        "files": model.extras,
+        "max_tokens": source.recipe.max_tokens,
+        "input": source.digest,
+        "header": layout.header.decode(),
+        "fields": layout.names,
+    }
+
+
+def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any], limit: int | None) -> Start:
+    before = journal.description()
+    has_output = path.exists() and path.stat().st_size > 0
+    if before is None:
+        if has_output:
+            raise LlamaKVError(f"{path} exists and is not from this job; choose another output, or add --overwrite")
+        return Start()
+    changes = _changes(before, now) + _input_changes(journal, source, before, now)
+    if changes and path.exists() and journal.count(better_than=Outcome.FAILED):
+        raise LlamaKVError(
+            f"cannot resume {path}: {' and '.join(changes)} changed since it was begun; "
+            "undo that, choose another output, or start again with --overwrite"
+        )
+    drop_from = Outcome.FAILED
+    if _token_limit(now) > _token_limit(before):
+        drop_from, limit = Outcome.CUT_OFF, None
+    kept = _intact_part(path, journal, before["header"].encode(), drop_from, limit) if has_output else (0, 0)
+    if changes:
+        return Start()
+    if before["input"] != now["input"]:
+        _log.warning("the input %s changed since the last run, but not in any finished row", source.name)
+    return Start(drop_from, limit, *kept)
+
+
+def _token_limit(description: dict[str, Any]) -> float:
+    return float(description["max_tokens"] or math.inf)
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changes = [f"the {name}" for name, value in before["fixed"].items() if now["fixed"].get(name) != value]
+    changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
+    return changes + ["the token limit (-n)"] * (_token_limit(now) < _token_limit(before))
+
+
+def _input_changes(journal: Journal, source: Input, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Rows that failed or never ran may be corrected, and rows may be added at the end."""
+    if (before["header"], before["fields"]) != (now["header"], now["fields"]):
+        return ["the input's columns"]
+    if before["input"] == now["input"]:
+        return []
+    for row in source:
+        entry = journal.get(row.index)
+        if entry and entry.outcome != Outcome.FAILED and (entry.digest != row.digest or row.problem):
+            return [f"the input ({source.name}, line {row.line})"]
+    if journal.count(better_than=Outcome.FAILED, start=source.count):
+        return [f"the input ({source.name} has fewer rows)"]
+    return []
+
+
+def _intact_part(path: Path, journal: Journal, header: bytes, drop_from: Outcome, limit: int | None) -> tuple[int, int]:
+    """The rows and bytes before the first row that is torn or must run again. Raises if the file is not our copy."""
+    entries = ((entry.text, entry.outcome >= drop_from) for entry in journal.run_from(0))
+    kept, keeping, matched_bytes = (0, 0), True, 0
+    with path.open("rb") as file:
+        for index, (text, is_redone) in enumerate(chain([(header, False)], entries), start=-1):
+            found = file.read(len(text))
+            if found != text:
+                if text.startswith(found):
+                    return kept
+                break
+            matched_bytes += len(text)
+            keeping = keeping and not (is_redone and (limit is None or index < limit))
+            if keeping:
+                kept = index + 1, matched_bytes
+        file.seek(matched_bytes)
+        # Whatever follows our rows without ever ending its line is a torn write.
+        if matched_bytes and not any(b"\n" in block for block in iter(lambda: file.read(1 << 20), b"")):
+            return kept
+    raise LlamaKVError(
+        f"{path} was edited or replaced since the job wrote it; move it away and the finished rows are written "
+        "again, or start again with --overwrite"
+    )

@@ -1,0 +1,138 @@
+"""A job's input as rows, each with its request or the reason it has none."""
+
+import json
+import logging
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.columns import fold, listed, missing_column
+from llamakv.jobs.formats import TEXT_COLUMN, detect_format, json_records, text_records
+from llamakv.jobs.lines import Lines
+from llamakv.jobs.recipe import Recipe, Request, is_openai_row
+from llamakv.jobs.record import Record
+from llamakv.jobs.table import find_header, table_records
+
+MAX_COLUMNS = 16_000
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int
+    line: int
+    columns: dict[str, Any]
+    is_openai: bool
+    request: Request
+    problem: str | None
+
+    @property
+    def digest(self) -> bytes:
+        return _digest(self.columns)
+
+
+def _digest(value: Any) -> bytes:
+    return xxhash.xxh3_128_digest(json.dumps(value).encode())
+
+
+class Input:
+    """Reads the whole file once when made, so that a fault of the file as a whole stops a job before it starts."""
+
+    def __init__(self, lines: Lines, recipe: Recipe, file_format: str | None = None) -> None:
+        self.name = lines.name
+        self.recipe = recipe
+        self._lines = lines
+        self._format = file_format or detect_format(lines, recipe.template)
+        self._needed = recipe.template.names if recipe.template else ["prompt"]
+        self._header = find_header(lines, self._needed) if self._format == "csv" else None
+        if self._header and self._header.widest_above:
+            _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
+        self.count = 0
+        self.columns: dict[str, None] = {}
+        self.adapters: set[str] = set()
+        self._openai_count = 0
+        self.digest = self._survey()
+        self._check_columns()
+
+    def __iter__(self) -> Iterator[Row]:
+        # A nameless database spills to a temporary file, which keeps memory flat however many ids there are.
+        with closing(sqlite3.connect("")) as ids:
+            ids.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+            for index, record in enumerate(self._records()):
+                is_openai = self._is_openai(record.columns) if record.columns else self._openai_count > 0
+                request, problem = {}, record.problem
+                if problem is None:
+                    try:
+                        self._claim_id(record, ids)
+                        request = self._request(record.columns, is_openai)
+                    except LlamaKVError as error:
+                        problem = str(error)
+                yield Row(index, record.line, record.columns, is_openai, request, problem)
+
+    def _records(self) -> Iterator[Record]:
+        if self._header:
+            return table_records(self._lines, self._header, self._needed)
+        return json_records(self._lines) if self._format == "jsonl" else text_records(self._lines)
+
+    def _has_arguments(self) -> bool:
+        return self._format == "jsonl" and self.recipe.template is None
+
+    def _is_openai(self, columns: dict[str, Any]) -> bool:
+        return self._has_arguments() and is_openai_row(columns)
+
+    def _request(self, columns: dict[str, Any], is_openai: bool) -> Request:
+        if self.recipe.template:
+            return self.recipe.from_text(self.recipe.template.render(columns))
+        if self._format == "text":
+            return self.recipe.from_text(columns[TEXT_COLUMN])
+        if is_openai:
+            return self.recipe.from_openai(columns)
+        return self.recipe.from_simple(columns, with_arguments=self._has_arguments())
+
+    def _claim_id(self, record: Record, ids: sqlite3.Connection) -> None:
+        # In records for a template, "id" is the user's data and may well repeat.
+        key = "id" if self.recipe.template is None and "custom_id" not in record.columns else "custom_id"
+        value = record.columns.get(key)
+        if value is None or value == "":
+            return
+        if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (_digest(value), record.line)).rowcount:
+            (first,) = ids.execute("SELECT line FROM ids WHERE digest = ?", (_digest(value),)).fetchone()
+            raise LlamaKVError(f"the {key} {value!r} is already used on line {first}; make it unique")
+
+    def _survey(self) -> str:
+        digest = xxhash.xxh3_128()
+        for record in self._records():
+            self.count += 1
+            digest.update(_digest(record.columns))
+            is_openai = self._is_openai(record.columns)
+            self._openai_count += is_openai
+            self.columns |= dict.fromkeys(["custom_id"] if is_openai else record.columns)
+            if len(self.columns) > MAX_COLUMNS:
+                raise LlamaKVError(f"{self.name} has over {MAX_COLUMNS:,} different columns; nest or drop some")
+            arguments = record.columns.get("body") if is_openai else record.columns
+            if self._has_arguments() and isinstance(arguments, dict) and isinstance(arguments.get("adapters"), dict):
+                self.adapters.update(arguments["adapters"])
+        return digest.hexdigest()
+
+    def _check_columns(self) -> None:
+        if not self.count:
+            raise LlamaKVError(f"{self.name} has no rows; add some, or name another file with -i")
+        if not self.columns:
+            return
+        if self.recipe.template:
+            for name in self.recipe.template.names:
+                if fold(name) not in map(fold, self.columns):
+                    raise missing_column(name, self.columns, self.name)
+        elif (
+            self._has_arguments() and not self._openai_count and not {"prompt", "messages"} & {*map(fold, self.columns)}
+        ):
+            raise LlamaKVError(
+                f"no row of {self.name} has 'prompt' or 'messages'; give a --template that uses its columns: "
+                + listed(self.columns)
+            )

@@ -1,0 +1,223 @@
+"""Reading rows: every format, as people save it."""
+
+import inspect
+import json
+import re
+
+import pytest
+from llama_cpp import Llama
+
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.attachments import read_examples, read_schema
+from llamakv.jobs.lines import MAX_ROW_CHARS, open_lines
+from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
+from llamakv.jobs.rows import Input
+from llamakv.jobs.template import Template
+
+CSV = 'id,Product Name,review\n1,Café,"Nice, but small"\n2,Lamp,"Said ""wow""\ntwice"\n'
+TEMPLATE = "{Product Name}: {review}"
+RENDERED = ["Café: Nice, but small", 'Lamp: Said "wow"\ntwice']
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="in.jsonl", template=None, **recipe):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        with open_lines(path) as lines:
+            return list(Input(lines, Recipe(Template(template) if template else None, **recipe)))
+
+    return read
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def texts(rows):
+    return [row.problem or row.request["messages"][-1]["content"] for row in rows]
+
+
+SEMICOLONS = 'id;Product Name;review\n1;Café;Nice, but small\n2;Lamp;"Said ""wow""\ntwice"\n'
+SAVED_AS = {
+    "clean": CSV,
+    "bom": CSV.encode("utf-8-sig"),
+    "crlf": CSV.replace("\n", "\r\n"),
+    "cr": CSV.replace("\n", "\r"),
+    "utf-16": CSV.encode("utf-16"),
+    "utf-16 without a mark": CSV.encode("utf-16-be"),
+    "windows-1252": CSV.encode("cp1252"),
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "blank rows": "\n" + CSV.replace("\n2,", "\n\n,,\n2,") + ",,\n\n",
+    "title": "Reviews, 2024\n,,\nExported today,,\n" + CSV,
+    "header case and spaces": CSV.replace("Product Name,review", " PRODUCT  NAME , Review "),
+    "spaces around cells": CSV.replace(",Café,", ", Café , "),
+    "repeated header": CSV.replace("\n2,", "\n\ufeffid,Product Name,review\n2,"),
+    "no last newline": CSV.rstrip(),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+@pytest.mark.parametrize("name", ["in.csv", "in.txt"])
+def test_a_table_reads_the_same_however_it_was_saved(read, saved, name):
+    assert texts(read(SAVED_AS[saved], name, TEMPLATE)) == RENDERED
+
+
+def test_a_single_column_keeps_unquoted_delimiters(read):
+    assert texts(read('Title\nreview\na, b; c\n"d\ne"\n', "in.csv", "{review}")) == ["a, b; c", "d\ne"]
+
+
+def test_one_windows_line_does_not_garble_the_utf8_lines(read):
+    assert texts(read("né\n".encode() + "né\n".encode("cp1252"), "in.txt")) == ["né", "né"]
+
+
+def test_repeated_and_unnamed_columns_are_all_kept(read):
+    (row,) = read("a,a,,text,\n1,2,3,x,\n", "in.csv", "{text}")
+    assert row.columns == {"a": "1", "a (2)": "2", "column 3": "3", "text": "x"}
+
+
+def test_bad_table_rows_fail_alone_with_their_line(read):
+    rows = read('a,b\n1,"two\nlines"\n1,x,extra\n1\n1,"x"y\n1,\n1,fine\n', "in.csv", "{b}")
+    assert [row.line for row in rows] == [2, 4, 5, 6, 7, 8]
+    for found, expected in zip(texts(rows), ["two", "3 cells", "ends before", "quote", "nothing", "fine"], strict=True):
+        assert expected in found
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "template", "message"),
+    [
+        (CSV, "in.csv", "{reveiw}", "no column 'reveiw'.*'id', 'Product Name', 'review'$"),
+        ("Sales, by day\n" + SEMICOLONS, "in.csv", "{reveiw}", "'id', 'Product Name', 'review'$"),
+        ("review\na, b\nc\nd\n", "in.csv", "{reveiw}", "columns: 'review'$"),
+        (CSV, "in.csv", None, "no column 'prompt'.*--template"),
+        (CSV, "in.csv", "{Lamp}", "line 3 .* could be the header"),
+        ("a,a\n1,2\n", "in.csv", "{a}", "several columns"),
+        ('a,b\n1,"open\n2,x\n3,y\n', "in.csv", "{b}", "line 2: a quoted cell"),
+        ('a,b\n1,"open\n2,"x"\n3,y\n', "in.csv", "{b}", "line 2: a quoted cell"),
+        ("a,b\n", "in.csv", "{b}", "no rows"),
+        (b"PK\x03\x04\x14\0", "in.xlsx", "{b}", "save it as CSV"),
+        (b"\x7fELF\x02\0\0", "in.txt", None, "not text"),
+        ("abc\n".encode("utf-16")[:-1], "in.txt", None, "damaged"),
+        (jsonl({"question": "x"}), "in.jsonl", None, "--template.*'question'"),
+        (jsonl({"question": "x"}), "in.jsonl", "{qeustion}", "no column 'qeustion'.*'question'"),
+        ('[{"prompt": "x"},\n{"prompt": "y"}]', "in.json", None, "one object on each line"),
+        ("\n \n", "in.jsonl", None, "no rows"),
+    ],
+)
+def test_a_fault_of_the_whole_file_names_its_cause(read, content, name, template, message):
+    with pytest.raises(LlamaKVError, match=message):
+        read(content, name, template)
+
+
+def test_rows_over_the_size_limit_are_refused(read):
+    huge = "x" * (MAX_ROW_CHARS + 1)
+    rows = read(f"{huge}\n{huge[1:]}\nlast", "in.txt")
+    assert [(row.line, row.problem is None) for row in rows] == [(1, False), (2, True), (3, True)]
+    assert "8,000,000 characters" in rows[0].problem
+    for cell in (huge, '"' + f"{huge[:100_000]}\n" * 81):
+        with pytest.raises(LlamaKVError, match=r"line 2: .* over the limit"):
+            read(f"a,b\n1,{cell}\n", "in.csv", "{b}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "x"', "not valid JSON"),
+        ('"text"', "not a JSON object"),
+        ('{"prompt": "a", "prompt": "b"}', "two values"),
+        ('{"prompt": "a", "messages": []}', "either"),
+        ('{"prompt": ""}', "empty"),
+        ('{"id": 1, "prompt": "x"}', "already used on line 1"),
+        pytest.param('{"prompt": ' + "[" * 500 + "]" * 500 + "}", "nested", id="deep"),
+        pytest.param("[" * 100_000, "nested", id="very deep"),
+        ('{"url": "/v1/completions", "body": {"prompt": "x"}}', "no custom_id"),
+        ('{"custom_id": "a", "method": "GET", "body": {}}', "use POST"),
+        ('{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
+        ('{"custom_id": "a", "url": "/v1/chat/completions", "body": {"prompt": "x"}}', "no 'messages'"),
+        ('{"custom_id": "a", "url": "/v1/completions", "body": "x"}', "not a JSON object"),
+    ],
+)
+def test_a_bad_json_row_fails_alone(read, line, message):
+    first, bad, last = read(f'{{"id": 1, "prompt": "x"}}\n\n{line}\n{{"prompt": "y"}}')
+    assert (first.problem, last.problem, bad.line) == (None, None, 3)
+    assert message in bad.problem
+
+
+def test_a_rows_own_arguments_win_and_other_keys_stay_out_of_the_request(read):
+    own = {"prompt": "a", "label": 1, "max_completion_tokens": 5, "temperature": 0, "seed": None, "grammar": "g"}
+    first, second = read(jsonl(own, {"Prompt": "b"}), temperature=0.5, seed=3, schema={"type": "object"})
+    assert first.request == {"prompt": "a", "max_completion_tokens": 5, "temperature": 0, "seed": 3, "grammar": "g"}
+    assert second.request == {
+        "prompt": "b",
+        "max_tokens": DEFAULT_MAX_TOKENS,
+        "temperature": 0.5,
+        "seed": 3,
+        "response_format": {"type": "json_object", "schema": {"type": "object"}},
+    }
+
+
+def test_no_completion_argument_is_mistaken_for_a_column():
+    names = {*inspect.signature(Llama.create_completion).parameters}
+    names |= {*inspect.signature(Llama.create_chat_completion).parameters}
+    assert names - ARGUMENTS <= {"self", "prompt", "messages", "model"}
+
+
+def test_with_a_template_every_column_is_data(read):
+    record = {"id": 1, "temperature": 31.5, "tags": ["é"], "note": None}
+    rows = read(jsonl(record, record), template="{temperature} {tags}{note}")
+    assert [row.request for row in rows] == [{"max_tokens": DEFAULT_MAX_TOKENS, "messages": [user('31.5 ["é"]')]}] * 2
+
+
+def test_the_system_prompt_and_examples_go_first(read):
+    system, own = {"role": "system", "content": "ours"}, {"role": "system", "content": "own"}
+    examples = [user("q"), {"role": "assistant", "content": "a"}]
+    raw = {"custom_id": "r", "body": {"prompt": "x"}}
+    content = jsonl({"prompt": "x"}, {"messages": [user("x")]}, {"messages": [own, user("x")]}, raw)
+    *rows, refused = read(content, system="ours", examples=examples)
+    assert [row.request["messages"] for row in rows] == [[head, *examples, user("x")] for head in (system, system, own)]
+    assert "--system" in refused.problem
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{ Two  WORDS }!", "{a}!"),
+        ('Like {"k": {"j": 1}}: {a}', 'Like {"k": {"j": 1}}: 1'),
+        ('Like {{"k": {{"j": {a}}}}} {{a}}', 'Like {"k": {"j": 1}} {a}'),
+        ("{a.b[0]}", r"\1"),
+    ],
+)
+def test_template_syntax(template, expected):
+    assert Template(template).render({"a": 1, "two words": "{a}", "a.b[0]": r"\1"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [("prompt.txt", "--template-file"), ("{{a}}", "single braces"), ("{a} {b", "never closes")]
+)
+def test_bad_templates_are_refused(template, message):
+    with pytest.raises(LlamaKVError, match=message):
+        Template(template)
+
+
+def test_examples_and_schemas_in_their_usual_wrappings(tmp_path):
+    path, messages, schema = tmp_path / "f", [user("é"), {"role": "assistant", "content": "a"}], {"enum": [1]}
+    for text in (jsonl(*messages), json.dumps(messages, indent=2), jsonl({"messages": messages})):
+        path.write_bytes(text.encode("utf-16"))
+        assert read_examples(path) == messages
+    for value in (schema, {"name": "n", "schema": schema}, {"type": "json_schema", "json_schema": {"schema": schema}}):
+        path.write_text(json.dumps(value))
+        assert read_schema(path) == schema
+
+
+@pytest.mark.parametrize("reader", [read_examples, read_schema])
+@pytest.mark.parametrize("text", ["", "{", '{"label": "good"}', "[1]"])
+def test_bad_examples_and_schemas_are_refused_by_name(tmp_path, reader, text):
+    (tmp_path / "f").write_text(text)
+    with pytest.raises(LlamaKVError, match=re.escape(str(tmp_path / "f"))):
+        reader(tmp_path / "f")
