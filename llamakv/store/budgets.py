@@ -1,0 +1,26 @@
+"""The budgets that a cache directory remembers."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from llamakv.store.faults import DamagedError
+from llamakv.store.layout import Document, Layout, read_document
+
+DEFAULT_RAM_BYTES = 2**30
+DEFAULT_DISK_BYTES = 20 * 10**9
+
+
+class Budgets(NamedTuple):
+    ram_bytes: int = DEFAULT_RAM_BYTES
+    disk_bytes: int = DEFAULT_DISK_BYTES
+
+    def overridden_by(self, settings: Document) -> "Budgets":
+        chosen = {name: size for name in self._fields if isinstance(size := settings.get(name), int) and size >= 0}
+        return self._replace(**chosen)
+
+
+def read_budgets(layout: Layout) -> Budgets:
+    """An unreadable settings file counts as none here. The next write reports and repairs it."""
+    with suppress(OSError, DamagedError):
+        return Budgets().overridden_by(read_document(layout.settings) or {})
+    return Budgets()

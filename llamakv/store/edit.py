@@ -1,0 +1,237 @@
+"""Changes to the disk tier, made while its lock is held and its index is open."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+from llamakv.files import TEMPORARY_SUFFIX, make_private_dir
+from llamakv.store import entryfile
+from llamakv.store.budgets import Budgets
+from llamakv.store.eviction import Evictor
+from llamakv.store.faults import DamagedError, FaultLog
+from llamakv.store.index import IndexLedger
+from llamakv.store.layout import Document, Layout, list_names, read_document, write_document
+from llamakv.store.ledger import Usage
+from llamakv.store.pins import Pin, pin_path, read_pins, write_pin
+from llamakv.store.record import Entry, Payload, Record, Rules, is_key, kind_of
+from llamakv.units import format_size
+
+# Room for SQLite's journal, and for the index to grow before the transaction ends.
+_INDEX_SLACK_BYTES = 32 * 1024
+_MAX_RESERVE_BYTES = 2**30
+_RESERVE_SHARE = 0.05
+
+
+def delete_path(path: str | Path) -> None:
+    """A file that cannot go now (Windows, while it is mapped) is met again by a later sweep."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+class Edit:
+    def __init__(
+        self,
+        layout: Layout,
+        ledger: IndexLedger,
+        evictor: Evictor,
+        faults: FaultLog,
+        rules: Mapping[str, Rules],
+        defaults: Budgets,
+    ) -> None:
+        self.layout = layout
+        self.ledger = ledger
+        self._evictor = evictor
+        self._faults = faults
+        self._rules = rules
+        self._defaults = defaults
+        self._marked = False
+        self._settings = self._read_settings()
+
+    @property
+    def budget(self) -> int:
+        return self._defaults.overridden_by(self._settings).disk_bytes
+
+    @cached_property
+    def overhead_bytes(self) -> int:
+        return self.layout.overhead_bytes() + _INDEX_SLACK_BYTES
+
+    @cached_property
+    def pins(self) -> dict[str, Pin]:
+        """Pin files, restored from their copies in the index where they are damaged or missing."""
+        pins, damaged = read_pins(self.layout)
+        copies = self.ledger.read_json("pins")
+        for name in copies.keys() - pins.keys():
+            self._faults.damage(pin_path(self.layout, name), f"the pin {name!r} cannot be read")
+            pins[name] = Pin.from_document(copies[name])
+            write_pin(self.layout, pins[name])
+        for path in set(damaged) - {pin_path(self.layout, name) for name in pins}:
+            self._faults.warn("damage", f"{path} is damaged and has no copy; that pin is lost, so make it again")
+            delete_path(path)
+        if copies != (current := {name: asdict(pin) for name, pin in pins.items()}):
+            self.ledger.write_json("pins", current)
+        return pins
+
+    def pinned_keys(self) -> set[str]:
+        return {key for pin in self.pins.values() for key in pin.keys}
+
+    def set_pin(self, name: str, pin: Pin | None) -> None:
+        pins = self.pins
+        if pin is None:
+            del pins[name]
+            pin_path(self.layout, name).unlink()
+        else:
+            pins[name] = pin
+            write_pin(self.layout, pin)
+        self.ledger.write_json("pins", {name: asdict(pin) for name, pin in pins.items()})
+
+    def set_budgets(self, **sizes: int) -> None:
+        if (settings := self._settings | sizes) != self._settings:
+            self._settings = settings
+            write_document(self.layout.settings, settings)
+            self.ledger.write_json("settings", settings)
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(self.layout.entry(key))
+
+    def stored_record(self, key: str) -> Record | None:
+        try:
+            record = entryfile.read_header(self.layout.entry(key)).record
+            if record.key == key:
+                return record
+        except FileNotFoundError:
+            if key in self.ledger.rows:
+                self._faults.damage(self.layout.entry(key), "it is missing")
+                self.reconcile()
+            return None
+        except (DamagedError, IsADirectoryError, NotADirectoryError) as error:
+            self._faults.damage(self.layout.entry(key), error)
+        self.remove([key])
+        return None
+
+    def add(self, entry: Entry) -> Record | None:
+        """Store `entry`, and return the record that it went under. None: it did not fit, or is there already."""
+        record: Record | None = entry.record
+        if entry.replace:
+            self.remove([entry.record.key])
+        while record is not None and (existing := self.stored_record(record.key)):
+            record = entry.on_conflict(existing) if entry.on_conflict else None
+        # Without its parent an entry is out of reach, and making room for it could evict its own prefix.
+        if record is None or (record.parent and not self.has(record.parent)):
+            return None
+        size = entryfile.bytes_on_disk(record, len(entry.payload))
+        rules = self._rules.get(kind_of(record.key), Rules())
+        if not self._make_room(record, size, rules):
+            return None
+        self._write(record, entry.payload)
+        self.ledger.add(record, size, uses=0 if rules.plain_lru else 1)
+        return record
+
+    def remove(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._mark_unfinished()
+            delete_path(self.layout.entry(key))
+            self.ledger.remove(key)
+
+    def shrink(self, total_bytes: int, also_keep: Iterable[str] = ()) -> None:
+        room = total_bytes - self.overhead_bytes
+        if self.ledger.bytes_used() > room:
+            self.remove(self._evictor.shrink(self.ledger, room, self.pinned_keys().union(also_keep)))
+
+    def fits(self, key: str, usage: Usage) -> bool:
+        """Whether a row has the size of its file."""
+        return 0 <= usage.size - os.stat(self.layout.entry(key)).st_size < entryfile.BLOCK_BYTES
+
+    def count(self, owner: str, amounts: Mapping[str, float]) -> None:
+        counters = self.ledger.read_json("counters")
+        mine = counters.setdefault(owner, {})
+        for name, amount in amounts.items():
+            mine[name] = mine.get(name, 0) + amount
+        self.ledger.write_json("counters", counters)
+
+    def reconcile(self) -> None:
+        """Make the index agree with the files, and sweep what interrupted writers left behind."""
+        self._mark_unfinished()
+        for path in self.leftovers():
+            delete_path(path)
+        rows = self.ledger.snapshot()
+        self.ledger.recount(rows)
+        on_disk = set(self.layout.stored_keys())
+        for key in rows.keys() - on_disk:
+            self.ledger.remove(key)
+        found = []
+        for key in on_disk:
+            with suppress(OSError):
+                stat = os.stat(self.layout.entry(key))
+                # A rolled-back transaction can leave the row of a file that was since replaced.
+                if key not in rows or not self.fits(key, rows[key]):
+                    found.append((stat.st_mtime, stat.st_size, key))
+        for modified_at, size, key in sorted(found):
+            if record := self.stored_record(key):
+                plain_lru = self._rules.get(kind_of(key), Rules()).plain_lru
+                self.ledger.add(record, size + -size % entryfile.BLOCK_BYTES, uses=0 if plain_lru else 1)
+                self.ledger.rows[key] = self.ledger.rows[key]._replace(used_at=modified_at)
+        self.ledger.write_json("swept", {"at": time.time()})
+
+    def leftovers(self) -> list[Path]:
+        layout = self.layout
+        paths = [layout.entries / key for key in layout.stored_keys() if not is_key(key)]
+        paths += [path for kind in layout.kinds() if not (path := layout.entries / kind).is_dir()]
+        for folder in (layout.home, layout.pins):
+            paths += [folder / name for name in list_names(folder) if name.endswith(TEMPORARY_SUFFIX)]
+        return paths
+
+    def _make_room(self, record: Record, size: int, rules: Rules) -> bool:
+        room = self.budget - self.overhead_bytes
+        disk = shutil.disk_usage(self.layout.home)
+        reserve = min(_MAX_RESERVE_BYTES, int(disk.total * _RESERVE_SHARE))
+        if disk.free - size < reserve:
+            message = f"{self.layout.root} is on a nearly full disk ({format_size(disk.free)} free)"
+            self._faults.warn("disk", f"{message}; the cache will not grow until there is room")
+            room = min(room, self.ledger.bytes_used())
+        victims = self._evictor.make_room(self.ledger, record, size, room, rules, self.pinned_keys())
+        self.remove(victims or [])
+        return victims is not None
+
+    def _write(self, record: Record, payload: Payload) -> None:
+        """Never in place: a reader may have the old file mapped. No fsync: the checksum catches a torn file."""
+        self._mark_unfinished()
+        target = Path(self.layout.entry(record.key))
+        if not target.parent.is_dir():
+            make_private_dir(target.parent)
+            del self.overhead_bytes
+        try:
+            with open(self.layout.incoming, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(entryfile.encode_header(record, payload))
+                file.write(payload)
+            os.replace(self.layout.incoming, target)
+        except BaseException:
+            delete_path(self.layout.incoming)
+            raise
+
+    def _mark_unfinished(self) -> None:
+        """Files change before the index commits. If this process dies between, the next one finds the mark."""
+        if not self._marked:
+            self.layout.unfinished.touch(mode=0o600)
+            self._marked = True
+
+    def _read_settings(self) -> Document:
+        copy = self.ledger.read_json("settings")
+        try:
+            settings = read_document(self.layout.settings)
+            if settings is None and copy:
+                raise DamagedError("it is missing")
+        except DamagedError as error:
+            self._faults.damage(self.layout.settings, error)
+            write_document(self.layout.settings, copy)
+            return copy
+        if settings and settings != copy:
+            self.ledger.write_json("settings", settings)
+        return settings or {}

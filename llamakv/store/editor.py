@@ -1,0 +1,120 @@
+"""Exclusive access to a cache directory: the lock, the index, and recovery from what went before."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import filelock
+
+from llamakv.store.budgets import Budgets
+from llamakv.store.edit import Edit, delete_path
+from llamakv.store.eviction import Evictor
+from llamakv.store.faults import DamagedError, FaultLog
+from llamakv.store.index import Index
+from llamakv.store.layout import Layout
+from llamakv.store.record import Rules
+
+LOCK_TIMEOUT_SECONDS = 3.0
+_SWEEP_EVERY_SECONDS = 3600.0
+_Result = TypeVar("_Result")
+
+# A child forked in the middle of an edit would inherit the file lock and SQLite's mutexes, held forever.
+_fork_guard = threading.RLock()
+_this_thread = threading.local()
+
+
+def is_editing() -> bool:
+    """Whether this thread holds a directory. A finalizer that runs on it must not wait for other writers."""
+    return getattr(_this_thread, "editing", False)
+
+
+def _renew_fork_guard() -> None:
+    global _fork_guard
+    _fork_guard = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _fork_guard.acquire(),
+        after_in_parent=lambda: _fork_guard.release(),
+        after_in_child=_renew_fork_guard,
+    )
+
+
+class Editor:
+    def __init__(
+        self,
+        layout: Layout,
+        faults: FaultLog,
+        rules: Mapping[str, Rules] | None = None,
+        defaults: Budgets | None = None,
+        lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+    ) -> None:
+        self._layout = layout
+        self._faults = faults
+        self._rules = rules or {}
+        self._defaults = defaults or Budgets()
+        self._lock_timeout = lock_timeout
+        self._index = Index(layout.index)
+        self._evictor = Evictor()
+        self._has_edited = False
+
+    def run(self, change: Callable[[Edit], _Result], *, heal: bool = True) -> _Result:
+        """Apply `change` in one transaction. With `heal`, a damaged index is rebuilt and `change` runs again.
+
+        Raises OSError when the directory is locked or cannot be written.
+        """
+        with self._locked():
+            try:
+                result = self._attempt(change, rebuilding=False, sweep=heal)
+            except DamagedError as error:
+                is_unused = not self._layout.entries.exists() and not self._has_edited
+                if not is_unused:
+                    if not heal:
+                        raise
+                    self._faults.damage(self._layout.index, error)
+                # Until the new index commits, the next process takes an empty one for this rebuild, not for damage.
+                self._layout.unfinished.touch(mode=0o600)
+                self._index.recreate()
+                result = self._attempt(change, rebuilding=True, sweep=True)
+            self._has_edited = True
+            return result
+
+    def _attempt(self, change: Callable[[Edit], _Result], *, rebuilding: bool, sweep: bool) -> _Result:
+        interrupted = self._layout.unfinished.exists()
+        with self._index.transaction() as ledger:
+            if ledger.is_new and not (rebuilding or interrupted):
+                raise DamagedError("it is empty")
+            edit = Edit(self._layout, ledger, self._evictor, self._faults, self._rules, self._defaults)
+            sweep_is_due = abs(time.time() - ledger.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS
+            if interrupted or (sweep and sweep_is_due):
+                edit.reconcile()
+            result = change(edit)
+        delete_path(self._layout.unfinished)
+        return result
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._layout.create(self._faults)
+        deadline = time.monotonic() + self._lock_timeout
+        lock = filelock.FileLock(self._layout.lock, mode=0o600)
+        while True:
+            # The guard is dropped between tries, so that waiting for one directory holds up no other.
+            with _fork_guard:
+                try:
+                    held = lock.acquire(blocking=False)
+                except filelock.Timeout:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"another process holds {self._layout.lock}") from None
+                else:
+                    with held:
+                        try:
+                            _this_thread.editing = True
+                            yield
+                        finally:
+                            _this_thread.editing = False
+                    return
+            time.sleep(0.002)

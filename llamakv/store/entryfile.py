@@ -1,0 +1,105 @@
+"""The file that holds one entry. docs/format.md describes it."""
+
+import mmap
+import os
+import struct
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import xxhash
+
+from llamakv.store.faults import DamagedError
+from llamakv.store.record import Payload, Record, is_key
+
+_MAGIC = b"llamakv\x01"
+# Magic, checksum of the rest of the header, payload checksum, payload size, sizes of the names and of the note.
+_FIXED = struct.Struct("<8s8s8sQII")
+_CHECKED_FROM = 16
+_PAYLOAD_ALIGNMENT = 64
+_MAX_NAMES_BYTES = 256
+BLOCK_BYTES = 4096
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class Header(NamedTuple):
+    record: Record
+    payload_offset: int
+    payload_size: int
+    payload_checksum: bytes
+
+
+def _aligned(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _names(record: Record) -> bytes:
+    return f"{record.key} {record.parent} {record.owner}".encode()
+
+
+def bytes_on_disk(record: Record, payload_size: int) -> int:
+    header_size = _aligned(_FIXED.size + len(_names(record)) + len(record.note), _PAYLOAD_ALIGNMENT)
+    return _aligned(header_size + payload_size, BLOCK_BYTES)
+
+
+def encode_header(record: Record, payload: Payload) -> bytes:
+    names = _names(record)
+    fixed = _FIXED.pack(_MAGIC, b"", xxhash.xxh3_64_digest(payload), len(payload), len(names), len(record.note))
+    header = fixed + names + record.note
+    checked = header.ljust(_aligned(len(header), _PAYLOAD_ALIGNMENT), b"\0")[_CHECKED_FROM:]
+    return _MAGIC + xxhash.xxh3_64_digest(checked) + checked
+
+
+def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> Header:
+    fixed = first_bytes(_FIXED.size)
+    if len(fixed) < _FIXED.size or not fixed.startswith(_MAGIC):
+        raise DamagedError("not an entry file")
+    _, checksum, payload_checksum, payload_size, names_size, note_size = _FIXED.unpack(fixed)
+    note_start = _FIXED.size + names_size
+    payload_offset = _aligned(note_start + note_size, _PAYLOAD_ALIGNMENT)
+    if names_size > _MAX_NAMES_BYTES or payload_offset + payload_size != file_size:
+        raise DamagedError("its size is not what its header says")
+    header = first_bytes(payload_offset)
+    if xxhash.xxh3_64_digest(header[_CHECKED_FROM:]) != checksum:
+        raise DamagedError("its header fails its checksum")
+    key, *links = header[_FIXED.size : note_start].decode("latin-1").split(" ")
+    if len(links) != 2 or not is_key(key) or not all(link == "" or is_key(link) for link in links):
+        raise DamagedError("its header names no valid key")
+    record = Record(key, links[0], links[1], header[note_start : note_start + note_size])
+    return Header(record, payload_offset, payload_size, payload_checksum)
+
+
+def parse(data: memoryview) -> tuple[Record, memoryview]:
+    """The record and the payload of a whole file, both checked."""
+    header = _parse_header(lambda size: bytes(data[:size]), len(data))
+    payload = data[header.payload_offset :]
+    if xxhash.xxh3_64_digest(payload) != header.payload_checksum:
+        raise DamagedError("its payload fails its checksum")
+    return header.record, payload
+
+
+def read_header(path: str) -> Header:
+    descriptor = os.open(path, _OPEN_FLAGS)
+    try:
+        block = os.read(descriptor, BLOCK_BYTES)
+
+        def first_bytes(size: int) -> bytes:
+            return block[:size] if size <= len(block) else block + os.read(descriptor, size - len(block))
+
+        return _parse_header(first_bytes, os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
+
+
+def map_file(path: str) -> memoryview:
+    """The file's bytes, mapped until the last view of them is dropped."""
+    descriptor = os.open(path, _OPEN_FLAGS)
+    try:
+        if sys.platform == "linux":
+            # One call that maps every page is several times cheaper than a fault for each few.
+            return memoryview(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ))
+        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    except ValueError as error:
+        raise DamagedError("it is empty") from error
+    finally:
+        os.close(descriptor)

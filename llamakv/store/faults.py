@@ -1,0 +1,36 @@
+"""Faults of the cache directory, and how they are reported."""
+
+import logging
+import math
+import time
+
+from llamakv.errors import LlamaKVError
+
+_QUIET_SECONDS = 60.0
+logger = logging.getLogger("llamakv")
+
+
+class DamagedError(Exception):
+    """A stored file is not what was written."""
+
+
+class NewerFormatError(LlamaKVError):
+    """A later release of llamakv wrote this."""
+
+
+class FaultLog:
+    """One warning for one event, although a single event can break many files or fail many writes."""
+
+    def __init__(self) -> None:
+        self._warned_at: dict[str, float] = {}
+
+    def warn(self, topic: str, message: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(topic, -math.inf) < _QUIET_SECONDS:
+            logger.debug("%s", message)
+        else:
+            self._warned_at[topic] = now
+            logger.warning("%s", message)
+
+    def damage(self, what: object, problem: object) -> None:
+        self.warn("damage", f"{what} is damaged ({problem}); it will be rebuilt")

@@ -1,0 +1,202 @@
+"""The disk tier's ledger, kept in diskcache. Lookups never read it, and it can be rebuilt from the entry files."""
+
+import json
+import os
+import sqlite3
+import struct
+import zlib
+from collections.abc import Iterator, MutableMapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import diskcache
+from diskcache.core import MODE_RAW
+
+from llamakv.store.faults import DamagedError
+from llamakv.store.ledger import Ledger, Totals, Usage
+from llamakv.store.record import is_key
+
+_TIMEOUT_SECONDS = 1.0
+_USAGE = struct.Struct("<QQQQd")
+# SQLite's words for a disk that refuses, as opposed to a file that is damaged.
+_REFUSALS = ("locked", "readonly", "disk is full", "disk I/O error", "unable to open")
+
+
+class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
+    """Stock diskcache unpickles, opens and deletes whatever a row names (CVE-2025-69872)."""
+
+    def get(self, key: object, raw: bool) -> str:
+        if not raw or not isinstance(key, str):
+            raise DamagedError("a key is not text")
+        return key
+
+    def store(self, value: bytes, read: bool, key: object = None) -> tuple[int, int, None, bytes]:
+        return 0, MODE_RAW, None, value
+
+    def fetch(self, mode: int, filename: object, value: object, read: bool) -> bytes:
+        if mode != MODE_RAW or not isinstance(value, bytes):
+            raise DamagedError("a value is not plain bytes")
+        return value
+
+    def remove(self, file_path: object) -> None:
+        """No row of ours owns a file."""
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    """Turn whatever SQLite and diskcache raise into OSError (the disk refused) or DamagedError."""
+    try:
+        yield
+    except diskcache.Timeout as error:
+        raise TimeoutError("the index is locked") from error
+    except sqlite3.Error as error:
+        if any(refusal in str(error) for refusal in _REFUSALS):
+            raise OSError(f"index: {error}") from error
+        raise DamagedError(str(error)) from error
+    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
+        raise DamagedError(repr(error)) from error
+
+
+class _Table(MutableMapping[str, Usage]):
+    """Checksummed rows: one for each entry, and a few named ones that start with '#'."""
+
+    def __init__(self, cache: diskcache.Cache) -> None:
+        self._cache = cache
+
+    def read(self, key: str) -> bytes | None:
+        with _translated_errors():
+            value: bytes | None = self._cache.get(key)
+        if value is not None and value[:4] != _row_checksum(key, value[4:]):
+            raise DamagedError("a row fails its checksum")
+        return value and value[4:]
+
+    def write(self, key: str, value: bytes) -> None:
+        with _translated_errors():
+            self._cache.set(key, _row_checksum(key, value) + value)
+
+    def __getitem__(self, key: str) -> Usage:
+        value = self.read(key)
+        if value is None:
+            raise KeyError(key)
+        with _translated_errors():
+            size, born, tick, uses, used_at = _USAGE.unpack_from(value)
+            parent, owner = value[_USAGE.size :].decode().split(" ")
+        return Usage(size, parent, owner, born, tick, uses, used_at)
+
+    def __setitem__(self, key: str, usage: Usage) -> None:
+        numbers = _USAGE.pack(usage.size, usage.born, usage.tick, usage.uses, usage.used_at)
+        self.write(key, numbers + f"{usage.parent} {usage.owner}".encode())
+
+    def __delitem__(self, key: str) -> None:
+        with _translated_errors():
+            self._cache.delete(key)
+
+    def __iter__(self) -> Iterator[str]:
+        with _translated_errors():
+            keys = [key for key in self._cache if not key.startswith("#")]
+        if not all(map(is_key, keys)):
+            raise DamagedError("a row has no valid key")
+        return iter(keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _row_checksum(key: str, value: bytes) -> bytes:
+    return zlib.crc32(value, zlib.crc32(key.encode())).to_bytes(4, "little")
+
+
+class IndexLedger(Ledger):
+    """The ledger for the length of one transaction."""
+
+    def __init__(self, table: _Table) -> None:
+        self._table = table
+        totals = self.read_json("totals")
+        self.is_new = not totals
+        with _translated_errors():
+            super().__init__(table, Totals(**totals))
+
+    def snapshot(self) -> dict[str, Usage]:
+        try:
+            return super().snapshot()
+        except KeyError as error:
+            raise DamagedError("a listed row cannot be read") from error
+
+    def read_history(self) -> bytes:
+        return self._table.read("#history") or b""
+
+    def write_history(self, history: bytes) -> None:
+        self._table.write("#history", history)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with _translated_errors():
+            return dict(json.loads(self._table.read(f"#{name}") or b"{}"))
+
+    def write_json(self, name: str, value: dict[str, Any]) -> None:
+        self._table.write(f"#{name}", json.dumps(value).encode())
+
+
+class Index:
+    """Callers hold the directory's lock."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._cache: diskcache.Cache | None = None
+
+    def recreate(self) -> None:
+        self._cache = None
+        for suffix in ("-journal", ""):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._path}{suffix}")
+        # SQLite gives its journal the permissions of this file.
+        self._path.touch(mode=0o600)
+
+    @contextmanager
+    def transaction(self) -> Iterator[IndexLedger]:
+        cache = self._open()
+        transaction = cache.transact()
+        try:
+            with _translated_errors():
+                transaction.__enter__()
+            try:
+                ledger = IndexLedger(_Table(cache))
+                yield ledger
+                ledger.write_json("totals", asdict(ledger.totals))
+            except BaseException as error:
+                # After a full disk SQLite has rolled back by itself, and complains about a second rollback.
+                with suppress(sqlite3.Error):
+                    transaction.__exit__(type(error), error, error.__traceback__)
+                raise
+            with _translated_errors():
+                transaction.__exit__(None, None, None)
+        finally:
+            # A connection kept open would outlive a rebuilt index, and must not cross a fork.
+            cache.close()
+
+    def _open(self) -> diskcache.Cache:
+        if not self._path.exists():
+            raise DamagedError("it is missing")
+        with _translated_errors():
+            # diskcache waits a minute for a locked database whatever its timeout, so try the lock first.
+            with closing(sqlite3.connect(self._path, timeout=_TIMEOUT_SECONDS, isolation_level=None)) as connection:
+                connection.execute("BEGIN EXCLUSIVE")
+            # No WAL and no mmap: both map files, and a mapped file that someone truncates kills the process.
+            self._cache = (
+                self._cache
+                if self._cache is not None
+                else diskcache.Cache(
+                    str(self._path.parent),
+                    timeout=_TIMEOUT_SECONDS,
+                    disk=_BytesOnly,
+                    eviction_policy="none",
+                    cull_limit=0,
+                    statistics=0,
+                    sqlite_journal_mode="delete",
+                    sqlite_mmap_size=0,
+                    sqlite_synchronous=0,
+                    sqlite_cache_size=512,
+                )
+            )
+        return self._cache

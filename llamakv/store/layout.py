@@ -1,0 +1,124 @@
+"""The files of a cache directory, and its small JSON documents."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
+from llamakv.store.entryfile import BLOCK_BYTES
+from llamakv.store.faults import DamagedError, FaultLog, NewerFormatError
+
+FORMAT_VERSION = 1
+_FORMAT_LINE = re.compile(rb"llamakv cache format (\d{1,9})\n")
+
+Document = dict[str, Any]
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.format_file = self.root / "llamakv-format"
+        # Sweeping stays inside this folder, so a directory that also holds other files loses none of them.
+        self.home = self.root / "store-v1"
+        self.entries = self.home / "entries"
+        self.pins = self.home / "pins"
+        self.settings = self.home / "settings.json"
+        self.index = self.home / "cache.db"
+        self.lock = self.home / "lock"
+        self.unfinished = self.home / "unfinished"
+        self.incoming = self.home / f"incoming{TEMPORARY_SUFFIX}"
+        self._entry_prefix = f"{self.entries}{os.sep}"
+
+    def entry(self, key: str) -> str:
+        return self._entry_prefix + key
+
+    def kinds(self) -> list[str]:
+        return list_names(self.entries)
+
+    def stored_keys(self, kind: str | None = None) -> Iterator[str]:
+        """Every name under `entries`, valid as a key or not."""
+        for folder in self.kinds() if kind is None else [kind]:
+            for name in list_names(self.entries / folder):
+                yield f"{folder}/{name}"
+
+    def stated_format(self) -> int | None:
+        """The directory's format version, or None if it states none. Raises if the version is too new."""
+        try:
+            with open(self.format_file, "rb") as file:
+                found = _FORMAT_LINE.match(file.read(64))
+        except OSError:
+            return None
+        if found and int(found[1]) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{self.root} is in cache format {int(found[1])} and this llamakv reads format {FORMAT_VERSION}, "
+                "so it is left untouched; upgrade llamakv or use another cache directory"
+            )
+        return int(found[1]) if found else None
+
+    def create(self, faults: FaultLog) -> None:
+        """Make whatever is missing. The format file comes first, so that `home` without it means damage."""
+        existed = self.home.is_dir()
+        if self.stated_format() != FORMAT_VERSION:
+            if existed:
+                faults.damage(self.format_file, "it states no format")
+            make_private_dir(self.root)
+            with atomic_writer(self.format_file, durable=False) as file:
+                file.write(b"llamakv cache format %d\n" % FORMAT_VERSION)
+        make_private_dir(self.home)
+
+    def overhead_bytes(self) -> int:
+        """Disk space taken by everything but the entries."""
+        paths = [self.root, self.format_file, self.home, self.entries, self.pins, self.settings, self.index]
+        paths += [self.entries / kind for kind in self.kinds()]
+        paths += [self.pins / name for name in list_names(self.pins)]
+        total = 0
+        for path in paths:
+            with suppress(OSError):
+                size = os.stat(path).st_size
+                total += size + -size % BLOCK_BYTES
+        return total
+
+
+def list_names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _checksum(document: Document) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(document, sort_keys=True).encode())
+
+
+def encode_document(document: Document) -> bytes:
+    return json.dumps({"checksum": _checksum(document), "content": document}, indent=1).encode()
+
+
+def decode_document(data: bytes) -> Document:
+    try:
+        stored = json.loads(data)
+        content = stored["content"]
+        if isinstance(content, dict) and stored["checksum"] == _checksum(content):
+            return content
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedError("it is not a document of llamakv") from error
+    raise DamagedError("it fails its checksum")
+
+
+def read_document(path: Path) -> Document | None:
+    try:
+        return decode_document(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_document(path: Path, document: Document) -> None:
+    make_private_dir(path.parent)
+    with atomic_writer(path) as file:
+        file.write(encode_document(document))

@@ -1,0 +1,220 @@
+"""One store with two tiers. No fault of the disk reaches its callers: they see a miss."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from llamakv.errors import LlamaKVError
+from llamakv.store.budgets import Budgets, read_budgets
+from llamakv.store.edit import Edit
+from llamakv.store.editor import Editor
+from llamakv.store.faults import FaultLog, NewerFormatError
+from llamakv.store.layout import Layout
+from llamakv.store.queue import Job, WriteQueue
+from llamakv.store.ram import RamTier
+from llamakv.store.reader import DiskReader
+from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
+
+# Below this, starting a thread costs more than checking the files in turn.
+_OVERLAP_FROM_BYTES = 4 * 2**20
+_READ_AHEAD_ENTRIES = 4
+_Result = TypeVar("_Result")
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+class Store:
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        ram_bytes: int | None = None,
+        disk_bytes: int | None = None,
+        read_only: bool = False,
+        rules: Mapping[str, Rules] | None = None,
+        defaults: Budgets | None = None,
+        even_without_budget: bool = False,
+    ) -> None:
+        """A budget of None is the directory's, and 0 turns a tier off. The directory keeps any other `disk_bytes`."""
+        self.layout = Layout(directory)
+        self.faults = FaultLog()
+        self._rules = rules or {}
+        budgets = read_budgets(self.layout)
+        self.ram = RamTier(budgets.ram_bytes if ram_bytes is None else ram_bytes)
+        has_budget = (budgets.disk_bytes if disk_bytes is None else disk_bytes) > 0
+        self.reads_disk = (has_budget or even_without_budget) and self._format_is_known()
+        self.writes_disk = self.reads_disk and not read_only
+        self.damage_seen = 0
+        self._lock = threading.RLock()
+        self._condemned: set[str] = set()
+        self._reader = DiskReader(self.layout, self.faults, self._condemn)
+        self._editor = Editor(self.layout, self.faults, self._rules, defaults)
+        self._queue = WriteQueue(self._apply)
+        self._unsaved_budget = disk_bytes
+        _stores.add(self)
+        if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
+            self._submit(lambda edit: None)
+
+    @property
+    def accepts_entries(self) -> bool:
+        return self.writes_disk or self.ram.budget > 0
+
+    def find(self, key: str) -> Iterator[Found]:
+        """What each tier holds under `key`, the faster first. They can differ when processes race."""
+        if entry := self.ram.entries.get(key):
+            yield Found(entry.record, "ram", len(entry.payload))
+        elif entry := self._queue.pending(key):
+            yield Found(entry.record, "disk", len(entry.payload))
+        if self.reads_disk and key not in self._condemned and (found := self._reader.find(key)):
+            yield found
+
+    def stored_keys(self, kind: str) -> set[str]:
+        """Every key of one kind, in either tier. This lists a folder, so keep it off the path of a call."""
+        self.flush()
+        with self._lock:
+            keys = {key for key in self.ram.entries if kind_of(key) == kind}
+        with suppress(OSError):
+            keys.update(filter(is_key, self.layout.stored_keys(kind) if self.reads_disk else ()))
+        return keys
+
+    def first(self, key: str) -> Found | None:
+        return next(self.find(key), None)
+
+    def read(self, found: Found) -> Payload | None:
+        """The payload, checked if it comes from disk, or None if it is gone or damaged."""
+        key = found.record.key
+        entry = (self.ram.entries.get(key) if found.tier == "ram" else None) or self._queue.pending(key)
+        if entry and entry.record == found.record:
+            return entry.payload
+        return self._reader.read(found.record) if self.reads_disk else None
+
+    def get(self, key: str) -> Payload | None:
+        return next((payload for found in self.find(key) if (payload := self.read(found)) is not None), None)
+
+    def read_ahead(self, wanted: Sequence[Found]) -> Generator[Payload | None, None, None]:
+        """`read` for each in turn. While the caller copies one file, a thread maps and checks the next few."""
+        if sum(found.size for found in wanted[1:] if found.tier == "disk") < _OVERLAP_FROM_BYTES:
+            yield from map(self.read, wanted)
+            return
+        reads: deque[Future[Payload | None]] = deque()
+        with ThreadPoolExecutor(1, "llamakv-reader") as pool:
+            reads.extend(pool.submit(self.read, found) for found in wanted[1:_READ_AHEAD_ENTRIES])
+            yield self.read(wanted[0])
+            for found in wanted[_READ_AHEAD_ENTRIES:]:
+                reads.append(pool.submit(self.read, found))
+                yield reads.popleft().result()
+            while reads:
+                yield reads.popleft().result()
+
+    def put(self, entry: Entry) -> bool:
+        """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""
+        with self._lock:
+            in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), Rules()))
+        return self._submit(partial(self._write, entry), entry) or in_ram
+
+    def touch(self, keys: Sequence[str], *, reused: bool = True) -> None:
+        """Mark a chain as used, parents first. The disk hears of it with the next `put` or `start_writing`."""
+        with self._lock:
+            self.ram.ledger.touch(keys, reused=reused)
+        self._submit(partial(self._touch_on_disk, keys, reused), start=False)
+
+    def count(self, owner: str, amounts: Mapping[str, float]) -> None:
+        self._submit(lambda edit: edit.count(owner, amounts), start=False)
+
+    def discard(self, key: str, problem: object) -> None:
+        """Drop an entry that passed its checksum but proved unusable, or it would block its key."""
+        self.faults.damage(f"the cache entry {key}", problem)
+        self.remove_from_ram([key])
+        self._condemn(key)
+
+    def remove_from_ram(self, keys: Sequence[str]) -> None:
+        with self._lock:
+            for key in keys:
+                self.ram.remove(key)
+
+    def start_writing(self) -> None:
+        self._queue.start()
+
+    def flush(self) -> None:
+        self._queue.flush()
+
+    def edit(self, change: Callable[[Edit], _Result]) -> _Result:
+        """Apply `change` now, after everything queued. Unlike the rest, this raises when the disk refuses."""
+        if not self.writes_disk:
+            raise LlamaKVError("this needs a disk tier that can be written, and here it is off or read-only")
+        self.flush()
+        return self._editor.run(change)
+
+    def _submit(self, change: Callable[[Edit], object], entry: Entry | None = None, *, start: bool = True) -> bool:
+        return self.writes_disk and self._queue.submit(Job(change, entry), start=start)
+
+    def _apply(self, jobs: list[Job]) -> bool:
+        def change(edit: Edit) -> None:
+            if self._unsaved_budget is not None:
+                edit.set_budgets(disk_bytes=self._unsaved_budget)
+            for job in jobs:
+                job.change(edit)
+            edit.shrink(edit.budget)
+
+        try:
+            self._editor.run(change)
+        except NewerFormatError as error:
+            self.reads_disk = self.writes_disk = False
+            self.faults.warn("format", str(error))
+        except Exception as error:
+            self.faults.warn("disk", f"cannot write the cache in {self.layout.root} ({error}); going on without it")
+        else:
+            self._unsaved_budget = None
+            return True
+        return False
+
+    def _write(self, entry: Entry, edit: Edit) -> None:
+        key = entry.record.key
+        self._remove_condemned(key, edit)
+        stored = edit.add(entry)
+        if stored is not None and stored.key != key:
+            # Lookups must follow the disk's chain from now on, or it would never be touched.
+            self.remove_from_ram([key])
+
+    def _touch_on_disk(self, keys: Sequence[str], reused: bool, edit: Edit) -> None:
+        for key in keys:
+            if (entry := self.ram.entries.get(key)) and not edit.has(key):
+                edit.add(entry)
+        edit.ledger.touch(keys, reused=reused)
+
+    def _condemn(self, key: str) -> None:
+        self.damage_seen += 1
+        self._condemned.add(key)
+        self._submit(partial(self._remove_condemned, key), start=False)
+
+    def _remove_condemned(self, key: str, edit: Edit) -> None:
+        if key in self._condemned:
+            edit.remove([key])
+            self._condemned.discard(key)
+
+    def _format_is_known(self) -> bool:
+        try:
+            self.layout.stated_format()
+        except NewerFormatError as error:
+            self.faults.warn("format", str(error))
+            return False
+        return True
+
+    def _restart_in_child(self) -> None:
+        self._lock = threading.RLock()
+        self._queue.forget()
+
+
+def _restart_stores() -> None:
+    for store in list(_stores):
+        store._restart_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_stores)
