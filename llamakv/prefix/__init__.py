@@ -1,0 +1,1 @@
+"""Token prefixes in the store: their keys, how they are matched, and what to save. No llama.cpp here."""

@@ -1,0 +1,28 @@
+"""The kinds of entry that share the store, and the rules for each."""
+
+from llamakv.store.record import Rules
+
+MODEL = "model"
+"""Describes one identity. It is the parent of that identity's first segments."""
+FILE = "file"
+"""Remembers a hash of model files."""
+SEGMENT = "segment"
+"""The KV of a token range, keyed by the tokens up to and including the one where a lookup enters it."""
+CELL = "cell"
+"""The KV of a grid cell in one piece, keyed by the tokens up to its end."""
+COPY = "copy"
+"""A pinned range that only exports read, kept where the segment that lookups use also holds other prompts' text."""
+CHECKPOINT = "checkpoint"
+"""The recurrent part of a hybrid model's state."""
+SNAPSHOT = "snapshot"
+"""All of a sequence's state, for memory that cannot be cut into ranges."""
+ENCODING = "encoding"
+STATE = "state"
+RESULT = "result"
+
+BOOKKEEPING = (MODEL, FILE)
+RULES = {
+    CHECKPOINT: Rules(max_share=0.5),
+    STATE: Rules(plain_lru=True),
+    RESULT: Rules(max_share=0.25, plain_lru=True),
+}

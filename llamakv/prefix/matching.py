@@ -1,0 +1,140 @@
+"""Finding what the store holds of one token sequence."""
+
+import hashlib
+from dataclasses import replace
+from typing import NamedTuple
+
+from llamakv.prefix import kinds
+from llamakv.prefix.memory import Family
+from llamakv.prefix.segment import Segment
+from llamakv.prefix.tokens import Tokens, cells, common_length, splits_media
+from llamakv.store.record import DIGEST_BYTES, Found, Record
+from llamakv.store.store import Store
+
+_HASH_STRIDE = 256
+
+
+class Piece(NamedTuple):
+    """A stored segment, of which [start, end) continues the match."""
+
+    found: Found
+    segment: Segment
+    start: int
+    end: int
+
+    @property
+    def key(self) -> str:
+        return self.found.record.key
+
+
+class Checkpoint(NamedTuple):
+    found: Found
+    position: int
+
+
+def matched_length(pieces: list[Piece]) -> int:
+    return pieces[-1].end if pieces else 0
+
+
+def exact_cover(pieces: list[Piece]) -> list[Piece]:
+    """Those of a cell's pieces that cover it and hold no other prompt's tokens, or none if that takes others."""
+    cover: list[Piece] = []
+    for piece in reversed(pieces):
+        if not cover or piece.start < cover[0].segment.start:
+            if piece.end != piece.segment.end:
+                return []
+            cover.insert(0, piece)
+    return cover
+
+
+def checkpoint_kind(family: Family) -> str:
+    return kinds.CHECKPOINT if family.has_ranges else kinds.SNAPSHOT
+
+
+class PrefixKeys:
+    """Keys for the prefixes of one sequence under one identity."""
+
+    def __init__(self, owner: str, tokens: Tokens) -> None:
+        self.owner = owner
+        self.tokens = tokens
+        # Prompts can come from strangers, so this hash must resist collisions made on purpose.
+        self._hashers = [hashlib.blake2b(owner.encode(), digest_size=DIGEST_BYTES)]
+
+    def key(self, kind: str, length: int) -> str:
+        stride = length // _HASH_STRIDE
+        while (known := len(self._hashers)) <= stride:
+            hasher = self._hashers[-1].copy()
+            hasher.update(self.tokens[(known - 1) * _HASH_STRIDE : known * _HASH_STRIDE].tobytes())
+            self._hashers.append(hasher)
+        hasher = self._hashers[stride].copy()
+        hasher.update(self.tokens[stride * _HASH_STRIDE : length].tobytes())
+        return f"{kind}/{hasher.hexdigest()}"
+
+    def agreement(self, segment: Segment) -> int:
+        """The position up to which `segment` agrees with the sequence."""
+        return segment.start + common_length(segment.tokens, self.tokens[segment.start :])
+
+
+def branch_off(owner: str, tokens: Tokens, record: Record, existing: Record) -> Record | None:
+    """Where the segment that ends `tokens` goes when `existing` has its key: at the point where the two differ."""
+    keys = PrefixKeys(owner, tokens)
+    segment = Segment.unpack(existing.note)
+    if segment is None or (position := keys.agreement(segment)) >= len(tokens):
+        return None
+    key = keys.key(kinds.SEGMENT, position + 1)
+    return None if key == existing.key else replace(record, key=key, parent=existing.key)
+
+
+class Matcher:
+    """Costs one lookup for each piece, whatever else the store holds."""
+
+    def __init__(self, store: Store, keys: PrefixKeys, *, check_payloads: bool = False) -> None:
+        self._store = store
+        self._keys = keys
+        self._check_payloads = check_payloads
+
+    def match(self, grid: int) -> list[Piece]:
+        """The pieces of the longest stored prefix."""
+        pieces: list[Piece] = []
+        for start, end in cells(self._keys.tokens, grid):
+            pieces += self.match_cell(start, end)
+            if matched_length(pieces) < end:
+                break
+        return pieces
+
+    def match_cell(self, start: int, end: int) -> list[Piece]:
+        length = len(self._keys.tokens)
+        if end <= length and (whole := self.best_piece(self._keys.key(kinds.CELL, end), start, end)):
+            return [whole]
+        pieces = []
+        end = min(end, length)
+        while start < end and (piece := self.best_piece(self._keys.key(kinds.SEGMENT, start + 1), start, end)):
+            pieces.append(piece)
+            start = piece.end
+        return pieces
+
+    def last_checkpoint(self, kind: str, at_most: int, above: int) -> Checkpoint | None:
+        """Tries each position from the top. A try costs far less than decoding the token that it could save."""
+        for position in range(at_most, above, -1):
+            if not splits_media(self._keys.tokens, position) and (found := self.find(self._keys.key(kind, position))):
+                return Checkpoint(found, position)
+        return None
+
+    def find(self, key: str) -> Found | None:
+        return next(filter(self._is_sound, self._store.find(key)), None)
+
+    def best_piece(self, key: str, start: int, end: int) -> Piece | None:
+        best = None
+        for found in filter(self._is_sound, self._store.find(key)):
+            segment = Segment.unpack(found.record.note)
+            if segment is None or segment.start > start or (reach := self._keys.agreement(segment)) <= start:
+                self._store.discard(key, "its tokens are not those of its key")
+                return None
+            if best is None or reach > best.end:
+                best = Piece(found, segment, start, min(reach, end))
+            if reach >= end:
+                break
+        return best
+
+    def _is_sound(self, found: Found) -> bool:
+        return not self._check_payloads or self._store.read(found) is not None

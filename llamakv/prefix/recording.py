@@ -1,0 +1,134 @@
+"""Saving what is new in a sequence, as it grows."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, branch_off, checkpoint_kind, exact_cover, matched_length
+from llamakv.prefix.memory import SequenceMemory
+from llamakv.prefix.restoring import RestorePlan
+from llamakv.prefix.segment import Segment
+from llamakv.prefix.tokens import Tokens, cells
+from llamakv.store.record import Entry, Found, Record
+from llamakv.store.store import Store
+
+# A cell in more pieces than this is also stored whole, or a long chat would load one piece for each turn.
+_MAX_PIECES = 4
+# A segment also takes in the start of its cell when that is this many times shorter. Without that, each prompt
+# would load a whole segment of some other prompt for the first few tokens that they share.
+_LEAD_RATIO = 8
+_PREVIEW_TOKENS = 48
+
+
+class Recorder:
+    """Follows one sequence through one call. The tokens given to it may only grow."""
+
+    def __init__(
+        self,
+        memory: SequenceMemory,
+        store: Store,
+        identity: Identity,
+        describe: Callable[[Tokens], str],
+        *,
+        exact: bool = False,
+    ) -> None:
+        """With `exact`, each cell is also made available in entries that hold no other prompt's tokens."""
+        self._exact = exact
+        self._memory = memory
+        self._store = store
+        self._identity = identity
+        self._describe = describe
+        self._damage_before = store.damage_seen
+        self._seen: set[str] = set()
+        self._settled = 0
+        self._parent = identity.key
+        self._stopped = False
+
+    def start_from(self, plan: RestorePlan, prompt: Tokens) -> None:
+        """Mark the matched chain as used, also where RAM or the live context served it, and skip what it covers."""
+        self._use(self._identity.register(self._store))
+        self._use(piece.key for piece in plan.pieces)
+        if plan.checkpoint:
+            self._use([plan.checkpoint.found.record.key])
+        if self._exact or self._store.damage_seen > self._damage_before:
+            return
+        index_by_end = {piece.end: index for index, piece in enumerate(plan.pieces)}
+        previous = -1
+        for _, end in cells(prompt, self._memory.family.grid):
+            index = index_by_end.get(end)
+            if index is None or end > plan.length or index - previous > _MAX_PIECES:
+                break
+            self._settled, self._parent, previous = end, plan.pieces[index].key, index
+
+    def has_full_cell(self, length: int) -> bool:
+        grid = self._memory.family.grid
+        return not self._stopped and length // grid > self._settled // grid
+
+    def save(self, tokens: Tokens, *, tail: bool, checkpoint: bool = False) -> None:
+        """Store the full cells of `tokens`, which the sequence holds, and with `tail` the unfinished one too."""
+        if self._stopped or not len(tokens):
+            return
+        keys = PrefixKeys(self._identity.key, tokens)
+        # One damaged file makes its neighbours suspect, and this call is the one that can replace them.
+        matcher = Matcher(self._store, keys, check_payloads=self._store.damage_seen > self._damage_before)
+        last_key = self._parent
+        with self._memory.exporting():
+            for start, end in cells(tokens, self._memory.family.grid, self._settled):
+                if end > len(tokens) and not (tail or checkpoint):
+                    break
+                pieces = self._save_cell(matcher, keys, start, end, tail)
+                if not pieces:
+                    self._stopped = True
+                    return
+                last_key = pieces[-1].key
+                if end <= len(tokens):
+                    self._settled, self._parent = end, last_key
+            if checkpoint and not self._memory.family.rewinds:
+                self._save_checkpoint(matcher, keys, last_key)
+
+    def _save_cell(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
+        """Returns the pieces that now cover the cell, or none if that cannot be had."""
+        end = min(line, len(keys.tokens))
+        pieces = matcher.match_cell(start, line)
+        self._use(piece.key for piece in pieces)
+        if (position := matched_length(pieces) or start) < end:
+            first = start if _LEAD_RATIO * (position - start) <= end - position else position
+            key, parent = keys.key(kinds.SEGMENT, position + 1), pieces[-1].key if pieces else self._parent
+            if (piece := self._put(keys, Record(key, parent), first, position, end)) is None:
+                return []
+            pieces.append(piece)
+        lacks_exact = self._exact and (end == line or tail) and not exact_cover(pieces)
+        if lacks_exact or (end == line and len(pieces) > _MAX_PIECES):
+            key = keys.key(kinds.CELL, end)
+            whole = matcher.best_piece(key, start, end) or self._put(keys, Record(key, self._parent), start, start, end)
+            if whole and end == line:
+                return [whole]
+        return pieces
+
+    def _put(self, keys: PrefixKeys, place: Record, first: int, entered_at: int, end: int) -> Piece | None:
+        has_ranges = self._memory.family.has_ranges
+        if has_ranges and not self._memory.can_export(first, end):
+            return None
+        tokens = keys.tokens[:end]
+        segment = Segment(first, tokens[first:], self._describe(tokens[entered_at : entered_at + _PREVIEW_TOKENS]))
+        record = Record(place.key, place.parent, keys.owner, segment.pack())
+        payload = self._memory.export_range(first, end) if has_ranges else b""
+        if not self._store.put(Entry(record, payload, on_conflict=partial(branch_off, keys.owner, tokens, record))):
+            return None
+        self._seen.add(record.key)
+        return Piece(Found(record, "ram", len(payload)), segment, entered_at, end)
+
+    def _save_checkpoint(self, matcher: Matcher, keys: PrefixKeys, parent: str) -> None:
+        key = keys.key(checkpoint_kind(self._memory.family), len(keys.tokens))
+        if matcher.find(key):
+            self._use([key])
+        else:
+            note = Segment(len(keys.tokens), keys.tokens[:0]).pack()
+            self._store.put(Entry(Record(key, parent, keys.owner, note), self._memory.export_checkpoint()))
+            self._seen.add(key)
+
+    def _use(self, keys: Iterable[str]) -> None:
+        if fresh := [key for key in keys if key not in self._seen]:
+            self._seen.update(fresh)
+            self._store.touch(fresh)

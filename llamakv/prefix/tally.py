@@ -1,0 +1,31 @@
+"""Running totals of what the cache has served."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    ram_tokens: int = 0
+    disk_tokens: int = 0
+    restore_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+
+    @classmethod
+    def from_counters(cls, counters: Mapping[str, float]) -> "Tally":
+        tally = cls()
+        vars(tally).update({field.name: counters.get(field.name, 0) for field in fields(cls)})
+        return tally
+
+    def add(self, other: "Tally") -> None:
+        for name, amount in vars(other).items():
+            setattr(self, name, getattr(self, name) + amount)
+
+    @property
+    def seconds_saved(self) -> float:
+        """An estimate: the cached tokens at the average speed of the decoded ones, less the time to restore them."""
+        decoded = self.prompt_tokens - self.cached_tokens
+        return max(0.0, self.cached_tokens * self.prefill_seconds / decoded - self.restore_seconds) if decoded else 0.0
