@@ -1,0 +1,1 @@
+"""Caches of whole values on the same store: `LlamaState`s and finished results."""

@@ -1,0 +1,1 @@
+"""Looking at and managing a cache directory. Nothing here loads a model."""

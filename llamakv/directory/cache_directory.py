@@ -1,0 +1,89 @@
+"""The Python twin of the commands that manage a cache directory."""
+
+from pathlib import Path
+
+from llamakv.directory import clearing, transfer
+from llamakv.directory.clearing import Cleared, Selection
+from llamakv.directory.listing import StoredPrefix, list_prefixes
+from llamakv.directory.pinning import pin_named
+from llamakv.directory.stats import Stats, gather_stats
+from llamakv.directory.verifying import Verification, verify
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath, default_cache_dir
+from llamakv.prefix import kinds
+from llamakv.prefix.tally import Tally
+from llamakv.store.budgets import Budgets, read_budgets
+from llamakv.store.edit import Edit
+from llamakv.store.layout import Layout
+from llamakv.store.pins import read_pins
+from llamakv.store.store import Store
+from llamakv.units import parse_age, parse_size
+
+
+class CacheDirectory:
+    """A cache directory, with no model. `llm.kv` has all these methods too, and there they cover its RAM tier."""
+
+    def __init__(self, cache_dir: StrPath | None = None) -> None:
+        self._layout = Layout(default_cache_dir() if cache_dir is None else Path(cache_dir))
+
+    def _open(self) -> Store:
+        self._layout.stated_format()
+        if self._layout.root.exists() and not self._layout.root.is_dir():
+            raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
+        return Store(self._layout.root, rules=kinds.RULES, even_without_budget=True)
+
+    def _own_tallies(self) -> dict[str, Tally]:
+        return {}
+
+    def stats(self) -> Stats:
+        return gather_stats(self._open(), self._own_tallies())
+
+    def ls(self) -> list[StoredPrefix]:
+        """The stored prefixes, as a tree in depth-first order."""
+        return list_prefixes(self._open())
+
+    def clear(
+        self, *, model: str | None = None, older_than: float | str | None = None, to_size: int | str | None = None
+    ) -> Cleared:
+        """Remove all entries but pinned ones, or only some.
+
+        Args:
+            model: Only those of this model, by file name or by the id that `stats` gives.
+            older_than: Only those unused for this long: seconds, or text such as "30d".
+            to_size: Evict until the directory takes at most this much.
+        """
+        store = self._open()
+        owners = None if model is None else clearing.owners_named(store, str(model))
+        selection = Selection(owners, None if older_than is None else parse_age(older_than))
+        return clearing.clear(store, selection, None if to_size is None else parse_size(to_size))
+
+    def budget(self, *, ram_bytes: int | str | None = None, disk_bytes: int | str | None = None) -> Budgets:
+        """Set the budgets that users of this directory get unless they ask for others, and return them."""
+        given = {"ram_bytes": ram_bytes, "disk_bytes": disk_bytes}
+        sizes = {name: parse_size(size) for name, size in given.items() if size is not None}
+        store = self._open()
+
+        def change(edit: Edit) -> None:
+            edit.set_budgets(**sizes)
+            if edit.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
+                edit.shrink(edit.budget)
+
+        if sizes:
+            store.edit(change)
+        return read_budgets(store.layout)
+
+    def verify(self, *, repair: bool = False) -> Verification:
+        """Check every entry and the accounting. All is well if the result has no `problems`."""
+        return verify(self._open(), repair=repair)
+
+    def unpin(self, name: str) -> None:
+        """Remove a pin. Its entries stay until they are evicted."""
+        self._open().edit(lambda edit: edit.set_pin(pin_named(edit.pins, name).name, None))
+
+    def export_pin(self, name: str, path: StrPath) -> None:
+        store = self._open()
+        transfer.export_pin(store, pin_named(read_pins(store.layout)[0], name), Path(path))
+
+    def import_pin(self, path: StrPath) -> str:
+        """Add an exported pin, and return its name. The whole file is checked before anything changes."""
+        return transfer.import_pin(self._open(), Path(path))

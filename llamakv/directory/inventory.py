@@ -1,0 +1,42 @@
+"""What a store holds, read from the entries' own headers."""
+
+from typing import NamedTuple
+
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.store.entryfile import bytes_on_disk
+from llamakv.store.ram import bytes_in_ram
+from llamakv.store.record import Record, is_key, kind_of
+from llamakv.store.store import Store
+
+_SHORT_ID_CHARACTERS = 8
+
+
+class Holding(NamedTuple):
+    record: Record
+    ram_bytes: int
+    disk_bytes: int
+
+
+def holdings(store: Store) -> dict[str, Holding]:
+    held = {key: Holding(entry.record, bytes_in_ram(entry), 0) for key, entry in list(store.ram.entries.items())}
+    for key in filter(is_key, store.layout.stored_keys() if store.reads_disk else ()):
+        for found in store.find(key):
+            if found.tier == "disk":
+                ram_bytes = held[key].ram_bytes if key in held else 0
+                held[key] = Holding(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
+    return held
+
+
+def identities(store: Store) -> dict[str, Identity]:
+    found = filter(None, map(store.first, sorted(store.stored_keys(kinds.MODEL))))
+    return {each.record.key: identity for each in found if (identity := Identity.from_record(each.record))}
+
+
+def short_id(owner: str) -> str:
+    """Tells apart identities of one model file: other adapters, KV types and so on."""
+    return owner.partition("/")[2][:_SHORT_ID_CHARACTERS]
+
+
+def is_bookkeeping(key: str) -> bool:
+    return kind_of(key) in kinds.BOOKKEEPING

@@ -1,0 +1,101 @@
+"""Sizes against budgets, and what the cache has saved."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+from llamakv.directory.inventory import Holding, holdings, identities, is_bookkeeping, short_id
+from llamakv.prefix.tally import Tally
+from llamakv.store.budgets import read_budgets
+from llamakv.store.pins import read_pins
+from llamakv.store.store import Store
+
+
+@dataclass(frozen=True)
+class TierStats:
+    used_bytes: int
+    budget_bytes: int
+    entries: int
+    tokens_served: int
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    name: str
+    id: str
+    ram_bytes: int
+    disk_bytes: int
+    entries: int
+    calls: int
+    hit_rate: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`hit_rate` is the share of prompt tokens that were not decoded. The RAM tier is this process's own."""
+
+    directory: str
+    ram: TierStats
+    disk: TierStats
+    models: list[ModelStats]
+    pins: dict[str, int]
+    calls: int
+    prompt_tokens: int
+    cached_tokens: int
+    hit_rate: float
+    estimated_seconds_saved: float
+
+
+def _hit_rate(tally: Tally) -> float:
+    return tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else 0.0
+
+
+def _stored_tallies(store: Store) -> dict[str, Tally]:
+    with suppress(OSError):
+        if store.writes_disk and store.layout.home.is_dir():
+            counters = store.edit(lambda edit: edit.ledger.read_json("counters"))
+            return {owner: Tally.from_counters(counts) for owner, counts in counters.items()}
+    return {}
+
+
+def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
+    """`own_tallies` stand in where the directory keeps no counts: it is off, read-only or out of reach."""
+    tallies, held = _stored_tallies(store) or own_tallies, holdings(store)
+    total = Tally()
+    for tally in tallies.values():
+        total.add(tally)
+    content = [holding for key, holding in held.items() if not is_bookkeeping(key)]
+    by_owner: dict[str, list[Holding]] = defaultdict(list)
+    for holding in content:
+        by_owner[holding.record.owner].append(holding)
+    names = {owner: identity.name for owner, identity in identities(store).items()}
+    models = [
+        ModelStats(
+            names.get(owner, "(no model)"),
+            short_id(owner),
+            sum(holding.ram_bytes for holding in owned),
+            sum(holding.disk_bytes for holding in owned),
+            len(owned),
+            tallies.get(owner, Tally()).calls,
+            _hit_rate(tallies.get(owner, Tally())),
+        )
+        for owner, owned in by_owner.items()
+    ]
+    has_disk = store.reads_disk and store.layout.home.is_dir()
+    disk_bytes = sum(holding.disk_bytes for holding in held.values()) + store.layout.overhead_bytes() if has_disk else 0
+    disk_budget = read_budgets(store.layout).disk_bytes if store.reads_disk else 0
+    pins = read_pins(store.layout)[0] if has_disk else {}
+    return Stats(
+        str(store.layout.root),
+        TierStats(
+            store.ram.ledger.bytes_used(), store.ram.budget, sum(h.ram_bytes > 0 for h in content), total.ram_tokens
+        ),
+        TierStats(disk_bytes, disk_budget, sum(h.disk_bytes > 0 for h in content), total.disk_tokens),
+        sorted(models, key=lambda model: (-model.disk_bytes, model.id)),
+        {name: sum(held[key].disk_bytes for key in pin.keys if key in held) for name, pin in pins.items()},
+        total.calls,
+        total.prompt_tokens,
+        total.cached_tokens,
+        _hit_rate(total),
+        sum(tally.seconds_saved for tally in tallies.values()),
+    )

@@ -1,0 +1,188 @@
+"""Moving a pin between directories, as one ZIP file of entry files."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from llamakv.directory.pinning import add_to_pin, disk_view, make_room, refusal
+from llamakv.errors import LlamaKVError
+from llamakv.files import atomic_writer
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
+from llamakv.prefix.segment import Segment
+from llamakv.prefix.tokens import NO_TOKENS, Tokens
+from llamakv.store import entryfile
+from llamakv.store.edit import Edit
+from llamakv.store.faults import DamagedError
+from llamakv.store.layout import decode_document, encode_document
+from llamakv.store.pins import Pin
+from llamakv.store.record import Entry, Record, kind_of, make_key
+from llamakv.store.store import Store
+
+EXPORT_VERSION = 1
+_MANIFEST = "llamakv-pin.json"
+_RANGE_KINDS = (kinds.SEGMENT, kinds.CELL, kinds.COPY)
+_CHECKPOINT_KINDS = (kinds.CHECKPOINT, kinds.SNAPSHOT)
+
+
+def export_pin(store: Store, pin: Pin, path: Path) -> None:
+    disk, keys = disk_view(store), list(dict.fromkeys(key for chain in pin.chains for key in chain))
+    try:
+        with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
+            manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys))}
+            archive.writestr(_MANIFEST, encode_document(manifest))
+            for key in keys:
+                found = disk.first(key)
+                if found is None or (payload := disk.read(found)) is None:
+                    raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
+                with archive.open(key, "w", force_zip64=True) as member:
+                    member.write(entryfile.encode_header(found.record, payload))
+                    member.write(payload)
+    except OSError as error:
+        raise LlamaKVError(f"cannot write {path}: {error.strerror}") from error
+
+
+class _Export:
+    """An export that has been read through once and found whole."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        manifest = decode_document(self._member(_MANIFEST))
+        if manifest.get("version") != EXPORT_VERSION:
+            raise LlamaKVError(
+                f"{archive.filename} is in export format {manifest.get('version')} and this llamakv reads format "
+                f"{EXPORT_VERSION}; upgrade llamakv"
+            )
+        self.pin = Pin.from_document(manifest["pin"])
+        self.records: dict[str, Record] = {}
+        self.sizes: dict[str, int] = {}
+        for key in self.pin.keys:
+            entry = self.entry(key)
+            self.records[key], self.sizes[key] = entry.record, entryfile.bytes_on_disk(entry.record, len(entry.payload))
+        self.prefixes = [self._prefix_of(chain) for chain in self.pin.chains]
+
+    def entry(self, key: str) -> Entry:
+        record, payload = entryfile.parse(memoryview(self._member(key)))
+        if record.key != key:
+            raise DamagedError("an entry is under another's name")
+        return Entry(record, payload)
+
+    def segment(self, key: str) -> Segment:
+        segment = Segment.unpack(self.records[key].note)
+        if segment is None:
+            raise DamagedError("an entry has no tokens")
+        return segment
+
+    def _member(self, name: str) -> bytes:
+        # Exports are not compressed, so no member can be larger than the file.
+        if self._archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            raise DamagedError("it is compressed")
+        return self._archive.read(name)
+
+    def _prefix_of(self, chain: list[str]) -> tuple[Identity, Tokens]:
+        models = [Identity.from_record(self.records[key]) for key in chain if kind_of(key) == kinds.MODEL]
+        identity = models[0] if len(models) == 1 else None
+        if identity is None or identity.key not in chain or not isinstance(identity.settings.get("grid"), int):
+            raise DamagedError("it names no model")
+        tokens = NO_TOKENS
+        for key in (key for key in chain if kind_of(key) not in kinds.BOOKKEEPING):
+            segment = self.segment(key)
+            if self.records[key].owner != identity.key or segment.start > len(tokens):
+                raise DamagedError("its entries do not form a prefix")
+            if kind_of(key) in _RANGE_KINDS:
+                tokens = np.concatenate([tokens[: segment.start], segment.tokens])
+            elif kind_of(key) not in _CHECKPOINT_KINDS:
+                raise DamagedError("it holds an entry of the wrong kind")
+        return identity, tokens
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_Export]:
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
+    with file:
+        try:
+            export = _Export(zipfile.ZipFile(file))
+        except LlamaKVError:
+            raise
+        # zipfile reports a damaged archive in all of these ways.
+        except (
+            DamagedError,
+            zipfile.BadZipFile,
+            zlib.error,
+            LookupError,
+            ValueError,
+            OSError,
+            EOFError,
+            RuntimeError,
+        ) as error:
+            raise LlamaKVError(f"{path} is damaged or is no llamakv export ({error}); nothing was imported") from error
+        yield export
+
+
+def import_pin(store: Store, path: Path) -> str:
+    with _opened(path) as export:
+        name, needed_bytes = export.pin.name, sum(export.sizes.values())
+
+        def change(edit: Edit) -> None:
+            disk = disk_view(store)
+            same = {key: size for key, size in export.sizes.items() if edit.stored_record(key) == export.records[key]}
+            make_room(edit, name, needed_bytes, already_stored=same)
+            pin = Pin(name)
+            for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
+                grafted = _graft(edit, disk, export, chain, identity, tokens)
+                if grafted is None:
+                    raise refusal(edit, name, needed_bytes)
+                pin = pin.merged(grafted)
+            add_to_pin(edit, pin, needed_bytes)
+
+        store.edit(change)
+    return name
+
+
+def _graft(
+    edit: Edit, disk: Store, export: _Export, chain: list[str], identity: Identity, tokens: Tokens
+) -> Pin | None:
+    """Add one prefix. This directory may hold other prompts under the same keys, so each range is keyed anew."""
+    keys = PrefixKeys(identity.key, tokens)
+    matcher, grid = Matcher(disk, keys), max(1, identity.settings["grid"])
+    exported = []
+    pieces = matcher.match(grid)
+    for key in chain:
+        record = export.records[key]
+        if kind_of(key) in _RANGE_KINDS:
+            segment, position = export.segment(key), matched_length(pieces)
+            if position < segment.start:
+                return None
+            if position < segment.end:
+                parent = pieces[-1].key if pieces else identity.key
+                record = replace(record, key=keys.key(kinds.SEGMENT, position + 1), parent=parent)
+            elif same := [
+                p.found.record
+                for p in pieces
+                if (p.segment.start, p.segment.end, p.end) == (segment.start, segment.end, segment.end)
+            ]:
+                record = same[0]
+            else:
+                copy_key = make_key(kinds.COPY, f"{segment.start} {keys.key(kinds.CELL, segment.end)}".encode())
+                record = replace(record, key=copy_key, parent=identity.key)
+        elif kind_of(key) in _CHECKPOINT_KINDS:
+            position = export.segment(key).start
+            record = replace(
+                record, parent=next((piece.key for piece in pieces if piece.end >= position), identity.key)
+            )
+        if not edit.has(record.key):
+            edit.add(Entry(record, export.entry(key).payload))
+            pieces = matcher.match(grid)
+        exported.append(record.key)
+    if matched_length(pieces) < len(tokens):
+        return None
+    return Pin(export.pin.name, list(dict.fromkeys(exported + [piece.key for piece in pieces])), [exported])

@@ -1,0 +1,112 @@
+"""Checking every entry and the accounting."""
+
+from dataclasses import dataclass, field
+
+from llamakv.store import entryfile
+from llamakv.store.edit import Edit
+from llamakv.store.editor import Editor
+from llamakv.store.faults import DamagedError
+from llamakv.store.layout import FORMAT_VERSION, Layout, read_document
+from llamakv.store.ledger import Ledger
+from llamakv.store.pins import read_pins
+from llamakv.store.record import is_key
+from llamakv.store.store import Store
+from llamakv.units import format_size
+
+_LOCK_TIMEOUT_SECONDS = 30.0
+
+
+@dataclass
+class Verification:
+    entries: int = 0
+    size_bytes: int = 0
+    problems: list[str] = field(default_factory=list)
+    """What is wrong now."""
+    repaired: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+
+def verify(store: Store, *, repair: bool) -> Verification:
+    store.flush()
+    report, damaged = _check(store)
+    if not repair or not report.problems:
+        return report
+
+    def change(edit: Edit) -> None:
+        edit.remove(damaged)
+        edit.reconcile()
+        edit.pinned_keys()  # Reading the pins restores damaged ones.
+        edit.shrink(edit.budget)
+
+    store.edit(change)
+    after, _ = _check(store)
+    after.repaired = [problem for problem in report.problems if problem not in after.problems]
+    return after
+
+
+def _check(store: Store) -> tuple[Verification, list[str]]:
+    layout, report, damaged = store.layout, Verification(), []
+    if not layout.home.is_dir():
+        return report, []
+    # Payloads are read without the lock, so that a long check holds up no writer.
+    for key in filter(is_key, layout.stored_keys()):
+        try:
+            record, payload = entryfile.parse(entryfile.map_file(layout.entry(key)))
+            if record.key != key:
+                raise DamagedError("it holds another key")
+        except FileNotFoundError:
+            continue
+        except (DamagedError, OSError) as error:
+            damaged.append(key)
+            report.problems.append(f"the entry {key} is damaged: {error}")
+        else:
+            report.entries += 1
+            report.size_bytes += entryfile.bytes_on_disk(record, len(payload))
+    if problems := _document_problems(layout):
+        report.problems += problems
+        report.unchecked.append("the accounting, since opening the index would repair the files above")
+    elif not store.writes_disk:
+        report.unchecked.append("the accounting, since the directory is read-only")
+    else:
+        try:
+            editor = Editor(layout, store.faults, lock_timeout=_LOCK_TIMEOUT_SECONDS)
+            report.problems += editor.run(_accounting_problems, heal=False)
+        except DamagedError as error:
+            report.problems.append(f"the index is damaged: {error}")
+        except OSError as error:
+            report.unchecked.append(f"the accounting, since the index cannot be opened: {error}")
+    return report, damaged
+
+
+def _document_problems(layout: Layout) -> list[str]:
+    problems = [f"the pin file {path.name} is damaged" for path in read_pins(layout)[1]]
+    if layout.stated_format() != FORMAT_VERSION:
+        problems.append(f"{layout.format_file.name} states no format")
+    try:
+        read_document(layout.settings)
+    except DamagedError as error:
+        problems.append(f"{layout.settings.name} is damaged: {error}")
+    return problems
+
+
+def _accounting_problems(edit: Edit) -> list[str]:
+    layout, rows = edit.layout, edit.ledger.snapshot()
+    on_disk = set(filter(is_key, layout.stored_keys()))
+    problems = [f"the index lists {key}, which is missing" for key in sorted(rows.keys() - on_disk)]
+    problems += [f"the index lacks {key}" for key in sorted(on_disk - rows.keys())]
+    problems += [
+        f"the index has a wrong size for {key}" for key in on_disk & rows.keys() if not edit.fits(key, rows[key])
+    ]
+    problems += [f"{path.relative_to(layout.root)} is a leftover" for path in edit.leftovers()]
+    recounted = Ledger({})
+    recounted.recount(rows)
+    if (recounted.bytes_used(), recounted.count()) != (edit.ledger.bytes_used(), edit.ledger.count()):
+        problems.append("the index's totals are not the sum of its rows")
+    pins = read_pins(layout)[0]
+    problems += [f"the pin {name!r} has lost its file" for name in edit.ledger.read_json("pins").keys() - pins.keys()]
+    problems += [f"the pin {name!r} has lost entries; warm it again" for name in pins if set(pins[name].keys) - on_disk]
+    pinned = {key for pin in pins.values() for key in pin.keys}
+    used = recounted.bytes_used() + layout.overhead_bytes()
+    if used > edit.budget and rows.keys() - pinned:
+        problems.append(f"it holds {format_size(used)}, over its budget of {format_size(edit.budget)}")
+    return problems

@@ -1,0 +1,121 @@
+"""Reading a loaded model's identity."""
+
+import ctypes
+import functools
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp import Llama
+
+from llamakv.engine.adapters import Adapter, adapter_settings
+from llamakv.engine.family import architecture, family_of, model_setting
+from llamakv.engine.fingerprint import Fingerprint, fingerprint_model
+from llamakv.engine.header import ggml_function, ggml_type_name
+from llamakv.prefix.identity import Identity
+from llamakv.store.store import Store
+
+_ROPE_FIELDS = (
+    "rope_scaling_type",
+    "rope_freq_base",
+    "rope_freq_scale",
+    "yarn_ext_factor",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_orig_ctx",
+)
+
+
+@functools.cache
+def llama_cpp_revision() -> str:
+    """`llama_version()` and the Python package's state version stay the same across changes to the state's layout."""
+    try:
+        commit = str(ggml_function("ggml_commit", ctypes.c_char_p)().decode())
+    except (AttributeError, OSError):
+        commit = "unknown"
+    if commit.startswith("unknown"):
+        return "library " + fingerprint_model(Path(llama_cpp.llama_cpp._lib._name))
+    # Source packages lack a few tracked files, so every build from one calls itself dirty.
+    return f"{commit.removesuffix('-dirty')} in llama-cpp-python {llama_cpp.__version__}"
+
+
+def _loaded_at(llm: Llama) -> float:
+    """When llama.cpp began to load the model. A verbose `Llama` moves this to its latest call."""
+    age_us = ggml_function("ggml_time_us", ctypes.c_int64)() - llama_cpp.llama_perf_context(llm.ctx).t_start_ms * 1000
+    return float(time.time() - age_us / 1e6)
+
+
+def _uses_long_rope(llm: Llama) -> bool:
+    """LongRoPE models choose their frequencies by the size of the context. Not every header names the method."""
+    scaling = model_setting(llm, "rope.scaling.type")
+    original = model_setting(llm, "rope.scaling.original_context_length")
+    is_named = scaling == "longrope" or architecture(llm) in ("minicpm", "minicpm3", "phi3", "phimoe")
+    if not is_named and (original is None or scaling in ("yarn", "linear")):
+        return False
+    return llm.n_ctx() > int(str(original or model_setting(llm, "context_length")))
+
+
+def context_settings(llm: Llama, namespace: str) -> dict[str, Any]:
+    params, family = llm.context_params, family_of(llm)
+    return {
+        "llama.cpp revision": llama_cpp_revision(),
+        "memory": family and family.name,
+        "grid": family and family.grid,
+        "key type": ggml_type_name(params.type_k),
+        "value type": ggml_type_name(params.type_v),
+        "flash attention": params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        "attention type": params.attention_type,
+        "RoPE settings": [getattr(params, name) for name in _ROPE_FIELDS],
+        "long context": _uses_long_rope(llm),
+        "kv_overrides": dict(llm.kv_overrides or {}),
+        "LLAMA_ATTN_ROT_DISABLE": os.environ.get("LLAMA_ATTN_ROT_DISABLE", "0"),
+        "namespace": namespace,
+    }
+
+
+class ModelIdentity:
+    """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
+
+    def __init__(self, llm: Llama, store: Store, namespace: str = "") -> None:
+        self.name = Path(llm.model_path).name
+        self.settings = context_settings(llm, namespace)
+        self.initial_adapters: list[Adapter] = []
+        self._weights: Fingerprint | None = None
+        self._known: Identity | None = None
+        try:
+            files = [Fingerprint(Path(path), store) for path in (llm.model_path, llm.lora_path) if path]
+            if llm.lora_path and llm._lora_adapter:
+                self.initial_adapters = [Adapter(files[1].path, files[1].value(), llm.lora_scale, llm._lora_adapter)]
+            for file in files:
+                if not llm.model_params.vocab_only and _loaded_at(llm) < file.changed_at <= time.time():
+                    raise OSError(f"{file.path} changed after it was loaded")
+            self._weights = files[0]
+        except OSError as error:
+            self._give_up(error)
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        return self._weights is None or self._weights.is_worth_waiting_for
+
+    def under(self, adapters: list[Adapter]) -> Identity | None:
+        """Waits for the weights' hash if that is still running."""
+        if self._weights is None:
+            return None
+        try:
+            if self._weights.was_overwritten():
+                raise OSError(f"{self._weights.path} was overwritten while it was in use")
+            settings = self.settings | {"weights": self._weights.value(), "adapters": adapter_settings(adapters)}
+        except OSError as error:
+            self._give_up(error)
+            return None
+        if self._known is None or self._known.settings != settings:
+            self._known = Identity(self.name, settings, self._weights.entries())
+        return self._known
+
+    def _give_up(self, error: OSError) -> None:
+        self._weights = None
+        logging.getLogger("llamakv").warning("%s runs uncached until it is loaded again: %s", self.name, error)

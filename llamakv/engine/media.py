@@ -1,0 +1,175 @@
+"""Images and audio.
+
+A stock multimodal handler clears the context and decodes its chunks one by one. Here it runs against stand-ins
+that only note the chunks, so that the cache can decide which of them need decoding, and which need encoding.
+"""
+
+import copy
+import ctypes
+import hashlib
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import llama_cpp
+import numpy as np
+from llama_cpp import Llama, llama_chat_format
+
+from llamakv.engine.fingerprint import Fingerprint
+from llamakv.engine.identity import llama_cpp_revision
+from llamakv.engine.prompts import Arguments, MediaPrompt, Prompt, stand_in_for
+from llamakv.errors import LlamaKVError
+from llamakv.prefix import kinds
+from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
+from llamakv.store.ram import allocate
+from llamakv.store.record import Entry, Payload, Record, make_key
+from llamakv.store.store import Store
+
+_STOCK_HANDLERS = (llama_chat_format.Llava15ChatHandler, llama_chat_format.MTMDChatHandler)
+_FLOAT_BYTES = 4
+
+
+def has_stock_media_handler(llm: Llama) -> bool:
+    """A handler with a `__call__` of its own could decode in ways that the stand-ins do not see."""
+    handler = llm.chat_handler
+    return isinstance(handler, _STOCK_HANDLERS) and type(handler).__call__.__module__ == llama_chat_format.__name__
+
+
+class Projector:
+    """A handler's loaded projector, with the store as the cache of its output."""
+
+    def __init__(self, llm: Llama, store: Store, may_store: Callable[[], bool]) -> None:
+        self.handler = cast(Any, llm.chat_handler)
+        self.handler._init_mtmd_context(llm)
+        self.mtmd = self.handler._mtmd_cpp
+        self.context = self.handler.mtmd_ctx
+        self.store = store
+        self._may_store = may_store
+        self._width = llama_cpp.llama_model_n_embd_inp(llm.model)
+        # The stock handlers leave preprocessing to the projector's own header.
+        content = Fingerprint(Path(self.handler.clip_model_path), store).value()
+        self.identity = f"{content} {llama_cpp_revision()} {llm.context_params.flash_attn_type}"
+
+    def serves(self, llm: Llama, store: Store) -> bool:
+        is_loaded = self.handler.mtmd_ctx == self.context
+        return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
+
+    def encode(self, chunk: Any, key: str) -> Payload:
+        size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
+        stored = self.store.get(key)
+        if stored is not None and len(stored) == size:
+            if self._may_store():
+                self.store.touch([key])
+            return stored
+        if self.mtmd.mtmd_encode_chunk(self.context, chunk):
+            raise RuntimeError("the projector could not encode an image or audio clip")
+        encoding = allocate(size)
+        ctypes.memmove(
+            np.frombuffer(encoding, np.uint8).ctypes.data, self.mtmd.mtmd_get_output_embd(self.context), size
+        )
+        if self._may_store():
+            self.store.put(Entry(Record(key), encoding))
+        return encoding
+
+    def run_chat(self, llm: Llama, arguments: Arguments, create_completion: Callable[..., Any]) -> Any:
+        notes = _ChunkNotes(llm, self, create_completion)
+        try:
+            return Llama.create_chat_completion(notes.llama, **arguments)
+        finally:
+            # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
+            vars(notes).clear()
+
+
+class _Chunk:
+    def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
+        self._projector = projector
+        self._key = key
+        self._chunk = projector.mtmd.mtmd_input_chunk_copy(chunk)
+        weakref.finalize(self, projector.mtmd.mtmd_input_chunk_free, self._chunk)
+
+    def decode(self, llm: Llama, position: int) -> None:
+        projector = self._projector
+        encoding = np.frombuffer(projector.encode(self._chunk, self._key), np.float32)
+        failed = projector.mtmd.mtmd_helper_decode_image_chunk(
+            projector.context,
+            llm.ctx,
+            self._chunk,
+            encoding.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+            position,
+            0,
+            llm.n_batch,
+            ctypes.byref(llama_cpp.llama_pos()),
+            projector.mtmd.mtmd_helper_post_decode_callback(),
+            None,
+        )
+        if failed:
+            raise LlamaKVError(f"llama.cpp could not decode an image or audio clip (code {failed}); raise n_ctx")
+
+
+class _ChunkNotes:
+    """The stand-ins for one chat call."""
+
+    def __init__(self, llm: Llama, projector: Projector, create_completion: Callable[..., Any]) -> None:
+        self._projector = projector
+        self._create_completion = create_completion
+        self._n_batch = llm.n_batch
+        self._prompt = Prompt(NO_TOKENS)
+        self._chunks_seen: Counter[bytes] = Counter()
+        handler = copy.copy(projector.handler)
+        handler._mtmd_cpp = stand_in_for(
+            projector.mtmd, mtmd_tokenize=self._tokenize, mtmd_helper_eval_chunk_single=self._note_media
+        )
+        self.llama = stand_in_for(
+            llm,
+            chat_handler=handler,
+            n_tokens=0,
+            input_ids=np.zeros(0, np.intc),
+            reset=lambda: None,
+            _ctx=SimpleNamespace(kv_cache_clear=lambda: None, ctx=None),
+            eval=self._note_text,
+            create_completion=self._complete,
+        )
+
+    def _tokenize(self, context: Any, chunks: Any, text: Any, bitmaps: Any, count: int) -> Any:
+        """Name each bitmap by its decoded content. Its chunks inherit the name."""
+        mtmd = self._projector.mtmd
+        for ordinal, bitmap in enumerate(bitmaps):
+            shape = (
+                mtmd.mtmd_bitmap_get_nx(bitmap),
+                mtmd.mtmd_bitmap_get_ny(bitmap),
+                mtmd.mtmd_bitmap_is_audio(bitmap),
+            )
+            hasher = hashlib.sha256(repr(shape).encode())
+            hasher.update(ctypes.string_at(mtmd.mtmd_bitmap_get_data(bitmap), mtmd.mtmd_bitmap_get_n_bytes(bitmap)))
+            mtmd.mtmd_bitmap_set_id(bitmap, f"{hasher.hexdigest()} {ordinal}".encode())
+        return mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count)
+
+    def _note_text(self, tokens: list[int]) -> None:
+        self._prompt.tokens = np.concatenate([self._prompt.tokens, as_tokens(tokens)])
+        self.llama.n_tokens = len(self._prompt.tokens)
+
+    def _note_media(self, context: Any, _llama: Any, chunk: Any, *rest: Any) -> int:
+        mtmd = self._projector.mtmd
+        name = mtmd.mtmd_input_chunk_get_id(chunk)
+        if not name:
+            raise LlamaKVError("this projector made a chunk that names no image, so it cannot be cached safely")
+        self._chunks_seen[name] += 1
+        shape = (self._chunks_seen[name], mtmd.mtmd_input_chunk_get_n_tokens(chunk))
+        key = make_key(kinds.ENCODING, repr((self._projector.identity, name.split()[0], shape)).encode())
+        # A non-causal chunk attends to the rest of its batch, so its KV depends on how it is split.
+        split = min(self._n_batch, shape[1]) if mtmd.mtmd_decode_use_non_causal(context, chunk) else 0
+        tokens = media_tokens(f"{key} {split}", mtmd.mtmd_input_chunk_get_n_pos(chunk))
+        self._prompt.media[len(self._prompt.tokens)] = _Chunk(self._projector, chunk, key)
+        self._prompt.tokens = np.concatenate([self._prompt.tokens, tokens])
+        new_position = rest[-1]._obj
+        new_position.value = len(self._prompt.tokens)
+        return 0
+
+    def _complete(self, **arguments: Any) -> Any:
+        prompt = self._prompt
+        if len(prompt.tokens) and prompt.tokens[-1] < 0:
+            raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")
+        return self._create_completion(**arguments | {"prompt": MediaPrompt(prompt)})

@@ -1,0 +1,61 @@
+"""A sampler of its own for each row of a batch, built as `Llama` builds its one."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import llama_cpp
+import numpy as np
+import numpy.typing as npt
+from llama_cpp import Llama, LogitsProcessorList
+
+from llamakv.engine.prompts import Arguments, stand_in_for
+from llamakv.engine.shared_context import SharedContext
+from llamakv.errors import LlamaKVError
+
+_SAMPLER_PARAMETERS = frozenset(inspect.signature(Llama._init_sampler).parameters)
+TokenIds = npt.NDArray[np.intc]
+Logits = npt.NDArray[np.single]
+
+
+class RowSampler:
+    def __init__(self, llm: Llama, arguments: Arguments, seed: int) -> None:
+        settings = {name: value for name, value in arguments.items() if name in _SAMPLER_PARAMETERS}
+        self._failures: list[BaseException] = []
+        if settings.get("logits_processor") is not None:
+            settings["logits_processor"] = [
+                _reporting(LogitsProcessorList(settings["logits_processor"]), self._failures)
+            ]
+        grammar = settings.get("grammar")
+        if grammar is not None and not _parses(llm, grammar):
+            raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
+        self._stand_in = stand_in_for(llm, _seed=seed, _input_ids=None)
+        self._sampler = Llama._init_sampler(self._stand_in, **settings)
+
+    def sample(self, context: SharedContext, output: int, input_ids: TokenIds) -> int:
+        self._stand_in._input_ids = input_ids
+        token = int(self._sampler.sample(context.internal, output))
+        if self._failures:
+            raise self._failures.pop()
+        return token
+
+
+def _reporting(processor: LogitsProcessorList, failures: list[BaseException]) -> Callable[[TokenIds, Logits], Logits]:
+    """llama.cpp calls processors through ctypes, which prints their exceptions and goes on."""
+
+    def process(input_ids: TokenIds, logits: Logits) -> Logits:
+        try:
+            return processor(input_ids, logits)
+        except BaseException as failure:
+            failures.append(failure)
+            return logits
+
+    return process
+
+
+def _parses(llm: Llama, grammar: Any) -> bool:
+    """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
+    sampler = llama_cpp.llama_sampler_init_grammar(llm._model.vocab, grammar._grammar.encode(), grammar._root.encode())
+    if sampler:
+        llama_cpp.llama_sampler_free(sampler)
+    return bool(sampler)

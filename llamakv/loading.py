@@ -1,0 +1,68 @@
+"""Loading and wrapping the model that the command line's flags describe."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp import Llama
+from llama_cpp.llama_chat_format import MTMDChatHandler
+
+from llamakv.engine.header import ggml_type, read_header
+from llamakv.errors import LlamaKVError
+from llamakv.hub import check_gguf, resolve_model
+from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.wrapper.llama import CachedLlama, wrap_with
+
+DEFAULT_CONTEXT_TOKENS = 8192
+_UNQUANTIZED_TYPES = ("f32", "f16", "bf16")
+
+
+def _default_threads() -> int:
+    """Generation gains nothing from hyperthreads, so a large machine gets half its cores."""
+    cores = _usable_cores()
+    return cores if cores <= 4 else max(4, cores // 2)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
+    """The arguments of `Llama` for these settings, without the adapters and the projector."""
+    if model.flash_attention is False and model.value_type not in _UNQUANTIZED_TYPES:
+        raise LlamaKVError(f"-ctv {model.value_type} needs flash attention; drop `-fa off` or use -ctv f16")
+    header = read_header(path)
+    default_context = min(DEFAULT_CONTEXT_TOKENS, header.trained_context or DEFAULT_CONTEXT_TOKENS)
+    gpu_layers = -1 if llama_cpp.llama_supports_gpu_offload() else 0
+    return {
+        "model_path": str(path),
+        "n_ctx": default_context if model.context_tokens is None else model.context_tokens or header.trained_context,
+        "n_gpu_layers": gpu_layers if model.gpu_layers is None else model.gpu_layers,
+        "n_threads": model.threads or _default_threads(),
+        "n_threads_batch": model.threads or _usable_cores(),
+        "flash_attn": header.supports_flash_attention if model.flash_attention is None else model.flash_attention,
+        "type_k": ggml_type(model.key_type),
+        "type_v": ggml_type(model.value_type),
+        "verbose": False,
+    }
+
+
+def load_model(model: ModelSettings, cache: CacheSettings) -> CachedLlama:
+    for adapter in model.adapters:
+        check_gguf(Path(adapter), "adapter")
+    handler = MTMDChatHandler(str(check_gguf(model.projector, "projector")), verbose=False) if model.projector else None
+    path = resolve_model(model.path, model.hf_repo)
+    arguments = llama_arguments(model, path)
+    try:
+        plain = Llama(**arguments, chat_handler=handler)
+    except ValueError as error:
+        fix = "try a smaller -c or -ngl, or other -ctk and -ctv" if "context" in str(error) else "check the download"
+        raise LlamaKVError(f"llama.cpp cannot load {path} ({str(error).partition(':')[0]}); {fix}") from error
+    llm = wrap_with(plain, cache)
+    try:
+        llm.kv.set_adapters(dict(model.adapters.items()))
+    except BaseException:
+        llm.close()
+        raise
+    return llm

@@ -1,0 +1,1 @@
+"""The cache inside a `Llama`: `wrap`, and everything behind `llm.kv`."""

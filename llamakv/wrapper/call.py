@@ -1,0 +1,76 @@
+"""One call on a wrapped `Llama`, and what it reports."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from llamakv.engine.adapters import Adapter
+from llamakv.engine.handle import SamplingState
+from llamakv.engine.prompts import Prompt
+from llamakv.prefix.recording import Recorder
+from llamakv.prefix.tally import Tally
+from llamakv.prefix.tokens import Tokens
+
+
+@dataclass
+class CallStats:
+    """`cached_tokens` is the part of the prompt that was not decoded. The next three say where it came from."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    live_tokens: int = 0
+    ram_tokens: int = 0
+    disk_tokens: int = 0
+    completion_tokens: int = 0
+    replayed: bool = False
+    """The whole result came from the result cache."""
+    restore_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    save_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+
+@dataclass
+class Suspension:
+    """What a stream needs to go on after another call has used the context."""
+
+    tokens: Tokens
+    sampling: SamplingState
+    adapters: list[Adapter]
+    can_be_rebuilt: bool
+    may_save: bool
+
+
+@dataclass(eq=False)
+class Call:
+    private: bool = False
+    prompt: Prompt | None = None
+    """Set in advance only when the prompt has media, which its token ids cannot describe."""
+    continues: bool = False
+    """The tokens go after whatever the context holds."""
+    needs_prompt_logits: bool = False
+    needs_reply_logits: bool = False
+    is_warming: bool = False
+    is_pinning: bool = False
+    should_stop: Callable[[], bool] | None = None
+
+    stats: CallStats = field(default_factory=CallStats)
+    reply: list[int] = field(default_factory=list)
+    started_at: float = 0.0
+    has_begun: bool = False
+    is_open: bool = True
+    is_counted: bool = False
+    may_save: bool = False
+    recorder: Recorder | None = None
+    suspension: Suspension | None = None
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started_at
+
+    def report(self) -> CallStats:
+        return replace(self.stats)
+
+    def tally(self) -> Tally:
+        stats = vars(self.stats) | {"calls": 1}
+        return Tally.from_counters(stats)

@@ -1,0 +1,109 @@
+"""Saying how much of a prompt would be reused, and why not more."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamakv.directory.inventory import identities, short_id
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, matched_length
+from llamakv.prefix.memory import MAX_GRID
+from llamakv.prefix.restoring import plan_restore
+from llamakv.prefix.segment import Segment
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
+from llamakv.wrapper.session import Session
+
+_EXCERPT_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first token at which the prompt leaves the stored prompt that it follows longest."""
+
+    position: int
+    before: str
+    prompt_text: str
+    stored_text: str
+
+
+@dataclass(frozen=True)
+class OtherIdentity:
+    """More of the prompt is stored under other settings. Each is given as (here, stored)."""
+
+    model: str
+    model_id: str
+    matched_tokens: int
+    settings: dict[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    live_tokens: int = 0
+    ram_tokens: int = 0
+    disk_tokens: int = 0
+    matched_tokens: int = 0
+    """Stored tokens that match. A model that cannot rewind resumes from the last checkpoint among them."""
+    difference: Difference | None = None
+    other_identities: list[OtherIdentity] = field(default_factory=list)
+
+
+def explain(session: Session, prompt: Tokens) -> Explanation:
+    live, identity = session.live, session.identity()
+    if live is None or identity is None or not len(prompt):
+        return Explanation(len(prompt))
+    live.sync()
+    held = live.tokens if live.origin == "ours" else NO_TOKENS
+    has_logits = session.handle.has_fresh_logits and len(held) == len(prompt) == common_length(held, prompt)
+    limit = len(prompt) - (not has_logits)
+    plan = plan_restore(live.memory, held, session.store, PrefixKeys(identity.key, prompt), limit)
+    matched = matched_length(plan.pieces)
+    return Explanation(
+        len(prompt),
+        plan.length,
+        plan.kept,
+        plan.tokens_from("ram"),
+        plan.tokens_from("disk"),
+        matched,
+        _difference(session, identity, prompt, plan.pieces),
+        _other_identities(session, identity, prompt, matched),
+    )
+
+
+def _difference(session: Session, identity: Identity, prompt: Tokens, pieces: list[Piece]) -> Difference | None:
+    position = matched_length(pieces)
+    if position == len(prompt):
+        return None
+    stored = _stored_after(session, pieces[-1].key if pieces else identity.key, prompt, position, pieces[-1:])
+    if not len(stored):
+        return None
+    describe = session.handle.vocabulary.describe
+    before = prompt[max(0, position - _EXCERPT_TOKENS) : position]
+    after = prompt[position : position + _EXCERPT_TOKENS]
+    return Difference(position, describe(before), describe(after), describe(stored[:_EXCERPT_TOKENS]))
+
+
+def _stored_after(session: Session, parent: str, prompt: Tokens, position: int, last: list[Piece]) -> Tokens:
+    """How a stored prompt goes on after `position`, if any does."""
+    if last and last[0].segment.end > position:
+        return last[0].segment.tokens[position - last[0].segment.start :]
+    # The difference falls between two segments. Children are keyed by their own tokens, so only a scan finds one.
+    for key in sorted(session.store.stored_keys(kinds.SEGMENT)):
+        found = session.store.first(key)
+        segment = Segment.unpack(found.record.note) if found and found.record.parent == parent else None
+        if segment and segment.start + common_length(segment.tokens, prompt[segment.start :]) == position < segment.end:
+            return segment.tokens[position - segment.start :]
+    return NO_TOKENS
+
+
+def _other_identities(session: Session, identity: Identity, prompt: Tokens, matched: int) -> list[OtherIdentity]:
+    others = []
+    for key, other in identities(session.store).items():
+        pieces = Matcher(session.store, PrefixKeys(key, prompt)).match(other.settings.get("grid") or MAX_GRID)
+        if key != identity.key and matched_length(pieces) > matched:
+            settings = {
+                name: (identity.settings.get(name), other.settings.get(name)) for name in identity.differences(other)
+            }
+            others.append(OtherIdentity(other.name, short_id(key), matched_length(pieces), settings))
+    return sorted(others, key=lambda other: (-other.matched_tokens, len(other.settings)))

@@ -1,0 +1,153 @@
+"""What a `Llama`'s context really holds, and whether the cache can vouch for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from llamakv.engine.handle import LlamaHandle
+from llamakv.engine.memory import SharedMemory, SoleMemory
+from llamakv.engine.prompts import Prompt
+from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after
+
+# A loaded state that shares less than this with the next prompt is dropped, so that caching can go on.
+_WORTH_KEEPING_TOKENS = 32
+_Result = TypeVar("_Result")
+
+Origin = Literal["ours", "loaded", "unknown"]
+"""Only "ours" is ever saved. "loaded" has true tokens from an unknown model. "unknown" has not even those."""
+
+
+class LiveContext:
+    def __init__(self, handle: LlamaHandle, memory: SoleMemory | SharedMemory) -> None:
+        self.memory = memory
+        self.tokens = NO_TOKENS
+        self.origin: Origin = "ours"
+        self.scored = 0
+        """How many leading rows of `Llama.scores` were really computed."""
+        self.holds_private_tokens = False
+        self.is_decoding = False
+        self._is_unsettled = False
+        self._handle = handle
+        if handle.llm.n_tokens:
+            self.adopt("unknown")
+
+    def adopt(self, origin: Origin) -> None:
+        """Take the `Llama`'s word for its tokens."""
+        self.tokens, self.origin, self.scored = self._handle.listed_tokens(), origin, 0
+
+    def clear(self) -> None:
+        self._is_unsettled = True
+        self._handle.list_tokens(NO_TOKENS)
+        self.tokens, self.origin, self.scored, self.holds_private_tokens = NO_TOKENS, "ours", 0, False
+        self.memory.clear()
+        self._is_unsettled = False
+
+    @property
+    def can_be_saved(self) -> bool:
+        return self.origin == "ours" and not self._is_unsettled
+
+    def sync(self) -> None:
+        """Catch up with whatever was done to the `Llama` or its context behind the cache's back."""
+        listed, known = self._handle.listed_tokens(), self.tokens
+        in_memory = self.memory.length()
+        if self._is_unsettled or not len(listed):
+            self.clear()
+        elif not len(listed) <= in_memory <= len(known) or not np.array_equal(listed, known[: len(listed)].clip(0)):
+            self.adopt("unknown")
+        elif len(listed) < len(known):
+            self.follow_rewind()
+
+    def load(self, load_state: Callable[[], None]) -> None:
+        def load_and_adopt() -> None:
+            load_state()
+            self.adopt("loaded")
+
+        self.guarded(load_and_adopt)
+
+    def rescore(self) -> None:
+        """Decode the tokens again, for their logits. Media and foreign states cannot be."""
+        tokens, was_private = self.tokens, self.holds_private_tokens
+        if self.origin == "ours" and not (tokens < 0).any():
+            self.clear()
+            self.holds_private_tokens = was_private
+            self.decode(tokens.tolist())
+
+    def follow_rewind(self) -> None:
+        """`n_tokens` was lowered: by the user, or because a draft was rejected."""
+        length = self._handle.llm.n_tokens
+        if self.memory.family.rewinds and self.memory.can_rewind(length) and edge_after(self.tokens, length) == length:
+            self.memory.cut(length)
+            self.tokens, self.scored = self.tokens[:length], min(self.scored, length)
+        else:
+            self.adopt("unknown")
+
+    def keeps_foreign_state(self, prompt: Tokens, limit: int, *, continues: bool) -> bool:
+        """Rewind a state that is not ours to go on with `prompt`, as a plain `Llama` would, or else drop it."""
+        if self.origin == "ours":
+            return False
+        length, held = reusable_length(self.memory, self.tokens, prompt, limit), len(self.tokens)
+        if self.origin == "loaded":
+            is_useful = length >= min(held - 1, _WORTH_KEEPING_TOKENS)
+        else:
+            # A custom vision handler decodes its prompt itself, then passes stale ids where the images are.
+            is_useful = length == held and (continues or len(prompt) == held)
+        if not (is_useful and length and self.memory.length() == held):
+            self.clear()
+            return False
+        self.move_to(prompt, lambda: rewind(self.memory, self.tokens, length))
+        return True
+
+    def guarded(self, action: Callable[[], _Result]) -> _Result:
+        """Run something that relabels cells. Half of that leaves the context in no known state."""
+        try:
+            self._is_unsettled = True
+            result = action()
+        except BaseException:
+            self.clear()
+            raise
+        self._is_unsettled = False
+        return result
+
+    def move_to(self, prompt: Tokens, move: Callable[[], RestorePlan]) -> RestorePlan:
+        """Run something that leaves the context holding a prefix of `prompt`."""
+
+        def move_and_note() -> RestorePlan:
+            plan = move()
+            if not plan.kept == plan.length == len(self.tokens):
+                self.tokens, self.scored = prompt[: plan.length], min(self.scored, plan.kept)
+                self._handle.list_tokens(self.tokens)
+            return plan
+
+        return self.guarded(move_and_note)
+
+    def decode(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None] | None = None) -> None:
+        """Append `tokens` through the `Llama`'s own `eval`, keeping every batch that finishes."""
+        start, wanted = len(self.tokens), np.concatenate([self.tokens, as_tokens(tokens)])
+        try:
+            self.is_decoding = True
+            (evaluate or self._handle.llm.eval)(tokens)
+        except BaseException:
+            # Ctrl-C surfaces just after llama_decode returns, before `Llama` has counted that batch.
+            finished = self.memory.length()
+            if start <= finished <= len(wanted):
+                self.tokens = wanted[:finished]
+                self._handle.list_tokens(self.tokens)
+            else:
+                self.clear()
+            raise
+        finally:
+            self.is_decoding = False
+        self.tokens = wanted
+        self.scored = len(wanted) if self.scored == start else self.scored
+
+    def decode_media(self, prompt: Prompt) -> None:
+        start = len(self.tokens)
+        end = edge_after(prompt.tokens, start + 1)
+
+        def append() -> RestorePlan:
+            prompt.media[start].decode(self._handle.llm, start)
+            return RestorePlan(end, kept=start)
+
+        self.move_to(prompt.tokens, append)

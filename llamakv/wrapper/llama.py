@@ -1,0 +1,187 @@
+"""`wrap`, and the class that it gives a `Llama`."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, SupportsIndex, TypeVar, cast
+
+from llama_cpp import Llama
+
+from llamakv.engine.handle import is_closed, keeps_all_logits
+from llamakv.engine.prompts import Arguments
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
+from llamakv.settings import CacheSettings
+from llamakv.units import parse_size
+from llamakv.wrapper import completions, replay
+from llamakv.wrapper.controls import KVCache
+from llamakv.wrapper.session import Session
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_signature = functools.cache(inspect.signature)
+
+
+def _like(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
+    """Give an override the signature, types and documentation of the stock method."""
+    return lambda override: cast(_Method, functools.wraps(stock)(override))
+
+
+def arguments_for(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """Every argument of a call to a `Llama` method by name, defaults included."""
+    bound = _signature(stock).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "self"}
+
+
+class CachedLlama(Llama):
+    """A `Llama` after `wrap`. It comes after any subclass in the method order, so overrides there keep working."""
+
+    _llamakv: Session
+
+    @_like(Llama.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._llamakv = Session(self, CacheSettings())
+
+    @property
+    def kv(self) -> KVCache:
+        return KVCache(self, self._llamakv)
+
+    @_like(Llama.__call__)
+    def __call__(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+        start = functools.partial(super().__call__, *args, **kwargs)
+        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+
+    @_like(Llama.create_completion)
+    def create_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+        arguments = arguments_for(Llama.create_completion, args, kwargs)
+        start = functools.partial(completions.complete, self._llamakv, arguments, super().create_completion)
+        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+
+    @_like(Llama.create_chat_completion)
+    def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+        arguments = arguments_for(Llama.create_chat_completion, args, kwargs)
+        start = functools.partial(completions.chat, self._llamakv, arguments, super().create_chat_completion)
+        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+
+    @_like(Llama.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return completions.generate(self._llamakv, arguments_for(Llama.generate, args, kwargs), super().generate)
+
+    @_like(Llama.eval)
+    def eval(self, tokens: Any) -> None:
+        self._llamakv.evaluate(tokens, super().eval)
+
+    @_like(Llama.sample)
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self._llamakv.locked(functools.partial(super().sample, *args, **kwargs))
+
+    @_like(Llama.embed)
+    def embed(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = arguments_for(Llama.embed, args, kwargs)
+        return self._llamakv.between_calls(functools.partial(replay.embed, self._llamakv, arguments, super().embed))
+
+    @_like(Llama.reset)
+    def reset(self) -> None:
+        self._llamakv.between_calls(super().reset)
+
+    @_like(Llama.save_state)
+    def save_state(self) -> Any:
+        return self._llamakv.locked(super().save_state)
+
+    @_like(Llama.load_state)
+    def load_state(self, state: Any) -> None:
+        live, load = self._llamakv.live, functools.partial(super().load_state, state)
+        self._llamakv.between_calls(functools.partial(live.load, load) if live else load)
+
+    @property
+    def eval_logits(self) -> Any:
+        """Restored positions have no logits, so they are decoded again."""
+        live = self._llamakv.live
+        if live and keeps_all_logits(self) and live.scored < self.n_tokens:
+            self._llamakv.between_calls(live.rescore)
+        return super().eval_logits
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        session = self._llamakv
+        plain_class = vars(type(self)).get("_plain_class", Llama if type(self) is CachedLlama else type(self))
+        is_swapped = session.adapters != session.model.initial_adapters
+        adapters = {adapter.path: adapter.scale for adapter in session.adapters} if is_swapped else None
+        return _load_copy, (plain_class, self.__getstate__(), session.settings, adapters)
+
+
+def _load_copy(
+    plain_class: type[Llama], state: Any, settings: CacheSettings, adapters: dict[StrPath, float] | None
+) -> CachedLlama:
+    llm = plain_class.__new__(plain_class)
+    llm.__setstate__(state)
+    wrapped = wrap_with(llm, settings)
+    if adapters is not None:
+        wrapped.kv.set_adapters(adapters)
+    return wrapped
+
+
+@functools.cache
+def _cached_class(plain_class: type[Llama]) -> type[CachedLlama]:
+    if plain_class is Llama:
+        return CachedLlama
+    members = {"__module__": plain_class.__module__, "__doc__": plain_class.__doc__, "_plain_class": plain_class}
+    return type(plain_class.__name__, (plain_class, CachedLlama), members)
+
+
+def session_of(llm: CachedLlama) -> Session:
+    return llm._llamakv
+
+
+def wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
+    if not isinstance(llm, Llama):
+        raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
+    if is_closed(llm):
+        raise LlamaKVError("this Llama is closed; load the model again")
+    if llm.cache is not None:
+        logging.getLogger("llamakv").warning("wrap() takes the place of this Llama's %s", type(llm.cache).__name__)
+        llm.set_cache(None)
+    if isinstance(llm, CachedLlama):
+        session_of(llm).reconfigure(settings)
+        return llm
+    wrapped = cast(CachedLlama, llm)
+    wrapped._llamakv = Session(llm, settings)
+    llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
+    return wrapped
+
+
+def wrap(
+    llm: Llama,
+    cache_dir: StrPath | None = None,
+    *,
+    ram_bytes: int | str | None = None,
+    disk_bytes: int | str | None = None,
+    read_only: bool | None = None,
+    namespace: str | None = None,
+    results: bool | None = None,
+) -> CachedLlama:
+    """Give `llm` a prefix cache, in place, and return it. Wrapping again changes only the settings that are given.
+
+    Args:
+        cache_dir: By default $LLAMAKV_CACHE_DIR, else the user's cache directory.
+        ram_bytes: This process's RAM budget, such as "2GiB". 0 turns the tier off.
+        disk_bytes: The directory's budget, which it keeps for later users. 0 turns the tier off for this model.
+        read_only: Write nothing to the directory.
+        namespace: Keeps entries apart that differ in something llamakv cannot see, such as a control vector.
+        results: Answer repeated deterministic requests and embeddings without decoding.
+    """
+    if namespace is not None and not isinstance(namespace, str):
+        raise LlamaKVError(f"namespace is {namespace!r}; give a string")
+    given: dict[str, Any] = {
+        "cache_dir": None if cache_dir is None else Path(cache_dir).expanduser().absolute(),
+        "ram_bytes": None if ram_bytes is None else parse_size(ram_bytes),
+        "disk_bytes": None if disk_bytes is None else parse_size(disk_bytes),
+        "read_only": read_only,
+        "namespace": namespace,
+        "results": results,
+    }
+    before = session_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
+    return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))

@@ -1,0 +1,74 @@
+"""Computing a prefix ahead of time, and pinning it."""
+
+from collections.abc import Callable
+
+from llamakv.directory.pinning import make_room, pin_prefix
+from llamakv.engine.prompts import Prompt
+from llamakv.errors import LlamaKVError
+from llamakv.prefix.matching import Matcher, PrefixKeys
+from llamakv.prefix.tokens import cells
+from llamakv.store.pins import check_pin_name
+from llamakv.wrapper.call import Call, CallStats
+from llamakv.wrapper.live import LiveContext
+from llamakv.wrapper.prefill import Prefiller
+from llamakv.wrapper.session import Session
+
+
+def warm(session: Session, prompt: Prompt, pin: str | None, should_stop: Callable[[], bool] | None) -> CallStats:
+    live, prefiller, context_tokens = session.live, session.prefiller(), session.handle.llm.n_ctx()
+    if live is None or prefiller is None:
+        raise LlamaKVError("this model has no prefixes to keep: it is no causal decoder")
+    if not len(prompt.tokens):
+        raise LlamaKVError("there is nothing to warm: the prompt is empty")
+    if len(prompt.tokens) >= context_tokens:
+        raise LlamaKVError(
+            f"the prompt has {len(prompt.tokens):,} tokens and the context holds {context_tokens:,}; "
+            "shorten it or raise the context size (-c, n_ctx)"
+        )
+    call = Call(session.is_private, prompt, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
+    if pin is None:
+        session.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
+    else:
+        _warm_and_pin(session, live, prefiller, call, prompt, pin)
+    return call.report()
+
+
+def _warm_and_pin(
+    session: Session, live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt, name: str
+) -> None:
+    check_pin_name(name)
+    identity, store, family = session.identity(), session.store, live.memory.family
+    if identity is None or call.private:
+        raise LlamaKVError("nothing can be pinned while the model runs uncached or inside private()")
+    matcher = Matcher(store, PrefixKeys(identity.key, prompt.tokens))
+    fixed_bytes, bytes_per_token = session.between_calls(lambda: _measure(live))
+    sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
+    needed_bytes = fixed_bytes + bytes_per_token * len(prompt.tokens)
+    store.edit(lambda edit: make_room(edit, name, needed_bytes, already_stored=sizes))
+
+    session.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
+    pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes)
+
+
+def _measure(live: LiveContext) -> tuple[int, int]:
+    """The size of a sequence's state, as a fixed part and a part for each token. This empties the context."""
+    sizes = []
+    live.clear()
+    for _ in range(2):
+        live.decode([0])
+        sizes.append(live.memory.sequence_bytes())
+    live.clear()
+    return sizes[0], sizes[1] - sizes[0]
+
+
+def _prepare_exactly(live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt) -> None:
+    """A sliding window forgets cells, so there each is restored and saved before the next."""
+    family, length = live.memory.family, len(prompt.tokens)
+    ends = [min(end, length) for _, end in cells(prompt.tokens, family.grid)] if family.window else [length]
+    stats, ram_tokens, disk_tokens = call.stats, 0, 0
+    for end in ends:
+        plan = prefiller.prepare(call, Prompt(prompt.tokens[:end], prompt.media), end)
+        prefiller.save_due(call)
+        ram_tokens, disk_tokens = ram_tokens + plan.tokens_from("ram"), disk_tokens + plan.tokens_from("disk")
+    stats.prompt_tokens, stats.cached_tokens = length, ram_tokens + disk_tokens
+    stats.ram_tokens, stats.disk_tokens = ram_tokens, disk_tokens

@@ -1,0 +1,69 @@
+import functools
+
+import llama_cpp
+import pytest
+
+from tests import tiny
+from tests.support import DecodeCounter
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the stress tests at full length")
+
+
+@pytest.fixture(scope="session")
+def long_mode(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(autouse=True)
+def own_directories(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("LLAMAKV_CACHE_DIR", str(home / "cache"))
+    monkeypatch.setenv("LLAMAKV_DATA_DIR", str(home / "data"))
+    return home
+
+
+@pytest.fixture
+def cache_dir(own_directories):
+    return own_directories / "cache"
+
+
+class Models:
+    """Tiny models by family, each written on first use."""
+
+    def __init__(self, folder):
+        self._write = functools.cache(lambda family: tiny.write_model(folder / f"{family}.gguf", family))
+
+    def __getitem__(self, family):
+        return self._write(family)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for name, seed in (("a", 1), ("b", 2)):
+        tiny.write_lora(folder / f"{name}.gguf", seed)
+    return {name: str(folder / f"{name}.gguf") for name in "ab"}
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from llamakv.hub import converted_model
+
+    return converted_model(SMOL)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Counts tokens at `llama_decode`."""
+    counter = DecodeCounter(llama_cpp.llama_cpp.llama_decode)
+    monkeypatch.setattr(llama_cpp.llama_cpp, "llama_decode", counter)
+    return counter
