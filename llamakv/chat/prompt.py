@@ -1,0 +1,66 @@
+"""The messages that chat sends. `warm` and `explain` build theirs here too, so that the tokens agree."""
+
+import base64
+import mimetypes
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llamakv.errors import LlamaKVError
+from llamakv.text import decode_text
+
+DOCUMENT_SEPARATOR = "\n\n"
+
+Message = dict[str, Any]
+
+
+def document_text(text: str) -> str:
+    """`text` without the blank edges that editors and shells disagree about. The first line keeps its indent."""
+    text = text.rstrip()
+    first_visible = len(text) - len(text.lstrip())
+    return text[text.rfind("\n", 0, first_visible) + 1 :]
+
+
+def piped_text() -> str | None:
+    """Standard input as a document. None if it is a terminal, closed or blank."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return None
+    return document_text(decode_text(sys.stdin.buffer.read(), "standard input")) or None
+
+
+def user_text(document: str | None, question: str | None) -> str:
+    return DOCUMENT_SEPARATOR.join(part for part in (document_text(document or ""), question) if part)
+
+
+def image_url(path: Path) -> str:
+    """The file's content as a data URL, which outlives the file."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise LlamaKVError(f"cannot read the image {path}: {error.strerror}; check the path") from error
+    if not content:
+        raise LlamaKVError(f"the image {path} is empty; give a PNG, JPEG, BMP or GIF file")
+    media_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def user_message(text: str, image_urls: Sequence[str] = ()) -> Message:
+    """Images go first, so that another question about them reuses their KV."""
+    if not image_urls:
+        return {"role": "user", "content": text}
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+
+
+def system_messages(system: str | None) -> list[Message]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def opening_messages(
+    system: str | None, document: str | None, question: str | None, images: Sequence[Path] = ()
+) -> list[Message]:
+    """A first turn. With no document, question or image it is the system message alone, or nothing."""
+    text = user_text(document, question)
+    user = [user_message(text, [image_url(path) for path in images])] if text or images else []
+    return [*system_messages(system), *user]
