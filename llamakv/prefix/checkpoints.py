@@ -15,14 +15,22 @@ _BYTES_PER_TOKEN = 64 * 1024
 
 class CheckpointSchedule:
     def __init__(
-        self, memory: SequenceMemory, prompt: Tokens, start: int, diverged_at: int, message_starts: Iterable[int]
+        self,
+        memory: SequenceMemory,
+        prompt: Tokens,
+        start: int,
+        diverged_at: int,
+        message_starts: Iterable[int],
+        *,
+        repeats: bool = True,
     ) -> None:
+        """`repeats`: the prompt may come again just as it is, and must then resume before its last token."""
         self._memory = memory
         self._last = start
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
-        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at, len(prompt) - 1}
+        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at, len(prompt) - repeats}
         self._stops: list[int] = []
         for position in sorted(wanted):
             if position - (self._stops[-1] if self._stops else start) >= _MIN_GAP or start < position in messages[:1]:

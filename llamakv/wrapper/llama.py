@@ -110,7 +110,7 @@ class CachedLlama(Llama):
         plain_class = vars(type(self)).get("_plain_class", Llama if type(self) is CachedLlama else type(self))
         is_swapped = session.adapters != session.model.initial_adapters
         adapters = {adapter.path: adapter.scale for adapter in session.adapters} if is_swapped else None
-        return _load_copy, (plain_class, self.__getstate__(), session.settings, adapters)
+        return _load_copy, (plain_class, self.__getstate__(), session.settings, adapters)  # type: ignore[no-untyped-call]
 
 
 def _load_copy(

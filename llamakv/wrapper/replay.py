@@ -13,33 +13,36 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamakv.caches.results import result_key
 from llamakv.caches.shelf import MISSING, Shelf
+from llamakv.engine.adapters import Adapter
 from llamakv.engine.handle import current_seed, keeps_all_logits
-from llamakv.engine.prompts import Arguments, grammar_source, template_stop_tokens
+from llamakv.engine.prompts import Arguments, MediaPrompt, grammar_source, template_stop_tokens
 from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
 from llamakv.store.record import Record
+from llamakv.store.store import Store
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.session import Session
 
 Choice = dict[str, Any]
 
 
-class _Slot:
+class ResultSlot:
     """Where one request's result is kept."""
 
-    def __init__(self, session: Session, owner: str, key: str) -> None:
-        self._session = session
-        self._shelf = Shelf(session.store, kinds.RESULT)
-        self._record = Record(key, owner=owner)
+    def __init__(self, store: Store, identity: Identity, key: str) -> None:
+        self._identity = identity
+        self._shelf = Shelf(store, kinds.RESULT)
+        self._record = Record(key, owner=identity.key)
 
     @classmethod
-    def of(cls, session: Session, request: dict[str, Any]) -> "_Slot | None":
+    def of(cls, session: Session, request: Arguments, adapters: list[Adapter]) -> "ResultSlot | None":
         # A tokenizer of the user's is a callback like any other.
         if not session.settings.results or type(session.handle.llm.tokenizer_) is not LlamaTokenizer:
             return None
-        identity = session.identity()
+        identity = session.model.under(adapters)
         try:
-            return cls(session, identity.key, result_key(identity.key, request)) if identity else None
+            return cls(session.store, identity, result_key(identity.key, request)) if identity else None
         except LlamaKVError:  # An argument that is not plain data.
             return None
 
@@ -47,20 +50,30 @@ class _Slot:
         return self._shelf.get(self._record.key, touch=not private)
 
     def put(self, result: object, *, private: bool) -> None:
-        if not private and (identity := self._session.identity()):
-            identity.register(self._session.store)
+        if not private:
+            self._identity.register(self._shelf.store)
             self._shelf.put(self._record, result)
 
 
-def _is_deterministic(llm: Llama, arguments: Arguments) -> bool:
-    seed = arguments["seed"]
+def replayable_request(llm: Llama, arguments: Arguments) -> Arguments | None:
+    """All that decides a completion, as plain data. None if chance or a callback has a say."""
+    seed, stop_tokens = arguments["seed"], template_stop_tokens(arguments["stopping_criteria"])
     has_seed = isinstance(seed, int) and seed % 2**32 != llama_cpp.LLAMA_DEFAULT_SEED
-    has_callbacks = arguments["logits_processor"] is not None or llm.draft_model is not None
-    return (arguments["temperature"] == 0 or has_seed) and not has_callbacks
+    callbacks = (arguments["logits_processor"], llm.draft_model, llm.cache)
+    if not (arguments["temperature"] == 0 or has_seed) or stop_tokens is None or callbacks != (None, None, None):
+        return None
+    prompt = arguments["prompt"]
+    return arguments | {
+        "prompt": prompt.prompt.tokens if isinstance(prompt, MediaPrompt) else prompt,
+        "stopping_criteria": stop_tokens,
+        "grammar": arguments["grammar"] and grammar_source(arguments["grammar"]),
+        "stream": bool(arguments["stream"]) and _form_matters(arguments),
+        "llama": [llm.n_ctx(), llm.last_n_tokens_size, llm.spm_infill, keeps_all_logits(llm)],
+    }
 
 
 class Replay:
-    def __init__(self, session: Session, call: Call, arguments: Arguments, slot: _Slot) -> None:
+    def __init__(self, session: Session, call: Call, arguments: Arguments, slot: ResultSlot) -> None:
         self._llm = session.handle.llm
         self._call = call
         self._arguments = arguments
@@ -69,20 +82,8 @@ class Replay:
 
     @classmethod
     def of(cls, session: Session, call: Call, arguments: Arguments) -> "Replay | None":
-        llm = session.handle.llm
-        if not session.settings.results or not _is_deterministic(llm, arguments) or llm.cache is not None:
-            return None
-        stop_tokens = template_stop_tokens(arguments["stopping_criteria"])
-        if stop_tokens is None:
-            return None
-        request = arguments | {
-            "prompt": call.prompt.tokens if call.prompt else arguments["prompt"],
-            "stopping_criteria": stop_tokens,
-            "grammar": arguments["grammar"] and grammar_source(arguments["grammar"]),
-            "stream": bool(arguments["stream"]) and _form_matters(arguments),
-            "llama": [llm.n_ctx(), llm.last_n_tokens_size, llm.spm_infill, keeps_all_logits(llm)],
-        }
-        slot = _Slot.of(session, request)
+        request = replayable_request(session.handle.llm, arguments) if session.settings.results else None
+        slot = ResultSlot.of(session, request, session.adapters) if request else None
         return cls(session, call, arguments, slot) if slot else None
 
     def completion(self) -> dict[str, Any] | None:
@@ -142,7 +143,7 @@ def _form_matters(arguments: Arguments) -> bool:
 def embed(session: Session, arguments: Arguments, stock: Callable[..., Any]) -> Any:
     llm, private = session.handle.llm, session.is_private
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
-    slot = _Slot.of(session, arguments | {"embedding": settings})
+    slot = ResultSlot.of(session, arguments | {"embedding": settings}, session.adapters)
     if slot and (stored := slot.get(private=private)) is not MISSING:
         return stored
     if session.live and llm.context_params.embeddings:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from llama_cpp import Llama
 
-from llamakv.engine.adapters import AdapterLibrary, apply_adapters
+from llamakv.engine.adapters import Adapter, AdapterLibrary, apply_adapters
 from llamakv.engine.family import family_of
 from llamakv.engine.handle import LlamaHandle, on_close
 from llamakv.engine.identity import ModelIdentity
@@ -77,6 +77,10 @@ class Session:
         """The call that this thread is in the middle of."""
         return self._stepping if self.gate.is_inside else None
 
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise LlamaKVError("this Llama is closed; load the model again")
+
     def identity(self, wait: bool = True) -> Identity | None:
         return self.model.under(self.adapters) if wait or self.model.is_worth_waiting_for else None
 
@@ -99,8 +103,7 @@ class Session:
         is_nested = self.gate.is_inside
 
         def enter() -> _Result:
-            if self.is_closed:
-                raise LlamaKVError("this Llama is closed; load the model again")
+            self.check_open()
             if not is_nested:  # An interrupt can leave these behind.
                 self._stepping = None
                 if self.live:
@@ -175,8 +178,10 @@ class Session:
             self.between_calls(lambda: self._evaluate_for_user(live, tokens, evaluate))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
+        self.locked(lambda: self.use_adapters(self.adapter_library.load(scales, self.store)))
+
+    def use_adapters(self, adapters: list[Adapter]) -> None:
         def swap() -> None:
-            adapters = self.adapter_library.load(scales, self.store)
             if adapters == self.adapters:
                 return
             self.forget_context()
@@ -285,14 +290,13 @@ class Session:
             prefiller.save_rest(call, wait=wait)
         if not call.is_open and not call.is_counted and (wait or self.model.is_worth_waiting_for):
             call.is_counted = True
-            if call.stats.prompt_tokens and not call.private:
-                self.count(call.tally())
+            if call.stats.prompt_tokens and not call.private and (identity := self.identity()):
+                self.count(identity, call.tally())
         self.store.start_writing()
 
-    def count(self, tally: Tally) -> None:
-        if identity := self.identity():
-            self.tallies.setdefault(identity.key, Tally()).add(tally)
-            self.store.count(identity.key, vars(tally))
+    def count(self, identity: Identity, tally: Tally) -> None:
+        self.tallies.setdefault(identity.key, Tally()).add(tally)
+        self.store.count(identity.key, vars(tally))
 
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.is_closed and self._stepping is None:

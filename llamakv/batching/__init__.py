@@ -1,0 +1,1 @@
+"""Decoding many requests together, with each shared prefix computed once."""
