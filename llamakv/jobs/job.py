@@ -77,6 +77,7 @@ class Job:
         description = describe(self.source, layout, self.model)
         tally = Tally(rows=min(self.source.count, self.limit or self.source.count))
         limit = tally.rows if tally.rows < self.source.count else None
+        stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
             start = (
@@ -84,7 +85,7 @@ class Job:
             )
             tally.kept = journal.count(better_than=start.drop_from, stop=limit)
             runner = stack.enter_context(engine) if tally.kept < tally.rows else None
-            file = stack.enter_context(self.output.open("ab")) if self.output else sys.stdout.buffer
+            file = stack.enter_context(self.output.open("ab")) if self.output else stdout.buffer
             # The output is cut first: it must never hold a row that the journal lacks.
             if path and path.stat().st_size != start.kept_bytes:
                 file.truncate(start.kept_bytes)

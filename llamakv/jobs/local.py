@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, cast
 
+from llamakv.batching.estimating import Estimate, estimate
 from llamakv.batching.limits import DEFAULT_PARALLEL
-from llamakv.batching.runner import Estimate, estimate, run_unordered
+from llamakv.batching.runner import run_unordered
 from llamakv.jobs.job import Runner
 from llamakv.jobs.layout import Result
 from llamakv.jobs.recipe import Request

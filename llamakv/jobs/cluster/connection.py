@@ -35,15 +35,15 @@ def connected(address: str, local_cpus: int | None = None) -> Iterator[None]:
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         import ray
 
+        # Ray prints news, such as a worker's death, on standard output, where the answers may be going.
+        stack.enter_context(redirect_stdout(sys.stderr))
         stack.callback(ray.shutdown)
         try:
-            # Ray reports on standard output, where the answers may be going.
-            with redirect_stdout(sys.stderr):
-                if address == LOCAL:
-                    _start(local_cpus)
-                else:
-                    _check_reachable(address)
-                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            if address == LOCAL:
+                _start(local_cpus)
+            else:
+                _check_reachable(address)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except LlamaKVError:
             raise
         except (OSError, RuntimeError, ValueError) as error:

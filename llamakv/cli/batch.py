@@ -1,0 +1,200 @@
+"""`llamakv batch`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from llamakv.batching.limits import DEFAULT_PARALLEL
+from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.attachments import read_examples, read_schema
+from llamakv.jobs.formats import FORMATS
+from llamakv.jobs.lines import open_lines
+from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
+from llamakv.jobs.rows import Input
+from llamakv.jobs.template import Template
+from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.text import printable, read_text
+
+if TYPE_CHECKING:
+    from llamakv.batching.estimating import Estimate
+    from llamakv.jobs.job import Tally
+
+_COUNT = click.IntRange(1)
+
+
+@click.command(
+    "batch",
+    short_help="Answer every row of a file, and resume after a kill.",
+    help=f"""Answer every row of a file, decoding rows together and each shared prefix once.
+
+    The input is OpenAI Batch JSONL, JSONL with "prompt" or "messages", lines of text, or CSV or JSONL records with a
+    template. The output is in input order: JSONL, or a table if its name ends in .csv or .tsv. Run the same command
+    again to resume a job and to retry its failed rows. An answer has at most {DEFAULT_MAX_TOKENS} tokens unless its
+    row or -n says otherwise; -n -1 lifts the limit.
+
+    \b
+    Examples:
+      llamakv batch -m model.gguf -i requests.jsonl -o answers.jsonl
+      llamakv batch -i reviews.csv -o labels.csv --template 'Good or bad? {{review}}'
+      llamakv batch --system-file handbook.txt < questions.txt
+      llamakv batch -i requests.jsonl -o answers.jsonl --ray local --workers 2
+    """,
+)
+@click.option("-i", "--input", "input_path", type=FILE, metavar="FILE", help="Rows [default: standard input].")
+@click.option("-o", "--output", type=FILE, metavar="FILE", help="Answers [default: standard output].")
+@click.option("--format", "file_format", type=click.Choice(FORMATS), help="Input format [default: detected].")
+@click.option("--template", metavar="TEXT", help="User message, with {column} for each row's value.")
+@click.option("--template-file", type=FILE, metavar="FILE", help="Read the template from a file.")
+@system_options
+@click.option("--examples", type=FILE, metavar="FILE", help="Few-shot messages, as JSON or JSONL.")
+@click.option("--schema", type=FILE, metavar="FILE", help="JSON schema that answers must follow.")
+@sampling_options
+@click.option("--limit", type=_COUNT, metavar="N", help="Run only the first N rows.")
+@click.option("--dry-run", is_flag=True, help="Show the first prompt, token totals and expected reuse.")
+@click.option("--overwrite", is_flag=True, help="Start again, replacing the output.")
+@click.option(
+    "-np", "--parallel", type=_COUNT, default=DEFAULT_PARALLEL, metavar="N", show_default=True, help="Rows at once."
+)
+@click.option(
+    "--store",
+    type=click.Choice(["shared", "all", "none"]),
+    default="shared",
+    help="What to add to the cache [default: prefixes that rows share].",
+)
+@model_options
+@cache_options
+@click.option("--ray", "ray_address", metavar="ADDRESS|local", help="Run on a Ray cluster, or start one here.")
+@click.option("--workers", type=_COUNT, metavar="N", help="Copies of the model [default: one a node; 2 if local].")
+@click.option("--cpus-per-worker", type=_COUNT, metavar="N", help="[default: -t, else an even share of a node]")
+@click.option("--gpus-per-worker", type=click.FloatRange(0), metavar="N", help="May be a fraction [default: 0].")
+def command(
+    *,
+    input_path: Path | None,
+    output: Path | None,
+    file_format: str | None,
+    template: str | None,
+    template_file: Path | None,
+    system: str | None,
+    examples: Path | None,
+    schema: Path | None,
+    sampling: dict[str, Any],
+    limit: int | None,
+    dry_run: bool,
+    overwrite: bool,
+    parallel: int,
+    store: Literal["shared", "all", "none"],
+    model: ModelSettings,
+    cache: CacheSettings,
+    ray_address: str | None,
+    workers: int | None,
+    cpus_per_worker: int | None,
+    gpus_per_worker: float | None,
+) -> None:
+    from llamakv.jobs import local
+    from llamakv.jobs.cluster.connection import require_ray
+    from llamakv.jobs.identity import identify_model
+    from llamakv.jobs.job import Job, check_output
+    from llamakv.jobs.progress import progress_display
+
+    input_path, output = (None if str(path) == "-" else path for path in (input_path, output))
+    if input_path is None and sys.stdin.isatty():
+        raise click.UsageError("there are no rows to read; give -i FILE, or pipe them in")
+    if ray_address is not None:
+        require_ray()
+    elif (workers, cpus_per_worker, gpus_per_worker) != (None, None, None):
+        raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
+    system_file = click.get_current_context().params["system_file"]
+    if system_file and not system:
+        raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
+    if output:
+        check_output(
+            output,
+            [input_path, template_file, system_file, examples, schema, model.path, model.projector, *model.adapters],
+        )
+    recipe = _recipe(_template(template, template_file), system, examples, schema, sampling)
+    settings = local.EngineSettings(model, cache, parallel, store)
+    with open_lines(input_path) as lines:
+        source = Input(lines, recipe, file_format)
+        if dry_run:
+            sys.exit(_print_estimate(local.dry_run(source, settings, limit)))
+        job = Job(source, output, identify_model(model, source.adapters), limit, overwrite)
+        engine = local.local_engine(settings)
+        if ray_address is not None:
+            from llamakv.jobs.cluster.engine import RaySettings, ray_engine
+
+            ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
+            engine = ray_engine(settings, job.model, ray)
+        try:
+            with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
+                tally = job.run(engine, report)
+        except KeyboardInterrupt:
+            _note("Stopped. Run the same command to resume." if job.is_resumable else "Stopped.")
+            sys.exit(130)
+    sys.exit(_print_summary(tally, resumable=job.is_resumable))
+
+
+def _template(text: str | None, path: Path | None) -> Template | None:
+    if text is not None and path is not None:
+        raise LlamaKVError("--template and --template-file both give a template; give one of them")
+    text = read_text(path).strip() if path else text
+    return None if text is None else Template(text)
+
+
+def _recipe(
+    template: Template | None, system: str | None, examples: Path | None, schema: Path | None, sampling: dict[str, Any]
+) -> Recipe:
+    max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
+    if max_tokens == 0:
+        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
+    return Recipe(
+        template=template,
+        system=system,
+        examples=read_examples(examples) if examples else [],
+        schema=read_schema(schema) if schema else None,
+        max_tokens=max_tokens if max_tokens > 0 else None,
+        temperature=sampling.get("temperature"),
+        seed=sampling.get("seed"),
+    )
+
+
+def _note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} ({part / max(1, whole):.0%})"
+
+
+def _print_errors(messages: list[str], count: int) -> int:
+    for message in messages:
+        _note(f"  {message[:400]}")
+    if count > len(messages):
+        _note(f"  and {count - len(messages):,} more")
+    return 1 if count else 0
+
+
+def _print_estimate(estimate: "Estimate") -> int:
+    if estimate.first_prompt is not None:
+        click.echo(f"First prompt:\n{printable(estimate.first_prompt)}\n")
+    click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail")
+    click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
+    click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")
+    return _print_errors([f"line {line}: {message}" for line, message in estimate.errors], estimate.error_count)
+
+
+def _print_summary(tally: "Tally", *, resumable: bool) -> int:
+    kept = f", {tally.kept:,} kept from an earlier run" if tally.kept else ""
+    _note(f"Rows: {tally.answered:,} answered{kept}, {tally.failed:,} failed")
+    if tally.answered:
+        reused = _share(tally.cached_tokens, tally.prompt_tokens)
+        _note(f"Tokens: {tally.prompt_tokens:,} in prompts, {reused} reused; {tally.completion_tokens:,} generated")
+    if tally.cut_off:
+        _note(f"Answers cut off: {tally.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
+    if tally.kept == tally.rows:
+        _note("Nothing was left to do; --overwrite starts again.")
+    if tally.failed:
+        _note("Failed rows (run the same command to retry them):" if resumable else "Failed rows:")
+    return _print_errors(tally.first_errors, tally.failed)
