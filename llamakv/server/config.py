@@ -1,0 +1,114 @@
+"""What to serve and where, from the stock server's config file or from flags."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped,unused-ignore]
+from llama_cpp.server import settings as stock
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
+
+from llamakv.errors import LlamaKVError
+from llamakv.hub import check_gguf, resolve_model
+from llamakv.loading import llama_arguments
+from llamakv.server.errors import first_problem
+from llamakv.settings import ModelSettings
+from llamakv.text import read_text
+
+_log = logging.getLogger("llamakv")
+
+
+class _WithoutEnvironment(BaseSettings):
+    """The stock classes read variables as common as HOST, MODEL and CACHE, and a shell may set HOST by itself."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
+
+
+class ServedModel(_WithoutEnvironment, stock.ModelSettings):
+    logits_all: bool = False
+    verbose: bool = False
+
+
+class Config(_WithoutEnvironment, stock.ServerSettings):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    interrupt_requests: bool = False
+    models: list[ServedModel] = Field(default_factory=list)
+
+
+def model_from_flags(model: ModelSettings) -> ServedModel:
+    """The adapters are only checked: the stock settings hold one, without a scale."""
+    for adapter in model.adapters:
+        check_gguf(Path(adapter), "adapter")
+    projector = str(check_gguf(model.projector, "projector")) if model.projector else None
+    path = resolve_model(model.path, model.hf_repo)
+    arguments = llama_arguments(model, path)
+    arguments["model"] = arguments.pop("model_path")
+    arguments["n_gpu_layers"] = max(arguments["n_gpu_layers"], -1)
+    chat_format = "mtmd" if projector else None
+    return ServedModel(**arguments, model_alias=path.stem, clip_model_path=projector, chat_format=chat_format)
+
+
+def read_config(path: Path) -> Config:
+    """Every model is checked now, so that a bad one does not wait for its first request to fail."""
+    document = _parse(path)
+    models = document.get("models") if isinstance(document, dict) else None
+    if not models or not isinstance(models, list) or not all(isinstance(model, dict) for model in models):
+        raise LlamaKVError(f'{path} lists no models; it should look like {{"models": [{{"model": "model.gguf"}}]}}')
+    try:
+        config = Config.model_validate(document)
+    except ValidationError as error:
+        raise LlamaKVError(f"{path}: {first_problem(error.errors())}; correct that setting") from error
+    except TypeError as error:
+        raise LlamaKVError(f"{path} has a key that names no setting; remove it") from error
+    aliases = [model.model_alias or model.model for model in config.models]
+    for model, alias in zip(config.models, aliases, strict=True):
+        if aliases.count(alias) > 1:
+            raise LlamaKVError(f"{path} has two models named {alias}; give each its own model_alias")
+        model.model_alias = alias
+        _check_files(model)
+        _adjust(model)
+    return config
+
+
+def _parse(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return yaml.safe_load(text) if path.suffix.lower() in (".yaml", ".yml") else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise LlamaKVError(f"{path} is not valid JSON ({error.msg}); correct line {error.lineno}") from error
+    except yaml.YAMLError as error:
+        # The parser's own message quotes the line, which may hold the API key.
+        mark = getattr(error, "problem_mark", None)
+        raise LlamaKVError(f"{path} is not valid YAML; correct {f'line {mark.line + 1}' if mark else 'it'}") from error
+
+
+def _check_files(model: ServedModel) -> None:
+    if model.lora_path:
+        model.lora_path = str(check_gguf(Path(model.lora_path), "adapter"))
+    if model.hf_model_repo_id is None:
+        model.model = str(check_gguf(Path(model.model)))
+        if model.clip_model_path:
+            model.clip_model_path = str(check_gguf(Path(model.clip_model_path), "projector"))
+
+
+def _adjust(model: ServedModel) -> None:
+    if model.cache:
+        model.cache = False
+        _log.warning("%s: `cache` is ignored; --ram and --disk size the cache", model.model_alias)
+    if model.clip_model_path:
+        # Without a format, the stock loader drops the projector and the model answers without seeing the image.
+        model.chat_format = model.chat_format or "mtmd"
+    # With a draft model, `Llama` writes every position's logits but makes room for them only if asked to.
+    model.logits_all |= model.draft_model is not None

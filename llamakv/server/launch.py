@@ -1,0 +1,96 @@
+"""The life of a server: take the port, load the model, serve, and write the cache out."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from llamakv.errors import LlamaKVError
+from llamakv.server.app import create_app
+from llamakv.server.config import Config, model_from_flags, read_config
+from llamakv.server.models import CachingProxy
+from llamakv.settings import CacheSettings, ModelSettings
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """None leaves a choice to the config file, then to the default."""
+
+    config_file: Path | None = None
+    host: str | None = None
+    port: int | None = None
+    api_key: str | None = None
+    logits_all: bool = False
+    fetch_images: bool = False
+
+
+def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or Ctrl-C. `on_ready` hears the base URL once the first model is loaded."""
+    config = _configure(flags, model)
+    # The port comes first: a download and a load can take minutes.
+    with _listen(config.host, config.port) as listener:
+        config.models = config.models or [model_from_flags(model)]
+        for served in config.models:
+            served.logits_all |= flags.logits_all
+        with closing(CachingProxy(list(config.models), cache, model.adapters)) as proxy:
+            app = create_app(config, proxy, fetch_images=flags.fetch_images)
+            server = uvicorn.Server(
+                uvicorn.Config(app, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile)
+            )
+            # uvicorn raises the signal again when it has stopped, and SIGTERM's default would skip the flush.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            with suppress(KeyboardInterrupt):
+                _warn_if_open(config, listener)
+                on_ready(_base_url(config, listener))
+                server.run([listener])
+
+
+def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
+    if flags.config_file and model != ModelSettings():
+        raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
+    config = read_config(flags.config_file) if flags.config_file else Config()
+    given = {"host": flags.host, "port": flags.port, "api_key": flags.api_key}
+    config = config.model_copy(update={name: value for name, value in given.items() if value is not None})
+    if config.api_key is not None and not config.api_key.strip():
+        raise LlamaKVError("the API key is empty; give a key, or leave it out to serve without one")
+    if config.ssl_certfile or config.ssl_keyfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile or "", config.ssl_keyfile)
+        except OSError as error:
+            fix = "give a PEM certificate and its key"
+            raise LlamaKVError(f"cannot load ssl_certfile and ssl_keyfile ({error.strerror}); {fix}") from error
+    return config
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise LlamaKVError(f"cannot find the host {host!r}; give --host an address of this machine") from error
+    family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise LlamaKVError(f"cannot listen on {host} port {port}: {reason}; choose another --port or --host") from error
+    # asyncio sets this only on sockets of its own making, and without it small events wait for the client's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _warn_if_open(config: Config, listener: socket.socket) -> None:
+    if config.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logging.getLogger("llamakv").warning("anyone who can reach %s can use this server; set --api-key", config.host)
+
+
+def _base_url(config: Config, listener: socket.socket) -> str:
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    return f"{'https' if config.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}/v1"

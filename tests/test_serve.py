@@ -1,0 +1,390 @@
+"""`llamakv serve` as its clients see it: real processes on 127.0.0.1, and the official client."""
+
+import base64
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice, product
+
+import openai
+import pytest
+from llama_cpp.llama_chat_format import MTMDChatHandler
+from llama_cpp.server.model import LlamaProxy
+from llama_cpp.server.settings import ModelSettings
+
+from tests import tiny
+from tests.support import cached, chat_messages, plain, random_text
+
+KEY = "a-test-key"
+GREEDY = {"temperature": 0, "max_tokens": 8}
+WAYS = list(product(["chat", "completion"], [False, True]))
+each_way = pytest.mark.parametrize(("route", "stream"), WAYS)
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+        deadline = time.monotonic() + 120
+        while not (ready := re.search(r"Serving at (http://127\.0\.0\.1:\d+/v1)\n", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        self.url = ready[1]
+        # Proxy variables are not trusted, and the URL is always given.
+        self.http = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
+        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, http_client=self.http, max_retries=0, timeout=60)
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        assert self.process.wait(60) == 0, self.log.read_text()
+        assert "Traceback" not in self.log.read_text()
+
+
+@contextmanager
+def serving(folder, *flags, **environment):
+    log = folder / "server.log"
+    command = [sys.executable, "-m", "llamakv", "serve", "--port", 0, "--cache-dir", folder / "cache", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "LLAMAKV_API_KEY"} | environment
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+        )
+    try:
+        server = Server(process, log)
+        with server.http:
+            yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def prompt_for(route, system, question):
+    return chat_messages(system, question) if route == "chat" else system + question
+
+
+def send(client, prompt, **arguments):
+    arguments = {"model": "any"} | GREEDY | arguments
+    if isinstance(prompt, str):
+        return client.completions.create(prompt=prompt, **arguments)
+    return client.chat.completions.create(messages=prompt, **arguments)
+
+
+def ask(client, prompt, stream=False, **arguments):
+    """The text and the usage."""
+    if not stream:
+        answer = send(client, prompt, **arguments)
+        return answer.choices[0].text if isinstance(prompt, str) else answer.choices[0].message.content, answer.usage
+    *chunks, last = send(client, prompt, stream=True, stream_options={"include_usage": True}, **arguments)
+    assert last.choices == []
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert choices[-1].finish_reason == "length"
+    return "".join(c.text if isinstance(prompt, str) else c.delta.content or "" for c in choices), last.usage
+
+
+def expected(reference, prompt):
+    reference.reset()
+    arguments = GREEDY | {"repeat_penalty": 1.1}  # The server's default.
+    if isinstance(prompt, str):
+        return reference.create_completion(prompt, **arguments)["choices"][0]["text"]
+    return reference.create_chat_completion(prompt, **arguments)["choices"][0]["message"]["content"]
+
+
+def cached_share(usage):
+    return usage.prompt_tokens_details.cached_tokens / usage.prompt_tokens
+
+
+def about_image(url, question="What is it?"):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": parts}]
+
+
+@pytest.fixture(scope="module")
+def reference(models):
+    return plain(models["dense"], n_ctx=4096, flash_attn=True)
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    """Started among variables that the stock server would obey."""
+    stock_variables = {"HOST": "", "PORT": "x", "MODEL": "x", "CACHE": "x", "CONFIG_FILE": "x", "SEED": "x"}
+    flags = ("-m", models["dense"], "-t", 1, "-c", 4096)
+    with serving(tmp_path_factory.mktemp("server"), *flags, LLAMAKV_API_KEY=KEY, **stock_variables) as running:
+        yield running
+        running.stop()
+
+
+def test_a_system_prompt_survives_a_restart(models, reference, tmp_path):
+    # Each way has its own system prompt, so that none can profit from another's request.
+    systems = {way: random_text(seed, 1500) for seed, way in enumerate(WAYS)}
+    for question, stop, (least, most) in (("First?", signal.SIGTERM, (0, 0.01)), ("Next?", signal.SIGINT, (0.95, 1))):
+        with serving(tmp_path, "-m", models["dense"], "-t", 1) as server:
+            for (route, stream), system in systems.items():
+                prompt = prompt_for(route, system, question)
+                text, usage = ask(server.client, prompt, stream)
+                print(route, f"{stream=}", usage.prompt_tokens_details.cached_tokens, "of", usage.prompt_tokens)
+                assert text == expected(reference, prompt)
+                assert least <= cached_share(usage) <= most
+                assert usage.total_tokens == usage.prompt_tokens + GREEDY["max_tokens"]
+            server.stop(stop)
+
+
+def test_eight_clients_at_once_get_their_own_answers(server, reference):
+    systems = [random_text(10, 600), random_text(11, 600)]
+    requests = [
+        (prompt_for(route, system, letter * 24), stream)
+        for letter, (system, (route, stream)) in zip("AK5#zq7W", product(systems, WAYS), strict=True)
+    ]
+    together = threading.Barrier(8)
+
+    def answer(request):
+        together.wait(60)
+        return ask(server.client, *request)
+
+    with ThreadPoolExecutor(8) as pool:
+        texts, usages = zip(*pool.map(answer, requests), strict=True)
+
+    assert list(texts) == [expected(reference, prompt) for prompt, _ in requests]
+    assert len(set(texts)) == 8
+    assert sum(cached_share(usage) > 0.9 for usage in usages) == 4
+
+
+def test_a_new_request_does_not_cut_a_stream_off(server):
+    chunks = send(server.client, "Go on", stream=True, max_tokens=300)
+    first = next(chunks)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(ask, server.client, "Me too")
+        assert sum(len(chunk.choices[0].text) for chunk in [first, *chunks]) == 300
+        assert other.result()[1].completion_tokens == GREEDY["max_tokens"]
+
+
+@pytest.mark.parametrize("route", ["chat", "completion"])
+def test_a_client_that_leaves_midway(server, reference, route):
+    system = random_text(20, 600)
+    with send(server.client, prompt_for(route, system, "Go on"), stream=True, max_tokens=3000) as chunks:
+        assert len(list(islice(chunks, 3))) == 3
+    prompt = prompt_for(route, system, "Next?")
+    text, usage = ask(server.client, prompt, stream=True)
+    assert text == expected(reference, prompt)
+    assert usage.prompt_tokens_details.cached_tokens >= len(system)
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_sigterm_saves_an_unfinished_answer_and_tells_its_client(models, tmp_path):
+    prompt, received = random_text(30, 40), []
+    with serving(tmp_path, "-m", models["dense"], "-t", 1, "-c", 32768) as server:
+        chunks = send(server.client, prompt, stream=True, max_tokens=32000)
+        received.append(next(chunks))
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="stopped before the answer was complete"):
+            received.extend(chunks)
+        assert server.process.wait(60) == 0
+
+    # The end of an open stream is in the context alone until something flushes it.
+    everything = prompt + "".join(chunk.choices[0].text for chunk in received)
+    llm = cached(models["dense"], {"flash_attn": True, "n_ctx": 32768}, cache_dir=tmp_path / "cache")
+    llm(everything, max_tokens=1)
+    assert llm.kv.last.disk_tokens == len(everything) - 1
+
+
+@each_way
+def test_the_api_key_is_required(server, route, stream):
+    with pytest.raises(openai.AuthenticationError):
+        send(server.client.with_options(api_key="another"), prompt_for(route, "Be brief.", "Hi"), stream=stream)
+
+
+@pytest.mark.parametrize("path", ["completions", "chat/completions", "engines/copilot-codex/completions"])
+def test_a_request_without_a_key_is_refused(server, path):
+    assert server.http.post(f"{server.url}/{path}", json={"max_tokens": 1}).status_code == 401
+
+
+@each_way
+def test_a_prompt_over_the_context_is_a_bad_request(server, reference, route, stream):
+    with pytest.raises(openai.BadRequestError, match="4096 tokens") as refusal:
+        send(server.client, prompt_for(route, random_text(40, 5000), "Hi"), stream=stream)
+    assert refusal.value.code == "context_length_exceeded"
+    prompt = prompt_for(route, "Be brief.", "Hi")
+    assert ask(server.client, prompt, stream)[0] == expected(reference, prompt)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "arguments", "reason"),
+    [
+        ("Hi", {"logprobs": 2}, "--logits-all"),
+        ("Hi", {"top_p": 7}, "top_p"),
+        ("Hi", {"stream_options": "yes"}, "stream_options"),
+        ("Hi", {"extra_body": {"prompt": ["one", "two"]}}, "one request for each"),
+        (about_image(tiny.image_uri((9, 9, 9))), {}, "--mmproj"),
+    ],
+)
+def test_bad_requests_say_what_is_wrong(server, stream, prompt, arguments, reason):
+    with pytest.raises(openai.BadRequestError, match=reason):
+        send(server.client, prompt, stream=stream, **arguments)
+
+
+@pytest.mark.xfail(strict=True, reason="a wrapped Llama, like a plain one, crashes on a grammar that does not parse")
+def test_a_bad_grammar_is_a_bad_request(models, tmp_path):
+    with serving(tmp_path, "-m", models["dense"], "-t", 1) as server:
+        for route, stream in WAYS:
+            with pytest.raises(openai.BadRequestError, match="grammar"):
+                send(server.client, prompt_for(route, "Be brief.", "Hi"), stream=stream, extra_body={"grammar": "a ("})
+
+
+def test_a_body_that_is_not_json(server):
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    response = server.http.post(f"{server.url}/completions", content=b"{", headers=headers)
+    assert response.status_code == 400
+    assert "not valid JSON" in response.json()["error"]["message"]
+
+
+def test_a_stream_has_no_usage_chunk_unless_asked(server):
+    chunks = list(send(server.client, chat_messages("Be brief.", "Hi"), stream=True))
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert not any(chunk.usage for chunk in chunks)
+
+
+def test_max_completion_tokens(server):
+    _, usage = ask(server.client, chat_messages("Be brief.", "Hi"), max_tokens=openai.omit, max_completion_tokens=3)
+    assert usage.completion_tokens == 3
+
+
+def test_the_stock_routes_remain(server):
+    assert [model.id for model in server.client.models.list()] == ["dense"]
+    assert "/v1/chat/completions" in server.http.get(server.url.replace("v1", "openapi.json")).json()["paths"]
+
+
+def test_adapters_logprobs_and_replayed_results(models, adapters, reference, tmp_path):
+    adapted = cached(models["dense"], {"flash_attn": True}, ram_bytes=0, disk_bytes=0)
+    adapted.kv.set_adapters({adapters["a"]: 1.0, adapters["b"]: 0.5})
+    prompt = random_text(50, 100)
+    flags = ("--lora", adapters["a"], "--lora-scaled", adapters["b"], 0.5, "--logits-all", "--cache-results")
+    with serving(tmp_path, "-m", models["dense"], "-t", 1, "--api-key", KEY, *flags) as server:
+        for stream in (False, True):
+            text, _ = ask(server.client, prompt, stream)
+            assert text == expected(adapted, prompt) != expected(reference, prompt)
+            again, usage = ask(server.client, prompt, stream)
+            assert (again, cached_share(usage)) == (text, 1)  # Anything but a replay decodes the last token.
+
+        whole = send(server.client, prompt, logprobs=2).choices[0].logprobs
+        assert len(whole.token_logprobs) == GREEDY["max_tokens"]
+        assert all(logprob < 0 for logprob in whole.token_logprobs)
+        assert next(send(server.client, prompt, logprobs=2, stream=True)).choices[0].logprobs.token_logprobs[0] < 0
+        with pytest.raises(openai.AuthenticationError):
+            send(server.client.with_options(api_key="another"), prompt)
+
+
+def test_images(tmp_path):
+    model, projector = tiny.write_vision(tmp_path)
+    seeing = plain(model, flash_attn=True, chat_handler=MTMDChatHandler(str(projector), verbose=False))
+    red, blue = tiny.image_uri((255, 0, 0)), tiny.image_uri((0, 0, 255))
+    assert expected(seeing, about_image(red)) != expected(seeing, about_image(blue))
+    with serving(tmp_path, "-m", model, "--mmproj", projector, "-t", 1, "-c", 1024) as server:
+        for image, stream in ((red, False), (blue, True)):
+            assert ask(server.client, about_image(image), stream)[0] == expected(seeing, about_image(image))
+        for image, stream in ((red, True), (blue, False)):
+            text, usage = ask(server.client, about_image(image, "Why?"), stream)
+            print(f"image {stream=}", usage.prompt_tokens_details.cached_tokens, "of", usage.prompt_tokens)
+            assert text == expected(seeing, about_image(image, "Why?"))
+            assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens < 20 < usage.prompt_tokens / 4
+
+        refusals = {
+            "1024 tokens": about_image(red, random_text(60, 2000)),
+            "--fetch-images": about_image((tmp_path / "red.png").as_uri()),
+            "bitmap": about_image("data:image/png;base64,AAAA"),
+            "no content": about_image("data:"),
+        }
+        for (reason, prompt), stream in product(refusals.items(), (False, True)):
+            with pytest.raises(openai.BadRequestError, match=reason):
+                send(server.client, prompt, stream=stream)
+
+
+@pytest.fixture(scope="module")
+def configured(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("configured")
+    model, projector = tiny.write_vision(folder)
+    template = "\n{{ greeting }}{% if not think and more.list[0] is none %}!{% endif %}" + tiny.CHATML_TEMPLATE
+    variables = {"greeting": "It's \"%} \u00e9\n", "think": False, "more": {"list": [None]}}
+    markers = ("\u010a\u010a", "<fake_token_around_image>", "<global-img>")
+    greeter = tiny.write_model(folder / "greeting.gguf", chat_template=template, markers=markers)
+    entries = {
+        "dense": {"model": models["dense"], "cache": True},
+        "hybrid": {"model": models["qwen35"]},
+        "drafting": {"model": models["dense"], "draft_model": "prompt-lookup-decoding"},
+        "embedding": {"model": models["dense"], "embedding": True},
+        "greeting": {"model": greeter, "chat_template_kwargs": variables},
+        "vision": {"model": model, "clip_model_path": projector},
+        "greeting-vision": {"model": greeter, "clip_model_path": projector, "chat_template_kwargs": variables},
+        "vanishing": {"model": tiny.write_model(folder / "vanishing.gguf")},
+    }
+    listed = [entry | {"model_alias": alias, "n_threads": 1, "n_threads_batch": 1} for alias, entry in entries.items()]
+    (folder / "config.json").write_text(json.dumps({"api_key": KEY, "models": listed}, default=str))
+    with serving(folder, "--config", folder / "config.json", "--fetch-images") as running:
+        running.entries = entries
+        yield running
+        running.stop()
+
+
+def test_switching_models_keeps_each_ones_cache(configured):
+    system = random_text(70, 1500)
+    references = {alias: plain(configured.entries[alias]["model"], n_ctx=2048) for alias in ("dense", "hybrid")}
+    for question, (least, most) in (("First?", (0, 0.01)), ("Next?", (0.95, 1))):
+        for (alias, reference), stream in zip(references.items(), (False, True), strict=True):
+            text, usage = ask(configured.client, chat_messages(system, question), stream, model=alias)
+            print(alias, usage.prompt_tokens_details.cached_tokens, "of", usage.prompt_tokens)
+            assert text == expected(reference, chat_messages(system, question))
+            assert least <= cached_share(usage) <= most
+    assert configured.log.read_text().count("`cache` is ignored") == 1
+
+
+def test_the_config_files_key_is_required(configured):
+    with pytest.raises(openai.AuthenticationError):
+        send(configured.client.with_options(api_key="another"), "Hi")
+
+
+def test_a_draft_model_takes_a_prompt_longer_than_a_batch(configured, models):
+    prompt = random_text(80, 700)
+    assert ask(configured.client, prompt, model="drafting")[0] == expected(plain(models["dense"]), prompt)
+
+
+def test_embeddings(configured):
+    (embedded,) = configured.client.embeddings.create(model="embedding", input="Hi", encoding_format="float").data
+    assert len(embedded.embedding) == len("Hi")  # This model has no pooling, so each token has a vector.
+
+
+def test_template_arguments_reach_a_text_model_that_is_still_cached(configured):
+    prompt = chat_messages(random_text(90, 300), "Hi")
+    without = ask(configured.client, prompt, model="dense")[1]
+    ask(configured.client, prompt, model="greeting")
+    usage = ask(configured.client, prompt, stream=True, model="greeting")[1]
+    assert usage.prompt_tokens == without.prompt_tokens + len("\nIt's \"%} \u00e9\n!".encode())
+    assert cached_share(usage) > 0.95
+
+
+@pytest.mark.parametrize("alias", ["vision", "greeting-vision"])
+def test_fetched_images_are_answered_as_by_the_stock_loaders_model(configured, tmp_path, alias):
+    entry = json.loads(json.dumps(configured.entries[alias], default=str))
+    stock = LlamaProxy([ModelSettings(**entry, chat_format="mtmd", n_threads=1, n_threads_batch=1, verbose=False)])()
+    file = tmp_path / "image.png"
+    for colour, stream in product([(255, 0, 0), (0, 0, 255)], [False, True]):
+        image = tiny.image_uri(colour)
+        file.write_bytes(base64.b64decode(image.partition(",")[2]))
+        text, usage = ask(configured.client, about_image(file.as_uri()), stream, model=alias)
+        assert text == expected(stock, about_image(image))
+        assert usage.prompt_tokens == stock.n_tokens - (GREEDY["max_tokens"] - 1)
+        is_repeat = stream
+        assert (cached_share(usage) > 0.9) == is_repeat
+
+
+def test_a_model_that_fails_to_load_leaves_the_others_working(configured, models):
+    configured.entries["vanishing"]["model"].unlink()
+    for stream in (False, True):
+        with pytest.raises(openai.InternalServerError, match=r"cannot load .*vanishing\.gguf"):
+            send(configured.client, "Hi", model="vanishing", stream=stream)
+        assert ask(configured.client, "Hi", stream, model="dense")[0] == expected(plain(models["dense"]), "Hi")
