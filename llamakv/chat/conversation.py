@@ -1,0 +1,157 @@
+"""A conversation, and its file format. docs/chat.md describes the format, and later releases must keep reading it."""
+
+import json
+import secrets
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from llamakv.errors import LlamaKVError
+from llamakv.settings import KV_TYPES, ModelSettings
+from llamakv.text import decode_text
+
+FORMAT = "llamakv-conversation"
+VERSION = 1
+
+Ending = Literal["stop", "length", "interrupted", "pending"]
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+@dataclass
+class Turn:
+    user: str
+    assistant: str = ""
+    ending: Ending = "pending"
+    dropped_turns: int = 0
+    """How many of the oldest turns its prompt left out, in a context of `context_tokens`."""
+    context_tokens: int = 0
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    time: str = field(default_factory=now)
+    images: list[str] = field(default_factory=list)
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self.assistant) or self.ending in ("stop", "length")
+
+
+@dataclass
+class Conversation:
+    system: str | None = None
+    model: ModelSettings = field(default_factory=ModelSettings)
+    created: str = field(default_factory=now)
+    updated: str = field(default_factory=now)
+    turns: list[Turn] = field(default_factory=list)
+
+    def index_of(self, turn: Turn) -> int:
+        """Where the turn is, or the end if it is not here."""
+        return next((index for index, each in enumerate(self.turns) if each.id == turn.id), len(self.turns))
+
+    def put(self, turn: Turn) -> None:
+        index = self.index_of(turn)
+        self.turns[index : index + 1] = [turn]
+
+    def remove(self, turn: Turn) -> None:
+        self.turns = [each for each in self.turns if each.id != turn.id]
+
+
+def as_document(conversation: Conversation) -> dict[str, Any]:
+    model = conversation.model
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "created": conversation.created,
+        "updated": conversation.updated,
+        "model": {
+            "path": model.path and str(model.path),
+            "hf_repo": model.hf_repo,
+            "projector": model.projector and str(model.projector),
+            "adapters": model.adapters,
+            "context_tokens": model.context_tokens,
+            "flash_attention": model.flash_attention,
+            "key_type": model.key_type,
+            "value_type": model.value_type,
+        },
+        "system": conversation.system,
+        "turns": [asdict(turn) for turn in conversation.turns],
+    }
+
+
+def encode(conversation: Conversation) -> bytes:
+    text = json.dumps(as_document(conversation), indent=2, ensure_ascii=False) + "\n"
+    # A path that is not UTF-8 holds lone surrogates, and this spells them as JSON does.
+    return text.encode(errors="backslashreplace")
+
+
+def decode(content: bytes, source: Path) -> Conversation:
+    try:
+        document = json.loads(decode_text(content, "it"))
+        _field(document, "format", str, allowed=(FORMAT,))
+        version = _field(document, "version", int)
+        if version <= VERSION:
+            return _conversation(document)
+    except (ValueError, RecursionError) as error:
+        cause = str(error).partition(";")[0]
+        raise LlamaKVError(f"{source} is damaged ({cause}) and was left as it is; repair or move it") from error
+    raise LlamaKVError(f"{source} has format version {version} and was left as it is; upgrade llamakv to open it")
+
+
+def _field(record: object, name: str, *types: type | None, allowed: tuple[str, ...] = ()) -> Any:
+    value = record.get(name) if isinstance(record, dict) else None
+    has_type = (None if value is None else type(value)) in types
+    if not has_type or (allowed and value not in allowed) or (isinstance(value, int) and value < 0):
+        raise ValueError(f'"{name}" is missing or has a wrong value')
+    return value
+
+
+def _time(record: object, name: str) -> str:
+    text: str = _field(record, name, str)
+    datetime.fromisoformat(text)
+    return text
+
+
+def _conversation(document: object) -> Conversation:
+    return Conversation(
+        system=_field(document, "system", str, None),
+        model=_model(_field(document, "model", dict)),
+        created=_time(document, "created"),
+        updated=_time(document, "updated"),
+        turns=[_turn(turn) for turn in _field(document, "turns", list)],
+    )
+
+
+def _model(record: object) -> ModelSettings:
+    path, projector = (_field(record, name, str, None) for name in ("path", "projector"))
+    adapters = _field(record, "adapters", dict)
+    if not all(type(scale) in (int, float) for scale in adapters.values()):
+        raise ValueError("an adapter's scale is not a number")
+    return ModelSettings(
+        path=Path(path) if path else None,
+        hf_repo=_field(record, "hf_repo", str, None),
+        projector=Path(projector) if projector else None,
+        adapters=adapters,
+        context_tokens=_field(record, "context_tokens", int, None),
+        flash_attention=_field(record, "flash_attention", bool, None),
+        key_type=_field(record, "key_type", str, allowed=KV_TYPES),
+        value_type=_field(record, "value_type", str, allowed=KV_TYPES),
+    )
+
+
+def _turn(record: object) -> Turn:
+    images = _field(record, "images", list)
+    # The chat handler would fetch any other URL.
+    if not all(isinstance(url, str) and url.startswith("data:") and ";base64," in url for url in images):
+        raise ValueError("an image is not a base64 data URL")
+    return Turn(
+        user=_field(record, "user", str),
+        assistant=_field(record, "assistant", str),
+        ending=_field(record, "ending", str, allowed=get_args(Ending)),
+        dropped_turns=_field(record, "dropped_turns", int),
+        context_tokens=_field(record, "context_tokens", int),
+        id=_field(record, "id", str),
+        time=_time(record, "time"),
+        images=images,
+    )

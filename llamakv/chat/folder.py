@@ -1,0 +1,96 @@
+"""The saved conversations: one file each, in the user's data directory."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from llamakv.chat.conversation import Conversation, decode, encode
+from llamakv.errors import LlamaKVError
+from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
+
+_NAME = re.compile(r'[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|.\s-][^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]*')
+_MOST_NAME_BYTES = 200
+_LOCK_WAIT_SECONDS = 30
+
+
+def new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MOST_NAME_BYTES
+
+
+class ConversationFolder:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path or default_data_dir() / "conversations"
+
+    def file_of(self, name: str) -> Path:
+        if not _is_name(name):
+            raise LlamaKVError(f"{name!r} cannot name a conversation; use a short name of letters, digits and dashes")
+        return self.path / f"{name}.json"
+
+    def names(self) -> list[str]:
+        """The most recently used first."""
+        written = {}
+        for file in self.path.glob("*.json"):
+            with suppress(FileNotFoundError):
+                written[file.stem] = file.stat().st_mtime_ns
+        return sorted(filter(_is_name, written), key=lambda name: (written[name], name), reverse=True)
+
+    def latest(self) -> str:
+        if names := self.names():
+            return names[0]
+        raise LlamaKVError(f"there is no conversation in {self.path} yet; start one with `llamakv chat`")
+
+    def find(self, name: str) -> Conversation | None:
+        file = self.file_of(name)
+        try:
+            return decode(file.read_bytes(), file)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise LlamaKVError(f"cannot read {file}: {error.strerror}; check its permissions") from error
+
+    def read(self, name: str) -> Conversation:
+        if conversation := self.find(name):
+            return conversation
+        raise _missing(name)
+
+    def write(self, name: str, conversation: Conversation) -> None:
+        """Call this inside `locked`, on what was read inside it."""
+        with atomic_writer(self.file_of(name)) as file:
+            file.write(encode(conversation))
+
+    def delete(self, names: Sequence[str], *, force: bool = False) -> None:
+        """All of them or none. Only `force` deletes a file that cannot be opened."""
+        for name in names:
+            if not self.file_of(name).exists():
+                raise _missing(name)
+            try:
+                self.find(name)
+            except LlamaKVError as error:
+                if not force:
+                    raise LlamaKVError(f"{error}, or delete it with --force") from error
+        with self.locked():
+            # Nobody is writing, so any temporary file is a killed writer's copy of a conversation.
+            for file in [*map(self.file_of, names), *self.path.glob(f".*{TEMPORARY_SUFFIX}")]:
+                file.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        make_private_dir(self.path)
+        try:
+            with FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS, mode=0o600):
+                yield
+        except Timeout as error:
+            raise LlamaKVError(f"another llamakv is stuck writing to {self.path}; resume or end it") from error
+
+
+def _missing(name: str) -> LlamaKVError:
+    return LlamaKVError(f"there is no conversation named {name!r}; `llamakv conversations list` shows the names")

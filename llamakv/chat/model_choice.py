@@ -1,0 +1,30 @@
+"""Which model a conversation runs on: the flags that were given, then what it remembers."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from llamakv.hub.local import find_model
+from llamakv.settings import ModelSettings
+
+
+def choose_model(remembered: ModelSettings, flags: ModelSettings, given: Collection[str]) -> ModelSettings:
+    """`given` names the fields of `flags` that the user set. Paths come back absolute, to hold in any directory."""
+    flags = replace(
+        flags,
+        path=flags.path and find_model(flags.path),
+        projector=flags.projector and _absolute(flags.projector),
+        adapters={str(_absolute(Path(path))): scale for path, scale in flags.adapters.items()},
+    )
+    if (flags.path or flags.hf_repo) and (flags.path, flags.hf_repo) != (remembered.path, remembered.hf_repo):
+        # One model's adapters, projector and context size mean nothing to another.
+        return flags
+    return replace(remembered, **{name: getattr(flags, name) for name in given})
+
+
+def model_name(model: ModelSettings) -> str:
+    return model.path.name if model.path else model.hf_repo or "default"
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()

@@ -1,0 +1,119 @@
+"""`llamakv chat`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from llamakv.chat.folder import ConversationFolder
+from llamakv.chat.model_choice import choose_model
+from llamakv.chat.prompt import image_url, piped_text, user_text
+from llamakv.chat.transcript import Transcript
+from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
+from llamakv.errors import LlamaKVError
+from llamakv.settings import CacheSettings, ModelSettings
+
+_INTERRUPTED = 130
+_FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
+
+
+@click.command("chat", short_help="Talk to a model, or ask it one question.")
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@system_options
+@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
+@click.option("--continue", "resume", is_flag=True, help="Resume the most recent conversation.")
+@click.option("--conversation", "name", metavar="NAME", help="Resume the conversation of this name, or start it.")
+@click.option("--no-save", is_flag=True, help="Write neither the conversation nor the input history.")
+@click.option("--json", "as_json", is_flag=True, help="Print the completion object, with its usage.")
+@sampling_options
+@model_options
+@cache_options
+def command(
+    *,
+    words: tuple[str, ...],
+    system: str | None,
+    images: tuple[Path, ...],
+    resume: bool,
+    name: str | None,
+    no_save: bool,
+    as_json: bool,
+    sampling: dict[str, Any],
+    model: ModelSettings,
+    cache: CacheSettings,
+) -> None:
+    """Talk to a model. With PROMPT or piped text, print one answer and leave.
+
+    Piped text goes before PROMPT, so another question about the same text reuses it. Every turn is saved, and a
+    resumed conversation keeps its system prompt and its model unless flags replace them.
+
+    \b
+    Examples:
+      llamakv chat
+      llamakv chat -m model.gguf --system-file handbook.txt "How many days of leave do I get?"
+      cat report.txt | llamakv chat "What are the risks?"
+      llamakv chat --continue "And the costs?"
+      llamakv chat -m model.gguf --mmproj projector.gguf --image cat.jpg "What is this?"
+    """
+    sampling = _checked_sampling(sampling)
+    transcript = _open_transcript(name, resume=resume, saves=not no_save)
+    _apply_system(transcript, system)
+    conversation = transcript.conversation
+    conversation.model = choose_model(conversation.model, model, _given_model_fields(model))
+    if not conversation.model.projector and (images or any(turn.images for turn in conversation.turns)):
+        raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
+    urls = [image_url(path) for path in images]
+    is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
+    text = user_text(piped_text(), _checked_argument(" ".join(words), "the prompt"))
+    if not (is_interactive or text.strip() or urls):
+        raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
+
+    from llamakv.chat.display import Display
+    from llamakv.chat.launch import open_chat
+
+    with open_chat(transcript, cache, sampling, Display(as_json=as_json)) as chat:
+        if is_interactive:
+            from llamakv.chat.terminal import Terminal
+
+            Terminal(chat, urls).run()
+        elif chat.ask(text, urls).ending == "interrupted":
+            sys.exit(_INTERRUPTED)
+
+
+def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:
+    if resume and name is not None:
+        raise LlamaKVError("--continue and --conversation both choose a conversation; give one of them")
+    folder = ConversationFolder()
+    return Transcript(folder, folder.latest() if resume else name, saves=saves)
+
+
+def _apply_system(transcript: Transcript, system: str | None) -> None:
+    system_file = click.get_current_context().params["system_file"]
+    if system_file and not system:
+        raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
+    if system is not None:
+        transcript.use_system(_checked_argument(system, "--system"))
+
+
+def _given_model_fields(model: ModelSettings) -> set[str]:
+    context = click.get_current_context()
+    given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
+    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given} & vars(model).keys()
+
+
+def _checked_sampling(sampling: dict[str, Any]) -> dict[str, Any]:
+    if sampling.get("max_tokens") == 0:
+        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
+    if not sampling.get("temperature", 0) < float("inf"):
+        raise LlamaKVError(f"--temp {sampling['temperature']} is no temperature; give a number such as 0.7")
+    # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
+    return {name: value for name, value in sampling.items() if value >= 0}
+
+
+def _checked_argument(text: str, subject: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise LlamaKVError(f"{subject} is not valid UTF-8; convert it, or pass it in a file or a pipe") from error
+    return text

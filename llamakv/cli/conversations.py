@@ -1,0 +1,104 @@
+"""`llamakv conversations`."""
+
+from dataclasses import asdict
+
+import click
+
+from llamakv.chat.conversation import as_document
+from llamakv.chat.folder import ConversationFolder
+from llamakv.chat.listing import Summary, as_markdown, local_time, preview, summaries
+from llamakv.cli.options import json_option, print_json
+from llamakv.text import printable
+
+
+@click.group("conversations", invoke_without_command=True, short_help="List, show and delete saved conversations.")
+@json_option
+@click.pass_context
+def command(context: click.Context, as_json: bool) -> None:
+    """List, show and delete saved conversations. Alone, it lists them.
+
+    They live in $LLAMAKV_DATA_DIR, else in the user's data directory, and clearing the cache never touches them.
+
+    \b
+    Examples:
+      llamakv conversations
+      llamakv conversations show taxes
+      llamakv conversations delete taxes
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(list_conversations, as_json=as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
+
+
+@command.command("list")
+@json_option
+def list_conversations(as_json: bool) -> None:
+    """List the conversations, the most recent first.
+
+    \b
+    Example:
+      llamakv conversations list --json
+    """
+    found = list(summaries(ConversationFolder()))
+    if as_json:
+        print_json([asdict(summary) for summary in found])
+    elif not found:
+        click.echo("No conversations yet; `llamakv chat` starts one.", err=True)
+    else:
+        _print_table(found)
+
+
+@command.command("show")
+@click.argument("name", required=False)
+@json_option
+def show(name: str | None, as_json: bool) -> None:
+    """Print a whole conversation, by default the most recent.
+
+    \b
+    Example:
+      llamakv conversations show taxes > taxes.md
+    """
+    folder = ConversationFolder()
+    name = folder.latest() if name is None else name
+    conversation = folder.read(name)
+    if as_json:
+        print_json({"name": name} | as_document(conversation))
+    else:
+        _print(as_markdown(name, conversation))
+
+
+@command.command("delete")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--force", is_flag=True, help="Also delete a file that is damaged or from a newer llamakv.")
+@json_option
+def delete(names: tuple[str, ...], force: bool, as_json: bool) -> None:
+    """Delete conversations. What the cache holds of them stays until `llamakv clear`.
+
+    \b
+    Example:
+      llamakv conversations delete taxes recipes
+    """
+    ConversationFolder().delete(names, force=force)
+    if as_json:
+        print_json({"deleted": list(names)})
+    else:
+        _print(f"Deleted {', '.join(names)}.")
+
+
+def _print_table(found: list[Summary]) -> None:
+    rows = [("NAME", "UPDATED", "TURNS", "MODEL", "FIRST MESSAGE")] + [
+        (each.name, local_time(each.updated), str(each.turns), each.model or "", preview(each.preview or "", 40))
+        for each in found
+        if each.updated
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        _print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for each in found:
+        if each.error:
+            click.echo(printable(each.error), err=True)
+
+
+def _print(text: str) -> None:
+    click.echo(printable(text).encode(errors="backslashreplace"))
