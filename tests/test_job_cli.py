@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 from click.testing import CliRunner
@@ -42,9 +43,15 @@ def start(arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def wait_for_rows(process, path, count):
-    while process.poll() is None and not (path.exists() and path.read_bytes().count(b"\n") >= count):
-        time.sleep(0.002)
+def wait_for_writes(process, path, count):
+    def stamp():
+        with suppress(FileNotFoundError):
+            return path.stat().st_mtime_ns
+
+    for _ in range(count):
+        before = stamp()
+        while process.poll() is None and stamp() == before:
+            time.sleep(0.001)
 
 
 @pytest.fixture
@@ -164,7 +171,6 @@ def test_a_bad_command_says_why_and_changes_nothing(batch, tmp_path, more, messa
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_a_job_killed_at_random_points_has_every_row_once(models, tmp_path, long_mode):
     chance, kills = random.Random(5), 25 if long_mode else 3
-    # Rows are in about the order that they run in, so the output grows steadily and can time the kills.
     rows = sorted(document_rows(20 * kills + 200, 4, length=40), key=lambda row: row["prompt"])
     rows = [row | {"max_tokens": chance.randint(1, 24)} for row in rows]
     output = tmp_path / "out.jsonl"
@@ -172,7 +178,8 @@ def test_a_job_killed_at_random_points_has_every_row_once(models, tmp_path, long
     snapshots = [b""]
     for stop in [signal.SIGKILL] * kills + [signal.SIGINT]:
         with start(job) as process:
-            wait_for_rows(process, output, snapshots[-1].count(b"\n") + chance.randint(1, 15))
+            # Rows finish out of order, so it is the journal and not the output that shows progress.
+            wait_for_writes(process, tmp_path / "out.jsonl.resume-wal", chance.randint(3, 12))
             time.sleep(chance.uniform(0, 0.01))
             process.send_signal(stop)
             _, errors = process.communicate()

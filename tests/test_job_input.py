@@ -133,6 +133,7 @@ def test_rows_over_the_size_limit_are_refused(read):
         ('{"prompt": "a", "prompt": "b"}', "two values"),
         ('{"prompt": "a", "messages": []}', "either"),
         ('{"prompt": ""}', "empty"),
+        (r'{"prompt": "x", "adapters": {"~\u0000": 1}}', "null"),
         ('{"id": 1, "prompt": "x"}', "already used on line 1"),
         pytest.param('{"prompt": ' + "[" * 500 + "]" * 500 + "}", "nested", id="deep"),
         pytest.param("[" * 100_000, "nested", id="very deep"),

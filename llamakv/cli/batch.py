@@ -168,11 +168,11 @@ def _share(part: int, whole: int) -> str:
     return f"{part:,} ({part / max(1, whole):.0%})"
 
 
-def _print_errors(messages: list[str], count: int) -> int:
-    for message in messages:
-        _note(f"  {message[:400]}")
-    if count > len(messages):
-        _note(f"  and {count - len(messages):,} more")
+def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
+    for line, message in errors:
+        _note(f"  line {line}: {message[:400]}")
+    if count > len(errors):
+        _note(f"  and {count - len(errors):,} more")
     return 1 if count else 0
 
 
@@ -182,7 +182,7 @@ def _print_estimate(estimate: "Estimate") -> int:
     click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail")
     click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
     click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")
-    return _print_errors([f"line {line}: {message}" for line, message in estimate.errors], estimate.error_count)
+    return _print_errors(estimate.errors, estimate.error_count)
 
 
 def _print_summary(tally: "Tally", *, resumable: bool) -> int:

@@ -11,7 +11,7 @@ from typing import IO
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.identity import ModelIdentity
 from llamakv.jobs.journal import Entry, Journal, Outcome, open_journal
-from llamakv.jobs.layout import Layout, Result, error_message, token_counts
+from llamakv.jobs.layout import Layout, Result, token_counts
 from llamakv.jobs.recipe import Request
 from llamakv.jobs.resume import Start, describe, plan_start
 from llamakv.jobs.rows import Input, Row
@@ -19,7 +19,7 @@ from llamakv.jobs.rows import Input, Row
 Runner = Callable[[Iterable[tuple[int, Request]]], Iterator[tuple[int, Result]]]
 
 JOURNAL_SUFFIX = ".resume"
-_ERRORS_SHOWN = 5
+ERRORS_SHOWN = 5
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Tally:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    first_errors: list[str] = field(default_factory=list)
+    first_errors: list[tuple[int, str]] = field(default_factory=list)
 
     @property
     def done(self) -> int:
@@ -43,8 +43,7 @@ class Tally:
     def add(self, row: Row, result: Result) -> Outcome:
         if "error" in result:
             self.failed += 1
-            if len(self.first_errors) < _ERRORS_SHOWN:
-                self.first_errors.append(error_message(row, result))
+            self.first_errors = sorted([*self.first_errors, (row.line, result["error"]["message"])])[:ERRORS_SHOWN]
             return Outcome.FAILED
         counts = token_counts(result)
         self.answered += 1

@@ -63,13 +63,13 @@ def _free_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def error_message(row: Row, result: Result) -> str:
+def _error_message(row: Row, result: Result) -> str:
     return f"line {row.line}: {result['error']['message']}"
 
 
 def _values(row: Row, result: Result) -> dict[str, Any]:
     if "error" in result:
-        return {"error": {"message": error_message(row, result), "type": result["error"]["type"], "line": row.line}}
+        return {"error": {"message": _error_message(row, result), "type": result["error"]["type"], "line": row.line}}
     choice = result["choices"][0]
     message = choice.get("message")
     return token_counts(result) | {
@@ -83,7 +83,7 @@ def _values(row: Row, result: Result) -> dict[str, Any]:
 def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
     shape = {"id": f"batch_req_{row.index + 1}", "custom_id": row.columns.get("custom_id")}
     if "error" in result:
-        error = {"code": result["error"]["type"], "message": error_message(row, result), "line": row.line}
+        error = {"code": result["error"]["type"], "message": _error_message(row, result), "line": row.line}
         return shape | {"response": None, "error": error}
     return shape | {"response": {"status_code": 200, "request_id": result["id"], "body": result}, "error": None}
 

@@ -9,14 +9,12 @@ from typing import Literal, cast
 from llamakv.batching.estimating import Estimate, estimate
 from llamakv.batching.limits import DEFAULT_PARALLEL
 from llamakv.batching.runner import run_unordered
-from llamakv.jobs.job import Runner
+from llamakv.jobs.job import ERRORS_SHOWN, Runner
 from llamakv.jobs.layout import Result
 from llamakv.jobs.recipe import Request
 from llamakv.jobs.rows import Input
 from llamakv.loading import load_model
 from llamakv.settings import CacheSettings, ModelSettings
-
-_ERRORS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,10 @@ def dry_run(source: Input, settings: EngineSettings, limit: int | None) -> Estim
                 yield row.line, row.request
                 continue
             unreadable += 1
-            if len(errors) < _ERRORS_SHOWN:
+            if len(errors) < ERRORS_SHOWN:
                 errors.append((row.line, row.problem))
 
     with closing(load_model(settings.model, settings.cache)) as llm:
         found = estimate(llm, requests())
-    errors = sorted(errors + found.errors)[:_ERRORS_SHOWN]
+    errors = sorted(errors + found.errors)[:ERRORS_SHOWN]
     return replace(found, rows=rows, errors=errors, error_count=found.error_count + unreadable)

@@ -71,7 +71,7 @@ class Input:
                     try:
                         self._claim_id(record, ids)
                         request = self._request(record.columns, is_openai)
-                    except LlamaKVError as error:
+                    except ValueError as error:  # LlamaKVError, or a path that the system rejects.
                         problem = str(error)
                 yield Row(index, record.line, record.columns, is_openai, request, problem)
 
