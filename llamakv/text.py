@@ -23,8 +23,9 @@ def decode_text(data: bytes, source: str) -> str:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
+        if "\0" in text:
+            raise LlamaKVError(f"{source} is not text: it holds NUL bytes; remove them, or save it as UTF-8 plain text")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
     raise LlamaKVError(f"{source} is not text in a known encoding; save it as UTF-8")
 
 

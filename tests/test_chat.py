@@ -204,15 +204,13 @@ def test_control_characters_are_spelled_out(capsys):
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
-def test_sixty_turns_in_a_small_context_mostly_hit(models, family, capsys, record_property):
+def test_sixty_turns_in_a_small_context_mostly_hit(models, family, capsys):
     with closing(cached(models[family])) as llm:
         chat = open_chat(llm, max_tokens=24)
         chat.set_system(random_text(0, 100))
         for number in range(60):
             chat.ask(random_text(number, 15 + number % 20))
-    share = chat.tally.cached_tokens / chat.tally.prompt_tokens
-    record_property("reused", share)
-    assert share >= 0.75
+    assert chat.tally.cached_tokens >= 0.75 * chat.tally.prompt_tokens
     turns = latest().turns
     assert [turn.user for turn in turns] == [random_text(number, 15 + number % 20) for number in range(60)]
     assert all(turn.assistant for turn in turns)
@@ -329,6 +327,13 @@ def test_an_image_is_reused_and_outlives_its_file(tmp_path, kind):
     assert reused(answer("--continue", "Why?")) > again["usage"]["prompt_tokens"]
 
 
+def test_a_projector_adds_nothing_to_stderr(tmp_path):
+    model, projector = tiny.write_vision(tmp_path)
+    image = write_image(tmp_path / "red.png", (255, 0, 0))
+    result = run_cli("chat", "-m", model, "--mmproj", projector, "--image", image, "-t", 1, "-n", 4, "What?")
+    assert [line.split()[0] for line in result.stderr.splitlines()] == ["Reused"]
+
+
 def test_bad_images_and_long_prompts_with_a_projector_are_one_line(tmp_path):
     model, projector = tiny.write_vision(tmp_path)
     (tmp_path / "text.png").write_text("This is no picture at all.")
@@ -349,7 +354,7 @@ def test_a_version_1_conversation_goes_on(tmp_path):
     shutil.copy(Path(__file__).parent / "fixtures" / "conversation-v1.json", folder.file_of("old"))
     before = folder.read("old")
     model, projector = tiny.write_vision(tmp_path)
-    assert "/models/" in invoke("--continue", "Hi").stderr
+    assert "vision.gguf, which is gone; give -m" in invoke("--continue", "Hi").stderr
     completion = answer("--continue", "-m", model, "--mmproj", projector, "Hi")
     messages = [
         {"role": "system", "content": "Answer briefly."},

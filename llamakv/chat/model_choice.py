@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from llamakv.errors import LlamaKVError
 from llamakv.hub.local import find_model
 from llamakv.settings import ModelSettings
 
@@ -19,11 +20,21 @@ def choose_model(remembered: ModelSettings, flags: ModelSettings, given: Collect
     if (flags.path or flags.hf_repo) and (flags.path, flags.hf_repo) != (remembered.path, remembered.hf_repo):
         # One model's adapters, projector and context size mean nothing to another.
         return flags
-    return replace(remembered, **{name: getattr(flags, name) for name in given})
+    chosen = replace(remembered, **{name: getattr(flags, name) for name in given})
+    _check_remembered_files(chosen, given)
+    return chosen
 
 
 def model_name(model: ModelSettings) -> str:
     return model.path.name if model.path else model.hf_repo or "default"
+
+
+def _check_remembered_files(model: ModelSettings, given: Collection[str]) -> None:
+    files = [("path", "-m", model.path), ("projector", "--mmproj", model.projector)]
+    files += [("adapters", "--lora", Path(path)) for path in model.adapters]
+    for name, flag, path in files:
+        if path and name not in given and not path.exists():
+            raise LlamaKVError(f"this conversation used {path}, which is gone; give {flag} FILE")
 
 
 def _absolute(path: Path) -> Path:
