@@ -1,10 +1,21 @@
 import llama_cpp
 import pytest
 
-from llamakv.engine import family as family_module
 from llamakv.engine.memory import ContextMemory
+from llamakv.prefix import restoring
 from llamakv.wrapper.llama import session_of
-from tests.support import assert_right, cached, chat_messages, disk_use, plain, random_text, random_tokens, tolerance
+from tests.support import (
+    assert_right,
+    cached,
+    chat_messages,
+    first_logits,
+    fresh_logits,
+    gap,
+    plain,
+    random_text,
+    random_tokens,
+    tolerance,
+)
 from tests.workload import run_workload
 
 Q8 = {"flash_attn": True, "type_k": llama_cpp.GGML_TYPE_Q8_0, "type_v": llama_cpp.GGML_TYPE_Q8_0}
@@ -49,3 +60,100 @@ def test_workload_fails_without_the_window_guard(models, decoded, monkeypatch):
     monkeypatch.setattr(ContextMemory, "can_rewind", lambda self, position: True)
     outcome = run_workload(models["swa"], decoded, seed=1, steps=50, llama=SMALL_WINDOW)
     assert outcome.worst_gap > tolerance("swa")
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen35", "mamba"])
+def test_workload_fails_without_the_checkpoint_restore(models, decoded, monkeypatch, family):
+    monkeypatch.setattr(ContextMemory, "import_checkpoint", lambda self, payload: True)
+    # The position check alone would turn the missing state into a miss, so it goes too.
+    monkeypatch.setattr("llamakv.wrapper.prefill.restore", restoring._restore)
+    assert run_workload(models[family], decoded, seed=1, steps=15).worst_gap > tolerance(family)
+
+
+@pytest.mark.parametrize("family", ["dense", "swa", "lfm2", "qwen35", "mamba"])
+@pytest.mark.parametrize("llama", [{}, Q8, Q4], ids=["f16", "q8_0", "q4_0"])
+def test_restored_kv_is_bit_identical(models, family, llama):
+    prompt = random_tokens(0, 700)
+    first = cached(models[family], llama)
+    first.kv.warm(prompt[:600])
+    first.kv.flush()
+    # Both go on from position 600 with the same batches: one from its own context, one from disk.
+    second = cached(models[family], llama)
+    with first.kv.private(), second.kv.private():
+        assert gap(first_logits(first, prompt), first_logits(second, prompt)) == 0
+    assert (first.kv.last.live_tokens, second.kv.last.disk_tokens) == (600, 600)
+
+
+def test_quantized_kv_is_stored_at_its_quantized_size(models, tmp_path):
+    sizes = {}
+    for name, llama in {"f16": {"flash_attn": True}, "q8": Q8, "q4": Q4}.items():
+        llm = cached(models["dense"], llama, cache_dir=tmp_path / name)
+        llm.kv.warm(random_tokens(0, 1000))
+        sizes[name] = llm.kv.stats().models[0].disk_bytes
+    assert sizes["q8"] / sizes["f16"] == pytest.approx(8.5 / 16, abs=0.05)
+    assert sizes["q4"] / sizes["f16"] == pytest.approx(4.5 / 16, abs=0.05)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen35", "mamba", "lfm2-swa"])
+def test_models_that_cannot_rewind_resume_near_the_branch_after_a_restart(models, decoded, family):
+    system, reference = random_text(0, 450), plain(models[family])
+    history = (random_text(1, 60), random_text(2, 60))
+    first = cached(models[family])
+    first.create_chat_completion(chat_messages(system, *history, "the last turn, at some length"), max_tokens=5)
+    first.close()
+
+    def decoded_for(messages):
+        llm = cached(models[family], read_only=True)
+        decoded.take()
+        logits = first_logits(llm, messages)
+        count = decoded.take()
+        assert gap(logits, fresh_logits(reference, messages)) <= tolerance(family)
+        return count
+
+    def new_message(text):
+        return len(f"<user\n{text}>\n<assistant\n")
+
+    assert decoded_for(chat_messages(system, "A new question")) == new_message("A new question")
+    assert decoded_for(chat_messages(system, *history, "Edited")) == new_message("Edited")
+    assert decoded_for(chat_messages(system, *history, "the last turn, at some length")) == 1
+
+
+def test_a_point_of_divergence_gets_a_checkpoint(models):
+    llm, shared = cached(models["mamba"]), random_tokens(0, 400)
+    for ending in (65, 66, 67):
+        first_logits(llm, shared + [ending] * 40)
+    assert llm.kv.last.cached_tokens == 400
+
+
+def test_checkpoints_keep_to_half_of_each_budget(models, cache_dir):
+    budget = 3_000_000
+    llm = cached(models["qwen35"], ram_bytes=budget, disk_bytes=budget)
+    for number in range(60):
+        llm.create_chat_completion(chat_messages(f"{number} is the system prompt", "And a question"), max_tokens=3)
+    llm.kv.flush()
+    on_disk = sum(path.stat().st_size for path in cache_dir.glob("store-v1/entries/checkpoint/*"))
+    assert 0.4 * budget < on_disk <= 0.5 * budget
+    assert 0.4 * budget < session_of(llm).store.ram.ledger.bytes_used("checkpoint") <= 0.5 * budget
+
+
+@pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
+def test_an_untested_version_warns_once_and_takes_the_safe_path(models, decoded, monkeypatch, caplog, family):
+    def forbidden(*arguments):
+        raise AssertionError("the safe path must not copy between sequences")
+
+    monkeypatch.setattr(llama_cpp, "__version__", f"99.0.{family}")
+    monkeypatch.setattr(llama_cpp, "llama_memory_seq_cp", forbidden)
+    outcome = run_workload(models[family], decoded, seed=3, steps=20, llama={"swa_full": False})
+    assert outcome.worst_gap <= tolerance(family)
+    assert outcome.reuse > 0.5
+    assert [record.message.split(",")[0] for record in caplog.records] == [
+        f"llama-cpp-python 99.0.{family} is untested"
+    ]
+
+
+def test_non_causal_attention_runs_uncached(models, cache_dir):
+    llama = {"attention_type": llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
+    llm, reference = cached(models["dense"], llama), plain(models["dense"], **llama)
+    assert_right(llm, reference, random_tokens(0, 300), within=0)
+    assert llm.kv.last.prompt_tokens == 300
+    assert llm.kv.stats().disk.entries == 0

@@ -229,7 +229,6 @@ def test_bad_requests_say_what_is_wrong(server, stream, prompt, arguments, reaso
         send(server.client, prompt, stream=stream, **arguments)
 
 
-@pytest.mark.xfail(strict=True, reason="a wrapped Llama, like a plain one, crashes on a grammar that does not parse")
 def test_a_bad_grammar_is_a_bad_request(models, tmp_path):
     with serving(tmp_path, "-m", models["dense"], "-t", 1) as server:
         for route, stream in WAYS:

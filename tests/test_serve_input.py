@@ -58,7 +58,6 @@ def test_files_that_llama_cpp_refuses(refusal, models, tmp_path):
     assert "mmproj" in refusal("-m", models["mamba"], "-t", 1, "--mmproj", tiny.write_vision(tmp_path)[1])
 
 
-@pytest.mark.xfail(strict=True, reason="AdapterLibrary takes llama.cpp's null pointer for an adapter")
 def test_an_adapter_of_another_model(refusal, models, adapters):
     assert "a.gguf is not a LoRA adapter" in refusal("-m", models["mamba"], "-t", 1, "--lora", adapters["a"])
 

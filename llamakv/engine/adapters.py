@@ -66,7 +66,7 @@ class AdapterLibrary:
             raise LlamaKVError(f"cannot read the adapter {path}: {error.strerror or error}") from error
         if content not in self._handles:
             handle = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))
-            if handle is None:
+            if not handle:
                 raise LlamaKVError(f"{path} is not a LoRA adapter for this model; give a GGUF adapter made for it")
             self._handles[content] = handle
         return Adapter(path, content, scale, self._handles[content])

@@ -32,6 +32,13 @@ _STOCK_HANDLERS = (llama_chat_format.Llava15ChatHandler, llama_chat_format.MTMDC
 _FLOAT_BYTES = 4
 
 
+def _quiet_projector_log() -> None:
+    """mtmd has a log of its own, which prints each prompt. This makes it obey `verbose` as llama.cpp's does."""
+    from llama_cpp import _logger, mtmd_cpp
+
+    mtmd_cpp.mtmd_helper_log_set(_logger.llama_log_callback, ctypes.c_void_p(0))
+
+
 def has_stock_media_handler(llm: Llama) -> bool:
     """A handler with a `__call__` of its own could decode in ways that the stand-ins do not see."""
     handler = llm.chat_handler
@@ -43,6 +50,7 @@ class Projector:
 
     def __init__(self, llm: Llama, store: Store, may_store: Callable[[], bool]) -> None:
         self.handler = cast(Any, llm.chat_handler)
+        _quiet_projector_log()
         self.handler._init_mtmd_context(llm)
         self.mtmd = self.handler._mtmd_cpp
         self.context = self.handler.mtmd_ctx

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from llama_cpp import Llama, LogitsProcessorList
 
-from llamakv.engine.prompts import Arguments, stand_in_for
+from llamakv.engine.prompts import Arguments, grammar_source, stand_in_for
 from llamakv.engine.shared_context import SharedContext
 from llamakv.errors import LlamaKVError
 
@@ -26,9 +26,7 @@ class RowSampler:
             settings["logits_processor"] = [
                 _reporting(LogitsProcessorList(settings["logits_processor"]), self._failures)
             ]
-        grammar = settings.get("grammar")
-        if grammar is not None and not _parses(llm, grammar):
-            raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
+        check_grammar(llm, settings.get("grammar"))
         self._stand_in = stand_in_for(llm, _seed=seed, _input_ids=None)
         self._sampler = Llama._init_sampler(self._stand_in, **settings)
 
@@ -53,9 +51,12 @@ def _reporting(processor: LogitsProcessorList, failures: list[BaseException]) ->
     return process
 
 
-def _parses(llm: Llama, grammar: Any) -> bool:
+def check_grammar(llm: Llama, grammar: Any) -> None:
     """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
-    sampler = llama_cpp.llama_sampler_init_grammar(llm._model.vocab, grammar._grammar.encode(), grammar._root.encode())
-    if sampler:
-        llama_cpp.llama_sampler_free(sampler)
-    return bool(sampler)
+    if grammar is None:
+        return
+    text, root = grammar_source(grammar)
+    sampler = llama_cpp.llama_sampler_init_grammar(llm._model.vocab, text.encode(), root.encode())
+    if not sampler:
+        raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
+    llama_cpp.llama_sampler_free(sampler)

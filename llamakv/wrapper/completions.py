@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from llamakv.engine.prompts import Arguments, MediaPrompt
+from llamakv.engine.sampling import check_grammar
 from llamakv.errors import LlamaKVError
 from llamakv.wrapper.call import Call, CallStats
 from llamakv.wrapper.replay import Replay
@@ -29,6 +30,7 @@ def generate(session: Session, arguments: Arguments, stock: Callable[..., Tokens
 
 
 def _generate(session: Session, call: Call, arguments: Arguments, stock: Callable[..., Tokens]) -> Tokens:
+    check_grammar(session.handle.llm, arguments["grammar"])
     if session.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
         arguments = arguments | {"tokens": [], "reset": False}
     tokens, sent = stock(**arguments), None

@@ -13,7 +13,7 @@ from llamakv.store.store import Store
 from llamakv.wrapper import explaining, warming
 from llamakv.wrapper.call import CallStats
 from llamakv.wrapper.explaining import Explanation
-from llamakv.wrapper.rendering import Promptable, render, render_opening
+from llamakv.wrapper.rendering import Promptable, render_opening
 from llamakv.wrapper.session import Session
 
 
@@ -77,7 +77,9 @@ class KVCache(CacheDirectory):
         """What a call with this prompt would reuse, and where it leaves what is stored. Nothing is decoded."""
         session = self._session
         self.flush()
-        return session.locked(lambda: explaining.explain(session, render(session, prompt).tokens))
+        return session.locked(
+            lambda: explaining.explain(session, render_opening(session, prompt, continued=False).tokens)
+        )
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
         """Use these LoRA files at these scales from now on, in place of any others. `{}` is none."""

@@ -48,7 +48,9 @@ class Prefiller:
             limit = min(limit, live.scored)
         if live.keeps_foreign_state(prompt.tokens, limit, continues=call.continues):
             call.may_save = False
-            plan = RestorePlan(len(live.tokens), len(live.tokens))
+            # What a chat handler decoded itself, just now, was not cached.
+            reused = 0 if live.origin == "unknown" and not call.continues else len(live.tokens)
+            plan = RestorePlan(reused, reused)
         else:
             plan = self._restore(call, prompt.tokens, limit)
         live.holds_private_tokens = call.private

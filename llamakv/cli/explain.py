@@ -1,0 +1,85 @@
+"""`llamakv explain`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from llamakv.chat.prompt import opening_messages, piped_text
+from llamakv.cli.options import FILE, cache_dir_option, json_option, model_options, print_json, system_options
+from llamakv.errors import LlamaKVError
+from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.text import printable
+
+if TYPE_CHECKING:
+    from llamakv.wrapper.explaining import Explanation
+
+_LISTED_IDENTITIES = 3
+
+
+@click.command("explain")
+@click.argument("prompt", required=False)
+@system_options
+@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
+@json_option
+@model_options
+@cache_dir_option
+def command(
+    prompt: str | None,
+    system: str | None,
+    images: tuple[Path, ...],
+    as_json: bool,
+    model: ModelSettings,
+    cache_dir: Path | None,
+) -> None:
+    """Say how much of a chat prompt would be reused, and why not more. Nothing is decoded or stored.
+
+    \b
+    llamakv explain --system-file handbook.txt "What is the leave policy?"
+    cat report.txt | llamakv explain "Who wrote this?"
+    """
+    from llamakv.loading import load_model
+
+    messages = opening_messages(system, piped_text(), prompt, images)
+    if not messages:
+        raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
+    if images and model.projector is None:
+        raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
+    llm = load_model(model, CacheSettings(cache_dir, read_only=True))
+    try:
+        explanation = llm.kv.explain(messages)
+    finally:
+        llm.close()
+    if as_json:
+        print_json(asdict(explanation))
+    else:
+        click.echo(printable("\n".join(_lines(explanation))))
+
+
+def _lines(found: "Explanation") -> list[str]:
+    source = ", from disk" if found.cached_tokens else ""
+    lines = [f"{found.cached_tokens:,} of {found.prompt_tokens:,} prompt tokens would be reused{source}."]
+    if found.matched_tokens > found.cached_tokens + 1:
+        lines.append(f"{found.matched_tokens:,} match, but this model can resume only from a checkpoint.")
+    if difference := found.difference:
+        lines += [
+            f"The prompt leaves a stored one at token {difference.position:,}:",
+            f"  both    {difference.before!r}",
+            f"  prompt  {difference.prompt_text!r}",
+            f"  stored  {difference.stored_text!r}",
+        ]
+    elif found.matched_tokens < found.prompt_tokens:
+        lines.append(
+            "Nothing stored goes on from there." if found.matched_tokens else "Nothing is stored under these settings."
+        )
+    for other in found.other_identities[:_LISTED_IDENTITIES]:
+        lines.append(
+            f"{other.matched_tokens:,} tokens are stored for {other.model} [{other.model_id}], which differs in:"
+        )
+        lines += [
+            f"  {name}: {json.dumps(here)} here, {json.dumps(stored)} there"
+            for name, (here, stored) in other.settings.items()
+        ]
+    return lines

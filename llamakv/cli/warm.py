@@ -1,0 +1,83 @@
+"""`llamakv warm`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, document_text, opening_messages, user_message
+from llamakv.cli.options import FILE, cache_options, json_option, model_options, print_json, system_options
+from llamakv.errors import LlamaKVError
+from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.text import printable, read_text
+
+
+@click.command("warm")
+@click.argument("files", nargs=-1, type=FILE)
+@system_options
+@click.option("--pin", metavar="NAME", help="Add the prefixes to this pin, which is never evicted.")
+@json_option
+@model_options
+@cache_options
+def command(
+    files: tuple[Path, ...],
+    system: str | None,
+    pin: str | None,
+    as_json: bool,
+    model: ModelSettings,
+    cache: CacheSettings,
+) -> None:
+    """Compute a system prompt, or each of FILES after it, ahead of time.
+
+    A file is placed as chat places piped text: at the start of the user's message, then a blank line.
+    Later commands must use the same model flags and system prompt.
+
+    \b
+    llamakv warm --system-file handbook.txt --pin handbook
+    llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
+    """
+    from llamakv.loading import load_model
+    from llamakv.wrapper.llama import session_of
+
+    prefixes = _prefixes(system, files)
+    llm, reports = load_model(model, cache), []
+    try:
+        # Elsewhere a disk that refuses is only a warning, but here storing is the whole job.
+        session_of(llm).store.edit(lambda edit: None)
+        for label, messages in prefixes:
+            with _progress_bar(label) as report, llm.kv.progress(report):
+                stats = llm.kv.warm(messages, pin, continued=bool(files))
+            reports.append({"source": label, "pin": pin} | asdict(stats))
+            if not as_json:
+                pinned = f", pinned as {pin}" if pin else ""
+                click.echo(
+                    printable(
+                        f"{label}: {stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored{pinned}"
+                    )
+                )
+    finally:
+        llm.close()
+    if as_json:
+        print_json(reports)
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    with click.progressbar(length=100, label=printable(label), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        yield lambda done, total: bar.update(100 * done // total - bar.pos)
+
+
+def _prefixes(system: str | None, files: tuple[Path, ...]) -> list[tuple[str, list[Message]]]:
+    """All files are read before the model loads, so that a bad one costs no time."""
+    opening = opening_messages(system, None, None)
+    if not files and not opening:
+        raise LlamaKVError("there is nothing to warm; give FILES, --system or --system-file")
+    prefixes = []
+    for path in files:
+        if not (document := document_text(read_text(path))):
+            raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
+        prefixes.append((str(path), [*opening, user_message(document + DOCUMENT_SEPARATOR)]))
+    return prefixes or [("system prompt", opening)]
