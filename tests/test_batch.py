@@ -152,7 +152,7 @@ def test_rows_honour_their_own_arguments_as_a_plain_llama_does(models):
     tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}}
     requests = [
         base | {"stop": [greedy[5:8]]},
-        base | {"echo": True},
+        base | {"echo": True, "max_tokens": 5.0},
         base | {"logit_bias": {65: 100.0}},
         base | {"repeat_penalty": 2.0, "frequency_penalty": 1.0},
         base | {"temperature": 1.0, "seed": 3, "top_k": 5, "mirostat_mode": 2},
@@ -227,6 +227,10 @@ BAD_ROWS = [
     ({"prompt": "a" * 1024}, "1,024"),
     ({"prompt": [65, 999999]}, "999999"),
     ({"messages": []}, "messages"),
+    ({"messages": [{"role": "user"}]}, "content"),
+    ({"messages": [{"role": "User", "content": "hi"}]}, "role"),
+    ({"prompt": "a\ud800"}, "surrogate"),
+    ({"prompt": "a", "adapters": {"a\0b": 1.0}}, "cannot read the adapter"),
     ({"messages": chat_messages("s", "u"), "tool_choice": "required"}, "required"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}]}, "projector"),
 ]

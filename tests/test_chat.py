@@ -17,12 +17,12 @@ from llamakv.chat.chat import Chat
 from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
 from llamakv.chat.folder import ConversationFolder
-from llamakv.chat.prompt import opening_messages, user_message
+from llamakv.chat.prompt import user_message, user_text
 from llamakv.chat.transcript import Transcript
 from llamakv.cli.main import main
 from llamakv.text import printable
 from tests import tiny
-from tests.support import cached, plain, random_text, run_cli
+from tests.support import cached, chat_messages, plain, random_text, run_cli
 
 # ChatML around a message and the opening of the reply, at a token for each byte.
 TURN_OVERHEAD = len("<user\n>\n<assistant\n")
@@ -76,7 +76,7 @@ def write_image(path, rgb):
 
 def test_only_the_answer_goes_to_stdout_and_it_is_the_plain_models(models):
     result = invoke("-m", models["dense"], "--system", "Be brief.", "Why?", stdin="\n  A report.\r\n\r\n")
-    messages = opening_messages("Be brief.", "  A report.", "Why?")
+    messages = chat_messages("Be brief.", user_text("  A report.", "Why?"))
     assert messages[1] == {"role": "user", "content": "  A report.\n\nWhy?"}
     with closing(plain(models["dense"], flash_attn=True)) as llm:
         expected = llm.create_chat_completion(messages, max_tokens=8, temperature=0)

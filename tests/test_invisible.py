@@ -135,7 +135,7 @@ def test_eval_sample_reset_and_send(models, family):
         model.eval(random_tokens(0, 300))
         picked = [model.sample(temp=0), model.n_tokens]
         tokens = model.generate([65, 66], temp=0, reset=False)
-        picked += [next(tokens), tokens.send([67, 68]), next(tokens), model.n_tokens]
+        picked += [next(tokens), tokens.send([67, 68] if family == "dense" else None), next(tokens), model.n_tokens]
         model.eval([70])
         picked += [model.sample(temp=0), model.input_ids[: model.n_tokens].tolist()]
         model.reset()

@@ -203,10 +203,14 @@ def test_a_one_off_scan_leaves_a_hot_prompt_alone():
 @pytest.mark.parametrize("uses", [2, 4])
 def test_traffic_that_suits_lru_is_served_nearly_as_well(uses):
     """Each item is used a few times in quick succession and never again, so past uses only mislead."""
-    rng, tier = random.Random(0), Tier(300_000)
+    rng = random.Random(0)
     events = sorted((item + rng.uniform(0, 220) * bool(use), item) for item in range(8000) for use in range(uses))
-    hits = [tier.request([item]) for _, item in events]
-    assert sum(hits) >= 0.95 * 8000 * (uses - 1)
+    ours, lru = (
+        sum(tier.request([item]) for _, item in events)
+        for tier in (Tier(300_000), Tier(300_000, Rules(plain_lru=True)))
+    )
+    print(f"{ours / lru:.3f} of LRU's hits")
+    assert ours >= 0.95 * lru
 
 
 def test_an_entry_larger_than_the_budget_is_skipped_and_evicts_nothing(tmp_path):

@@ -87,7 +87,9 @@ def _check_values(given: Arguments) -> None:
     for name in _NUMBERS:
         require(name, _is_number(given.get(name)), "a finite number")
     for name in _WHOLE_NUMBERS + (() if "messages" in given else ("logprobs",)):
-        require(name, _is_number(given.get(name)) and isinstance(given[name], int), "a whole number")
+        require(name, _is_number(given.get(name)) and given[name] % 1 == 0, "a whole number")
+        if given.get(name) is not None:
+            given[name] = int(given[name])  # Data frames write 5 as 5.0.
     require("mirostat_mode", given.get("mirostat_mode") in (0, 1, 2), "0, 1 or 2")
     require("repeat_penalty", given.get("repeat_penalty", 1) > 0, "a number above 0")
     stop, bias = given.get("stop"), given.get("logit_bias")
@@ -110,6 +112,11 @@ def _check_chat(given: Arguments) -> None:
     messages = given["messages"]
     if not (isinstance(messages, list) and messages and all(isinstance(m, Mapping) and "role" in m for m in messages)):
         raise LlamaKVError("`messages` must be a list of one or more objects, each with a `role`")
+    for message in messages:
+        if not isinstance(role := message["role"], str) or role != role.strip().lower() or not role:
+            raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
+        if role != "assistant" and not isinstance(message.get("content"), str | list):
+            raise LlamaKVError(f"a {role} message needs a `content` of text or a list of parts")
     if given.get("logprobs"):
         given.setdefault("top_logprobs", 0)
     elif given.get("top_logprobs"):

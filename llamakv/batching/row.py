@@ -7,7 +7,7 @@ from typing import Any
 
 from llamakv.batching.arguments import Request, check_request
 from llamakv.engine.adapters import Adapter
-from llamakv.engine.prompts import Arguments, generate_arguments, has_plain_chat_handler, prompt_of
+from llamakv.engine.prompts import Arguments, Prompt, generate_arguments, has_plain_chat_handler, prompt_of
 from llamakv.errors import LlamaKVError
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens
 from llamakv.wrapper.rendering import chat_to_completion
@@ -32,6 +32,8 @@ class Row:
 
 
 def error_result(error: Exception) -> Result:
+    if isinstance(error, UnicodeEncodeError):
+        error = LlamaKVError("the request holds half of a surrogate pair, which is not text; remove or complete it")
     is_ours = isinstance(error, LlamaKVError)
     kind = "invalid_request_error" if isinstance(error, ValueError) else "server_error"
     return {"error": {"message": str(error) if is_ours else f"{type(error).__name__}: {error}", "type": kind}}
@@ -103,11 +105,7 @@ def _check_tokens(session: Session, tokens: Tokens, completion: Arguments) -> No
     context_tokens, vocabulary = session.handle.llm.n_ctx(), session.handle.vocabulary
     if not len(tokens):
         raise LlamaKVError("the prompt is empty")
-    if len(tokens) >= context_tokens:
-        raise LlamaKVError(
-            f"the prompt has {len(tokens):,} tokens and the context holds {context_tokens:,}; "
-            "shorten it or raise the context size (-c, n_ctx)"
-        )
+    Prompt(tokens).check_fits(context_tokens)
     for token in (int(tokens.min()), int(tokens.max()), *map(int, completion.get("logit_bias") or ())):
         if not vocabulary.contains(token):
             raise LlamaKVError(f"{token} is not a token id of this model")

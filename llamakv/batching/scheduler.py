@@ -120,6 +120,7 @@ class Scheduler:
             return
         prompt_tokens = sum(len(s.tokens) for t, s in zip(tasks, spans, strict=True) if s.position < len(t.step.tokens))
         share = prompt_tokens / (self._context.step_tokens - room)
+        self._link.tally.prefill_tokens += prompt_tokens
         self._link.tally.prefill_seconds += share * (time.perf_counter() - started)
         for task, span, output in zip(tasks, spans, outputs, strict=True):
             task.advance(len(span.tokens), self._link)

@@ -140,7 +140,12 @@ class Chat:
 
     def _record(self, turn: Turn, reply: Reply) -> None:
         if reply.stats:
-            self.tally.add(Tally.from_counters(vars(reply.stats) | {"calls": 1}))
+            self.tally.add(
+                Tally.from_counters(
+                    vars(reply.stats)
+                    | {"calls": 1, "prefill_tokens": reply.stats.prompt_tokens - reply.stats.cached_tokens}
+                )
+            )
         answered = replace(turn, assistant=reply.text, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply.
         if answered.is_answered or not turn.is_answered:

@@ -55,12 +55,3 @@ def user_message(text: str, image_urls: Sequence[str] = ()) -> Message:
 
 def system_messages(system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}] if system else []
-
-
-def opening_messages(
-    system: str | None, document: str | None, question: str | None, images: Sequence[Path] = ()
-) -> list[Message]:
-    """A first turn. With no document, question or image it is the system message alone, or nothing."""
-    text = user_text(document, question)
-    user = [user_message(text, [image_url(path) for path in images])] if text or images else []
-    return [*system_messages(system), *user]

@@ -1,17 +1,14 @@
 """Turns as messages that the model's chat template accepts, and their length in tokens."""
 
-import sys
 from collections.abc import Sequence
 from functools import cached_property
 
 from llamakv.chat.conversation import Turn
 from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, system_messages, user_message
+from llamakv.engine.prompts import Prompt
 from llamakv.errors import LlamaKVError
 from llamakv.wrapper.llama import CachedLlama, session_of
 from llamakv.wrapper.rendering import render
-
-UNCOUNTABLE = sys.maxsize
-"""The length of a prompt that a multimodal handler refuses as over the context, without finishing its count."""
 
 
 class Template:
@@ -30,15 +27,13 @@ class Template:
             messages += [user_message(text, each.images), {"role": "assistant", "content": each.assistant}]
         return messages[:-1]
 
+    def opening(self, system: str | None, text: str, image_urls: Sequence[str] = ()) -> list[Message]:
+        """A first turn. With no text or image, just what comes before them."""
+        messages = self.messages(system, [], Turn(text, images=list(image_urls)))
+        return messages if text or image_urls or not self._takes_system_role else messages[:-1]
+
     def count_tokens(self, messages: list[Message]) -> int:
-        try:
-            return len(self._tokens(messages))
-        except LlamaKVError as error:
-            if "Prompt exceeds n_ctx" in str(error):
-                return UNCOUNTABLE
-            if "Failed to create bitmap" in str(error):
-                raise LlamaKVError("an image cannot be decoded; give a PNG, JPEG, BMP or GIF file") from error
-            raise
+        return self._render(messages).cells
 
     def _can_be_sent(self, turn: Turn) -> bool:
         return turn.is_answered and (bool(turn.assistant.strip()) or self._takes_empty_reply)
@@ -61,5 +56,8 @@ class Template:
         return True
 
     def _tokens(self, messages: list[Message]) -> list[int]:
-        tokens: list[int] = self._session.locked(lambda: render(self._session, messages)).tokens.tolist()
+        tokens: list[int] = self._render(messages).tokens.tolist()
         return tokens
+
+    def _render(self, messages: list[Message]) -> Prompt:
+        return self._session.locked(lambda: render(self._session, messages))

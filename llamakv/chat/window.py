@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from llamakv.chat.conversation import Turn
 from llamakv.chat.prompt import Message
-from llamakv.chat.template import UNCOUNTABLE, Template
+from llamakv.chat.template import Template
 from llamakv.errors import LlamaKVError
 
 _KEPT_SHARE = 1 / 3
@@ -59,7 +59,6 @@ class Window:
 
     def _require_room(self, length: int, subject: str) -> None:
         if length >= self.context_tokens:
-            size = "too many" if length == UNCOUNTABLE else f"{length:,}"
             raise LlamaKVError(
-                f"{subject} has {size} tokens and the context holds {self.context_tokens:,}; shorten it or raise -c"
+                f"{subject} has {length:,} tokens and the context holds {self.context_tokens:,}; shorten it or raise -c"
             )

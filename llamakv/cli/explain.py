@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from llamakv.chat.prompt import opening_messages, piped_text
+from llamakv.chat.prompt import image_url, piped_text, user_text
 from llamakv.cli.options import FILE, cache_dir_option, json_option, model_options, print_json, system_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
@@ -40,16 +40,17 @@ def command(
     llamakv explain --system-file handbook.txt "What is the leave policy?"
     cat report.txt | llamakv explain "Who wrote this?"
     """
+    from llamakv.chat.template import Template
     from llamakv.loading import load_model
 
-    messages = opening_messages(system, piped_text(), prompt, images)
-    if not messages:
+    text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
+    if not (system or text or urls):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
     if images and model.projector is None:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     llm = load_model(model, CacheSettings(cache_dir, read_only=True))
     try:
-        explanation = llm.kv.explain(messages)
+        explanation = llm.kv.explain(Template(llm).opening(system, text, urls))
     finally:
         llm.close()
     if as_json:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, document_text, opening_messages, user_message
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, document_text
 from llamakv.cli.options import FILE, cache_options, json_option, model_options, print_json, system_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
@@ -39,17 +39,19 @@ def command(
     llamakv warm --system-file handbook.txt --pin handbook
     llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
+    from llamakv.chat.template import Template
     from llamakv.loading import load_model
     from llamakv.wrapper.llama import session_of
 
-    prefixes = _prefixes(system, files)
+    texts = _texts(system, files)
     llm, reports = load_model(model, cache), []
     try:
         # Elsewhere a disk that refuses is only a warning, but here storing is the whole job.
         session_of(llm).store.edit(lambda edit: None)
-        for label, messages in prefixes:
+        for label, text in texts:
+            messages = Template(llm).opening(system, text)
             with _progress_bar(label) as report, llm.kv.progress(report):
-                stats = llm.kv.warm(messages, pin, continued=bool(files))
+                stats = llm.kv.warm(messages, pin, continued=messages[-1]["role"] == "user")
             reports.append({"source": label, "pin": pin} | asdict(stats))
             if not as_json:
                 pinned = f", pinned as {pin}" if pin else ""
@@ -70,14 +72,13 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(100 * done // total - bar.pos)
 
 
-def _prefixes(system: str | None, files: tuple[Path, ...]) -> list[tuple[str, list[Message]]]:
+def _texts(system: str | None, files: tuple[Path, ...]) -> list[tuple[str, str]]:
     """All files are read before the model loads, so that a bad one costs no time."""
-    opening = opening_messages(system, None, None)
-    if not files and not opening:
+    if not files and not system:
         raise LlamaKVError("there is nothing to warm; give FILES, --system or --system-file")
-    prefixes = []
+    texts = []
     for path in files:
         if not (document := document_text(read_text(path))):
             raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
-        prefixes.append((str(path), [*opening, user_message(document + DOCUMENT_SEPARATOR)]))
-    return prefixes or [("system prompt", opening)]
+        texts.append((str(path), document + DOCUMENT_SEPARATOR))
+    return texts or [("system prompt", "")]

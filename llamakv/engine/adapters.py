@@ -62,8 +62,10 @@ class AdapterLibrary:
     def _load_one(self, path: Path, scale: float, store: Store) -> Adapter:
         try:
             content = Fingerprint(path, store).value()
-        except OSError as error:
-            raise LlamaKVError(f"cannot read the adapter {path}: {error.strerror or error}") from error
+        except (OSError, ValueError) as error:
+            raise LlamaKVError(
+                f"cannot read the adapter {path}: {getattr(error, 'strerror', None) or error}"
+            ) from error
         if content not in self._handles:
             handle = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))
             if not handle:

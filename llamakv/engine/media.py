@@ -51,7 +51,13 @@ class Projector:
     def __init__(self, llm: Llama, store: Store, may_store: Callable[[], bool]) -> None:
         self.handler = cast(Any, llm.chat_handler)
         _quiet_projector_log()
-        self.handler._init_mtmd_context(llm)
+        try:
+            self.handler._init_mtmd_context(llm)
+        except ValueError as error:
+            path = self.handler.clip_model_path
+            raise LlamaKVError(
+                f"{path} is no vision projector for this model; give the mmproj file made for it"
+            ) from error
         self.mtmd = self.handler._mtmd_cpp
         self.context = self.handler.mtmd_ctx
         self.store = store
@@ -86,6 +92,10 @@ class Projector:
         notes = _ChunkNotes(llm, self, create_completion)
         try:
             return Llama.create_chat_completion(notes.llama, **arguments)
+        except ValueError as error:
+            if "Failed to create bitmap" not in str(error):
+                raise
+            raise LlamaKVError("an image cannot be decoded; give a PNG, JPEG, BMP or GIF file") from error
         finally:
             # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
             vars(notes).clear()
@@ -95,6 +105,9 @@ class _Chunk:
     def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
         self._projector = projector
         self._key = key
+        self.extra_cells = projector.mtmd.mtmd_input_chunk_get_n_tokens(
+            chunk
+        ) - projector.mtmd.mtmd_input_chunk_get_n_pos(chunk)
         self._chunk = projector.mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, projector.mtmd.mtmd_input_chunk_free, self._chunk)
 
@@ -134,6 +147,7 @@ class _ChunkNotes:
             llm,
             chat_handler=handler,
             n_tokens=0,
+            n_ctx=lambda: 2**31,  # The whole prompt is checked once it is known.
             input_ids=np.zeros(0, np.intc),
             reset=lambda: None,
             _ctx=SimpleNamespace(kv_cache_clear=lambda: None, ctx=None),

@@ -7,12 +7,16 @@ from typing import Any, Protocol
 
 from llama_cpp import Llama, llama_chat_format
 
+from llamakv.errors import LlamaKVError
 from llamakv.prefix.tokens import Tokens, as_tokens
 
 Arguments = dict[str, Any]
 
 
 class MediaChunk(Protocol):
+    extra_cells: int
+    """Under M-RoPE a chunk fills more of the context than it has positions."""
+
     def decode(self, llm: Llama, position: int) -> None:
         """Append the chunk to sequence 0."""
 
@@ -21,6 +25,17 @@ class MediaChunk(Protocol):
 class Prompt:
     tokens: Tokens
     media: dict[int, MediaChunk] = field(default_factory=dict)
+
+    @property
+    def cells(self) -> int:
+        return len(self.tokens) + sum(chunk.extra_cells for chunk in self.media.values())
+
+    def check_fits(self, context_tokens: int) -> None:
+        if self.cells >= context_tokens:
+            raise LlamaKVError(
+                f"the prompt has {self.cells:,} tokens and the context holds {context_tokens:,}; "
+                "shorten it or raise the context size (-c, n_ctx)"
+            )
 
 
 class MediaPrompt(list[int]):

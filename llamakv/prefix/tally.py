@@ -13,6 +13,7 @@ class Tally:
     disk_tokens: int = 0
     restore_seconds: float = 0.0
     prefill_seconds: float = 0.0
+    prefill_tokens: int = 0
 
     @classmethod
     def from_counters(cls, counters: Mapping[str, float]) -> "Tally":
@@ -27,5 +28,5 @@ class Tally:
     @property
     def seconds_saved(self) -> float:
         """An estimate: the cached tokens at the average speed of the decoded ones, less the time to restore them."""
-        decoded = self.prompt_tokens - self.cached_tokens
-        return max(0.0, self.cached_tokens * self.prefill_seconds / decoded - self.restore_seconds) if decoded else 0.0
+        seconds_per_token = self.prefill_seconds / self.prefill_tokens if self.prefill_tokens else 0.0
+        return max(0.0, self.cached_tokens * seconds_per_token - self.restore_seconds)

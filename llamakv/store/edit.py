@@ -53,11 +53,11 @@ class Edit:
         self._rules = rules
         self._defaults = defaults
         self._marked = False
-        self._settings = self._read_settings()
+        self.settings = self._read_settings()
 
     @property
     def budget(self) -> int:
-        return self._defaults.overridden_by(self._settings).disk_bytes
+        return self._defaults.overridden_by(self.settings).disk_bytes
 
     @cached_property
     def overhead_bytes(self) -> int:
@@ -93,8 +93,8 @@ class Edit:
         self.ledger.write_json("pins", {name: asdict(pin) for name, pin in pins.items()})
 
     def set_budgets(self, **sizes: int) -> None:
-        if (settings := self._settings | sizes) != self._settings:
-            self._settings = settings
+        if (settings := self.settings | sizes) != self.settings:
+            self.settings = settings
             write_document(self.layout.settings, settings)
             self.ledger.write_json("settings", settings)
 

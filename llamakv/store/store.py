@@ -16,7 +16,7 @@ from llamakv.store.budgets import Budgets, read_budgets
 from llamakv.store.edit import Edit
 from llamakv.store.editor import Editor
 from llamakv.store.faults import FaultLog, NewerFormatError
-from llamakv.store.layout import Layout
+from llamakv.store.layout import Document, Layout
 from llamakv.store.queue import Job, WriteQueue
 from llamakv.store.ram import RamTier
 from llamakv.store.reader import DiskReader
@@ -56,7 +56,8 @@ class Store:
         self._reader = DiskReader(self.layout, self.faults, self._condemn)
         self._editor = Editor(self.layout, self.faults, self._rules, defaults)
         self._queue = WriteQueue(self._apply)
-        self._unsaved_budget = disk_bytes
+        self._unsaved_budgets = {} if disk_bytes is None else {"disk_bytes": disk_bytes}
+        self._known_budgets: Document = {}
         _stores.add(self)
         if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
             self._submit(lambda edit: None)
@@ -156,8 +157,9 @@ class Store:
 
     def _apply(self, jobs: list[Job]) -> bool:
         def change(edit: Edit) -> None:
-            if self._unsaved_budget is not None:
-                edit.set_budgets(disk_bytes=self._unsaved_budget)
+            # A directory that was removed while in use gets its budgets back.
+            edit.set_budgets(**self._known_budgets | edit.settings | self._unsaved_budgets)
+            self._known_budgets = edit.settings
             for job in jobs:
                 job.change(edit)
             edit.shrink(edit.budget)
@@ -170,7 +172,7 @@ class Store:
         except Exception as error:
             self.faults.warn("disk", f"cannot write the cache in {self.layout.root} ({error}); going on without it")
         else:
-            self._unsaved_budget = None
+            self._unsaved_budgets = {}
             return True
         return False
 

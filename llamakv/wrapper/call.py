@@ -57,6 +57,7 @@ class Call:
 
     stats: CallStats = field(default_factory=CallStats)
     reply: list[int] = field(default_factory=list)
+    decoded_tokens: int = 0
     started_at: float = 0.0
     has_begun: bool = False
     is_open: bool = True
@@ -72,5 +73,6 @@ class Call:
         return replace(self.stats)
 
     def tally(self) -> Tally:
-        stats = vars(self.stats) | {"calls": 1}
-        return Tally.from_counters(stats)
+        """Warming answers no one, so it counts only towards the speed of decoding."""
+        speed = {"prefill_tokens": self.decoded_tokens, "prefill_seconds": self.stats.prefill_seconds}
+        return Tally.from_counters(speed if self.is_warming else vars(self.stats) | speed | {"calls": 1})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from llamakv.engine.prompts import Arguments, MediaPrompt
+from llamakv.engine.prompts import Arguments, MediaPrompt, Prompt
 from llamakv.engine.sampling import check_grammar
 from llamakv.errors import LlamaKVError
 from llamakv.wrapper.call import Call, CallStats
@@ -54,9 +54,18 @@ def complete(session: Session, arguments: Arguments, stock: Callable[..., Any]) 
         needs_prompt_logits=wants_logprobs and bool(arguments["echo"]),
         needs_reply_logits=wants_logprobs,
     )
+    if call.prompt:
+        arguments = _within_context(arguments, call.prompt, session.locked(session.handle.llm.n_ctx, queue=False))
     if arguments["stream"]:
         return session.stream(call, _chunks(session, call, arguments, stock))
     return session.run(call, lambda: _completion(session, call, arguments, stock))
+
+
+def _within_context(arguments: Arguments, prompt: Prompt, context_tokens: int) -> Arguments:
+    """`Llama` counts positions, and would let a reply run out of cells."""
+    prompt.check_fits(context_tokens)
+    limit, room = arguments["max_tokens"], context_tokens - prompt.cells
+    return arguments if limit is not None and 0 < limit <= room else arguments | {"max_tokens": room}
 
 
 def _completion(session: Session, call: Call, arguments: Arguments, stock: Callable[..., Any]) -> Any:

@@ -15,9 +15,9 @@ from llamakv.store.store import Store
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
 
-# A prefill that can be stopped aims for steps of this length, starting from this many tokens.
-_STOPPABLE_STEP_SECONDS = 0.1
-_FIRST_STOPPABLE_STEP = 8
+# A prefill that is watched, or can be stopped, starts with small steps and doubles them while they are this quick.
+_WATCHED_STEP = (64, 0.5)
+_STOPPABLE_STEP = (8, 0.05)
 
 Progress = Callable[[int, int], None]
 
@@ -29,14 +29,15 @@ class Prefiller:
         live: LiveContext,
         store: Store,
         identity: Callable[[bool], Identity | None],
-        report_progress: Progress,
+        report_progress: Progress | None,
     ) -> None:
         """`identity(wait)` gives None when there is none, or without `wait`, while it is still being hashed."""
         self._handle = handle
         self._live = live
         self._store = store
         self._identity = identity
-        self._report_progress = report_progress
+        self._is_watched = report_progress is not None
+        self._report_progress = report_progress or (lambda done, total: None)
         self._family = live.memory.family
 
     def prepare(self, call: Call, prompt: Prompt, limit: int) -> RestorePlan:
@@ -67,7 +68,8 @@ class Prefiller:
         """Saves come before decodes: a sliding window recycles cells, and a failed save empties the context."""
         live, llm = self._live, self._handle.llm
         batch = llm.context_params.n_ubatch if self._family.window else llm.n_batch
-        step = min(batch, _FIRST_STOPPABLE_STEP) if call.should_stop else batch
+        step, quick_seconds = _STOPPABLE_STEP if call.should_stop else _WATCHED_STEP if self._is_watched else (batch, 0)
+        step = min(step, batch)
         first = len(live.tokens)
         while len(live.tokens) < len(prompt.tokens) and not (call.should_stop and call.should_stop()):
             self.save_due(call, checkpoint=schedule is not None and schedule.is_due(len(live.tokens)))
@@ -81,8 +83,8 @@ class Prefiller:
                 live.decode(prompt.tokens[start:end].tolist())
             seconds = time.perf_counter() - started
             call.stats.prefill_seconds += seconds
-            if call.should_stop:
-                step = min(batch, step * 2) if seconds < _STOPPABLE_STEP_SECONDS / 2 else step
+            call.decoded_tokens += len(live.tokens) - start
+            step = min(batch, step * 2) if seconds < quick_seconds else step
         if len(live.tokens) > first:
             self._report_progress(len(live.tokens) - first, len(prompt.tokens) - first)
 

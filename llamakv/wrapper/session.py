@@ -86,8 +86,7 @@ class Session:
 
     def prefiller(self) -> Prefiller | None:
         """None for a model that has no prefixes to reuse."""
-        progress = self.progress or (lambda done, total: None)
-        return Prefiller(self.handle, self.live, self.store, self.identity, progress) if self.live else None
+        return Prefiller(self.handle, self.live, self.store, self.identity, self.progress) if self.live else None
 
     def projector(self) -> Projector | None:
         """None unless the chat handler is a multimodal one that the cache can follow."""

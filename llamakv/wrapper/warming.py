@@ -20,11 +20,7 @@ def warm(session: Session, prompt: Prompt, pin: str | None, should_stop: Callabl
         raise LlamaKVError("this model has no prefixes to keep: it is no causal decoder")
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
-    if len(prompt.tokens) >= context_tokens:
-        raise LlamaKVError(
-            f"the prompt has {len(prompt.tokens):,} tokens and the context holds {context_tokens:,}; "
-            "shorten it or raise the context size (-c, n_ctx)"
-        )
+    prompt.check_fits(context_tokens)
     call = Call(session.is_private, prompt, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
     if pin is None:
         session.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
@@ -43,7 +39,7 @@ def _warm_and_pin(
     matcher = Matcher(store, PrefixKeys(identity.key, prompt.tokens))
     fixed_bytes, bytes_per_token = session.between_calls(lambda: _measure(live))
     sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
-    needed_bytes = fixed_bytes + bytes_per_token * len(prompt.tokens)
+    needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
     store.edit(lambda edit: make_room(edit, name, needed_bytes, already_stored=sizes))
 
     session.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
