@@ -115,7 +115,7 @@ class SoleMemory(ContextMemory):
         loaded = self._set(1, payload)
         if loaded:
             self._copy(1, 0, start, end)
-        llama_cpp.llama_memory_seq_keep(self._memory, 0)
+        self._drop_labels()
         return loaded
 
     @contextmanager
@@ -142,7 +142,14 @@ class SoleMemory(ContextMemory):
 
     def _take_back(self) -> None:
         self._copy(1, 0)
-        llama_cpp.llama_memory_seq_keep(self._memory, 0)
+        self._drop_labels()
+
+    def _drop_labels(self) -> None:
+        # seq_keep visits every cell in use, but recurrent memory refuses to remove a sequence that it does not have.
+        if self.family.rewinds:
+            self._remove(1)
+        else:
+            llama_cpp.llama_memory_seq_keep(self._memory, 0)
 
 
 class SharedMemory(ContextMemory):

@@ -3,9 +3,7 @@
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,12 +17,10 @@ from llamakv.store.faults import FaultLog, NewerFormatError
 from llamakv.store.layout import Document, Layout
 from llamakv.store.queue import Job, WriteQueue
 from llamakv.store.ram import RamTier
+from llamakv.store.read_ahead import read_ahead
 from llamakv.store.reader import DiskReader
 from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
 
-# Below this, starting a thread costs more than checking the files in turn.
-_OVERLAP_FROM_BYTES = 4 * 2**20
-_READ_AHEAD_ENTRIES = 4
 _Result = TypeVar("_Result")
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -99,19 +95,7 @@ class Store:
         return next((payload for found in self.find(key) if (payload := self.read(found)) is not None), None)
 
     def read_ahead(self, wanted: Sequence[Found]) -> Generator[Payload | None, None, None]:
-        """`read` for each in turn. While the caller copies one file, a thread maps and checks the next few."""
-        if sum(found.size for found in wanted[1:] if found.tier == "disk") < _OVERLAP_FROM_BYTES:
-            yield from map(self.read, wanted)
-            return
-        reads: deque[Future[Payload | None]] = deque()
-        with ThreadPoolExecutor(1, "llamakv-reader") as pool:
-            reads.extend(pool.submit(self.read, found) for found in wanted[1:_READ_AHEAD_ENTRIES])
-            yield self.read(wanted[0])
-            for found in wanted[_READ_AHEAD_ENTRIES:]:
-                reads.append(pool.submit(self.read, found))
-                yield reads.popleft().result()
-            while reads:
-                yield reads.popleft().result()
+        return read_ahead(self.read, self._reader.prefetch, wanted)
 
     def put(self, entry: Entry) -> bool:
         """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""

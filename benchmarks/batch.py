@@ -1,0 +1,144 @@
+"""Batch jobs against llama-server and a plain loop."""
+
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import llamakv
+from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
+from benchmarks.peer import Peer
+from llamakv.batching.limits import DEFAULT_PARALLEL
+from tests import tiny
+
+CONTEXT_TOKENS = 8192
+REPLY_TOKENS = 32
+
+
+class Job:
+    """Each side starts with an empty cache and a loaded model. Loading is not timed, but making a context is."""
+
+    def __init__(self, bench, prompts, reply_tokens=REPLY_TOKENS):
+        self.bench, self.prompts, self.reply_tokens = bench, prompts, reply_tokens
+        self.requests = [{"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0} for prompt in prompts]
+        self.generated = {}
+
+    def ours(self, cache, parallel=DEFAULT_PARALLEL):
+        with closing(llamakv.wrap(self.bench.plain(n_ctx=CONTEXT_TOKENS), self.bench.folder / cache)) as llm:
+            with stopwatch() as watch:
+                results = list(llamakv.batch(llm, self.requests, parallel))
+                llm.kv.flush()
+        self.generated["llamakv"] = sum(result["usage"]["completion_tokens"] for result in results)
+        return watch.seconds
+
+    def loop(self, number):
+        with closing(self.bench.plain(n_ctx=CONTEXT_TOKENS)) as llm, stopwatch() as watch:
+            results = [llm(**request) for request in self.requests]
+        self.generated["plain loop"] = sum(result["usage"]["completion_tokens"] for result in results)
+        return watch.seconds
+
+    def server(self, slots, *flags, sort=False):
+        prompts = sorted(self.prompts) if sort else self.prompts
+        peer = Peer(self.bench, "-np", slots, "-c", max(CONTEXT_TOKENS, 768 * slots), *flags)
+        with peer, ThreadPoolExecutor(slots) as clients, stopwatch() as watch:
+            answers = list(clients.map(lambda prompt: peer.complete(prompt, self.reply_tokens), prompts))
+        self.generated["llama-server"] = sum(answer["tokens_predicted"] for answer in answers)
+        return watch.seconds
+
+    def check_equal_work(self):
+        print(f"  tokens generated: {self.generated}")
+        require(min(self.generated.values()) > 0.9 * max(self.generated.values()), "the sides did unequal work")
+
+
+def questions_job(bench):
+    llm = bench.plain()
+    documents = [document(llm, seed, 500) for seed in range(4)]
+    prompts = [documents[number % 4] + question(number) for number in range(48)]
+    return Job(bench, random.Random(0).sample(prompts, len(prompts)))
+
+
+def settings(bench):
+    """one run of the questions job at each setting, to find llama-server's best"""
+    job, sides = questions_job(bench), {}
+    for slots in bench.options.slots if bench.options.peer else ():
+        for flags in (["-no-kvu"], ["-kvu"]):
+            for sort in (False, True):
+                name = f"llama-server -np {slots} {flags[0]}{', sorted' * sort}"
+                sides[name] = lambda number, slots=slots, flags=flags, sort=sort: job.server(slots, *flags, sort=sort)
+    for parallel in (8, 16, 32):
+        sides[f"llamakv, parallel={parallel}"] = lambda number, parallel=parallel: job.ours(f"{parallel}", parallel)
+    bench.interleave(sides, 1, warm_up=0)
+
+
+def compare(bench, job, name, *, with_loop, warm=False):
+    sides = {name: lambda number: job.ours(f"cold {number}")}
+    if warm:
+        job.ours("warm")
+        sides[f"{name}, warm cache"] = lambda number: job.ours("warm")
+    if with_loop:
+        sides["plain loop"] = job.loop
+    if bench.options.peer:
+        slots, *flags = bench.options.peer_setting.split()
+        sort = "sorted" in flags
+        sides["llama-server"] = lambda number: job.server(int(slots), *(f for f in flags if f != "sorted"), sort=sort)
+    seconds = bench.interleave(sides, warm_up=0)
+    job.check_equal_work()
+    for other in sorted(seconds.keys() - {name}):
+        bench.ratio(seconds, other, name)
+
+
+def questions(bench):
+    """48 questions over four 500-token documents, shuffled, 32 tokens each"""
+    compare(bench, questions_job(bench), "batch", with_loop=True, warm=True)
+
+
+def unshared(bench):
+    """48 prompts of about 75 tokens with no shared prefix, 32 tokens each"""
+    llm = bench.plain()
+    prompts = [question(number).split()[0] + " " + document(llm, number, 60) + question(number) for number in range(48)]
+    compare(bench, Job(bench, prompts), "batch, unshared", with_loop=True)
+
+
+def classification(bench):
+    """500 rows under one few-shot prompt of about 300 tokens, one token each"""
+    rng = random.Random(0)
+    shots = "".join(f"Text: {sentence(rng)}\nLabel: {rng.choice(['trade', 'repair'])}\n\n" for _ in range(18))
+    prompts = [f"{shots}Text: {sentence(rng)} {sentence(rng)}\nLabel:" for _ in range(500)]
+    compare(bench, Job(bench, prompts, 1), "batch, classification", with_loop=True)
+
+
+def length(bench):
+    """`llamakv batch` on 10,000 and 100,000 rows, with a tiny model so that our own work shows"""
+    model, peak_bytes = tiny.write_model(bench.folder / "tiny.gguf"), {}
+    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+
+    def run(rows):
+        source, target = bench.folder / "in.jsonl", bench.folder / f"{rows}.jsonl"
+        lines = (
+            json.dumps({"prompt": f"{'Label this row of the table. ' * 3}{row * 7919 % rows}"}) for row in range(rows)
+        )
+        source.write_text("\n".join(lines))
+        command = [sys.executable, "-m", "llamakv", "batch", "-m", model, "-i", source, "-o", target, "--overwrite"]
+        command += ["-n", 2, "-t", THREADS, "-c", 1024, "--cache-dir", bench.folder / f"cache {rows}"]
+        with stopwatch() as watch:
+            done = subprocess.run([sys.executable, "-c", script, *map(str, command)], capture_output=True, check=True)
+        require(target.read_bytes().count(b"\n") == rows, "rows are missing")
+        peak_bytes[rows] = 1024 * int(done.stdout)
+        return watch.seconds
+
+    seconds = bench.interleave(
+        {f"{rows:,} rows": lambda n, rows=rows: run(rows) for rows in (10_000, 100_000)}, 1, warm_up=0
+    )
+    bench.ratio(seconds, "100,000 rows", "10,000 rows")
+    for rows, size in sorted(peak_bytes.items()):
+        bench.figure(f"peak MB, {rows:,} rows", size / 1e6)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__, peer=True, rounds=3)
+    arguments.add_argument("--slots", type=int, nargs="+", default=[4, 8, 16], help="what `settings` tries for -np")
+    arguments.add_argument("--peer-setting", default="8 -no-kvu", help="llama-server's -np, its flags, and `sorted`")
+    Bench(arguments.parse_args()).run(settings, questions, unshared, classification, length)
