@@ -26,10 +26,10 @@ class Job:
         self.generated = {}
 
     def ours(self, cache, parallel=DEFAULT_PARALLEL):
-        with closing(llamakv.wrap(self.bench.plain(n_ctx=CONTEXT_TOKENS), self.bench.folder / cache)) as llm:
-            with stopwatch() as watch:
-                results = list(llamakv.batch(llm, self.requests, parallel))
-                llm.kv.flush()
+        llm = llamakv.wrap(self.bench.plain(n_ctx=CONTEXT_TOKENS), self.bench.folder / cache)
+        with closing(llm), stopwatch() as watch:
+            results = list(llamakv.batch(llm, self.requests, parallel))
+            llm.kv.flush()
         self.generated["llamakv"] = sum(result["usage"]["completion_tokens"] for result in results)
         return watch.seconds
 
@@ -140,5 +140,5 @@ def length(bench):
 if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=3)
     arguments.add_argument("--slots", type=int, nargs="+", default=[4, 8, 16], help="what `settings` tries for -np")
-    arguments.add_argument("--peer-setting", default="8 -no-kvu", help="llama-server's -np, its flags, and `sorted`")
+    arguments.add_argument("--peer-setting", default="4 -no-kvu", help="llama-server's -np, its flags, and `sorted`")
     Bench(arguments.parse_args()).run(settings, questions, unshared, classification, length)
