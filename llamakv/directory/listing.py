@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from llamakv.directory.inventory import holdings, identities, short_id
 from llamakv.prefix import kinds
-from llamakv.prefix.segment import Segment
+from llamakv.prefix.segment import PREVIEW_TOKENS, Segment
 from llamakv.prefix.tokens import common_length
 from llamakv.store.pins import read_pins
 from llamakv.store.record import kind_of
@@ -81,6 +81,16 @@ def _run_from(node: _Node) -> tuple[list[_Node], list[tuple[int, _Node]]]:
         run.append(following)
 
 
+def _preview(run: list[_Node], start: int) -> str:
+    """A segment's preview covers all of it only if it is short, and then the next one's follows on."""
+    text = ""
+    for node in run:
+        text += node.segment.preview
+        if node.segment.end - start >= PREVIEW_TOKENS:
+            break
+    return text
+
+
 def list_prefixes(store: Store) -> list[StoredPrefix]:
     names = {owner: identity.name for owner, identity in identities(store).items()}
     listed = []
@@ -91,7 +101,7 @@ def list_prefixes(store: Store) -> list[StoredPrefix]:
             run, branches = _run_from(node)
             size_bytes, end = sum(each.size_bytes for each in run), run[-1].segment.end
             model = names.get(owner, "(no model)")
-            preview, pins = node.segment.preview, sorted(node.pins)
+            preview, pins = _preview(run, start), sorted(node.pins)
             listed.append(StoredPrefix(model, short_id(owner), depth, start, end, size_bytes, preview, pins))
             waiting += [(depth + 1, at, child) for at, child in reversed(branches)]
     return listed

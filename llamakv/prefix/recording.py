@@ -8,7 +8,7 @@ from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, branch_off, checkpoint_kind, exact_cover, matched_length
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
-from llamakv.prefix.segment import Segment
+from llamakv.prefix.segment import PREVIEW_TOKENS, Segment
 from llamakv.prefix.tokens import Tokens, cells
 from llamakv.store.record import Entry, Found, Record
 from llamakv.store.store import Store
@@ -18,7 +18,6 @@ _MAX_PIECES = 4
 # A segment also takes in the start of its cell when that is this many times shorter. Without that, each prompt
 # would load a whole segment of some other prompt for the first few tokens that they share.
 _LEAD_RATIO = 8
-_PREVIEW_TOKENS = 48
 
 
 class Recorder:
@@ -111,7 +110,7 @@ class Recorder:
         if has_ranges and not self._memory.can_export(first, end):
             return None
         tokens = keys.tokens[:end]
-        segment = Segment(first, tokens[first:], self._describe(tokens[entered_at : entered_at + _PREVIEW_TOKENS]))
+        segment = Segment(first, tokens[first:], self._describe(tokens[entered_at : entered_at + PREVIEW_TOKENS]))
         record = Record(place.key, place.parent, keys.owner, segment.pack())
         payload = self._memory.export_range(first, end) if has_ranges else b""
         if not self._store.put(Entry(record, payload, on_conflict=partial(branch_off, keys.owner, tokens, record))):

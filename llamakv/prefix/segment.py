@@ -7,6 +7,7 @@ import numpy as np
 
 from llamakv.prefix.tokens import TOKEN_TYPE, Tokens
 
+PREVIEW_TOKENS = 48
 _HEAD = struct.Struct("<II")
 
 
