@@ -13,12 +13,17 @@ StrPath = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".tmp"
 
 
+def absolute_path(path: StrPath) -> Path:
+    """An unknown `~user` stays as it is, as in a shell."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def default_cache_dir() -> Path:
-    return Path(os.environ.get("LLAMAKV_CACHE_DIR") or platformdirs.user_cache_dir("llamakv")).expanduser()
+    return absolute_path(os.environ.get("LLAMAKV_CACHE_DIR") or platformdirs.user_cache_dir("llamakv"))
 
 
 def default_data_dir() -> Path:
-    return Path(os.environ.get("LLAMAKV_DATA_DIR") or platformdirs.user_data_dir("llamakv")).expanduser()
+    return absolute_path(os.environ.get("LLAMAKV_DATA_DIR") or platformdirs.user_data_dir("llamakv"))
 
 
 def make_private_dir(path: Path) -> None:
@@ -30,9 +35,14 @@ def make_private_dir(path: Path) -> None:
 
 
 @contextmanager
-def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A private file that replaces `path` only if the block succeeds. `durable` also survives a power cut."""
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name[:40]}.", suffix=TEMPORARY_SUFFIX, dir=path.parent)
+def atomic_writer(path: Path, *, durable: bool = True, folder: Path | None = None) -> Iterator[BinaryIO]:
+    """A private file that replaces `path` only if the block succeeds.
+
+    `durable` also survives a power cut. Until then the file is in `folder`, or else beside `path`.
+    """
+    descriptor, temporary = tempfile.mkstemp(
+        prefix=f".{path.name[:40]}.", suffix=TEMPORARY_SUFFIX, dir=folder or path.parent
+    )
     try:
         with open(descriptor, "wb") as file:
             yield file

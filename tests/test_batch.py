@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from llama_cpp import StoppingCriteriaList
+from llama_cpp import LlamaGrammar, StoppingCriteriaList
 
 import llamakv
 from llamakv.batching import windows
@@ -158,6 +158,7 @@ def test_rows_honour_their_own_arguments_as_a_plain_llama_does(models):
         base | {"temperature": 1.0, "seed": 3, "top_k": 5, "mirostat_mode": 2},
         base | {"stopping_criteria": StoppingCriteriaList([lambda ids, logits: len(ids) >= 54])},
         base | {"logprobs": 2, "echo": True},
+        base | {"grammar": LlamaGrammar.from_string("root ::= [0-9]+", verbose=False), "temperature": 1.0, "seed": 5},
         {"messages": chat_messages("s", "u"), **GREEDY},
     ]
     llm = cached(models["dense"], {"logits_all": True})
@@ -223,6 +224,11 @@ BAD_ROWS = [
     ({"prompt": "a", "response_format": {"type": "json_object", "schema": {"type": "nope"}}}, "schema"),
     ({"prompt": "a", "adapters": {"missing.gguf": 1.0}}, "missing.gguf"),
     ({"prompt": "a", "logits_processor": [failing_processor]}, "mine"),
+    ({"prompt": "a", "grammar": 'root ::= "\\x00"'}, "allows no token"),
+    (
+        {"prompt": "a", "grammar": 'root ::= "A"', "logit_bias": {65: -float("inf")}, "temperature": 0},
+        "allows no token",
+    ),
     ({"prompt": ""}, "empty"),
     ({"prompt": "a" * 1024}, "1,024"),
     ({"prompt": [65, 999999]}, "999999"),
@@ -298,3 +304,15 @@ def test_a_private_job_stores_nothing(models):
         results = llamakv.batch(llm, [{"prompt": prompt, **GREEDY} for prompt in questions(1)])
     list(results)
     assert llm.kv.stats().disk.used_bytes == llm.kv.stats().ram.used_bytes == 0
+
+
+def test_a_job_stops_storing_when_private_begins(models):
+    llm = cached(models["dense"], results=True)
+    results = llamakv.batch(llm, [{"prompt": prompt, **GREEDY} for prompt in sorted(questions(6))], parallel=1)
+    next(results)
+    before = llm.kv.stats().ram.entries
+    with llm.kv.private():
+        for _ in range(20):
+            next(results)
+    list(results)
+    assert llm.kv.stats().ram.entries == before < 30

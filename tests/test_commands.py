@@ -84,6 +84,8 @@ def test_bad_input_is_one_line(model, tmp_path):
         (["warm", *model, "--system", "s", "--mmproj", model[1]], "no vision projector"),
         (["warm", "-m", tmp_path / "cut.gguf", "--system", "s"], "damaged or incomplete"),
         (["warm", "-m", tmp_path / "long", "--system", "s"], "GGUF"),
+        (["warm", *model, "--system", HANDBOOK, "--disk", "250kB"], "only 256 of 41"),
+        (["warm", *model, "--system-file", tmp_path / "empty"], "is empty"),
         (["explain", *model], "nothing to explain"),
         (["export", "nope", tmp_path / "out"], "no pin named"),
         (["import", tmp_path / "missing"], "cannot read"),
@@ -250,3 +252,19 @@ print(*sys.modules)
 
 def test_the_python_twin_agrees_with_the_command(filled):
     assert [vars(prefix) for prefix in llamakv.CacheDirectory().ls()] == cli("ls", "--json")
+
+
+def test_a_budget_of_zero_stops_the_writing_and_removes_nothing(models):
+    llm = cached(models["dense"])
+    llm.kv.warm(HANDBOOK)
+    llm.kv.budget(disk_bytes=0)
+    llm.kv.warm(HANDBOOK[::-1])
+    assert llm.kv.verify(repair=True).problems == []
+    assert cli("stats", "--json")["disk"]["entries"] == 2
+
+
+def test_a_deleted_pin_file_is_restored_by_whatever_reads_pins(model, cache_dir, tmp_path):
+    cli("warm", *model, "--system", HANDBOOK, "--pin", "book")
+    for command in (["ls"], ["stats"], ["export", "book", tmp_path / "file"]):
+        next(cache_dir.glob("store-v1/pins/*")).unlink()
+        assert "book" in cli(*command)

@@ -20,7 +20,7 @@ from llamakv.engine.memory import ContextMemory
 from llamakv.store import editor, entryfile, index
 from llamakv.store.faults import DamagedError
 from llamakv.store.record import Record, make_key
-from tests.support import assert_right, cached, first_logits, plain, random_tokens, run_cli
+from tests.support import assert_right, cached, disk_use, first_logits, plain, random_tokens, run_cli
 
 PROMPT = random_tokens(0, 600)
 
@@ -320,3 +320,76 @@ def test_other_files_in_the_directory_are_never_swept(models, cache_dir):
     llm.kv.clear()
     assert llm.kv.verify(repair=True).problems == []
     assert [path.read_text() for path in mine] == ["mine"] * 4
+
+
+def claim_read_only(home):
+    with open(home / "cache.db", "r+b") as file:
+        file.seek(18)
+        file.write(b"\5")
+
+
+def swap_type(name):
+    def swap(home):
+        was_folder = (home / name).is_dir()
+        shutil.rmtree(home / name) if was_folder else (home / name).unlink(missing_ok=True)
+        (home / name).touch() if was_folder else (home / name).mkdir()
+
+    return swap
+
+
+@pytest.mark.parametrize("spoil", [claim_read_only, *map(swap_type, ["entries", "cache.db", "lock", "settings.json"])])
+def test_damage_that_looks_like_a_refusing_disk_heals_too(models, cache_dir, caplog, spoil):
+    llm, reference = cached(models["dense"], ram_bytes=0, disk_bytes="50MB"), plain(models["dense"])
+    ask(llm, reference)
+    spoil(cache_dir / "store-v1")
+    assert llm.kv.verify().problems
+    assert [ask(llm, reference, PROMPT[::-1]).disk_tokens for _ in range(2)] == [0, 599]
+    assert (len(warnings_in(caplog)), llm.kv.verify().problems) == (1, [])
+
+
+def test_an_unreadable_entry_is_replaced(models, cache_dir, monkeypatch):
+    llm, reference = cached(models["dense"], ram_bytes=0), plain(models["dense"])
+    ask(llm, reference)
+    for path in cache_dir.glob(FILES["segment"]):
+        path.chmod(0)
+    real_open = os.open
+
+    def open_as_a_user(path, *arguments, **keywords):
+        """Root reads anything."""
+        if os.path.exists(path) and not os.stat(path).st_mode & 0o400:
+            raise PermissionError(13, "Permission denied", path)
+        return real_open(path, *arguments, **keywords)
+
+    monkeypatch.setattr(os, "open", open_as_a_user)
+    assert [ask(llm, reference).disk_tokens for _ in range(2)] == [0, 599]
+
+
+@pytest.mark.parametrize("accident", ["an older index", "a removed directory"])
+def test_the_budget_holds_after(models, cache_dir, accident):
+    llamakv.CacheDirectory().budget(disk_bytes="1MB")
+    index_file, llm = cache_dir / "store-v1/cache.db", cached(models["dense"], ram_bytes=0)
+    older = index_file.read_bytes()
+    if accident == "a removed directory":
+        shutil.rmtree(cache_dir)
+    for seed in range(6):
+        if seed == 3 and accident == "an older index":
+            index_file.write_bytes(older)
+        first_logits(llm, random_tokens(seed, 900))
+        llm.kv.flush()
+        assert disk_use(cache_dir) <= 1_000_000
+
+
+def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
+    waits, locked = [], editor.Editor._locked
+    monkeypatch.setattr(editor, "LOCK_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(
+        editor.Editor, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
+    )
+    cache = llamakv.ResultCache(cache_dir=tmp_path)
+    cache.set(0, 0)
+    with filelock.FileLock(tmp_path / "store-v1/lock"):
+        cache.set(1, 1)
+        cache.set(2, 2)
+    cache.set(3, 3)
+    cache.set(4, 4)
+    assert waits == [0.2, 0.2, editor.BRIEF_TIMEOUT_SECONDS, editor.BRIEF_TIMEOUT_SECONDS, 0.2]

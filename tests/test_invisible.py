@@ -317,3 +317,39 @@ def test_errors_are_the_plain_ones_and_leave_it_usable(models):
     with pytest.raises(TypeError, match="temprature"):
         llm.create_completion("x", temprature=1)
     assert_right(llm, plain(models["dense"]), [65] * 700)
+
+
+class Retrying(Llama):
+    def generate(self, tokens, **arguments):
+        first = next(super().generate(tokens, **arguments))
+        yield from super().generate([*tokens, first, *b" Wait, think again."], **arguments)
+
+
+def test_a_subclass_may_generate_twice_in_one_completion(models):
+    llm, reference = llamakv.wrap(plain(models["dense"], cls=Retrying)), plain(models["dense"], cls=Retrying)
+    assert essence(llm(DOCUMENT, temperature=0)) == essence(reference(DOCUMENT, temperature=0))
+    assert llm.n_tokens == reference.n_tokens
+
+
+def test_a_saved_state_has_the_logits_of_restored_positions(models):
+    llama = {"logits_all": True}
+    llm, reference = warmed(models["dense"], llama), plain(models["dense"], **llama)
+    for model in (llm, reference):
+        model(DOCUMENT + "?", max_tokens=1)
+    assert gap(llm.save_state().scores, reference.save_state().scores) <= 0.01
+
+
+@pytest.mark.parametrize("family", ["dense", "lfm2"])
+def test_sampling_after_a_prefix_was_restored_whole(models, family):
+    cached(models[family]).kv.warm(DOCUMENT)
+    llm = cached(models[family])
+    assert llm.kv.warm(DOCUMENT).disk_tokens == 400
+    assert llm.sample(temp=0) == fresh_logits(plain(models[family]), DOCUMENT).argmax()
+
+
+def test_a_prompt_over_a_small_context_costs_no_entry(models):
+    long = random_tokens(0, 900)
+    cached(models["dense"]).kv.warm(long)
+    with pytest.raises(RuntimeError, match="llama_decode"):
+        next(cached(models["dense"], {"n_ctx": 256}).generate(long))
+    assert cached(models["dense"]).kv.warm(long).disk_tokens == 900

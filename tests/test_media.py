@@ -174,3 +174,14 @@ def test_a_dropped_vision_model_is_freed_at_once(vision):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_custom_handlers_images_are_never_replayed_or_mixed_up(vision):
+    llm = llamakv.wrap(vision(handler=OwnHandler), results=True)
+    for image in (RED, BLUE, RED):
+        llm.create_chat_completion(ask(image, "What?"), temperature=0, max_tokens=2)
+        assert not llm.kv.last.replayed
+    red, blue = (llm.create_chat_completion(ask(image, "What?"), stream=True, max_tokens=2) for image in (RED, BLUE))
+    assert list(blue)
+    with pytest.raises(llamakv.LlamaKVError, match="took over"):
+        next(red)

@@ -2,11 +2,13 @@
 
 import inspect
 
+import filelock
 import numpy as np
 import pytest
 from llama_cpp import Llama, LlamaGrammar, StoppingCriteriaList
 
 import llamakv
+from tests import tiny
 from tests.support import cached, chat_messages, plain
 
 
@@ -82,7 +84,7 @@ def test_bounded_by_count_and_by_bytes(make):
     assert (len(cache), cache.cache_size, cache.get("y")) == (0, 0, None)
 
 
-@pytest.mark.parametrize("value", [object(), {1, 2}, np.array([{}]), [print]])
+@pytest.mark.parametrize("value", [object(), {1, 2}, np.array([{}]), np.ma.array([1], mask=[True]), [print]])
 def test_what_would_need_pickle_is_refused(make, value):
     with pytest.raises(llamakv.LlamaKVError, match="cannot be stored"):
         make().set("key", value)
@@ -198,3 +200,44 @@ def test_a_repeated_embedding_is_replayed(models, decoded):
     decoded.take()
     assert (llm.create_embedding(["a", "bc"]), decoded.take()) == (expected, 0)
     assert llm.embed(["a", "bc"], normalize=True) != llm.embed(["a", "bc"])
+
+
+def test_what_follows_from_a_loaded_state_is_not_recorded(models, tmp_path):
+    other = plain(tiny.write_model(tmp_path / "other.gguf", seed=1))
+    other("hello", max_tokens=1)
+    llm = cached(models["dense"], results=True)
+    llm.load_state(other.save_state())
+    is_replayed(llm)
+    llm.reset()
+    assert [is_replayed(llm) for _ in range(2)] == [False, True]
+    assert llm.n_tokens == 0
+
+
+def test_a_result_cache_leaves_a_models_results_alone(models, cache_dir):
+    llm = cached(models["dense"], results=True, ram_bytes=0)
+    is_replayed(llm)
+    llm.kv.flush()
+    cache = llamakv.ResultCache(max_entries=1, cache_dir=cache_dir)
+    cache.set("a", 1)
+    cache.clear()
+    assert is_replayed(llm)
+
+
+def test_a_view_of_wider_items_does_not_shift_what_follows(make):
+    cache = make()
+    cache.set("key", [memoryview(np.arange(2)), np.arange(3)])
+    assert cache.get("key")[1].tolist() == [0, 1, 2]
+
+
+def test_a_failed_write_does_not_bring_the_old_value_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("llamakv.store.editor.LOCK_TIMEOUT_SECONDS", 0.01)
+    cache = llamakv.ResultCache(cache_dir=tmp_path)
+    cache.set("key", "old")
+    with filelock.FileLock(tmp_path / "store-v1/lock"):
+        cache.set("key", "new")
+    assert cache.get("key") is None
+
+
+def test_a_capacity_above_the_default_budget_raises_the_directorys(tmp_path):
+    llamakv.ResultCache("100GB", cache_dir=tmp_path).set("key", 1)
+    assert llamakv.CacheDirectory(tmp_path).budget().disk_bytes >= 10**11

@@ -294,7 +294,7 @@ def test_images(tmp_path):
             assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens < 20 < usage.prompt_tokens / 4
 
         refusals = {
-            "1024 tokens": about_image(red, random_text(60, 2000)),
+            "context holds 1,024": about_image(red, random_text(60, 2000)),
             "--fetch-images": about_image((tmp_path / "red.png").as_uri()),
             "bitmap": about_image("data:image/png;base64,AAAA"),
             "no content": about_image("data:"),

@@ -184,7 +184,16 @@ def test_a_state_from_another_context_size_is_safe(models, tmp_path, decoded):
     assert decoded.batches[0] == 100
 
 
-def test_a_bound_cache_never_rewinds_past_a_sliding_window(models, tmp_path):
-    llama, long = {"swa_full": False, "n_ubatch": 64}, random_tokens(0, 900)
-    first_logits(with_disk_cache(models["swa"], tmp_path, **llama), long)
-    assert_right(with_disk_cache(models["swa"], tmp_path, **llama), plain(models["swa"]), long[:300])
+@pytest.mark.parametrize("swa_full", [True, False])
+def test_a_bound_cache_keeps_nothing_for_a_sliding_window_model(models, tmp_path, caplog, swa_full):
+    llm = with_disk_cache(models["swa"], tmp_path, swa_full=swa_full)
+    first_logits(llm, PROMPT)
+    assert (PROMPT in llm.cache, llm.cache.cache_size) == (False, 0)
+    assert "use wrap()" in caplog.text
+
+
+def test_a_bad_key_is_named(make):
+    with pytest.raises(llamakv.LlamaKVError, match="tokenize"):
+        make()["text"]
+    with pytest.raises(llamakv.LlamaKVError, match="pairs"):
+        LlamaCacheKey(["a.gguf"], [1])

@@ -6,7 +6,7 @@ from llamakv.batching.planning import plan
 from llamakv.batching.row import Row, error_result, rendered_tokens
 from llamakv.batching.windows import Requests, read_windows
 from llamakv.prefix import kinds
-from llamakv.prefix.matching import Matcher, PrefixKeys, checkpoint_kind, matched_length
+from llamakv.prefix.matching import Matcher, PrefixKeys
 from llamakv.wrapper.llama import CachedLlama, session_of
 from llamakv.wrapper.session import Session
 
@@ -56,11 +56,7 @@ def _tokens_to_decode(session: Session, rows: list[Row], earlier_prefixes: set[s
         stored = 0
         if identity:
             keys, limit = PrefixKeys(identity.key, step.tokens), len(step.tokens) - (step.row is not None)
-            matcher = Matcher(session.store, keys)
-            stored = min(matched_length(matcher.match(family.grid)), limit)
-            if not family.rewinds:
-                checkpoint = matcher.last_checkpoint(checkpoint_kind(family), at_most=stored, above=step.start)
-                stored = checkpoint.position if checkpoint else 0
+            stored = Matcher(session.store, keys).resumable_length(family, limit)
             if step.row is None:
                 key = keys.key(kinds.CELL, limit)
                 stored = limit if key in earlier_prefixes else stored

@@ -51,7 +51,7 @@ class _Job:
 
     def run(self, requests: Requests) -> Iterator[tuple[int, Result]]:
         try:
-            for window in read_windows(self._llm, requests):
+            for window in read_windows(self._llm, self._watched(requests)):
                 yield from window.errors
                 for rows in window.by_adapters():
                     for row, result in self._run_group(rows, window):
@@ -86,7 +86,7 @@ class _Job:
     def _run_together(self, rows: list[Row], context: SharedContext) -> Iterator[tuple[Row, Result]]:
         session, adapters, tally = self._session, rows[0].adapters, Tally()
         identity = session.model.under(adapters)
-        link = CacheLink(session.store, identity, session.handle.vocabulary, self._storing_now(), tally)
+        link = CacheLink(session.store, identity, session.handle.vocabulary, self._storing_now, tally)
         scheduler = Scheduler(self._llm, context, link, plan(rows), self._parallel)
         # The job has a context of its own, so it need not wait for streams on the Llama's.
         session.locked(lambda: context.use_adapters(adapters), queue=False)
@@ -96,10 +96,10 @@ class _Job:
                     if usage := result.get("usage"):
                         tally.add(Tally(1, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
                         if slot := self._result_slot(row):
-                            slot.put(result, private=link.storing == "none")
+                            slot.put(result, private=self._storing_now() == "none")
                     yield row, result
         finally:
-            if identity and not session.is_private and not self._is_private:
+            if identity and not self._is_private:
                 session.count(identity, tally)
 
     def _run_alone(self, row: Row) -> Result:
@@ -116,7 +116,14 @@ class _Job:
             session.use_adapters(usual_adapters)
 
     def _storing_now(self) -> Storing:
-        return "none" if self._is_private or self._session.is_private else self._storing
+        """Once any part of a job has run inside `private()`, the rest of it stores nothing either."""
+        self._is_private |= self._session.is_private
+        return "none" if self._is_private else self._storing
+
+    def _watched(self, requests: Requests) -> Requests:
+        for request in requests:
+            self._storing_now()
+            yield request
 
     def _result_slot(self, row: Row) -> ResultSlot | None:
         if not self._session.settings.results:

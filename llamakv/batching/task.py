@@ -1,5 +1,6 @@
 """A planned step while it has a sequence: restoring it from the store, and saving it there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,7 +32,8 @@ class CacheLink:
     store: Store
     identity: Identity | None
     vocabulary: Vocabulary
-    storing: Storing
+    storing: Callable[[], Storing]
+    """Asked each time, since `private()` can begin in the middle of a job."""
     tally: Tally
 
 
@@ -99,7 +101,7 @@ class Task:
 
     def save(self, link: CacheLink, *, tail: bool, checkpoint: bool) -> None:
         """An export touches only the spare sequence, so a failed one costs the row nothing."""
-        if self._recorder is None:
+        if self._recorder is None or link.storing() == "none":
             return
         try:
             self._recorder.save(self.tokens()[: self.position], tail=tail, checkpoint=checkpoint)
@@ -126,8 +128,9 @@ class Task:
         link.tally.ram_tokens += plan.tokens_from("ram")
         link.tally.disk_tokens += plan.tokens_from("disk")
         is_shared = not is_row and len(tokens) - self.step.start >= _MIN_STORED_TOKENS
-        saves = link.store.accepts_entries and (link.storing == "all" or (link.storing == "shared" and is_shared))
-        if not saves and (link.storing == "none" or plan.length == plan.kept):
+        storing = link.storing()
+        saves = link.store.accepts_entries and (storing == "all" or (storing == "shared" and is_shared))
+        if not saves and (storing == "none" or plan.length == plan.kept):
             return
         recorder = Recorder(memory, link.store, identity, link.vocabulary.describe)
         recorder.start_from(plan, tokens)

@@ -11,8 +11,8 @@ from llamakv.store.record import Record, make_key
 from llamakv.units import parse_size
 
 
-def result_key(scope: str, request: object) -> str:
-    return make_key(kinds.RESULT, values.encode([scope, request], canonical=True))
+def _key(request: object) -> str:
+    return make_key(kinds.VALUE, values.encode(request, canonical=True))
 
 
 class ResultCache:
@@ -26,7 +26,7 @@ class ResultCache:
     ) -> None:
         if max_entries is not None and (not isinstance(max_entries, int) or max_entries < 0):
             raise LlamaKVError(f"max_entries is {max_entries!r}; give a whole number, or None for no limit")
-        self._shelf = OwnShelf(kinds.RESULT, parse_size(capacity_bytes), cache_dir, max_entries)
+        self._shelf = OwnShelf(kinds.VALUE, parse_size(capacity_bytes), cache_dir, max_entries)
 
     @property
     def capacity_bytes(self) -> int:
@@ -38,18 +38,18 @@ class ResultCache:
         return self._shelf.totals()[0]
 
     def get(self, request: object, default: Any = None) -> Any:
-        result = self._shelf.get(result_key("user", request))
+        result = self._shelf.get(_key(request))
         return default if result is MISSING else result
 
     def set(self, request: object, result: object) -> None:
         """A result larger than the capacity is not kept."""
-        self._shelf.put(Record(result_key("user", request)), result)
+        self._shelf.put(Record(_key(request)), result)
 
     def clear(self) -> None:
         self._shelf.clear()
 
     def __contains__(self, request: object) -> bool:
-        return self._shelf.store.first(result_key("user", request)) is not None
+        return self._shelf.store.first(_key(request)) is not None
 
     def __len__(self) -> int:
         return self._shelf.totals()[1]

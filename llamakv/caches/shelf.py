@@ -7,14 +7,21 @@ from typing import Any
 from llamakv.caches import values
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.prefix import kinds
-from llamakv.store.budgets import DEFAULT_DISK_BYTES, Budgets
+from llamakv.store.budgets import DEFAULT_DISK_BYTES, read_settings
 from llamakv.store.entryfile import bytes_on_disk
+from llamakv.store.layout import Layout
 from llamakv.store.record import Entry, Record, Rules
 from llamakv.store.store import Store
 
 MISSING: Any = object()
 # Room for the index, so that a capacity is all for entries.
 _DIRECTORY_SLACK = 1.05
+
+
+def _budget_for(layout: Layout, capacity_bytes: int) -> int | None:
+    """A directory with no budget of its own gets one, if the default is too small for this capacity."""
+    needed = int(capacity_bytes * _DIRECTORY_SLACK)
+    return needed if needed > DEFAULT_DISK_BYTES and "disk_bytes" not in read_settings(layout) else None
 
 
 class Shelf:
@@ -47,13 +54,9 @@ class OwnShelf(Shelf):
     def __init__(self, kind: str, capacity_bytes: int, cache_dir: StrPath | None, max_entries: int | None = None):
         self._rules = kinds.RULES | {kind: Rules(max_entries=max_entries, plain_lru=True)}
         self._is_on_disk = cache_dir is not None
-        store = Store(
-            default_cache_dir() if cache_dir is None else Path(cache_dir),
-            ram_bytes=0,
-            disk_bytes=None if self._is_on_disk else 0,
-            rules=self._rules,
-            defaults=Budgets(disk_bytes=max(DEFAULT_DISK_BYTES, int(capacity_bytes * _DIRECTORY_SLACK))),
-        )
+        directory = default_cache_dir() if cache_dir is None else Path(cache_dir)
+        disk_bytes = _budget_for(Layout(directory), capacity_bytes) if self._is_on_disk else 0
+        store = Store(directory, ram_bytes=0, disk_bytes=disk_bytes, rules=self._rules)
         super().__init__(store, kind)
         self.resize(capacity_bytes)
 

@@ -40,8 +40,8 @@ class SortedKeys:
         if (name := self._names.pop(key, None)) is not None:
             del self._ordered[bisect_left(self._ordered, (name, key))]
 
-    def closest(self, name: bytes, min_common: int) -> Iterator[tuple[str, int]]:
-        """Keys that share at least `min_common` bytes with `name`, most first, each with that number."""
+    def closest(self, name: bytes, min_common: int) -> Iterator[str]:
+        """Keys that share at least `min_common` bytes with `name`, most first."""
         self.refresh()
         ordered = self._ordered
         above = bisect_left(ordered, (name, ""))
@@ -51,7 +51,7 @@ class SortedKeys:
             down = _common_bytes(name, ordered[below][0]) if below >= 0 else -1
             if max(up, down) < min_common:
                 return
-            yield (ordered[above][1], up) if up >= down else (ordered[below][1], down)
+            yield ordered[above if up >= down else below][1]
             above, below = (above + 1, below) if up >= down else (above, below - 1)
 
     def refresh(self) -> None:

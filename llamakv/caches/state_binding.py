@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llama_cpp import Llama, LlamaState
 
-from llamakv.engine.family import family_of
+from llamakv.engine.family import rewinds_into_window
 from llamakv.engine.handle import current_seed, keeps_all_logits
 from llamakv.engine.identity import ModelIdentity
 from llamakv.errors import LlamaKVError
@@ -27,7 +27,7 @@ class Unbound:
         """What keeps these states apart from others. None: nothing may be stored or served."""
         return "unbound"
 
-    def serves(self, tokens: int, matched: int) -> bool:
+    def serves(self, tokens: int) -> bool:
         return True
 
     def to_fields(self, state: LlamaState) -> Fields:
@@ -47,9 +47,13 @@ class Bound(Unbound):
         self._model = ModelIdentity(llm, store)
         self._context_tokens = llm.n_ctx()
         self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
-        params, family = llm.context_params, family_of(llm)
-        self._recycles_cells = bool(family and family.window and not params.swa_full)
-        self._shape = [self._keeps_scores, params.n_seq_max, params.n_ubatch if self._recycles_cells else 0]
+        self._shape = [self._keeps_scores, llm.context_params.n_seq_max]
+        # After `load_state`, decoding recycles cells outside the window even with `swa_full`.
+        self._is_unsafe = rewinds_into_window(llm)
+        if self._is_unsafe:
+            store.faults.warn(
+                "window", "states give wrong answers on a sliding-window model, so none are kept; use wrap()"
+            )
 
     def identity(self) -> Identity | None:
         # A wrapped Llama can change its adapters and has a namespace, and its own cache knows both.
@@ -60,11 +64,10 @@ class Bound(Unbound):
 
     def scope(self) -> object | None:
         identity = self.identity()
-        return identity and [identity.key, self._shape]
+        return [identity.key, self._shape] if identity and not self._is_unsafe else None
 
-    def serves(self, tokens: int, matched: int) -> bool:
-        # `Llama` would rewind such a state to cells that have left the window.
-        return tokens <= self._context_tokens and not (self._recycles_cells and matched < tokens)
+    def serves(self, tokens: int) -> bool:
+        return tokens <= self._context_tokens
 
     def to_fields(self, state: LlamaState) -> Fields:
         scores = state.scores if self._keeps_scores else np.zeros((1, 1), np.single)

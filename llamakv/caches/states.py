@@ -12,6 +12,7 @@ from llamakv.caches import values
 from llamakv.caches.shelf import MISSING, OwnShelf
 from llamakv.caches.sorted_keys import SortedKeys
 from llamakv.caches.state_binding import Bound, Unbound
+from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import TOKEN_TYPE, as_tokens
@@ -32,7 +33,12 @@ class LlamaCacheKey:
 
     def __init__(self, active_lora_adapters: Adapters, tokens: Iterable[int]) -> None:
         pairs = active_lora_adapters.items() if isinstance(active_lora_adapters, Mapping) else active_lora_adapters
-        adapters = sorted((os.fspath(path), float(scale)) for path, scale in pairs or ())
+        try:
+            adapters = sorted((os.fspath(path), float(scale)) for path, scale in pairs or ())
+        except (TypeError, ValueError) as error:
+            raise LlamaKVError(
+                "active_lora_adapters must be pairs of adapter and scale, or a mapping of them"
+            ) from error
         object.__setattr__(self, "active_lora_adapters", tuple(adapters))
         object.__setattr__(self, "tokens", tuple(map(int, tokens)))
 
@@ -88,6 +94,8 @@ class _StateCache(llama_cache.BaseLlamaCache):
         """A hash of the model and the adapters, then the tokens: names with a common prefix have both in common."""
         if (scope := self._binding.scope()) is None:
             return None
+        if isinstance(key, str):
+            raise LlamaKVError("a key is a sequence of token ids or a LlamaCacheKey; tokenize the text first")
         adapters, tokens = (key.active_lora_adapters, key.tokens) if isinstance(key, LlamaCacheKey) else ((), key)
         scope_hash = hashlib.blake2b(values.encode([scope, adapters]), digest_size=_SCOPE_BYTES).digest()
         return scope_hash + as_tokens(tokens).tobytes()
@@ -97,13 +105,13 @@ class _StateCache(llama_cache.BaseLlamaCache):
             return
         gone = []
         try:
-            for stored_key, common in self._index.closest(name, _SCOPE_BYTES + TOKEN_TYPE.itemsize):
+            for stored_key in self._index.closest(name, _SCOPE_BYTES + TOKEN_TYPE.itemsize):
                 found = self._shelf.store.first(stored_key)
                 if found is None:
                     gone.append(stored_key)
                     continue
                 tokens = int.from_bytes(found.record.note[-_COUNT_BYTES:], "little")
-                if self._binding.serves(tokens, (common - _SCOPE_BYTES) // TOKEN_TYPE.itemsize):
+                if self._binding.serves(tokens):
                     yield stored_key
         finally:
             for stored_key in gone:

@@ -19,7 +19,7 @@ def encode(value: object, *, canonical: bool = False) -> bytes:
 
     def flatten(node: object) -> object:
         # Every container is a tagged list, so no data can pass for a tag.
-        if isinstance(node, np.ndarray | np.generic):
+        if isinstance(node, np.ndarray | np.generic) and not hasattr(node, "mask"):
             if node.dtype.hasobject:
                 raise LlamaKVError("an array of Python objects cannot be stored; give it a numeric or text dtype")
             buffers.append(node.tobytes() if isinstance(node, np.generic) else np.ascontiguousarray(node).tobytes())
@@ -28,8 +28,8 @@ def encode(value: object, *, canonical: bool = False) -> bytes:
         if node is None or isinstance(node, bool | int | float | str):
             return node
         if isinstance(node, bytes | memoryview):
-            buffers.append(node)
-            return ["bytes", len(node)]
+            buffers.append(bytes(node))
+            return ["bytes", len(buffers[-1])]
         if isinstance(node, list | tuple):
             return ["list" if isinstance(node, list) else "tuple", *map(flatten, node)]
         if isinstance(node, Mapping):

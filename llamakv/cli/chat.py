@@ -58,7 +58,8 @@ def command(
     """
     sampling = _checked_sampling(sampling)
     transcript = _open_transcript(name, resume=resume, saves=not no_save)
-    _apply_system(transcript, system)
+    if system is not None:
+        transcript.use_system(_checked_argument(system, "--system"))
     conversation = transcript.conversation
     conversation.model = choose_model(conversation.model, model, _given_model_fields(model))
     if not conversation.model.projector and (images or any(turn.images for turn in conversation.turns)):
@@ -86,14 +87,6 @@ def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcri
         raise LlamaKVError("--continue and --conversation both choose a conversation; give one of them")
     folder = ConversationFolder()
     return Transcript(folder, folder.latest() if resume else name, saves=saves)
-
-
-def _apply_system(transcript: Transcript, system: str | None) -> None:
-    system_file = click.get_current_context().params["system_file"]
-    if system_file and not system:
-        raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
-    if system is not None:
-        transcript.use_system(_checked_argument(system, "--system"))
 
 
 def _given_model_fields(model: ModelSettings) -> set[str]:

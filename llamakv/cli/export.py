@@ -6,7 +6,6 @@ import click
 
 from llamakv.cli.options import FILE, cache_dir_option
 from llamakv.directory.cache_directory import CacheDirectory
-from llamakv.errors import LlamaKVError
 from llamakv.text import printable
 from llamakv.units import format_size
 
@@ -22,7 +21,5 @@ def command(name: str, file: Path, overwrite: bool, cache_dir: Path | None) -> N
     \b
     llamakv export handbook handbook.llamakv
     """
-    if file.exists() and not overwrite:
-        raise LlamaKVError(f"{file} exists; give another name or --overwrite")
-    CacheDirectory(cache_dir).export_pin(name, file)
+    CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite)
     click.echo(printable(f"exported {name} to {file} ({format_size(file.stat().st_size)})"))

@@ -99,7 +99,9 @@ def system_options(callback: Callback) -> Callback:
     def gather(*, system: str | None, system_file: Path | None, **flags: Any) -> Any:
         if system is not None and system_file is not None:
             raise LlamaKVError("--system and --system-file both give a system prompt; give one of them")
-        return callback(system=read_text(system_file).strip() if system_file else system, **flags)
+        if system_file and not (system := read_text(system_file).strip()):
+            raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
+        return callback(system=system, **flags)
 
     return _with_options(
         gather,

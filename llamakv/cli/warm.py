@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,6 +14,10 @@ from llamakv.cli.options import FILE, cache_options, json_option, model_options,
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
+
+if TYPE_CHECKING:
+    from llamakv.wrapper.call import CallStats
+    from llamakv.wrapper.llama import CachedLlama
 
 
 @click.command("warm")
@@ -39,31 +44,40 @@ def command(
     llamakv warm --system-file handbook.txt --pin handbook
     llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
-    from llamakv.chat.template import Template
     from llamakv.loading import load_model
-    from llamakv.wrapper.llama import session_of
 
     texts = _texts(system, files)
-    llm, reports = load_model(model, cache), []
-    try:
-        # Elsewhere a disk that refuses is only a warning, but here storing is the whole job.
-        session_of(llm).store.edit(lambda edit: None)
-        for label, text in texts:
-            messages = Template(llm).opening(system, text)
-            with _progress_bar(label) as report, llm.kv.progress(report):
-                stats = llm.kv.warm(messages, pin, continued=messages[-1]["role"] == "user")
-            reports.append({"source": label, "pin": pin} | asdict(stats))
-            if not as_json:
-                pinned = f", pinned as {pin}" if pin else ""
-                click.echo(
-                    printable(
-                        f"{label}: {stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored{pinned}"
-                    )
-                )
-    finally:
-        llm.close()
+    with closing(load_model(model, cache)) as llm:
+        reports = _warm(llm, system, texts, pin)
     if as_json:
-        print_json(reports)
+        print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
+        return
+    for label, stats in reports:
+        pinned = f", pinned as {pin}" if pin else ""
+        click.echo(
+            printable(f"{label}: {stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored{pinned}")
+        )
+
+
+def _warm(
+    llm: "CachedLlama", system: str | None, texts: list[tuple[str, str]], pin: str | None
+) -> list[tuple[str, "CallStats"]]:
+    """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
+    from llamakv.chat.template import Template
+    from llamakv.wrapper.llama import session_of
+    from llamakv.wrapper.rendering import render_opening
+    from llamakv.wrapper.warming import check_on_disk, warm
+
+    session, prompts, reports = session_of(llm), [], []
+    session.store.edit(lambda edit: None)
+    for label, text in texts:
+        messages = Template(llm).opening(system, text)
+        prompts.append(render_opening(session, messages, continued=messages[-1]["role"] == "user"))
+        with _progress_bar(label) as report, llm.kv.progress(report):
+            reports.append((label, warm(session, prompts[-1], pin, should_stop=None)))
+    for prompt in prompts:
+        check_on_disk(session, prompt)
+    return reports
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """The Python twin of the commands that manage a cache directory."""
 
+import os
 from pathlib import Path
 
 from llamakv.directory import clearing, transfer
 from llamakv.directory.clearing import Cleared, Selection
+from llamakv.directory.inventory import current_pins
 from llamakv.directory.listing import StoredPrefix, list_prefixes
 from llamakv.directory.pinning import pin_named
 from llamakv.directory.stats import Stats, gather_stats
@@ -15,7 +17,6 @@ from llamakv.prefix.tally import Tally
 from llamakv.store.budgets import Budgets, read_budgets
 from llamakv.store.edit import Edit
 from llamakv.store.layout import Layout
-from llamakv.store.pins import read_pins
 from llamakv.store.store import Store
 from llamakv.units import parse_age, parse_size
 
@@ -65,8 +66,7 @@ class CacheDirectory:
 
         def change(edit: Edit) -> None:
             edit.set_budgets(**sizes)
-            if edit.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
-                edit.shrink(edit.budget)
+            edit.enforce_budget()
 
         if sizes:
             store.edit(change)
@@ -80,9 +80,11 @@ class CacheDirectory:
         """Remove a pin. Its entries stay until they are evicted."""
         self._open().edit(lambda edit: edit.set_pin(pin_named(edit.pins, name).name, None))
 
-    def export_pin(self, name: str, path: StrPath) -> None:
+    def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
+        if os.path.lexists(path) and not overwrite:
+            raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
         store = self._open()
-        transfer.export_pin(store, pin_named(read_pins(store.layout)[0], name), Path(path))
+        transfer.export_pin(store, pin_named(current_pins(store), name), Path(path))
 
     def import_pin(self, path: StrPath) -> str:
         """Add an exported pin, and return its name. The whole file is checked before anything changes."""

@@ -54,7 +54,6 @@ def clear(store: Store, selection: Selection, to_bytes: int | None) -> Cleared:
     is_filtered = selection != Selection()
 
     def change(edit: Edit) -> Cleared:
-        edit.reconcile()
         before = edit.ledger.snapshot()
         if is_filtered or to_bytes is None:
             edit.remove(selection.doomed(before, edit.pinned_keys()))

@@ -1,10 +1,12 @@
 """What a store holds, read from the entries' own headers."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.store.entryfile import bytes_on_disk
+from llamakv.store.pins import Pin, read_pins
 from llamakv.store.ram import bytes_in_ram
 from llamakv.store.record import Record, is_key, kind_of
 from llamakv.store.store import Store
@@ -31,6 +33,16 @@ def holdings(store: Store) -> dict[str, Holding]:
 def identities(store: Store) -> dict[str, Identity]:
     found = filter(None, map(store.first, sorted(store.stored_keys(kinds.MODEL))))
     return {each.record.key: identity for each in found if (identity := Identity.from_record(each.record))}
+
+
+def current_pins(store: Store) -> dict[str, Pin]:
+    """Through the index where it is within reach, since that restores a damaged pin file."""
+    if not (store.reads_disk and store.layout.home.is_dir()):
+        return {}
+    with suppress(OSError):
+        if store.writes_disk:
+            return store.edit(lambda edit: edit.pins, patient=False)
+    return read_pins(store.layout)[0]
 
 
 def short_id(owner: str) -> str:

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from llamakv.directory.inventory import holdings, identities, short_id
+from llamakv.directory.inventory import current_pins, holdings, identities, short_id
 from llamakv.prefix import kinds
 from llamakv.prefix.segment import PREVIEW_TOKENS, Segment
 from llamakv.prefix.tokens import common_length
-from llamakv.store.pins import read_pins
 from llamakv.store.record import kind_of
 from llamakv.store.store import Store
 
@@ -45,7 +44,7 @@ def _branch_point(parent: Segment, child: Segment) -> int:
 def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
     held = holdings(store)
     pins_by_key = defaultdict(set)
-    for name, pin in read_pins(store.layout)[0].items() if store.reads_disk else ():
+    for name, pin in current_pins(store).items():
         for key in pin.keys:
             pins_by_key[key].add(name)
     nodes = {

@@ -1,13 +1,11 @@
 """Sizes against budgets, and what the cache has saved."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 
-from llamakv.directory.inventory import Holding, holdings, identities, is_bookkeeping, short_id
+from llamakv.directory.inventory import Holding, current_pins, holdings, identities, is_bookkeeping, short_id
 from llamakv.prefix.tally import Tally
 from llamakv.store.budgets import read_budgets
-from llamakv.store.pins import read_pins
 from llamakv.store.store import Store
 
 
@@ -51,11 +49,14 @@ def _hit_rate(tally: Tally) -> float:
 
 
 def _stored_tallies(store: Store) -> dict[str, Tally]:
-    with suppress(OSError):
-        if store.writes_disk and store.layout.home.is_dir():
-            counters = store.edit(lambda edit: edit.ledger.read_json("counters"))
-            return {owner: Tally.from_counters(counts) for owner, counts in counters.items()}
-    return {}
+    if not (store.writes_disk and store.layout.home.is_dir()):
+        return {}
+    try:
+        counters = store.edit(lambda edit: edit.ledger.read_json("counters"))
+    except OSError as error:
+        store.faults.warn("disk", f"the counts of calls and tokens cannot be read ({error})")
+        return {}
+    return {owner: Tally.from_counters(counts) for owner, counts in counters.items()}
 
 
 def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
@@ -84,7 +85,7 @@ def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
     has_disk = store.reads_disk and store.layout.home.is_dir()
     disk_bytes = sum(holding.disk_bytes for holding in held.values()) + store.layout.overhead_bytes() if has_disk else 0
     disk_budget = read_budgets(store.layout).disk_bytes if store.reads_disk else 0
-    pins = read_pins(store.layout)[0] if has_disk else {}
+    pins = current_pins(store)
     return Stats(
         str(store.layout.root),
         TierStats(

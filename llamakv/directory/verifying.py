@@ -36,7 +36,7 @@ def verify(store: Store, *, repair: bool) -> Verification:
         edit.remove(damaged)
         edit.reconcile()
         edit.pinned_keys()  # Reading the pins restores damaged ones.
-        edit.shrink(edit.budget)
+        edit.enforce_budget()
 
     store.edit(change)
     after, _ = _check(store)
@@ -47,6 +47,7 @@ def verify(store: Store, *, repair: bool) -> Verification:
 def _check(store: Store) -> tuple[Verification, list[str]]:
     layout, report, damaged = store.layout, Verification(), []
     if not layout.home.is_dir():
+        report.unchecked.append(f"everything, since {layout.root} holds no cache")
         return report, []
     # Payloads are read without the lock, so that a long check holds up no writer.
     for key in filter(is_key, layout.stored_keys()):
@@ -69,8 +70,10 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
         report.unchecked.append("the accounting, since the directory is read-only")
     else:
         try:
-            editor = Editor(layout, store.faults, lock_timeout=_LOCK_TIMEOUT_SECONDS)
-            report.problems += editor.run(_accounting_problems, heal=False)
+            editor = Editor(layout, store.faults)
+            report.problems += editor.run(_accounting_problems, heal=False, lock_timeout=_LOCK_TIMEOUT_SECONDS)
+        except TimeoutError as error:
+            report.problems.append(f"the accounting cannot be checked: {error}")
         except DamagedError as error:
             report.problems.append(f"the index is damaged: {error}")
         except OSError as error:
@@ -80,11 +83,12 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
 
 def _document_problems(layout: Layout) -> list[str]:
     problems = [f"the pin file {path.name} is damaged" for path in read_pins(layout)[1]]
+    problems += [f"{path.name} is a folder for a file, or a file for a folder" for path in layout.misshapen()]
     if layout.stated_format() != FORMAT_VERSION:
         problems.append(f"{layout.format_file.name} states no format")
     try:
         read_document(layout.settings)
-    except DamagedError as error:
+    except (DamagedError, IsADirectoryError) as error:
         problems.append(f"{layout.settings.name} is damaged: {error}")
     return problems
 
@@ -107,6 +111,6 @@ def _accounting_problems(edit: Edit) -> list[str]:
     problems += [f"the pin {name!r} has lost entries; warm it again" for name in pins if set(pins[name].keys) - on_disk]
     pinned = {key for pin in pins.values() for key in pin.keys}
     used = recounted.bytes_used() + layout.overhead_bytes()
-    if used > edit.budget and rows.keys() - pinned:
+    if used > edit.budget > 0 and rows.keys() - pinned:
         problems.append(f"it holds {format_size(used)}, over its budget of {format_size(edit.budget)}")
     return problems

@@ -65,6 +65,11 @@ def _is_causal_decoder(llm: Llama) -> bool:
     return causal and has_memory and not llama_cpp.llama_model_has_encoder(llm.model)
 
 
+def rewinds_into_window(llm: Llama) -> bool:
+    """Whether a plain `Llama` will go back to positions whose window may be gone."""
+    return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
+
+
 def family_of(llm: Llama) -> Family | None:
     """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
     is_tested = _is_tested(llama_cpp.__version__)

@@ -19,10 +19,14 @@ SNAPSHOT = "snapshot"
 ENCODING = "encoding"
 STATE = "state"
 RESULT = "result"
+"""A completion or an embedding, kept for replay."""
+VALUE = "value"
+"""What a user put in a `ResultCache`."""
 
 BOOKKEEPING = (MODEL, FILE)
 RULES = {
     CHECKPOINT: Rules(max_share=0.5),
     STATE: Rules(plain_lru=True),
+    VALUE: Rules(plain_lru=True),
     RESULT: Rules(max_share=0.25, plain_lru=True),
 }

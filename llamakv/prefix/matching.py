@@ -120,6 +120,14 @@ class Matcher:
                 return Checkpoint(found, position)
         return None
 
+    def resumable_length(self, family: Family, at_most: int) -> int:
+        """How many tokens the store alone could restore."""
+        length = min(matched_length(self.match(family.grid)), at_most)
+        if family.rewinds:
+            return length
+        checkpoint = self.last_checkpoint(checkpoint_kind(family), at_most=length, above=0)
+        return checkpoint.position if checkpoint else 0
+
     def find(self, key: str) -> Found | None:
         return next(filter(self._is_sound, self._store.find(key)), None)
 

@@ -133,8 +133,9 @@ def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan) -> int
             if payload is None:
                 return done
             if not memory.import_range(payload, load.start, load.end):
-                # In a shared or sliding cache, a lack of free cells is as likely a cause as the entry.
-                if not memory.shares_cells and (load.start == 0 or not memory.family.window):
+                # With media, or in a shared or sliding cache, a lack of free cells is as likely a cause as the entry.
+                has_media = any(piece.segment.tokens.min() < 0 for piece in plan.pieces)
+                if not (has_media or memory.shares_cells or (load.start and memory.family.window)):
                     for suspect in plan.loads[done:]:
                         store.discard(suspect.found.record.key, "llama.cpp refused it")
                 return done

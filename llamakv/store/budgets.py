@@ -14,13 +14,17 @@ class Budgets(NamedTuple):
     ram_bytes: int = DEFAULT_RAM_BYTES
     disk_bytes: int = DEFAULT_DISK_BYTES
 
-    def overridden_by(self, settings: Document) -> "Budgets":
-        chosen = {name: size for name in self._fields if isinstance(size := settings.get(name), int) and size >= 0}
-        return self._replace(**chosen)
+    @classmethod
+    def from_settings(cls, settings: Document) -> "Budgets":
+        return cls(**{name: size for name in cls._fields if isinstance(size := settings.get(name), int) and size >= 0})
+
+
+def read_settings(layout: Layout) -> Document:
+    """An unreadable settings file counts as none here. The next write reports and repairs it."""
+    with suppress(OSError, DamagedError):
+        return read_document(layout.settings) or {}
+    return {}
 
 
 def read_budgets(layout: Layout) -> Budgets:
-    """An unreadable settings file counts as none here. The next write reports and repairs it."""
-    with suppress(OSError, DamagedError):
-        return Budgets().overridden_by(read_document(layout.settings) or {})
-    return Budgets()
+    return Budgets.from_settings(read_settings(layout))

@@ -9,13 +9,13 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-from llamakv.files import TEMPORARY_SUFFIX, make_private_dir
+from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
 from llamakv.store import entryfile
 from llamakv.store.budgets import Budgets
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
 from llamakv.store.index import IndexLedger
-from llamakv.store.layout import Document, Layout, list_names, read_document, write_document
+from llamakv.store.layout import Document, Layout, delete_path, list_names, read_document, write_document
 from llamakv.store.ledger import Usage
 from llamakv.store.pins import Pin, pin_path, read_pins, write_pin
 from llamakv.store.record import Entry, Payload, Record, Rules, is_key, kind_of
@@ -27,15 +27,6 @@ _MAX_RESERVE_BYTES = 2**30
 _RESERVE_SHARE = 0.05
 
 
-def delete_path(path: str | Path) -> None:
-    """A file that cannot go now (Windows, while it is mapped) is met again by a later sweep."""
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with suppress(OSError):
-            os.unlink(path)
-
-
 class Edit:
     def __init__(
         self,
@@ -44,20 +35,18 @@ class Edit:
         evictor: Evictor,
         faults: FaultLog,
         rules: Mapping[str, Rules],
-        defaults: Budgets,
     ) -> None:
         self.layout = layout
         self.ledger = ledger
         self._evictor = evictor
         self._faults = faults
         self._rules = rules
-        self._defaults = defaults
         self._marked = False
         self.settings = self._read_settings()
 
     @property
     def budget(self) -> int:
-        return self._defaults.overridden_by(self.settings).disk_bytes
+        return Budgets.from_settings(self.settings).disk_bytes
 
     @cached_property
     def overhead_bytes(self) -> int:
@@ -108,10 +97,9 @@ class Edit:
                 return record
         except FileNotFoundError:
             if key in self.ledger.rows:
-                self._faults.damage(self.layout.entry(key), "it is missing")
                 self.reconcile()
             return None
-        except (DamagedError, IsADirectoryError, NotADirectoryError) as error:
+        except (DamagedError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
             self._faults.damage(self.layout.entry(key), error)
         self.remove([key])
         return None
@@ -140,6 +128,10 @@ class Edit:
             delete_path(self.layout.entry(key))
             self.ledger.remove(key)
 
+    def enforce_budget(self) -> None:
+        if self.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
+            self.shrink(self.budget)
+
     def shrink(self, total_bytes: int, also_keep: Iterable[str] = ()) -> None:
         room = total_bytes - self.overhead_bytes
         if self.ledger.bytes_used() > room:
@@ -156,7 +148,7 @@ class Edit:
             mine[name] = mine.get(name, 0) + amount
         self.ledger.write_json("counters", counters)
 
-    def reconcile(self) -> None:
+    def reconcile(self, *, after_interruption: bool = False) -> None:
         """Make the index agree with the files, and sweep what interrupted writers left behind."""
         self._mark_unfinished()
         for path in self.leftovers():
@@ -165,6 +157,8 @@ class Edit:
         self.ledger.recount(rows)
         on_disk = set(self.layout.stored_keys())
         for key in rows.keys() - on_disk:
+            if not after_interruption:
+                self._faults.damage(self.layout.entry(key), "it is missing")
             self.ledger.remove(key)
         found = []
         for key in on_disk:
@@ -207,14 +201,9 @@ class Edit:
         if not target.parent.is_dir():
             make_private_dir(target.parent)
             del self.overhead_bytes
-        try:
-            with open(self.layout.incoming, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(entryfile.encode_header(record, payload))
-                file.write(payload)
-            os.replace(self.layout.incoming, target)
-        except BaseException:
-            delete_path(self.layout.incoming)
-            raise
+        with atomic_writer(target, durable=False, folder=self.layout.home) as file:
+            file.write(entryfile.encode_header(record, payload))
+            file.write(payload)
 
     def _mark_unfinished(self) -> None:
         """Files change before the index commits. If this process dies between, the next one finds the mark."""

@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import filelock
 
-from llamakv.store.budgets import Budgets
-from llamakv.store.edit import Edit, delete_path
+from llamakv.store.edit import Edit
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
 from llamakv.store.index import Index
-from llamakv.store.layout import Layout
+from llamakv.store.layout import Layout, delete_path
 from llamakv.store.record import Rules
 
 LOCK_TIMEOUT_SECONDS = 3.0
+BRIEF_TIMEOUT_SECONDS = 0.05
 _SWEEP_EVERY_SECONDS = 3600.0
 _Result = TypeVar("_Result")
 
@@ -50,56 +50,67 @@ class Editor:
         layout: Layout,
         faults: FaultLog,
         rules: Mapping[str, Rules] | None = None,
-        defaults: Budgets | None = None,
-        lock_timeout: float = LOCK_TIMEOUT_SECONDS,
     ) -> None:
         self._layout = layout
         self._faults = faults
         self._rules = rules or {}
-        self._defaults = defaults or Budgets()
-        self._lock_timeout = lock_timeout
+        self._was_locked_out = False
         self._index = Index(layout.index)
         self._evictor = Evictor()
         self._has_edited = False
 
-    def run(self, change: Callable[[Edit], _Result], *, heal: bool = True) -> _Result:
+    def run(
+        self, change: Callable[[Edit], _Result], *, heal: bool = True, lock_timeout: float | None = None
+    ) -> _Result:
         """Apply `change` in one transaction. With `heal`, a damaged index is rebuilt and `change` runs again.
 
         Raises OSError when the directory is locked or cannot be written.
         """
-        with self._locked():
-            try:
-                result = self._attempt(change, rebuilding=False, sweep=heal)
-            except DamagedError as error:
-                is_unused = not self._layout.entries.exists() and not self._has_edited
-                if not is_unused:
-                    if not heal:
-                        raise
-                    self._faults.damage(self._layout.index, error)
-                # Until the new index commits, the next process takes an empty one for this rebuild, not for damage.
-                self._layout.unfinished.touch(mode=0o600)
-                self._index.recreate()
-                result = self._attempt(change, rebuilding=True, sweep=True)
-            self._has_edited = True
-            return result
+        # A lock that has outlasted one wait should not cost every later write another.
+        timeout = lock_timeout or (BRIEF_TIMEOUT_SECONDS if self._was_locked_out else LOCK_TIMEOUT_SECONDS)
+        try:
+            with self._locked(timeout):
+                result = self._run_locked(change, timeout, heal=heal)
+        except TimeoutError:
+            self._was_locked_out |= lock_timeout is None
+            raise
+        self._has_edited, self._was_locked_out = True, False
+        return result
 
-    def _attempt(self, change: Callable[[Edit], _Result], *, rebuilding: bool, sweep: bool) -> _Result:
+    def _run_locked(self, change: Callable[[Edit], _Result], timeout: float, *, heal: bool) -> _Result:
+        try:
+            return self._attempt(change, timeout, sweep=heal)
+        except DamagedError as error:
+            if self._layout.entries.exists() or self._has_edited:
+                if not heal:
+                    raise
+                self._faults.damage(self._layout.index, error)
+        # Until the new index commits, whoever finds an empty one takes it for this rebuild, not for damage.
+        self._layout.unfinished.touch(mode=0o600)
+        self._index.recreate()
+        return self._attempt(change, timeout, sweep=True)
+
+    def _attempt(self, change: Callable[[Edit], _Result], timeout: float, *, sweep: bool) -> _Result:
         interrupted = self._layout.unfinished.exists()
-        with self._index.transaction() as ledger:
-            if ledger.is_new and not (rebuilding or interrupted):
+        with self._index.transaction(timeout) as ledger:
+            if ledger.is_new and not interrupted:
                 raise DamagedError("it is empty")
-            edit = Edit(self._layout, ledger, self._evictor, self._faults, self._rules, self._defaults)
-            sweep_is_due = abs(time.time() - ledger.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS
-            if interrupted or (sweep and sweep_is_due):
-                edit.reconcile()
+            edit = Edit(self._layout, ledger, self._evictor, self._faults, self._rules)
+            # Other times mean that someone else changed the files, or put an older index back.
+            folder_times = ledger.read_json("folders")
+            is_due = abs(time.time() - ledger.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS
+            if interrupted or (sweep and (is_due or folder_times != self._layout.folder_times())):
+                edit.reconcile(after_interruption=interrupted)
             result = change(edit)
+            if (sweep or interrupted) and folder_times != (now := self._layout.folder_times()):
+                ledger.write_json("folders", now)
         delete_path(self._layout.unfinished)
         return result
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, timeout: float) -> Iterator[None]:
         self._layout.create(self._faults)
-        deadline = time.monotonic() + self._lock_timeout
+        deadline = time.monotonic() + timeout
         lock = filelock.FileLock(self._layout.lock, mode=0o600)
         while True:
             # The guard is dropped between tries, so that waiting for one directory holds up no other.

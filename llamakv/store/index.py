@@ -154,8 +154,8 @@ class Index:
         self._path.touch(mode=0o600)
 
     @contextmanager
-    def transaction(self) -> Iterator[IndexLedger]:
-        cache = self._open()
+    def transaction(self, timeout: float) -> Iterator[IndexLedger]:
+        cache = self._open(timeout)
         transaction = cache.transact()
         try:
             with _translated_errors():
@@ -175,13 +175,13 @@ class Index:
             # A connection kept open would outlive a rebuilt index, and must not cross a fork.
             cache.close()
 
-    def _open(self) -> diskcache.Cache:
+    def _open(self, timeout: float) -> diskcache.Cache:
         if not self._path.exists():
             raise DamagedError("it is missing")
+        if os.path.expandvars(self._path) != str(self._path):
+            raise OSError("diskcache would expand the variable in this path; choose one without `$`")
+        self._try_lock(min(timeout, _TIMEOUT_SECONDS))
         with _translated_errors():
-            # diskcache waits a minute for a locked database whatever its timeout, so try the lock first.
-            with closing(sqlite3.connect(self._path, timeout=_TIMEOUT_SECONDS, isolation_level=None)) as connection:
-                connection.execute("BEGIN EXCLUSIVE")
             # No WAL and no mmap: both map files, and a mapped file that someone truncates kills the process.
             self._cache = (
                 self._cache
@@ -200,3 +200,20 @@ class Index:
                 )
             )
         return self._cache
+
+    def _try_lock(self, timeout: float) -> None:
+        """diskcache waits a minute for a locked database, whatever its timeout."""
+        try:
+            with (
+                _translated_errors(),
+                closing(sqlite3.connect(self._path, timeout=timeout, isolation_level=None)) as database,
+            ):
+                database.execute("BEGIN EXCLUSIVE")
+                # Only a write shows a header that claims to be read-only. Closing rolls it back.
+                database.execute("PRAGMA user_version = 0")
+        except OSError as error:
+            if "locked" in str(error):
+                raise TimeoutError("the index is locked") from error
+            if ("readonly" in str(error) or "unable to open" in str(error)) and os.access(self._path.parent, os.W_OK):
+                raise DamagedError(str(error)) from error
+            raise

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
+from llamakv.files import absolute_path, atomic_writer, make_private_dir
 from llamakv.store.entryfile import BLOCK_BYTES
 from llamakv.store.faults import DamagedError, FaultLog, NewerFormatError
 
@@ -22,7 +23,7 @@ Document = dict[str, Any]
 
 class Layout:
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().absolute()
+        self.root = absolute_path(root)
         self.format_file = self.root / "llamakv-format"
         # Sweeping stays inside this folder, so a directory that also holds other files loses none of them.
         self.home = self.root / "store-v1"
@@ -32,7 +33,6 @@ class Layout:
         self.index = self.home / "cache.db"
         self.lock = self.home / "lock"
         self.unfinished = self.home / "unfinished"
-        self.incoming = self.home / f"incoming{TEMPORARY_SUFFIX}"
         self._entry_prefix = f"{self.entries}{os.sep}"
 
     def entry(self, key: str) -> str:
@@ -71,6 +71,18 @@ class Layout:
             with atomic_writer(self.format_file, durable=False) as file:
                 file.write(b"llamakv cache format %d\n" % FORMAT_VERSION)
         make_private_dir(self.home)
+        for path in self.misshapen():
+            faults.damage(path, "a file and a folder are mixed up")
+            delete_path(path)
+
+    def misshapen(self) -> list[Path]:
+        """Folders where files belong, and the other way round."""
+        files, folders = (self.index, self.lock, self.settings, self.unfinished), (self.entries, self.pins)
+        return [path for path in files if path.is_dir()] + [path for path in folders if path.is_file()]
+
+    def folder_times(self) -> dict[str, int]:
+        """They change whenever an entry comes or goes."""
+        return {kind: os.stat(self.entries / kind).st_mtime_ns for kind in self.kinds()}
 
     def overhead_bytes(self) -> int:
         """Disk space taken by everything but the entries."""
@@ -83,6 +95,15 @@ class Layout:
                 size = os.stat(path).st_size
                 total += size + -size % BLOCK_BYTES
         return total
+
+
+def delete_path(path: str | Path) -> None:
+    """A file that cannot go now (Windows, while it is mapped) is met again by a later sweep."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            os.unlink(path)
 
 
 def list_names(folder: Path) -> list[str]:

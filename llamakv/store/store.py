@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from llamakv.errors import LlamaKVError
-from llamakv.store.budgets import Budgets, read_budgets
+from llamakv.store.budgets import Budgets, read_settings
 from llamakv.store.edit import Edit
-from llamakv.store.editor import Editor
+from llamakv.store.editor import BRIEF_TIMEOUT_SECONDS, Editor
 from llamakv.store.faults import FaultLog, NewerFormatError
-from llamakv.store.layout import Document, Layout
+from llamakv.store.layout import Layout
 from llamakv.store.queue import Job, WriteQueue
 from llamakv.store.ram import RamTier
 from llamakv.store.read_ahead import read_ahead
@@ -34,14 +34,14 @@ class Store:
         disk_bytes: int | None = None,
         read_only: bool = False,
         rules: Mapping[str, Rules] | None = None,
-        defaults: Budgets | None = None,
         even_without_budget: bool = False,
     ) -> None:
         """A budget of None is the directory's, and 0 turns a tier off. The directory keeps any other `disk_bytes`."""
         self.layout = Layout(directory)
         self.faults = FaultLog()
         self._rules = rules or {}
-        budgets = read_budgets(self.layout)
+        self._known_budgets = read_settings(self.layout)
+        budgets = Budgets.from_settings(self._known_budgets)
         self.ram = RamTier(budgets.ram_bytes if ram_bytes is None else ram_bytes)
         has_budget = (budgets.disk_bytes if disk_bytes is None else disk_bytes) > 0
         self.reads_disk = (has_budget or even_without_budget) and self._format_is_known()
@@ -50,10 +50,9 @@ class Store:
         self._lock = threading.RLock()
         self._condemned: set[str] = set()
         self._reader = DiskReader(self.layout, self.faults, self._condemn)
-        self._editor = Editor(self.layout, self.faults, self._rules, defaults)
+        self._editor = Editor(self.layout, self.faults, self._rules)
         self._queue = WriteQueue(self._apply)
         self._unsaved_budgets = {} if disk_bytes is None else {"disk_bytes": disk_bytes}
-        self._known_budgets: Document = {}
         _stores.add(self)
         if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
             self._submit(lambda edit: None)
@@ -99,6 +98,8 @@ class Store:
 
     def put(self, entry: Entry) -> bool:
         """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""
+        if entry.replace and self.writes_disk:  # If the write fails, the old value must not come back.
+            self._condemned.add(entry.record.key)
         with self._lock:
             in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), Rules()))
         return self._submit(partial(self._write, entry), entry) or in_ram
@@ -129,12 +130,12 @@ class Store:
     def flush(self) -> None:
         self._queue.flush()
 
-    def edit(self, change: Callable[[Edit], _Result]) -> _Result:
+    def edit(self, change: Callable[[Edit], _Result], *, patient: bool = True) -> _Result:
         """Apply `change` now, after everything queued. Unlike the rest, this raises when the disk refuses."""
         if not self.writes_disk:
             raise LlamaKVError("this needs a disk tier that can be written, and here it is off or read-only")
         self.flush()
-        return self._editor.run(change)
+        return self._editor.run(change, lock_timeout=None if patient else BRIEF_TIMEOUT_SECONDS)
 
     def _submit(self, change: Callable[[Edit], object], entry: Entry | None = None, *, start: bool = True) -> bool:
         return self.writes_disk and self._queue.submit(Job(change, entry), start=start)
@@ -146,7 +147,7 @@ class Store:
             self._known_budgets = edit.settings
             for job in jobs:
                 job.change(edit)
-            edit.shrink(edit.budget)
+            edit.enforce_budget()
 
         try:
             self._editor.run(change)

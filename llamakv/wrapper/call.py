@@ -4,12 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from llamakv.engine.adapters import Adapter
 from llamakv.engine.handle import SamplingState
 from llamakv.engine.prompts import Prompt
+from llamakv.errors import LlamaKVError
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.tally import Tally
-from llamakv.prefix.tokens import Tokens
+from llamakv.prefix.tokens import Tokens, common_length, edge_after
 
 
 @dataclass
@@ -45,8 +48,10 @@ class Suspension:
 @dataclass(eq=False)
 class Call:
     private: bool = False
-    prompt: Prompt | None = None
-    """Set in advance only when the prompt has media, which its token ids cannot describe."""
+    media_prompt: Prompt | None = None
+    """Token ids cannot describe media, so such a prompt is given in advance."""
+    handler_tokens: Tokens | None = None
+    """The context that a chat handler decoded for this call by itself. The cache cannot rebuild it."""
     continues: bool = False
     """The tokens go after whatever the context holds."""
     needs_prompt_logits: bool = False
@@ -65,6 +70,16 @@ class Call:
     may_save: bool = False
     recorder: Recorder | None = None
     suspension: Suspension | None = None
+
+    def prompt_for(self, tokens: Tokens) -> Prompt:
+        """`tokens` with this call's media in place of their placeholders. A subclass may have changed the rest."""
+        given = self.media_prompt
+        if given is None or not given.media:
+            return Prompt(tokens)
+        end = edge_after(given.tokens, max(given.media) + 1)
+        if common_length(given.tokens.clip(0), tokens.clip(0)) < end:
+            raise LlamaKVError("the tokens before an image were changed after the chat handler placed it")
+        return Prompt(np.concatenate([given.tokens[:end], tokens[end:]]), given.media)
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started_at

@@ -50,12 +50,15 @@ def complete(session: Session, arguments: Arguments, stock: Callable[..., Any]) 
     prompt, wants_logprobs = arguments["prompt"], arguments["logprobs"] is not None
     call = Call(
         private=session.is_private,
-        prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
+        media_prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
         needs_prompt_logits=wants_logprobs and bool(arguments["echo"]),
         needs_reply_logits=wants_logprobs,
     )
-    if call.prompt:
-        arguments = _within_context(arguments, call.prompt, session.locked(session.handle.llm.n_ctx, queue=False))
+    if call.media_prompt:
+        context_tokens = session.locked(session.handle.llm.n_ctx, queue=False)
+        arguments = _within_context(arguments, call.media_prompt, context_tokens)
+    elif isinstance(prompt, list) and (live := session.live):
+        call.handler_tokens = session.locked(lambda: live.decoded_by_handler(prompt), queue=False)
     if arguments["stream"]:
         return session.stream(call, _chunks(session, call, arguments, stock))
     return session.run(call, lambda: _completion(session, call, arguments, stock))

@@ -51,13 +51,20 @@ class LiveContext:
     def sync(self) -> None:
         """Catch up with whatever was done to the `Llama` or its context behind the cache's back."""
         listed, known = self._handle.listed_tokens(), self.tokens
-        in_memory = self.memory.length()
+        in_memory, expected = self.memory.length(), known.clip(0) if self.origin == "ours" else known
         if self._is_unsettled or not len(listed):
             self.clear()
-        elif not len(listed) <= in_memory <= len(known) or not np.array_equal(listed, known[: len(listed)].clip(0)):
+        elif not len(listed) <= in_memory <= len(known) or not np.array_equal(listed, expected[: len(listed)]):
             self.adopt("unknown")
         elif len(listed) < len(known):
             self.follow_rewind()
+
+    def decoded_by_handler(self, prompt: list[int]) -> Tokens | None:
+        """The context's tokens, if someone else has just decoded `prompt` into it."""
+        if len(prompt) != self._handle.llm.n_tokens or not self._handle.has_fresh_logits:
+            return None
+        self.sync()
+        return self.tokens if self.origin == "unknown" and self.tokens.tolist() == prompt else None
 
     def load(self, load_state: Callable[[], None]) -> None:
         def load_and_adopt() -> None:

@@ -5,7 +5,6 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar, cast
 
 from llama_cpp import Llama
@@ -13,7 +12,7 @@ from llama_cpp import Llama
 from llamakv.engine.handle import is_closed, keeps_all_logits
 from llamakv.engine.prompts import Arguments
 from llamakv.errors import LlamaKVError
-from llamakv.files import StrPath
+from llamakv.files import StrPath, absolute_path
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
 from llamakv.wrapper import completions, replay
@@ -77,7 +76,13 @@ class CachedLlama(Llama):
 
     @_like(Llama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> Any:
-        return self._llamakv.locked(functools.partial(super().sample, *args, **kwargs))
+        session, stock = self._llamakv, super().sample
+
+        def sample() -> Any:
+            session.ensure_logits()
+            return stock(*args, **kwargs)
+
+        return session.locked(sample)
 
     @_like(Llama.embed)
     def embed(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +95,7 @@ class CachedLlama(Llama):
 
     @_like(Llama.save_state)
     def save_state(self) -> Any:
+        self._complete_scores()
         return self._llamakv.locked(super().save_state)
 
     @_like(Llama.load_state)
@@ -99,11 +105,14 @@ class CachedLlama(Llama):
 
     @property
     def eval_logits(self) -> Any:
-        """Restored positions have no logits, so they are decoded again."""
-        live = self._llamakv.live
-        if live and keeps_all_logits(self) and live.scored < self.n_tokens:
-            self._llamakv.between_calls(live.rescore)
+        self._complete_scores()
         return super().eval_logits
+
+    def _complete_scores(self) -> None:
+        """Restored positions have no logits, so they are decoded again for whoever reads them all."""
+        session, live = self._llamakv, self._llamakv.live
+        if live and keeps_all_logits(self) and live.scored < self.n_tokens and not session.stepping:
+            session.between_calls(live.rescore)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         session = self._llamakv
@@ -176,7 +185,7 @@ def wrap(
     if namespace is not None and not isinstance(namespace, str):
         raise LlamaKVError(f"namespace is {namespace!r}; give a string")
     given: dict[str, Any] = {
-        "cache_dir": None if cache_dir is None else Path(cache_dir).expanduser().absolute(),
+        "cache_dir": None if cache_dir is None else absolute_path(cache_dir),
         "ram_bytes": None if ram_bytes is None else parse_size(ram_bytes),
         "disk_bytes": None if disk_bytes is None else parse_size(disk_bytes),
         "read_only": read_only,

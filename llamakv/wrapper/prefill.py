@@ -45,6 +45,7 @@ class Prefiller:
         live, started = self._live, time.perf_counter()
         call.may_save = not call.private and self._store.accepts_entries
         call.recorder = None
+        limit = min(limit, self._handle.llm.n_ctx())
         if call.needs_prompt_logits:
             limit = min(limit, live.scored)
         if live.keeps_foreign_state(prompt.tokens, limit, continues=call.continues):
@@ -96,7 +97,7 @@ class Prefiller:
         before = live.tokens
         self.save_due(call)
         if len(live.tokens) < len(before):
-            self.decode_to(call, Prompt(before, call.prompt.media if call.prompt else {}))
+            self.decode_to(call, call.prompt_for(before))
         live.decode(tokens, evaluate)
 
     def save_due(self, call: Call, *, checkpoint: bool = False) -> None:

@@ -11,7 +11,7 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from llamakv.caches.results import result_key
+from llamakv.caches import values
 from llamakv.caches.shelf import MISSING, Shelf
 from llamakv.engine.adapters import Adapter
 from llamakv.engine.handle import current_seed, keeps_all_logits
@@ -19,7 +19,7 @@ from llamakv.engine.prompts import Arguments, MediaPrompt, grammar_source, templ
 from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.store.record import Record
+from llamakv.store.record import Record, make_key
 from llamakv.store.store import Store
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.session import Session
@@ -30,9 +30,10 @@ Choice = dict[str, Any]
 class ResultSlot:
     """Where one request's result is kept."""
 
-    def __init__(self, store: Store, identity: Identity, key: str) -> None:
+    def __init__(self, store: Store, identity: Identity, request: Arguments) -> None:
         self._identity = identity
         self._shelf = Shelf(store, kinds.RESULT)
+        key = make_key(kinds.RESULT, values.encode([identity.key, request], canonical=True))
         self._record = Record(key, owner=identity.key)
 
     @classmethod
@@ -42,7 +43,7 @@ class ResultSlot:
             return None
         identity = session.model.under(adapters)
         try:
-            return cls(session.store, identity, result_key(identity.key, request)) if identity else None
+            return cls(session.store, identity, request) if identity else None
         except LlamaKVError:  # An argument that is not plain data.
             return None
 
@@ -75,6 +76,7 @@ def replayable_request(llm: Llama, arguments: Arguments) -> Arguments | None:
 class Replay:
     def __init__(self, session: Session, call: Call, arguments: Arguments, slot: ResultSlot) -> None:
         self._llm = session.handle.llm
+        self._session = session
         self._call = call
         self._arguments = arguments
         self._slot = slot
@@ -82,7 +84,9 @@ class Replay:
 
     @classmethod
     def of(cls, session: Session, call: Call, arguments: Arguments) -> "Replay | None":
-        request = replayable_request(session.handle.llm, arguments) if session.settings.results else None
+        # The arguments do not tell what a loaded state holds, nor the images that a custom handler has decoded.
+        is_known = session.live is not None and session.live.origin == "ours"
+        request = replayable_request(session.handle.llm, arguments) if session.settings.results and is_known else None
         slot = ResultSlot.of(session, request, session.adapters) if request else None
         return cls(session, call, arguments, slot) if slot else None
 
@@ -124,6 +128,7 @@ class Replay:
         stats, seed = self._call.stats, self._arguments["seed"]
         stats.prompt_tokens, stats.completion_tokens = stored["counts"]
         stats.cached_tokens, stats.replayed, stats.first_token_seconds = stats.prompt_tokens, True, self._call.elapsed()
+        self._session.forget_context()  # It holds some other prompt, which nothing should go on from.
         # Later unseeded calls take their seeds from this one, as they would after a real completion.
         self._llm.set_seed(random.Random(current_seed(self._llm)).randint(0, 2**32) if seed is None else seed)
         choices: list[Choice] = stored["choices"]

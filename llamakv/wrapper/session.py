@@ -31,6 +31,7 @@ from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.prefill import Prefiller, Progress
 
 _EXIT_WAIT_SECONDS = 1.0
+_TAKEN_OVER = "another call took over this Llama and the stream cannot go on; read streams in turn"
 _Result = TypeVar("_Result")
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -147,11 +148,11 @@ class Session:
         if live is None or prefiller is None or not (len(tokens) or (live.tokens.size and not reset)):
             call.stats.prompt_tokens = len(tokens)
             return False
-        if not reset:
-            call.continues = True
-            call.private |= live.holds_private_tokens
-            call.prompt = Prompt(np.concatenate([live.tokens, as_tokens(tokens)]))
-        prompt = call.prompt = call.prompt or Prompt(as_tokens(tokens))
+        call.continues = not reset
+        call.private |= call.continues and live.holds_private_tokens
+        prompt = call.prompt_for(
+            np.concatenate([live.tokens, as_tokens(tokens)]) if call.continues else as_tokens(tokens)
+        )
         has_logits = self.handle.has_fresh_logits and np.array_equal(live.tokens, prompt.tokens)
         has_logits &= not call.needs_prompt_logits or live.scored == len(prompt.tokens)
         plan = prefiller.prepare(call, prompt, len(prompt.tokens) - (not has_logits))
@@ -175,6 +176,15 @@ class Session:
                 prefiller.extend(call, tokens, evaluate)
         else:
             self.between_calls(lambda: self._evaluate_for_user(live, tokens, evaluate))
+
+    def ensure_logits(self) -> None:
+        """A restored prefix has no logits, and llama.cpp aborts when asked to sample without any."""
+        live, prefiller = self.live, self.prefiller()
+        if self._stepping is None and live and prefiller and not self.handle.has_fresh_logits:
+            live.sync()
+            if live.origin == "ours" and len(tokens := live.tokens):
+                call = Call(private=True, has_begun=True)
+                self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
         self.locked(lambda: self.use_adapters(self.adapter_library.load(scales, self.store)))
@@ -261,8 +271,12 @@ class Session:
                 )
             self._conclude(previous, wait=True)
         self._active = call
-        if call is not None and call.suspension and call.has_begun:
+        if call is None:
+            return
+        if call.has_begun and call.suspension:
             self._resume(call, call.suspension)
+        elif live and not call.has_begun and call.handler_tokens is not None and call.handler_tokens is not live.tokens:
+            raise LlamaKVError(_TAKEN_OVER)
 
     def _resume(self, call: Call, suspension: Suspension) -> None:
         prefiller, call.suspension = self.prefiller(), None
@@ -271,9 +285,9 @@ class Session:
         elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.adapters:
             limit = call.stats.prompt_tokens - 1 if call.needs_reply_logits else len(suspension.tokens)
             call.continues = False
-            prefiller.prepare(call, Prompt(suspension.tokens, call.prompt.media if call.prompt else {}), limit)
+            prefiller.prepare(call, call.prompt_for(suspension.tokens), limit)
         else:
-            raise LlamaKVError("another call took over this Llama and the stream cannot go on; read streams in turn")
+            raise LlamaKVError(_TAKEN_OVER)
         self.handle.set_sampling_state(suspension.sampling)
 
     def _finish(self, call: Call) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
-from llamakv.directory.pinning import make_room, pin_prefix
+from llamakv.directory.pinning import disk_view, make_room, pin_prefix
 from llamakv.engine.prompts import Prompt
 from llamakv.errors import LlamaKVError
 from llamakv.prefix.matching import Matcher, PrefixKeys
 from llamakv.prefix.tokens import cells
+from llamakv.store.budgets import read_budgets
 from llamakv.store.pins import check_pin_name
+from llamakv.units import format_size
 from llamakv.wrapper.call import Call, CallStats
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.prefill import Prefiller
@@ -21,12 +23,26 @@ def warm(session: Session, prompt: Prompt, pin: str | None, should_stop: Callabl
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(context_tokens)
-    call = Call(session.is_private, prompt, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
+    call = Call(session.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
     if pin is None:
         session.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
     else:
         _warm_and_pin(session, live, prefiller, call, prompt, pin)
     return call.report()
+
+
+def check_on_disk(session: Session, prompt: Prompt) -> None:
+    """Raise unless another process would find all of a warmed prompt."""
+    session.flush()
+    identity, family, store = session.identity(), session.family, session.store
+    if identity is None or family is None:
+        raise LlamaKVError("nothing was stored, since this model runs uncached")
+    matcher = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens))
+    if (stored := matcher.resumable_length(family, len(prompt.tokens))) < len(prompt.tokens):
+        raise LlamaKVError(
+            f"only {stored:,} of {len(prompt.tokens):,} tokens are on disk; raise its budget of "
+            f"{format_size(read_budgets(store.layout).disk_bytes)}, or free some space"
+        )
 
 
 def _warm_and_pin(
