@@ -296,7 +296,7 @@ def test_images(tmp_path):
         refusals = {
             "context holds 1,024": about_image(red, random_text(60, 2000)),
             "--fetch-images": about_image((tmp_path / "red.png").as_uri()),
-            "bitmap": about_image("data:image/png;base64,AAAA"),
+            "cannot be decoded": about_image("data:image/png;base64,AAAA"),
             "no content": about_image("data:"),
         }
         for (reason, prompt), stream in product(refusals.items(), (False, True)):
