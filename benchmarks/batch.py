@@ -11,6 +11,7 @@ import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
 from llamakv.batching.limits import DEFAULT_PARALLEL
+from llamakv.engine.handle import Vocabulary
 from tests import tiny
 
 CONTEXT_TOKENS = 8192
@@ -22,7 +23,11 @@ class Job:
 
     def __init__(self, bench, prompts, reply_tokens=REPLY_TOKENS):
         self.bench, self.prompts, self.reply_tokens = bench, prompts, reply_tokens
-        self.requests = [{"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0} for prompt in prompts]
+        # Every side must generate all its tokens, and this model likes to stop at once.
+        llm = bench.plain()
+        endings = filter(Vocabulary(llm).ends_generation, range(llm.n_vocab()))
+        arguments = {"max_tokens": reply_tokens, "temperature": 0, "logit_bias": dict.fromkeys(endings, -1000.0)}
+        self.requests = [{"prompt": prompt, **arguments} for prompt in prompts]
         self.generated = {}
 
     def ours(self, cache, parallel=DEFAULT_PARALLEL):
@@ -39,17 +44,18 @@ class Job:
         self.generated["plain loop"] = sum(result["usage"]["completion_tokens"] for result in results)
         return watch.seconds
 
-    def server(self, slots, *flags, sort=False):
-        prompts = sorted(self.prompts) if sort else self.prompts
+    def server(self, setting):
+        slots, flags = int(setting.split()[0]), setting.split()[1:]
         peer = Peer(self.bench, "-np", slots, "-c", max(CONTEXT_TOKENS, 768 * slots), *flags)
         with peer, ThreadPoolExecutor(slots) as clients, stopwatch() as watch:
-            answers = list(clients.map(lambda prompt: peer.complete(prompt, self.reply_tokens), prompts))
+            answers = list(clients.map(lambda prompt: peer.complete(prompt, self.reply_tokens), self.prompts))
         self.generated["llama-server"] = sum(answer["tokens_predicted"] for answer in answers)
         return watch.seconds
 
     def check_equal_work(self):
         print(f"  tokens generated: {self.generated}")
-        require(min(self.generated.values()) > 0.9 * max(self.generated.values()), "the sides did unequal work")
+        wanted = len(self.prompts) * self.reply_tokens
+        require(all(wanted <= count < 1.01 * wanted for count in self.generated.values()), "the sides did unequal work")
 
 
 def questions_job(bench):
@@ -62,14 +68,11 @@ def questions_job(bench):
 def settings(bench):
     """one run of the questions job at each setting, to find llama-server's best"""
     job, sides = questions_job(bench), {}
-    for slots in bench.options.slots if bench.options.peer else ():
-        for flags in (["-no-kvu"], ["-kvu"]):
-            for sort in (False, True):
-                name = f"llama-server -np {slots} {flags[0]}{', sorted' * sort}"
-                sides[name] = lambda number, slots=slots, flags=flags, sort=sort: job.server(slots, *flags, sort=sort)
-    for parallel in (8, 16, 32):
-        sides[f"llamakv, parallel={parallel}"] = lambda number, parallel=parallel: job.ours(f"{parallel}", parallel)
-    bench.interleave(sides, 1, warm_up=0)
+    for setting in bench.options.try_settings if bench.options.peer else ():
+        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: job.server(setting)
+    if sides:
+        bench.interleave(sides, 1, warm_up=0)
+        job.check_equal_work()
 
 
 def compare(bench, job, name, *, with_loop, warm=False):
@@ -80,9 +83,7 @@ def compare(bench, job, name, *, with_loop, warm=False):
     if with_loop:
         sides["plain loop"] = job.loop
     if bench.options.peer:
-        slots, *flags = bench.options.peer_setting.split()
-        sort = "sorted" in flags
-        sides["llama-server"] = lambda number: job.server(int(slots), *(f for f in flags if f != "sorted"), sort=sort)
+        sides["llama-server"] = lambda number: job.server(bench.options.peer_setting)
     seconds = bench.interleave(sides, warm_up=0)
     job.check_equal_work()
     for other in sorted(seconds.keys() - {name}):
@@ -139,6 +140,6 @@ def length(bench):
 
 if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=3)
-    arguments.add_argument("--slots", type=int, nargs="+", default=[4, 8, 16], help="what `settings` tries for -np")
-    arguments.add_argument("--peer-setting", default="4 -no-kvu", help="llama-server's -np, its flags, and `sorted`")
+    arguments.add_argument("--peer-setting", default="4", help="llama-server's -np, and any other flags")
+    arguments.add_argument("--try-settings", nargs="+", default=["4", "8", "16", "8 -kvu"], help="for `settings`")
     Bench(arguments.parse_args()).run(settings, questions, unshared, classification, length)

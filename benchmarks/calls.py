@@ -141,13 +141,19 @@ def miss(bench):
     plain, llm = bench.plain(), llamakv.wrap(bench.plain(), bench.folder / "cache")
     texts = [document(plain, seed, DOCUMENT_TOKENS) + question(0) for seed in range(100, 101 + bench.options.rounds)]
 
+    own = {"whole miss": [], "its decoding alone": []}
+
     def ours(number):
         seconds = timed(llm, texts[number], **ONE_TOKEN) + timed(llm.kv.flush)
         require(llm.kv.last.cached_tokens < 5, "the miss was a hit")
+        own["whole miss"].append(seconds)
+        own["its decoding alone"].append(llm.kv.last.prefill_seconds)
         return seconds
 
     sides = {"unwrapped": lambda number: timed(plain, texts[number], **ONE_TOKEN), "miss": ours}
     bench.ratio(bench.interleave(sides), "miss", "unwrapped")
+    # Two long calls differ by more than the cache costs. Within one call, that noise cancels.
+    bench.ratio(own, "whole miss", "its decoding alone")
 
 
 def decode(bench):
@@ -171,7 +177,7 @@ def decode(bench):
 
 
 def storage(bench):
-    """forty questions on one document, with 16-token answers"""
+    """forty questions on one document, with answers of up to 16 tokens"""
     llm = bench.on_disk()
     text, distinct = document(llm, 1, DOCUMENT_TOKENS), set()
     for number in range(40):

@@ -49,5 +49,5 @@ class Peer:
 
     def complete(self, prompt, max_tokens):
         return self.post(
-            "/completion", {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "cache_prompt": True}
+            "/completion", {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "ignore_eos": True}
         )

@@ -246,7 +246,7 @@ print(*sys.modules)
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, stdin=subprocess.DEVNULL, check=True
     )
-    assert "llama_cpp" not in done.stdout.split()
+    assert not {"llama_cpp", "numpy"} & set(done.stdout.split())
     assert not cache_dir.exists()
 
 

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from llamakv.directory import clearing, transfer
+from llamakv.directory import clearing
 from llamakv.directory.clearing import Cleared, Selection
 from llamakv.directory.inventory import current_pins
 from llamakv.directory.listing import StoredPrefix, list_prefixes
-from llamakv.directory.pinning import pin_named
 from llamakv.directory.stats import Stats, gather_stats
 from llamakv.directory.verifying import Verification, verify
 from llamakv.errors import LlamaKVError
@@ -17,6 +16,7 @@ from llamakv.prefix.tally import Tally
 from llamakv.store.budgets import Budgets, read_budgets
 from llamakv.store.edit import Edit
 from llamakv.store.layout import Layout
+from llamakv.store.pins import pin_named
 from llamakv.store.store import Store
 from llamakv.units import parse_age, parse_size
 
@@ -81,6 +81,8 @@ class CacheDirectory:
         self._open().edit(lambda edit: edit.set_pin(pin_named(edit.pins, name).name, None))
 
     def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
+        from llamakv.directory import transfer  # It loads numpy, which the reporting commands do without.
+
         if os.path.lexists(path) and not overwrite:
             raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
         store = self._open()
@@ -88,4 +90,6 @@ class CacheDirectory:
 
     def import_pin(self, path: StrPath) -> str:
         """Add an exported pin, and return its name. The whole file is checked before anything changes."""
+        from llamakv.directory import transfer
+
         return transfer.import_pin(self._open(), Path(path))

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from llamakv.directory.inventory import current_pins, holdings, identities, short_id
 from llamakv.prefix import kinds
-from llamakv.prefix.segment import PREVIEW_TOKENS, Segment
-from llamakv.prefix.tokens import common_length
+from llamakv.prefix.segment_note import PREVIEW_TOKENS, SegmentNote
 from llamakv.store.record import kind_of
 from llamakv.store.store import Store
 
@@ -27,7 +26,7 @@ class StoredPrefix:
 
 @dataclass
 class _Node:
-    segment: Segment
+    segment: SegmentNote
     size_bytes: int
     pins: set[str]
     children: list["_Node"] = field(default_factory=list)
@@ -35,10 +34,11 @@ class _Node:
     """The end of the longest prompt below."""
 
 
-def _branch_point(parent: Segment, child: Segment) -> int:
-    if not parent.start <= child.start <= parent.end:
-        return child.start
-    return child.start + common_length(parent.tokens[child.start - parent.start :], child.tokens)
+def _branch_point(parent: SegmentNote, child: SegmentNote) -> int:
+    position = child.start
+    while position < child.end and parent.packed_token(position) == child.packed_token(position):
+        position += 1
+    return position
 
 
 def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
@@ -50,7 +50,7 @@ def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
     nodes = {
         key: _Node(segment, holding.disk_bytes or holding.ram_bytes, pins_by_key[key], reach=segment.end)
         for key, holding in held.items()
-        if kind_of(key) in (kinds.SEGMENT, kinds.CELL) and (segment := Segment.unpack(holding.record.note))
+        if kind_of(key) in (kinds.SEGMENT, kinds.CELL) and (segment := SegmentNote.unpack(holding.record.note))
     }
     roots = defaultdict(list)
     for key, holding in sorted(held.items(), key=lambda item: -nodes[item[0]].reach if item[0] in nodes else 0):

@@ -85,9 +85,3 @@ def _describe(disk: Store, name: str, identity: Identity, family: Family, tokens
         chain.append(checkpoint.found.record.key)
         position = checkpoint.position - 1
     return Pin(name, list(dict.fromkeys(chain + looked_up)), [chain])
-
-
-def pin_named(pins: Mapping[str, Pin], name: str) -> Pin:
-    if name not in pins:
-        raise LlamaKVError(f"there is no pin named {name!r}; the pins are: {', '.join(pins) or 'none'}")
-    return pins[name]

@@ -8,7 +8,8 @@ from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, branch_off, checkpoint_kind, exact_cover, matched_length
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
-from llamakv.prefix.segment import PREVIEW_TOKENS, Segment
+from llamakv.prefix.segment import Segment
+from llamakv.prefix.segment_note import PREVIEW_TOKENS
 from llamakv.prefix.tokens import Tokens, cells
 from llamakv.store.record import Entry, Found, Record
 from llamakv.store.store import Store

@@ -1,14 +1,11 @@
-"""The note on a segment: its place, its tokens, and a little text for listings."""
+"""A stored token range, as matching sees it."""
 
-import struct
 from typing import NamedTuple
 
 import numpy as np
 
+from llamakv.prefix.segment_note import SegmentNote
 from llamakv.prefix.tokens import TOKEN_TYPE, Tokens
-
-PREVIEW_TOKENS = 48
-_HEAD = struct.Struct("<II")
 
 
 class Segment(NamedTuple):
@@ -21,15 +18,9 @@ class Segment(NamedTuple):
         return self.start + len(self.tokens)
 
     def pack(self) -> bytes:
-        return _HEAD.pack(self.start, len(self.tokens)) + self.tokens.tobytes() + self.preview.encode()
+        return SegmentNote(self.start, self.tokens.tobytes(), self.preview).pack()
 
     @classmethod
     def unpack(cls, note: bytes) -> "Segment | None":
-        if len(note) < _HEAD.size:
-            return None
-        start, count = _HEAD.unpack_from(note)
-        text_start = _HEAD.size + count * TOKEN_TYPE.itemsize
-        if text_start > len(note):
-            return None
-        tokens = np.frombuffer(note, TOKEN_TYPE, count, _HEAD.size)
-        return cls(start, tokens, note[text_start:].decode(errors="replace"))
+        parts = SegmentNote.unpack(note)
+        return cls(parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview) if parts else None

@@ -1,6 +1,7 @@
 """Pins: named sets of keys that eviction leaves alone."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -60,3 +61,9 @@ def read_pins(layout: Layout) -> tuple[dict[str, Pin], list[Path]]:
 
 def write_pin(layout: Layout, pin: Pin) -> None:
     write_document(pin_path(layout, pin.name), asdict(pin))
+
+
+def pin_named(pins: Mapping[str, Pin], name: str) -> Pin:
+    if name not in pins:
+        raise LlamaKVError(f"there is no pin named {name!r}; the pins are: {', '.join(pins) or 'none'}")
+    return pins[name]

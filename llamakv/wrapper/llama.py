@@ -77,6 +77,8 @@ class CachedLlama(Llama):
     @_like(Llama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         session, stock = self._llamakv, super().sample
+        if session.stepping:  # Generation has the turn and the logits already, and comes here for every token.
+            return stock(*args, **kwargs)
 
         def sample() -> Any:
             session.ensure_logits()

@@ -180,7 +180,7 @@ class Session:
     def ensure_logits(self) -> None:
         """A restored prefix has no logits, and llama.cpp aborts when asked to sample without any."""
         live, prefiller = self.live, self.prefiller()
-        if self._stepping is None and live and prefiller and not self.handle.has_fresh_logits:
+        if live and prefiller and not self.handle.has_fresh_logits:
             live.sync()
             if live.origin == "ours" and len(tokens := live.tokens):
                 call = Call(private=True, has_begun=True)
