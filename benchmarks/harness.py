@@ -1,7 +1,6 @@
 """What the benchmarks share: models, documents, interleaved timing and reports."""
 
 import argparse
-import json
 import os
 import random
 import statistics
@@ -64,7 +63,6 @@ def parser(description, *, peer=False, rounds=15):
     arguments.add_argument("--gpu-layers", type=int, default=0)
     arguments.add_argument("--rounds", type=int, default=rounds)
     arguments.add_argument("--only", nargs="+", metavar="PART", help="run only these parts")
-    arguments.add_argument("--save", type=Path, help="append the figures to this file, as JSON lines")
     return arguments
 
 
@@ -110,10 +108,6 @@ class Bench:
 
     def figure(self, name, value, low=None, high=None):
         print(f"  = {name}: {value:.3f}" + ("" if low is None else f"  ({low:.3f} to {high:.3f})"), flush=True)
-        if self.options.save:
-            with open(self.options.save, "a") as file:
-                figure = {"name": name, "flash_attn": self.flash_attn, "value": value, "low": low, "high": high}
-                print(json.dumps(figure), file=file)
 
 
 def _spread(values):
