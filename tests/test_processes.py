@@ -28,9 +28,15 @@ def use_at_one_moment(directory):
     for child in children:
         with contextlib.suppress(ProcessLookupError):
             os.kill(child.pid, signal.SIGSTOP)
-    time.sleep(0.005)
     try:
-        return disk_use(directory) if directory.exists() else 0
+        # A writer stops only once its system call returns, so read until two readings agree.
+        readings = [None]
+        while True:
+            time.sleep(0.005)
+            with contextlib.suppress(FileNotFoundError):
+                readings.append(disk_use(directory) if directory.exists() else 0)
+                if readings[-1] == readings[-2]:
+                    return readings[-1]
     finally:
         for child in children:
             with contextlib.suppress(ProcessLookupError):
