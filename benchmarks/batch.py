@@ -11,7 +11,7 @@ import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
 from llamakv.batching.limits import DEFAULT_PARALLEL
-from llamakv.engine.handle import Vocabulary
+from llamakv.llama.handle import Vocabulary
 from tests import tiny
 
 CONTEXT_TOKENS = 8192

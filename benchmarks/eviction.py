@@ -7,11 +7,11 @@ from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
 
+from llamakv.store.accounts import Accounts
 from llamakv.store.eviction import Evictor
-from llamakv.store.ledger import Ledger
 from llamakv.store.record import Record, Rules, make_key
 
-# The ledger's clock counts bytes, so a block has the size of a real segment.
+# The accounts' clock counts bytes, so a block has the size of a real segment.
 BLOCK_BYTES = 2**23
 
 
@@ -23,22 +23,22 @@ def read_trace(path):
 
 def replay(trace, capacity):
     """The calls that a tier makes: touch the matched chain, then make room for each new block and add it."""
-    ledger, evictor, hits = Ledger({}), Evictor(), 0
+    accounts, evictor, hits = Accounts({}), Evictor(), 0
     for blocks in trace:
         keys = [make_key("segment", str(block).encode()) for block in blocks]
-        matched = list(takewhile(ledger.rows.__contains__, keys))
+        matched = list(takewhile(accounts.rows.__contains__, keys))
         hits += len(matched)
-        ledger.touch(matched, reused=True)
+        accounts.touch(matched, reused=True)
         for position in range(len(matched), len(keys)):
-            if keys[position] in ledger.rows:
+            if keys[position] in accounts.rows:
                 continue
             record = Record(keys[position], keys[position - 1] if position else "")
-            victims = evictor.make_room(ledger, record, BLOCK_BYTES, capacity * BLOCK_BYTES, Rules())
+            victims = evictor.make_room(accounts, record, BLOCK_BYTES, capacity * BLOCK_BYTES, Rules())
             if victims is None:
                 break
             for key in victims:
-                ledger.remove(key)
-            ledger.add(record, BLOCK_BYTES)
+                accounts.remove(key)
+            accounts.add(record, BLOCK_BYTES)
     return hits / max(1, sum(map(len, trace)))
 
 

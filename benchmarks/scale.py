@@ -9,11 +9,10 @@ import numpy as np
 
 import llamakv
 from benchmarks.harness import Bench, bytes_in, document, parser, require, stopwatch, timed
-from llamakv.engine.fingerprint import fingerprint_model
+from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
-from llamakv.prefix.segment import Segment
+from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
 from llamakv.prefix.tokens import as_tokens
 from llamakv.store.record import Entry, Record
 from llamakv.store.store import Store

@@ -8,9 +8,9 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
-from llamakv.engine.header import ggml_type, read_header
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
+from llamakv.llama.header import ggml_type, read_header
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, wrap_with
 

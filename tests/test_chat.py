@@ -16,9 +16,8 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 from llamakv.chat.chat import Chat
 from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
-from llamakv.chat.folder import ConversationFolder
+from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.prompt import user_message, user_text
-from llamakv.chat.transcript import Transcript
 from llamakv.cli.main import main
 from llamakv.text import printable
 from tests import tiny
@@ -210,7 +209,7 @@ def test_sixty_turns_in_a_small_context_mostly_hit(models, family, capsys):
         chat.set_system(random_text(0, 100))
         for number in range(60):
             chat.ask(random_text(number, 15 + number % 20))
-    assert chat.tally.cached_tokens >= 0.75 * chat.tally.prompt_tokens
+    assert chat.counters.cached_tokens >= 0.75 * chat.counters.prompt_tokens
     turns = latest().turns
     assert [turn.user for turn in turns] == [random_text(number, 15 + number % 20) for number in range(60)]
     assert all(turn.assistant for turn in turns)

@@ -11,8 +11,7 @@ from click.testing import CliRunner
 
 from llamakv import CacheDirectory, LlamaKVError
 from llamakv.chat.conversation import Turn, encode
-from llamakv.chat.folder import ConversationFolder
-from llamakv.chat.transcript import Transcript
+from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.cli.main import main
 
 VERSION_1 = (Path(__file__).parent / "fixtures" / "conversation-v1.json").read_bytes()

@@ -1,7 +1,7 @@
 import llama_cpp
 import pytest
 
-from llamakv.engine.memory import ContextMemory
+from llamakv.llama.memory import ContextMemory
 from llamakv.prefix import restoring
 from llamakv.wrapper.llama import session_of
 from tests.support import (
@@ -133,7 +133,7 @@ def test_checkpoints_keep_to_half_of_each_budget(models, cache_dir):
     llm.kv.flush()
     on_disk = sum(path.stat().st_size for path in cache_dir.glob("store-v1/entries/checkpoint/*"))
     assert 0.4 * budget < on_disk <= 0.5 * budget
-    assert 0.4 * budget < session_of(llm).store.ram.ledger.bytes_used("checkpoint") <= 0.5 * budget
+    assert 0.4 * budget < session_of(llm).store.ram.accounts.bytes_used("checkpoint") <= 0.5 * budget
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])

@@ -16,8 +16,8 @@ import filelock
 import pytest
 
 import llamakv
-from llamakv.engine.memory import ContextMemory
-from llamakv.store import editor, entryfile, index
+from llamakv.llama.memory import ContextMemory
+from llamakv.store import entryfile, index, locking
 from llamakv.store.faults import DamagedError
 from llamakv.store.record import Record, make_key
 from tests.support import assert_right, cached, disk_use, first_logits, plain, random_tokens, run_cli
@@ -218,7 +218,7 @@ def test_a_file_in_place_of_the_directory(models, cache_dir, caplog):
 
 @pytest.mark.parametrize("held", ["lock", "index"])
 def test_a_locked_directory_still_serves_and_answers(models, cache_dir, monkeypatch, caplog, held):
-    monkeypatch.setattr(editor, "LOCK_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(locking, "LOCK_TIMEOUT_SECONDS", 0.1)
     monkeypatch.setattr(index, "_TIMEOUT_SECONDS", 0.1)
     reference = plain(models["dense"])
     ask(cached(models["dense"]), reference)
@@ -380,10 +380,10 @@ def test_the_budget_holds_after(models, cache_dir, accident):
 
 
 def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
-    waits, locked = [], editor.Editor._locked
-    monkeypatch.setattr(editor, "LOCK_TIMEOUT_SECONDS", 0.2)
+    waits, locked = [], locking.Editor._locked
+    monkeypatch.setattr(locking, "LOCK_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr(
-        editor.Editor, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
+        locking.Editor, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
     )
     cache = llamakv.ResultCache(cache_dir=tmp_path)
     cache.set(0, 0)
@@ -392,4 +392,4 @@ def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
         cache.set(2, 2)
     cache.set(3, 3)
     cache.set(4, 4)
-    assert waits == [0.2, 0.2, editor.BRIEF_TIMEOUT_SECONDS, editor.BRIEF_TIMEOUT_SECONDS, 0.2]
+    assert waits == [0.2, 0.2, locking.BRIEF_TIMEOUT_SECONDS, locking.BRIEF_TIMEOUT_SECONDS, 0.2]

@@ -9,7 +9,7 @@ import llama_cpp
 import pytest
 
 import llamakv
-from llamakv.engine import fingerprint, identity
+from llamakv.llama import fingerprint, identity
 from tests import tiny
 from tests.support import assert_right, cached, first_logits, fresh_logits, gap, plain, random_tokens
 

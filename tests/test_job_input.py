@@ -9,10 +9,10 @@ from llama_cpp import Llama
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.attachments import read_examples, read_schema
+from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.lines import MAX_ROW_CHARS, open_lines
 from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
-from llamakv.jobs.template import Template
 
 CSV = 'id,Product Name,review\n1,Café,"Nice, but small"\n2,Lamp,"Said ""wow""\ntwice"\n'
 TEMPLATE = "{Product Name}: {review}"
@@ -25,7 +25,7 @@ def read(tmp_path):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         with open_lines(path) as lines:
-            return list(Input(lines, Recipe(Template(template) if template else None, **recipe)))
+            return list(Input(lines, Recipe(RowTemplate(template) if template else None, **recipe)))
 
     return read
 
@@ -195,7 +195,7 @@ def test_the_system_prompt_and_examples_go_first(read):
     ],
 )
 def test_template_syntax(template, expected):
-    assert Template(template).render({"a": 1, "two words": "{a}", "a.b[0]": r"\1"}) == expected
+    assert RowTemplate(template).render({"a": 1, "two words": "{a}", "a.b[0]": r"\1"}) == expected
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_template_syntax(template, expected):
 )
 def test_bad_templates_are_refused(template, message):
     with pytest.raises(LlamaKVError, match=message):
-        Template(template)
+        RowTemplate(template)
 
 
 def test_examples_and_schemas_in_their_usual_wrappings(tmp_path):

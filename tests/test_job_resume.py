@@ -11,16 +11,16 @@ import pytest
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs import progress
-from llamakv.jobs.identity import ModelIdentity
-from llamakv.jobs.job import Job, Tally, journal_path
+from llamakv.jobs.columns import RowTemplate
+from llamakv.jobs.job import Job, JobTotals, journal_path
 from llamakv.jobs.journal import Journal, open_journal
 from llamakv.jobs.lines import open_lines
 from llamakv.jobs.recipe import Recipe
+from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import Input
-from llamakv.jobs.template import Template
 from llamakv.settings import ModelSettings
 
-MODEL = ModelIdentity("weights", {}, ModelSettings())
+MODEL = ModelFingerprints("weights", {}, ModelSettings())
 USAGE = {"prompt_tokens": 5, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 3}}
 
 
@@ -89,12 +89,12 @@ def bench(tmp_path):
 def test_rows_keep_their_columns_and_ours_give_way(bench):
     record = {"prompt": "a\u2028\x9b\ud800", "answer": "gold", "llamakv_answer": 1}
     bench.write(record, "{broken")
-    tally = bench.run()
+    totals = bench.run()
     good, bad = bench.rows()
     ours = {"llamakv_llamakv_answer": record["prompt"], "finish_reason": "stop", "usage": USAGE, "error": None}
     assert good == record | ours
     assert bad["error"]["line"] == 2
-    assert (tally.answered, tally.failed, tally.prompt_tokens, tally.cached_tokens) == (1, 1, 5, 3)
+    assert (totals.answered, totals.failed, totals.prompt_tokens, totals.cached_tokens) == (1, 1, 5, 3)
 
 
 def test_openai_rows_get_the_openai_shape(bench):
@@ -170,10 +170,10 @@ def test_a_higher_token_limit_reruns_only_what_was_cut_off(bench):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("model", {"model": ModelIdentity("other", {}, ModelSettings())}),
-        ("adapters", {"model": ModelIdentity("weights", {"/a": "x"}, ModelSettings(adapters={"/a": 1.0}))}),
-        ("KV cache types", {"model": ModelIdentity("weights", {}, ModelSettings(key_type="q8_0"))}),
-        ("template", {"template": Template("{prompt}?")}),
+        ("model", {"model": ModelFingerprints("other", {}, ModelSettings())}),
+        ("adapters", {"model": ModelFingerprints("weights", {"/a": "x"}, ModelSettings(adapters={"/a": 1.0}))}),
+        ("KV cache types", {"model": ModelFingerprints("weights", {}, ModelSettings(key_type="q8_0"))}),
+        ("template", {"template": RowTemplate("{prompt}?")}),
         ("system prompt", {"system": "Be brief."}),
         ("examples", {"examples": [{"role": "user", "content": "x"}]}),
         ("schema", {"schema": {"type": "object"}}),
@@ -188,8 +188,8 @@ def test_a_changed_job_is_named_and_nothing_is_touched(bench, name, change):
 
 
 def test_a_changed_adapter_of_a_row_is_named(bench):
-    bench.run(model=ModelIdentity("weights", {"/a": "x"}, ModelSettings()))
-    bench.refused("the file /a changed", model=ModelIdentity("weights", {"/a": "y"}, ModelSettings()))
+    bench.run(model=ModelFingerprints("weights", {"/a": "x"}, ModelSettings()))
+    bench.refused("the file /a changed", model=ModelFingerprints("weights", {"/a": "y"}, ModelSettings()))
 
 
 def test_only_unfinished_rows_of_the_input_may_change(bench, caplog):
@@ -282,5 +282,5 @@ def test_memory_and_work_per_row_do_not_grow_with_the_job(bench, long_mode, monk
 def test_a_log_gets_progress_lines_with_an_eta(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
     with progress.progress_display(shown=True) as report:
-        report(Tally(rows=2000, kept=1000, answered=3, failed=1))
+        report(JobTotals(rows=2000, kept=1000, answered=3, failed=1))
     assert capsys.readouterr().err == "1,004 of 2,000 rows, 1 failed, ETA 0:00:00\n"

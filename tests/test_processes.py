@@ -84,18 +84,18 @@ def test_four_writers_killed_at_random(models, cache_dir, long_mode):
 
 
 @pytest.mark.parametrize(
-    "dies_in", ["os.replace", "llamakv.store.ledger.Ledger.add", "llamakv.store.ledger.Ledger.remove"]
+    "dies_in", ["os.replace", "llamakv.store.accounts.Accounts.add", "llamakv.store.accounts.Accounts.remove"]
 )
 def test_a_kill_at_each_step_of_a_write_is_swept_up(models, cache_dir, caplog, dies_in):
     llm = cached(models["dense"], disk_bytes="600kB")
     first_logits(llm, random_tokens(0, 900))
     llm.close()
     script = f"""
-import os, signal, llamakv.store.ledger
+import os, signal, llamakv.store.accounts
 from tests.support import *
 llm = cached({str(models["dense"])!r}, ram_bytes=0)
 real = {dies_in}
-{dies_in} = lambda *a, **k: real(*a, **k) if type(a[0]).__name__ == "Ledger" else os.kill(os.getpid(), signal.SIGKILL)
+{dies_in} = lambda *a, **k: real(*a, **k) if type(a[0]).__name__ == "Accounts" else os.kill(os.getpid(), signal.SIGKILL)
 first_logits(llm, random_tokens(1, 900))
 llm.close()
 """

@@ -15,13 +15,13 @@ from click.testing import CliRunner
 from llamakv.cli.main import main
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.cluster import backlog
+from llamakv.jobs.cluster.backlog import partition
 from llamakv.jobs.cluster.connection import connected
-from llamakv.jobs.cluster.partition import partition
-from llamakv.jobs.identity import identify_model
 from llamakv.jobs.job import Job
 from llamakv.jobs.lines import open_lines
-from llamakv.jobs.local import EngineSettings
+from llamakv.jobs.local import RunSettings
 from llamakv.jobs.recipe import Recipe
+from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import Input
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.test_job_cli import document_rows, flags, read_rows, start, write_rows
@@ -117,7 +117,7 @@ def cluster(tmp_path_factory):
 @contextmanager
 def running(model, identity=None, workers=2):
     settings = ModelSettings(model, context_tokens=1024, threads=1)
-    engine = EngineSettings(settings, CacheSettings(disk_bytes=0))
+    engine = RunSettings(settings, CacheSettings(disk_bytes=0))
     pool = pool_module.Pool(engine, identity or identify_model(settings), Size(workers, cpus=1, gpus=0))
     try:
         pool.start()

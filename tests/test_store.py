@@ -15,11 +15,11 @@ from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import restore
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
 from llamakv.store import queue
-from llamakv.store.edit import Edit
+from llamakv.store.accounts import Accounts
 from llamakv.store.eviction import Evictor
-from llamakv.store.ledger import Ledger
 from llamakv.store.record import Entry, Record, Rules, make_key
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 from tests.support import disk_use
 
 IDENTITY = Identity("model", {"weights": "none"})
@@ -112,7 +112,7 @@ def test_under_eviction_a_match_is_shorter_but_never_wrong(tmp_path, seed):
         assert memory.cells == cells_of(prompt[: plan.length])
         save(store, prompt)
         saved.append(prompt)
-        assert store.ram.ledger.bytes_used() <= 20_000
+        assert store.ram.accounts.bytes_used() <= 20_000
     for store in stores:
         store.flush()
     assert 150_000 < disk_use(tmp_path) <= 250_000
@@ -145,22 +145,22 @@ def test_a_lookup_reads_one_header_for_each_piece(tmp_path, monkeypatch):
 
 
 class Tier:
-    """A ledger driven as the tiers drive it."""
+    """A accounts driven as the tiers drive it."""
 
     def __init__(self, budget, rules=None):
-        self.budget, self.rules, self.ledger, self.evictor = budget, rules or Rules(), Ledger({}), Evictor()
+        self.budget, self.rules, self.accounts, self.evictor = budget, rules or Rules(), Accounts({}), Evictor()
 
     def request(self, names, size=1000, pinned=frozenset()):
         keys = [key(name) for name in names]
-        hits = [each for each in keys if each in self.ledger.rows]
-        self.ledger.touch(hits, reused=True)
+        hits = [each for each in keys if each in self.accounts.rows]
+        self.accounts.touch(hits, reused=True)
         for parent, each in list(zip(["", *keys], keys, strict=False))[len(hits) :]:
-            victims = self.evictor.make_room(self.ledger, Record(each, parent), size, self.budget, self.rules, pinned)
+            victims = self.evictor.make_room(self.accounts, Record(each, parent), size, self.budget, self.rules, pinned)
             if victims is None:
                 break
             for victim in victims:
-                self.ledger.remove(victim)
-            self.ledger.add(Record(each, parent), size, uses=0 if self.rules.plain_lru else 1)
+                self.accounts.remove(victim)
+            self.accounts.add(Record(each, parent), size, uses=0 if self.rules.plain_lru else 1)
         return len(hits)
 
 
@@ -173,11 +173,11 @@ def test_eviction_keeps_the_budget_every_prefix_and_every_pin(seed):
         base = rng.choice(chains[-200:])
         chains.append(base[: rng.randint(0, len(base))] + [(step, n) for n in range(rng.randint(0, 4))])
         tier.request(chains[-1], rng.randint(100, 3000), pinned)
-        rows = tier.ledger.rows
-        assert tier.ledger.bytes_used() == sum(usage.size for usage in rows.values()) <= 200_000
+        rows = tier.accounts.rows
+        assert tier.accounts.bytes_used() == sum(usage.size for usage in rows.values()) <= 200_000
         assert all(usage.parent in rows for usage in rows.values() if usage.parent)
         assert pinned <= rows.keys()
-    assert tier.ledger.bytes_used() > 195_000
+    assert tier.accounts.bytes_used() > 195_000
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -187,7 +187,7 @@ def test_plain_lru_evicts_exactly_as_a_list_does(seed):
         name = int(rng.expovariate(1 / 60))
         tier.request([name])
         naive = [*(other for other in naive if other != name), name][-50:]
-        assert tier.ledger.rows.keys() == set(map(key, naive))
+        assert tier.accounts.rows.keys() == set(map(key, naive))
 
 
 def test_a_one_off_scan_leaves_a_hot_prompt_alone():
@@ -223,8 +223,8 @@ def test_an_entry_larger_than_the_budget_is_skipped_and_evicts_nothing(tmp_path)
 
 
 def test_writes_are_off_the_callers_path_and_the_queue_is_bounded(tmp_path, monkeypatch):
-    disk_is_free, write = threading.Event(), Edit._write
-    monkeypatch.setattr(Edit, "_write", lambda *arguments: (disk_is_free.wait(30), write(*arguments)))
+    disk_is_free, write = threading.Event(), Transaction._write
+    monkeypatch.setattr(Transaction, "_write", lambda *arguments: (disk_is_free.wait(30), write(*arguments)))
     monkeypatch.setattr(queue, "MAX_QUEUED_BYTES", 350_000)
     monkeypatch.setattr(queue, "_MAX_WAIT_SECONDS", 0.01)
     store = Store(tmp_path, ram_bytes=0)

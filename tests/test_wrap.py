@@ -106,12 +106,14 @@ def test_recomputing_a_lost_root_finds_its_descendants_again(models, cache_dir):
 
 
 def test_a_long_conversation_is_written_twice_at_most_and_loads_in_few_pieces(models, monkeypatch):
-    from llamakv.store.edit import Edit
     from llamakv.store.store import Store
+    from llamakv.store.transaction import Transaction
 
-    written, write, loads, read = [], Edit._write, [], Store.read
+    written, write, loads, read = [], Transaction._write, [], Store.read
     monkeypatch.setattr(
-        Edit, "_write", lambda edit, r, payload: (written.append(len(payload)), write(edit, r, payload))
+        Transaction,
+        "_write",
+        lambda transaction, r, payload: (written.append(len(payload)), write(transaction, r, payload)),
     )
     llm, messages = cached(models["dense"], {"n_ctx": 4096}), chat_messages("Be brief.")
     for turn in range(50):
@@ -170,13 +172,13 @@ def test_a_real_model_gives_the_very_logits_of_an_uncached_run(smol, flash_attn)
     """Q8_0 logits depend on how tokens are batched, so the uncached run is given the same batches."""
     llama = {"flash_attn": flash_attn}
     reference = plain(smol, **llama)
-    text = " ".join(f"Shelf {number} holds {number * 7} maps." for number in range(30))
+    text = " ".join(f"ValueStore {number} holds {number * 7} maps." for number in range(30))
     document, question = reference.tokenize(text.encode()), reference.tokenize(b" Which shelf holds 21 maps?")
     first = cached(smol, llama)
     first(text, **GREEDY)
     first.close()
     second = cached(smol, llama)
-    second("Shelf 0 is empty.", **GREEDY)
+    second("ValueStore 0 is empty.", **GREEDY)
     reference.eval(document)
     assert gap(first_logits(second, document + question), first_logits(reference, document + question)) == 0
     assert second.kv.last.disk_tokens == len(document) > 256

@@ -11,8 +11,8 @@ from typing import Any
 from llama_cpp import Llama, LogitsProcessorList, StoppingCriteriaList
 from llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar
 
-from llamakv.engine.prompts import Arguments
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Arguments
 
 _CHAT_NAMES = frozenset(inspect.signature(Llama.create_chat_completion).parameters) - {"self"}
 _COMPLETION_NAMES = frozenset(inspect.signature(Llama.create_completion).parameters) - {"self"}

@@ -58,7 +58,7 @@ def _tokens_to_decode(session: Session, rows: list[Row], earlier_prefixes: set[s
             keys, limit = PrefixKeys(identity.key, step.tokens), len(step.tokens) - (step.row is not None)
             stored = Matcher(session.store, keys).resumable_length(family, limit)
             if step.row is None:
-                key = keys.key(kinds.CELL, limit)
+                key = keys.key(kinds.BLOCK, limit)
                 stored = limit if key in earlier_prefixes else stored
                 earlier_prefixes.add(key)
         decoded += len(step.tokens) - max(step.start, stored)

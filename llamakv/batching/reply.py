@@ -7,10 +7,10 @@ import numpy as np
 from llama_cpp import Llama
 
 from llamakv.batching.row import Result, Row
-from llamakv.engine.handle import Vocabulary
-from llamakv.engine.prompts import Arguments, as_chat_completion, template_stop_tokens
-from llamakv.engine.sampling import RowSampler
-from llamakv.engine.shared_context import SharedContext
+from llamakv.llama.handle import Vocabulary
+from llamakv.llama.prompts import Arguments, as_chat_completion, template_stop_tokens
+from llamakv.llama.sampling import RowSampler
+from llamakv.llama.shared_context import SharedContext
 
 
 class Reply:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamakv.batching.arguments import Request, check_request
-from llamakv.engine.adapters import Adapter
-from llamakv.engine.prompts import Arguments, Prompt, generate_arguments, has_plain_chat_handler, prompt_of
 from llamakv.errors import LlamaKVError
+from llamakv.llama.adapters import Adapter
+from llamakv.llama.prompts import Arguments, Prompt, generate_arguments, has_plain_chat_handler, prompt_of
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens
 from llamakv.wrapper.rendering import chat_to_completion
 from llamakv.wrapper.session import Session

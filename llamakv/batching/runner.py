@@ -16,13 +16,13 @@ from llamakv.batching.row import Result, Row, checked_result, error_result
 from llamakv.batching.scheduler import Scheduler
 from llamakv.batching.task import CacheLink, Storing
 from llamakv.batching.windows import Requests, Window, read_windows
-from llamakv.caches.shelf import MISSING
-from llamakv.engine.handle import current_seed
-from llamakv.engine.prompts import Arguments
-from llamakv.engine.shared_context import SharedContext, max_sequences
+from llamakv.caches.value_store import MISSING
 from llamakv.errors import LlamaKVError
+from llamakv.llama.handle import current_seed
+from llamakv.llama.prompts import Arguments
+from llamakv.llama.shared_context import SharedContext, max_sequences
 from llamakv.prefix.memory import Family
-from llamakv.prefix.tally import Tally
+from llamakv.prefix.stats import Counters
 from llamakv.wrapper.llama import CachedLlama, arguments_for, session_of
 from llamakv.wrapper.replay import ResultSlot, replayable_request
 
@@ -84,9 +84,9 @@ class _Job:
         return self._session.locked(lambda: SharedContext(self._llm, family, sequences), queue=False)
 
     def _run_together(self, rows: list[Row], context: SharedContext) -> Iterator[tuple[Row, Result]]:
-        session, adapters, tally = self._session, rows[0].adapters, Tally()
+        session, adapters, counters = self._session, rows[0].adapters, Counters()
         identity = session.model.under(adapters)
-        link = CacheLink(session.store, identity, session.handle.vocabulary, self._storing_now, tally)
+        link = CacheLink(session.store, identity, session.handle.vocabulary, self._storing_now, counters)
         scheduler = Scheduler(self._llm, context, link, plan(rows), self._parallel)
         # The job has a context of its own, so it need not wait for streams on the Llama's.
         session.locked(lambda: context.use_adapters(adapters), queue=False)
@@ -94,13 +94,15 @@ class _Job:
             while scheduler.has_work:
                 for row, result in session.locked(scheduler.advance, queue=False):
                     if usage := result.get("usage"):
-                        tally.add(Tally(1, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
+                        counters.add(
+                            Counters(1, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"])
+                        )
                         if slot := self._result_slot(row):
                             slot.put(result, private=self._storing_now() == "none")
                     yield row, result
         finally:
             if identity and not self._is_private:
-                session.count(identity, tally)
+                session.count(identity, counters)
 
     def _run_alone(self, row: Row) -> Result:
         llm, session, usual_adapters = self._llm, self._session, self._session.adapters

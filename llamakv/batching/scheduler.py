@@ -10,7 +10,7 @@ from llamakv.batching.planning import Step
 from llamakv.batching.reply import Reply
 from llamakv.batching.row import Result, Row, error_result
 from llamakv.batching.task import CacheLink, Task
-from llamakv.engine.shared_context import SharedContext, Span
+from llamakv.llama.shared_context import SharedContext, Span
 
 Finished = tuple[Row, Result]
 
@@ -95,7 +95,7 @@ class Scheduler:
         else:
             self._running.append(task)
             task.start(self._free.pop(), source, self._link)
-            self._link.tally.restore_seconds += time.perf_counter() - started
+            self._link.counters.restore_seconds += time.perf_counter() - started
         if task.parent and not task.was_set_back:
             task.parent.unborn_children -= 1
             if source is task.parent and not source.unborn_children:
@@ -120,8 +120,8 @@ class Scheduler:
             return
         prompt_tokens = sum(len(s.tokens) for t, s in zip(tasks, spans, strict=True) if s.position < len(t.step.tokens))
         share = prompt_tokens / (self._context.step_tokens - room)
-        self._link.tally.prefill_tokens += prompt_tokens
-        self._link.tally.prefill_seconds += share * (time.perf_counter() - started)
+        self._link.counters.prefill_tokens += prompt_tokens
+        self._link.counters.prefill_seconds += share * (time.perf_counter() - started)
         for task, span, output in zip(tasks, spans, outputs, strict=True):
             task.advance(len(span.tokens), self._link)
             if span.wants_logits:

@@ -8,14 +8,14 @@ import numpy as np
 
 from llamakv.batching.planning import Step
 from llamakv.batching.reply import Reply
-from llamakv.engine.handle import Vocabulary
-from llamakv.engine.memory import SharedMemory
+from llamakv.llama.handle import Vocabulary
+from llamakv.llama.memory import SharedMemory
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import PrefixKeys, matched_length
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import restore
-from llamakv.prefix.tally import Tally
+from llamakv.prefix.stats import Counters
 from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.store.store import Store
 
@@ -34,7 +34,7 @@ class CacheLink:
     vocabulary: Vocabulary
     storing: Callable[[], Storing]
     """Asked each time, since `private()` can begin in the middle of a job."""
-    tally: Tally
+    counters: Counters
 
 
 class Task:
@@ -96,7 +96,7 @@ class Task:
         if self._recorder:
             is_in_prompt = self.position < len(self.step.tokens)
             checkpoint = is_in_prompt and self._schedule is not None and self._schedule.is_due(self.position)
-            if checkpoint or self._recorder.has_full_cell(self.position):
+            if checkpoint or self._recorder.has_full_block(self.position):
                 self.save(link, tail=False, checkpoint=checkpoint)
 
     def save(self, link: CacheLink, *, tail: bool, checkpoint: bool) -> None:
@@ -125,8 +125,8 @@ class Task:
         if plan.kept < self.position:
             self.shares_with = None
         self.position = plan.length
-        link.tally.ram_tokens += plan.tokens_from("ram")
-        link.tally.disk_tokens += plan.tokens_from("disk")
+        link.counters.ram_tokens += plan.tokens_from("ram")
+        link.counters.disk_tokens += plan.tokens_from("disk")
         is_shared = not is_row and len(tokens) - self.step.start >= _MIN_STORED_TOKENS
         storing = link.storing()
         saves = link.store.accepts_entries and (storing == "all" or (storing == "shared" and is_shared))

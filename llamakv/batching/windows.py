@@ -8,7 +8,7 @@ from functools import partial
 
 from llamakv.batching.limits import WINDOW_ROWS, WINDOW_TOKENS
 from llamakv.batching.row import Result, Row, error_result, prepare_row
-from llamakv.engine.handle import current_seed
+from llamakv.llama.handle import current_seed
 from llamakv.wrapper.llama import CachedLlama, session_of
 
 Requests = Iterable[tuple[int, object]]

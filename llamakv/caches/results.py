@@ -3,7 +3,7 @@
 from typing import Any
 
 from llamakv.caches import values
-from llamakv.caches.shelf import MISSING, OwnShelf
+from llamakv.caches.value_store import MISSING, BoundedValueStore
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.prefix import kinds
@@ -26,33 +26,33 @@ class ResultCache:
     ) -> None:
         if max_entries is not None and (not isinstance(max_entries, int) or max_entries < 0):
             raise LlamaKVError(f"max_entries is {max_entries!r}; give a whole number, or None for no limit")
-        self._shelf = OwnShelf(kinds.VALUE, parse_size(capacity_bytes), cache_dir, max_entries)
+        self._values = BoundedValueStore(kinds.VALUE, parse_size(capacity_bytes), cache_dir, max_entries)
 
     @property
     def capacity_bytes(self) -> int:
-        return self._shelf.capacity_bytes
+        return self._values.capacity_bytes
 
     @property
     def cache_size(self) -> int:
         """Bytes in use."""
-        return self._shelf.totals()[0]
+        return self._values.totals()[0]
 
     def get(self, request: object, default: Any = None) -> Any:
-        result = self._shelf.get(_key(request))
+        result = self._values.get(_key(request))
         return default if result is MISSING else result
 
     def set(self, request: object, result: object) -> None:
         """A result larger than the capacity is not kept."""
-        self._shelf.put(Record(_key(request)), result)
+        self._values.put(Record(_key(request)), result)
 
     def clear(self) -> None:
-        self._shelf.clear()
+        self._values.clear()
 
     def __contains__(self, request: object) -> bool:
-        return self._shelf.store.first(_key(request)) is not None
+        return self._values.store.first(_key(request)) is not None
 
     def __len__(self) -> int:
-        return self._shelf.totals()[1]
+        return self._values.totals()[1]
 
     def __bool__(self) -> bool:
         """True even when empty, so that `if cache:` does not skip filling it."""

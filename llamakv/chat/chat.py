@@ -2,20 +2,24 @@
 
 import logging
 import secrets
+import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from llamakv.chat.conversation import Turn, now
 from llamakv.chat.display import Display
+from llamakv.chat.folder import Transcript
+from llamakv.chat.history import ChatFormat, ContextWindow, last_cut
 from llamakv.chat.reply import Reply
-from llamakv.chat.template import Template
-from llamakv.chat.transcript import Transcript
-from llamakv.chat.window import Window, last_cut
 from llamakv.errors import LlamaKVError
-from llamakv.prefix.tally import Tally
+from llamakv.loading import load_model
+from llamakv.prefix.stats import Counters
+from llamakv.settings import CacheSettings
 from llamakv.wrapper.llama import CachedLlama
 
 
@@ -25,9 +29,9 @@ class Chat:
         self.llm = llm
         self.transcript = transcript
         self.display = display
-        self._template = Template(llm)
-        self.window = Window(self._template, llm.n_ctx(), sampling.get("max_tokens"))
-        self.tally = Tally()
+        self._template = ChatFormat(llm)
+        self.window = ContextWindow(self._template, llm.n_ctx(), sampling.get("max_tokens"))
+        self.counters = Counters()
         self.prepared_tokens = 0
         self._sampling = sampling
         self._retries = 0
@@ -140,8 +144,8 @@ class Chat:
 
     def _record(self, turn: Turn, reply: Reply) -> None:
         if reply.stats:
-            self.tally.add(
-                Tally.from_counters(
+            self.counters.add(
+                Counters.from_mapping(
                     vars(reply.stats)
                     | {"calls": 1, "prefill_tokens": reply.stats.prompt_tokens - reply.stats.cached_tokens}
                 )
@@ -150,3 +154,25 @@ class Chat:
         # A retry that is stopped before its first word leaves the earlier reply.
         if answered.is_answered or not turn.is_answered:
             self.transcript.put(answered)
+
+
+@contextmanager
+def open_chat(
+    transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display
+) -> Iterator[Chat]:
+    """Inside, `kill` and a closed terminal unwind the stack, which saves the reply so far and the cache."""
+    with closing(load_model(transcript.conversation.model, cache)) as llm:
+        endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        # One that is ignored, as under nohup, stays ignored.
+        caught = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+        try:
+            for number in caught:
+                signal.signal(number, _exit)
+            yield Chat(llm, transcript, sampling, display)
+        finally:
+            for number in caught:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    sys.exit(128 + number)

@@ -1,15 +1,16 @@
-"""The saved conversations: one file each, in the user's data directory."""
+"""The saved conversations, one file each, and one terminal's view of a file that others may be adding to."""
 
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llamakv.chat.conversation import Conversation, decode, encode
+from llamakv.chat.conversation import Conversation, Turn, decode, encode, now
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
 
@@ -94,3 +95,55 @@ class ConversationFolder:
 
 def _missing(name: str) -> LlamaKVError:
     return LlamaKVError(f"there is no conversation named {name!r}; `llamakv conversations list` shows the names")
+
+
+class Transcript:
+    def __init__(self, folder: ConversationFolder, name: str | None = None, *, saves: bool = True) -> None:
+        self.folder = folder
+        self.name = new_name() if name is None else name
+        self.saves = saves
+        self.conversation = folder.find(self.name) or Conversation()
+        self._has_unsaved_system = False
+
+    def refresh(self) -> int:
+        """Take in what other terminals have saved, and return how many turns are new.
+
+        If the file has been deleted, this view carries on and the next change writes it again.
+        """
+        stored = self.folder.find(self.name) if self.saves else None
+        if stored is None:
+            return 0
+        known = {turn.id for turn in self.conversation.turns}
+        system = self.conversation.system if self._has_unsaved_system else stored.system
+        self.conversation = replace(stored, system=system, model=self.conversation.model)
+        return sum(turn.id not in known for turn in stored.turns)
+
+    def use_system(self, system: str | None) -> None:
+        """It is saved with the next change, so a command that fails before its turn alters nothing."""
+        self.conversation.system, self._has_unsaved_system = system or None, True
+
+    def put(self, turn: Turn) -> None:
+        self._change(lambda conversation: conversation.put(turn))
+
+    def remove(self, turn: Turn) -> None:
+        self._change(lambda conversation: conversation.remove(turn))
+
+    def save(self) -> None:
+        self._change(lambda conversation: None)
+
+    def _change(self, change: Callable[[Conversation], None]) -> None:
+        if not self.saves:
+            change(self.conversation)
+            return
+        try:
+            with self.folder.locked():
+                self.refresh()
+                changed = replace(self.conversation, updated=now(), turns=list(self.conversation.turns))
+                change(changed)
+                self.folder.write(self.name, changed)
+        except OSError as error:
+            raise LlamaKVError(
+                f"cannot save the conversation in {self.folder.path}: {error.strerror}; "
+                "set LLAMAKV_DATA_DIR to another place, or add --no-save"
+            ) from error
+        self.conversation, self._has_unsaved_system = changed, False

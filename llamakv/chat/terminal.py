@@ -1,18 +1,30 @@
-"""The interactive loop and its slash commands."""
+"""The interactive loop, its line editor and its slash commands."""
 
+import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
 from llamakv.chat.chat import Chat
-from llamakv.chat.editor import line_editor, unquoted
+from llamakv.chat.history import last_cut
 from llamakv.chat.listing import preview
 from llamakv.chat.prompt import image_url
-from llamakv.chat.window import last_cut
 from llamakv.errors import LlamaKVError
-from llamakv.files import default_data_dir
+from llamakv.files import default_data_dir, make_private_dir
 from llamakv.units import format_size
+
+QUOTES = '"""'
+_OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")
 
 # A message can begin with a path, so only a bare word after the slash is a command, and pasted lines are none.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
@@ -27,6 +39,63 @@ _HELP = '''\
 /bye            Leave; so does Ctrl-D
 
 Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """ and """.'''
+
+
+def unquoted(text: str) -> str:
+    """The inside of a block in triple quotes, or else `text` as it is."""
+    block = text.strip()
+    is_block = len(block) >= 2 * len(QUOTES) and block.startswith(QUOTES) and block.endswith(QUOTES)
+    return block[len(QUOTES) : -len(QUOTES)].strip("\n") if is_block else text
+
+
+class _PrivateHistory(FileHistory):
+    """A history that cannot be read or written costs only the history."""
+
+    def load_history_strings(self) -> Iterable[str]:
+        with suppress(OSError):
+            return super().load_history_strings()
+        return []
+
+    def store_string(self, string: str) -> None:
+        with suppress(OSError, UnicodeError):
+            make_private_dir(Path(os.fsdecode(self.filename)).parent)
+            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
+            super().store_string(string)
+
+
+def _key_bindings() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send_unless_in_block(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        opening = _OPENS_BLOCK.match(buffer.text)
+        if opening and QUOTES not in buffer.text[opening.end() :]:
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+def line_editor(history_file: Path | None, commands: Iterable[str]) -> PromptSession[str]:
+    screen = sys.stdout if sys.stdout.isatty() and not sys.stderr.isatty() else sys.stderr
+    return PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        history=_PrivateHistory(history_file) if history_file else InMemoryHistory(),
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        key_bindings=_key_bindings(),
+        enable_suspend=True,
+        output=create_output(screen),
+    )
 
 
 class Terminal:
@@ -124,14 +193,14 @@ class Terminal:
 
     def _stats(self) -> None:
         chat, cache = self._chat, self._chat.llm.kv.stats()
-        tally, turns, context_tokens = chat.tally, chat.transcript.conversation.turns, chat.window.context_tokens
-        share = tally.cached_tokens / max(1, tally.prompt_tokens)
+        counters, turns, context_tokens = chat.counters, chat.transcript.conversation.turns, chat.window.context_tokens
+        share = counters.cached_tokens / max(1, counters.prompt_tokens)
         ram, disk = (f"{format_size(t.used_bytes)} of {format_size(t.budget_bytes)}" for t in (cache.ram, cache.disk))
         self._note(
             f"Conversation: {chat.transcript.name}\n"
             f"Turns: {len(turns)}, with the last {len(turns) - last_cut(turns, context_tokens)} "
             f"in the context of {context_tokens:,} tokens\n"
-            f"Since this chat started: reused {tally.cached_tokens:,} of {tally.prompt_tokens:,} prompt tokens "
+            f"Since this chat started: reused {counters.cached_tokens:,} of {counters.prompt_tokens:,} prompt tokens "
             f"({share:.0%}); decoded {chat.prepared_tokens:,} while you typed\n"
             f"Cache: RAM {ram}, disk {disk}, in {cache.directory}"
         )

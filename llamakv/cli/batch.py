@@ -10,17 +10,17 @@ from llamakv.batching.limits import DEFAULT_PARALLEL
 from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.attachments import read_examples, read_schema
+from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.formats import FORMATS
 from llamakv.jobs.lines import open_lines
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
-from llamakv.jobs.template import Template
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
     from llamakv.batching.estimating import Estimate
-    from llamakv.jobs.job import Tally
+    from llamakv.jobs.job import JobTotals
 
 _COUNT = click.IntRange(1)
 
@@ -70,7 +70,7 @@ _COUNT = click.IntRange(1)
 @click.option("--workers", type=_COUNT, metavar="N", help="Copies of the model [default: one a node; 2 if local].")
 @click.option("--cpus-per-worker", type=_COUNT, metavar="N", help="[default: -t, else an even share of a node]")
 @click.option("--gpus-per-worker", type=click.FloatRange(0), metavar="N", help="May be a fraction [default: 0].")
-def command(
+def batch_command(
     *,
     input_path: Path | None,
     output: Path | None,
@@ -95,9 +95,9 @@ def command(
 ) -> None:
     from llamakv.jobs import local
     from llamakv.jobs.cluster.connection import require_ray
-    from llamakv.jobs.identity import identify_model
     from llamakv.jobs.job import Job, check_output
     from llamakv.jobs.progress import progress_display
+    from llamakv.jobs.resume import identify_model
 
     input_path, output = (None if str(path) == "-" else path for path in (input_path, output))
     if input_path is None and sys.stdin.isatty():
@@ -115,36 +115,40 @@ def command(
             [input_path, template_file, system_file, examples, schema, model.path, model.projector, *model.adapters],
         )
     recipe = _recipe(_template(template, template_file), system, examples, schema, sampling)
-    settings = local.EngineSettings(model, cache, parallel, store)
+    settings = local.RunSettings(model, cache, parallel, store)
     with open_lines(input_path) as lines:
         source = Input(lines, recipe, file_format)
         if dry_run:
             sys.exit(_print_estimate(local.dry_run(source, settings, limit)))
         job = Job(source, output, identify_model(model, source.adapters), limit, overwrite)
-        engine = local.local_engine(settings)
+        engine = local.local_runner(settings)
         if ray_address is not None:
-            from llamakv.jobs.cluster.engine import RaySettings, ray_engine
+            from llamakv.jobs.cluster.pool import RaySettings, ray_runner
 
             ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
-            engine = ray_engine(settings, job.model, ray)
+            engine = ray_runner(settings, job.model, ray)
         try:
             with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
-                tally = job.run(engine, report)
+                totals = job.run(engine, report)
         except KeyboardInterrupt:
             _note("Stopped. Run the same command to resume." if job.is_resumable else "Stopped.")
             sys.exit(130)
-    sys.exit(_print_summary(tally, resumable=job.is_resumable))
+    sys.exit(_print_summary(totals, resumable=job.is_resumable))
 
 
-def _template(text: str | None, path: Path | None) -> Template | None:
+def _template(text: str | None, path: Path | None) -> RowTemplate | None:
     if text is not None and path is not None:
         raise LlamaKVError("--template and --template-file both give a template; give one of them")
     text = read_text(path).strip() if path else text
-    return None if text is None else Template(text)
+    return None if text is None else RowTemplate(text)
 
 
 def _recipe(
-    template: Template | None, system: str | None, examples: Path | None, schema: Path | None, sampling: dict[str, Any]
+    template: RowTemplate | None,
+    system: str | None,
+    examples: Path | None,
+    schema: Path | None,
+    sampling: dict[str, Any],
 ) -> Recipe:
     max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
     if max_tokens == 0:
@@ -185,16 +189,16 @@ def _print_estimate(estimate: "Estimate") -> int:
     return _print_errors(estimate.errors, estimate.error_count)
 
 
-def _print_summary(tally: "Tally", *, resumable: bool) -> int:
-    kept = f", {tally.kept:,} kept from an earlier run" if tally.kept else ""
-    _note(f"Rows: {tally.answered:,} answered{kept}, {tally.failed:,} failed")
-    if tally.answered:
-        reused = _share(tally.cached_tokens, tally.prompt_tokens)
-        _note(f"Tokens: {tally.prompt_tokens:,} in prompts, {reused} reused; {tally.completion_tokens:,} generated")
-    if tally.cut_off:
-        _note(f"Answers cut off: {tally.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
-    if tally.kept == tally.rows:
+def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
+    kept = f", {totals.kept:,} kept from an earlier run" if totals.kept else ""
+    _note(f"Rows: {totals.answered:,} answered{kept}, {totals.failed:,} failed")
+    if totals.answered:
+        reused = _share(totals.cached_tokens, totals.prompt_tokens)
+        _note(f"Tokens: {totals.prompt_tokens:,} in prompts, {reused} reused; {totals.completion_tokens:,} generated")
+    if totals.cut_off:
+        _note(f"Answers cut off: {totals.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
+    if totals.kept == totals.rows:
         _note("Nothing was left to do; --overwrite starts again.")
-    if tally.failed:
+    if totals.failed:
         _note("Failed rows (run the same command to retry them):" if resumable else "Failed rows:")
-    return _print_errors(tally.first_errors, tally.failed)
+    return _print_errors(totals.first_errors, totals.failed)

@@ -7,10 +7,9 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from llamakv.chat.folder import ConversationFolder
+from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import image_url, piped_text, user_text
-from llamakv.chat.transcript import Transcript
 from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
@@ -30,7 +29,7 @@ _FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_sca
 @sampling_options
 @model_options
 @cache_options
-def command(
+def chat_command(
     *,
     words: tuple[str, ...],
     system: str | None,
@@ -70,8 +69,8 @@ def command(
     if not (is_interactive or text.strip() or urls):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
 
+    from llamakv.chat.chat import open_chat
     from llamakv.chat.display import Display
-    from llamakv.chat.launch import open_chat
 
     with open_chat(transcript, cache, sampling, Display(as_json=as_json)) as chat:
         if is_interactive:

@@ -14,7 +14,7 @@ from llamakv.text import printable
 @click.group("conversations", invoke_without_command=True, short_help="List, show and delete saved conversations.")
 @json_option
 @click.pass_context
-def command(context: click.Context, as_json: bool) -> None:
+def conversations_command(context: click.Context, as_json: bool) -> None:
     """List, show and delete saved conversations. Alone, it lists them.
 
     They live in $LLAMAKV_DATA_DIR, else in the user's data directory, and clearing the cache never touches them.
@@ -31,7 +31,7 @@ def command(context: click.Context, as_json: bool) -> None:
         context.default_map = {context.invoked_subcommand: {"as_json": True}}
 
 
-@command.command("list")
+@conversations_command.command("list")
 @json_option
 def list_conversations(as_json: bool) -> None:
     """List the conversations, the most recent first.
@@ -49,7 +49,7 @@ def list_conversations(as_json: bool) -> None:
         _print_table(found)
 
 
-@command.command("show")
+@conversations_command.command("show")
 @click.argument("name", required=False)
 @json_option
 def show(name: str | None, as_json: bool) -> None:
@@ -68,7 +68,7 @@ def show(name: str | None, as_json: bool) -> None:
         _print(as_markdown(name, conversation))
 
 
-@command.command("delete")
+@conversations_command.command("delete")
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Also delete a file that is damaged or from a newer llamakv.")
 @json_option

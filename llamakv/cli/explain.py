@@ -26,7 +26,7 @@ _LISTED_IDENTITIES = 3
 @json_option
 @model_options
 @cache_dir_option
-def command(
+def explain_command(
     prompt: str | None,
     system: str | None,
     images: tuple[Path, ...],
@@ -40,7 +40,7 @@ def command(
     llamakv explain --system-file handbook.txt "What is the leave policy?"
     cat report.txt | llamakv explain "Who wrote this?"
     """
-    from llamakv.chat.template import Template
+    from llamakv.chat.history import ChatFormat
     from llamakv.loading import load_model
 
     text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
@@ -50,7 +50,7 @@ def command(
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     llm = load_model(model, CacheSettings(cache_dir, read_only=True))
     try:
-        explanation = llm.kv.explain(Template(llm).opening(system, text, urls))
+        explanation = llm.kv.explain(ChatFormat(llm).opening(system, text, urls))
     finally:
         llm.close()
     if as_json:

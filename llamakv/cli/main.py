@@ -17,15 +17,15 @@ _MODULES = {
     "batch": "batch",
     "serve": "serve",
     "warm": "warm",
-    "unpin": "unpin",
+    "unpin": "pins",
     "explain": "explain",
-    "stats": "stats",
-    "ls": "ls",
-    "clear": "clear",
-    "budget": "budget",
-    "verify": "verify",
-    "export": "export",
-    "import": "import_",
+    "stats": "directory",
+    "ls": "directory",
+    "clear": "directory",
+    "budget": "directory",
+    "verify": "directory",
+    "export": "pins",
+    "import": "pins",
 }
 
 
@@ -36,7 +36,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = importlib.import_module(f"llamakv.cli.{_MODULES[cmd_name]}").command
+        module = importlib.import_module(f"llamakv.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

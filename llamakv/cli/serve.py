@@ -18,7 +18,7 @@ from llamakv.settings import CacheSettings, ModelSettings
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
 @model_options
 @cache_options
-def command(
+def serve_command(
     host: str | None,
     port: int | None,
     api_key: str | None,

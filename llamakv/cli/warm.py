@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @json_option
 @model_options
 @cache_options
-def command(
+def warm_command(
     files: tuple[Path, ...],
     system: str | None,
     pin: str | None,
@@ -63,15 +63,15 @@ def _warm(
     llm: "CachedLlama", system: str | None, texts: list[tuple[str, str]], pin: str | None
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
-    from llamakv.chat.template import Template
+    from llamakv.chat.history import ChatFormat
     from llamakv.wrapper.llama import session_of
     from llamakv.wrapper.rendering import render_opening
     from llamakv.wrapper.warming import check_on_disk, warm
 
     session, prompts, reports = session_of(llm), [], []
-    session.store.edit(lambda edit: None)
+    session.store.transact(lambda transaction: None)
     for label, text in texts:
-        messages = Template(llm).opening(system, text)
+        messages = ChatFormat(llm).opening(system, text)
         prompts.append(render_opening(session, messages, continued=messages[-1]["role"] == "user"))
         with _progress_bar(label) as report, llm.kv.progress(report):
             reports.append((label, warm(session, prompts[-1], pin, should_stop=None)))

@@ -12,12 +12,11 @@ from llamakv.directory.verifying import Verification, verify
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.prefix import kinds
-from llamakv.prefix.tally import Tally
-from llamakv.store.budgets import Budgets, read_budgets
-from llamakv.store.edit import Edit
-from llamakv.store.layout import Layout
+from llamakv.prefix.stats import Counters
+from llamakv.store.layout import Budgets, Layout, read_budgets
 from llamakv.store.pins import pin_named
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 from llamakv.units import parse_age, parse_size
 
 
@@ -33,11 +32,11 @@ class CacheDirectory:
             raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
         return Store(self._layout.root, rules=kinds.RULES, even_without_budget=True)
 
-    def _own_tallies(self) -> dict[str, Tally]:
+    def _own_counters(self) -> dict[str, Counters]:
         return {}
 
     def stats(self) -> Stats:
-        return gather_stats(self._open(), self._own_tallies())
+        return gather_stats(self._open(), self._own_counters())
 
     def ls(self) -> list[StoredPrefix]:
         """The stored prefixes, as a tree in depth-first order."""
@@ -64,12 +63,12 @@ class CacheDirectory:
         sizes = {name: parse_size(size) for name, size in given.items() if size is not None}
         store = self._open()
 
-        def change(edit: Edit) -> None:
-            edit.set_budgets(**sizes)
-            edit.enforce_budget()
+        def change(transaction: Transaction) -> None:
+            transaction.set_budgets(**sizes)
+            transaction.enforce_budget()
 
         if sizes:
-            store.edit(change)
+            store.transact(change)
         return read_budgets(store.layout)
 
     def verify(self, *, repair: bool = False) -> Verification:
@@ -78,7 +77,7 @@ class CacheDirectory:
 
     def unpin(self, name: str) -> None:
         """Remove a pin. Its entries stay until they are evicted."""
-        self._open().edit(lambda edit: edit.set_pin(pin_named(edit.pins, name).name, None))
+        self._open().transact(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
 
     def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
         from llamakv.directory import transfer  # It loads numpy, which the reporting commands do without.

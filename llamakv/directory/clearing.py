@@ -7,9 +7,9 @@ from pathlib import Path
 
 from llamakv.directory.inventory import identities, is_bookkeeping, short_id
 from llamakv.errors import LlamaKVError
-from llamakv.store.edit import Edit
-from llamakv.store.ledger import Usage
+from llamakv.store.accounts import Usage
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 
 
 @dataclass(frozen=True)
@@ -53,19 +53,19 @@ def owners_named(store: Store, model: str) -> set[str]:
 def clear(store: Store, selection: Selection, to_bytes: int | None) -> Cleared:
     is_filtered = selection != Selection()
 
-    def change(edit: Edit) -> Cleared:
-        before = edit.ledger.snapshot()
+    def change(transaction: Transaction) -> Cleared:
+        before = transaction.accounts.snapshot()
         if is_filtered or to_bytes is None:
-            edit.remove(selection.doomed(before, edit.pinned_keys()))
+            transaction.remove(selection.doomed(before, transaction.pinned_keys()))
         if to_bytes is not None:
-            edit.shrink(to_bytes)
+            transaction.shrink(to_bytes)
         elif not is_filtered:
-            edit.ledger.write_json("counters", {})
-            edit.ledger.write_history(b"")
-        gone = before.keys() - set(edit.ledger.rows)
+            transaction.accounts.write_json("counters", {})
+            transaction.accounts.write_history(b"")
+        gone = before.keys() - set(transaction.accounts.rows)
         return Cleared(sum(not is_bookkeeping(key) for key in gone), sum(before[key].size for key in gone))
 
     store.flush()
     if is_filtered or to_bytes is None:
-        store.remove_from_ram(selection.doomed(store.ram.ledger.snapshot()))
-    return store.edit(change) if store.writes_disk and store.layout.home.is_dir() else Cleared()
+        store.remove_from_ram(selection.doomed(store.ram.accounts.snapshot()))
+    return store.transact(change) if store.writes_disk and store.layout.home.is_dir() else Cleared()

@@ -41,7 +41,7 @@ def current_pins(store: Store) -> dict[str, Pin]:
         return {}
     with suppress(OSError):
         if store.writes_disk:
-            return store.edit(lambda edit: edit.pins, patient=False)
+            return store.transact(lambda transaction: transaction.pins, patient=False)
     return read_pins(store.layout)[0]
 
 

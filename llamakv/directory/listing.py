@@ -50,7 +50,7 @@ def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
     nodes = {
         key: _Node(segment, holding.disk_bytes or holding.ram_bytes, pins_by_key[key], reach=segment.end)
         for key, holding in held.items()
-        if kind_of(key) in (kinds.SEGMENT, kinds.CELL) and (segment := SegmentNote.unpack(holding.record.note))
+        if kind_of(key) in (kinds.SEGMENT, kinds.BLOCK) and (segment := SegmentNote.unpack(holding.record.note))
     }
     roots = defaultdict(list)
     for key, holding in sorted(held.items(), key=lambda item: -nodes[item[0]].reach if item[0] in nodes else 0):

@@ -7,10 +7,10 @@ from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, checkpoint_kind, exact_cover, matched_length
 from llamakv.prefix.memory import Family
-from llamakv.prefix.tokens import Tokens, cells
-from llamakv.store.edit import Edit
+from llamakv.prefix.tokens import Tokens, blocks
 from llamakv.store.pins import Pin
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 from llamakv.units import format_size
 
 # The prefix's end, and the two places before it where a repeat or a new last turn would resume.
@@ -22,44 +22,44 @@ def disk_view(store: Store) -> Store:
     return Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
 
 
-def pinned_bytes(edit: Edit) -> int:
-    return sum(usage.size for key in edit.pinned_keys() if (usage := edit.ledger.rows.get(key)))
+def pinned_bytes(transaction: Transaction) -> int:
+    return sum(usage.size for key in transaction.pinned_keys() if (usage := transaction.accounts.rows.get(key)))
 
 
-def refusal(edit: Edit, name: str, needed_bytes: int) -> LlamaKVError:
+def refusal(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVError:
     return LlamaKVError(
         f"the pin {name!r} needs {format_size(needed_bytes)} and does not fit: the disk budget is "
-        f"{format_size(edit.budget)}, of which pins take {format_size(pinned_bytes(edit))} and the index "
-        f"{format_size(edit.overhead_bytes)}; raise the budget, free disk space or remove a pin"
+        f"{format_size(transaction.budget)}, of which pins take {format_size(pinned_bytes(transaction))} and the index "
+        f"{format_size(transaction.overhead_bytes)}; raise the budget, free disk space or remove a pin"
     )
 
 
-def make_room(edit: Edit, name: str, needed_bytes: int, already_stored: Mapping[str, int]) -> None:
+def make_room(transaction: Transaction, name: str, needed_bytes: int, already_stored: Mapping[str, int]) -> None:
     """Evict for a pin before it is written, so that its parts cannot evict each other. Raises if it cannot fit."""
-    pinned = edit.pinned_keys()
-    stored = {key: size for key, size in already_stored.items() if edit.has(key)}
+    pinned = transaction.pinned_keys()
+    stored = {key: size for key, size in already_stored.items() if transaction.has(key)}
     newly_pinned = needed_bytes - sum(size for key, size in stored.items() if key in pinned)
-    if pinned_bytes(edit) + newly_pinned + edit.overhead_bytes > edit.budget:
-        raise refusal(edit, name, needed_bytes)
-    edit.shrink(edit.budget - max(0, needed_bytes - sum(stored.values())), also_keep=stored.keys())
+    if pinned_bytes(transaction) + newly_pinned + transaction.overhead_bytes > transaction.budget:
+        raise refusal(transaction, name, needed_bytes)
+    transaction.shrink(transaction.budget - max(0, needed_bytes - sum(stored.values())), also_keep=stored.keys())
 
 
-def add_to_pin(edit: Edit, pin: Pin, needed_bytes: int) -> None:
-    if not all(map(edit.has, pin.keys)):
-        raise refusal(edit, pin.name, needed_bytes)
-    edit.set_pin(pin.name, edit.pins.get(pin.name, Pin(pin.name)).merged(pin))
+def add_to_pin(transaction: Transaction, pin: Pin, needed_bytes: int) -> None:
+    if not all(map(transaction.has, pin.keys)):
+        raise refusal(transaction, pin.name, needed_bytes)
+    transaction.set_pin(pin.name, transaction.pins.get(pin.name, Pin(pin.name)).merged(pin))
 
 
 def pin_prefix(store: Store, name: str, identity: Identity, family: Family, tokens: Tokens, needed_bytes: int) -> None:
     """Pin `tokens`, which a recorder has saved with `exact`."""
 
-    def change(edit: Edit) -> None:
+    def change(transaction: Transaction) -> None:
         pin = _describe(disk_view(store), name, identity, family, tokens)
         if pin is None:
-            raise refusal(edit, name, needed_bytes)
-        add_to_pin(edit, pin, needed_bytes)
+            raise refusal(transaction, name, needed_bytes)
+        add_to_pin(transaction, pin, needed_bytes)
 
-    store.edit(change)
+    store.transact(change)
 
 
 def _describe(disk: Store, name: str, identity: Identity, family: Family, tokens: Tokens) -> Pin | None:
@@ -67,10 +67,10 @@ def _describe(disk: Store, name: str, identity: Identity, family: Family, tokens
     matcher = Matcher(disk, keys)
     chain = [*(entry.record.key for entry in identity.file_entries[:1]), identity.key]
     looked_up = []
-    for start, line in cells(tokens, family.grid):
+    for start, line in blocks(tokens, family.grid):
         end = min(line, len(tokens))
-        pieces = matcher.match_cell(start, line)
-        exact = exact_cover(pieces) or list(filter(None, [matcher.best_piece(keys.key(kinds.CELL, end), start, end)]))
+        pieces = matcher.match_block(start, line)
+        exact = exact_cover(pieces) or list(filter(None, [matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)]))
         if matched_length(pieces) < end or not exact:
             return None
         looked_up += [piece.key for piece in pieces]

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from llamakv.directory.inventory import Holding, current_pins, holdings, identities, is_bookkeeping, short_id
-from llamakv.prefix.tally import Tally
-from llamakv.store.budgets import read_budgets
+from llamakv.prefix.stats import Counters
+from llamakv.store.layout import read_budgets
 from llamakv.store.store import Store
 
 
@@ -44,27 +44,27 @@ class Stats:
     estimated_seconds_saved: float
 
 
-def _hit_rate(tally: Tally) -> float:
-    return tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else 0.0
+def _hit_rate(counters: Counters) -> float:
+    return counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else 0.0
 
 
-def _stored_tallies(store: Store) -> dict[str, Tally]:
+def _stored_tallies(store: Store) -> dict[str, Counters]:
     if not (store.writes_disk and store.layout.home.is_dir()):
         return {}
     try:
-        counters = store.edit(lambda edit: edit.ledger.read_json("counters"))
+        counters = store.transact(lambda transaction: transaction.accounts.read_json("counters"))
     except OSError as error:
         store.faults.warn("disk", f"the counts of calls and tokens cannot be read ({error})")
         return {}
-    return {owner: Tally.from_counters(counts) for owner, counts in counters.items()}
+    return {owner: Counters.from_mapping(counts) for owner, counts in counters.items()}
 
 
-def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
-    """`own_tallies` stand in where the directory keeps no counts: it is off, read-only or out of reach."""
-    tallies, held = _stored_tallies(store) or own_tallies, holdings(store)
-    total = Tally()
-    for tally in tallies.values():
-        total.add(tally)
+def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
+    """`own_counters` stand in where the directory keeps no counts: it is off, read-only or out of reach."""
+    counters_by_model, held = _stored_tallies(store) or own_counters, holdings(store)
+    total = Counters()
+    for counters in counters_by_model.values():
+        total.add(counters)
     content = [holding for key, holding in held.items() if not is_bookkeeping(key)]
     by_owner: dict[str, list[Holding]] = defaultdict(list)
     for holding in content:
@@ -77,8 +77,8 @@ def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
             sum(holding.ram_bytes for holding in owned),
             sum(holding.disk_bytes for holding in owned),
             len(owned),
-            tallies.get(owner, Tally()).calls,
-            _hit_rate(tallies.get(owner, Tally())),
+            counters_by_model.get(owner, Counters()).calls,
+            _hit_rate(counters_by_model.get(owner, Counters())),
         )
         for owner, owned in by_owner.items()
     ]
@@ -89,7 +89,7 @@ def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
     return Stats(
         str(store.layout.root),
         TierStats(
-            store.ram.ledger.bytes_used(), store.ram.budget, sum(h.ram_bytes > 0 for h in content), total.ram_tokens
+            store.ram.accounts.bytes_used(), store.ram.budget, sum(h.ram_bytes > 0 for h in content), total.ram_tokens
         ),
         TierStats(disk_bytes, disk_budget, sum(h.disk_bytes > 0 for h in content), total.disk_tokens),
         sorted(models, key=lambda model: (-model.disk_bytes, model.id)),
@@ -98,5 +98,5 @@ def gather_stats(store: Store, own_tallies: dict[str, Tally]) -> Stats:
         total.prompt_tokens,
         total.cached_tokens,
         _hit_rate(total),
-        sum(tally.seconds_saved for tally in tallies.values()),
+        sum(counters.seconds_saved for counters in counters_by_model.values()),
     )

@@ -14,20 +14,19 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
-from llamakv.prefix.segment import Segment
+from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
 from llamakv.prefix.tokens import NO_TOKENS, Tokens
 from llamakv.store import entryfile
-from llamakv.store.edit import Edit
 from llamakv.store.faults import DamagedError
 from llamakv.store.layout import decode_document, encode_document
 from llamakv.store.pins import Pin
 from llamakv.store.record import Entry, Record, kind_of, make_key
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 
 EXPORT_VERSION = 1
 _MANIFEST = "llamakv-pin.json"
-_RANGE_KINDS = (kinds.SEGMENT, kinds.CELL, kinds.COPY)
+_RANGE_KINDS = (kinds.SEGMENT, kinds.BLOCK, kinds.COPY)
 _CHECKPOINT_KINDS = (kinds.CHECKPOINT, kinds.SNAPSHOT)
 
 
@@ -132,24 +131,26 @@ def import_pin(store: Store, path: Path) -> str:
     with _opened(path) as export:
         name, needed_bytes = export.pin.name, sum(export.sizes.values())
 
-        def change(edit: Edit) -> None:
+        def change(transaction: Transaction) -> None:
             disk = disk_view(store)
-            same = {key: size for key, size in export.sizes.items() if edit.stored_record(key) == export.records[key]}
-            make_room(edit, name, needed_bytes, already_stored=same)
+            same = {
+                key: size for key, size in export.sizes.items() if transaction.stored_record(key) == export.records[key]
+            }
+            make_room(transaction, name, needed_bytes, already_stored=same)
             pin = Pin(name)
             for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
-                grafted = _graft(edit, disk, export, chain, identity, tokens)
+                grafted = _graft(transaction, disk, export, chain, identity, tokens)
                 if grafted is None:
-                    raise refusal(edit, name, needed_bytes)
+                    raise refusal(transaction, name, needed_bytes)
                 pin = pin.merged(grafted)
-            add_to_pin(edit, pin, needed_bytes)
+            add_to_pin(transaction, pin, needed_bytes)
 
-        store.edit(change)
+        store.transact(change)
     return name
 
 
 def _graft(
-    edit: Edit, disk: Store, export: _Export, chain: list[str], identity: Identity, tokens: Tokens
+    transaction: Transaction, disk: Store, export: _Export, chain: list[str], identity: Identity, tokens: Tokens
 ) -> Pin | None:
     """Add one prefix. This directory may hold other prompts under the same keys, so each range is keyed anew."""
     keys = PrefixKeys(identity.key, tokens)
@@ -172,15 +173,15 @@ def _graft(
             ]:
                 record = same[0]
             else:
-                copy_key = make_key(kinds.COPY, f"{segment.start} {keys.key(kinds.CELL, segment.end)}".encode())
+                copy_key = make_key(kinds.COPY, f"{segment.start} {keys.key(kinds.BLOCK, segment.end)}".encode())
                 record = replace(record, key=copy_key, parent=identity.key)
         elif kind_of(key) in _CHECKPOINT_KINDS:
             position = export.segment(key).start
             record = replace(
                 record, parent=next((piece.key for piece in pieces if piece.end >= position), identity.key)
             )
-        if not edit.has(record.key):
-            edit.add(Entry(record, export.entry(key).payload))
+        if not transaction.has(record.key):
+            transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
         exported.append(record.key)
     if matched_length(pieces) < len(tokens):

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 
 from llamakv.store import entryfile
-from llamakv.store.edit import Edit
-from llamakv.store.editor import Editor
+from llamakv.store.accounts import Accounts
 from llamakv.store.faults import DamagedError
 from llamakv.store.layout import FORMAT_VERSION, Layout, read_document
-from llamakv.store.ledger import Ledger
+from llamakv.store.locking import DirectoryLock
 from llamakv.store.pins import read_pins
 from llamakv.store.record import is_key
 from llamakv.store.store import Store
+from llamakv.store.transaction import Transaction
 from llamakv.units import format_size
 
 _LOCK_TIMEOUT_SECONDS = 30.0
@@ -32,13 +32,13 @@ def verify(store: Store, *, repair: bool) -> Verification:
     if not repair or not report.problems:
         return report
 
-    def change(edit: Edit) -> None:
-        edit.remove(damaged)
-        edit.reconcile()
-        edit.pinned_keys()  # Reading the pins restores damaged ones.
-        edit.enforce_budget()
+    def change(transaction: Transaction) -> None:
+        transaction.remove(damaged)
+        transaction.reconcile()
+        transaction.pinned_keys()  # Reading the pins restores damaged ones.
+        transaction.enforce_budget()
 
-    store.edit(change)
+    store.transact(change)
     after, _ = _check(store)
     after.repaired = [problem for problem in report.problems if problem not in after.problems]
     return after
@@ -70,7 +70,7 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
         report.unchecked.append("the accounting, since the directory is read-only")
     else:
         try:
-            editor = Editor(layout, store.faults)
+            editor = DirectoryLock(layout, store.faults)
             report.problems += editor.run(_accounting_problems, heal=False, lock_timeout=_LOCK_TIMEOUT_SECONDS)
         except TimeoutError as error:
             report.problems.append(f"the accounting cannot be checked: {error}")
@@ -93,24 +93,26 @@ def _document_problems(layout: Layout) -> list[str]:
     return problems
 
 
-def _accounting_problems(edit: Edit) -> list[str]:
-    layout, rows = edit.layout, edit.ledger.snapshot()
+def _accounting_problems(transaction: Transaction) -> list[str]:
+    layout, rows = transaction.layout, transaction.accounts.snapshot()
     on_disk = set(filter(is_key, layout.stored_keys()))
     problems = [f"the index lists {key}, which is missing" for key in sorted(rows.keys() - on_disk)]
     problems += [f"the index lacks {key}" for key in sorted(on_disk - rows.keys())]
     problems += [
-        f"the index has a wrong size for {key}" for key in on_disk & rows.keys() if not edit.fits(key, rows[key])
+        f"the index has a wrong size for {key}" for key in on_disk & rows.keys() if not transaction.fits(key, rows[key])
     ]
-    problems += [f"{path.relative_to(layout.root)} is a leftover" for path in edit.leftovers()]
-    recounted = Ledger({})
+    problems += [f"{path.relative_to(layout.root)} is a leftover" for path in transaction.leftovers()]
+    recounted = Accounts({})
     recounted.recount(rows)
-    if (recounted.bytes_used(), recounted.count()) != (edit.ledger.bytes_used(), edit.ledger.count()):
+    if (recounted.bytes_used(), recounted.count()) != (transaction.accounts.bytes_used(), transaction.accounts.count()):
         problems.append("the index's totals are not the sum of its rows")
     pins = read_pins(layout)[0]
-    problems += [f"the pin {name!r} has lost its file" for name in edit.ledger.read_json("pins").keys() - pins.keys()]
+    problems += [
+        f"the pin {name!r} has lost its file" for name in transaction.accounts.read_json("pins").keys() - pins.keys()
+    ]
     problems += [f"the pin {name!r} has lost entries; warm it again" for name in pins if set(pins[name].keys) - on_disk]
     pinned = {key for pin in pins.values() for key in pin.keys}
     used = recounted.bytes_used() + layout.overhead_bytes()
-    if used > edit.budget > 0 and rows.keys() - pinned:
-        problems.append(f"it holds {format_size(used)}, over its budget of {format_size(edit.budget)}")
+    if used > transaction.budget > 0 and rows.keys() - pinned:
+        problems.append(f"it holds {format_size(used)}, over its budget of {format_size(transaction.budget)}")
     return problems

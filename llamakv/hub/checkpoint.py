@@ -1,9 +1,17 @@
-"""The description of a Hugging Face model, checked before its weights are downloaded."""
+"""Reading a Hugging Face checkpoint: its description, checked before the weights are downloaded, and its tensors.
+
+The safetensors library needs torch for bfloat16, which numpy lacks.
+"""
 
 import json
+import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub.repository import Repository
@@ -18,13 +26,16 @@ _PRE_TOKENIZER_STEPS: list[dict[str, object]] = [
     {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
 ]
 
+_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_LENGTH_BYTES = 8
+
 
 def refuse(repo: str, reason: str) -> NoReturn:
     raise LlamaKVError(f"cannot convert {repo}: {reason}; give a GGUF model with -m or -hf")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelDescription:
     repo: str
     weight_files: list[str]
     config: dict[str, Any]
@@ -32,7 +43,7 @@ class Checkpoint:
     tokenizer_config: dict[str, Any]
 
     @classmethod
-    def download(cls, repository: Repository) -> "Checkpoint":
+    def download(cls, repository: Repository) -> "ModelDescription":
         weight_files = sorted(filter(_WEIGHTS.fullmatch, repository.files))
         if not weight_files or not set(_DESCRIPTIONS) <= set(repository.files):
             refuse(repository.name, f"it lacks one of model.safetensors, {', '.join(_DESCRIPTIONS)}")
@@ -59,3 +70,43 @@ def _read_json(repository: Repository, name: str) -> dict[str, Any]:
     except ValueError as error:
         raise LlamaKVError(f"{path} is damaged; delete {path.resolve()} and try again") from error
     return content
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * np.dtype(_STORED_AS[self.dtype]).itemsize
+
+    def read(self) -> NDArray[np.float32]:
+        values = np.fromfile(self.path, _STORED_AS[self.dtype], math.prod(self.shape), offset=self.offset)
+        if self.dtype == "BF16":  # The upper half of a float32.
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(self.shape)
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    damaged = LlamaKVError(f"{path} is damaged or does not hold floats; delete {path.resolve()} and try again")
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        data_start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if data_start > size:
+            raise damaged
+        header = file.read(data_start - _LENGTH_BYTES)
+    try:
+        tensors = {
+            name: StoredTensor(path, data_start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+            for name, entry in json.loads(header).items()
+            if name != "__metadata__"
+        }
+        complete = max(tensor.end for tensor in tensors.values()) <= size
+    except (ValueError, KeyError) as error:
+        raise damaged from error
+    if not complete:
+        raise damaged
+    return tensors

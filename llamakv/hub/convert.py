@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from llamakv.hub.checkpoint import PRE_TOKENIZER, Checkpoint, refuse
-from llamakv.hub.safetensors import StoredTensor, list_tensors
+from llamakv.hub.checkpoint import PRE_TOKENIZER, ModelDescription, StoredTensor, list_tensors, refuse
 
 _F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
 
 
-def write_q8_0(checkpoint: Checkpoint, weights: list[Path], target: Path) -> None:
+def write_q8_0(checkpoint: ModelDescription, weights: list[Path], target: Path) -> None:
     tensors = _by_gguf_name(checkpoint, weights)
     console = Console(stderr=True)
     with closing(gguf.GGUFWriter(target, "llama")) as writer:
@@ -36,7 +35,7 @@ def write_q8_0(checkpoint: Checkpoint, weights: list[Path], target: Path) -> Non
             writer.write_tensor_data(gguf.quantize(values, _stored_type(tensors[name])))
 
 
-def _by_gguf_name(checkpoint: Checkpoint, weights: list[Path]) -> dict[str, StoredTensor]:
+def _by_gguf_name(checkpoint: ModelDescription, weights: list[Path]) -> dict[str, StoredTensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.config["num_hidden_layers"])
     tensors = {}
     for path in weights:
@@ -53,7 +52,7 @@ def _stored_type(tensor: StoredTensor) -> gguf.GGMLQuantizationType:
     return _Q8_0 if len(tensor.shape) == 2 and tensor.shape[1] % block_values == 0 else _F32
 
 
-def _head_size(checkpoint: Checkpoint) -> int:
+def _head_size(checkpoint: ModelDescription) -> int:
     config = checkpoint.config
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
@@ -64,7 +63,7 @@ def _interleave_rotary_halves(matrix: NDArray[np.float32], head_size: int) -> ND
     return matrix[order.ravel()]
 
 
-def _add_architecture(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+def _add_architecture(writer: gguf.GGUFWriter, checkpoint: ModelDescription) -> None:
     config = checkpoint.config
     writer.add_name(checkpoint.repo.partition("/")[2])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
@@ -82,7 +81,7 @@ def _add_architecture(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: ModelDescription) -> None:
     model = checkpoint.tokenizer["model"]
     tokens = [f"[PAD{token_id}]" for token_id in range(checkpoint.config["vocab_size"])]
     types = [gguf.TokenType.UNUSED] * len(tokens)

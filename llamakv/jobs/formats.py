@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import fold
+from llamakv.jobs.columns import InputRecord, RowTemplate, fold
 from llamakv.jobs.lines import Lines
-from llamakv.jobs.record import Record
 from llamakv.jobs.table import DELIMITERS
-from llamakv.jobs.template import Template
 
 FORMATS = ("jsonl", "csv", "text")
 TEXT_COLUMN = "text"
@@ -27,7 +25,7 @@ def _first_line(lines: Lines) -> str:
     return next((text for line in lines if (text := line.text.strip())), "")
 
 
-def detect_format(lines: Lines, template: Template | None) -> str:
+def detect_format(lines: Lines, template: RowTemplate | None) -> str:
     if known := _BY_SUFFIX.get(Path(lines.name).suffix.lower()):
         return known
     first = _first_line(lines)
@@ -39,13 +37,13 @@ def detect_format(lines: Lines, template: Template | None) -> str:
     return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
 
 
-def text_records(lines: Lines) -> Iterator[Record]:
+def text_records(lines: Lines) -> Iterator[InputRecord]:
     for line in lines:
         if line.problem or line.text.strip():
-            yield Record(line.number, {TEXT_COLUMN: line.text.strip()}, line.problem)
+            yield InputRecord(line.number, {TEXT_COLUMN: line.text.strip()}, line.problem)
 
 
-def json_records(lines: Lines) -> Iterator[Record]:
+def json_records(lines: Lines) -> Iterator[InputRecord]:
     if _STARTS_AS_DOCUMENT.match(_first_line(lines)):
         raise LlamaKVError(
             f"{lines.name} is a JSON array or indented JSON; put one object on each line, "
@@ -53,25 +51,25 @@ def json_records(lines: Lines) -> Iterator[Record]:
         )
     for line in lines:
         if line.problem:
-            yield Record(line.number, {}, line.problem)
+            yield InputRecord(line.number, {}, line.problem)
         elif text := line.text.strip():
             yield _json_record(line.number, text)
 
 
-def _json_record(number: int, text: str) -> Record:
+def _json_record(number: int, text: str) -> InputRecord:
     try:
         value = JSON.decode(text)
         if text.count("{") + text.count("[") > _MAX_DEPTH and _is_too_deep(value):
             raise RecursionError
     except json.JSONDecodeError as error:
-        return Record(number, {}, f"the row is not valid JSON ({error.msg}: column {error.colno}); correct it")
+        return InputRecord(number, {}, f"the row is not valid JSON ({error.msg}: column {error.colno}); correct it")
     except RecursionError:
-        return Record(number, {}, f"the row is nested more than {_MAX_DEPTH} deep; flatten it")
+        return InputRecord(number, {}, f"the row is nested more than {_MAX_DEPTH} deep; flatten it")
     except ValueError as error:
-        return Record(number, {}, str(error))
+        return InputRecord(number, {}, str(error))
     if not isinstance(value, dict):
-        return Record(number, {}, 'the row is not a JSON object; write it as {"prompt": ...}')
-    return Record(number, value)
+        return InputRecord(number, {}, 'the row is not a JSON object; write it as {"prompt": ...}')
+    return InputRecord(number, value)
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -9,21 +9,20 @@ from pathlib import Path
 from typing import IO
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.identity import ModelIdentity
-from llamakv.jobs.journal import Entry, Journal, Outcome, open_journal
-from llamakv.jobs.layout import Layout, Result, token_counts
-from llamakv.jobs.recipe import Request
-from llamakv.jobs.resume import Start, describe, plan_start
+from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
+from llamakv.jobs.output import OutputFormat, Result, token_counts
+from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.resume import ModelFingerprints, Start, describe, plan_start
 from llamakv.jobs.rows import Input, Row
 
-Runner = Callable[[Iterable[tuple[int, Request]]], Iterator[tuple[int, Result]]]
+Runner = Callable[[Iterable[tuple[int, Arguments]]], Iterator[tuple[int, Result]]]
 
 JOURNAL_SUFFIX = ".resume"
 ERRORS_SHOWN = 5
 
 
 @dataclass
-class Tally:
+class JobTotals:
     """`rows` is the job's size and `kept` came from earlier runs. The rest count this run alone."""
 
     rows: int
@@ -61,7 +60,7 @@ class Job:
 
     source: Input
     output: Path | None
-    model: ModelIdentity
+    model: ModelFingerprints
     limit: int | None = None
     overwrite: bool = False
 
@@ -69,35 +68,37 @@ class Job:
     def is_resumable(self) -> bool:
         return self.output is not None and (self.output.is_file() or not self.output.exists())
 
-    def run(self, engine: AbstractContextManager[Runner], report: Callable[[Tally], None] = lambda _: None) -> Tally:
+    def run(
+        self, engine: AbstractContextManager[Runner], report: Callable[[JobTotals], None] = lambda _: None
+    ) -> JobTotals:
         """`engine` is entered only if rows remain, and before the output changes, so a failed load costs nothing."""
         path = self.output if self.is_resumable else None
-        layout = Layout(self.source.columns, self.output)
-        description = describe(self.source, layout, self.model)
-        tally = Tally(rows=min(self.source.count, self.limit or self.source.count))
-        limit = tally.rows if tally.rows < self.source.count else None
+        output_format = OutputFormat(self.source.columns, self.output)
+        description = describe(self.source, output_format, self.model)
+        totals = JobTotals(rows=min(self.source.count, self.limit or self.source.count))
+        limit = totals.rows if totals.rows < self.source.count else None
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
             start = (
                 plan_start(path, journal, self.source, description, limit) if path and not self.overwrite else Start()
             )
-            tally.kept = journal.count(better_than=start.drop_from, stop=limit)
-            runner = stack.enter_context(engine) if tally.kept < tally.rows else None
+            totals.kept = journal.count(better_than=start.drop_from, stop=limit)
+            runner = stack.enter_context(engine) if totals.kept < totals.rows else None
             file = stack.enter_context(self.output.open("ab")) if self.output else stdout.buffer
             # The output is cut first: it must never hold a row that the journal lacks.
             if path and path.stat().st_size != start.kept_bytes:
                 file.truncate(start.kept_bytes)
             journal.begin(description, drop_from=start.drop_from, limit=start.drop_before)
             if not start.kept_bytes:
-                file.write(layout.header)
-            run = _Run(journal, layout, file, start.kept_rows, tally, report)
+                file.write(output_format.header)
+            run = _Run(journal, output_format, file, start.kept_rows, totals, report)
             run.publish()
             if runner:
-                run.answer(islice(self.source, tally.rows), runner)
-        if tally.done != tally.rows:
-            raise LlamaKVError(f"only {tally.done:,} of {tally.rows:,} rows ran; leave the input alone and run again")
-        return tally
+                run.answer(islice(self.source, totals.rows), runner)
+        if totals.done != totals.rows:
+            raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; leave the input alone and run again")
+        return totals
 
 
 def journal_path(output: Path) -> Path:
@@ -117,16 +118,16 @@ def check_output(output: Path, inputs: Iterable[Path | str | None]) -> None:
 @dataclass
 class _Run:
     journal: Journal
-    layout: Layout
+    output_format: OutputFormat
     file: IO[bytes]
     written: int
-    tally: Tally
-    report: Callable[[Tally], None]
+    totals: JobTotals
+    report: Callable[[JobTotals], None]
 
     def answer(self, rows: Iterable[Row], runner: Runner) -> None:
         running: dict[int, Row] = {}
 
-        def requests() -> Iterator[tuple[int, Request]]:
+        def requests() -> Iterator[tuple[int, Arguments]]:
             for row in rows:
                 if self.journal.get(row.index):
                     continue
@@ -140,7 +141,9 @@ class _Run:
             self._finish(running.pop(index), result)
 
     def _finish(self, row: Row, result: Result) -> None:
-        self.journal.put(row.index, Entry(self.tally.add(row, result), row.digest, self.layout.render(row, result)))
+        self.journal.put(
+            row.index, SavedRow(self.totals.add(row, result), row.digest, self.output_format.render(row, result))
+        )
         self.publish()
 
     def publish(self) -> None:
@@ -148,4 +151,4 @@ class _Run:
             self.file.write(entry.text)
             self.written += 1
         self.file.flush()
-        self.report(self.tally)
+        self.report(self.totals)

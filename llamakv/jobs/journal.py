@@ -31,7 +31,7 @@ class Outcome(IntEnum):
     FAILED = 2
 
 
-class Entry(NamedTuple):
+class SavedRow(NamedTuple):
     outcome: int
     digest: bytes
     text: bytes
@@ -54,16 +54,16 @@ class Journal:
                 {"outcome": int(drop_from), "limit": limit},
             )
 
-    def put(self, index: int, entry: Entry) -> None:
+    def put(self, index: int, entry: SavedRow) -> None:
         with self._database:
             self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (index, int(entry.outcome), *entry[1:]))
 
-    def get(self, index: int) -> Entry | None:
+    def get(self, index: int) -> SavedRow | None:
         query = "SELECT outcome, digest, text FROM rows WHERE position = ?"
         found = self._database.execute(query, (index,)).fetchone()
-        return Entry(*found) if found else None
+        return SavedRow(*found) if found else None
 
-    def run_from(self, index: int) -> Iterator[Entry]:
+    def run_from(self, index: int) -> Iterator[SavedRow]:
         """The entries from `index` up to the first gap."""
         while entry := self.get(index):
             yield entry

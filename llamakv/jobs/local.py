@@ -10,15 +10,15 @@ from llamakv.batching.estimating import Estimate, estimate
 from llamakv.batching.limits import DEFAULT_PARALLEL
 from llamakv.batching.runner import run_unordered
 from llamakv.jobs.job import ERRORS_SHOWN, Runner
-from llamakv.jobs.layout import Result
-from llamakv.jobs.recipe import Request
+from llamakv.jobs.output import Result
+from llamakv.jobs.recipe import Arguments
 from llamakv.jobs.rows import Input
 from llamakv.loading import load_model
 from llamakv.settings import CacheSettings, ModelSettings
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class RunSettings:
     model: ModelSettings
     cache: CacheSettings
     parallel: int = DEFAULT_PARALLEL
@@ -26,10 +26,10 @@ class EngineSettings:
 
 
 @contextmanager
-def local_engine(settings: EngineSettings) -> Iterator[Runner]:
+def local_runner(settings: RunSettings) -> Iterator[Runner]:
     with closing(load_model(settings.model, settings.cache)) as llm, ExitStack() as latest:
 
-        def run(requests: Iterable[tuple[int, Request]]) -> Iterator[tuple[int, Result]]:
+        def run(requests: Iterable[tuple[int, Arguments]]) -> Iterator[tuple[int, Result]]:
             # An interrupted run must free its context before the model goes.
             latest.close()
             results = run_unordered(llm, requests, parallel=settings.parallel, store=settings.store)
@@ -38,12 +38,12 @@ def local_engine(settings: EngineSettings) -> Iterator[Runner]:
         yield run
 
 
-def dry_run(source: Input, settings: EngineSettings, limit: int | None) -> Estimate:
+def dry_run(source: Input, settings: RunSettings, limit: int | None) -> Estimate:
     """What the job would decode, bad rows included. Errors are listed by line."""
     errors: list[tuple[int, str]] = []
     rows = unreadable = 0
 
-    def requests() -> Iterator[tuple[int, Request]]:
+    def requests() -> Iterator[tuple[int, Arguments]]:
         nonlocal rows, unreadable
         for row in islice(source, limit):
             rows += 1

@@ -6,10 +6,9 @@ from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
-from llamakv.jobs.columns import find_column, fold, listed
-from llamakv.jobs.template import Template
+from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
 
-Request = dict[str, Any]
+Arguments = dict[str, Any]
 
 # Enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
@@ -31,7 +30,7 @@ _SYSTEM_ROLES = ("system", "developer")
 class Recipe:
     """What the command line adds to every row. A row's own value wins over any of these."""
 
-    template: Template | None = None
+    template: RowTemplate | None = None
     system: str | None = None
     examples: list[dict[str, Any]] = field(default_factory=list)
     schema: dict[str, Any] | None = None
@@ -43,10 +42,10 @@ class Recipe:
         if self.system and any(map(_is_system, self.examples)):
             raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
 
-    def from_text(self, text: str) -> Request:
+    def from_text(self, text: str) -> Arguments:
         return self._completed({"messages": [{"role": "user", "content": text}]})
 
-    def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Request:
+    def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Arguments:
         given = {key: value for key, value in record.items() if value is not None}
         request = {key: value for key, value in given.items() if with_arguments and key in ARGUMENTS}
         contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
@@ -59,7 +58,7 @@ class Recipe:
             contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
         return self._completed(request | contents)
 
-    def from_openai(self, record: dict[str, Any]) -> Request:
+    def from_openai(self, record: dict[str, Any]) -> Arguments:
         body, url = record.get("body"), record.get("url")
         if not isinstance(record.get("custom_id"), str | int) or record["custom_id"] == "":
             raise LlamaKVError("the row has no custom_id; give it a unique one")
@@ -75,8 +74,8 @@ class Recipe:
                 raise LlamaKVError(f"the body has no {content!r}, which {url} needs; add it or change the url")
         return self._completed({key: value for key, value in body.items() if value is not None})
 
-    def _completed(self, request: Request) -> Request:
-        defaults: Request = {"temperature": self.temperature, "seed": self.seed}
+    def _completed(self, request: Arguments) -> Arguments:
+        defaults: Arguments = {"temperature": self.temperature, "seed": self.seed}
         if self.schema is not None and "grammar" not in request:
             defaults["response_format"] = {"type": "json_object", "schema": self.schema}
         defaults = {key: value for key, value in defaults.items() if value is not None}

@@ -1,19 +1,72 @@
-"""Deciding what an earlier run of a job left that can be kept. Nothing here changes a file."""
+"""What must stay the same for a job's finished rows to remain its answers, and what an earlier run left to keep."""
 
+import json
 import logging
 import math
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.identity import ModelIdentity, recipe_parts
+from llamakv.hub import check_gguf, resolve_model
 from llamakv.jobs.journal import Journal, Outcome
-from llamakv.jobs.layout import Layout
+from llamakv.jobs.output import OutputFormat
+from llamakv.jobs.recipe import Recipe, full_path
 from llamakv.jobs.rows import Input
+from llamakv.llama.fingerprint import fingerprint_model
+from llamakv.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFingerprints:
+    """Content hashes of the weights, and by absolute path of the projector and adapters that go with them."""
+
+    weights: str
+    extras: dict[str, str]
+    settings: ModelSettings
+
+    def parts(self) -> dict[str, Any]:
+        model = self.settings
+        return {
+            "model": self.weights,
+            "adapters": sorted([self.extras[full_path(path)], scale] for path, scale in model.adapters.items()),
+            "projector": self.extras[full_path(model.projector)] if model.projector else None,
+            "KV cache types": [model.key_type, model.value_type],
+        }
+
+
+def identify_model(model: ModelSettings, row_adapters: Iterable[str] = ()) -> ModelFingerprints:
+    weights = fingerprint_model(resolve_model(model.path, model.hf_repo))
+    extras = {full_path(path): fingerprint_model(check_gguf(Path(path), "adapter")) for path in model.adapters}
+    if model.projector:
+        extras[full_path(model.projector)] = fingerprint_model(check_gguf(model.projector, "projector"))
+    for path in row_adapters:
+        # The engine fails just the rows that name a bad one.
+        with suppress(OSError, ValueError):
+            extras[full_path(path)] = fingerprint_model(check_gguf(Path(path)))
+    return ModelFingerprints(weights, extras, model)
+
+
+def recipe_parts(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "template": _digest(recipe.template.text if recipe.template else None),
+        "system prompt": _digest(recipe.system or None),
+        "examples": _digest(recipe.examples),
+        "schema": _digest(recipe.schema),
+        "temperature": recipe.temperature,
+        "seed": recipe.seed,
+    }
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 @dataclass(frozen=True)
@@ -26,14 +79,14 @@ class Start:
     kept_bytes: int = 0
 
 
-def describe(source: Input, layout: Layout, model: ModelIdentity) -> dict[str, Any]:
+def describe(source: Input, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
     return {
         "fixed": model.parts() | recipe_parts(source.recipe),
         "files": model.extras,
         "max_tokens": source.recipe.max_tokens,
         "input": source.digest,
-        "header": layout.header.decode(),
-        "fields": layout.names,
+        "header": output_format.header.decode(),
+        "fields": output_format.names,
     }
 
 

@@ -11,11 +11,10 @@ from typing import Any
 import xxhash
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import fold, listed, missing_column
+from llamakv.jobs.columns import InputRecord, fold, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN, detect_format, json_records, text_records
 from llamakv.jobs.lines import Lines
-from llamakv.jobs.recipe import Recipe, Request, is_openai_row
-from llamakv.jobs.record import Record
+from llamakv.jobs.recipe import Arguments, Recipe, is_openai_row
 from llamakv.jobs.table import find_header, table_records
 
 MAX_COLUMNS = 16_000
@@ -29,7 +28,7 @@ class Row:
     line: int
     columns: dict[str, Any]
     is_openai: bool
-    request: Request
+    request: Arguments
     problem: str | None
 
     @property
@@ -75,7 +74,7 @@ class Input:
                         problem = str(error)
                 yield Row(index, record.line, record.columns, is_openai, request, problem)
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[InputRecord]:
         if self._header:
             return table_records(self._lines, self._header, self._needed)
         return json_records(self._lines) if self._format == "jsonl" else text_records(self._lines)
@@ -86,7 +85,7 @@ class Input:
     def _is_openai(self, columns: dict[str, Any]) -> bool:
         return self._has_arguments() and is_openai_row(columns)
 
-    def _request(self, columns: dict[str, Any], is_openai: bool) -> Request:
+    def _request(self, columns: dict[str, Any], is_openai: bool) -> Arguments:
         if self.recipe.template:
             return self.recipe.from_text(self.recipe.template.render(columns))
         if self._format == "text":
@@ -95,7 +94,7 @@ class Input:
             return self.recipe.from_openai(columns)
         return self.recipe.from_simple(columns, with_arguments=self._has_arguments())
 
-    def _claim_id(self, record: Record, ids: sqlite3.Connection) -> None:
+    def _claim_id(self, record: InputRecord, ids: sqlite3.Connection) -> None:
         # In records for a template, "id" is the user's data and may well repeat.
         key = "id" if self.recipe.template is None and "custom_id" not in record.columns else "custom_id"
         value = record.columns.get(key)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import find_column, fold, missing_column
+from llamakv.jobs.columns import InputRecord, find_column, fold, missing_column
 from llamakv.jobs.lines import MAX_ROW_CHARS, TOO_LONG, Line, Lines
-from llamakv.jobs.record import Record
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
@@ -18,7 +17,7 @@ _HEADER_SEARCH_LINES = 50
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     first_line: int
     last_line: int
     cells: list[str]
@@ -30,7 +29,7 @@ class Header:
         return sum(map(bool, self.cells))
 
 
-def find_header(lines: Lines, needed: Sequence[str]) -> Header:
+def find_header(lines: Lines, needed: Sequence[str]) -> TableHeader:
     """The first row that has all the `needed` columns, under whichever delimiter gives it them."""
     head = [line.text[:100_000] for line in islice(lines, _HEADER_SEARCH_LINES)]
     candidates = [header for delimiter in DELIMITERS for header in _candidates(head, delimiter)]
@@ -54,25 +53,25 @@ def find_header(lines: Lines, needed: Sequence[str]) -> Header:
     return header
 
 
-def _candidates(head: list[str], delimiter: str) -> Iterator[Header]:
+def _candidates(head: list[str], delimiter: str) -> Iterator[TableHeader]:
     reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     first_line, widest = 1, 0
     with suppress(csv.Error):
         for cells in reader:
-            header = Header(first_line, reader.line_num, [cell.strip() for cell in cells], delimiter, widest)
+            header = TableHeader(first_line, reader.line_num, [cell.strip() for cell in cells], delimiter, widest)
             if header.width:
                 yield header
             first_line, widest = reader.line_num + 1, max(widest, header.width)
 
 
-def _likelihood(header: Header, candidates: list[Header], wanted: set[str]) -> tuple[int, bool, int, int]:
+def _likelihood(header: TableHeader, candidates: list[TableHeader], wanted: set[str]) -> tuple[int, bool, int, int]:
     """Ranks guesses at the header, which serve only to list the real columns in an error."""
     alike = sum(other.delimiter == header.delimiter and len(other.cells) == len(header.cells) for other in candidates)
     splits_all = header.width > max(1, header.widest_above) and 2 * alike > len(candidates) / len(DELIMITERS)
     return len(wanted & set(map(fold, header.cells))), splits_all, header.width * splits_all, -header.first_line
 
 
-def table_records(lines: Lines, header: Header, needed: Sequence[str]) -> Iterator[Record]:
+def table_records(lines: Lines, header: TableHeader, needed: Sequence[str]) -> Iterator[InputRecord]:
     names = _unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
     fewest_cells = 1 + max(names.index(find_column(name, names) or name) for name in needed)
@@ -87,7 +86,7 @@ def table_records(lines: Lines, header: Header, needed: Sequence[str]) -> Iterat
             problem = f"the row ends before its {names[fewest_cells - 1]!r} cell; complete it or delete it"
         cells += [""] * (len(names) - len(cells))
         titled = zip(names, header.cells, cells, strict=False)
-        yield Record(line, {name: cell for name, title, cell in titled if title or cell}, problem)
+        yield InputRecord(line, {name: cell for name, title, cell in titled if title or cell}, problem)
 
 
 def _unique_names(titles: list[str]) -> list[str]:
@@ -100,7 +99,7 @@ def _unique_names(titles: list[str]) -> list[str]:
     return list(names)
 
 
-def _rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str], str | None]]:
+def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, list[str], str | None]]:
     """The first line, cells and problem of each row. Raises where it is unclear at which line a row ends."""
     taken: list[Line] = []
 

@@ -4,14 +4,34 @@ import hashlib
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from llamakv.prefix import kinds
 from llamakv.prefix.memory import Family
-from llamakv.prefix.segment import Segment
-from llamakv.prefix.tokens import Tokens, cells, common_length, splits_media
+from llamakv.prefix.segment_note import SegmentNote
+from llamakv.prefix.tokens import TOKEN_TYPE, Tokens, blocks, common_length, splits_media
 from llamakv.store.record import DIGEST_BYTES, Found, Record
 from llamakv.store.store import Store
 
 _HASH_STRIDE = 256
+
+
+class Segment(NamedTuple):
+    start: int
+    tokens: Tokens
+    preview: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def pack(self) -> bytes:
+        return SegmentNote(self.start, self.tokens.tobytes(), self.preview).pack()
+
+    @classmethod
+    def unpack(cls, note: bytes) -> "Segment | None":
+        parts = SegmentNote.unpack(note)
+        return cls(parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview) if parts else None
 
 
 class Piece(NamedTuple):
@@ -37,7 +57,7 @@ def matched_length(pieces: list[Piece]) -> int:
 
 
 def exact_cover(pieces: list[Piece]) -> list[Piece]:
-    """Those of a cell's pieces that cover it and hold no other prompt's tokens, or none if that takes others."""
+    """Those of a block's pieces that cover it and hold no other prompt's tokens, or none if that takes others."""
     cover: list[Piece] = []
     for piece in reversed(pieces):
         if not cover or piece.start < cover[0].segment.start:
@@ -96,15 +116,15 @@ class Matcher:
     def match(self, grid: int) -> list[Piece]:
         """The pieces of the longest stored prefix."""
         pieces: list[Piece] = []
-        for start, end in cells(self._keys.tokens, grid):
-            pieces += self.match_cell(start, end)
+        for start, end in blocks(self._keys.tokens, grid):
+            pieces += self.match_block(start, end)
             if matched_length(pieces) < end:
                 break
         return pieces
 
-    def match_cell(self, start: int, end: int) -> list[Piece]:
+    def match_block(self, start: int, end: int) -> list[Piece]:
         length = len(self._keys.tokens)
-        if end <= length and (whole := self.best_piece(self._keys.key(kinds.CELL, end), start, end)):
+        if end <= length and (whole := self.best_piece(self._keys.key(kinds.BLOCK, end), start, end)):
             return [whole]
         pieces = []
         end = min(end, length)

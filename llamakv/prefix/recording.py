@@ -5,18 +5,26 @@ from functools import partial
 
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, branch_off, checkpoint_kind, exact_cover, matched_length
+from llamakv.prefix.matching import (
+    Matcher,
+    Piece,
+    PrefixKeys,
+    Segment,
+    branch_off,
+    checkpoint_kind,
+    exact_cover,
+    matched_length,
+)
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
-from llamakv.prefix.segment import Segment
 from llamakv.prefix.segment_note import PREVIEW_TOKENS
-from llamakv.prefix.tokens import Tokens, cells
+from llamakv.prefix.tokens import Tokens, blocks
 from llamakv.store.record import Entry, Found, Record
 from llamakv.store.store import Store
 
-# A cell in more pieces than this is also stored whole, or a long chat would load one piece for each turn.
+# A block in more pieces than this is also stored whole, or a long chat would load one piece for each turn.
 _MAX_PIECES = 4
-# A segment also takes in the start of its cell when that is this many times shorter. Without that, each prompt
+# A segment also takes in the start of its block when that is this many times shorter. Without that, each prompt
 # would load a whole segment of some other prompt for the first few tokens that they share.
 _LEAD_RATIO = 8
 
@@ -33,7 +41,7 @@ class Recorder:
         *,
         exact: bool = False,
     ) -> None:
-        """With `exact`, each cell is also made available in entries that hold no other prompt's tokens."""
+        """With `exact`, each block is also made available in entries that hold no other prompt's tokens."""
         self._exact = exact
         self._memory = memory
         self._store = store
@@ -55,18 +63,18 @@ class Recorder:
             return
         index_by_end = {piece.end: index for index, piece in enumerate(plan.pieces)}
         previous = -1
-        for _, end in cells(prompt, self._memory.family.grid):
+        for _, end in blocks(prompt, self._memory.family.grid):
             index = index_by_end.get(end)
             if index is None or end > plan.length or index - previous > _MAX_PIECES:
                 break
             self._settled, self._parent, previous = end, plan.pieces[index].key, index
 
-    def has_full_cell(self, length: int) -> bool:
+    def has_full_block(self, length: int) -> bool:
         grid = self._memory.family.grid
         return not self._stopped and length // grid > self._settled // grid
 
     def save(self, tokens: Tokens, *, tail: bool, checkpoint: bool = False) -> None:
-        """Store the full cells of `tokens`, which the sequence holds, and with `tail` the unfinished one too."""
+        """Store the full blocks of `tokens`, which the sequence holds, and with `tail` the unfinished one too."""
         if self._stopped or not len(tokens):
             return
         keys = PrefixKeys(self._identity.key, tokens)
@@ -74,10 +82,10 @@ class Recorder:
         matcher = Matcher(self._store, keys, check_payloads=self._store.damage_seen > self._damage_before)
         last_key = self._parent
         with self._memory.exporting():
-            for start, end in cells(tokens, self._memory.family.grid, self._settled):
+            for start, end in blocks(tokens, self._memory.family.grid, self._settled):
                 if end > len(tokens) and not (tail or checkpoint):
                     break
-                pieces = self._save_cell(matcher, keys, start, end, tail)
+                pieces = self._save_block(matcher, keys, start, end, tail)
                 if not pieces:
                     self._stopped = True
                     return
@@ -87,10 +95,10 @@ class Recorder:
             if checkpoint and not self._memory.family.rewinds:
                 self._save_checkpoint(matcher, keys, last_key)
 
-    def _save_cell(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
-        """Returns the pieces that now cover the cell, or none if that cannot be had."""
+    def _save_block(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
+        """Returns the pieces that now cover the block, or none if that cannot be had."""
         end = min(line, len(keys.tokens))
-        pieces = matcher.match_cell(start, line)
+        pieces = matcher.match_block(start, line)
         self._use(piece.key for piece in pieces)
         if (position := matched_length(pieces) or start) < end:
             first = start if _LEAD_RATIO * (position - start) <= end - position else position
@@ -100,7 +108,7 @@ class Recorder:
             pieces.append(piece)
         lacks_exact = self._exact and (end == line or tail) and not exact_cover(pieces)
         if lacks_exact or (end == line and len(pieces) > _MAX_PIECES):
-            key = keys.key(kinds.CELL, end)
+            key = keys.key(kinds.BLOCK, end)
             whole = matcher.best_piece(key, start, end) or self._put(keys, Record(key, self._parent), start, start, end)
             if whole and end == line:
                 return [whole]

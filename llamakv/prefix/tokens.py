@@ -47,8 +47,8 @@ def edge_after(tokens: Tokens, position: int) -> int:
     return position
 
 
-def cells(tokens: Tokens, grid: int, start: int = 0) -> Iterator[tuple[int, int]]:
-    """The grid cells from `start` on; the last can end past the tokens. A chunk on a grid line is its own cell."""
+def blocks(tokens: Tokens, grid: int, start: int = 0) -> Iterator[tuple[int, int]]:
+    """The grid blocks from `start` on; the last can end past the tokens. A chunk on a grid line is its own block."""
     while start < len(tokens):
         line = (start // grid + 1) * grid
         before = edge_before(tokens, line)

@@ -22,7 +22,7 @@ BLOCK_BYTES = 4096
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-class Header(NamedTuple):
+class EntryHeader(NamedTuple):
     record: Record
     payload_offset: int
     payload_size: int
@@ -50,7 +50,7 @@ def encode_header(record: Record, payload: Payload) -> bytes:
     return _MAGIC + xxhash.xxh3_64_digest(checked) + checked
 
 
-def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> Header:
+def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> EntryHeader:
     fixed = first_bytes(_FIXED.size)
     if len(fixed) < _FIXED.size or not fixed.startswith(_MAGIC):
         raise DamagedError("not an entry file")
@@ -66,7 +66,7 @@ def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> Header
     if len(links) != 2 or not is_key(key) or not all(link == "" or is_key(link) for link in links):
         raise DamagedError("its header names no valid key")
     record = Record(key, links[0], links[1], header[note_start : note_start + note_size])
-    return Header(record, payload_offset, payload_size, payload_checksum)
+    return EntryHeader(record, payload_offset, payload_size, payload_checksum)
 
 
 def parse(data: memoryview) -> tuple[Record, memoryview]:
@@ -78,7 +78,7 @@ def parse(data: memoryview) -> tuple[Record, memoryview]:
     return header.record, payload
 
 
-def read_header(path: str) -> Header:
+def read_header(path: str) -> EntryHeader:
     descriptor = os.open(path, _OPEN_FLAGS)
     try:
         block = os.read(descriptor, BLOCK_BYTES)

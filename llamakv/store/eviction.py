@@ -2,13 +2,25 @@
 
 import heapq
 import math
+import struct
 from collections import Counter, deque
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from llamakv.store.history import History
-from llamakv.store.ledger import Ledger, Usage
+from llamakv.store.accounts import Accounts, Usage
 from llamakv.store.record import Record, Rules, kind_of
+
+_HEAD = struct.Struct("<dQ4d")
+_GHOST = struct.Struct("<QIQ")
+_GHOSTS_PER_ENTRY = 8
+_MIN_BONUS, _MAX_BONUS = 1 / 64, 3.0
+# Both in budgets of traffic: how soon a return counts as a near miss, and how often the bonus moves.
+_NEAR_MISS = 0.25
+_ADAPT_EVERY = 0.25
+_ADAPT_RATE = 0.4
+_DECAY = 0.6
+# Keeps a handful of evictions from moving the bonus far.
+_PRIOR_EVICTIONS = 50
 
 # A scan reads every row, so it lines up this share of the entries for the evictions that follow.
 _PLANNED_SHARE = 0.1
@@ -17,6 +29,66 @@ _HOT_USES = 3
 _HOT_SHARE = 1 / 3
 
 _Plan = deque[tuple[str, Usage]]
+
+
+def _ghost_id(key: str) -> int:
+    return int(key[-16:], 16)
+
+
+@dataclass
+class History:
+    """Use counts of evicted entries ("ghosts"), and the bonus that a doubling of uses earns.
+
+    The bonus is right when entries used once and entries used often, at the point of being evicted, are equally
+    likely to be wanted again soon. It moves towards whichever of the two comes back more.
+    """
+
+    bonus: float = 1.0
+    adapted_at: int = 0
+    evicted: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    returned: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    ghosts: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "History":
+        if len(data) < _HEAD.size:
+            return cls()
+        bonus, adapted_at, *counts = _HEAD.unpack_from(data)
+        ghosts = {ghost: (uses, clock) for ghost, uses, clock in _GHOST.iter_unpack(data[_HEAD.size :])}
+        return cls(bonus, adapted_at, counts[:2], counts[2:], ghosts)
+
+    def pack(self, live_entries: int) -> bytes:
+        newest = list(self.ghosts.items())[-_GHOSTS_PER_ENTRY * max(live_entries, 1) :]
+        head = _HEAD.pack(self.bonus, self.adapted_at, *self.evicted, *self.returned)
+        return head + b"".join(_GHOST.pack(ghost, min(uses, 2**32 - 1), clock) for ghost, (uses, clock) in newest)
+
+    def remember(self, key: str, usage: Usage, clock: int) -> None:
+        """Note that `key` is next in line for eviction."""
+        if usage.uses:
+            self.ghosts[_ghost_id(key)] = (usage.uses, clock)
+            self.evicted[usage.uses > 1] += 1
+
+    def learn(self, accounts: Accounts, rows: dict[str, Usage], budget: int) -> None:
+        """Give returned entries their old counts back, in `accounts` and in its snapshot `rows`, and adapt."""
+        for key, usage in rows.items():
+            ghost = self.ghosts.pop(_ghost_id(key), None)
+            if ghost is None:
+                continue
+            uses, clock = ghost
+            if usage.born <= clock:  # It was in line, but its turn never came.
+                self.evicted[uses > 1] = max(0.0, self.evicted[uses > 1] - 1)
+                continue
+            accounts.rows[key] = rows[key] = usage._replace(uses=usage.uses + uses)
+            self.returned[uses > 1] += usage.born - clock < _NEAR_MISS * budget
+        if accounts.totals.clock - self.adapted_at >= _ADAPT_EVERY * budget:
+            self.adapted_at = accounts.totals.clock
+            self._adapt()
+
+    def _adapt(self) -> None:
+        once, often = ((self.returned[group] + 1) / (self.evicted[group] + _PRIOR_EVICTIONS) for group in (0, 1))
+        self.bonus = min(_MAX_BONUS, max(_MIN_BONUS, self.bonus * (often / once) ** _ADAPT_RATE))
+        self.evicted = [count * _DECAY for count in self.evicted]
+        self.returned = [count * _DECAY for count in self.returned]
 
 
 @dataclass
@@ -33,44 +105,44 @@ class _Shortfall:
 
 
 class Evictor:
-    """Chooses victims from a ledger. The caller removes them."""
+    """Chooses victims from a tier's accounts. The caller removes them."""
 
     def __init__(self) -> None:
         self._plans: dict[str | None, _Plan] = {}
 
     def make_room(
-        self, ledger: Ledger, record: Record, size: int, budget: int, rules: Rules, pinned: Set[str] = frozenset()
+        self, accounts: Accounts, record: Record, size: int, budget: int, rules: Rules, pinned: Set[str] = frozenset()
     ) -> list[str] | None:
         """The keys that must go for `record` to fit, or None if it cannot fit and nothing should go."""
         kind = kind_of(record.key)
         limit = rules.byte_limit(budget)
         if size > limit or rules.max_entries == 0:
             return None
-        parent = ledger.rows.get(record.parent) if record.parent else None
+        parent = accounts.rows.get(record.parent) if record.parent else None
         spare_hot = parent is not None and parent.uses == 1
-        over_count = 0 if rules.max_entries is None else ledger.count(kind) + 1 - rules.max_entries
-        over_quota = _Shortfall(ledger.bytes_used(kind) + size - limit if limit < budget else 0, over_count)
-        over_budget = _Shortfall(ledger.bytes_used() + size - budget)
+        over_count = 0 if rules.max_entries is None else accounts.count(kind) + 1 - rules.max_entries
+        over_quota = _Shortfall(accounts.bytes_used(kind) + size - limit if limit < budget else 0, over_count)
+        over_budget = _Shortfall(accounts.bytes_used() + size - budget)
         victims: dict[str, Usage] = {}
         for scope, shortfall in ((kind, over_quota), (None, over_budget)):
             for usage in victims.values():
                 shortfall.subtract(usage)
             if shortfall:
-                self._choose(ledger, scope, shortfall, budget, {*pinned, record.parent}, victims, spare_hot)
+                self._choose(accounts, scope, shortfall, budget, {*pinned, record.parent}, victims, spare_hot)
             if shortfall:
                 return None
         return list(victims)
 
-    def shrink(self, ledger: Ledger, budget: int, pinned: Set[str]) -> list[str]:
+    def shrink(self, accounts: Accounts, budget: int, pinned: Set[str]) -> list[str]:
         """The keys that must go for the rest to fit in `budget`, as far as pins allow."""
         victims: dict[str, Usage] = {}
-        if shortfall := _Shortfall(ledger.bytes_used() - budget):
-            self._choose(ledger, None, shortfall, max(budget, 0), set(pinned), victims, spare_hot=False)
+        if shortfall := _Shortfall(accounts.bytes_used() - budget):
+            self._choose(accounts, None, shortfall, max(budget, 0), set(pinned), victims, spare_hot=False)
         return list(victims)
 
     def _choose(
         self,
-        ledger: Ledger,
+        accounts: Accounts,
         kind: str | None,
         shortfall: _Shortfall,
         budget: int,
@@ -83,7 +155,7 @@ class Evictor:
         outdated: set[str] = set()
         while shortfall and plan:
             key, planned = plan.popleft()
-            current = ledger.rows.get(key)
+            current = accounts.rows.get(key)
             if current is None or key in victims:
                 continue
             if key in kept or key in outdated or current != planned:
@@ -94,7 +166,7 @@ class Evictor:
         if outdated:
             self._plans[kind] = _without_ancestors(plan, outdated)
         if shortfall:
-            self._plans[kind] = _scan(ledger, kind, shortfall, budget, kept, victims, spare_hot)
+            self._plans[kind] = _scan(accounts, kind, shortfall, budget, kept, victims, spare_hot)
 
 
 def _without_ancestors(plan: _Plan, outdated: set[str]) -> _Plan:
@@ -109,7 +181,7 @@ def _without_ancestors(plan: _Plan, outdated: set[str]) -> _Plan:
 
 
 def _scan(
-    ledger: Ledger,
+    accounts: Accounts,
     kind: str | None,
     shortfall: _Shortfall,
     budget: int,
@@ -118,11 +190,11 @@ def _scan(
     spare_hot: bool,
 ) -> _Plan:
     """Rank all entries, move the first into `victims`, and return those next in line."""
-    rows = ledger.snapshot()
-    ledger.recount(rows)
-    history = History.unpack(ledger.read_history())
-    history.learn(ledger, rows, budget)
-    clock = ledger.totals.clock
+    rows = accounts.snapshot()
+    accounts.recount(rows)
+    history = History.unpack(accounts.read_history())
+    history.learn(accounts, rows, budget)
+    clock = accounts.totals.clock
     for key in victims:
         history.remember(key, rows.pop(key), clock)
     worth = {key: usage.tick + history.bonus * budget * math.log2(usage.uses or 1) for key, usage in rows.items()}
@@ -140,7 +212,7 @@ def _scan(
                 break
             plan.append((key, rows[key]))
         history.remember(key, rows[key], clock)
-    ledger.write_history(history.pack(len(rows)))
+    accounts.write_history(history.pack(len(rows)))
     return plan
 
 

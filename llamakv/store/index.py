@@ -1,4 +1,4 @@
-"""The disk tier's ledger, kept in diskcache. Lookups never read it, and it can be rebuilt from the entry files."""
+"""The disk tier's accounts, kept in diskcache. Lookups never read them, and the entry files can rebuild them."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from typing import Any
 import diskcache
 from diskcache.core import MODE_RAW
 
+from llamakv.store.accounts import Accounts, Totals, Usage
 from llamakv.store.faults import DamagedError
-from llamakv.store.ledger import Ledger, Totals, Usage
 from llamakv.store.record import is_key
 
 _TIMEOUT_SECONDS = 1.0
@@ -108,8 +108,8 @@ def _row_checksum(key: str, value: bytes) -> bytes:
     return zlib.crc32(value, zlib.crc32(key.encode())).to_bytes(4, "little")
 
 
-class IndexLedger(Ledger):
-    """The ledger for the length of one transaction."""
+class IndexAccounts(Accounts):
+    """The accounts for the length of one transaction."""
 
     def __init__(self, table: _Table) -> None:
         self._table = table
@@ -154,16 +154,16 @@ class Index:
         self._path.touch(mode=0o600)
 
     @contextmanager
-    def transaction(self, timeout: float) -> Iterator[IndexLedger]:
+    def transaction(self, timeout: float) -> Iterator[IndexAccounts]:
         cache = self._open(timeout)
         transaction = cache.transact()
         try:
             with _translated_errors():
                 transaction.__enter__()
             try:
-                ledger = IndexLedger(_Table(cache))
-                yield ledger
-                ledger.write_json("totals", asdict(ledger.totals))
+                accounts = IndexAccounts(_Table(cache))
+                yield accounts
+                accounts.write_json("totals", asdict(accounts.totals))
             except BaseException as error:
                 # After a full disk SQLite has rolled back by itself, and complains about a second rollback.
                 with suppress(sqlite3.Error):

@@ -1,4 +1,4 @@
-"""The files of a cache directory, and its small JSON documents."""
+"""The files of a cache directory, and its small JSON documents, which hold its budgets."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -19,6 +19,9 @@ FORMAT_VERSION = 1
 _FORMAT_LINE = re.compile(rb"llamakv cache format (\d{1,9})\n")
 
 Document = dict[str, Any]
+
+DEFAULT_RAM_BYTES = 2**30
+DEFAULT_DISK_BYTES = 20 * 10**9
 
 
 class Layout:
@@ -143,3 +146,23 @@ def write_document(path: Path, document: Document) -> None:
     make_private_dir(path.parent)
     with atomic_writer(path) as file:
         file.write(encode_document(document))
+
+
+class Budgets(NamedTuple):
+    ram_bytes: int = DEFAULT_RAM_BYTES
+    disk_bytes: int = DEFAULT_DISK_BYTES
+
+    @classmethod
+    def from_settings(cls, settings: Document) -> "Budgets":
+        return cls(**{name: size for name in cls._fields if isinstance(size := settings.get(name), int) and size >= 0})
+
+
+def read_settings(layout: Layout) -> Document:
+    """An unreadable settings file counts as none here. The next write reports and repairs it."""
+    with suppress(OSError, DamagedError):
+        return read_document(layout.settings) or {}
+    return {}
+
+
+def read_budgets(layout: Layout) -> Budgets:
+    return Budgets.from_settings(read_settings(layout))

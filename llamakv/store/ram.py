@@ -3,11 +3,11 @@
 import mmap
 import sys
 
+from llamakv.store.accounts import Accounts
 from llamakv.store.eviction import Evictor
-from llamakv.store.ledger import Ledger
 from llamakv.store.record import Entry, Rules
 
-# The Python objects around one payload: its record, its ledger row and its share of the eviction history.
+# The Python objects around one payload: its record, its row in the accounts and its share of the eviction history.
 ENTRY_OVERHEAD_BYTES = 1024
 _MAPPED_FROM_BYTES = 128 * 1024
 
@@ -33,22 +33,22 @@ class RamTier:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.entries: dict[str, Entry] = {}
-        self.ledger = Ledger({})
+        self.accounts = Accounts({})
         self._evictor = Evictor()
 
     def add(self, entry: Entry, rules: Rules) -> bool:
         record, size = entry.record, bytes_in_ram(entry)
         self.remove(record.key)
-        victims = self._evictor.make_room(self.ledger, record, size, self.budget, rules)
+        victims = self._evictor.make_room(self.accounts, record, size, self.budget, rules)
         if victims is None:
             return False
         for key in victims:
             self.remove(key)
-        # The ledger goes first here and last in `remove`, so that an interrupt never leaves an entry uncounted.
-        self.ledger.add(record, size, uses=0 if rules.plain_lru else 1)
+        # The accounts go first here and last in `remove`, so that an interrupt never leaves an entry uncounted.
+        self.accounts.add(record, size, uses=0 if rules.plain_lru else 1)
         self.entries[record.key] = Entry(record, entry.payload)
         return True
 
     def remove(self, key: str) -> None:
         self.entries.pop(key, None)
-        self.ledger.remove(key)
+        self.accounts.remove(key)

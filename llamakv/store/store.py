@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from llamakv.errors import LlamaKVError
-from llamakv.store.budgets import Budgets, read_settings
-from llamakv.store.edit import Edit
-from llamakv.store.editor import BRIEF_TIMEOUT_SECONDS, Editor
 from llamakv.store.faults import FaultLog, NewerFormatError
-from llamakv.store.layout import Layout
-from llamakv.store.queue import Job, WriteQueue
+from llamakv.store.layout import Budgets, Layout, read_settings
+from llamakv.store.locking import BRIEF_TIMEOUT_SECONDS, DirectoryLock
+from llamakv.store.queue import Write, WriteQueue
 from llamakv.store.ram import RamTier
-from llamakv.store.read_ahead import read_ahead
-from llamakv.store.reader import DiskReader
+from llamakv.store.reader import DiskReader, read_ahead
 from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
+from llamakv.store.transaction import Transaction
 
 _Result = TypeVar("_Result")
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
@@ -50,12 +48,12 @@ class Store:
         self._lock = threading.RLock()
         self._condemned: set[str] = set()
         self._reader = DiskReader(self.layout, self.faults, self._condemn)
-        self._editor = Editor(self.layout, self.faults, self._rules)
+        self._directory_lock = DirectoryLock(self.layout, self.faults, self._rules)
         self._queue = WriteQueue(self._apply)
         self._unsaved_budgets = {} if disk_bytes is None else {"disk_bytes": disk_bytes}
         _stores.add(self)
         if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
-            self._submit(lambda edit: None)
+            self._submit(lambda transaction: None)
 
     @property
     def accepts_entries(self) -> bool:
@@ -107,11 +105,11 @@ class Store:
     def touch(self, keys: Sequence[str], *, reused: bool = True) -> None:
         """Mark a chain as used, parents first. The disk hears of it with the next `put` or `start_writing`."""
         with self._lock:
-            self.ram.ledger.touch(keys, reused=reused)
+            self.ram.accounts.touch(keys, reused=reused)
         self._submit(partial(self._touch_on_disk, keys, reused), start=False)
 
     def count(self, owner: str, amounts: Mapping[str, float]) -> None:
-        self._submit(lambda edit: edit.count(owner, amounts), start=False)
+        self._submit(lambda transaction: transaction.count(owner, amounts), start=False)
 
     def discard(self, key: str, problem: object) -> None:
         """Drop an entry that passed its checksum but proved unusable, or it would block its key."""
@@ -130,27 +128,29 @@ class Store:
     def flush(self) -> None:
         self._queue.flush()
 
-    def edit(self, change: Callable[[Edit], _Result], *, patient: bool = True) -> _Result:
+    def transact(self, change: Callable[[Transaction], _Result], *, patient: bool = True) -> _Result:
         """Apply `change` now, after everything queued. Unlike the rest, this raises when the disk refuses."""
         if not self.writes_disk:
             raise LlamaKVError("this needs a disk tier that can be written, and here it is off or read-only")
         self.flush()
-        return self._editor.run(change, lock_timeout=None if patient else BRIEF_TIMEOUT_SECONDS)
+        return self._directory_lock.run(change, lock_timeout=None if patient else BRIEF_TIMEOUT_SECONDS)
 
-    def _submit(self, change: Callable[[Edit], object], entry: Entry | None = None, *, start: bool = True) -> bool:
-        return self.writes_disk and self._queue.submit(Job(change, entry), start=start)
+    def _submit(
+        self, change: Callable[[Transaction], object], entry: Entry | None = None, *, start: bool = True
+    ) -> bool:
+        return self.writes_disk and self._queue.submit(Write(change, entry), start=start)
 
-    def _apply(self, jobs: list[Job]) -> bool:
-        def change(edit: Edit) -> None:
+    def _apply(self, writes: list[Write]) -> bool:
+        def change(transaction: Transaction) -> None:
             # A directory that was removed while in use gets its budgets back.
-            edit.set_budgets(**self._known_budgets | edit.settings | self._unsaved_budgets)
-            self._known_budgets = edit.settings
-            for job in jobs:
-                job.change(edit)
-            edit.enforce_budget()
+            transaction.set_budgets(**self._known_budgets | transaction.settings | self._unsaved_budgets)
+            self._known_budgets = transaction.settings
+            for write in writes:
+                write.change(transaction)
+            transaction.enforce_budget()
 
         try:
-            self._editor.run(change)
+            self._directory_lock.run(change)
         except NewerFormatError as error:
             self.reads_disk = self.writes_disk = False
             self.faults.warn("format", str(error))
@@ -161,28 +161,28 @@ class Store:
             return True
         return False
 
-    def _write(self, entry: Entry, edit: Edit) -> None:
+    def _write(self, entry: Entry, transaction: Transaction) -> None:
         key = entry.record.key
-        self._remove_condemned(key, edit)
-        stored = edit.add(entry)
+        self._remove_condemned(key, transaction)
+        stored = transaction.add(entry)
         if stored is not None and stored.key != key:
             # Lookups must follow the disk's chain from now on, or it would never be touched.
             self.remove_from_ram([key])
 
-    def _touch_on_disk(self, keys: Sequence[str], reused: bool, edit: Edit) -> None:
+    def _touch_on_disk(self, keys: Sequence[str], reused: bool, transaction: Transaction) -> None:
         for key in keys:
-            if (entry := self.ram.entries.get(key)) and not edit.has(key):
-                edit.add(entry)
-        edit.ledger.touch(keys, reused=reused)
+            if (entry := self.ram.entries.get(key)) and not transaction.has(key):
+                transaction.add(entry)
+        transaction.accounts.touch(keys, reused=reused)
 
     def _condemn(self, key: str) -> None:
         self.damage_seen += 1
         self._condemned.add(key)
         self._submit(partial(self._remove_condemned, key), start=False)
 
-    def _remove_condemned(self, key: str, edit: Edit) -> None:
+    def _remove_condemned(self, key: str, transaction: Transaction) -> None:
         if key in self._condemned:
-            edit.remove([key])
+            transaction.remove([key])
             self._condemned.discard(key)
 
     def _format_is_known(self) -> bool:

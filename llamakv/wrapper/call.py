@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llamakv.engine.adapters import Adapter
-from llamakv.engine.handle import SamplingState
-from llamakv.engine.prompts import Prompt
 from llamakv.errors import LlamaKVError
+from llamakv.llama.adapters import Adapter
+from llamakv.llama.handle import SamplingState
+from llamakv.llama.prompts import Prompt
 from llamakv.prefix.recording import Recorder
-from llamakv.prefix.tally import Tally
+from llamakv.prefix.stats import Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_after
 
 
@@ -87,7 +87,7 @@ class Call:
     def report(self) -> CallStats:
         return replace(self.stats)
 
-    def tally(self) -> Tally:
+    def counters(self) -> Counters:
         """Warming answers no one, so it counts only towards the speed of decoding."""
         speed = {"prefill_tokens": self.decoded_tokens, "prefill_seconds": self.stats.prefill_seconds}
-        return Tally.from_counters(speed if self.is_warming else vars(self.stats) | speed | {"calls": 1})
+        return Counters.from_mapping(speed if self.is_warming else vars(self.stats) | speed | {"calls": 1})

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from llamakv.engine.prompts import Arguments, MediaPrompt, Prompt
-from llamakv.engine.sampling import check_grammar
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt
+from llamakv.llama.sampling import check_grammar
 from llamakv.wrapper.call import Call, CallStats
 from llamakv.wrapper.replay import Replay
 from llamakv.wrapper.session import Session

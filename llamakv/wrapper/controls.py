@@ -8,7 +8,7 @@ from llama_cpp import Llama
 from llamakv.directory.cache_directory import CacheDirectory
 from llamakv.directory.clearing import Cleared
 from llamakv.files import StrPath
-from llamakv.prefix.tally import Tally
+from llamakv.prefix.stats import Counters
 from llamakv.store.store import Store
 from llamakv.wrapper import explaining, warming
 from llamakv.wrapper.call import CallStats
@@ -28,8 +28,8 @@ class KVCache(CacheDirectory):
         self.flush()
         return self._session.store
 
-    def _own_tallies(self) -> dict[str, Tally]:
-        return self._session.tallies
+    def _own_counters(self) -> dict[str, Counters]:
+        return self._session.counters_by_model
 
     @property
     def last(self) -> CallStats | None:
@@ -48,7 +48,7 @@ class KVCache(CacheDirectory):
         cleared = super().clear(model=model, older_than=older_than, to_size=to_size)
         self._session.between_calls(self._session.forget_context)
         if (model, older_than, to_size) == (None, None, None):
-            self._session.tallies.clear()
+            self._session.counters_by_model.clear()
         return cleared
 
     def warm(

@@ -6,10 +6,9 @@ from typing import Any
 from llamakv.directory.inventory import identities, short_id
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, matched_length
+from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, Segment, matched_length
 from llamakv.prefix.memory import MAX_GRID
 from llamakv.prefix.restoring import plan_restore
-from llamakv.prefix.segment import Segment
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
 from llamakv.wrapper.session import Session
 

@@ -5,9 +5,9 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from llamakv.engine.handle import LlamaHandle
-from llamakv.engine.memory import SharedMemory, SoleMemory
-from llamakv.engine.prompts import Prompt
+from llamakv.llama.handle import LlamaHandle
+from llamakv.llama.memory import SharedMemory, SoleMemory
+from llamakv.llama.prompts import Prompt
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after
 

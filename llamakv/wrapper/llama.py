@@ -9,10 +9,10 @@ from typing import Any, SupportsIndex, TypeVar, cast
 
 from llama_cpp import Llama
 
-from llamakv.engine.handle import is_closed, keeps_all_logits
-from llamakv.engine.prompts import Arguments
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath, absolute_path
+from llamakv.llama.handle import is_closed, keeps_all_logits
+from llamakv.llama.prompts import Arguments
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
 from llamakv.wrapper import completions, replay

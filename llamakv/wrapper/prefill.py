@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
-from llamakv.engine.handle import LlamaHandle
-from llamakv.engine.prompts import Prompt
+from llamakv.llama.handle import LlamaHandle
+from llamakv.llama.prompts import Prompt
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import PrefixKeys, matched_length
@@ -106,7 +106,7 @@ class Prefiller:
             return
         # A dense context keeps all its cells, so its saves can wait until the weights are hashed.
         recorder = self._recorder(call, wait=self._family.name != "dense")
-        if recorder and (checkpoint or recorder.has_full_cell(length)):
+        if recorder and (checkpoint or recorder.has_full_block(length)):
             self._save(call, recorder, tail=False, checkpoint=checkpoint)
 
     def save_rest(self, call: Call, *, wait: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from llamakv.engine.prompts import Arguments, Prompt, completion_arguments, prompt_of, run_chat_with
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Arguments, Prompt, completion_arguments, prompt_of, run_chat_with
 from llamakv.prefix.tokens import common_length, edge_before
 from llamakv.wrapper.session import Session
 

@@ -12,11 +12,11 @@ from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamakv.caches import values
-from llamakv.caches.shelf import MISSING, Shelf
-from llamakv.engine.adapters import Adapter
-from llamakv.engine.handle import current_seed, keeps_all_logits
-from llamakv.engine.prompts import Arguments, MediaPrompt, grammar_source, template_stop_tokens
+from llamakv.caches.value_store import MISSING, ValueStore
 from llamakv.errors import LlamaKVError
+from llamakv.llama.adapters import Adapter
+from llamakv.llama.handle import current_seed, keeps_all_logits
+from llamakv.llama.prompts import Arguments, MediaPrompt, grammar_source, template_stop_tokens
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.store.record import Record, make_key
@@ -32,7 +32,7 @@ class ResultSlot:
 
     def __init__(self, store: Store, identity: Identity, request: Arguments) -> None:
         self._identity = identity
-        self._shelf = Shelf(store, kinds.RESULT)
+        self._values = ValueStore(store, kinds.RESULT)
         key = make_key(kinds.RESULT, values.encode([identity.key, request], canonical=True))
         self._record = Record(key, owner=identity.key)
 
@@ -48,12 +48,12 @@ class ResultSlot:
             return None
 
     def get(self, *, private: bool) -> Any:
-        return self._shelf.get(self._record.key, touch=not private)
+        return self._values.get(self._record.key, touch=not private)
 
     def put(self, result: object, *, private: bool) -> None:
         if not private:
-            self._identity.register(self._shelf.store)
-            self._shelf.put(self._record, result)
+            self._identity.register(self._values.store)
+            self._values.put(self._record, result)
 
 
 def replayable_request(llm: Llama, arguments: Arguments) -> Arguments | None:

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 from llama_cpp import Llama
 
-from llamakv.engine.adapters import Adapter, AdapterLibrary, apply_adapters
-from llamakv.engine.family import family_of
-from llamakv.engine.handle import LlamaHandle, on_close
-from llamakv.engine.identity import ModelIdentity
-from llamakv.engine.media import Projector, has_stock_media_handler
-from llamakv.engine.memory import main_memory
-from llamakv.engine.prompts import Prompt
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath, default_cache_dir
+from llamakv.llama.adapters import Adapter, AdapterLibrary, apply_adapters
+from llamakv.llama.family import family_of
+from llamakv.llama.handle import LlamaHandle, on_close
+from llamakv.llama.identity import ModelIdentity
+from llamakv.llama.media import Projector, has_stock_media_handler
+from llamakv.llama.memory import main_memory
+from llamakv.llama.prompts import Prompt
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.tally import Tally
+from llamakv.prefix.stats import Counters
 from llamakv.prefix.tokens import as_tokens
 from llamakv.settings import CacheSettings
 from llamakv.store.store import Store
@@ -57,7 +57,7 @@ class Session:
         self.model = ModelIdentity(llm, self.store, settings.namespace)
         self.adapters = self.model.initial_adapters
         self.adapter_library = AdapterLibrary(llm.model)
-        self.tallies: dict[str, Tally] = {}
+        self.counters_by_model: dict[str, Counters] = {}
         self.private_blocks: list[object] = []
         self.progress: Progress | None = None
         self.last: Call | None = None
@@ -304,12 +304,12 @@ class Session:
         if not call.is_open and not call.is_counted and (wait or self.model.is_worth_waiting_for):
             call.is_counted = True
             if call.stats.prompt_tokens and not call.private and (identity := self.identity()):
-                self.count(identity, call.tally())
+                self.count(identity, call.counters())
         self.store.start_writing()
 
-    def count(self, identity: Identity, tally: Tally) -> None:
-        self.tallies.setdefault(identity.key, Tally()).add(tally)
-        self.store.count(identity.key, vars(tally))
+    def count(self, identity: Identity, counters: Counters) -> None:
+        self.counters_by_model.setdefault(identity.key, Counters()).add(counters)
+        self.store.count(identity.key, vars(counters))
 
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.is_closed and self._stepping is None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from llamakv.directory.pinning import disk_view, make_room, pin_prefix
-from llamakv.engine.prompts import Prompt
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Prompt
 from llamakv.prefix.matching import Matcher, PrefixKeys
-from llamakv.prefix.tokens import cells
-from llamakv.store.budgets import read_budgets
+from llamakv.prefix.tokens import blocks
+from llamakv.store.layout import read_budgets
 from llamakv.store.pins import check_pin_name
 from llamakv.units import format_size
 from llamakv.wrapper.call import Call, CallStats
@@ -56,7 +56,7 @@ def _warm_and_pin(
     fixed_bytes, bytes_per_token = session.between_calls(lambda: _measure(live))
     sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
     needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
-    store.edit(lambda edit: make_room(edit, name, needed_bytes, already_stored=sizes))
+    store.transact(lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes))
 
     session.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
     pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes)
@@ -76,7 +76,7 @@ def _measure(live: LiveContext) -> tuple[int, int]:
 def _prepare_exactly(live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt) -> None:
     """A sliding window forgets cells, so there each is restored and saved before the next."""
     family, length = live.memory.family, len(prompt.tokens)
-    ends = [min(end, length) for _, end in cells(prompt.tokens, family.grid)] if family.window else [length]
+    ends = [min(end, length) for _, end in blocks(prompt.tokens, family.grid)] if family.window else [length]
     stats, ram_tokens, disk_tokens = call.stats, 0, 0
     for end in ends:
         plan = prefiller.prepare(call, Prompt(prompt.tokens[:end], prompt.media), end)

@@ -1,9 +1,9 @@
-"""Feeding rows to replicas, and carrying on when one is lost."""
+"""A Ray cluster as a job's runner: feeding rows to replicas, and carrying on when one is lost."""
 
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
@@ -12,15 +12,15 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.cluster.backlog import Backlog
-from llamakv.jobs.cluster.connection import last_line
-from llamakv.jobs.cluster.partition import Numbered
+from llamakv.jobs.cluster.backlog import Backlog, Numbered
+from llamakv.jobs.cluster.connection import LOCAL, connected, last_line
 from llamakv.jobs.cluster.replica import Replica, portable
-from llamakv.jobs.cluster.sizing import Size
-from llamakv.jobs.identity import ModelIdentity
-from llamakv.jobs.layout import Result
-from llamakv.jobs.local import EngineSettings
-from llamakv.jobs.recipe import Request
+from llamakv.jobs.cluster.sizing import Size, cluster_size, fits, local_size
+from llamakv.jobs.job import Runner
+from llamakv.jobs.local import RunSettings
+from llamakv.jobs.output import Result
+from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.resume import ModelFingerprints
 
 PLACEMENT_SECONDS = 300.0
 _CLOSE_SECONDS = 60
@@ -45,7 +45,7 @@ class _Worker:
     losses: int
     state: _State = _State.PLACING
     place: str = "not placed"
-    rows: dict[int, Request] = field(default_factory=dict)
+    rows: dict[int, Arguments] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"Ray worker {self.slot + 1} ({self.place})"
@@ -54,7 +54,7 @@ class _Worker:
 class Pool:
     """Each worker has at most one call under way, and each row is with one worker or in the backlog."""
 
-    def __init__(self, settings: EngineSettings, model: ModelIdentity, size: Size) -> None:
+    def __init__(self, settings: RunSettings, model: ModelFingerprints, size: Size) -> None:
         threads = settings.model.threads or size.cpus
         self._settings = portable(replace(settings, model=replace(settings.model, threads=threads)))
         self._model = model
@@ -157,3 +157,28 @@ class Pool:
         if not self._workers:
             raise LlamaKVError(f"no worker is left: {news}")
         _log.warning("%s; %d unfinished rows will run again", news, len(worker.rows))
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    """None leaves a choice to the size of the cluster."""
+
+    address: str
+    workers: int | None = None
+    cpus: int | None = None
+    gpus: float = 0
+
+
+@contextmanager
+def ray_runner(settings: RunSettings, model: ModelFingerprints, ray: RaySettings) -> Iterator[Runner]:
+    cpus = ray.cpus or settings.model.threads
+    local = local_size(ray.workers, cpus, ray.gpus) if ray.address == LOCAL else None
+    with connected(ray.address, local.workers * local.cpus if local else None):
+        size = local or cluster_size(ray.workers, cpus, ray.gpus)
+        if not fits(size):
+            if local:
+                raise LlamaKVError(f"Ray finds fewer than {size.workers * size.gpus:g} GPUs; lower --gpus-per-worker")
+            _log.warning("the cluster is too small for %d such workers; waiting for it to grow", size.workers)
+        with closing(Pool(settings, model, size)) as pool:
+            pool.start()
+            yield pool.run

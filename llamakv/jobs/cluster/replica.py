@@ -7,18 +7,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from llamakv.engine.fingerprint import fingerprint_model
 from llamakv.errors import LlamaKVError
 from llamakv.hub import resolve_model
-from llamakv.jobs.cluster.partition import Numbered
-from llamakv.jobs.identity import ModelIdentity
+from llamakv.jobs.cluster.backlog import Numbered
 from llamakv.jobs.job import Runner
-from llamakv.jobs.layout import Result
-from llamakv.jobs.local import EngineSettings, local_engine
+from llamakv.jobs.local import RunSettings, local_runner
+from llamakv.jobs.output import Result
 from llamakv.jobs.recipe import full_path
+from llamakv.jobs.resume import ModelFingerprints
+from llamakv.llama.fingerprint import fingerprint_model
 
 
-def portable(settings: EngineSettings) -> EngineSettings:
+def portable(settings: RunSettings) -> RunSettings:
     """`settings` with paths that hold in any working directory."""
 
     def absolute(path: Path | None) -> Path | None:
@@ -40,14 +40,14 @@ class Replica:
     def locate(self) -> str:
         return f"{socket.gethostname()}, pid {os.getpid()}"
 
-    def load(self, settings: EngineSettings, expected: ModelIdentity) -> str | None:
+    def load(self, settings: RunSettings, expected: ModelFingerprints) -> str | None:
         """Load the model, or say why this worker must not run the job."""
         try:
             weights = resolve_model(settings.model.path, settings.model.hf_repo)
             for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
                 if fingerprint_model(Path(path)) != fingerprint:
                     return f"its {path} differs in content from the one that the job began with"
-            self._runner = self._stack.enter_context(local_engine(settings))
+            self._runner = self._stack.enter_context(local_runner(settings))
         except (LlamaKVError, OSError) as error:
             return str(error)
         return None

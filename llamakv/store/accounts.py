@@ -13,9 +13,9 @@ class Usage(NamedTuple):
     parent: str
     owner: str
     born: int
-    """The ledger's clock when the entry was stored."""
+    """The accounts' clock when the entry was stored."""
     tick: int
-    """The ledger's clock at the last use."""
+    """The accounts' clock at the last use."""
     uses: int
     """Stays 0 for kinds under plain LRU."""
     used_at: float
@@ -29,7 +29,7 @@ class Totals:
     entries_by_kind: dict[str, int] = field(default_factory=dict)
 
 
-class Ledger:
+class Accounts:
     def __init__(self, rows: MutableMapping[str, Usage], totals: Totals | None = None) -> None:
         self.rows = rows
         self.totals = totals or Totals()

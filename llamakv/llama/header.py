@@ -38,7 +38,7 @@ def ggml_type(name: str) -> int:
     return next(type_id for type_id in itertools.count() if ggml_type_name(type_id) == name)
 
 
-class Header(NamedTuple):
+class ModelHeader(NamedTuple):
     architecture: str
     trained_context: int
 
@@ -47,7 +47,7 @@ class Header(NamedTuple):
         return self.architecture != "grok"
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> ModelHeader:
     """ggml reads a header in milliseconds, where the gguf package takes seconds on a large vocabulary."""
     pointer, index = ctypes.c_void_p, ctypes.c_int64
     # Without this, the reader's complaints about a bad file go to stderr beside our own message.
@@ -69,6 +69,8 @@ def read_header(path: Path) -> Header:
         name = (value("general.architecture", _GGUF_STRING, "gguf_get_val_str", ctypes.c_char_p) or b"").decode(
             errors="replace"
         )
-        return Header(name, value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32) or 0)
+        return ModelHeader(
+            name, value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32) or 0
+        )
     finally:
         ggml_function("gguf_free", None, pointer)(file)

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import filelock
 
-from llamakv.store.edit import Edit
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
 from llamakv.store.index import Index
 from llamakv.store.layout import Layout, delete_path
 from llamakv.store.record import Rules
+from llamakv.store.transaction import Transaction
 
 LOCK_TIMEOUT_SECONDS = 3.0
 BRIEF_TIMEOUT_SECONDS = 0.05
@@ -26,9 +26,9 @@ _fork_guard = threading.RLock()
 _this_thread = threading.local()
 
 
-def is_editing() -> bool:
+def is_in_transaction() -> bool:
     """Whether this thread holds a directory. A finalizer that runs on it must not wait for other writers."""
-    return getattr(_this_thread, "editing", False)
+    return getattr(_this_thread, "in_transaction", False)
 
 
 def _renew_fork_guard() -> None:
@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Editor:
+class DirectoryLock:
     def __init__(
         self,
         layout: Layout,
@@ -57,10 +57,10 @@ class Editor:
         self._was_locked_out = False
         self._index = Index(layout.index)
         self._evictor = Evictor()
-        self._has_edited = False
+        self._has_written = False
 
     def run(
-        self, change: Callable[[Edit], _Result], *, heal: bool = True, lock_timeout: float | None = None
+        self, change: Callable[[Transaction], _Result], *, heal: bool = True, lock_timeout: float | None = None
     ) -> _Result:
         """Apply `change` in one transaction. With `heal`, a damaged index is rebuilt and `change` runs again.
 
@@ -74,14 +74,14 @@ class Editor:
         except TimeoutError:
             self._was_locked_out |= lock_timeout is None
             raise
-        self._has_edited, self._was_locked_out = True, False
+        self._has_written, self._was_locked_out = True, False
         return result
 
-    def _run_locked(self, change: Callable[[Edit], _Result], timeout: float, *, heal: bool) -> _Result:
+    def _run_locked(self, change: Callable[[Transaction], _Result], timeout: float, *, heal: bool) -> _Result:
         try:
             return self._attempt(change, timeout, sweep=heal)
         except DamagedError as error:
-            if self._layout.entries.exists() or self._has_edited:
+            if self._layout.entries.exists() or self._has_written:
                 if not heal:
                     raise
                 self._faults.damage(self._layout.index, error)
@@ -90,20 +90,20 @@ class Editor:
         self._index.recreate()
         return self._attempt(change, timeout, sweep=True)
 
-    def _attempt(self, change: Callable[[Edit], _Result], timeout: float, *, sweep: bool) -> _Result:
+    def _attempt(self, change: Callable[[Transaction], _Result], timeout: float, *, sweep: bool) -> _Result:
         interrupted = self._layout.unfinished.exists()
-        with self._index.transaction(timeout) as ledger:
-            if ledger.is_new and not interrupted:
+        with self._index.transaction(timeout) as accounts:
+            if accounts.is_new and not interrupted:
                 raise DamagedError("it is empty")
-            edit = Edit(self._layout, ledger, self._evictor, self._faults, self._rules)
+            transaction = Transaction(self._layout, accounts, self._evictor, self._faults, self._rules)
             # Other times mean that someone else changed the files, or put an older index back.
-            folder_times = ledger.read_json("folders")
-            is_due = abs(time.time() - ledger.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS
+            folder_times = accounts.read_json("folders")
+            is_due = abs(time.time() - accounts.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS
             if interrupted or (sweep and (is_due or folder_times != self._layout.folder_times())):
-                edit.reconcile(after_interruption=interrupted)
-            result = change(edit)
+                transaction.reconcile(after_interruption=interrupted)
+            result = change(transaction)
             if (sweep or interrupted) and folder_times != (now := self._layout.folder_times()):
-                ledger.write_json("folders", now)
+                accounts.write_json("folders", now)
         delete_path(self._layout.unfinished)
         return result
 
@@ -123,9 +123,9 @@ class Editor:
                 else:
                     with held:
                         try:
-                            _this_thread.editing = True
+                            _this_thread.in_transaction = True
                             yield
                         finally:
-                            _this_thread.editing = False
+                            _this_thread.in_transaction = False
                     return
             time.sleep(0.002)

@@ -18,10 +18,10 @@ import llama_cpp
 import numpy as np
 from llama_cpp import Llama, llama_chat_format
 
-from llamakv.engine.fingerprint import Fingerprint
-from llamakv.engine.identity import llama_cpp_revision
-from llamakv.engine.prompts import Arguments, MediaPrompt, Prompt, stand_in_for
 from llamakv.errors import LlamaKVError
+from llamakv.llama.fingerprint import Fingerprint
+from llamakv.llama.identity import llama_cpp_revision
+from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, stand_in_for
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
 from llamakv.store.ram import allocate

@@ -11,12 +11,11 @@ from pathlib import Path
 
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
 from llamakv.store import entryfile
-from llamakv.store.budgets import Budgets
+from llamakv.store.accounts import Usage
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
-from llamakv.store.index import IndexLedger
-from llamakv.store.layout import Document, Layout, delete_path, list_names, read_document, write_document
-from llamakv.store.ledger import Usage
+from llamakv.store.index import IndexAccounts
+from llamakv.store.layout import Budgets, Document, Layout, delete_path, list_names, read_document, write_document
 from llamakv.store.pins import Pin, pin_path, read_pins, write_pin
 from llamakv.store.record import Entry, Payload, Record, Rules, is_key, kind_of
 from llamakv.units import format_size
@@ -27,17 +26,17 @@ _MAX_RESERVE_BYTES = 2**30
 _RESERVE_SHARE = 0.05
 
 
-class Edit:
+class Transaction:
     def __init__(
         self,
         layout: Layout,
-        ledger: IndexLedger,
+        accounts: IndexAccounts,
         evictor: Evictor,
         faults: FaultLog,
         rules: Mapping[str, Rules],
     ) -> None:
         self.layout = layout
-        self.ledger = ledger
+        self.accounts = accounts
         self._evictor = evictor
         self._faults = faults
         self._rules = rules
@@ -56,7 +55,7 @@ class Edit:
     def pins(self) -> dict[str, Pin]:
         """Pin files, restored from their copies in the index where they are damaged or missing."""
         pins, damaged = read_pins(self.layout)
-        copies = self.ledger.read_json("pins")
+        copies = self.accounts.read_json("pins")
         for name in copies.keys() - pins.keys():
             self._faults.damage(pin_path(self.layout, name), f"the pin {name!r} cannot be read")
             pins[name] = Pin.from_document(copies[name])
@@ -65,7 +64,7 @@ class Edit:
             self._faults.warn("damage", f"{path} is damaged and has no copy; that pin is lost, so make it again")
             delete_path(path)
         if copies != (current := {name: asdict(pin) for name, pin in pins.items()}):
-            self.ledger.write_json("pins", current)
+            self.accounts.write_json("pins", current)
         return pins
 
     def pinned_keys(self) -> set[str]:
@@ -79,13 +78,13 @@ class Edit:
         else:
             pins[name] = pin
             write_pin(self.layout, pin)
-        self.ledger.write_json("pins", {name: asdict(pin) for name, pin in pins.items()})
+        self.accounts.write_json("pins", {name: asdict(pin) for name, pin in pins.items()})
 
     def set_budgets(self, **sizes: int) -> None:
         if (settings := self.settings | sizes) != self.settings:
             self.settings = settings
             write_document(self.layout.settings, settings)
-            self.ledger.write_json("settings", settings)
+            self.accounts.write_json("settings", settings)
 
     def has(self, key: str) -> bool:
         return os.path.exists(self.layout.entry(key))
@@ -96,7 +95,7 @@ class Edit:
             if record.key == key:
                 return record
         except FileNotFoundError:
-            if key in self.ledger.rows:
+            if key in self.accounts.rows:
                 self.reconcile()
             return None
         except (DamagedError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
@@ -119,14 +118,14 @@ class Edit:
         if not self._make_room(record, size, rules):
             return None
         self._write(record, entry.payload)
-        self.ledger.add(record, size, uses=0 if rules.plain_lru else 1)
+        self.accounts.add(record, size, uses=0 if rules.plain_lru else 1)
         return record
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._mark_unfinished()
             delete_path(self.layout.entry(key))
-            self.ledger.remove(key)
+            self.accounts.remove(key)
 
     def enforce_budget(self) -> None:
         if self.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
@@ -134,32 +133,32 @@ class Edit:
 
     def shrink(self, total_bytes: int, also_keep: Iterable[str] = ()) -> None:
         room = total_bytes - self.overhead_bytes
-        if self.ledger.bytes_used() > room:
-            self.remove(self._evictor.shrink(self.ledger, room, self.pinned_keys().union(also_keep)))
+        if self.accounts.bytes_used() > room:
+            self.remove(self._evictor.shrink(self.accounts, room, self.pinned_keys().union(also_keep)))
 
     def fits(self, key: str, usage: Usage) -> bool:
         """Whether a row has the size of its file."""
         return 0 <= usage.size - os.stat(self.layout.entry(key)).st_size < entryfile.BLOCK_BYTES
 
     def count(self, owner: str, amounts: Mapping[str, float]) -> None:
-        counters = self.ledger.read_json("counters")
+        counters = self.accounts.read_json("counters")
         mine = counters.setdefault(owner, {})
         for name, amount in amounts.items():
             mine[name] = mine.get(name, 0) + amount
-        self.ledger.write_json("counters", counters)
+        self.accounts.write_json("counters", counters)
 
     def reconcile(self, *, after_interruption: bool = False) -> None:
         """Make the index agree with the files, and sweep what interrupted writers left behind."""
         self._mark_unfinished()
         for path in self.leftovers():
             delete_path(path)
-        rows = self.ledger.snapshot()
-        self.ledger.recount(rows)
+        rows = self.accounts.snapshot()
+        self.accounts.recount(rows)
         on_disk = set(self.layout.stored_keys())
         for key in rows.keys() - on_disk:
             if not after_interruption:
                 self._faults.damage(self.layout.entry(key), "it is missing")
-            self.ledger.remove(key)
+            self.accounts.remove(key)
         found = []
         for key in on_disk:
             with suppress(OSError):
@@ -170,9 +169,9 @@ class Edit:
         for modified_at, size, key in sorted(found):
             if record := self.stored_record(key):
                 plain_lru = self._rules.get(kind_of(key), Rules()).plain_lru
-                self.ledger.add(record, size + -size % entryfile.BLOCK_BYTES, uses=0 if plain_lru else 1)
-                self.ledger.rows[key] = self.ledger.rows[key]._replace(used_at=modified_at)
-        self.ledger.write_json("swept", {"at": time.time()})
+                self.accounts.add(record, size + -size % entryfile.BLOCK_BYTES, uses=0 if plain_lru else 1)
+                self.accounts.rows[key] = self.accounts.rows[key]._replace(used_at=modified_at)
+        self.accounts.write_json("swept", {"at": time.time()})
 
     def leftovers(self) -> list[Path]:
         layout = self.layout
@@ -189,8 +188,8 @@ class Edit:
         if disk.free - size < reserve:
             message = f"{self.layout.root} is on a nearly full disk ({format_size(disk.free)} free)"
             self._faults.warn("disk", f"{message}; the cache will not grow until there is room")
-            room = min(room, self.ledger.bytes_used())
-        victims = self._evictor.make_room(self.ledger, record, size, room, rules, self.pinned_keys())
+            room = min(room, self.accounts.bytes_used())
+        victims = self._evictor.make_room(self.accounts, record, size, room, rules, self.pinned_keys())
         self.remove(victims or [])
         return victims is not None
 
@@ -212,7 +211,7 @@ class Edit:
             self._marked = True
 
     def _read_settings(self) -> Document:
-        copy = self.ledger.read_json("settings")
+        copy = self.accounts.read_json("settings")
         try:
             settings = read_document(self.layout.settings)
             if settings is None and copy:
@@ -222,5 +221,5 @@ class Edit:
             write_document(self.layout.settings, copy)
             return copy
         if settings and settings != copy:
-            self.ledger.write_json("settings", settings)
+            self.accounts.write_json("settings", settings)
         return settings or {}

@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 from llama_cpp import Llama, LogitsProcessorList
 
-from llamakv.engine.prompts import Arguments, grammar_source, stand_in_for
-from llamakv.engine.shared_context import SharedContext
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Arguments, grammar_source, stand_in_for
+from llamakv.llama.shared_context import SharedContext
 
 _SAMPLER_PARAMETERS = frozenset(inspect.signature(Llama._init_sampler).parameters)
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])

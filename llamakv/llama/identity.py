@@ -11,10 +11,10 @@ from typing import Any
 import llama_cpp
 from llama_cpp import Llama
 
-from llamakv.engine.adapters import Adapter, adapter_settings
-from llamakv.engine.family import architecture, family_of, model_setting
-from llamakv.engine.fingerprint import Fingerprint, fingerprint_model
-from llamakv.engine.header import ggml_function, ggml_type_name
+from llamakv.llama.adapters import Adapter, adapter_settings
+from llamakv.llama.family import architecture, family_of, model_setting
+from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
+from llamakv.llama.header import ggml_function, ggml_type_name
 from llamakv.prefix.identity import Identity
 from llamakv.store.store import Store
 

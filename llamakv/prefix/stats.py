@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 
 @dataclass
-class Tally:
+class Counters:
     calls: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -16,12 +16,12 @@ class Tally:
     prefill_tokens: int = 0
 
     @classmethod
-    def from_counters(cls, counters: Mapping[str, float]) -> "Tally":
-        tally = cls()
-        vars(tally).update({field.name: counters.get(field.name, 0) for field in fields(cls)})
-        return tally
+    def from_mapping(cls, amounts: Mapping[str, float]) -> "Counters":
+        counters = cls()
+        vars(counters).update({field.name: amounts.get(field.name, 0) for field in fields(cls)})
+        return counters
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Counters") -> None:
         for name, amount in vars(other).items():
             setattr(self, name, getattr(self, name) + amount)
 

@@ -7,9 +7,8 @@ from typing import Any
 from llamakv.caches import values
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.prefix import kinds
-from llamakv.store.budgets import DEFAULT_DISK_BYTES, read_settings
 from llamakv.store.entryfile import bytes_on_disk
-from llamakv.store.layout import Layout
+from llamakv.store.layout import DEFAULT_DISK_BYTES, Layout, read_settings
 from llamakv.store.record import Entry, Record, Rules
 from llamakv.store.store import Store
 
@@ -24,7 +23,7 @@ def _budget_for(layout: Layout, capacity_bytes: int) -> int | None:
     return needed if needed > DEFAULT_DISK_BYTES and "disk_bytes" not in read_settings(layout) else None
 
 
-class Shelf:
+class ValueStore:
     def __init__(self, store: Store, kind: str) -> None:
         self.store = store
         self.kind = kind
@@ -48,8 +47,8 @@ class Shelf:
         self.store.put(Entry(record, values.encode(value), replace=True))
 
 
-class OwnShelf(Shelf):
-    """A shelf with a capacity of its own, in RAM or else in a directory that other caches may share."""
+class BoundedValueStore(ValueStore):
+    """A value store with a capacity of its own, in RAM or else in a directory that other caches may share."""
 
     def __init__(self, kind: str, capacity_bytes: int, cache_dir: StrPath | None, max_entries: int | None = None):
         self._rules = kinds.RULES | {kind: Rules(max_entries=max_entries, plain_lru=True)}
@@ -74,7 +73,7 @@ class OwnShelf(Shelf):
     def totals(self) -> tuple[int, int]:
         """Bytes and entries."""
         if not self._is_on_disk:
-            return self.store.ram.ledger.bytes_used(self.kind), self.store.ram.ledger.count(self.kind)
+            return self.store.ram.accounts.bytes_used(self.kind), self.store.ram.accounts.count(self.kind)
         found = [found for key in self.store.stored_keys(self.kind) if (found := self.store.first(key))]
         return sum(bytes_on_disk(each.record, each.size) for each in found), len(found)
 
@@ -82,4 +81,4 @@ class OwnShelf(Shelf):
         keys = list(self.store.stored_keys(self.kind))
         self.store.remove_from_ram(keys)
         if self._is_on_disk and keys:
-            self.store.edit(lambda edit: edit.remove(keys))
+            self.store.transact(lambda transaction: transaction.remove(keys))

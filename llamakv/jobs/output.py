@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from llamakv.jobs.columns import fold
+from llamakv.jobs.columns import cell_text, fold
 from llamakv.jobs.rows import Row
-from llamakv.jobs.template import cell_text
 
 Result = dict[str, Any]
 
@@ -33,7 +32,7 @@ def token_counts(result: Result) -> dict[str, int]:
     }
 
 
-class Layout:
+class OutputFormat:
     """JSONL, or a table if `path` is named like one."""
 
     def __init__(self, columns: Collection[str], path: Path | None) -> None:

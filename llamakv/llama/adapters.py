@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-from llamakv.engine.fingerprint import Fingerprint
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
+from llamakv.llama.fingerprint import Fingerprint
 from llamakv.store.store import Store
 
 

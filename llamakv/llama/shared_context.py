@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 from llama_cpp import Llama, _internals
 
-from llamakv.engine.adapters import Adapter, apply_adapters
-from llamakv.engine.memory import SharedMemory
 from llamakv.errors import LlamaKVError
+from llamakv.llama.adapters import Adapter, apply_adapters
+from llamakv.llama.memory import SharedMemory
 from llamakv.prefix.memory import Family
 
 _NO_FREE_CELLS = 1

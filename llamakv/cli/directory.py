@@ -1,0 +1,158 @@
+"""The commands that report on a cache directory and tidy it."""
+
+import sys
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+import click
+
+from llamakv.cli.options import cache_dir_option, json_option, optional_size, print_json
+from llamakv.directory.cache_directory import CacheDirectory
+from llamakv.directory.listing import StoredPrefix
+from llamakv.directory.stats import Stats
+from llamakv.files import default_cache_dir
+from llamakv.text import printable
+from llamakv.units import format_size, parse_age
+
+_PREVIEW_CHARACTERS = 72
+
+
+@click.command("stats")
+@json_option
+@cache_dir_option
+def stats_command(as_json: bool, cache_dir: Path | None) -> None:
+    """Show sizes against budgets, and how much the cache has saved.
+
+    \b
+    llamakv stats
+    """
+    stats = CacheDirectory(cache_dir).stats()
+    if as_json:
+        print_json(asdict(stats))
+    else:
+        click.echo(printable("\n".join(_lines(stats))))
+
+
+def _lines(stats: Stats) -> list[str]:
+    disk, ram = stats.disk, stats.ram
+    lines = [
+        f"Directory  {stats.directory}",
+        f"Disk       {format_size(disk.used_bytes)} of {format_size(disk.budget_bytes)} in {disk.entries:,} entries; "
+        f"served {disk.tokens_served:,} tokens",
+        f"RAM        up to {format_size(ram.budget_bytes)} in each process; served {ram.tokens_served:,} tokens",
+        f"Hit rate   {stats.hit_rate:.0%}: {stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens "
+        f"in {stats.calls:,} calls",
+        f"Saved      about {stats.estimated_seconds_saved:,.1f} s",
+    ]
+    lines += [
+        f"Model      {model.name} [{model.id}]: {format_size(model.disk_bytes)}, "
+        f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"
+        for model in stats.models
+    ]
+    return lines + [f"Pin        {name}: {format_size(size)}" for name, size in stats.pins.items()]
+
+
+@click.command("ls")
+@json_option
+@cache_dir_option
+def ls_command(as_json: bool, cache_dir: Path | None) -> None:
+    """List the stored prefixes as a tree: token range, size, the first words, and pins.
+
+    An indented line leaves the line above it at the first token of its range.
+
+    \b
+    llamakv ls
+    """
+    prefixes = CacheDirectory(cache_dir).ls()
+    if as_json:
+        print_json([asdict(prefix) for prefix in prefixes])
+        return
+    lines = []
+    for (model, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
+        lines += [f"{printable(model)} [{model_id}]", *map(_line, group)]
+    click.echo("\n".join(lines) or "no prefixes are stored")
+
+
+def _line(prefix: StoredPrefix) -> str:
+    preview = repr(prefix.preview[:_PREVIEW_CHARACTERS])
+    pins = f"  pinned: {', '.join(prefix.pins)}" if prefix.pins else ""
+    return f"{'  ' * prefix.depth}- {prefix.start}-{prefix.end}  {format_size(prefix.size_bytes)}  {preview}{pins}"
+
+
+@click.command("clear")
+@click.option("-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`.")
+@click.option("--older-than", metavar="AGE", help="Only entries unused for this long, such as 12h or 30d.")
+@click.option("--to-size", metavar="SIZE", help="Evict until the directory takes at most this much.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@json_option
+@cache_dir_option
+def clear_command(
+    model: str | None, older_than: str | None, to_size: str | None, yes: bool, as_json: bool, cache_dir: Path | None
+) -> None:
+    """Remove cache entries. Pins, budgets and conversations stay. On a terminal it asks first.
+
+    \b
+    llamakv clear
+    llamakv clear --model old-model.gguf
+    llamakv clear --older-than 30d --to-size 5GB
+    """
+    max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
+    if not yes and sys.stdin is not None and sys.stdin.isatty():
+        limits = {"of {}": model, "unused for {}": older_than, "down to {}": to_size}
+        which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
+        question = (
+            f"Remove {f'entries {which}' if which else 'all unpinned entries'} from {cache_dir or default_cache_dir()}?"
+        )
+        click.confirm(printable(question), abort=True, err=True)
+    cleared = CacheDirectory(cache_dir).clear(model=model, older_than=max_idle, to_size=target)
+    if as_json:
+        print_json(asdict(cleared))
+    else:
+        click.echo(f"removed {cleared.entries:,} entries ({format_size(cleared.size_bytes)})")
+
+
+@click.command("budget")
+@click.option("--ram", metavar="SIZE", help="RAM for each process that uses the directory.")
+@click.option("--disk", metavar="SIZE", help="Disk for the directory. Lowering it evicts at once.")
+@json_option
+@cache_dir_option
+def budget_command(ram: str | None, disk: str | None, as_json: bool, cache_dir: Path | None) -> None:
+    """Show or set the budgets of a cache directory. Programs that name no budget get these.
+
+    \b
+    llamakv budget --disk 100GB --ram 4GiB
+    """
+    budgets = CacheDirectory(cache_dir).budget(ram_bytes=ram, disk_bytes=disk)
+    if as_json:
+        print_json(budgets._asdict())
+    else:
+        click.echo(f"RAM {format_size(budgets.ram_bytes)}, disk {format_size(budgets.disk_bytes)}")
+
+
+@click.command("verify")
+@click.option("--repair", is_flag=True, help="Remove damaged entries and leftovers, and rebuild the index.")
+@json_option
+@cache_dir_option
+def verify_command(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
+    """Check every entry and the accounting. The exit code is 1 if a problem remains.
+
+    \b
+    llamakv verify
+    llamakv verify --repair --json
+    """
+    report = CacheDirectory(cache_dir).verify(repair=repair)
+    if as_json:
+        print_json({"ok": not report.problems} | asdict(report))
+    else:
+        for label, lines in (
+            ("repaired", report.repaired),
+            ("problem", report.problems),
+            ("not checked", report.unchecked),
+        ):
+            for line in lines:
+                click.echo(printable(f"{label}: {line}"))
+        verdict = "no problems" if not report.problems else "problems remain" if repair else "run again with --repair"
+        click.echo(f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}")
+    if report.problems:
+        raise SystemExit(1)

@@ -1,9 +1,0 @@
-"""One entry of an input file."""
-
-from typing import Any, NamedTuple
-
-
-class Record(NamedTuple):
-    line: int
-    columns: dict[str, Any]
-    problem: str | None = None
