@@ -10,8 +10,8 @@ from contextlib import closing
 import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
-from llamakv.batching.limits import DEFAULT_PARALLEL
-from llamakv.llama.handle import Vocabulary
+from llamakv.llama.vocabulary import Vocabulary
+from llamakv.settings import BATCH_PARALLEL
 from tests import tiny
 
 CONTEXT_TOKENS = 8192
@@ -30,7 +30,7 @@ class Job:
         self.requests = [{"prompt": prompt, **arguments} for prompt in prompts]
         self.generated = {}
 
-    def ours(self, cache, parallel=DEFAULT_PARALLEL):
+    def ours(self, cache, parallel=BATCH_PARALLEL):
         llm = llamakv.wrap(self.bench.plain(n_ctx=CONTEXT_TOKENS), self.bench.folder / cache)
         with closing(llm), stopwatch() as watch:
             results = list(llamakv.batch(llm, self.requests, parallel))

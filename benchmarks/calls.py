@@ -8,7 +8,7 @@ import llama_cpp
 import llamakv
 from benchmarks.harness import Bench, bytes_in, document, parser, question, require, stopwatch, timed
 from benchmarks.peer import Peer
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import runner_of
 
 DOCUMENT_TOKENS = 2000
 ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
@@ -184,7 +184,7 @@ def storage(bench):
         llm(text + question(number), max_tokens=16, temperature=0)
         tokens = llm.input_ids[: llm.n_tokens].tobytes()
         distinct.update(hash(tokens[:end]) for end in range(4, len(tokens) + 1, 4))
-    bytes_per_token = session_of(llm).live.memory.sequence_bytes() / llm.n_tokens
+    bytes_per_token = runner_of(llm).live.memory.sequence_bytes() / llm.n_tokens
     llm.close()
     print(f"  {bytes_in(bench.folder / 'cache') / 1e6:.1f} MB on disk for {len(distinct):,} distinct tokens")
     bench.figure("bytes on disk / distinct KV", bytes_in(bench.folder / "cache") / (len(distinct) * bytes_per_token))

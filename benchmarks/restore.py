@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Bench, document, parser, require, timed
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import runner_of
 from tests import tiny
 from tests.support import random_tokens
 
@@ -31,7 +31,7 @@ def restore_side(llm, tokens):
 
 
 def memcpy_side(llm):
-    size = session_of(llm).live.memory.sequence_bytes()
+    size = runner_of(llm).live.memory.sequence_bytes()
     print(f"  {llm.n_tokens:,} tokens, {size / 1e6:.1f} MB")
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
     return lambda number: timed(np.copyto, target, source)

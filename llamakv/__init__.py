@@ -8,16 +8,18 @@ from llamakv.errors import LlamaKVError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from llamakv.batching.ordered import batch
     from llamakv.caches.results import ResultCache
     from llamakv.caches.states import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
     from llamakv.directory.cache_directory import CacheDirectory
+    from llamakv.engine.batch import batch
+    from llamakv.engine.engine import Engine
     from llamakv.wrapper.llama import CachedLlama, wrap
 
 __all__ = [
     "BaseLlamaCache",
     "CacheDirectory",
     "CachedLlama",
+    "Engine",
     "LlamaCache",
     "LlamaCacheKey",
     "LlamaDiskCache",
@@ -30,7 +32,8 @@ __all__ = [
 
 # Names load on first use, so that commands which need no model never load llama.cpp.
 _HOMES = {
-    "batch": "batching.ordered",
+    "batch": "engine.batch",
+    "Engine": "engine.engine",
     "ResultCache": "caches.results",
     "CacheDirectory": "directory.cache_directory",
     **dict.fromkeys(("CachedLlama", "wrap"), "wrapper.llama"),

@@ -11,10 +11,13 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.llama.header import ggml_type, read_header
+from llamakv.llama.model import ContextSize
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, wrap_with
 
 DEFAULT_CONTEXT_TOKENS = 8192
+NO_CONTEXT = 1
+"""The `n_ctx` of a `Llama` whose work an engine does, so that the KV is not held twice."""
 _UNQUANTIZED_TYPES = ("f32", "f16", "bf16")
 
 
@@ -48,18 +51,20 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
     }
 
 
-def load_model(model: ModelSettings, cache: CacheSettings) -> CachedLlama:
+def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
     handler = MTMDChatHandler(str(check_gguf(model.projector, "projector")), verbose=False) if model.projector else None
     path = resolve_model(model.path, model.hf_repo)
     arguments = llama_arguments(model, path)
+    size = ContextSize(arguments["n_ctx"], full_window=model.full_window) if for_engine else None
+    arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
     try:
-        plain = Llama(**arguments, chat_handler=handler)
+        plain = Llama(**arguments, swa_full=model.full_window, chat_handler=handler)
     except ValueError as error:
         fix = "try a smaller -c or -ngl, or other -ctk and -ctv" if "context" in str(error) else "check the download"
         raise LlamaKVError(f"llama.cpp cannot load {path} ({str(error).partition(':')[0]}); {fix}") from error
-    llm = wrap_with(plain, cache)
+    llm = wrap_with(plain, cache, size)
     try:
         llm.kv.set_adapters(dict(model.adapters.items()))
     except BaseException:

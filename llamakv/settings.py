@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+SERVER_PARALLEL = 4
+BATCH_PARALLEL = 16
+# A batch is planned this many rows at a time, which bounds memory whatever the length of the job.
+WINDOW_ROWS = 2048
+
+Storing = Literal["shared", "all", "none"]
+"""What goes into the cache: the prefixes that requests share, all of each request, or nothing."""
 
 
 @dataclass(frozen=True)
@@ -32,3 +40,4 @@ class ModelSettings:
     value_type: str = "f16"
     adapters: dict[str, float] = field(default_factory=dict)
     projector: Path | None = None
+    full_window: bool = False

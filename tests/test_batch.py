@@ -5,9 +5,9 @@ import pytest
 from llama_cpp import LlamaGrammar, StoppingCriteriaList
 
 import llamakv
-from llamakv.batching import windows
-from llamakv.batching.estimating import estimate
-from llamakv.batching.scheduler import Scheduler
+from llamakv.engine import windows
+from llamakv.engine.estimating import estimate
+from llamakv.engine.scheduler import Scheduler
 from tests.support import (
     LogitSpy,
     assert_right,
@@ -116,7 +116,6 @@ def test_only_shared_prefixes_are_stored_by_default(models, store, kept):
 def test_rows_wait_or_are_set_back_when_the_context_fills(models, monkeypatch, family, budget):
     set_back, make_room = [], Scheduler._make_room
     monkeypatch.setattr(Scheduler, "_make_room", lambda self: (set_back.append(1), make_room(self)))
-    monkeypatch.setattr("llamakv.batching.task._RESERVED_REPLY_TOKENS", 4)
     llm = cached(models[family], {"n_ctx": 512}, ram_bytes=budget, disk_bytes=budget)
     prompts = questions(documents=2, each=4, length=250)
     assert_rows_match_alone(llm, plain(models[family]), prompts, tolerance(family), max_tokens=90, parallel=8)

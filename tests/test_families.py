@@ -3,7 +3,7 @@ import pytest
 
 from llamakv.llama.memory import ContextMemory
 from llamakv.prefix import restoring
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import model_of
 from tests.support import (
     assert_right,
     cached,
@@ -39,7 +39,7 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "llama", "kind"), CASES, ids=str)
 def test_random_workload_is_right_and_reuses(models, decoded, long_mode, family, llama, kind):
-    assert session_of(cached(models[family], llama)).family.name == kind
+    assert model_of(cached(models[family], llama)).family.name == kind
     outcome = run_workload(models[family], decoded, seed=1, steps=400 if long_mode else 50, llama=llama)
     print(f"{family} {llama}: reuse {outcome.reuse:.3f}, worst gap {outcome.worst_gap:.6f}")
     assert outcome.worst_gap <= tolerance(family)
@@ -66,7 +66,7 @@ def test_workload_fails_without_the_window_guard(models, decoded, monkeypatch):
 def test_workload_fails_without_the_checkpoint_restore(models, decoded, monkeypatch, family):
     monkeypatch.setattr(ContextMemory, "import_checkpoint", lambda self, payload: True)
     # The position check alone would turn the missing state into a miss, so it goes too.
-    monkeypatch.setattr("llamakv.wrapper.prefill.restore", restoring._restore)
+    monkeypatch.setattr("llamakv.prefix.cache.restore", restoring._restore)
     assert run_workload(models[family], decoded, seed=1, steps=15).worst_gap > tolerance(family)
 
 
@@ -133,7 +133,7 @@ def test_checkpoints_keep_to_half_of_each_budget(models, cache_dir):
     llm.kv.flush()
     on_disk = sum(path.stat().st_size for path in cache_dir.glob("store-v1/entries/checkpoint/*"))
     assert 0.4 * budget < on_disk <= 0.5 * budget
-    assert 0.4 * budget < session_of(llm).store.ram.accounts.bytes_used("checkpoint") <= 0.5 * budget
+    assert 0.4 * budget < model_of(llm).store.ram.accounts.bytes_used("checkpoint") <= 0.5 * budget
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])

@@ -194,7 +194,7 @@ def test_a_directory_that_cannot_be_written(models, cache_dir, read_only):
 import llamakv.wrapper.llama, concurrent.futures.thread
 os.chdir({str(cache_dir)!r})
 llm, reference = plain("model.gguf"), plain("model.gguf")
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import model_of
 llamakv.wrap(llm, "/proc/self/cwd", read_only={read_only})
 if os.geteuid() == 0:
     os.setuid(65534)

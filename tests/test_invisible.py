@@ -13,7 +13,7 @@ from llama_cpp import Llama, LlamaGrammar, StoppingCriteriaList
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.support import (
     assert_right,
@@ -226,7 +226,7 @@ def test_a_copy_is_wrapped_with_the_same_settings(models, adapters, tmp_path, du
     logits = first_logits(llm, DOCUMENT)
     llm.kv.flush()
     twin = duplicate(llm)
-    assert (type(twin), session_of(twin).settings) == (type(llm), session_of(llm).settings)
+    assert (type(twin), model_of(twin).settings) == (type(llm), model_of(llm).settings)
     assert gap(first_logits(twin, DOCUMENT), logits) <= 0.01
     assert twin.kv.last.disk_tokens >= 399
 
@@ -290,7 +290,7 @@ def test_private_reads_and_stores_nothing(models, cache_dir, family):
     next(llm.generate([65], reset=False))
     llm.kv.flush()
     assert files() == before
-    assert not session_of(llm).store.ram.entries
+    assert not model_of(llm).store.ram.entries
 
 
 def test_a_dropped_model_is_freed_at_once_and_flushed(models):

@@ -7,7 +7,7 @@ import pytest
 
 import llamakv
 from llamakv.units import parse_size
-from llamakv.wrapper.llama import session_of
+from llamakv.wrapper.llama import runner_of
 from tests.support import (
     assert_right,
     cached,
@@ -119,7 +119,7 @@ def test_a_long_conversation_is_written_twice_at_most_and_loads_in_few_pieces(mo
     for turn in range(50):
         messages.append({"role": "user", "content": random_text(turn, 12)})
         messages.append(llm.create_chat_completion(messages, max_tokens=12, temperature=0)["choices"][0]["message"])
-    final_kv = session_of(llm).live.memory.sequence_bytes()
+    final_kv = runner_of(llm).live.memory.sequence_bytes()
     llm.close()
     print(f"written / final KV: {sum(written) / final_kv:.3f}")
     assert sum(written) <= 2.2 * final_kv

@@ -60,7 +60,7 @@ class Bound(Unbound):
             raise LlamaKVError(f"model is a {type(llm).__name__}; give the Llama that this cache is set on")
         # The Llama refers to its cache, and a cycle would keep a dropped model in memory.
         self._llm: Callable[[], Llama | None] = weakref.ref(llm)
-        self._model = ModelIdentity(llm, store)
+        self._model = ModelIdentity(llm, store, llm.n_ctx())
         self._context_tokens = llm.n_ctx()
         self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
         self._shape = [self._keeps_scores, llm.context_params.n_seq_max]
@@ -73,8 +73,8 @@ class Bound(Unbound):
 
     def identity(self) -> Identity | None:
         # A wrapped Llama can change its adapters and has a namespace, and its own cache knows both.
-        if session := getattr(self._llm(), "_llamakv", None):
-            identity: Identity | None = session.identity()
+        if runner := getattr(self._llm(), "_llamakv", None):
+            identity: Identity | None = runner.model.identity()
             return identity
         return self._model.under(self._model.initial_adapters)
 

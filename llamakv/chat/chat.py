@@ -1,26 +1,31 @@
 """A model and a conversation, and what a user can do with the two."""
 
 import logging
-import secrets
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from llamakv.api.bodies import parse_body
+from llamakv.api.requests import prepare
 from llamakv.chat.conversation import Turn, now
 from llamakv.chat.display import Display
 from llamakv.chat.folder import Transcript
 from llamakv.chat.history import ChatFormat, ContextWindow, last_cut
-from llamakv.chat.reply import Reply
+from llamakv.chat.reply import StreamedReply
+from llamakv.conversation.rendering import render_opening
+from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
 from llamakv.loading import load_model
 from llamakv.prefix.stats import Counters
+from llamakv.request import Progress, Request
 from llamakv.settings import CacheSettings
-from llamakv.wrapper.llama import CachedLlama
+from llamakv.wrapper.llama import CachedLlama, model_of
 
 
 class Chat:
@@ -29,23 +34,23 @@ class Chat:
         self.llm = llm
         self.transcript = transcript
         self.display = display
-        self._template = ChatFormat(llm)
-        self.window = ContextWindow(self._template, llm.n_ctx(), sampling.get("max_tokens"))
+        self._model = model_of(llm)
+        self._engine = EngineLoop(self._model, parallel=1)
+        self._template = ChatFormat(self._model)
+        self.window = ContextWindow(self._template, self._model.context_tokens, sampling.get("max_tokens"))
         self.counters = Counters()
         self.prepared_tokens = 0
         self._sampling = sampling
         self._retries = 0
         self._has_told_of_cut = False
-        # `Llama` starts every process from one seed, so asking again would give the same sample.
-        llm.set_seed(secrets.randbits(31))
 
-    def ask(self, text: str, images: Sequence[str] = ()) -> Reply:
+    def ask(self, text: str, images: Sequence[str] = ()) -> StreamedReply:
         if added := self.transcript.refresh():
             self.display.note(f"Turns added in another terminal: {added}.")
         self._retries = 0
         return self._answer(Turn(text, images=list(images)), self._sampling)
 
-    def retry(self) -> Reply:
+    def retry(self) -> StreamedReply:
         turn = self._last_turn("retry")
         self.transcript.refresh()
         self._retries += 1
@@ -75,46 +80,41 @@ class Chat:
 
     @contextmanager
     def preparing(self, images: Sequence[str] = ()) -> Iterator[threading.Thread]:
-        """Inside, a thread decodes the history as the next prompt will have it. Leaving stops the thread."""
-        stop, rendered = threading.Event(), threading.Event()
+        """Inside, the engine decodes the history as the next prompt will have it. The thread ends when that does."""
+        submitted: Future[Submission | None] = Future()
 
-        def should_stop() -> bool:
-            rendered.set()
-            return stop.is_set()
-
-        def prepare() -> None:
+        def follow() -> None:
+            submission, counted = None, 0
             try:
-                self._prepare(Turn("", images=list(images)), should_stop)
+                submission = self._submit_opening(Turn("", images=list(images)))
             finally:
-                rendered.set()
+                submitted.set_result(submission)
+            for _, event in submission or ():
+                if isinstance(event, Progress):
+                    self.prepared_tokens, counted = self.prepared_tokens + event.done - counted, event.done
 
-        has_images = images or any(turn.images for turn in self.transcript.conversation.turns)
-        thread = threading.Thread(target=prepare, name="llamakv-prepare", daemon=True)
+        thread = threading.Thread(target=follow, name="llamakv-prepare", daemon=True)
+        thread.start()
         try:
-            thread.start()
-            if has_images:
-                # While llama-cpp-python reads an image, it points the whole process's output at the null device.
-                rendered.wait()
             yield thread
         finally:
-            stop.set()
-            thread.join()
+            if submission := submitted.result():
+                submission.cancel()
 
-    def _prepare(self, turn: Turn, should_stop: Callable[[], bool]) -> None:
-        conversation, before = self.transcript.conversation, self.prepared_tokens
-
-        def count(done: int, total: int) -> None:
-            self.prepared_tokens = before + done
-
+    def _submit_opening(self, turn: Turn) -> Submission | None:
+        conversation, model = self.transcript.conversation, self._model
         try:
             # Some templates refuse an empty message, so the coming one is measured with a character in it.
             cut = self.window.fit(conversation.system, conversation.turns, replace(turn, user="?")).dropped_turns
             messages = self._template.messages(conversation.system, conversation.turns[cut:], turn)
-            with self.llm.kv.progress(count):
-                self.llm.kv.warm(messages, continued=True, should_stop=should_stop)
-        except (LlamaKVError, RuntimeError) as error:
+            with model.in_use():
+                opening = render_opening(model, messages, continued=True)
+            request = Request(opening, 0, model.adapters, model.settings.namespace)
+            return self._engine.submit([request]) if len(opening.tokens) else None
+        except LlamaKVError as error:
             # If it matters, the turn itself meets the same fault and reports it.
             logging.getLogger("llamakv").debug("could not prepare the next turn: %s", error)
+            return None
 
     def _last_turn(self, verb: str) -> Turn:
         """The last that this terminal has seen: one that another terminal added since is not ours to change."""
@@ -122,7 +122,7 @@ class Chat:
             return turns[-1]
         raise LlamaKVError(f"there is no turn to {verb} yet; send a message first")
 
-    def _answer(self, turn: Turn, sampling: dict[str, Any]) -> Reply:
+    def _answer(self, turn: Turn, sampling: dict[str, Any]) -> StreamedReply:
         conversation, context_tokens = self.transcript.conversation, self.window.context_tokens
         history = conversation.turns[: conversation.index_of(turn)]
         fitted = self.window.fit(conversation.system, history, turn)
@@ -131,10 +131,11 @@ class Chat:
         if fitted.dropped_turns > (last_cut(history, context_tokens) if self._has_told_of_cut else 0):
             self._has_told_of_cut = True
             self.display.dropped(fitted.dropped_turns, len(history), context_tokens)
-        reply = Reply()
+        reply = StreamedReply()
         try:
-            with self.display.prefill_progress() as report, self.llm.kv.progress(report):
-                reply.stream(self.llm, fitted.messages, sampling, self.display.piece)
+            with self.display.prefill_progress() as report:
+                exchange = prepare(self._model, parse_body({"messages": fitted.messages, **sampling}))
+                reply.stream(self._engine, exchange, self.display.piece, report)
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
         finally:
@@ -142,14 +143,9 @@ class Chat:
         self.display.finished(reply, context_tokens)
         return reply
 
-    def _record(self, turn: Turn, reply: Reply) -> None:
+    def _record(self, turn: Turn, reply: StreamedReply) -> None:
         if reply.stats:
-            self.counters.add(
-                Counters.from_mapping(
-                    vars(reply.stats)
-                    | {"calls": 1, "prefill_tokens": reply.stats.prompt_tokens - reply.stats.cached_tokens}
-                )
-            )
+            self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
         answered = replace(turn, assistant=reply.text, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply.
         if answered.is_answered or not turn.is_answered:

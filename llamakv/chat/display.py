@@ -10,9 +10,9 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from llamakv.chat.reply import Reply
+from llamakv.chat.reply import StreamedReply
+from llamakv.prefix.stats import CallStats
 from llamakv.text import printable
-from llamakv.wrapper.call import CallStats
 
 # A prefill gets a bar once it is this long in tokens or in time.
 _LONG_PREFILL_TOKENS = 200
@@ -51,7 +51,7 @@ class Display:
             "the transcript keeps them."
         )
 
-    def finished(self, reply: Reply, context_tokens: int) -> None:
+    def finished(self, reply: StreamedReply, context_tokens: int) -> None:
         stats = reply.stats
         if stats is None:
             self.note("Stopped before the reply began.")

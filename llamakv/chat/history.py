@@ -11,10 +11,10 @@ from functools import cached_property
 
 from llamakv.chat.conversation import Turn
 from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, system_messages, user_message
+from llamakv.conversation.rendering import render
 from llamakv.errors import LlamaKVError
+from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
-from llamakv.wrapper.llama import CachedLlama, session_of
-from llamakv.wrapper.rendering import render
 
 _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
@@ -23,8 +23,8 @@ _SHORTEST_TURN = Turn("?")
 
 
 class ChatFormat:
-    def __init__(self, llm: CachedLlama) -> None:
-        self._session = session_of(llm)
+    def __init__(self, model: Model) -> None:
+        self._model = model
 
     def messages(self, system: str | None, history: Sequence[Turn], turn: Turn) -> list[Message]:
         """The prompt that asks for the reply to `turn`."""
@@ -71,7 +71,8 @@ class ChatFormat:
         return tokens
 
     def _render(self, messages: list[Message]) -> Prompt:
-        return self._session.locked(lambda: render(self._session, messages))
+        with self._model.in_use():
+            return render(self._model, messages)
 
 
 @dataclass(frozen=True)

@@ -1,52 +1,54 @@
 """One streamed reply."""
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
+from llamakv.api.requests import Exchange
+from llamakv.api.responses import Json, usage_of
 from llamakv.chat.conversation import Ending
-from llamakv.chat.prompt import Message
+from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
-from llamakv.wrapper.call import CallStats
-from llamakv.wrapper.completions import usage_of
-from llamakv.wrapper.llama import CachedLlama
+from llamakv.prefix.stats import CallStats
+from llamakv.request import Done, Failed, Progress, Text
 
 
 @dataclass
-class Reply:
+class StreamedReply:
     """Filled in as it streams, so that whatever ends the stream leaves the part that came."""
 
     text: str = ""
     ending: Ending = "interrupted"
     stats: CallStats | None = None
     """None if it was stopped before its first token."""
-    _head: dict[str, Any] = field(default_factory=dict)
+    _completion: Json = field(default_factory=dict)
 
     def stream(
-        self, llm: CachedLlama, messages: list[Message], sampling: dict[str, Any], show: Callable[[str], None]
+        self, engine: EngineLoop, exchange: Exchange, show: Callable[[str], None], report: Callable[[int, int], None]
     ) -> None:
-        create: Callable[..., Any] = llm.create_chat_completion
+        self._completion = exchange.response.whole()
+        submission = engine.submit(exchange.requests)
         try:
-            with closing(create(messages, stream=True, **sampling)) as chunks:
-                for chunk in chunks:
-                    self._head, choice = chunk, chunk["choices"][0]
-                    self.ending = choice["finish_reason"] or self.ending
-                    if piece := choice["delta"].get("content"):
-                        self.text += piece
-                        show(piece)
+            for _, event in submission:
+                if isinstance(event, Progress):
+                    report(*event)
+                elif isinstance(event, Text):
+                    self.text += event.text
+                    show(event.text)
+                elif isinstance(event, Done) and event.finish_reason != "cancelled":
+                    self.ending, self.stats = event.finish_reason, event.stats
+                elif isinstance(event, Failed):
+                    raise event.error
         except RuntimeError as error:
             raise LlamaKVError(f"llama.cpp could not go on ({error}); raise -c, or lower -ngl") from error
         finally:
-            self.stats = llm.kv.last if self._head else None
+            submission.cancel()
+            if self.text and not self.stats:
+                self.stats = next((event.stats for _, event in submission if isinstance(event, Done)), None)
 
-    def as_completion(self) -> dict[str, Any]:
-        """What the call would have returned unstreamed."""
-        choice = {
-            "index": 0,
+    def as_completion(self) -> Json:
+        """What the request would have returned unstreamed."""
+        choice = self._completion["choices"][0] | {
             "message": {"role": "assistant", "content": self.text},
-            "logprobs": None,
             "finish_reason": None if self.ending == "interrupted" else self.ending,
         }
-        usage = self.stats and usage_of(self.stats)
-        return self._head | {"object": "chat.completion", "choices": [choice], "usage": usage}
+        return self._completion | {"choices": [choice], "usage": self.stats and usage_of(self.stats)}

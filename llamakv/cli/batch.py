@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from llamakv.batching.limits import DEFAULT_PARALLEL
 from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.attachments import read_examples, read_schema
@@ -15,11 +14,11 @@ from llamakv.jobs.formats import FORMATS
 from llamakv.jobs.lines import open_lines
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
-    from llamakv.batching.estimating import Estimate
+    from llamakv.engine.estimating import Estimate
     from llamakv.jobs.job import JobTotals
 
 _COUNT = click.IntRange(1)
@@ -56,7 +55,7 @@ _COUNT = click.IntRange(1)
 @click.option("--dry-run", is_flag=True, help="Show the first prompt, token totals and expected reuse.")
 @click.option("--overwrite", is_flag=True, help="Start again, replacing the output.")
 @click.option(
-    "-np", "--parallel", type=_COUNT, default=DEFAULT_PARALLEL, metavar="N", show_default=True, help="Rows at once."
+    "-np", "--parallel", type=_COUNT, default=BATCH_PARALLEL, metavar="N", show_default=True, help="Rows at once."
 )
 @click.option(
     "--store",

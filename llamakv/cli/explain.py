@@ -42,15 +42,16 @@ def explain_command(
     """
     from llamakv.chat.history import ChatFormat
     from llamakv.loading import load_model
+    from llamakv.wrapper.llama import model_of
 
     text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
     if not (system or text or urls):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
     if images and model.projector is None:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
-    llm = load_model(model, CacheSettings(cache_dir, read_only=True))
+    llm = load_model(model, CacheSettings(cache_dir, read_only=True), for_engine=False)
     try:
-        explanation = llm.kv.explain(ChatFormat(llm).opening(system, text, urls))
+        explanation = llm.kv.explain(ChatFormat(model_of(llm)).opening(system, text, urls))
     finally:
         llm.close()
     if as_json:

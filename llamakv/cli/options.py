@@ -44,7 +44,7 @@ def model_options(callback: Callback) -> Callback:
         adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
         flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
         names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
-        plain = {name: flags.pop(name) for name in names}
+        plain = {name: flags.pop(name) for name in (*names, "full_window")}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
         return callback(model=ModelSettings(adapters=adapters, flash_attention=flash_attention, **plain), **flags)
@@ -69,6 +69,9 @@ def model_options(callback: Callback) -> Callback:
         ),
         click.option("-ctk", "--cache-type-k", "key_type", type=kv_type, default="f16", help="Type of cached keys."),
         click.option("-ctv", "--cache-type-v", "value_type", type=kv_type, default="f16", help="Type of values."),
+        click.option(
+            "--swa-full", "full_window", is_flag=True, help="Keep a full-size cache for sliding-window layers."
+        ),
         click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
         click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
         click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),

@@ -6,7 +6,7 @@ import click
 
 from llamakv.cli.options import FILE, cache_options, model_options
 from llamakv.errors import LlamaKVError
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
 
 
 @click.command("serve", short_help="Run an OpenAI-compatible server whose cache survives restarts.")
@@ -14,7 +14,16 @@ from llamakv.settings import CacheSettings, ModelSettings
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Port; 0 picks a free one [default: 8000].")
 @click.option("--api-key", envvar="LLAMAKV_API_KEY", metavar="KEY", help="Require it [default: $LLAMAKV_API_KEY].")
 @click.option("--config", "config_file", type=FILE, metavar="FILE", help="llama_cpp.server's JSON or YAML config.")
-@click.option("--logits-all", is_flag=True, help="Allow logprobs, at the cost of slower prompts and more memory.")
+@click.option(
+    "-np",
+    "--parallel",
+    type=click.IntRange(1),
+    default=SERVER_PARALLEL,
+    show_default=True,
+    metavar="N",
+    help="Requests that decode at once.",
+)
+@click.option("--logits-all", is_flag=True, expose_value=False, help="No effect: logprobs always work.")
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
 @model_options
 @cache_options
@@ -23,15 +32,15 @@ def serve_command(
     port: int | None,
     api_key: str | None,
     config_file: Path | None,
-    logits_all: bool,
+    parallel: int,
     fetch_images: bool,
     model: ModelSettings,
     cache: CacheSettings,
 ) -> None:
-    """Run llama-cpp-python's OpenAI-compatible server, with a cache that survives restarts and model switches.
+    """Run an OpenAI-compatible server, with a cache that survives restarts and model switches.
 
     Responses report reuse in usage.prompt_tokens_details.cached_tokens. Ctrl-C or SIGTERM writes the cache out and
-    stops the server.
+    stops the server. A second Ctrl-C quits at once.
 
     \b
     Examples:
@@ -44,5 +53,5 @@ def serve_command(
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error
-    flags = ServerFlags(config_file, host, port, api_key, logits_all, fetch_images)
+    flags = ServerFlags(config_file, host, port, api_key, parallel, fetch_images)
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

@@ -16,7 +16,7 @@ from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
-    from llamakv.wrapper.call import CallStats
+    from llamakv.prefix.stats import CallStats
     from llamakv.wrapper.llama import CachedLlama
 
 
@@ -47,7 +47,7 @@ def warm_command(
     from llamakv.loading import load_model
 
     texts = _texts(system, files)
-    with closing(load_model(model, cache)) as llm:
+    with closing(load_model(model, cache, for_engine=False)) as llm:
         reports = _warm(llm, system, texts, pin)
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
@@ -64,19 +64,19 @@ def _warm(
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
     from llamakv.chat.history import ChatFormat
-    from llamakv.wrapper.llama import session_of
-    from llamakv.wrapper.rendering import render_opening
+    from llamakv.conversation.rendering import render_opening
+    from llamakv.wrapper.llama import model_of, runner_of
     from llamakv.wrapper.warming import check_on_disk, warm
 
-    session, prompts, reports = session_of(llm), [], []
-    session.store.transact(lambda transaction: None)
+    runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
+    model.store.transact(lambda transaction: None)
     for label, text in texts:
-        messages = ChatFormat(llm).opening(system, text)
-        prompts.append(render_opening(session, messages, continued=messages[-1]["role"] == "user"))
+        messages = ChatFormat(model).opening(system, text)
+        prompts.append(render_opening(model, messages, continued=messages[-1]["role"] == "user"))
         with _progress_bar(label) as report, llm.kv.progress(report):
-            reports.append((label, warm(session, prompts[-1], pin, should_stop=None)))
+            reports.append((label, warm(runner, prompts[-1], pin, should_stop=None)))
     for prompt in prompts:
-        check_on_disk(session, prompt)
+        check_on_disk(runner, prompt)
     return reports
 
 

@@ -49,7 +49,7 @@ class JobTotals:
         self.prompt_tokens += counts["prompt_tokens"]
         self.cached_tokens += counts["cached_tokens"]
         self.completion_tokens += counts["completion_tokens"]
-        is_cut_off = result["choices"][0]["finish_reason"] == "length"
+        is_cut_off = any(choice["finish_reason"] == "length" for choice in result["choices"])
         self.cut_off += is_cut_off
         return Outcome.CUT_OFF if is_cut_off else Outcome.ANSWERED
 

@@ -1,28 +1,26 @@
 """Running rows on a model in this process."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal, cast
 
-from llamakv.batching.estimating import Estimate, estimate
-from llamakv.batching.limits import DEFAULT_PARALLEL
-from llamakv.batching.runner import run_unordered
+from llamakv.engine.batch import run_unordered
+from llamakv.engine.estimating import Estimate, estimate
 from llamakv.jobs.job import ERRORS_SHOWN, Runner
 from llamakv.jobs.output import Result
 from llamakv.jobs.recipe import Arguments
 from llamakv.jobs.rows import Input
 from llamakv.loading import load_model
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing
 
 
 @dataclass(frozen=True)
 class RunSettings:
     model: ModelSettings
     cache: CacheSettings
-    parallel: int = DEFAULT_PARALLEL
-    store: Literal["shared", "all", "none"] = "shared"
+    parallel: int = BATCH_PARALLEL
+    store: Storing = "shared"
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def local_runner(settings: RunSettings) -> Iterator[Runner]:
             # An interrupted run must free its context before the model goes.
             latest.close()
             results = run_unordered(llm, requests, parallel=settings.parallel, store=settings.store)
-            return latest.enter_context(closing(cast(Generator[tuple[int, Result], None, None], results)))
+            return latest.enter_context(closing(results))
 
         yield run
 

@@ -69,14 +69,17 @@ def _error_message(row: Row, result: Result) -> str:
 def _values(row: Row, result: Result) -> dict[str, Any]:
     if "error" in result:
         return {"error": {"message": _error_message(row, result), "type": result["error"]["type"], "line": row.line}}
-    choice = result["choices"][0]
+    choices = [
+        {"answer": _answer(choice), "finish_reason": choice["finish_reason"], "logprobs": choice.get("logprobs")}
+        for choice in result["choices"]
+    ]
+    fields = choices[0] if len(choices) == 1 else {name: [choice[name] for choice in choices] for name in choices[0]}
+    return token_counts(result) | fields | {"usage": result["usage"]}
+
+
+def _answer(choice: Result) -> str:
     message = choice.get("message")
-    return token_counts(result) | {
-        "answer": cell_text(message.get("tool_calls") or message.get("content")) if message else choice["text"],
-        "finish_reason": choice["finish_reason"],
-        "logprobs": choice.get("logprobs"),
-        "usage": result["usage"],
-    }
+    return cell_text(message.get("tool_calls") or message.get("content")) if message else str(choice["text"])
 
 
 def _openai_shape(row: Row, result: Result) -> dict[str, Any]:

@@ -16,10 +16,10 @@ DEFAULT_MAX_TOKENS = 1024
 # Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
 ARGUMENTS = frozenset(
     """
-    adapters best_of echo frequency_penalty function_call functions grammar logit_bias logits_processor logprobs
-    max_completion_tokens max_tokens min_p mirostat_eta mirostat_mode mirostat_tau n presence_penalty repeat_penalty
-    response_format seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs
-    top_p typical_p
+    adapters best_of chat_template_kwargs echo frequency_penalty function_call functions grammar ignore_eos logit_bias
+    logit_bias_type logits_processor logprobs max_completion_tokens max_tokens min_p min_tokens mirostat_eta
+    mirostat_mode mirostat_tau n presence_penalty reasoning_effort repeat_penalty response_format seed stop
+    stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}

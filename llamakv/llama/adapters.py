@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class AdapterLibrary:
 
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         self._model = model
+        self._lock = threading.Lock()
         self._handles: dict[str, llama_cpp.llama_adapter_lora_p] = {}
 
     def load(self, scales: Mapping[StrPath, float], store: Store) -> list[Adapter]:
@@ -48,7 +50,8 @@ class AdapterLibrary:
         for path, scale in scales.items():
             if not isinstance(scale, int | float) or not math.isfinite(scale):
                 raise LlamaKVError(f"the scale of the adapter {path} is {scale!r}; give a finite number")
-            adapter = self._load_one(Path(path).absolute(), float(scale), store)
+            with self._lock:
+                adapter = self._load_one(Path(path).absolute(), float(scale), store)
             # Two copies of one file share a handle, and llama.cpp would keep only the first scale.
             if twin := adapters.get(adapter.content):
                 adapter = twin._replace(scale=twin.scale + adapter.scale)

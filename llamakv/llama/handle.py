@@ -2,18 +2,20 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
+import numpy.typing as npt
 from llama_cpp import Llama
 
-from llamakv.errors import LlamaKVError
+from llamakv.errors import UnavailableError
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens
 
-# How far after the end of one message the next one's opening token may come: a newline or two.
-_MESSAGE_GAP = 3
+Logits = npt.NDArray[np.single]
+CLOSED = "this Llama is closed; load the model again"
 
 
 class SamplingState(NamedTuple):
@@ -38,47 +40,19 @@ def keeps_all_logits(llm: Llama) -> bool:
     return llm._logits_all
 
 
-class Vocabulary:
-    def __init__(self, llm: Llama) -> None:
-        self._model = llm._model
-        self._vocab = llm._model.vocab
-        self._size = llm.n_vocab()
+def logits_at(context: llama_cpp.llama_context_p, output: int, vocabulary_size: int) -> Logits:
+    """A view that the next decode overwrites."""
+    address = ctypes.addressof(llama_cpp.llama_get_logits_ith(context, output).contents)
+    return np.frombuffer(memoryview((ctypes.c_float * vocabulary_size).from_address(address)), np.single)
 
-    def contains(self, token: int) -> bool:
-        return 0 <= token < self._size
 
-    def ends_generation(self, token: int) -> bool:
-        return self.contains(token) and llama_cpp.llama_vocab_is_eog(self._vocab, token)
-
-    def piece(self, token: int, *, special: bool = False) -> bytes:
-        """Unlike `Llama.detokenize`, this takes pieces of any length."""
-        size = 64
-        while True:
-            buffer = (ctypes.c_char * size)()
-            length = llama_cpp.llama_token_to_piece(self._vocab, llama_cpp.llama_token(token), buffer, size, 0, special)
-            if length >= 0:
-                return buffer.raw[:length]
-            size = -length
-
-    def describe(self, tokens: Tokens) -> str:
-        """Text for people, with special tokens spelled out and each media chunk named once."""
-        pieces = (
-            self.piece(token, special=True) if self.contains(token) else b"" if token & 1 else b"[media]"
-            for token in tokens.tolist()
-        )
-        return b"".join(pieces).decode(errors="replace")
-
-    def message_starts(self, tokens: Tokens) -> list[int]:
-        """Where chat messages after the first begin. Templates close each message with an end-of-turn token."""
-        closers = [token for token in np.unique(tokens).tolist() if self.ends_generation(token)]
-        starts = []
-        for end in np.flatnonzero(np.isin(tokens, closers)).tolist():
-            following = enumerate(tokens[end + 1 : end + 1 + _MESSAGE_GAP].tolist(), end + 1)
-            starts.append(next((position for position, token in following if self._is_control(token)), end + 1))
-        return [start for start in starts if start < len(tokens)]
-
-    def _is_control(self, token: int) -> bool:
-        return self.contains(token) and llama_cpp.llama_vocab_is_control(self._vocab, token)
+@contextmanager
+def timings_if_verbose(llm: Llama) -> Iterator[None]:
+    if llm.verbose:
+        llm._ctx.reset_timings()
+    yield
+    if llm.verbose:
+        llm._ctx.print_timings()
 
 
 class LlamaHandle:
@@ -86,13 +60,12 @@ class LlamaHandle:
 
     def __init__(self, llm: Llama) -> None:
         self._llm = weakref.ref(llm)
-        self.vocabulary = Vocabulary(llm)
 
     @property
     def llm(self) -> Llama:
         llm = self._llm()
         if llm is None:
-            raise LlamaKVError("this Llama is closed; load the model again")
+            raise UnavailableError(CLOSED)
         return llm
 
     @property

@@ -49,17 +49,17 @@ def _loaded_at(llm: Llama) -> float:
     return float(time.time() - age_us / 1e6)
 
 
-def _uses_long_rope(llm: Llama) -> bool:
+def _uses_long_rope(llm: Llama, context_tokens: int) -> bool:
     """LongRoPE models choose their frequencies by the size of the context. Not every header names the method."""
     scaling = model_setting(llm, "rope.scaling.type")
     original = model_setting(llm, "rope.scaling.original_context_length")
     is_named = scaling == "longrope" or architecture(llm) in ("minicpm", "minicpm3", "phi3", "phimoe")
     if not is_named and (original is None or scaling in ("yarn", "linear")):
         return False
-    return llm.n_ctx() > int(str(original or model_setting(llm, "context_length")))
+    return context_tokens > int(str(original or model_setting(llm, "context_length")))
 
 
-def context_settings(llm: Llama, namespace: str) -> dict[str, Any]:
+def context_settings(llm: Llama, context_tokens: int) -> dict[str, Any]:
     params, family = llm.context_params, family_of(llm)
     return {
         "llama.cpp revision": llama_cpp_revision(),
@@ -70,19 +70,18 @@ def context_settings(llm: Llama, namespace: str) -> dict[str, Any]:
         "flash attention": params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
         "attention type": params.attention_type,
         "RoPE settings": [getattr(params, name) for name in _ROPE_FIELDS],
-        "long context": _uses_long_rope(llm),
+        "long context": _uses_long_rope(llm, context_tokens),
         "kv_overrides": dict(llm.kv_overrides or {}),
         "LLAMA_ATTN_ROT_DISABLE": os.environ.get("LLAMA_ATTN_ROT_DISABLE", "0"),
-        "namespace": namespace,
     }
 
 
 class ModelIdentity:
     """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
 
-    def __init__(self, llm: Llama, store: Store, namespace: str = "") -> None:
+    def __init__(self, llm: Llama, store: Store, context_tokens: int) -> None:
         self.name = Path(llm.model_path).name
-        self.settings = context_settings(llm, namespace)
+        self.settings = context_settings(llm, context_tokens)
         self.initial_adapters: list[Adapter] = []
         self._weights: Fingerprint | None = None
         self._known: Identity | None = None
@@ -101,20 +100,22 @@ class ModelIdentity:
     def is_worth_waiting_for(self) -> bool:
         return self._weights is None or self._weights.is_worth_waiting_for
 
-    def under(self, adapters: list[Adapter]) -> Identity | None:
+    def under(self, adapters: list[Adapter], namespace: str = "") -> Identity | None:
         """Waits for the weights' hash if that is still running."""
-        if self._weights is None:
+        weights, known = self._weights, self._known
+        if weights is None:
             return None
         try:
-            if self._weights.was_overwritten():
-                raise OSError(f"{self._weights.path} was overwritten while it was in use")
-            settings = self.settings | {"weights": self._weights.value(), "adapters": adapter_settings(adapters)}
+            if weights.was_overwritten():
+                raise OSError(f"{weights.path} was overwritten while it was in use")
+            chosen = {"namespace": namespace, "weights": weights.value(), "adapters": adapter_settings(adapters)}
         except OSError as error:
             self._give_up(error)
             return None
-        if self._known is None or self._known.settings != settings:
-            self._known = Identity(self.name, settings, self._weights.entries())
-        return self._known
+        # Several threads may be here with other adapters, so each keeps to its own reading of `_known`.
+        if known is None or known.settings != self.settings | chosen:
+            known = self._known = Identity(self.name, self.settings | chosen, weights.entries())
+        return known
 
     def _give_up(self, error: OSError) -> None:
         self._weights = None

@@ -7,6 +7,7 @@ that only note the chunks, so that the cache can decide which of them need decod
 import copy
 import ctypes
 import hashlib
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -48,7 +49,7 @@ def has_stock_media_handler(llm: Llama) -> bool:
 class Projector:
     """A handler's loaded projector, with the store as the cache of its output."""
 
-    def __init__(self, llm: Llama, store: Store, may_store: Callable[[], bool]) -> None:
+    def __init__(self, llm: Llama, store: Store, batch_tokens: int, micro_batch_tokens: int) -> None:
         self.handler = cast(Any, llm.chat_handler)
         _quiet_projector_log()
         try:
@@ -61,7 +62,11 @@ class Projector:
         self.mtmd = self.handler._mtmd_cpp
         self.context = self.handler.mtmd_ctx
         self.store = store
-        self._may_store = may_store
+        self.batch_tokens = batch_tokens
+        self.micro_batch_tokens = micro_batch_tokens
+        self.chunks: weakref.WeakValueDictionary[str, _Chunk] = weakref.WeakValueDictionary()
+        """A chunk holds its pixels, so the prompts that have one image share it."""
+        self._encoder_lock = threading.Lock()
         self._width = llama_cpp.llama_model_n_embd_inp(llm.model)
         # The stock handlers leave preprocessing to the projector's own header.
         content = Fingerprint(Path(self.handler.clip_model_path), store).value()
@@ -71,31 +76,28 @@ class Projector:
         is_loaded = self.handler.mtmd_ctx == self.context
         return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
 
-    def encode(self, chunk: Any, key: str) -> Payload:
+    def encode(self, chunk: Any, key: str, *, is_private: bool) -> Payload:
         size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
-        stored = self.store.get(key)
-        if stored is not None and len(stored) == size:
-            if self._may_store():
-                self.store.touch([key])
-            return stored
-        if self.mtmd.mtmd_encode_chunk(self.context, chunk):
-            raise RuntimeError("the projector could not encode an image or audio clip")
-        encoding = allocate(size)
-        ctypes.memmove(
-            np.frombuffer(encoding, np.uint8).ctypes.data, self.mtmd.mtmd_get_output_embd(self.context), size
-        )
-        if self._may_store():
-            self.store.put(Entry(Record(key), encoding))
-        return encoding
+        with self._encoder_lock:
+            stored = self.store.get(key)
+            if stored is not None and len(stored) == size:
+                if not is_private:
+                    self.store.touch([key])
+                return stored
+            if self.mtmd.mtmd_encode_chunk(self.context, chunk):
+                raise RuntimeError("the projector could not encode an image or audio clip")
+            encoding = allocate(size)
+            target = np.frombuffer(encoding, np.uint8).ctypes.data
+            ctypes.memmove(target, self.mtmd.mtmd_get_output_embd(self.context), size)
+            if not is_private:
+                self.store.put(Entry(Record(key), encoding))
+            return encoding
 
-    def run_chat(self, llm: Llama, arguments: Arguments, create_completion: Callable[..., Any]) -> Any:
+    def run_handler(self, llm: Llama, arguments: Arguments, create_completion: Callable[..., Any]) -> Any:
+        """Call the chat handler, which decodes nothing and gives `create_completion` a `MediaPrompt`."""
         notes = _ChunkNotes(llm, self, create_completion)
         try:
-            return Llama.create_chat_completion(notes.llama, **arguments)
-        except ValueError as error:
-            if "Failed to create bitmap" not in str(error):
-                raise
-            raise LlamaKVError("an image cannot be decoded; give a PNG, JPEG, BMP or GIF file") from error
+            return notes.llama.chat_handler(llama=notes.llama, **arguments)
         finally:
             # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
             vars(notes).clear()
@@ -103,25 +105,31 @@ class Projector:
 
 class _Chunk:
     def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
+        mtmd = projector.mtmd
+        self.cells = int(mtmd.mtmd_input_chunk_get_n_tokens(chunk))
+        positions = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        # A non-causal chunk attends to the rest of its micro-batch, so its KV depends on how it is split.
+        is_non_causal = mtmd.mtmd_decode_use_non_causal(projector.context, chunk)
+        self._batch_tokens = projector.micro_batch_tokens if is_non_causal else projector.batch_tokens
+        self.tokens = media_tokens(f"{key} {min(self._batch_tokens, self.cells) if is_non_causal else 0}", positions)
         self._projector = projector
         self._key = key
-        self.extra_cells = projector.mtmd.mtmd_input_chunk_get_n_tokens(
-            chunk
-        ) - projector.mtmd.mtmd_input_chunk_get_n_pos(chunk)
-        self._chunk = projector.mtmd.mtmd_input_chunk_copy(chunk)
-        weakref.finalize(self, projector.mtmd.mtmd_input_chunk_free, self._chunk)
+        self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
+        weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
 
-    def decode(self, llm: Llama, position: int) -> None:
+    def encode(self, *, is_private: bool) -> Payload:
+        return self._projector.encode(self._chunk, self._key, is_private=is_private)
+
+    def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
         projector = self._projector
-        encoding = np.frombuffer(projector.encode(self._chunk, self._key), np.float32)
         failed = projector.mtmd.mtmd_helper_decode_image_chunk(
             projector.context,
-            llm.ctx,
+            context,
             self._chunk,
-            encoding.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+            np.frombuffer(encoding, np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             position,
-            0,
-            llm.n_batch,
+            sequence,
+            self._batch_tokens,
             ctypes.byref(llama_cpp.llama_pos()),
             projector.mtmd.mtmd_helper_post_decode_callback(),
             None,
@@ -136,10 +144,10 @@ class _ChunkNotes:
     def __init__(self, llm: Llama, projector: Projector, create_completion: Callable[..., Any]) -> None:
         self._projector = projector
         self._create_completion = create_completion
-        self._n_batch = llm.n_batch
         self._prompt = Prompt(NO_TOKENS)
         self._chunks_seen: Counter[bytes] = Counter()
         handler = copy.copy(projector.handler)
+        handler._create_bitmap_from_bytes = self._read_bitmap
         handler._mtmd_cpp = stand_in_for(
             projector.mtmd, mtmd_tokenize=self._tokenize, mtmd_helper_eval_chunk_single=self._note_media
         )
@@ -154,6 +162,15 @@ class _ChunkNotes:
             eval=self._note_text,
             create_completion=self._complete,
         )
+
+    def _read_bitmap(self, content: bytes) -> Any:
+        """The stock method points the whole process's output at the null device, which threads can make lasting."""
+        buffer = (ctypes.c_uint8 * len(content)).from_buffer_copy(content)
+        projector = self._projector
+        bitmap = projector.mtmd.mtmd_helper_bitmap_init_from_buf(projector.context, buffer, len(content), False)
+        if not bitmap:
+            raise LlamaKVError("an image cannot be decoded; give a PNG, JPEG, BMP or GIF file")
+        return bitmap
 
     def _tokenize(self, context: Any, chunks: Any, text: Any, bitmaps: Any, count: int) -> Any:
         """Name each bitmap by its decoded content. Its chunks inherit the name."""
@@ -181,11 +198,9 @@ class _ChunkNotes:
         self._chunks_seen[name] += 1
         shape = (self._chunks_seen[name], mtmd.mtmd_input_chunk_get_n_tokens(chunk))
         key = make_key(kinds.ENCODING, repr((self._projector.identity, name.split()[0], shape)).encode())
-        # A non-causal chunk attends to the rest of its batch, so its KV depends on how it is split.
-        split = min(self._n_batch, shape[1]) if mtmd.mtmd_decode_use_non_causal(context, chunk) else 0
-        tokens = media_tokens(f"{key} {split}", mtmd.mtmd_input_chunk_get_n_pos(chunk))
-        self._prompt.media[len(self._prompt.tokens)] = _Chunk(self._projector, chunk, key)
-        self._prompt.tokens = np.concatenate([self._prompt.tokens, tokens])
+        noted = self._projector.chunks.get(key) or _Chunk(self._projector, chunk, key)
+        self._projector.chunks[key] = self._prompt.media[len(self._prompt.tokens)] = noted
+        self._prompt.tokens = np.concatenate([self._prompt.tokens, noted.tokens])
         new_position = rest[-1]._obj
         new_position.value = len(self._prompt.tokens)
         return 0

@@ -15,7 +15,8 @@ from llamakv.store.ram import allocate
 from llamakv.store.record import Payload
 
 _WHOLE = 0
-_RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# The recurrent state of a hybrid, or the sliding-window layers.
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
@@ -34,7 +35,7 @@ class ContextMemory:
         self.sequence = sequence
         self._context = context
         self._spare = spare
-        self._checkpoint_flags = _RECURRENT_PART if family.name == "hybrid" else _WHOLE
+        self._checkpoint_flags = _PARTIAL if family.name == "hybrid" else _WHOLE
         memory = llama_cpp.llama_get_memory(context)
         if memory is None:
             raise RuntimeError("this context has no memory")
@@ -168,9 +169,17 @@ class SharedMemory(ContextMemory):
         self._remove(self.sequence)
         self._remove(self._spare)
 
-    def fork_from(self, source: "SharedMemory") -> None:
+    def fork_from(self, source: ContextMemory, length: int) -> None:
+        """Share the cells of the first `length` positions of `source`, and its recurrent state."""
         self._remove(self.sequence)
-        self._copy(source.sequence, self.sequence)
+        self._copy(source.sequence, self.sequence, 0, length)
+
+    def copy_window(self) -> bool:
+        """Swap shared sliding-window cells for a copy of those still in the window. After False, clear the sequence.
+
+        llama.cpp never recycles a shared cell, so sharing would fill a window's small cache with stale ones.
+        """
+        return self._set(self.sequence, self._get(self.sequence, _PARTIAL), _PARTIAL)
 
     def cut(self, position: int) -> None:
         self._copy(self._empty, self.sequence)

@@ -1,24 +1,29 @@
-"""What llama-cpp-python would decode for a request, learned by running its own code on a stand-in `Llama`."""
+"""Prompts, and what llama-cpp-python would decode for a request, learned by running its own code on a stand-in."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import llama_cpp
 from llama_cpp import Llama, llama_chat_format
 
-from llamakv.errors import LlamaKVError
+from llamakv.errors import ContextLengthError
 from llamakv.prefix.tokens import Tokens, as_tokens
+from llamakv.store.record import Payload
 
 Arguments = dict[str, Any]
 
 
 class MediaChunk(Protocol):
-    extra_cells: int
+    tokens: Tokens
+    """One for each position."""
+    cells: int
     """Under M-RoPE a chunk fills more of the context than it has positions."""
 
-    def decode(self, llm: Llama, position: int) -> None:
-        """Append the chunk to sequence 0."""
+    def encode(self, *, is_private: bool) -> Payload: ...
+
+    def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None: ...
 
 
 @dataclass
@@ -28,14 +33,18 @@ class Prompt:
 
     @property
     def cells(self) -> int:
-        return len(self.tokens) + sum(chunk.extra_cells for chunk in self.media.values())
+        return self.cells_before(len(self.tokens))
+
+    def cells_before(self, position: int) -> int:
+        return position + sum(each.cells - len(each.tokens) for start, each in self.media.items() if start < position)
+
+    def text_end(self, position: int, end: int) -> int:
+        """Where text that starts at `position` meets media, or else `end`."""
+        return min([end, *(start for start in self.media if start > position)])
 
     def check_fits(self, context_tokens: int) -> None:
         if self.cells >= context_tokens:
-            raise LlamaKVError(
-                f"the prompt has {self.cells:,} tokens and the context holds {context_tokens:,}; "
-                "shorten it or raise the context size (-c, n_ctx)"
-            )
+            raise ContextLengthError(self.cells, context_tokens)
 
 
 class MediaPrompt(list[int]):
@@ -66,16 +75,14 @@ class _Reached(BaseException):
         self.arguments = arguments
 
 
-def _stop_at(first_parameter: str) -> Callable[..., None]:
+def first_call(run: Callable[[Callable[..., Any]], object], first_parameter: str) -> Arguments:
+    """The arguments with which `run` first calls the function that it is given. That call ends it."""
+
     def stop(*positional: Any, **arguments: Any) -> None:
         raise _Reached(arguments | dict(zip([first_parameter], positional, strict=False)))
 
-    return stop
-
-
-def _arguments_reaching(run: Callable[[], object]) -> Arguments:
     try:
-        run()
+        run(stop)
     except _Reached as reached:
         return reached.arguments
     raise ValueError("the chat handler answered without asking the model for a completion")
@@ -87,62 +94,41 @@ def chat_handler_of(llm: Llama) -> Any:
     return llm.chat_handler or llm._chat_handlers.get(chat_format) or registered(chat_format)
 
 
-def has_plain_chat_handler(llm: Llama) -> bool:
-    """Whether a chat call is one rendered prompt and one completion."""
-    name = getattr(chat_handler_of(llm), "__qualname__", "")
-    return name.startswith(llama_chat_format.chat_formatter_to_chat_completion_handler.__name__)
+def chat_formatter_of(llm: Llama) -> llama_chat_format.ChatFormatter | None:
+    """The function from messages to text, if that is all there is to the chat handler."""
+    handler = chat_handler_of(llm)
+    maker = llama_chat_format.chat_formatter_to_chat_completion_handler.__name__
+    if not getattr(handler, "__qualname__", "").startswith(maker):
+        return None
+    formatter: llama_chat_format.ChatFormatter = _captured(handler, "chat_formatter")
+    return formatter
 
 
-def completion_arguments(run_chat: Callable[[Callable[..., Any]], object]) -> Arguments:
-    """The arguments of the first completion that a chat call makes, given the function to make it with."""
-    return _arguments_reaching(lambda: run_chat(_stop_at("prompt")))
-
-
-def run_chat_with(llm: Llama, arguments: Arguments, create_completion: Callable[..., Any]) -> Any:
-    stand_in = stand_in_for(llm, create_completion=create_completion)
-    return Llama.create_chat_completion(stand_in, **arguments)
+def _captured(function: Any, name: str) -> Any:
+    return inspect.unwrap(function).__closure__[inspect.unwrap(function).__code__.co_freevars.index(name)].cell_contents
 
 
 def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
     """The arguments that a completion passes to `generate`: its `tokens` and its sampling settings."""
-    stand_in = stand_in_for(
-        llm,
-        generate=_stop_at("tokens"),
-        set_seed=lambda seed: None,
-        cache=None,
-        verbose=False,
-        _logits_all=True,
-        _n_ctx=2**31,
-    )
-    return _arguments_reaching(lambda: next(Llama._create_completion(stand_in, **arguments)))
+
+    def run(generate: Callable[..., Any]) -> object:
+        unchecked = {"_logits_all": True, "_n_ctx": 2**31}
+        stand_in = stand_in_for(llm, generate=generate, set_seed=int, cache=None, verbose=False, **unchecked)
+        return next(Llama._create_completion(stand_in, **arguments))
+
+    return first_call(run, "tokens")
 
 
 def prompt_of(llm: Llama, text_or_tokens: str | list[int]) -> Prompt:
     if isinstance(text_or_tokens, MediaPrompt):
         return text_or_tokens.prompt
-    return Prompt(as_tokens(generate_arguments(llm, {"prompt": text_or_tokens})["tokens"]))
+    if isinstance(text_or_tokens, str):
+        return Prompt(as_tokens(generate_arguments(llm, {"prompt": text_or_tokens})["tokens"]))
+    return Prompt(as_tokens(text_or_tokens))
 
 
-def template_stop_tokens(criteria: object) -> list[int] | None:
-    """The tokens that `criteria` stop on, if they are none or just a chat template's. None: they are the user's."""
-    if not criteria:
-        return []
+def is_users_criteria(criteria: object) -> bool:
+    """A chat template's own stopping criteria only repeat that the end token ends a reply."""
     if not isinstance(criteria, list) or len(criteria) != 1:
-        return None
-    if not getattr(criteria[0], "__qualname__", "").startswith("Jinja2ChatFormatter.__call__."):
-        return None
-    return sorted(inspect.getclosurevars(criteria[0]).nonlocals["self"].stop_token_ids)
-
-
-def grammar_source(grammar: Any) -> list[str]:
-    return [grammar._grammar, grammar._root]
-
-
-def as_chat_completion(completion: Any, chat_arguments: Arguments) -> Any:
-    """What a plain chat handler makes of its finished completion."""
-    chosen, tools = chat_arguments.get("tool_choice"), chat_arguments.get("tools") or chat_arguments.get("functions")
-    if isinstance(legacy := chat_arguments.get("function_call"), dict):
-        chosen = {"function": legacy}
-    if isinstance(chosen, dict) and tools:
-        return llama_chat_format._convert_completion_to_chat_function(chosen["function"]["name"], completion, False)
-    return llama_chat_format._convert_completion_to_chat(completion)
+        return bool(criteria)
+    return not getattr(criteria[0], "__qualname__", "").startswith("Jinja2ChatFormatter.__call__.")

@@ -1,83 +1,143 @@
-"""A sampler of its own for each row of a batch, built as `Llama` builds its one."""
+"""Choosing a token from logits. With the same settings and seed, this chooses as a plain `Llama` does."""
 
 import ctypes
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
 import numpy.typing as npt
-from llama_cpp import Llama, LogitsProcessorList
+from llama_cpp import _internals
+from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.errors import LlamaKVError
-from llamakv.llama.prompts import Arguments, grammar_source, stand_in_for
-from llamakv.llama.shared_context import SharedContext
+from llamakv.llama.handle import Logits, logits_at
+from llamakv.llama.vocabulary import Vocabulary
 
-_SAMPLER_PARAMETERS = frozenset(inspect.signature(Llama._init_sampler).parameters)
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
+_MIROSTAT_CANDIDATES = 100
 TokenIds = npt.NDArray[np.intc]
-Logits = npt.NDArray[np.single]
 
 
-class RowSampler:
-    def __init__(self, llm: Llama, arguments: Arguments, seed: int) -> None:
-        settings = {name: value for name, value in arguments.items() if name in _SAMPLER_PARAMETERS}
-        self._failures: list[BaseException] = []
-        if settings.get("logits_processor") is not None:
-            settings["logits_processor"] = [
-                _reporting(LogitsProcessorList(settings["logits_processor"]), self._failures)
-            ]
-        check_grammar(llm, settings.get("grammar"))
-        self._has_grammar = settings.get("grammar") is not None
-        self._stand_in = stand_in_for(llm, _seed=seed, _input_ids=None)
-        self._sampler = Llama._init_sampler(self._stand_in, **settings)
+class Grammar(NamedTuple):
+    text: str
+    root: str = "root"
 
-    def sample(self, context: SharedContext, output: int, input_ids: TokenIds) -> int:
-        self._stand_in._input_ids = input_ids
-        token = (
-            self._sample_legal(context, output) if self._has_grammar else self._sampler.sample(context.internal, output)
-        )
-        if self._failures:
-            raise self._failures.pop()
-        return int(token)
+    @classmethod
+    def of(cls, grammar: LlamaGrammar) -> "Grammar":
+        return cls(grammar._grammar, grammar._root)
 
-    def _sample_legal(self, context: SharedContext, output: int) -> int:
-        """llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts."""
-        logits = context.logits(output)
-        candidates = np.zeros(len(logits), _CANDIDATE)
-        candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
-        array = llama_cpp.llama_token_data_array(
-            candidates.ctypes.data_as(llama_cpp.llama_token_data_p), len(logits), -1, False
-        )
-        llama_cpp.llama_sampler_apply(self._sampler.sampler, ctypes.byref(array))
-        if not 0 <= array.selected < array.size or not math.isfinite(array.data[array.selected].logit):
-            raise LlamaKVError("the grammar or schema allows no token that the model may give here")
-        token = int(array.data[array.selected].id)
-        self._sampler.accept(token)
-        return token
+    def new_sampler(self, vocabulary: Vocabulary) -> Any:
+        """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
+        sampler = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, self.text.encode(), self.root.encode())
+        if not sampler:
+            raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
+        return sampler
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        llama_cpp.llama_sampler_free(self.new_sampler(vocabulary))
 
 
-def _reporting(processor: LogitsProcessorList, failures: list[BaseException]) -> Callable[[TokenIds, Logits], Logits]:
-    """llama.cpp calls processors through ctypes, which prints their exceptions and goes on."""
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_tokens: int = 64
+    mirostat_mode: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    min_tokens: int = 0
+    """No token that ends the reply may come before this many others."""
+    grammar: Grammar | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logits_processors: tuple[Callable[[TokenIds, Logits], Logits], ...] = ()
 
-    def process(input_ids: TokenIds, logits: Logits) -> Logits:
-        try:
-            return processor(input_ids, logits)
-        except BaseException as failure:
-            failures.append(failure)
-            return logits
 
-    return process
+class Sampler:
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
+        self._sampling = sampling
+        self._vocabulary = vocabulary
+        self._sampled = 0
+        self._biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.intp)
+        self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
+        penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and sampling.grammar is None
+        self._chain = None if is_argmax else _chain(sampling, vocabulary)
+
+    def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
+        """`logits` are the context's at `output`, and are changed in place."""
+        for processor in self._sampling.logits_processors:
+            logits[:] = processor(input_ids, logits)
+        if len(self._biases):
+            logits[self._biased_tokens] += self._biases
+        if self._sampled < self._sampling.min_tokens:
+            logits[self._vocabulary.ending_tokens] = -np.inf
+        self._sampled += 1
+        if self._chain is None:
+            return int(logits.argmax())
+        if self._sampling.grammar:
+            return _sample_legal(self._chain, logits)
+        return int(llama_cpp.llama_sampler_sample(self._chain.sampler, context, output))
 
 
-def check_grammar(llm: Llama, grammar: Any) -> None:
-    """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
-    if grammar is None:
-        return
-    text, root = grammar_source(grammar)
-    sampler = llama_cpp.llama_sampler_init_grammar(llm._model.vocab, text.encode(), root.encode())
-    if not sampler:
-        raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
-    llama_cpp.llama_sampler_free(sampler)
+class CheckedSampler:
+    """Takes the place of a `Llama`'s own chain when that has a grammar."""
+
+    def __init__(self, chain: _internals.LlamaSampler, vocabulary: Vocabulary) -> None:
+        self._chain = chain
+        self._vocabulary_size = vocabulary.size
+
+    def sample(self, ctx: _internals.LlamaContext, idx: int = -1) -> int:
+        return _sample_legal(self._chain, logits_at(ctx.ctx, idx, self._vocabulary_size))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chain, name)
+
+
+def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSampler:
+    chain = _internals.LlamaSampler()
+    penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    chain.add_penalties(vocabulary.size, sampling.penalty_tokens, *penalties)
+    if sampling.grammar:
+        llama_cpp.llama_sampler_chain_add(chain.sampler, sampling.grammar.new_sampler(vocabulary))
+    mirostat = (sampling.seed, sampling.mirostat_tau, sampling.mirostat_eta)
+    if sampling.temperature == 0:
+        chain.add_greedy()
+    elif sampling.temperature < 0:
+        chain.add_dist(sampling.seed)
+    elif sampling.mirostat_mode == 1:
+        chain.add_mirostat(vocabulary.size, *mirostat, _MIROSTAT_CANDIDATES)
+    elif sampling.mirostat_mode == 2:
+        chain.add_mirostat_v2(*mirostat)
+    else:
+        chain.add_top_k(sampling.top_k)
+        chain.add_typical(sampling.typical_p)
+        chain.add_top_p(sampling.top_p)
+        chain.add_min_p(sampling.min_p)
+        chain.add_temp(sampling.temperature)
+        chain.add_dist(sampling.seed)
+    return chain
+
+
+def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
+    """llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts."""
+    candidates = np.zeros(len(logits), _CANDIDATE)
+    candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
+    array = llama_cpp.llama_token_data_array(
+        candidates.ctypes.data_as(llama_cpp.llama_token_data_p), len(logits), -1, False
+    )
+    llama_cpp.llama_sampler_apply(chain.sampler, ctypes.byref(array))
+    if not 0 <= array.selected < array.size or not array.data[array.selected].logit > -math.inf:
+        raise LlamaKVError("the grammar or schema allows no token that the model may give here")
+    token = int(array.data[array.selected].id)
+    chain.accept(token)
+    return token

@@ -26,7 +26,7 @@ class CheckpointSchedule:
     ) -> None:
         """`repeats`: the prompt may come again just as it is, and must then resume before its last token."""
         self._memory = memory
-        self._last = start
+        self.saved_at = start
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
@@ -42,9 +42,8 @@ class CheckpointSchedule:
 
     def is_due(self, position: int) -> bool:
         interval = self._interval()
-        due = position in self._stops or position // interval > self._last // interval
-        self._last = position
-        return due
+        is_stop = position in self._stops or position // interval > self.saved_at // interval
+        return is_stop and position > self.saved_at
 
     def _interval(self) -> int:
         # A snapshot grows with the sequence, so this spaces snapshots further and further apart.

@@ -1,7 +1,26 @@
-"""Running totals of what the cache has served."""
+"""What the cache served: to one call, and in total."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+
+
+@dataclass
+class CallStats:
+    """`cached_tokens` is the part of the prompt that was not decoded. The next three say where it came from."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    live_tokens: int = 0
+    ram_tokens: int = 0
+    disk_tokens: int = 0
+    completion_tokens: int = 0
+    replayed: bool = False
+    """The whole result came from the result cache."""
+    restore_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    save_seconds: float = 0.0
+    total_seconds: float = 0.0
 
 
 @dataclass
@@ -20,6 +39,12 @@ class Counters:
         counters = cls()
         vars(counters).update({field.name: amounts.get(field.name, 0) for field in fields(cls)})
         return counters
+
+    @classmethod
+    def of_call(cls, stats: CallStats, prefill_tokens: int, *, is_warming: bool = False) -> "Counters":
+        """Warming answers no one, so it counts only towards the speed of decoding."""
+        speed = {"prefill_tokens": prefill_tokens, "prefill_seconds": stats.prefill_seconds}
+        return cls.from_mapping(speed if is_warming else vars(stats) | speed | {"calls": 1})
 
     def add(self, other: "Counters") -> None:
         for name, amount in vars(other).items():

@@ -1,1 +1,1 @@
-"""`llamakv serve`: llama-cpp-python's server with every model wrapped. Its modules need the `serve` extra."""
+"""`llamakv serve`: the engine behind OpenAI's routes. Its modules need the `serve` extra."""

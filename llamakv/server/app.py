@@ -1,62 +1,207 @@
-"""The stock application, with both completion routes answered through the cache."""
+"""The routes."""
 
-import os
+import asyncio
+import json
+import secrets
+import time
+import uuid
 from collections.abc import Callable
-from typing import Any
-from unittest import mock
+from contextlib import aclosing
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
-from llama_cpp import Llama
-from llama_cpp.server import app as stock
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, Field
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from llamakv import __version__
+from llamakv.api.bodies import ChatBody, CompletionBody, StreamOptions, TokenId, parse_body, validated
+from llamakv.api.responses import Json
 from llamakv.errors import LlamaKVError
-from llamakv.server.bodies import ChatBody, CompletionBody
 from llamakv.server.config import Config
-from llamakv.server.errors import DescribingRoute
-from llamakv.server.models import CachingProxy
-from llamakv.server.streaming import Stream, plain_data
+from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
+from llamakv.server.errors import error_object, error_response
+from llamakv.server.models import ModelPool
+from llamakv.wrapper.llama import CachedLlama, model_of
+
+# Those of llama-cpp-python's server, where they differ from a `Llama`'s.
+_DEFAULTS = {"temperature": 0.8, "repeat_penalty": 1.1}
 
 
-def create_app(config: Config, proxy: CachingProxy, *, fetch_images: bool) -> FastAPI:
-    # The stock factory takes no proxy, and would prefer $CONFIG_FILE to its arguments.
-    with mock.patch.object(stock, "LlamaProxy", return_value=proxy), mock.patch.dict(os.environ):
-        os.environ.pop("CONFIG_FILE", None)
-        app: FastAPI = stock.create_app(server_settings=config, model_settings=list(config.models))
-    stock_routes, app.router.routes = app.router.routes, []
-    app.include_router(_completion_routes(config, fetch_images))
-    app.router.routes.extend(stock_routes)  # The first route that matches answers.
+class ModelBody(BaseModel):
+    model: str | None = Field(None, description="a name")
+
+
+class EmbeddingBody(ModelBody):
+    input: str | list[str] = Field(description="text, or a list of texts")
+
+
+class TokenizeBody(ModelBody):
+    input: str = Field(description="text")
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[TokenId] = Field(description="a list of token ids")
+
+
+def create_app(config: Config, pool: ModelPool, deliveries: Deliveries, *, fetch_images: bool) -> FastAPI:
+    def check_key(given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]) -> None:
+        if not (given and secrets.compare_digest(given.credentials.encode(), (config.api_key or "").encode())):
+            raise HTTPException(401, "Invalid API key")
+
+    routes = _Routes(config, pool, deliveries, fetch_images)
+    router = APIRouter(dependencies=[] if config.api_key is None else [Depends(check_key)])
+    for path, handler, body in (
+        ("/v1/chat/completions", routes.chat, ChatBody),
+        ("/v1/completions", routes.complete, CompletionBody),
+        ("/v1/engines/copilot-codex/completions", routes.complete, CompletionBody),
+        ("/v1/embeddings", routes.embed, EmbeddingBody),
+        ("/extras/tokenize", routes.tokenize, TokenizeBody),
+        ("/extras/tokenize/count", routes.count_tokens, TokenizeBody),
+        ("/extras/detokenize", routes.detokenize, DetokenizeBody),
+    ):
+        # The handlers check their own bodies, as every other way into the engine does. This only documents them.
+        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema.pop("$defs", None)
+        described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+        router.add_api_route(path, handler, methods=["POST"], openapi_extra=described)
+    router.add_api_route("/v1/models", routes.list_models, methods=["GET"])
+
+    app = FastAPI(title="llamakv", version=__version__, root_path=config.root_path)
+    app.include_router(router)
+    app.openapi().setdefault("components", {})["schemas"] = {"StreamOptions": StreamOptions.model_json_schema()}
+    app.add_exception_handler(LlamaKVError, lambda request, error: error_response(error))
+    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
+    app.add_exception_handler(401, _refuse_key)
+    app.add_middleware(_RequestHeaders)
+    everything = ["*"]
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=everything,
+        allow_credentials=True,
+        allow_methods=everything,
+        allow_headers=everything,
+    )
     return app
 
 
-def _completion_routes(config: Config, fetch_images: bool) -> APIRouter:
-    """The stock handlers without their response models, which strip `cached_tokens`."""
-    router = APIRouter(route_class=DescribingRoute, dependencies=[Depends(stock.authenticate)], include_in_schema=False)
+class _Routes:
+    def __init__(self, config: Config, pool: ModelPool, deliveries: Deliveries, fetch_images: bool) -> None:
+        self._interrupts = config.interrupt_requests
+        self._pool = pool
+        self._deliveries = deliveries
+        self._fetch_images = fetch_images
 
-    @router.post("/v1/completions")
-    @router.post("/v1/engines/copilot-codex/completions")
-    async def complete(request: Request, body: CompletionBody) -> Response:
-        return _respond(await stock.create_completion(request, body), lambda llama: llama)
+    async def chat(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.get("messages") is None:
+            raise LlamaKVError("`messages` is missing; give a list of one or more objects, each with a role")
+        return self._respond(fields)
 
-    @router.post("/v1/chat/completions")
-    async def chat(request: Request, body: ChatBody) -> Response:
-        _check_images(body, config, fetch_images)
-        return _respond(await stock.create_chat_completion(request, body), lambda llama: llama.create_chat_completion)
+    async def complete(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.get("messages") is not None:
+            raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
+        return self._respond(fields if fields.get("prompt") is not None else fields | {"prompt": ""})
 
-    return router
+    async def embed(self, request: Request) -> Response:
+        body = validated(EmbeddingBody, await _fields(request))
+        if not (served := self._pool.named(body.model)).embedding:
+            raise LlamaKVError(f"{served.model_alias} gives no embeddings; set `embedding: true` in a --config file")
+        return self._with_model(body, lambda llm: dict(llm.create_embedding(body.input, body.model)))
+
+    async def tokenize(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(body, lambda llm: {"tokens": llm.tokenize(body.input.encode(), special=True)})
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(body, lambda llm: {"count": len(llm.tokenize(body.input.encode(), special=True))})
+
+    async def detokenize(self, request: Request) -> Response:
+        body = validated(DetokenizeBody, await _fields(request))
+        return self._with_model(body, lambda llm: {"text": llm.detokenize(body.tokens).decode(errors="replace")})
+
+    async def list_models(self) -> Response:
+        rest = {"object": "model", "owned_by": "me", "permissions": []}
+        return JSONResponse({"object": "list", "data": [{"id": each.model_alias} | rest for each in self._pool.models]})
+
+    def _respond(self, fields: Json) -> Response:
+        body = parse_body(fields, _DEFAULTS)
+        if body.adapters is not None:
+            raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
+        if isinstance(body, ChatBody):
+            self._check_images(body)
+        if self._interrupts:
+            self._deliveries.end_streams()
+        return (EventStream if body.stream else WholeAnswer)(self._results(body), self._deliveries)
+
+    async def _results(self, body: ChatBody | CompletionBody) -> Results:
+        async with self._pool.using(body.model) as responder:
+            answer = await asyncio.to_thread(responder.answer, body)
+            async with aclosing(answer.aresults()) as results:
+                async for result in results:
+                    yield result
+
+    def _with_model(self, body: ModelBody, compute: Callable[[CachedLlama], Json]) -> Response:
+        def guarded(llm: CachedLlama) -> Json:
+            with model_of(llm).in_use():
+                return compute(llm)
+
+        async def result() -> Results:
+            async with self._pool.using(body.model) as responder:
+                yield await asyncio.to_thread(guarded, responder.llm)
+
+        return WholeAnswer(result(), self._deliveries)
+
+    def _check_images(self, body: ChatBody) -> None:
+        parts, served = body.media_parts(), self._pool.named(body.model)
+        if parts and not served.clip_model_path:
+            raise LlamaKVError(f"{served.model_alias} cannot see images; serve it with its projector (--mmproj)")
+        for image in (part.get("image_url") for part in parts if part["type"] == "image_url"):
+            url = image.get("url") if isinstance(image, dict) else image
+            if not isinstance(url, str):
+                raise LlamaKVError('an image must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
+            # The stock handlers open any URL, the server's own files included.
+            if not (self._fetch_images or url.startswith("data:")):
+                raise LlamaKVError("images must be data: URIs; embed the image, or serve with --fetch-images")
+            if url.startswith("data:") and "," not in url:
+                raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
 
 
-def _respond(result: object, method_of: Callable[[Llama], Callable[..., Any]]) -> Response:
-    return Stream(result, method_of) if isinstance(result, Response) else JSONResponse(plain_data(result))
+async def _fields(request: Request) -> Json:
+    try:
+        fields = json.loads(await request.body())
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
+    return fields
 
 
-def _check_images(body: ChatBody, config: Config, fetch_images: bool) -> None:
-    urls = body.image_urls()
-    model = next((model for model in config.models if model.model_alias == body.model), config.models[0])
-    if urls and not model.clip_model_path:
-        raise LlamaKVError(f"{model.model_alias} cannot see images; serve it with its projector (--mmproj)")
-    # The stock handlers open any URL, the server's own files included.
-    if not fetch_images and not all(url.startswith("data:") for url in urls):
-        raise LlamaKVError("images must be data: URIs; embed the image, or start the server with --fetch-images")
-    if any(url.startswith("data:") and "," not in url for url in urls):
-        raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
+def _refuse_key(request: Request, error: Any) -> Response:
+    described = error_object(error.detail, code="invalid_api_key")
+    return JSONResponse({"detail": error.detail, "error": described}, 401)
+
+
+class _RequestHeaders:
+    """Gives each response the request's id, and the time until its status line."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+                headers["openai-processing-ms"] = str(int(1000 * (time.perf_counter() - started)))
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)

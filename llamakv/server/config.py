@@ -1,4 +1,4 @@
-"""What to serve and where, from the stock server's config file or from flags."""
+"""What to serve and where, from llama-cpp-python's config file or from flags."""
 
 import json
 import logging
@@ -13,7 +13,6 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.loading import llama_arguments
-from llamakv.server.errors import first_problem
 from llamakv.settings import ModelSettings
 from llamakv.text import read_text
 
@@ -69,7 +68,7 @@ def read_config(path: Path) -> Config:
     try:
         config = Config.model_validate(document)
     except ValidationError as error:
-        raise LlamaKVError(f"{path}: {first_problem(error.errors())}; correct that setting") from error
+        raise LlamaKVError(f"{path}: {_first_problem(error)}; correct that setting") from error
     except TypeError as error:
         raise LlamaKVError(f"{path} has a key that names no setting; remove it") from error
     aliases = [model.model_alias or model.model for model in config.models]
@@ -80,6 +79,13 @@ def read_config(path: Path) -> Config:
         _check_files(model)
         _adjust(model)
     return config
+
+
+def _first_problem(error: ValidationError) -> str:
+    """Without the value, which may be a secret."""
+    problem = error.errors()[0]
+    reason = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{'.'.join(map(str, problem['loc']))}: {reason.removeprefix('Value error, ')}"
 
 
 def _parse(path: Path) -> Any:
@@ -110,5 +116,5 @@ def _adjust(model: ServedModel) -> None:
     if model.clip_model_path:
         # Without a format, the stock loader drops the projector and the model answers without seeing the image.
         model.chat_format = model.chat_format or "mtmd"
-    # With a draft model, `Llama` writes every position's logits but makes room for them only if asked to.
-    model.logits_all |= model.draft_model is not None
+    if model.draft_model is not None:
+        _log.warning("%s: `draft_model` is ignored; the answers are the same without it", model.model_alias)

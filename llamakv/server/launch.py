@@ -1,5 +1,6 @@
 """The life of a server: take the port, load the model, serve, and write the cache out."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -7,17 +8,22 @@ import signal
 import socket
 import ssl
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 
 from llamakv.errors import LlamaKVError
 from llamakv.server.app import create_app
 from llamakv.server.config import Config, model_from_flags, read_config
-from llamakv.server.models import CachingProxy
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.server.delivery import Deliveries
+from llamakv.server.models import LoadSettings, ModelPool
+from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
+
+# At a stop, how long clients get to read the last of their answers.
+_GRACE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,30 @@ class ServerFlags:
     host: str | None = None
     port: int | None = None
     api_key: str | None = None
-    logits_all: bool = False
+    parallel: int = SERVER_PARALLEL
     fetch_images: bool = False
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, deliveries: Deliveries) -> None:
+        super().__init__(config)
+        self._deliveries = deliveries
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            # A decode or a write can take long and cannot be interrupted. The cache survives any kill.
+            os._exit(128 + sig)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._deliveries.stop()
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        while not stopping.done():
+            was_answering = self._deliveries.unstreamed
+            await asyncio.wait([stopping], timeout=_GRACE_SECONDS)
+            if not (was_answering or self._deliveries.unstreamed):
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
 
 
 def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
@@ -38,23 +66,23 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
         config.models = config.models or [model_from_flags(model)]
-        for served in config.models:
-            served.logits_all |= flags.logits_all
-        with closing(CachingProxy(list(config.models), cache, model.adapters)) as proxy:
-            app = create_app(config, proxy, fetch_images=flags.fetch_images)
-            server = uvicorn.Server(
-                uvicorn.Config(app, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile)
+        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window)
+        with closing(ModelPool(config.models, settings)) as pool:
+            deliveries = Deliveries(pings=not config.disable_ping_events)
+            app = create_app(config, pool, deliveries, fetch_images=flags.fetch_images)
+            server = _Server(
+                uvicorn.Config(app, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile), deliveries
             )
-            # uvicorn raises the signal again when it has stopped, and SIGTERM's default would skip the flush.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with suppress(KeyboardInterrupt):
-                _warn_if_open(config, listener)
-                on_ready(_base_url(config, listener))
-                server.run([listener])
+            # uvicorn has these only while it runs, and they must also hold while the cache is written.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            _warn_if_open(config, listener)
+            on_ready(_base_url(config, listener))
+            server.run([listener])
 
 
 def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
-    if flags.config_file and model != ModelSettings():
+    if flags.config_file and replace(model, full_window=False) != ModelSettings():
         raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
     config = read_config(flags.config_file) if flags.config_file else Config()
     given = {"host": flags.host, "port": flags.port, "api_key": flags.api_key}

@@ -1,4 +1,4 @@
-"""One call on a wrapped `Llama`, and what it reports."""
+"""One call on a wrapped `Llama`."""
 
 import time
 from collections.abc import Callable
@@ -10,28 +10,9 @@ from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import SamplingState
 from llamakv.llama.prompts import Prompt
-from llamakv.prefix.recording import Recorder
-from llamakv.prefix.stats import Counters
+from llamakv.prefix.cache import OpenPrefix
+from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_after
-
-
-@dataclass
-class CallStats:
-    """`cached_tokens` is the part of the prompt that was not decoded. The next three say where it came from."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    live_tokens: int = 0
-    ram_tokens: int = 0
-    disk_tokens: int = 0
-    completion_tokens: int = 0
-    replayed: bool = False
-    """The whole result came from the result cache."""
-    restore_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    first_token_seconds: float = 0.0
-    save_seconds: float = 0.0
-    total_seconds: float = 0.0
 
 
 @dataclass
@@ -55,20 +36,18 @@ class Call:
     continues: bool = False
     """The tokens go after whatever the context holds."""
     needs_prompt_logits: bool = False
-    needs_reply_logits: bool = False
     is_warming: bool = False
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None
 
     stats: CallStats = field(default_factory=CallStats)
-    reply: list[int] = field(default_factory=list)
     decoded_tokens: int = 0
     started_at: float = 0.0
     has_begun: bool = False
     is_open: bool = True
     is_counted: bool = False
     may_save: bool = False
-    recorder: Recorder | None = None
+    prefix: OpenPrefix | None = None
     suspension: Suspension | None = None
 
     def prompt_for(self, tokens: Tokens) -> Prompt:
@@ -88,6 +67,4 @@ class Call:
         return replace(self.stats)
 
     def counters(self) -> Counters:
-        """Warming answers no one, so it counts only towards the speed of decoding."""
-        speed = {"prefill_tokens": self.decoded_tokens, "prefill_seconds": self.stats.prefill_seconds}
-        return Counters.from_mapping(speed if self.is_warming else vars(self.stats) | speed | {"calls": 1})
+        return Counters.of_call(self.stats, self.decoded_tokens, is_warming=self.is_warming)

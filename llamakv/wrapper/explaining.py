@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.directory.inventory import identities, short_id
+from llamakv.llama.model import Model
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, Piece, PrefixKeys, Segment, matched_length
 from llamakv.prefix.memory import MAX_GRID
 from llamakv.prefix.restoring import plan_restore
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
-from llamakv.wrapper.session import Session
+from llamakv.wrapper.live import LiveContext
 
 _EXCERPT_TOKENS = 24
 
@@ -48,15 +49,15 @@ class Explanation:
     other_identities: list[OtherIdentity] = field(default_factory=list)
 
 
-def explain(session: Session, prompt: Tokens) -> Explanation:
-    live, identity = session.live, session.identity()
+def explain(model: Model, live: LiveContext | None, prompt: Tokens) -> Explanation:
+    identity = model.identity()
     if live is None or identity is None or not len(prompt):
         return Explanation(len(prompt))
     live.sync()
     held = live.tokens if live.origin == "ours" else NO_TOKENS
-    has_logits = session.handle.has_fresh_logits and len(held) == len(prompt) == common_length(held, prompt)
+    has_logits = model.handle.has_fresh_logits and len(held) == len(prompt) == common_length(held, prompt)
     limit = len(prompt) - (not has_logits)
-    plan = plan_restore(live.memory, held, session.store, PrefixKeys(identity.key, prompt), limit)
+    plan = plan_restore(live.memory, held, model.store, PrefixKeys(identity.key, prompt), limit)
     matched = matched_length(plan.pieces)
     return Explanation(
         len(prompt),
@@ -65,41 +66,41 @@ def explain(session: Session, prompt: Tokens) -> Explanation:
         plan.tokens_from("ram"),
         plan.tokens_from("disk"),
         matched,
-        _difference(session, identity, prompt, plan.pieces),
-        _other_identities(session, identity, prompt, matched),
+        _difference(model, identity, prompt, plan.pieces),
+        _other_identities(model, identity, prompt, matched),
     )
 
 
-def _difference(session: Session, identity: Identity, prompt: Tokens, pieces: list[Piece]) -> Difference | None:
+def _difference(model: Model, identity: Identity, prompt: Tokens, pieces: list[Piece]) -> Difference | None:
     position = matched_length(pieces)
     if position == len(prompt):
         return None
-    stored = _stored_after(session, pieces[-1].key if pieces else identity.key, prompt, position, pieces[-1:])
+    stored = _stored_after(model, pieces[-1].key if pieces else identity.key, prompt, position, pieces[-1:])
     if not len(stored):
         return None
-    describe = session.handle.vocabulary.describe
+    describe = model.vocabulary.describe
     before = prompt[max(0, position - _EXCERPT_TOKENS) : position]
     after = prompt[position : position + _EXCERPT_TOKENS]
     return Difference(position, describe(before), describe(after), describe(stored[:_EXCERPT_TOKENS]))
 
 
-def _stored_after(session: Session, parent: str, prompt: Tokens, position: int, last: list[Piece]) -> Tokens:
+def _stored_after(model: Model, parent: str, prompt: Tokens, position: int, last: list[Piece]) -> Tokens:
     """How a stored prompt goes on after `position`, if any does."""
     if last and last[0].segment.end > position:
         return last[0].segment.tokens[position - last[0].segment.start :]
     # The difference falls between two segments. Children are keyed by their own tokens, so only a scan finds one.
-    for key in sorted(session.store.stored_keys(kinds.SEGMENT)):
-        found = session.store.first(key)
+    for key in sorted(model.store.stored_keys(kinds.SEGMENT)):
+        found = model.store.first(key)
         segment = Segment.unpack(found.record.note) if found and found.record.parent == parent else None
         if segment and segment.start + common_length(segment.tokens, prompt[segment.start :]) == position < segment.end:
             return segment.tokens[position - segment.start :]
     return NO_TOKENS
 
 
-def _other_identities(session: Session, identity: Identity, prompt: Tokens, matched: int) -> list[OtherIdentity]:
+def _other_identities(model: Model, identity: Identity, prompt: Tokens, matched: int) -> list[OtherIdentity]:
     others = []
-    for key, other in identities(session.store).items():
-        pieces = Matcher(session.store, PrefixKeys(key, prompt)).match(other.settings.get("grid") or MAX_GRID)
+    for key, other in identities(model.store).items():
+        pieces = Matcher(model.store, PrefixKeys(key, prompt)).match(other.settings.get("grid") or MAX_GRID)
         if key != identity.key and matched_length(pieces) > matched:
             settings = {
                 name: (identity.settings.get(name), other.settings.get(name)) for name in identity.differences(other)

@@ -149,12 +149,13 @@ class LiveContext:
         self.tokens = wanted
         self.scored = len(wanted) if self.scored == start else self.scored
 
-    def decode_media(self, prompt: Prompt) -> None:
+    def decode_media(self, prompt: Prompt, *, is_private: bool) -> None:
         start = len(self.tokens)
-        end = edge_after(prompt.tokens, start + 1)
+        chunk = prompt.media[start]
+        encoding = chunk.encode(is_private=is_private)
 
         def append() -> RestorePlan:
-            prompt.media[start].decode(self._handle.llm, start)
-            return RestorePlan(end, kept=start)
+            chunk.decode(encoding, self._handle.llm.ctx, self.memory.sequence, start)
+            return RestorePlan(start + len(chunk.tokens), kept=start)
 
         self.move_to(prompt.tokens, append)

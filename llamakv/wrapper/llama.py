@@ -8,16 +8,21 @@ from dataclasses import replace
 from typing import Any, SupportsIndex, TypeVar, cast
 
 from llama_cpp import Llama
+from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from llamakv.errors import LlamaKVError
+from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, absolute_path
-from llamakv.llama.handle import is_closed, keeps_all_logits
+from llamakv.llama.handle import CLOSED, is_closed, keeps_all_logits
+from llamakv.llama.model import ContextSize, Model
 from llamakv.llama.prompts import Arguments
+from llamakv.llama.sampling import CheckedSampler, Grammar
+from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
-from llamakv.wrapper import completions, replay
+from llamakv.wrapper import methods
+from llamakv.wrapper.completion import complete
 from llamakv.wrapper.controls import KVCache
-from llamakv.wrapper.session import Session
+from llamakv.wrapper.runner import CallRunner
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
@@ -38,12 +43,12 @@ def arguments_for(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Argu
 class CachedLlama(Llama):
     """A `Llama` after `wrap`. It comes after any subclass in the method order, so overrides there keep working."""
 
-    _llamakv: Session
+    _llamakv: CallRunner
 
     @_like(Llama.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._llamakv = Session(self, CacheSettings())
+        _attach(self, CacheSettings())
 
     @property
     def kv(self) -> KVCache:
@@ -52,23 +57,26 @@ class CachedLlama(Llama):
     @_like(Llama.__call__)
     def __call__(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
         start = functools.partial(super().__call__, *args, **kwargs)
-        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+        return methods.with_usage_chunk(self._llamakv, stream_options, start)
 
     @_like(Llama.create_completion)
     def create_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
-        arguments = arguments_for(Llama.create_completion, args, kwargs)
-        start = functools.partial(completions.complete, self._llamakv, arguments, super().create_completion)
-        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+        start = functools.partial(super().create_completion, *args, **kwargs)
+        return methods.with_usage_chunk(self._llamakv, stream_options, start)
+
+    @_like(Llama._create_completion)
+    def _create_completion(self, *args: Any, **kwargs: Any) -> Any:
+        return complete(self._llamakv, arguments_for(Llama._create_completion, args, kwargs))
 
     @_like(Llama.create_chat_completion)
     def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
         arguments = arguments_for(Llama.create_chat_completion, args, kwargs)
-        start = functools.partial(completions.chat, self._llamakv, arguments, super().create_chat_completion)
-        return completions.with_usage_chunk(self._llamakv, stream_options, start)
+        start = functools.partial(methods.chat, self._llamakv, arguments, super().create_chat_completion)
+        return methods.with_usage_chunk(self._llamakv, stream_options, start)
 
     @_like(Llama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return completions.generate(self._llamakv, arguments_for(Llama.generate, args, kwargs), super().generate)
+        return methods.generate(self._llamakv, arguments_for(Llama.generate, args, kwargs), super().generate)
 
     @_like(Llama.eval)
     def eval(self, tokens: Any) -> None:
@@ -76,20 +84,39 @@ class CachedLlama(Llama):
 
     @_like(Llama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> Any:
-        session, stock = self._llamakv, super().sample
-        if session.stepping:  # Generation has the turn and the logits already, and comes here for every token.
+        runner, stock = self._llamakv, super().sample
+        if runner.stepping:  # Generation has the turn and the logits already, and comes here for every token.
             return stock(*args, **kwargs)
 
         def sample() -> Any:
-            session.ensure_logits()
+            runner.ensure_logits()
             return stock(*args, **kwargs)
 
-        return session.locked(sample)
+        return runner.locked(sample)
+
+    @_like(Llama._init_sampler)
+    def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        grammar = arguments_for(Llama._init_sampler, args, kwargs)["grammar"]
+        if grammar is None:
+            return super()._init_sampler(*args, **kwargs)
+        vocabulary = self._llamakv.model.vocabulary
+        Grammar.of(grammar).check(vocabulary)
+        return CheckedSampler(super()._init_sampler(*args, **kwargs), vocabulary)
+
+    @_like(Llama.tokenizer)
+    def tokenizer(self) -> LlamaTokenizer:
+        return WholeTokenizer(self)
+
+    @_like(Llama.close)
+    def close(self) -> None:
+        if runner := getattr(self, "_llamakv", None):  # A Llama that failed to load has none.
+            runner.model.stop_engines()
+        super().close()
 
     @_like(Llama.embed)
     def embed(self, *args: Any, **kwargs: Any) -> Any:
         arguments = arguments_for(Llama.embed, args, kwargs)
-        return self._llamakv.between_calls(functools.partial(replay.embed, self._llamakv, arguments, super().embed))
+        return self._llamakv.between_calls(functools.partial(methods.embed, self._llamakv, arguments, super().embed))
 
     @_like(Llama.reset)
     def reset(self) -> None:
@@ -112,16 +139,16 @@ class CachedLlama(Llama):
 
     def _complete_scores(self) -> None:
         """Restored positions have no logits, so they are decoded again for whoever reads them all."""
-        session, live = self._llamakv, self._llamakv.live
-        if live and keeps_all_logits(self) and live.scored < self.n_tokens and not session.stepping:
-            session.between_calls(live.rescore)
+        runner, live = self._llamakv, self._llamakv.live
+        if live and keeps_all_logits(self) and live.scored < self.n_tokens and not runner.stepping:
+            runner.between_calls(live.rescore)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        session = self._llamakv
+        model = self._llamakv.model
         plain_class = vars(type(self)).get("_plain_class", Llama if type(self) is CachedLlama else type(self))
-        is_swapped = session.adapters != session.model.initial_adapters
-        adapters = {adapter.path: adapter.scale for adapter in session.adapters} if is_swapped else None
-        return _load_copy, (plain_class, self.__getstate__(), session.settings, adapters)  # type: ignore[no-untyped-call]
+        is_swapped = model.adapters != model.identities.initial_adapters
+        adapters = {adapter.path: adapter.scale for adapter in model.adapters} if is_swapped else None
+        return _load_copy, (plain_class, self.__getstate__(), model.settings, adapters)  # type: ignore[no-untyped-call]
 
 
 def _load_copy(
@@ -143,23 +170,33 @@ def _cached_class(plain_class: type[Llama]) -> type[CachedLlama]:
     return type(plain_class.__name__, (plain_class, CachedLlama), members)
 
 
-def session_of(llm: CachedLlama) -> Session:
+def runner_of(llm: CachedLlama) -> CallRunner:
     return llm._llamakv
 
 
-def wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
+def model_of(llm: CachedLlama) -> Model:
+    return llm._llamakv.model
+
+
+def _attach(llm: CachedLlama, settings: CacheSettings, size: ContextSize | None = None) -> None:
+    llm._llamakv = CallRunner(Model(llm, settings, size))
+    if type(llm.tokenizer_) is LlamaTokenizer:
+        llm.tokenizer_ = WholeTokenizer(llm)
+
+
+def wrap_with(llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> CachedLlama:
     if not isinstance(llm, Llama):
         raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
     if is_closed(llm):
-        raise LlamaKVError("this Llama is closed; load the model again")
+        raise UnavailableError(CLOSED)
     if llm.cache is not None:
         logging.getLogger("llamakv").warning("wrap() takes the place of this Llama's %s", type(llm.cache).__name__)
         llm.set_cache(None)
     if isinstance(llm, CachedLlama):
-        session_of(llm).reconfigure(settings)
+        runner_of(llm).reconfigure(settings)
         return llm
     wrapped = cast(CachedLlama, llm)
-    wrapped._llamakv = Session(llm, settings)
+    _attach(wrapped, settings, size)
     llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
     return wrapped
 
@@ -194,5 +231,5 @@ def wrap(
         "namespace": namespace,
         "results": results,
     }
-    before = session_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
+    before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
     return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))

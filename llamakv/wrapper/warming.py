@@ -6,35 +6,36 @@ from llamakv.directory.pinning import disk_view, make_room, pin_prefix
 from llamakv.errors import LlamaKVError
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.matching import Matcher, PrefixKeys
+from llamakv.prefix.stats import CallStats
 from llamakv.prefix.tokens import blocks
 from llamakv.store.layout import read_budgets
 from llamakv.store.pins import check_pin_name
 from llamakv.units import format_size
-from llamakv.wrapper.call import Call, CallStats
+from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.prefill import Prefiller
-from llamakv.wrapper.session import Session
+from llamakv.wrapper.runner import CallRunner
 
 
-def warm(session: Session, prompt: Prompt, pin: str | None, should_stop: Callable[[], bool] | None) -> CallStats:
-    live, prefiller, context_tokens = session.live, session.prefiller(), session.handle.llm.n_ctx()
+def warm(runner: CallRunner, prompt: Prompt, pin: str | None, should_stop: Callable[[], bool] | None) -> CallStats:
+    live, prefiller, context_tokens = runner.live, runner.prefiller, runner.model.llm.n_ctx()
     if live is None or prefiller is None:
         raise LlamaKVError("this model has no prefixes to keep: it is no causal decoder")
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(context_tokens)
-    call = Call(session.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
+    call = Call(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
     if pin is None:
-        session.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
+        runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
     else:
-        _warm_and_pin(session, live, prefiller, call, prompt, pin)
+        _warm_and_pin(runner, live, prefiller, call, prompt, pin)
     return call.report()
 
 
-def check_on_disk(session: Session, prompt: Prompt) -> None:
+def check_on_disk(runner: CallRunner, prompt: Prompt) -> None:
     """Raise unless another process would find all of a warmed prompt."""
-    session.flush()
-    identity, family, store = session.identity(), session.family, session.store
+    runner.flush()
+    identity, family, store = runner.model.identity(), runner.model.family, runner.model.store
     if identity is None or family is None:
         raise LlamaKVError("nothing was stored, since this model runs uncached")
     matcher = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens))
@@ -46,19 +47,19 @@ def check_on_disk(session: Session, prompt: Prompt) -> None:
 
 
 def _warm_and_pin(
-    session: Session, live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt, name: str
+    runner: CallRunner, live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt, name: str
 ) -> None:
     check_pin_name(name)
-    identity, store, family = session.identity(), session.store, live.memory.family
+    identity, store, family = runner.model.identity(), runner.model.store, live.memory.family
     if identity is None or call.private:
         raise LlamaKVError("nothing can be pinned while the model runs uncached or inside private()")
     matcher = Matcher(store, PrefixKeys(identity.key, prompt.tokens))
-    fixed_bytes, bytes_per_token = session.between_calls(lambda: _measure(live))
+    fixed_bytes, bytes_per_token = runner.between_calls(lambda: _measure(live))
     sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
     needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
     store.transact(lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes))
 
-    session.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
+    runner.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
     pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
-from llamakv.batching.limits import WINDOW_ROWS
 from llamakv.jobs.recipe import Arguments
+from llamakv.settings import WINDOW_ROWS
 
 Numbered = tuple[int, Arguments]
 

@@ -12,7 +12,7 @@ _STREAM_PATIENCE_SECONDS = 1.0
 _Result = TypeVar("_Result")
 
 
-class Gate:
+class CallLock:
     """The lock is never held between two steps of a stream, so an abandoned stream cannot block anyone."""
 
     def __init__(self) -> None:

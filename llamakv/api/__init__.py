@@ -1,0 +1,1 @@
+"""OpenAI bodies to requests, and events to responses. There is no HTTP here."""

@@ -1,0 +1,206 @@
+"""OpenAI's chat and completion bodies, checked once and alike for every route.
+
+A field is honoured, harmlessly ignored, or refused by name. Null means the default, except that a null `max_tokens`
+means no limit. Each field's description finishes the sentence "give ...".
+"""
+
+import difflib
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from llama_cpp.llama_grammar import LlamaGrammar
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.json_schema import SkipJsonSchema
+
+from llamakv.errors import LlamaKVError
+from llamakv.text import printable
+
+MAX_CHOICES = 128
+_MAX_FLOAT32 = 3.4e38
+_MAX_INT32 = 2**31 - 1
+
+IGNORED = frozenset(
+    """
+    cache_prompt id_slot keep_alive metadata parallel_tool_calls prediction prompt_cache_key prompt_cache_retention
+    safety_identifier service_tier store user verbosity
+    """.split()  # noqa: SIM905
+)
+"""Labels for the caller's own records, and hints that an answer is right without."""
+
+# They would change the answer, so each is taken only with the value that asks for nothing.
+_UNSUPPORTED: dict[str, object] = {"tfs_z": 1, "modalities": ["text"], "use_beam_search": False} | dict.fromkeys(
+    """
+    audio guided_choice guided_grammar guided_json guided_regex json_schema structured_outputs web_search_options
+    """.split()  # noqa: SIM905
+)
+
+Number = Annotated[float, Field(gt=-_MAX_FLOAT32, lt=_MAX_FLOAT32, description="a finite number")]
+Probability = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
+Whole = Annotated[int, Field(ge=-_MAX_INT32, le=_MAX_INT32, description="a whole number")]
+Count = Annotated[int, Field(ge=0, le=_MAX_INT32, description="a whole number, 0 or more")]
+TokenId = Annotated[int, Field(ge=0, le=_MAX_INT32)]
+Flag = Annotated[bool, Field(description="true or false")]
+Functions = SkipJsonSchema[Annotated[list[Callable[..., Any]], Field(description="a list of functions")]]
+Objects = Annotated[list[dict[str, Any]] | None, Field(description="a list of objects")]
+NameOrObject = Annotated[str | dict[str, Any] | None, Field(description="none, auto, or an object that names a tool")]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    """The defaults are those of a `Llama`'s own methods."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    model: str | None = Field(None, description="a name")
+    stream: Flag = False
+    stream_options: StreamOptions | None = Field(None, description='an object such as {"include_usage": true}')
+    n: int = Field(1, ge=1, le=MAX_CHOICES, description=f"a whole number from 1 to {MAX_CHOICES}")
+    best_of: Count = 1
+    max_tokens: int | None = Field(None, description="a whole number")
+    max_completion_tokens: int | None = Field(None, description="a whole number")
+    min_tokens: Count = 0
+    ignore_eos: Flag = False
+    stop: str | list[str] = Field([], description="a string or a list of strings")
+    seed: int | None = Field(None, description="a whole number")
+    temperature: Number = 0.8
+    top_k: Whole = 40
+    top_p: Probability = 0.95
+    min_p: Probability = 0.05
+    typical_p: Number = 1.0
+    repeat_penalty: float = Field(1.0, gt=0, lt=_MAX_FLOAT32, description="a number above 0")
+    frequency_penalty: Number = 0.0
+    presence_penalty: Number = 0.0
+    mirostat_mode: int = Field(0, ge=0, le=2, description="0, 1 or 2")
+    mirostat_tau: Number = 5.0
+    mirostat_eta: Number = 0.1
+    logit_bias: dict[str | int, Annotated[float, Field(lt=_MAX_FLOAT32)]] = Field(
+        {}, description="a mapping of token id to number"
+    )
+    logit_bias_type: Literal["input_ids", "tokens"] = Field("input_ids", description="input_ids or tokens")
+    grammar: str | SkipJsonSchema[LlamaGrammar] | None = Field(None, description="GBNF text or a LlamaGrammar")
+    response_format: dict[str, Any] | None = Field(None, description="an object with a `type`")
+    adapters: SkipJsonSchema[Any] = None
+    logits_processor: Functions = []
+    stopping_criteria: Functions = []
+
+    @property
+    def token_limit(self) -> int | None:
+        """As in llama.cpp, a negative limit is none."""
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return None if limit is None or limit < 0 else limit
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def includes_usage(self) -> bool:
+        return bool(self.stream and self.stream_options and self.stream_options.include_usage)
+
+
+class CompletionBody(Body):
+    prompt: str | list[TokenId] | list[str] | list[list[TokenId]] = Field(
+        description="text, a list of token ids, or a list of several such prompts"
+    )
+    max_tokens: int | None = Field(16, description="a whole number")
+    suffix: str = Field("", description="text")
+    echo: Flag = False
+    logprobs: Annotated[Count | None, Field(description="a whole number, 0 or more")] = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_several else [self.prompt]
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]] = Field(min_length=1, description="a list of one or more objects, each with a role")
+    temperature: Number = 0.2
+    tools: Objects = None
+    tool_choice: NameOrObject = None
+    functions: Objects = None
+    function_call: NameOrObject = None
+    logprobs: Flag = False
+    top_logprobs: Count = 0
+    reasoning_effort: str | None = Field(None, description="a word such as low or high")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="an object")
+
+    def media_parts(self) -> list[dict[str, Any]]:
+        contents = (message.get("content") for message in self.messages)
+        return [part for parts in contents if isinstance(parts, list) for part in parts if part["type"] not in _TEXTS]
+
+
+_TEXTS = ("text", "refusal")
+_KNOWN = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> ChatBody | CompletionBody:
+    """`defaults` take the place of the usual ones."""
+    if not isinstance(fields, Mapping):
+        raise LlamaKVError(f"a request is a dict of completion arguments, not a {type(fields).__name__}")
+    given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+    if ("prompt" in given) == ("messages" in given):
+        raise LlamaKVError("a request needs either `prompt` or `messages`, and not both")
+    kind: type[ChatBody | CompletionBody] = ChatBody if "messages" in given else CompletionBody
+    for name in given.keys() - kind.model_fields.keys() - IGNORED:
+        _check_other_field(str(name), given.pop(name))
+    body = validated(kind, {**(defaults or {}), **given})
+    if given.get("max_tokens") is not None and body.max_completion_tokens not in (None, body.max_tokens):
+        raise LlamaKVError("`max_tokens` and `max_completion_tokens` disagree; give one of them")
+    if body.best_of > body.n:
+        raise LlamaKVError("`best_of` is not supported; ask for `n` choices with `logprobs`, and pick one")
+    if isinstance(body, ChatBody):
+        _check_chat(body)
+    return body
+
+
+def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        name = str((error.errors()[0]["loc"] or ["the request"])[0])
+        wanted = getattr(kind.model_fields.get(name), "description", None) or "valid text"
+        found = f"{fields[name]!r:.80}" if name in fields else "missing"
+        raise LlamaKVError(f"`{name}` is {found}; give {wanted}") from None
+
+
+def _check_other_field(name: str, value: object) -> None:
+    if name in _UNSUPPORTED:
+        if value != _UNSUPPORTED[name]:
+            raise LlamaKVError(f"`{name}` is not supported; leave it out")
+    elif name in _KNOWN:
+        if value:
+            other = "messages" if name in ChatBody.model_fields else "prompt"
+            raise LlamaKVError(f"`{name}` goes only with `{other}`; leave it out")
+    elif meant := _misspelling_of(name[:80]):
+        raise LlamaKVError(f"`{name:.80}` is no field of a request; write `{meant}`")
+
+
+@functools.lru_cache(maxsize=256)
+def _misspelling_of(name: str) -> str | None:
+    """Clients gain fields all the time, so one that is like none of ours gets a single warning and no error."""
+    meant = difflib.get_close_matches(name.lower(), _KNOWN, n=1, cutoff=0.88)
+    if not meant:
+        logging.getLogger("llamakv").warning("requests' `%s` is unknown, and is ignored", printable(name))
+    return meant[0] if meant else None
+
+
+def _check_chat(body: ChatBody) -> None:
+    for message in body.messages:
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or role != role.strip().lower() or not role:
+            raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
+        if not isinstance(content, str | list) and (content is not None or role != "assistant"):
+            raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
+        for part in content if isinstance(content, list) else ():
+            kind = part.get("type") if isinstance(part, dict) else None
+            if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
+                raise LlamaKVError('a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}')
+    if body.top_logprobs and not body.logprobs:
+        raise LlamaKVError("`top_logprobs` needs `logprobs` to be true")

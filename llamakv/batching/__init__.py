@@ -1,1 +1,0 @@
-"""Decoding many requests together, with each shared prefix computed once."""

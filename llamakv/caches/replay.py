@@ -1,0 +1,74 @@
+"""Answering a repeated deterministic request from the store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from llamakv.caches import values
+from llamakv.caches.value_store import MISSING, ValueStore
+from llamakv.errors import LlamaKVError
+from llamakv.llama.model import Model
+from llamakv.llama.prompts import Arguments
+from llamakv.llama.vocabulary import WholeTokenizer
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.stats import CallStats
+from llamakv.request import Done, Event, PromptLogprobs, Text, TokenLogprob
+from llamakv.store.record import Record, make_key
+
+
+class StoredResult:
+    """Where one request's result is kept."""
+
+    def __init__(self, model: Model, identity: Identity, request: Arguments) -> None:
+        self._identity = identity
+        self._values = ValueStore(model.store, kinds.RESULT)
+        key = make_key(kinds.RESULT, values.encode([identity.key, request], canonical=True))
+        self._record = Record(key, owner=identity.key)
+
+    @classmethod
+    def of(cls, model: Model, request: Arguments, **scope: Any) -> "StoredResult | None":
+        """`request` is all that decides the result, and `scope` is as for `Model.identity`."""
+        # A tokenizer of the user's is a callback like any other.
+        if not model.settings.results or type(model.llm.tokenizer_) not in (LlamaTokenizer, WholeTokenizer):
+            return None
+        identity = model.identity(**scope)
+        try:
+            return cls(model, identity, request) if identity else None
+        except LlamaKVError:  # An argument that is not plain data.
+            return None
+
+    def get(self, *, is_private: bool) -> Any:
+        return self._values.get(self._record.key, touch=not is_private)
+
+    def put(self, result: object) -> None:
+        self._identity.register(self._values.store)
+        self._values.put(self._record, result)
+
+    def replay(self, stats: CallStats, *, is_private: bool) -> list[Event]:
+        """The stored events, which end with `stats` filled in, or none."""
+        stored = self.get(is_private=is_private)
+        if stored is MISSING:
+            return []
+        stats.prompt_tokens, stats.completion_tokens = stored["counts"]
+        stats.cached_tokens, stats.replayed = stats.prompt_tokens, True
+        prompt, text = PromptLogprobs(_unpacked(stored["prompt"])), Text(stored["text"], _unpacked(stored["logprobs"]))
+        return [*(event for event in (prompt, text) if any(event)), Done(stored["finish_reason"], stats)]
+
+    def record(self, events: Sequence[Event], done: Done) -> None:
+        texts = [event for event in events if isinstance(event, Text)]
+        prompts = [event for event in events if isinstance(event, PromptLogprobs)]
+        self.put(
+            {
+                "prompt": [tuple(each) for event in prompts for each in event.logprobs],
+                "text": "".join(event.text for event in texts),
+                "logprobs": [tuple(each) for event in texts for each in event.logprobs],
+                "finish_reason": done.finish_reason,
+                "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
+            }
+        )
+
+
+def _unpacked(rows: list[Any]) -> tuple[TokenLogprob, ...]:
+    return tuple(TokenLogprob(*row) for row in rows)

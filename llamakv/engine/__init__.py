@@ -1,0 +1,1 @@
+"""Requests in and events out, many at once, in one context."""

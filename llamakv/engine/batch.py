@@ -1,0 +1,151 @@
+"""`llamakv.batch`: a scheduler on the caller's thread, given each window in the order that shares the most."""
+
+import json
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from llama_cpp import Llama
+
+from llamakv.api.responses import Json
+from llamakv.api.schemas import schema_of
+from llamakv.engine.own_handler import run_own_handler
+from llamakv.engine.planning import plan
+from llamakv.engine.scheduler import Scheduler, check_parallel
+from llamakv.engine.windows import PreparedRow, Rows, Window, error_result, read_windows
+from llamakv.errors import LlamaKVError
+from llamakv.request import Done, Failed, Request
+from llamakv.settings import BATCH_PARALLEL, Storing
+from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+
+
+def batch(
+    llm: Llama, requests: Iterable[Mapping[str, Any]], parallel: int = BATCH_PARALLEL, *, store: Storing = "shared"
+) -> Iterator[Json]:
+    """Answer many requests together, and yield the results in input order.
+
+    Args:
+        llm: It is wrapped with the default settings if it is not wrapped yet.
+        requests: Dicts of `create_completion` or `create_chat_completion` arguments. One that fails yields
+            `{"error": {"message": ..., "type": ...}}`, and the rest go on.
+        parallel: How many rows decode at once.
+        store: What goes into the cache: the prefixes that rows share, "all" rows, or "none".
+    """
+    if isinstance(requests, Mapping | str):
+        raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
+    wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+    return _in_order(run_unordered(wrapped, enumerate(requests), parallel=parallel, store=store))
+
+
+def run_unordered(
+    llm: CachedLlama, rows: Rows, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
+) -> Generator[tuple[int, Json], None, None]:
+    """Yields each row's index and result. A window's rows all finish before the next is read."""
+    check_parallel(parallel)
+    if store not in ("shared", "all", "none"):
+        raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
+    return _Batch(llm, parallel, store).run(rows)
+
+
+def _in_order(results: Iterator[tuple[int, Json]]) -> Iterator[Json]:
+    early: dict[int, Json] = {}
+    due = 0
+    for index, result in results:
+        early[index] = result
+        while due in early:
+            yield early.pop(due)
+            due += 1
+
+
+class _Batch:
+    def __init__(self, llm: CachedLlama, parallel: int, storing: Storing) -> None:
+        self._llm = llm
+        self._model = model_of(llm)
+        self._parallel = parallel
+        self._storing = storing
+        self._was_private = self._model.is_private
+        self._scheduler: Scheduler | None = None
+
+    def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
+        try:
+            for window in read_windows(self._llm, self._watched(rows)):
+                yield from window.errors
+                for row in window.rows:
+                    if row.exchange is None:
+                        yield row.index, self._run_alone(row)
+                yield from self._run_together(window)
+        finally:
+            if self._scheduler:
+                self._scheduler.close()
+
+    def _run_together(self, window: Window) -> Iterator[tuple[int, Json]]:
+        choices = self._planned(window)
+        if not choices:
+            return
+        # A recurrent model's state is allocated for every sequence, so a small job asks for few.
+        parallel = self._parallel if window.is_full else min(self._parallel, len(choices))
+        self._scheduler = scheduler = self._scheduler or Scheduler(self._model, parallel)
+        for request in choices:
+            scheduler.add(request)
+        while scheduler.has_work:
+            self._is_private()
+            for request, event in scheduler.step():
+                row, choice = choices[request]
+                if row.has_failed or row.exchange is None:
+                    continue
+                if isinstance(event, Failed):
+                    row.has_failed = True
+                    yield row.index, error_result(event.error)
+                    continue
+                row.exchange.response.take(choice, event)
+                if isinstance(event, Done) and row.exchange.response.is_complete:
+                    yield row.index, _checked(row, row.exchange.response.whole())
+
+    def _planned(self, window: Window) -> dict[Request, tuple[PreparedRow, int]]:
+        planned = {}
+        for group in window.by_adapters():
+            for placed in plan([request.prompt.tokens for _, _, request in group]):
+                row, choice, request = group[placed.prompt]
+                hints: dict[str, Any] = {"branches": placed.branches, "shared_tokens": placed.shared_tokens}
+                planned[replace(request, storing=self._storing, is_private=self._is_private(), **hints)] = row, choice
+        return planned
+
+    def _run_alone(self, row: PreparedRow) -> Json:
+        try:
+            with self._llm.kv.private() if self._is_private() or self._storing == "none" else nullcontext():
+                return _checked(row, run_own_handler(self._llm, row.body))
+        except Exception as error:
+            self._model.check_open()
+            return error_result(error)
+
+    def _is_private(self) -> bool:
+        """Once any part of a job has run inside `private()`, the rest of it stores nothing either."""
+        self._was_private |= self._model.is_private
+        return self._was_private
+
+    def _watched(self, rows: Rows) -> Rows:
+        for row in rows:
+            self._is_private()
+            yield row
+
+
+def _checked(row: PreparedRow, result: Json) -> Json:
+    """Nobody reads each row's finish reason, so JSON that was cut off is an error."""
+    wants_json = schema_of(row.body.response_format) is not None
+    cut_off = next((choice for choice in result["choices"] if wants_json and not _is_whole_json(choice)), None)
+    if cut_off is None:
+        return result
+    cause = "the token limit; raise max_tokens" if cut_off["finish_reason"] == "length" else "a stop string"
+    message = f"the JSON was cut off after {result['usage']['completion_tokens']} tokens by {cause}"
+    return {"error": {"message": message, "type": "incomplete_json"}}
+
+
+def _is_whole_json(choice: Json) -> bool:
+    text = choice["message"]["content"] if "message" in choice else choice["text"]
+    try:
+        value = json.loads(text or "", strict=False)
+    except (ValueError, RecursionError):
+        return False
+    # A number that was cut off still parses.
+    return choice["finish_reason"] != "length" or not isinstance(value, int | float) or isinstance(value, bool)

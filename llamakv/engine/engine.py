@@ -1,0 +1,58 @@
+"""`llamakv.Engine`."""
+
+import asyncio
+from typing import Any
+
+from llama_cpp import Llama
+
+from llamakv.api.bodies import parse_body
+from llamakv.engine.responder import Responder
+from llamakv.engine.scheduler import check_parallel
+from llamakv.settings import SERVER_PARALLEL
+from llamakv.wrapper.llama import CachedLlama, wrap
+
+
+class Engine:
+    """Answers OpenAI chat and completion bodies, many at once, from any threads and tasks.
+
+    Args:
+        llm: It is wrapped with the default settings if it is not wrapped yet. The engine shares its weights and its
+            cache, and has a context of its own, of the same size.
+        parallel: How many requests decode at once. The others wait their turn.
+    """
+
+    def __init__(self, llm: Llama, parallel: int = SERVER_PARALLEL) -> None:
+        check_parallel(parallel)
+        self._responder = Responder(llm if isinstance(llm, CachedLlama) else wrap(llm), parallel)
+        self._responder.start()
+
+    def create(self, /, **body: Any) -> Any:
+        """The completion as a dict, or with `stream=True`, a generator of chunks. Closing that cancels the request.
+
+        A body that cannot be met raises `LlamaKVError` here, before any chunk.
+        """
+        parsed = parse_body(body)
+        answer = self._responder.answer(parsed)
+        return answer.results() if parsed.stream else next(answer.results())
+
+    async def acreate(self, /, **body: Any) -> Any:
+        """As `create`, with an async generator for a stream. Cancelling the task cancels the request."""
+        parsed = parse_body(body)
+        answer = await asyncio.to_thread(self._responder.answer, parsed)
+        return answer.aresults() if parsed.stream else [result async for result in answer.aresults()].pop()
+
+    def close(self) -> None:
+        """Free the engine's context. Requests that have not ended raise `LlamaKVError`. The `Llama` stays open."""
+        self._responder.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Engine":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)

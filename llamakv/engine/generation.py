@@ -1,0 +1,221 @@
+"""One request's way through the engine: its prefix, the tokens to decode next, and the events that it gives."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import astuple, replace
+from functools import partial
+
+import numpy as np
+
+from llamakv.caches.replay import StoredResult
+from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.engine.slots import Slot
+from llamakv.llama.adapters import adapter_settings
+from llamakv.llama.context import BatchContext, Span
+from llamakv.llama.handle import Logits
+from llamakv.llama.model import Model
+from llamakv.llama.prompts import MediaChunk
+from llamakv.llama.sampling import Sampler
+from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
+from llamakv.prefix.stats import CallStats, Counters
+from llamakv.prefix.tokens import Tokens
+from llamakv.request import Done, Event, FinishReason, Progress, PromptLogprobs, Request, TokenLogprob
+from llamakv.store.record import Payload
+
+
+class Generation:
+    slot: Slot
+    """Only while it runs."""
+    _prefix: OpenPrefix
+    _sampler: Sampler
+
+    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None]) -> None:
+        self.request = request
+        self.sequence = replace(request.prompt)
+        """The prompt and the reply so far."""
+        self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.times_cleared)
+        self.branches = set(request.branches)
+        self.is_private = request.is_private
+        self.reply = Reply(request.stop, request.max_tokens)
+        self.encoding: Future[Payload] | None = None
+        self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
+        self._model = model
+        self._send = emit
+        self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
+        self._added_at = time.perf_counter()
+        self._has_started = False
+        self._decoded_tokens = 0
+        self._stored: StoredResult | None = None
+        self._recorded: list[Event] = []
+        self._scored: list[TokenLogprob] = []
+        if request.scores_prompt:
+            self._scored.append(TokenLogprob(model.vocabulary.piece(int(request.prompt.tokens[0])), None))
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.sequence.tokens
+
+    @property
+    def position(self) -> int:
+        return len(self.slot.tokens)
+
+    @property
+    def remaining(self) -> int:
+        """The tokens to decode before the next can be sampled."""
+        return len(self.sequence.tokens) - len(self.slot.tokens)
+
+    @property
+    def is_scoring(self) -> bool:
+        return 0 < len(self._scored) < self.stats.prompt_tokens
+
+    @property
+    def reuse_limit(self) -> int:
+        """KV has no logits, so decoding starts at the first token whose logits are needed."""
+        return len(self._scored) - 1 if self.is_scoring else len(self.tokens) - bool(self.request.max_tokens)
+
+    @property
+    def next_media(self) -> MediaChunk | None:
+        return self.sequence.media.get(self.position)
+
+    @property
+    def leaves_no_trace(self) -> bool:
+        return self.is_private or self.request.storing == "none"
+
+    def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
+        """For the tokens that it has, and for at most `reply_tokens` more."""
+        return self.sequence.cells - held_cells + min(reply_tokens, self.request.max_tokens - self.reply.token_count)
+
+    def replay(self) -> bool:
+        """Answer from the result cache, if that has this very request."""
+        request, sampling = self.request, self.request.sampling
+        is_repeatable = sampling.temperature == 0 or request.is_seeded
+        if not (self._model.settings.results and is_repeatable and request.max_tokens):
+            return False
+        if request.stopping_criteria or sampling.logits_processors:
+            return False
+        sampling = replace(sampling, seed=sampling.seed if sampling.temperature else 0)
+        shape = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
+        key = {"tokens": self.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
+        self._stored = StoredResult.of(self._model, key, adapters=request.adapters, namespace=request.namespace)
+        events = self._stored.replay(self.stats, is_private=self.leaves_no_trace) if self._stored else []
+        if events:
+            self.stats.first_token_seconds = self.stats.total_seconds = self._elapsed()
+            self._count()
+        for event in events:
+            self._send(event)
+        return bool(events)
+
+    def start(self, slot: Slot) -> None:
+        """Go on from what `slot` holds, or from more in the store. After a preemption this happens again."""
+        request, self.slot = self.request, slot
+        policy = Policy(
+            self._identity,
+            self.reuse_limit,
+            is_private=self.leaves_no_trace,
+            store_limit=request.shared_tokens if request.storing == "shared" else EVERYTHING,
+            is_warming=not request.max_tokens,
+        )
+        self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
+        slot.inherit(slot, self.sequence.cells_before(self._prefix.plan.kept))
+        self._hold(self._prefix.plan.length)
+        if not self._has_started:
+            self._has_started = True
+            self._sampler = Sampler(request.sampling, self._model.vocabulary)
+            self._prefix.report(self.stats)
+            self._report_progress()
+
+    def next_span(self, room: int) -> Span:
+        start, length = self.position, len(self.tokens)
+        end = min(start + room, length)
+        if end - start > 1:
+            ahead = () if self.slot.memory.family.name == "dense" else (b for b in self.branches if b > start)
+            end = self.sequence.text_end(start, min(end, self._prefix.next_stop(start), *ahead))
+        outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
+        return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs)
+
+    def advance(self, count: int, seconds: float) -> None:
+        """Note that `count` more of its tokens have been decoded."""
+        self._hold(self.position + count)
+        if not self.reply.token_count:
+            self._decoded_tokens += count
+            self.stats.prefill_seconds += seconds
+            self._report_progress()
+
+    def read_logits(self, context: BatchContext, span: Span, first_output: int) -> None:
+        """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
+        while self.is_scoring and (row := len(self._scored) - 1 - span.position) < len(span.tokens):
+            logprobs = log_softmax(context.logits(first_output + row))
+            self._scored.append(self._logprob(logprobs, int(self.tokens[len(self._scored)])))
+        if not self.remaining and self.request.max_tokens:
+            self._emit_scores()
+            self._sample(context, first_output + len(span.tokens) - 1)
+
+    def save(self, *, at_branch: bool = False, everything: bool = False) -> None:
+        """Store what is due, or `everything`. A fault empties the slot, and the tokens are decoded again."""
+        prefix, started = self._prefix, time.perf_counter()
+        prefix.is_storing &= not self.is_private
+        held = self.slot.tokens
+        if not (prefix.close(held) if everything else prefix.advance(held, checkpoint=at_branch)):
+            self.slot.clear()
+        self.stats.save_seconds += time.perf_counter() - started
+
+    def finish(self, reason: FinishReason) -> None:
+        if reason != "cancelled":
+            self._emit_scores()
+        if not self.reply.finish_reason:
+            for text in self.reply.end(reason):
+                self._emit(text)
+        self.stats.completion_tokens, self.stats.total_seconds = self.reply.token_count, self._elapsed()
+        done = Done(reason, self.stats)
+        if self._stored and reason != "cancelled" and not self.leaves_no_trace:
+            self._stored.record(self._recorded, done)
+        if self._has_started:
+            self._count()
+        self._send(done)
+
+    def _sample(self, context: BatchContext, output: int) -> None:
+        request, vocabulary, logits = self.request, self._model.vocabulary, context.logits(output)
+        # The sampler changes the logits, and log probabilities are the model's own.
+        logprobs = None if request.logprobs is None else log_softmax(logits)
+        has_callbacks = request.stopping_criteria or request.sampling.logits_processors
+        input_ids = self.tokens[: None if has_callbacks else 0].clip(0).astype(np.intc)
+        token = self._sampler.sample(context.pointer, output, logits, input_ids)
+        self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
+        if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
+            texts = self.reply.end("stop")
+        else:
+            self.sequence.tokens = np.append(self.tokens, token)
+            texts = self.reply.add(
+                vocabulary.piece(token), None if logprobs is None else self._logprob(logprobs, token)
+            )
+        for text in texts:
+            self._emit(text)
+
+    def _logprob(self, logprobs: Logits, token: int) -> TokenLogprob:
+        return token_logprob(logprobs, token, self.request.logprobs or 0, self._model.vocabulary.piece)
+
+    def _hold(self, length: int) -> None:
+        self.slot.tokens, self.slot.cells = self.tokens[:length], self.sequence.cells_before(length)
+
+    def _emit_scores(self) -> None:
+        if self._scored:
+            self._emit(PromptLogprobs(tuple(self._scored)))
+            self._scored = []
+
+    def _emit(self, event: Event) -> None:
+        if self._stored:
+            self._recorded.append(event)
+        self._send(event)
+
+    def _report_progress(self) -> None:
+        cached = self.stats.cached_tokens
+        self._send(Progress(max(0, self.position - cached), self.stats.prompt_tokens - cached))
+
+    def _count(self) -> None:
+        if not self.is_private and (identity := self._identity(True)):
+            counters = Counters.of_call(self.stats, self._decoded_tokens, is_warming=not self.request.max_tokens)
+            self._model.cache.count(identity.key, counters)
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._added_at

@@ -1,0 +1,49 @@
+"""Ordering a batch by prefix, so that what its requests share is decoded once and held only while it is needed."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from llamakv.engine.scheduler import MIN_SHARED_TOKENS
+from llamakv.prefix.tokens import Tokens, common_length, edge_before
+
+# Prompts that happen to begin a question alike share too little to be worth a file.
+_MIN_STORED_TOKENS = 16
+
+
+class Placed(NamedTuple):
+    prompt: int
+    """Its index among the prompts."""
+    branches: tuple[int, ...]
+    """The lengths of the prefixes that it shares with others."""
+
+    @property
+    def shared_tokens(self) -> int:
+        """The longest of those that is worth storing."""
+        return max(
+            (end for start, end in pairwise((0, *self.branches)) if end - start >= _MIN_STORED_TOKENS), default=0
+        )
+
+
+def plan(prompts: Sequence[Tokens]) -> list[Placed]:
+    """Depth first through the tree of prefixes. Small subtrees go first, so that few prefixes are held at a time."""
+    order = sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
+    # Each request decodes its own last token, for the logits.
+    shared = np.array([common_length(prompts[a][:-1], prompts[b][:-1]) for a, b in pairwise(order)], np.int64)
+    placed = []
+    subtrees: list[tuple[int, int, tuple[int, ...]]] = [(0, len(order), ())] if order else []
+    while subtrees:
+        low, high, branches = subtrees.pop()
+        if high - low == 1:
+            placed.append(Placed(order[low], branches))
+            continue
+        length = int(shared[low : high - 1].min())
+        edges = [low, *(np.flatnonzero(shared[low : high - 1] == length) + low + 1).tolist(), high]
+        groups = sorted(pairwise(edges), key=lambda group: (group[1] - group[0], order[group[0]]))
+        length = edge_before(prompts[order[low]], length)
+        if (length - max(branches, default=0)) * (len(groups) - 1) >= MIN_SHARED_TOKENS:
+            branches = (*branches, length)
+        subtrees += [(start, end, branches) for start, end in reversed(groups)]
+    return placed

@@ -1,0 +1,319 @@
+"""Continuous batching: which requests run, and which of their tokens go into each step."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from itertools import islice
+
+from llamakv.engine.generation import Generation
+from llamakv.engine.slots import Slots, Source
+from llamakv.errors import LlamaKVError
+from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext, Span
+from llamakv.llama.model import Model
+from llamakv.llama.prompts import MediaChunk
+from llamakv.prefix.tokens import Tokens, common_length, edge_before
+from llamakv.request import Event, Failed, FinishReason, Request
+from llamakv.store.record import Payload
+
+# Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
+MIN_SHARED_TOKENS = 8
+# How many waiting requests beyond the free places have their branches noted.
+_LOOKAHEAD = 32
+_USUAL_IDLE_SLOTS = 6
+# A request starts only if there is room for this much of every reply. Longer ones can cause a preemption.
+_RESERVED_REPLY_TOKENS = 256
+# The kernels work in tiles of this many tokens, so a smaller slice of prefill is only for the sake of a stream.
+_TILE_TOKENS = 64
+_MIN_SLICE_TOKENS = 16
+_ENCODER_WAIT_SECONDS = 0.02
+
+
+def check_parallel(parallel: object) -> None:
+    if not isinstance(parallel, int) or parallel < 1:
+        raise LlamaKVError(f"parallel is {parallel!r}; give a whole number of at least 1")
+
+
+class Scheduler:
+    """Requests in, events out. One thread at a time may use it."""
+
+    def __init__(self, model: Model, parallel: int, *, step_seconds: float | None = None) -> None:
+        """`step_seconds` is how long a step should take at most. Without it nobody is waiting, so steps are full."""
+        idle_slots = max(parallel // 2, min(parallel, _USUAL_IDLE_SLOTS) if step_seconds else _USUAL_IDLE_SLOTS)
+        with model.in_use():
+            self._context = BatchContext(model, parallel + idle_slots)
+        self._model = model
+        self._slots = Slots(self._context)
+        self._parallel = max(1, min(parallel, len(self._slots) - 1))
+        self._step_seconds = step_seconds
+        self._reserved_tokens = min(_RESERVED_REPLY_TOKENS, self._context.cells // (2 * self._parallel))
+        self._generations: dict[Request, Generation] = {}
+        self._waiting: deque[Generation] = deque()
+        self._running: list[Generation] = []
+        self._events: list[tuple[Request, Event]] = []
+        self._is_crowded = False
+        """A request was preempted, and none has ended since."""
+        self._stuck_at: tuple[Generation, int] | None = None
+        self._is_mid_step = False
+        self._steps = 0
+        self._tokens_per_second = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._generations or self._events)
+
+    def add(self, request: Request) -> None:
+        generation = Generation(self._model, request, lambda event: self._events.append((request, event)))
+        self._generations[request] = generation
+        self._waiting.append(generation)
+        with self._failing_alone(generation):
+            if generation.replay():
+                self._remove(generation, keep=False)
+
+    def cancel(self, request: Request) -> None:
+        """What it has computed stays cached."""
+        if generation := self._generations.get(request):
+            with self._model.in_use(), self._failing_alone(generation):
+                self._finish(generation, "cancelled")
+
+    def step(self) -> list[tuple[Request, Event]]:
+        """Start what can start, decode one batch, and return the events since the last step."""
+        with self._model.in_use():
+            self._is_mid_step = True
+            if self._model.is_private:
+                for generation in self._generations.values():
+                    generation.is_private = True
+            self._admit()
+            self._decode_media()
+            self._decode_text()
+            self._is_mid_step = False
+        if not self._generations:
+            self._model.store.start_writing()
+        events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        """Store what the requests have computed, and free the context."""
+        # After an interrupt, the slots may hold other tokens than they say.
+        for request in [] if self._is_mid_step or self._model.is_closed else list(self._generations):
+            self.cancel(request)
+        self._context.close()
+        self._model.store.start_writing()
+
+    def _admit(self) -> None:
+        """In order of arrival. A request that waits for a prefix keeps a place, so later ones cannot starve it."""
+        places = 0 if self._is_crowded and self._running else self._parallel - len(self._running)
+        lookahead = 0 if self._context.family.name == "dense" else _LOOKAHEAD
+        for generation in list(islice(self._waiting, places + lookahead)):
+            prefilling = [each for each in self._running if each.remaining > MIN_SHARED_TOKENS]
+            # Adapters belong to the context, so those who want others wait until it is free.
+            if self._running and generation.request.adapters != self._running[0].request.adapters:
+                places = 0
+            if not (places or prefilling):
+                return
+            source = self._slots.best_source(generation.tokens, generation.reuse_limit, generation.scope)
+            awaits_prefix = self._note_branches(generation, source, prefilling)
+            if places and not awaits_prefix and not self._start(generation, source):
+                places = 0
+            places = max(0, places - 1)
+
+    def _note_branches(self, generation: Generation, source: Source | None, prefilling: list[Generation]) -> bool:
+        """Tell running requests where this one leaves their prompts. True if one has yet to get there."""
+        is_ahead = False
+        for other in prefilling:
+            common = min(common_length(other.tokens, generation.tokens), generation.reuse_limit)
+            branch, reached = (
+                edge_before(generation.tokens, common),
+                max(other.position, source.length if source else 0),
+            )
+            if other.scope == generation.scope and branch - reached >= MIN_SHARED_TOKENS:
+                other.branches.add(branch)
+                is_ahead = True
+        return is_ahead
+
+    def _start(self, generation: Generation, source: Source | None) -> bool:
+        """False if the running requests leave no room."""
+        shared = generation.sequence.cells_before(source.length) if source else 0
+
+        def needed_cells(reply_tokens: int) -> int:
+            others = sum(each.cells_to_come(each.slot.cells, reply_tokens) for each in self._running)
+            return others + generation.cells_to_come(shared, reply_tokens)
+
+        if not self._running:
+            self._context.use_adapters(generation.request.adapters)
+        elif not self._slots.has_room(needed_cells(self._reserved_tokens), source and source.slot, shared):
+            return False
+        # A stored block is loaded whole before the part that matches is kept.
+        cells = needed_cells(0) + self._context.family.grid
+        with self._failing_alone(generation):
+            generation.slot = self._slots.acquire(generation.tokens, generation.scope, source, shared)
+            self._waiting.remove(generation)
+            self._running.append(generation)
+            prompts = [generation.tokens, *self._next_prompts()]
+            self._slots.make_room(cells, prompts)
+            if not self._context.has_flash_attention:
+                # Plain attention computes over every cell in use, masked or not.
+                self._slots.evict_unrelated(prompts)
+            generation.start(generation.slot)
+            self._settle(generation)
+        return True
+
+    def _decode_media(self) -> None:
+        """A chunk takes a batch of its own, so each step has at most one."""
+        encoding: list[Future[Payload]] = []
+        for generation in self._running:
+            if chunk := generation.next_media:
+                generation.encoding = generation.encoding or self._encode(chunk, generation.leaves_no_trace)
+                if generation.encoding.done():
+                    with self._failing_alone(generation):
+                        self._decode_chunk(generation, chunk, generation.encoding.result())
+                    return
+                encoding.append(generation.encoding)
+        if encoding and len(encoding) == len(self._running):
+            wait(encoding[:1], _ENCODER_WAIT_SECONDS)
+
+    def _encode(self, chunk: MediaChunk, is_private: bool) -> Future[Payload]:
+        """It can take seconds, so streams go on beside it."""
+        future: Future[Payload] = Future()
+
+        def encode() -> None:
+            try:
+                with self._model.in_use():
+                    future.set_result(chunk.encode(is_private=is_private))
+            except Exception as error:
+                future.set_exception(error)
+
+        if self._step_seconds:
+            threading.Thread(target=encode, name="llamakv-encoder").start()
+        else:
+            encode()
+        return future
+
+    def _decode_chunk(self, generation: Generation, chunk: MediaChunk, encoding: Payload) -> None:
+        slot, started = generation.slot, time.perf_counter()
+        self._slots.make_room(chunk.cells, self._next_prompts())
+        generation.encoding = None
+        try:
+            chunk.decode(encoding, self._context.pointer, slot.memory.sequence, generation.position)
+        except LlamaKVError:
+            if len(self._running) == 1 and not self._slots.evict(()):
+                raise
+            self._requeue(generation)  # Part of the chunk may be in the slot, so nothing of that can be saved.
+            return
+        generation.advance(len(chunk.tokens), time.perf_counter() - started)
+        self._settle(generation)
+
+    def _decode_text(self) -> None:
+        batch = self._next_batch()
+        if not batch:
+            return
+        started = time.perf_counter()
+        try:
+            has_room = self._context.decode(list(batch.values()))
+        except RuntimeError as error:
+            for generation in batch:
+                self._fail(generation, error)
+            return
+        if not has_room:
+            self._make_room()
+            return
+        seconds, count = time.perf_counter() - started, sum(len(span.tokens) for span in batch.values())
+        if count - len(batch) >= _MIN_SLICE_TOKENS // 2:
+            self._tokens_per_second = count / seconds
+        output = 0
+        for generation, span in batch.items():
+            with self._failing_alone(generation):
+                generation.advance(len(span.tokens), seconds * len(span.tokens) / count)
+                generation.read_logits(self._context, span, output)
+                self._settle(generation)
+            output += len(span.tokens)
+
+    def _next_batch(self) -> dict[Generation, Span]:
+        """A token of every reply, and then a slice of prefill."""
+        ready = [generation for generation in self._running if not generation.next_media]
+        batch = {generation: generation.next_span(1) for generation in ready if generation.remaining == 1}
+        prefilling = [generation for generation in ready if generation.remaining > 1]
+        room = self._prefill_tokens(len(batch)) if prefilling else 0
+        if any(generation.is_scoring for generation in prefilling):
+            room = min(room, MAX_SCORED_TOKENS)
+        self._steps += 1
+        if self._step_seconds and self._steps % 2:
+            # Short prompts need not wait for long ones, nor long ones for an endless run of short ones.
+            prefilling.sort(key=lambda generation: generation.remaining)
+        for generation in prefilling:
+            if room:
+                batch[generation] = generation.next_span(room)
+                room -= len(batch[generation].tokens)
+        return batch
+
+    def _prefill_tokens(self, replies: int) -> int:
+        most = self._context.step_tokens - replies
+        if self._step_seconds is None:
+            return most
+        tokens = int(self._tokens_per_second * self._step_seconds)
+        if replies and 0 < tokens < _TILE_TOKENS:
+            return min(most, max(tokens, _MIN_SLICE_TOKENS))
+        return min(most, max(max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS - replies, _MIN_SLICE_TOKENS))
+
+    def _settle(self, generation: Generation) -> None:
+        """After its slot has changed: end the request, or store what is due."""
+        if generation.reply.finish_reason or not generation.remaining:
+            self._finish(generation, generation.reply.finish_reason or "length")
+            return
+        at_branch = generation.position in generation.branches and self._context.family.name != "dense"
+        if at_branch:
+            self._slots.keep_branch(generation.slot)
+        generation.save(at_branch=at_branch)
+
+    def _make_room(self) -> None:
+        """The cells ran out. Idle slots go first, and then the youngest request is preempted into the cache."""
+        if self._slots.evict(self._next_prompts()):
+            return
+        generation = self._running[-1]
+        with self._failing_alone(generation):
+            if len(self._running) == 1:
+                # A fresh start frees the cells that a sliding window has left behind. A second would do no more.
+                if self._stuck_at == (generation, len(generation.tokens)):
+                    raise RuntimeError("llama.cpp found no room for one request in an empty context")
+                self._stuck_at = (generation, len(generation.tokens))
+            generation.save(everything=True)
+            self._requeue(generation)
+
+    def _requeue(self, generation: Generation) -> None:
+        self._running.remove(generation)
+        self._slots.release(generation.slot, keep=False)
+        self._waiting.appendleft(generation)
+        generation.encoding, self._is_crowded = None, True
+
+    def _finish(self, generation: Generation, reason: FinishReason) -> None:
+        if generation in self._running:
+            if generation.position in generation.branches and self._context.family.name != "dense":
+                self._slots.keep_branch(generation.slot)
+            generation.save(everything=True)
+        generation.finish(reason)
+        self._remove(generation, keep=True)
+
+    def _fail(self, generation: Generation, error: Exception) -> None:
+        self._events.append((generation.request, Failed(error)))
+        self._remove(generation, keep=False)
+
+    def _remove(self, generation: Generation, *, keep: bool) -> None:
+        del self._generations[generation.request]
+        if generation in self._running:
+            self._running.remove(generation)
+            self._slots.release(generation.slot, keep=keep)
+            self._is_crowded, self._stuck_at = False, None
+        else:
+            self._waiting.remove(generation)
+
+    def _next_prompts(self) -> list[Tokens]:
+        return [generation.tokens for generation in islice(self._waiting, self._parallel)]
+
+    @contextmanager
+    def _failing_alone(self, generation: Generation) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(generation, error)

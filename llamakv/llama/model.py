@@ -1,0 +1,162 @@
+"""A loaded model with its cache: all that the wrapper's calls and the engine's requests share."""
+
+import random
+import secrets
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import llama_cpp
+from llama_cpp import Llama
+
+from llamakv.errors import UnavailableError
+from llamakv.files import default_cache_dir
+from llamakv.llama.adapters import Adapter, AdapterLibrary
+from llamakv.llama.family import family_of
+from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
+from llamakv.llama.identity import ModelIdentity
+from llamakv.llama.media import Projector, has_stock_media_handler
+from llamakv.llama.vocabulary import Vocabulary
+from llamakv.prefix import kinds
+from llamakv.prefix.cache import PrefixCache
+from llamakv.prefix.identity import Identity
+from llamakv.settings import CacheSettings
+from llamakv.store.store import Store
+
+_CONTEXT_PADDING = 256
+_SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
+"""Seeds lie below this one, which asks llama.cpp for a random seed."""
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class ContextSize(NamedTuple):
+    """The context that engines get, where the `Llama` has only a token one so as not to hold the KV twice."""
+
+    tokens: int
+    batch_tokens: int = 512
+    micro_batch_tokens: int = 512
+    full_window: bool = False
+
+
+class Model:
+    def __init__(self, llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> None:
+        self.handle = LlamaHandle(llm)
+        self.vocabulary = Vocabulary(llm)
+        self.family = family_of(llm)
+        self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
+        if size:
+            params.n_ctx, params.swa_full = (
+                size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model),
+                size.full_window,
+            )
+            params.n_batch = min(size.batch_tokens, params.n_ctx)
+            params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
+        self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
+        self.settings = settings
+        self.cache = PrefixCache(_open_store(settings), self.vocabulary)
+        self.identities = ModelIdentity(llm, self.store, self.context_tokens)
+        self.adapters = self.identities.initial_adapters
+        """Those of the `Llama`'s own context, and of requests that name none."""
+        self.adapter_library = AdapterLibrary(llm.model)
+        self.template_arguments: dict[str, Any] = {}
+        self.private_blocks: list[object] = []
+        self.times_cleared = 0
+        self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.is_closed = False
+        self._users: Counter[int] = Counter()
+        self._lock = threading.RLock()
+        self._projector: Projector | None = None
+
+    @property
+    def llm(self) -> Llama:
+        return self.handle.llm
+
+    @property
+    def store(self) -> Store:
+        return self.cache.store
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.private_blocks)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise UnavailableError(CLOSED)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the model from being freed by another thread. Any number of threads may be inside."""
+        thread = threading.get_ident()
+        try:
+            self._users[thread] += 1
+            self.check_open()
+            yield
+        finally:
+            self._users[thread] -= 1
+            if self._users[thread] <= 0:
+                del self._users[thread]
+
+    def identity(
+        self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
+    ) -> Identity | None:
+        """Without `wait`, None while new weights are being hashed."""
+        if not (wait or self.identities.is_worth_waiting_for):
+            return None
+        adapters = self.adapters if adapters is None else adapters
+        return self.identities.under(adapters, self.settings.namespace if namespace is None else namespace)
+
+    def next_seed(self) -> int:
+        """A `Llama` that was given a seed repeats its run of unseeded requests. Any other does not."""
+        with self._lock:
+            if current_seed(self.llm) == llama_cpp.LLAMA_DEFAULT_SEED:
+                return secrets.randbelow(_SEEDS)
+            self.llm.set_seed(seed := random.Random(current_seed(self.llm)).randrange(_SEEDS))
+            return seed
+
+    def projector(self) -> Projector | None:
+        """None unless the chat handler is a multimodal one that the cache can follow."""
+        llm, params = self.llm, self.context_params
+        if not self.family or not has_stock_media_handler(llm):
+            return None
+        with self._lock:
+            if self._projector is None or not self._projector.serves(llm, self.store):
+                self._projector = Projector(llm, self.store, params.n_batch, params.n_ubatch)
+            return self._projector
+
+    def reconfigure(self, settings: CacheSettings) -> None:
+        self.store.flush()
+        self.cache.store, self.settings = _open_store(settings), settings
+
+    def stop_engines(self) -> None:
+        for engine in list(self.engines):
+            engine.close()
+
+    def close(self) -> None:
+        self.stop_engines()
+        self.is_closed = True
+        while set(self._users.copy()) - {threading.get_ident()}:
+            time.sleep(0.005)
+        for context in list(self.contexts):
+            context.close()
+        self._projector = None
+        self.adapter_library.close()
+        self.store.flush()
+        self.store.remove_from_ram(list(self.store.ram.entries))
+
+
+def _open_store(settings: CacheSettings) -> Store:
+    return Store(
+        settings.cache_dir or default_cache_dir(),
+        ram_bytes=settings.ram_bytes,
+        disk_bytes=settings.disk_bytes,
+        read_only=settings.read_only,
+        rules=kinds.RULES,
+    )

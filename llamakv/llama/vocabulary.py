@@ -1,0 +1,90 @@
+"""A model's tokens and their text."""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cached_property
+
+import llama_cpp
+import numpy as np
+from llama_cpp import Llama
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from llamakv.errors import LlamaKVError
+from llamakv.prefix.tokens import Tokens
+
+# How far after the end of one message the next one's opening token may come: a newline or two.
+_MESSAGE_GAP = 3
+
+
+class Vocabulary:
+    def __init__(self, llm: Llama) -> None:
+        self._model = llm._model
+        self.pointer = llm._model.vocab
+        self.size = llm.n_vocab()
+
+    def contains(self, token: int) -> bool:
+        return 0 <= token < self.size
+
+    def check(self, tokens: Iterable[int]) -> None:
+        """llama.cpp aborts the process on an id that it does not have."""
+        for token in tokens:
+            if not self.contains(token):
+                raise LlamaKVError(f"{token} is not a token id of this model; give ids from 0 to {self.size - 1}")
+
+    @cached_property
+    def ending_tokens(self) -> list[int]:
+        return list(filter(self.ends_generation, range(self.size)))
+
+    def infill_tokens(self) -> tuple[int, int, int] | None:
+        """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""
+        getters = (llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid)
+        prefix, suffix, middle = (int(getter(self.pointer)) for getter in getters)
+        return (prefix, suffix, middle) if min(prefix, suffix, middle) >= 0 else None
+
+    def ends_generation(self, token: int) -> bool:
+        return self.contains(token) and llama_cpp.llama_vocab_is_eog(self.pointer, token)
+
+    def piece(self, token_id: int, *, special: bool = False) -> bytes:
+        """Unlike `Llama.detokenize`, this takes pieces of any length."""
+        size, token = 64, llama_cpp.llama_token(token_id)
+        while True:
+            buffer = (ctypes.c_char * size)()
+            length = llama_cpp.llama_token_to_piece(self.pointer, token, buffer, size, 0, special)
+            if length >= 0:
+                return buffer.raw[:length]
+            size = -length
+
+    def describe(self, tokens: Tokens) -> str:
+        """Text for people, with special tokens spelled out and each media chunk named once."""
+        pieces = (
+            self.piece(token, special=True) if self.contains(token) else b"" if token & 1 else b"[media]"
+            for token in tokens.tolist()
+        )
+        return b"".join(pieces).decode(errors="replace")
+
+    def message_starts(self, tokens: Tokens) -> list[int]:
+        """Where chat messages after the first begin. Templates close each message with an end-of-turn token."""
+        closers = [token for token in np.unique(tokens).tolist() if self.ends_generation(token)]
+        starts = []
+        for end in np.flatnonzero(np.isin(tokens, closers)).tolist():
+            following = enumerate(tokens[end + 1 : end + 1 + _MESSAGE_GAP].tolist(), end + 1)
+            starts.append(next((position for position, token in following if self._is_control(token)), end + 1))
+        return [start for start in starts if start < len(tokens)]
+
+    def _is_control(self, token: int) -> bool:
+        return self.contains(token) and llama_cpp.llama_vocab_is_control(self.pointer, token)
+
+
+class WholeTokenizer(LlamaTokenizer):
+    """The stock tokenizer, which drops tokens of over 32 bytes and aborts on unknown ids, without those faults."""
+
+    def __init__(self, llm: Llama) -> None:
+        super().__init__(llm)
+        self._vocabulary = Vocabulary(llm)
+        self._first_token = llm.token_bos()
+
+    def detokenize(self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False) -> bytes:
+        self._vocabulary.check(tokens)
+        text = b"".join(self._vocabulary.piece(token, special=special) for token in tokens)
+        # SentencePiece models put a space before the first word.
+        return text.removeprefix(b" ") if len(tokens) and tokens[0] == self._first_token else text

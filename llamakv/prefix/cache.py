@@ -1,0 +1,176 @@
+"""The one policy for restoring a prompt and storing what is new, under both the engine and the wrapper."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from llamakv.prefix.checkpoints import CheckpointSchedule
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.matching import PrefixKeys, matched_length
+from llamakv.prefix.memory import SequenceMemory
+from llamakv.prefix.recording import Recorder
+from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
+from llamakv.prefix.stats import CallStats, Counters
+from llamakv.prefix.tokens import NO_TOKENS, Tokens
+from llamakv.store.store import Store
+
+EVERYTHING = sys.maxsize
+
+
+class TokenReader(Protocol):
+    def describe(self, tokens: Tokens) -> str: ...
+
+    def message_starts(self, tokens: Tokens) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class Policy:
+    identity: Callable[[bool], Identity | None]
+    """None if the model has none, or, unless the argument says to wait, while its weights are still being hashed."""
+    reuse_limit: int
+    """The most tokens that may go undecoded. KV has no logits, so this is usually all but the last."""
+    reads: bool = True
+    """Without this, only what the sequence holds is reused."""
+    is_private: bool = False
+    """Leave no trace in the store."""
+    store_limit: int = EVERYTHING
+    is_warming: bool = False
+    """No reply follows, so later prompts will go on from this one's very end."""
+    is_pinning: bool = False
+
+
+class PrefixCache:
+    def __init__(self, store: Store, reader: TokenReader) -> None:
+        self.store = store
+        self.reader = reader
+        self.counters_by_identity: dict[str, Counters] = {}
+
+    def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: Policy) -> "OpenPrefix":
+        """Bring a sequence that holds `held` to the longest prefix of `prompt` that needs no decoding."""
+        return OpenPrefix(self, memory, held, prompt, policy)
+
+    def count(self, identity_key: str, counters: Counters) -> None:
+        self.counters_by_identity.setdefault(identity_key, Counters()).add(counters)
+        self.store.count(identity_key, vars(counters))
+
+
+class OpenPrefix:
+    """Follows one sequence as it grows. No fault of the cache is raised: it costs a miss.
+
+    Whoever decodes ends each batch by `next_stop`, and calls `advance` before any other decode or restore in the
+    context, because a sliding window recycles cells.
+    """
+
+    def __init__(self, cache: PrefixCache, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: Policy):
+        started = time.perf_counter()
+        self._store, self._reader = cache.store, cache.reader
+        self._memory = memory
+        self._policy = policy
+        self._prompt = prompt[: policy.store_limit]
+        self._recorder: Recorder | None = None
+        self._schedule: CheckpointSchedule | None = None
+        self.is_storing = not policy.is_private and self._store.accepts_entries
+        self.plan = self._restore(held, prompt)
+        self.is_storing &= policy.store_limit == EVERYTHING or self.plan.length <= policy.store_limit > 0
+        if self.is_storing and not memory.family.rewinds:
+            self._schedule = CheckpointSchedule(
+                memory,
+                self._prompt,
+                start=self.plan.length,
+                diverged_at=matched_length(self.plan.pieces),
+                message_starts=self._reader.message_starts(self._prompt),
+                repeats=policy.store_limit == EVERYTHING,
+            )
+        self._restore_seconds = time.perf_counter() - started
+
+    def report(self, stats: CallStats) -> None:
+        """Fill in what was reused, and from where."""
+        plan = self.plan
+        stats.cached_tokens, stats.live_tokens, stats.restore_seconds = plan.length, plan.kept, self._restore_seconds
+        stats.ram_tokens, stats.disk_tokens = plan.tokens_from("ram"), plan.tokens_from("disk")
+
+    def next_stop(self, position: int) -> int:
+        """Where the next checkpoint is wanted."""
+        has_stops = self.is_storing and position < len(self._prompt)
+        return self._schedule.next_stop(position) if self._schedule and has_stops else EVERYTHING
+
+    def is_due(self, length: int) -> bool:
+        """Whether `advance` has anything to do for a sequence of this length."""
+        if not self.is_storing:
+            return False
+        if length >= self._policy.store_limit or self._wants_checkpoint(length):
+            return True
+        family = self._memory.family
+        # A dense context keeps all its cells, so its saves can wait until the weights are hashed.
+        recorder = self._recorder_now(wait=family.name != "dense") if length >= family.grid else None
+        return recorder is not None and recorder.has_full_block(length)
+
+    def advance(self, tokens: Tokens, *, checkpoint: bool = False) -> bool:
+        """Store what is due of `tokens`, which the sequence holds. False: a fault emptied the sequence."""
+        if len(tokens) >= self._policy.store_limit:
+            return self.close(tokens)
+        if not (checkpoint or self.is_due(len(tokens))):
+            return True
+        return self._save(tokens, tail=False, checkpoint=checkpoint or self._wants_checkpoint(len(tokens)))
+
+    def close(self, tokens: Tokens) -> bool:
+        """Store all of `tokens`, and answer as `advance` does. The sequence may still grow afterwards."""
+        limit = self._policy.store_limit
+        # The end of a prompt has a checkpoint just before it, which serves a repeat as well.
+        is_served = len(tokens) == len(self._prompt) < limit and not self._policy.is_warming
+        is_intact = self._save(tokens[:limit], tail=True, checkpoint=len(tokens) <= limit and not is_served)
+        self.is_storing &= len(tokens) < limit
+        return is_intact
+
+    def _restore(self, held: Tokens, prompt: Tokens) -> RestorePlan:
+        memory, policy = self._memory, self._policy
+        identity = policy.identity(policy.is_pinning)
+        # It is made first, so that it notices the damage that the restore finds.
+        recorder = self._new_recorder(identity) if identity and self.is_storing else None
+        try:
+            if identity and policy.reads:
+                plan = restore(memory, held, self._store, PrefixKeys(identity.key, prompt), policy.reuse_limit)
+            else:
+                plan = rewind(memory, held, reusable_length(memory, held, prompt, policy.reuse_limit))
+        except Exception as error:
+            self._warn("restore", error)
+            plan = rewind(memory, held, 0)
+        if recorder and (policy.store_limit or plan.length > plan.kept):
+            recorder.start_from(plan, prompt)
+        return plan
+
+    def _wants_checkpoint(self, length: int) -> bool:
+        return self._schedule is not None and length < len(self._prompt) and self._schedule.is_due(length)
+
+    def _new_recorder(self, identity: Identity) -> Recorder:
+        describe, exact = self._reader.describe, self._policy.is_pinning
+        self._recorder = Recorder(self._memory, self._store, identity, describe, exact=exact)
+        return self._recorder
+
+    def _recorder_now(self, *, wait: bool) -> Recorder | None:
+        if self._recorder is None and (identity := self._policy.identity(wait)):
+            self._new_recorder(identity).start_from(RestorePlan(0, 0), NO_TOKENS)
+        return self._recorder
+
+    def _save(self, tokens: Tokens, *, tail: bool, checkpoint: bool) -> bool:
+        recorder = self._recorder_now(wait=True) if self.is_storing else None
+        if recorder is None:
+            self.is_storing = False
+            return True
+        try:
+            recorder.save(tokens, tail=tail, checkpoint=checkpoint)
+        except Exception as error:
+            self._warn("save", error)
+            self.is_storing = False
+            self._memory.clear()
+            return False
+        if checkpoint and self._schedule:
+            self._schedule.saved_at = len(tokens)
+        if self._policy.is_pinning:
+            self._store.flush()
+        return True
+
+    def _warn(self, step: str, error: Exception) -> None:
+        self._store.faults.warn(step, f"could not {step} a prefix ({error!r}); decoding it instead")

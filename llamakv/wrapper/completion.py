@@ -1,0 +1,187 @@
+"""A completion on a wrapped `Llama`: the stock `generate` chooses the tokens, and `Reply` makes text of them."""
+
+import random
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+import llama_cpp
+from llama_cpp import Llama, LogitsProcessorList
+
+from llamakv.api.responses import Choice, CompletionResponse, Json
+from llamakv.caches.replay import StoredResult
+from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.llama.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
+from llamakv.llama.prompts import Arguments, MediaPrompt, generate_arguments, is_users_criteria
+from llamakv.llama.sampling import Grammar
+from llamakv.llama.vocabulary import WholeTokenizer
+from llamakv.prefix.tokens import as_tokens
+from llamakv.request import Done, Event, PromptLogprobs, TokenLogprob
+from llamakv.wrapper.call import Call
+from llamakv.wrapper.runner import CallRunner
+
+_UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
+_LONGEST_CHARACTER = 4
+
+
+def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
+    """The chunks of a stream, or else the one whole completion."""
+    prompt = arguments["prompt"]
+    call = Call(
+        private=runner.model.is_private,
+        media_prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
+        needs_prompt_logits=arguments["logprobs"] is not None and bool(arguments["echo"]) and not arguments["stream"],
+    )
+    if call.media_prompt:
+        call.media_prompt.check_fits(runner.locked(runner.model.llm.n_ctx, queue=False))
+    elif isinstance(prompt, list) and (live := runner.live):
+        call.handler_tokens = runner.locked(lambda: live.decoded_by_handler(prompt), queue=False)
+    results = _results(runner, call, arguments)
+    return runner.stream(call, results) if arguments["stream"] else iter(runner.run(call, lambda: list(results)))
+
+
+def _results(runner: CallRunner, call: Call, arguments: Arguments) -> Generator[Json, None, None]:
+    completion = _Completion(runner, call, arguments)
+    response = completion.new_response()
+    for event in completion.events():
+        if arguments["stream"]:
+            yield from response.chunks(0, event)
+        else:
+            response.take(0, event)
+    if not arguments["stream"]:
+        yield response.whole()
+
+
+class _Completion:
+    """It takes every argument as a plain `Llama` does, so a limit of 0 is none, and a stream has no echo."""
+
+    def __init__(self, runner: CallRunner, call: Call, arguments: Arguments) -> None:
+        self._runner = runner
+        self._call = call
+        self._arguments = arguments
+        self._llm = llm = runner.model.llm
+        runner.model.vocabulary.check(map(int, arguments["logit_bias"] or ()))
+        # Given both processors and a bias, the stock code would drop both.
+        self._sampling = generate_arguments(llm, arguments | {"logits_processor": None})
+        processors = [*(arguments["logits_processor"] or ()), *(self._sampling["logits_processor"] or ())]
+        self._sampling["logits_processor"] = LogitsProcessorList(processors) if processors else None
+        self._prompt: list[int] = self._sampling.pop("tokens")
+        room = llm.n_ctx() - (call.media_prompt.cells if call.media_prompt else len(self._prompt))
+        if room <= 0:
+            raise ValueError(f"Requested tokens ({len(self._prompt)}) exceed context window of {llm.n_ctx()}")
+        if call.needs_prompt_logits and not keeps_all_logits(llm):
+            raise ValueError("logprobs with echo is not supported for models created with logits_all=False")
+        limit, stop = arguments["max_tokens"], arguments["stop"]
+        self._max_tokens = room if limit is None or limit <= 0 else min(limit, room)
+        self._stop = [stop] if isinstance(stop, str) else list(stop or ())
+
+    def new_response(self) -> CompletionResponse:
+        llm, arguments, prompt = self._llm, self._arguments, self._arguments["prompt"]
+        choice = Choice(len(prompt), hides_first_token=self._prompt[:1] == [llm.token_bos()])
+        if arguments["echo"] and not arguments["stream"]:
+            choice.echo = prompt if isinstance(prompt, str) else llm.detokenize(prompt).decode(errors="ignore")
+        name = llm.model_path if arguments["model"] is None else arguments["model"]
+        return CompletionResponse(name, [choice], has_logprobs=arguments["logprobs"] is not None)
+
+    def events(self) -> Iterator[Event]:
+        llm, call, seed = self._llm, self._call, self._arguments["seed"]
+        llm.set_seed(random.Random(current_seed(llm)).randint(0, 2**32) if seed is None else seed)
+        stored = self._stored_result()
+        if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
+            call.stats.first_token_seconds = call.elapsed()
+            self._runner.forget_context()  # It holds some other prompt, which nothing should go on from.
+            yield from replayed
+            return
+        events = []
+        for event in self._generated():
+            events.append(event)
+            if stored and isinstance(event, Done) and not call.private:
+                stored.record(events, event)
+            yield event
+
+    def _generated(self) -> Iterator[Event]:
+        llm, reply, tokens = self._llm, Reply(self._stop, self._max_tokens), list(self._prompt)
+        self._load_users_state()
+        text = _Detokenizer(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
+        with timings_if_verbose(llm):
+            for token in llm.generate(self._prompt, **self._sampling):
+                if self._call.needs_prompt_logits and not reply.token_count:
+                    yield self._prompt_logprobs()
+                if self._runner.model.vocabulary.ends_generation(token):
+                    break
+                logprob = None if self._arguments["logprobs"] is None else self._logprob(token, len(tokens))
+                tokens.append(token)
+                yield from reply.add(text.add(token, is_last=reply.token_count + 1 >= self._max_tokens), logprob)
+                if reply.finish_reason:
+                    break
+        if not reply.finish_reason:
+            yield from reply.end("stop", text.rest())
+        if llm.cache:
+            llm.cache[tokens] = llm.save_state()
+        stats = replace(self._call.stats, prompt_tokens=len(self._prompt), completion_tokens=reply.token_count)
+        yield Done(reply.finish_reason or "stop", stats)
+
+    def _load_users_state(self) -> None:
+        """From a cache that was set after `wrap`."""
+        llm = self._llm
+        try:
+            state = llm.cache[self._prompt] if llm.cache else None
+        except KeyError:
+            return
+        held = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), self._prompt) if state else 0
+        if state and Llama.longest_token_prefix(state.input_ids.tolist(), self._prompt) > held:
+            llm.load_state(state)
+
+    def _logprob(self, token: int, position: int) -> TokenLogprob:
+        llm, vocabulary = self._llm, self._runner.model.vocabulary
+        logits = llm.scores[position - 1] if keeps_all_logits(llm) else logits_at(llm.ctx, -1, vocabulary.size)
+        return token_logprob(log_softmax(logits), token, self._arguments["logprobs"], vocabulary.piece)
+
+    def _prompt_logprobs(self) -> PromptLogprobs:
+        first = TokenLogprob(self._runner.model.vocabulary.piece(self._prompt[0]), None)
+        return PromptLogprobs((first, *(self._logprob(t, position) for position, t in enumerate(self._prompt[1:], 1))))
+
+    def _stored_result(self) -> StoredResult | None:
+        """None if chance or a callback has a say."""
+        llm, arguments, live = self._llm, self._arguments, self._runner.live
+        # The arguments do not tell what a loaded state holds, nor the images that a custom handler has decoded.
+        if not self._runner.model.settings.results or live is None or live.origin != "ours":
+            return None
+        seed, grammar, media = arguments["seed"], arguments["grammar"], self._call.media_prompt
+        is_seeded = isinstance(seed, int) and seed % 2**32 != llama_cpp.LLAMA_DEFAULT_SEED
+        has_callbacks = any(each is not None for each in (arguments["logits_processor"], llm.draft_model, llm.cache))
+        if has_callbacks or is_users_criteria(arguments["stopping_criteria"]):
+            return None
+        request: dict[str, Any] = arguments | {
+            "prompt": media.tokens if media else as_tokens(self._prompt),
+            "max_tokens": self._max_tokens,
+            "grammar": grammar and list(Grammar.of(grammar)),
+            "echo": self._call.needs_prompt_logits,
+            "penalty_tokens": llm.last_n_tokens_size,
+            **dict.fromkeys(("stopping_criteria", "stream", "model")),
+        }
+        return StoredResult.of(self._runner.model, request) if is_seeded or arguments["temperature"] == 0 else None
+
+
+class _Detokenizer:
+    """Goes through `Llama.detokenize`, which a subclass or another tokenizer may have changed."""
+
+    def __init__(self, llm: Llama, prompt: list[int], *, opens_text: bool) -> None:
+        self._llm = llm
+        self._settled = list(prompt)
+        # After this token, the space that some tokenizers put before a text's first word is left out.
+        self._pending = [llm.token_bos()] if opens_text and llm.token_bos() >= 0 else []
+
+    def add(self, token: int, *, is_last: bool) -> bytes:
+        self._pending.append(token)
+        piece = self.rest()
+        # Tokenizers that give text, not bytes, cannot show part of a character.
+        is_unfinished = piece.endswith(_UNFINISHED_CHARACTER) and not isinstance(self._llm.tokenizer_, WholeTokenizer)
+        if is_unfinished and not is_last and len(self._pending) < _LONGEST_CHARACTER:
+            return b""
+        self._settled += self._pending
+        self._pending = []
+        return piece
+
+    def rest(self) -> bytes:
+        return self._llm.detokenize(self._pending, prev_tokens=self._settled) if self._pending else b""

@@ -1,0 +1,92 @@
+"""What a wrapped `Llama` does around the stock `generate`, `create_chat_completion` and `embed`."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+from llamakv.api.responses import usage_chunk, usage_of
+from llamakv.api.schemas import grammar_for, schema_of
+from llamakv.caches.replay import StoredResult
+from llamakv.caches.value_store import MISSING
+from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Arguments
+from llamakv.wrapper.call import Call
+from llamakv.wrapper.runner import CallRunner
+
+TokenStream = Generator[int, Sequence[int] | None, None]
+
+
+def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
+    if call := runner.stepping:
+        return _generate(runner, call, arguments, stock)
+    call = Call(private=runner.model.is_private)
+    return runner.stream(call, _generate(runner, call, arguments, stock))
+
+
+def _generate(runner: CallRunner, call: Call, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
+    if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
+        arguments = arguments | {"tokens": [], "reset": False}
+    tokens, sent = stock(**arguments), None
+    while True:
+        try:
+            token = tokens.send(sent)
+        except StopIteration:
+            return
+        call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
+        call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
+        sent = yield token
+
+
+def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
+    def run() -> Any:
+        llm, projector = runner.model.llm, runner.model.projector()
+        return projector.run_handler(llm, arguments, llm.create_completion) if projector else stock(**arguments)
+
+    arguments = arguments | {"response_format": _stock_format(arguments["response_format"])}
+    return runner.locked(run)
+
+
+def _stock_format(response_format: Any) -> Any:
+    """The stock handlers know only `json_object`, and give any JSON for a schema that fails."""
+    if not isinstance(response_format, Mapping) or response_format.get("type") not in ("json_object", "json_schema"):
+        return response_format
+    schema = schema_of(response_format) or {}
+    grammar_for(schema)
+    return {"type": "json_object"} | ({"schema": schema} if schema else {})
+
+
+def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
+    llm, is_private = runner.model.llm, runner.model.is_private
+    settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
+    stored = StoredResult.of(runner.model, arguments | {"embedding": settings})
+    if stored and (result := stored.get(is_private=is_private)) is not MISSING:
+        return result
+    if runner.live and llm.context_params.embeddings:
+        runner.forget_context()
+    result = stock(**arguments)
+    if stored and not is_private:
+        stored.put(result)
+    return result
+
+
+def with_usage_chunk(runner: CallRunner, stream_options: Any, start: Callable[[], Any]) -> Any:
+    """`start()`, with a last chunk of usage if it is a stream and the options ask for one."""
+    if stream_options is not None and not isinstance(stream_options, dict):
+        raise LlamaKVError(f'stream_options is {stream_options!r}; give {{"include_usage": True}} or None')
+    result = start()
+    if isinstance(result, dict) or not (stream_options or {}).get("include_usage"):
+        return result
+    return _ending_with_usage(runner, result)
+
+
+def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[Any]:
+    call, chunk = None, None
+    while True:
+        # A chat handler hides the completion that it streams, and other calls may run between two chunks.
+        runner.this_thread.call = None
+        following = next(chunks, None)
+        call = runner.this_thread.call or call
+        if following is None:
+            break
+        yield (chunk := following)
+    if call and chunk:
+        yield usage_chunk(chunk, usage_of(call.stats))
