@@ -9,6 +9,7 @@ from benchmarks import restore
 from benchmarks.harness import Bench, parser
 from tests import tiny
 from tests.support import DecodeCounter, LogitSpy, cached, first_logits, fresh_logits, gap, plain, random_tokens
+from tests.traffic import run_traffic
 from tests.workload import run_workload
 
 # GPU kernels round differently for each batch size. One wrong token moves these models' logits by 0.058 or more.
@@ -56,8 +57,12 @@ def logits(bench):
     on_cpu = {"n_gpu_layers": 0, "offload_kqv": False, "op_offload": False, "flash_attn": bench.flash_attn}
     on_gpu = {"n_gpu_layers": bench.options.gpu_layers, "flash_attn": bench.flash_attn, "swa_full": False}
     results = []
-    for family in tiny.FAMILIES:
-        path, folder = tiny.write_model(bench.folder / f"{family}.gguf", family), bench.folder / family
+    paths = {family: tiny.write_model(bench.folder / f"{family}.gguf", family) for family in tiny.FAMILIES}
+    # CUDA has no flash attention for the usual tiny heads, and would leave it to the CPU.
+    shape = {"layers": 2, "heads": 4, "kv_heads": 2, "head_size": 64, "width": 256, "feed_forward": 128}
+    paths["dense, wide heads"] = tiny.write_dense(bench.folder / "wide.gguf", **shape)
+    for family, path in paths.items():
+        folder = bench.folder / family
         with counting_decodes() as counter:
             outcome = run_workload(path, counter, seed=1, steps=60, llama=on_gpu, cache_dir=folder / "workload")
         gaps = {
@@ -65,6 +70,10 @@ def logits(bench):
             "saved on the CPU, restored on the GPU": handed_over(path, folder / "up", on_cpu, on_gpu),
             "saved on the GPU, restored on the CPU": handed_over(path, folder / "down", on_gpu, on_cpu),
             "batch rows": batched(path, folder / "batch", on_gpu),
+            "random traffic through the engine": max(
+                run_traffic(path, seed=seed, requests=20, llama=on_gpu, cache_dir=folder / f"{seed}").worst_gap
+                for seed in range(2)
+            ),
         }
         results += [check(f"{family}: {name}", difference, TOLERANCE) for name, difference in gaps.items()]
     if not all(results):

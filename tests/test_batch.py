@@ -209,7 +209,7 @@ BAD_ROWS = [
     ("not a dict", "not a str"),
     ({}, "either"),
     ({"prompt": "a", "temprature": 0}, "temprature"),
-    ({"prompt": "a", "n": 2}, "`n`"),
+    ({"prompt": "a", "n": 0}, "`n`"),
     ({"prompt": "a", "stream": True}, "`stream`"),
     ({"prompt": "a", "tfs_z": 0.5}, "tfs_z"),
     ({"prompt": "a", "temperature": "hot"}, "temperature"),

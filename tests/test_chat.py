@@ -5,10 +5,10 @@ import json
 import shutil
 import signal
 import threading
-import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
+import llama_cpp
 import pytest
 from click.testing import CliRunner
 from llama_cpp.llama_chat_format import MTMDChatHandler
@@ -257,17 +257,18 @@ def test_preparing_gives_way_and_keeps_what_it_did(models, monkeypatch):
     with closing(cached(models["dense"])) as llm:
         chat = open_chat(llm)
         chat.set_system(random_text(1, 800))
-        evaluate, has_begun = llm.eval, threading.Event()
+        decode, has_begun, may_go_on = llama_cpp.llama_cpp.llama_decode, threading.Event(), threading.Event()
 
-        def evaluate_slowly(tokens):
-            evaluate(tokens)
+        def decode_when_allowed(*arguments):
             has_begun.set()
-            time.sleep(0.1)
+            assert may_go_on.wait(30)
+            return decode(*arguments)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(llm, "eval", evaluate_slowly)
-            with chat.preparing():
-                assert has_begun.wait(30)
+        monkeypatch.setattr(llama_cpp.llama_cpp, "llama_decode", decode_when_allowed)
+        with chat.preparing() as following:
+            assert has_begun.wait(30)
+        may_go_on.set()
+        following.join()
         assert 0 < chat.ask("Hi").stats.cached_tokens == chat.prepared_tokens < 800
 
 
@@ -276,7 +277,8 @@ def test_a_retry_with_a_seed_samples_anew_and_a_stopped_one_keeps_the_reply(mode
         chat = open_chat(llm, max_tokens=30, temperature=2, seed=1)
         first, second = chat.ask("Hi").text, chat.retry().text
         assert first != second
-        monkeypatch.setattr(llm, "eval", lambda tokens: signal.raise_signal(signal.SIGINT))
+        interrupting = nullcontext(lambda done, total: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(chat.display, "prefill_progress", lambda: interrupting)
         assert chat.retry().ending == "interrupted"
         assert [turn.assistant for turn in latest().turns] == [second]
 

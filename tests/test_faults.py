@@ -380,10 +380,10 @@ def test_the_budget_holds_after(models, cache_dir, accident):
 
 
 def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
-    waits, locked = [], locking.Editor._locked
+    waits, locked = [], locking.DirectoryLock._locked
     monkeypatch.setattr(locking, "LOCK_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr(
-        locking.Editor, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
+        locking.DirectoryLock, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
     )
     cache = llamakv.ResultCache(cache_dir=tmp_path)
     cache.set(0, 0)

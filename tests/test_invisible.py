@@ -42,7 +42,8 @@ def warmed(path, llama=None):
 
 def essence(result):
     if not isinstance(result, dict):
-        return [essence(chunk) for chunk in result]
+        # A plain Llama sends an empty chunk for the start of a stop string.
+        return [essence(c) for c in result if c["choices"][0].get("text") != "" or c["choices"][0]["finish_reason"]]
     usage = {name: count for name, count in result.get("usage", {}).items() if name != "prompt_tokens_details"}
     choice = copy.deepcopy(result["choices"][0])
     for call in choice.get("message", {}).get("tool_calls", []):
@@ -103,8 +104,9 @@ def test_logprobs_after_a_restore(models, family):
     for echo, is_reused in ((False, True), (True, False), (True, True)):
         ours, theirs = (m(DOCUMENT + "?", max_tokens=3, temperature=0, logprobs=2, echo=echo) for m in (llm, reference))
         ours, theirs = (result["choices"][0]["logprobs"] for result in (ours, theirs))
-        assert ours["tokens"] == theirs["tokens"]
-        assert ours["token_logprobs"][1:] == pytest.approx(theirs["token_logprobs"][1:], abs=0.01)
+        listed = len(theirs["tokens"])  # With echo, a plain Llama leaves out the last token.
+        assert (ours["tokens"][:listed], len(ours["tokens"])) == (theirs["tokens"], 3 + 401 * echo)
+        assert ours["token_logprobs"][1:listed] == pytest.approx(theirs["token_logprobs"][1:], abs=0.01)
         assert (llm.kv.last.cached_tokens > 0) == (is_reused and (family != "lfm2" or not echo))
 
 

@@ -97,7 +97,7 @@ def test_a_table_is_labelled_under_a_schema(batch, tmp_path):
 
 def test_bad_rows_fail_alone(batch, tmp_path):
     chat = {"model": "any", "messages": [{"role": "user", "content": "x"}], "max_completion_tokens": 2}
-    bodies = [chat, {"prompt": "x" * 2000}, {"prompt": "x", "n": 3}, {"prompt": "x", "max_tokens": "many"}]
+    bodies = [chat, {"prompt": "x" * 2000}, {"prompt": "x", "n": 0}, {"prompt": "x", "max_tokens": "many"}]
     bodies += [{"messages": "x"}, {"prompt": "x", "adapters": {"absent.gguf": 1}}, {"prompt": "x"}]
     write_rows(tmp_path / "in", [{"custom_id": f"r{n}", "method": "POST", "body": b} for n, b in enumerate(bodies)])
     result = batch("-i", "in", "-o", "out")

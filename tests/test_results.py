@@ -126,7 +126,6 @@ CHANGES = {
     "min_p": 0.1,
     "typical_p": 0.9,
     "logprobs": 1,
-    "echo": True,
     "stop": ["zz"],
     "frequency_penalty": 0.1,
     "presence_penalty": 0.1,
@@ -137,7 +136,6 @@ CHANGES = {
     "mirostat_mode": 2,
     "mirostat_tau": 4.0,
     "mirostat_eta": 0.2,
-    "model": "other",
     "grammar": LlamaGrammar.from_string("root ::= [a-z]+", verbose=False),
     "logit_bias": {65: 1.0},
 }
@@ -153,11 +151,16 @@ def is_replayed(llm, **arguments):
 
 
 def test_changing_any_one_argument_misses(models, adapters):
-    assert {*CHANGES, *CALLBACKS, "self", "stream"} == set(inspect.signature(Llama.create_completion).parameters)
+    assert {*CHANGES, *CALLBACKS, "self", "stream", "echo", "model"} == set(
+        inspect.signature(Llama.create_completion).parameters
+    )
     llm = cached(models["dense"], {"logits_all": True}, results=True)
     assert [is_replayed(llm), is_replayed(llm)] == [False, True]
     for name, value in CHANGES.items():
         assert [is_replayed(llm, **{name: value}) for _ in range(2)] == [False, True], name
+    assert not is_replayed(llm, logprobs=1, echo=True)
+    shaped = llm.create_completion("hello", max_tokens=4, seed=1, echo=True, model="other")
+    assert (llm.kv.last.replayed, shaped["model"], shaped["choices"][0]["text"][:-4]) == (True, "other", "hello")
     llm.last_n_tokens_size = 8
     assert not is_replayed(llm)
     llm.kv.set_adapters({adapters["a"]: 1})

@@ -217,10 +217,10 @@ def test_a_prompt_over_the_context_is_a_bad_request(server, reference, route, st
 @pytest.mark.parametrize(
     ("prompt", "arguments", "reason"),
     [
-        ("Hi", {"logprobs": 2}, "--logits-all"),
+        ("Hi", {"extra_body": {"adapters": {"a.gguf": 1}}}, "--lora"),
         ("Hi", {"top_p": 7}, "top_p"),
         ("Hi", {"stream_options": "yes"}, "stream_options"),
-        ("Hi", {"extra_body": {"prompt": ["one", "two"]}}, "one request for each"),
+        ("Hi", {"extra_body": {"prompt": ["one", [2]]}}, "`prompt`"),
         (about_image(tiny.image_uri((9, 9, 9))), {}, "--mmproj"),
     ],
 )
@@ -294,7 +294,7 @@ def test_images(tmp_path):
             assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens < 20 < usage.prompt_tokens / 4
 
         refusals = {
-            "context holds 1,024": about_image(red, random_text(60, 2000)),
+            "1024 tokens": about_image(red, random_text(60, 2000)),
             "--fetch-images": about_image((tmp_path / "red.png").as_uri()),
             "cannot be decoded": about_image("data:image/png;base64,AAAA"),
             "no content": about_image("data:"),

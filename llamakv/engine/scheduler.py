@@ -209,9 +209,12 @@ class Scheduler:
         batch = self._next_batch()
         if not batch:
             return
+        count = sum(len(span.tokens) for span in batch.values())
+        # The slots' count of cells leaves out sliding windows, so llama.cpp has the last word.
+        has_room = self._slots.make_room(count, self._next_prompts()) or len(self._running) == 1
         started = time.perf_counter()
         try:
-            has_room = self._context.decode(list(batch.values()))
+            has_room = has_room and self._context.decode(list(batch.values()))
         except RuntimeError as error:
             for generation in batch:
                 self._fail(generation, error)
@@ -219,7 +222,7 @@ class Scheduler:
         if not has_room:
             self._make_room()
             return
-        seconds, count = time.perf_counter() - started, sum(len(span.tokens) for span in batch.values())
+        seconds = time.perf_counter() - started
         if count - len(batch) >= _MIN_SLICE_TOKENS // 2:
             self._tokens_per_second = count / seconds
         output = 0

@@ -1,0 +1,37 @@
+"""Random arrivals, cancellations and shared prefixes in a tight context."""
+
+from collections import Counter
+
+import pytest
+
+from llamakv.engine.scheduler import Scheduler
+from tests.support import tolerance
+from tests.tiny import FAMILIES
+from tests.traffic import run_traffic
+
+NO_TIERS = {"ram_bytes": 0, "disk_bytes": 0}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "lfm2-swa", "mrope"])
+def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, long_mode, tmp_path, monkeypatch, caplog):
+    seen, requeue = Counter(), Scheduler._requeue
+    monkeypatch.setattr(Scheduler, "_requeue", lambda *arguments: (seen.update(["preempted"]), requeue(*arguments)))
+    for seed in range(48 if long_mode else 4):
+        llama = {"flash_attn": seed % 2 == 0, "swa_full": seed % 3 == 1}
+        tiers = [{}, {"ram_bytes": 0}, NO_TIERS, {"ram_bytes": "1MB", "disk_bytes": 0}][seed // 2 % 2 + seed % 2 * 2]
+        traffic = run_traffic(
+            models[family],
+            seed=seed,
+            requests=20,
+            llama=llama,
+            adapters=adapters.values() if family == "dense" else (),
+            cache_dir=tmp_path / str(seed),
+            **tiers,
+        )
+        assert traffic.worst_gap <= tolerance(family), seed
+        seen += traffic.seen
+    print(dict(seen))
+    assert all(seen[kind] for kind in ("length", "cancelled", "cancelled before its reply", "live", "stored"))
+    # Recurrent state takes no cells, and unfamiliar memory runs one request at a time.
+    assert bool(seen["preempted"]) == (family not in ("mamba", "lfm2-swa"))
+    assert not caplog.records
