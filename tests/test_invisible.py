@@ -102,11 +102,13 @@ def test_logprobs_after_a_restore(models, family):
     llama = {"logits_all": True}
     llm, reference = warmed(models[family], llama), plain(models[family], **llama)
     for echo, is_reused in ((False, True), (True, False), (True, True)):
-        ours, theirs = (m(DOCUMENT + "?", max_tokens=3, temperature=0, logprobs=2, echo=echo) for m in (llm, reference))
-        ours, theirs = (result["choices"][0]["logprobs"] for result in (ours, theirs))
-        listed = len(theirs["tokens"])  # With echo, a plain Llama leaves out the last token.
-        assert (ours["tokens"][:listed], len(ours["tokens"])) == (theirs["tokens"], 3 + 401 * echo)
-        assert ours["token_logprobs"][1:listed] == pytest.approx(theirs["token_logprobs"][1:], abs=0.01)
+        ours = llm(DOCUMENT + "?", max_tokens=3, temperature=0, logprobs=2, echo=echo)["choices"][0]["logprobs"]
+        # With echo, a plain Llama's own list is off by one unless the prompt starts with BOS.
+        tokens = list((DOCUMENT + "?" + "".join(ours["tokens"][-3:])).encode())
+        reference.reset()
+        reference.eval(tokens)
+        expected = reference.logits_to_logprobs(reference.scores[:403])[range(403), tokens[1:]].tolist()
+        assert ours["token_logprobs"] == pytest.approx([None, *expected] if echo else expected[-3:], abs=0.01)
         assert (llm.kv.last.cached_tokens > 0) == (is_reused and (family != "lfm2" or not echo))
 
 

@@ -2,67 +2,30 @@
 
 import base64
 import json
-import os
-import re
 import signal
-import subprocess
-import sys
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import islice, product
+from typing import Literal
+from urllib.parse import urlsplit
 
 import openai
+import pydantic
 import pytest
 from llama_cpp.llama_chat_format import MTMDChatHandler
 from llama_cpp.server.model import LlamaProxy
 from llama_cpp.server.settings import ModelSettings
 
+import llamakv
 from tests import tiny
+from tests.serving import KEY, serving
 from tests.support import cached, chat_messages, plain, random_text
 
-KEY = "a-test-key"
 GREEDY = {"temperature": 0, "max_tokens": 8}
 WAYS = list(product(["chat", "completion"], [False, True]))
 each_way = pytest.mark.parametrize(("route", "stream"), WAYS)
-
-
-class Server:
-    def __init__(self, process, log):
-        self.process, self.log = process, log
-        deadline = time.monotonic() + 120
-        while not (ready := re.search(r"Serving at (http://127\.0\.0\.1:\d+/v1)\n", log.read_text())):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
-        self.url = ready[1]
-        # Proxy variables are not trusted, and the URL is always given.
-        self.http = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
-        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, http_client=self.http, max_retries=0, timeout=60)
-
-    def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
-        assert self.process.wait(60) == 0, self.log.read_text()
-        assert "Traceback" not in self.log.read_text()
-
-
-@contextmanager
-def serving(folder, *flags, **environment):
-    log = folder / "server.log"
-    command = [sys.executable, "-m", "llamakv", "serve", "--port", 0, "--cache-dir", folder / "cache", *flags]
-    environment = {name: value for name, value in os.environ.items() if name != "LLAMAKV_API_KEY"} | environment
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
-        )
-    try:
-        server = Server(process, log)
-        with server.http:
-            yield server
-    finally:
-        process.kill()
-        process.wait()
 
 
 def prompt_for(route, system, question):
@@ -254,6 +217,103 @@ def test_max_completion_tokens(server):
     assert usage.completion_tokens == 3
 
 
+class Verdict(pydantic.BaseModel):
+    label: Literal["good", "bad"]
+    is_sure: bool
+
+
+def test_the_clients_stream_and_parse_helpers(server, reference):
+    body = {"model": "any", "messages": chat_messages("Be brief.", "Hi")}
+    with server.client.chat.completions.stream(**body, **GREEDY, logprobs=True, n=2) as stream:
+        deltas = [event.delta for event in stream if event.type == "content.delta"]
+        choices = stream.current_completion_snapshot.choices
+    assert [choice.message.content for choice in choices] == [expected(reference, body["messages"])] * 2
+    assert (len("".join(deltas)), len(choices[1].logprobs.content)) == (16, 8)
+    parsed = server.client.chat.completions.parse(**body, response_format=Verdict, temperature=0)
+    assert isinstance(parsed.choices[0].message.parsed, Verdict)
+    with server.client.chat.completions.stream(**body, response_format=Verdict, temperature=0) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed.choices[0].message.parsed
+    chosen = {"type": "function", "function": {"name": "Verdict"}}
+    tools = {"tools": [openai.pydantic_function_tool(Verdict)], "tool_choice": chosen, "temperature": 0}
+    with server.client.chat.completions.stream(**body, **tools) as stream:
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Verdict)
+
+
+def test_the_tokenizer_routes(server):
+    def post(route, **body):
+        url = server.url.replace("v1", f"extras/{route}")
+        return server.http.post(url, json=body, headers={"Authorization": f"Bearer {KEY}", "X-Request-ID": "mine"})
+
+    assert post("tokenize", input="Hi<|im_end|>").json() == {"tokens": [72, 105, tiny.IM_END]}
+    assert post("tokenize/count", input="Hi").json() == {"count": 2}
+    for tokens in ([99999999], [-1], [2**40], "Hi"):
+        assert post("detokenize", tokens=tokens).status_code == 400
+    answer = post("detokenize", tokens=[72, 105, 0xE7])
+    assert (answer.json(), answer.headers["x-request-id"]) == ({"text": "Hi\ufffd"}, "mine")
+
+
+def raw_request(server, **body):
+    """A client that sends a request and reads nothing."""
+    connection, content = socket.socket(), json.dumps(body)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", urlsplit(server.url).port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall((head + content).encode())
+    return connection
+
+
+def test_clients_that_leave_or_never_read_block_nobody(models, tmp_path):
+    entries = [{"model": str(models["dense"]), "model_alias": name, "n_ctx": 32768, "n_threads": 1} for name in "ab"]
+    (tmp_path / "config.json").write_text(json.dumps({"models": [each | {"n_threads_batch": 1} for each in entries]}))
+    with serving(tmp_path, "--config", tmp_path / "config.json", "-np", 1) as server:
+        with raw_request(server, prompt="Leaving", max_tokens=None):
+            time.sleep(0.5)
+        ask(server.client, "Next")
+        # Far more than the connection's buffers hold.
+        with raw_request(server, prompt="Deaf", max_tokens=1500, logprobs=250, stream=True) as deaf:
+            assert deaf.recv(12) == b"HTTP/1.1 200"
+            assert ask(server.client, "Hi", model="b")[1].completion_tokens == GREEDY["max_tokens"]
+            server.stop()
+    (leaving,) = [each for each in llamakv.CacheDirectory(tmp_path / "cache").ls() if "Leaving" in each.preview]
+    assert leaving.end < 16000
+
+
+def test_a_second_ctrl_c_quits_at_once(models, tmp_path):
+    with (
+        serving(tmp_path, "-m", models["dense"], "-t", 1, "-c", 32768) as server,
+        raw_request(server, prompt="Unstreamed", max_tokens=None),
+    ):
+        chunks = send(server.client, "Streamed", stream=True, max_tokens=16000)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="stopped before"):
+            list(chunks)
+        assert server.process.poll() is None
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+
+
+def test_a_short_request_does_not_wait_for_a_long_reply(models, tmp_path):
+    with (
+        serving(tmp_path, "-m", models["dense"], "-t", 1, "-c", 32768) as server,
+        raw_request(server, prompt="Long", max_tokens=None) as long,
+    ):
+        send(server.client, "Begun?", max_tokens=50)
+        assert ask(server.client, "Short", max_tokens=1)[1].completion_tokens == 1
+        long.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            long.recv(1)
+
+
+def test_interrupt_requests_ends_the_stream_in_progress(models, tmp_path):
+    model = {"model": str(models["dense"]), "n_ctx": 32768, "n_threads": 1, "n_threads_batch": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"interrupt_requests": True, "models": [model]}))
+    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+        chunks = send(server.client, "Go on", stream=True, max_tokens=32000)
+        ask(server.client, "Me now")
+        assert list(chunks)[-1].choices[0].finish_reason is None
+
+
 def test_the_stock_routes_remain(server):
     assert [model.id for model in server.client.models.list()] == ["dense"]
     assert "/v1/chat/completions" in server.http.get(server.url.replace("v1", "openapi.json")).json()["paths"]
@@ -316,6 +376,7 @@ def configured(models, tmp_path_factory):
         "dense": {"model": models["dense"], "cache": True},
         "hybrid": {"model": models["qwen35"]},
         "drafting": {"model": models["dense"], "draft_model": "prompt-lookup-decoding"},
+        "functions": {"model": models["dense"], "chat_format": "chatml-function-calling"},
         "embedding": {"model": models["dense"], "embedding": True},
         "greeting": {"model": greeter, "chat_template_kwargs": variables},
         "vision": {"model": model, "clip_model_path": projector},
@@ -352,7 +413,16 @@ def test_a_draft_model_takes_a_prompt_longer_than_a_batch(configured, models):
     assert ask(configured.client, prompt, model="drafting")[0] == expected(plain(models["dense"]), prompt)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_format_with_a_handler_of_its_own(configured, models, stream):
+    prompt = chat_messages(random_text(85, 700), "Hi")
+    stock = plain(models["dense"], chat_format="chatml-function-calling")
+    assert ask(configured.client, prompt, stream, model="functions")[0] == expected(stock, prompt)
+
+
 def test_embeddings(configured):
+    with pytest.raises(openai.BadRequestError, match="embedding: true"):
+        configured.client.embeddings.create(model="dense", input="Hi")
     (embedded,) = configured.client.embeddings.create(model="embedding", input="Hi", encoding_format="float").data
     assert len(embedded.embedding) == len("Hi")  # This model has no pooling, so each token has a vector.
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import llamakv
+from llamakv.llama.identity import llama_cpp_revision
 from tests.support import assert_right, cached, plain
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cache-v1.zip"
+REVISION = "f5e6915 in llama-cpp-python 0.3.38"
 TEXT = "Stored by format 1, and still here."
 
 
@@ -21,11 +23,10 @@ def stored(tmp_path):
 
 
 def assert_serves_or_misses(models, directory):
-    """Another llama.cpp revision, or a writer that makes other weights, may miss. Nothing else may."""
+    """Another llama.cpp revision may miss. Nothing else may."""
     llm = cached(models["lfm2"], cache_dir=directory)
-    others = llm.kv.explain(TEXT + " Really?").other_identities
     assert_right(llm, plain(models["lfm2"]), TEXT + " Really?")
-    assert llm.kv.last.disk_tokens == len(TEXT) or others[0].settings.keys() <= {"llama.cpp revision", "weights"}
+    assert llm.kv.last.disk_tokens == (len(TEXT) if llama_cpp_revision() == REVISION else 0)
 
 
 def test_the_directory_opens_whole(stored, models, caplog):

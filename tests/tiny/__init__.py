@@ -1,7 +1,15 @@
 """Random-weight GGUF files that real llama.cpp loads, written in milliseconds."""
 
 from tests.tiny.media import audio_uri, image_uri
-from tests.tiny.models import FAMILIES, LONGROPE_ORIGINAL_CONTEXT, WINDOW, write_dense, write_lora, write_model
+from tests.tiny.models import (
+    FAMILIES,
+    LONGROPE_ORIGINAL_CONTEXT,
+    WINDOW,
+    write_dense,
+    write_lora,
+    write_model,
+    write_scripted,
+)
 from tests.tiny.vision import VISION_KINDS, write_vision
 from tests.tiny.vocabulary import CHATML_TEMPLATE, IM_END, IM_START, TEXT_TOKENS
 
@@ -19,5 +27,6 @@ __all__ = [
     "write_dense",
     "write_lora",
     "write_model",
+    "write_scripted",
     "write_vision",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 from tests.tiny import blocks
 from tests.tiny.blocks import Shape
 from tests.tiny.random_file import RandomFile
-from tests.tiny.vocabulary import add_vocabulary
+from tests.tiny.vocabulary import IM_END, VOCABULARY_SIZE, add_vocabulary
 
 FAMILIES = ("dense", "swa", "lfm2", "qwen35", "mamba")
 WINDOW = 64
@@ -131,6 +131,25 @@ def write_dense(path, *, layers, heads, kv_heads, head_size, width, feed_forward
     """A dense model of any shape. A small `width` gives a large model's KV without its weights."""
     file = _dense(0, Shape(layers, heads, kv_heads, head_size, width, feed_forward))
     add_vocabulary(file.writer)
+    return file.save(path)
+
+
+def write_scripted(path, pieces):
+    """A model that answers any prompt with these pieces of bytes, a token for each, and then ends its reply.
+
+    Its layers do nothing, so each token alone decides the next. No piece may come twice, or end a prompt.
+    """
+    long_pieces = [piece for piece in pieces if len(piece) > 1]
+    file = _dense(0, Shape(layers=1))
+    add_vocabulary(file.writer, pieces=long_pieces)
+    script = [VOCABULARY_SIZE + long_pieces.index(piece) if len(piece) > 1 else piece[0] for piece in pieces]
+    places = np.zeros(VOCABULARY_SIZE + len(long_pieces), int)
+    places[script] = range(1, len(script) + 1)
+    output = np.zeros((len(places), SHAPE.width), np.float16)
+    output[[*script, IM_END], range(len(script) + 1)] = 3
+    file.tensors |= {"token_embd.weight": np.eye(SHAPE.width, dtype=np.float16)[places], "output.weight": output}
+    for name in ("blk.0.attn_output.weight", "blk.0.ffn_down.weight"):
+        file.tensors[name][:] = 0
     return file.save(path)
 
 

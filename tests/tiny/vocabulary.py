@@ -24,14 +24,15 @@ def byte_tokens():
     return [chr(256 + hidden.index(byte)) if byte in hidden else chr(byte) for byte in range(256)]
 
 
-def add_vocabulary(writer, chat_template=None, markers=()):
+def add_vocabulary(writer, chat_template=None, markers=(), pieces=()):
     tokens = byte_tokens()
+    spelled = ["".join(tokens[byte] for byte in piece) for piece in pieces]
     # llama.cpp wants at least one merge. UTF-8 never holds these two bytes, so this one never applies.
     unused_pair = tokens[0xFE:]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([*tokens, "<|im_start|>", "<|im_end|>", "".join(unused_pair), *markers])
-    types = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * 2 + [TokenType.NORMAL]
+    writer.add_token_list([*tokens, "<|im_start|>", "<|im_end|>", "".join(unused_pair), *spelled, *markers])
+    types = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * 2 + [TokenType.NORMAL] * (1 + len(pieces))
     writer.add_token_types(types + [TokenType.CONTROL if "<" in marker else TokenType.NORMAL for marker in markers])
     writer.add_token_merges([" ".join(unused_pair)])
     writer.add_bos_token_id(IM_START)

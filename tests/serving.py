@@ -1,0 +1,50 @@
+"""A real `llamakv serve` process on 127.0.0.1, with the official client."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import openai
+
+KEY = "a-test-key"
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+        deadline = time.monotonic() + 120
+        while not (ready := re.search(r"Serving at (http://127\.0\.0\.1:\d+/v1)\n", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        self.url = ready[1]
+        # Proxy variables are not trusted, and the URL is always given.
+        self.http = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
+        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, http_client=self.http, max_retries=0, timeout=60)
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        assert self.process.wait(60) == 0, self.log.read_text()
+        assert "Traceback" not in self.log.read_text()
+
+
+@contextmanager
+def serving(folder, *flags, **environment):
+    log = folder / "server.log"
+    command = [sys.executable, "-m", "llamakv", "serve", "--port", 0, "--cache-dir", folder / "cache", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "LLAMAKV_API_KEY"} | environment
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+        )
+    try:
+        server = Server(process, log)
+        with server.http:
+            yield server
+    finally:
+        process.kill()
+        process.wait()
