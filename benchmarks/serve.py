@@ -15,7 +15,7 @@ CLIENTS = 8
 REQUESTS = 24
 REPLY_TOKENS = 32
 CONTEXT_TOKENS = 8192
-# Without -kvu, llama-server divides its context between its slots.
+# llama-server needs room for every slot's own copy of a document.
 _SLOT_TOKENS = 1280
 
 
@@ -26,7 +26,7 @@ def ours(bench, setting):
 
 def theirs(bench, setting):
     slots, *flags = setting.split()
-    context = CONTEXT_TOKENS if "-kvu" in flags else max(CONTEXT_TOKENS, _SLOT_TOKENS * int(slots))
+    context = max(CONTEXT_TOKENS, _SLOT_TOKENS * int(slots))
     return Server(bench, [bench.options.peer], "-c", context, "-np", slots, *flags)
 
 

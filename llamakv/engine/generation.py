@@ -23,6 +23,9 @@ from llamakv.prefix.tokens import Tokens
 from llamakv.request import Done, Event, FinishReason, Progress, PromptLogprobs, Request, TokenLogprob
 from llamakv.store.record import Payload
 
+_GROWTH_TOKENS = 256
+_NO_IDS = np.zeros(0, np.intc)
+
 
 class Generation:
     slot: Slot
@@ -42,6 +45,7 @@ class Generation:
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._send = emit
+        self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
         self._has_started = False
@@ -179,18 +183,25 @@ class Generation:
         # The sampler changes the logits, and log probabilities are the model's own.
         logprobs = None if request.logprobs is None else log_softmax(logits)
         has_callbacks = request.stopping_criteria or request.sampling.logits_processors
-        input_ids = self.tokens[: None if has_callbacks else 0].clip(0).astype(np.intc)
+        input_ids = self.tokens.clip(0).astype(np.intc) if has_callbacks else _NO_IDS
         token = self._sampler.sample(context.pointer, output, logits, input_ids)
         self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
         if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
             texts = self.reply.end("stop")
         else:
-            self.sequence.tokens = np.append(self.tokens, token)
+            self._append(token)
             texts = self.reply.add(
                 vocabulary.piece(token), None if logprobs is None else self._logprob(logprobs, token)
             )
         for text in texts:
             self._emit(text)
+
+    def _append(self, token: int) -> None:
+        length = len(self.sequence.tokens)
+        if length == len(self._buffer):
+            self._buffer = np.concatenate([self._buffer, np.empty(_GROWTH_TOKENS, self._buffer.dtype)])
+        self._buffer[length] = token
+        self.sequence.tokens = self._buffer[: length + 1]
 
     def _logprob(self, logprobs: Logits, token: int) -> TokenLogprob:
         return token_logprob(logprobs, token, self.request.logprobs or 0, self._model.vocabulary.piece)

@@ -11,11 +11,13 @@ from functools import partial
 from llamakv.engine.scheduler import Scheduler
 from llamakv.errors import UnavailableError
 from llamakv.llama.model import Model
-from llamakv.request import Done, Event, Failed, Request
+from llamakv.request import Done, Event, Failed, Request, Text
 
 # Long enough to prefill at full speed, and short enough for streams, arrivals and cancellations.
 _STEP_SECONDS = 0.5
-STOPPED = "the engine stopped before the answer was complete; send the request again"
+# Waking an event loop takes a core from the model, so text that comes faster than this is read in bursts.
+_BURST_SECONDS = 0.05
+_STOPPED = "the engine stopped before the answer was complete; send the request again"
 
 
 class Submission:
@@ -28,20 +30,28 @@ class Submission:
         self._events: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
         """None comes last."""
         self._wake: Callable[[], object] | None = None
+        self._is_resting = False
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         return iter(self._events.get, None)
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
-        arrived = asyncio.Event()
-        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = partial(loop.call_soon_threadsafe, arrived.set)
         while True:
-            while self._events.empty():
+            has_read_text = False
+            while not self._events.empty():
+                if (item := self._events.get()) is None:
+                    return
+                has_read_text |= isinstance(item[1], Text)
+                yield item
+            self._is_resting = has_read_text
+            timer = loop.call_later(_BURST_SECONDS, arrived.set) if has_read_text else None
+            if self._events.empty():
                 await arrived.wait()
-                arrived.clear()
-            if (item := self._events.get()) is None:
-                return
-            yield item
+            arrived.clear()
+            if timer:
+                timer.cancel()
 
     def cancel(self) -> None:
         """Requests that have not ended yet then end as "cancelled"."""
@@ -53,7 +63,7 @@ class Submission:
         self._open -= isinstance(event, Done | Failed)
         if not self._open:
             self._events.put(None)
-        if self._wake:
+        if self._wake and not (self._is_resting and self._open):
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 self._wake()
 
@@ -94,7 +104,7 @@ class EngineLoop:
             self._scheduler.add(request)
 
     def _run(self) -> None:
-        scheduler, ending = self._scheduler, UnavailableError(STOPPED)
+        scheduler, ending = self._scheduler, UnavailableError(_STOPPED)
         try:
             while not self._is_closed:
                 if not (scheduler.has_work and self._inbox.empty()):

@@ -57,6 +57,8 @@ class Scheduler:
         """A request was preempted, and none has ended since."""
         self._stuck_at: tuple[Generation, int] | None = None
         self._is_mid_step = False
+        self._free_cells = 0.0
+        """At least this many are free. Counting them anew at every step would show in the speed of a stream."""
         self._steps = 0
         self._tokens_per_second = 0.0
 
@@ -85,8 +87,10 @@ class Scheduler:
             if self._model.is_private:
                 for generation in self._generations.values():
                     generation.is_private = True
-            self._admit()
-            self._decode_media()
+            if self._waiting:
+                self._admit()
+            if any(generation.sequence.media for generation in self._running):
+                self._decode_media()
             self._decode_text()
             self._is_mid_step = False
         if not self._generations:
@@ -156,6 +160,7 @@ class Scheduler:
             if not self._context.has_flash_attention:
                 # Plain attention computes over every cell in use, masked or not.
                 self._slots.evict_unrelated(prompts)
+            self._free_cells = 0
             generation.start(generation.slot)
             self._settle(generation)
         return True
@@ -194,7 +199,7 @@ class Scheduler:
     def _decode_chunk(self, generation: Generation, chunk: MediaChunk, encoding: Payload) -> None:
         slot, started = generation.slot, time.perf_counter()
         self._slots.make_room(chunk.cells, self._next_prompts())
-        generation.encoding = None
+        generation.encoding, self._free_cells = None, 0
         try:
             chunk.decode(encoding, self._context.pointer, slot.memory.sequence, generation.position)
         except LlamaKVError:
@@ -210,8 +215,11 @@ class Scheduler:
         if not batch:
             return
         count = sum(len(span.tokens) for span in batch.values())
-        # The slots' count of cells leaves out sliding windows, so llama.cpp has the last word.
-        has_room = self._slots.make_room(count, self._next_prompts()) or len(self._running) == 1
+        if self._free_cells < count:
+            self._free_cells = self._slots.make_room(count, self._next_prompts())
+        # That count leaves out sliding windows, so llama.cpp has the last word.
+        has_room = self._free_cells >= count or len(self._running) == 1
+        self._free_cells -= count
         started = time.perf_counter()
         try:
             has_room = has_room and self._context.decode(list(batch.values()))

@@ -125,12 +125,11 @@ class Slots:
             min(holders, key=lambda slot: self._worth(slot, prompts)).clear()
         return bool(holders)
 
-    def make_room(self, cells: int, prompts: Sequence[Tokens]) -> bool:
-        """Evict until `cells` are free. False if the busy slots leave fewer."""
-        while self._free_cells(self._slots) < cells:
-            if not self.evict(prompts):
-                return False
-        return True
+    def make_room(self, cells: int, prompts: Sequence[Tokens]) -> float:
+        """Evict until `cells` are free or only busy slots are left, and return how many are free."""
+        while (free := self._free_cells(self._slots)) < cells and self.evict(prompts):
+            pass
+        return free
 
     def evict_unrelated(self, prompts: Sequence[Tokens]) -> None:
         for slot in self._idle():

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import llama_cpp
-import numpy as np
 from llama_cpp import _internals
 
 from llamakv.errors import LlamaKVError
@@ -76,16 +75,13 @@ class BatchContext:
 
     def decode(self, spans: Sequence[Span]) -> bool:
         """False, with nothing changed, if the cells have run out. Outputs are numbered by token, across the spans."""
-        start = 0
+        row = 0
         for sequence, position, tokens, outputs in spans:
-            end = start + len(tokens)
-            self._tokens[start:end] = tokens
-            self._positions[start:end] = range(position, position + len(tokens))
-            self._sequences[start:end] = sequence
-            self._wants_logits[start : end - outputs] = False
-            self._wants_logits[end - outputs : end] = True
-            start = end
-        self._batch.n_tokens = start
+            for index, token in enumerate(tokens.tolist()):
+                self._tokens[row], self._positions[row], self._sequences[row] = token, position + index, sequence
+                self._wants_logits[row] = index >= len(tokens) - outputs
+                row += 1
+        self._batch.n_tokens = row
         code = llama_cpp.llama_cpp.llama_decode(self.pointer, self._batch)
         if code not in (0, _NO_FREE_CELLS):
             raise RuntimeError(f"llama_decode returned {code}")
@@ -100,15 +96,16 @@ class BatchContext:
         self._context.close()
 
     def _make_batch(self) -> None:
-        """Over numpy arrays, which fill far faster than ctypes' own."""
-        size, integers = self.step_tokens, ctypes.POINTER(ctypes.c_int32)
-        self._tokens, self._positions, self._sequences, self._sequence_counts = np.ones((4, size), np.int32)
-        self._sequence_lists = self._sequences.ctypes.data + self._sequences.itemsize * np.arange(size, dtype=np.uintp)
-        self._wants_logits = np.zeros(size, np.int8)
+        size = self.step_tokens
+        integers, pointers = ctypes.c_int32 * size, ctypes.POINTER(ctypes.c_int32) * size
+        self._tokens, self._positions, self._sequences = integers(), integers(), integers()
+        self._wants_logits = (ctypes.c_int8 * size)()
+        # Each token is in one sequence, so its list of sequences is one element of `_sequences`.
+        offsets = range(0, ctypes.sizeof(integers), ctypes.sizeof(ctypes.c_int32))
         self._batch = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(integers),
-            pos=self._positions.ctypes.data_as(integers),
-            n_seq_id=self._sequence_counts.ctypes.data_as(integers),
-            seq_id=self._sequence_lists.ctypes.data_as(ctypes.POINTER(integers)),
-            logits=self._wants_logits.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+            token=self._tokens,
+            pos=self._positions,
+            n_seq_id=integers(*[1] * size),
+            seq_id=pointers(*(ctypes.pointer(ctypes.c_int32.from_buffer(self._sequences, at)) for at in offsets)),
+            logits=self._wants_logits,
         )

@@ -1,6 +1,7 @@
 """The parts of a `Llama` that the cache must keep in step with its context."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,8 +43,12 @@ def keeps_all_logits(llm: Llama) -> bool:
 
 def logits_at(context: llama_cpp.llama_context_p, output: int, vocabulary_size: int) -> Logits:
     """A view that the next decode overwrites."""
-    address = ctypes.addressof(llama_cpp.llama_get_logits_ith(context, output).contents)
-    return np.frombuffer(memoryview((ctypes.c_float * vocabulary_size).from_address(address)), np.single)
+    return _floats_at(ctypes.addressof(llama_cpp.llama_get_logits_ith(context, output).contents), vocabulary_size)
+
+
+@functools.lru_cache(maxsize=256)
+def _floats_at(address: int, count: int) -> Logits:
+    return np.frombuffer(memoryview((ctypes.c_float * count).from_address(address)), np.single)
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class Prompt:
         return self.cells_before(len(self.tokens))
 
     def cells_before(self, position: int) -> int:
+        if not self.media:
+            return position
         return position + sum(each.cells - len(each.tokens) for start, each in self.media.items() if start < position)
 
     def text_end(self, position: int, end: int) -> int:

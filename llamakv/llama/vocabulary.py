@@ -6,6 +6,7 @@ from functools import cached_property
 
 import llama_cpp
 import numpy as np
+import numpy.typing as npt
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
@@ -32,8 +33,8 @@ class Vocabulary:
                 raise LlamaKVError(f"{token} is not a token id of this model; give ids from 0 to {self.size - 1}")
 
     @cached_property
-    def ending_tokens(self) -> list[int]:
-        return list(filter(self.ends_generation, range(self.size)))
+    def ending_tokens(self) -> npt.NDArray[np.intp]:
+        return np.fromiter(filter(self.ends_generation, range(self.size)), np.intp)
 
     def infill_tokens(self) -> tuple[int, int, int] | None:
         """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""
