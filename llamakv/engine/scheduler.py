@@ -59,7 +59,7 @@ class Scheduler:
         self._is_mid_step = False
         self._free_cells = 0.0
         """At least this many are free. Counting them anew at every step would show in the speed of a stream."""
-        self._steps = 0
+        self._slices = 0
         self._tokens_per_second = 0.0
 
     @property
@@ -81,7 +81,7 @@ class Scheduler:
                 self._finish(generation, "cancelled")
 
     def step(self) -> list[tuple[Request, Event]]:
-        """Start what can start, decode one batch, and return the events since the last step."""
+        """Start what can start, decode a little, and return the events since the last step."""
         with self._model.in_use():
             self._is_mid_step = True
             if self._model.is_private:
@@ -211,7 +211,20 @@ class Scheduler:
         self._settle(generation)
 
     def _decode_text(self) -> None:
-        batch = self._next_batch()
+        """A token of every reply, and a slice of prefill."""
+        replies = {each: each.next_span(1) for each in self._running if each.remaining == 1 and not each.next_media}
+        prompt_tokens = sum(each.remaining for each in self._prefilling())
+        if not prompt_tokens:
+            self._decode(replies)
+        elif prompt_tokens < _TILE_TOKENS // 2 or not self._context.has_flash_attention:
+            self._decode(replies | self._next_slice(len(replies), self._context.step_tokens - len(replies)))
+        else:
+            # Flash attention keeps to each sequence's own cells only in a batch of equal spans, so mixing is slow.
+            if self._step_seconds:
+                self._decode(replies)
+            self._decode(self._next_slice(len(replies), self._context.step_tokens))
+
+    def _decode(self, batch: dict[Generation, Span]) -> None:
         if not batch:
             return
         count = sum(len(span.tokens) for span in batch.values())
@@ -241,32 +254,28 @@ class Scheduler:
                 self._settle(generation)
             output += len(span.tokens)
 
-    def _next_batch(self) -> dict[Generation, Span]:
-        """A token of every reply, and then a slice of prefill."""
-        ready = [generation for generation in self._running if not generation.next_media]
-        batch = {generation: generation.next_span(1) for generation in ready if generation.remaining == 1}
-        prefilling = [generation for generation in ready if generation.remaining > 1]
-        room = self._prefill_tokens(len(batch)) if prefilling else 0
+    def _prefilling(self) -> list[Generation]:
+        return [generation for generation in self._running if generation.remaining > 1 and not generation.next_media]
+
+    def _next_slice(self, replies: int, room: int) -> dict[Generation, Span]:
+        prefilling, batch = self._prefilling(), {}
+        if self._step_seconds:
+            tokens = int(self._tokens_per_second * self._step_seconds)
+            is_slow = replies and 0 < tokens < _TILE_TOKENS
+            room = min(
+                room, max(tokens, _MIN_SLICE_TOKENS) if is_slow else max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS
+            )
+            self._slices += 1
+            if self._slices % 2:
+                # Short prompts need not wait for long ones, nor long ones for an endless run of short ones.
+                prefilling.sort(key=lambda generation: generation.remaining)
         if any(generation.is_scoring for generation in prefilling):
             room = min(room, MAX_SCORED_TOKENS)
-        self._steps += 1
-        if self._step_seconds and self._steps % 2:
-            # Short prompts need not wait for long ones, nor long ones for an endless run of short ones.
-            prefilling.sort(key=lambda generation: generation.remaining)
         for generation in prefilling:
             if room:
                 batch[generation] = generation.next_span(room)
                 room -= len(batch[generation].tokens)
         return batch
-
-    def _prefill_tokens(self, replies: int) -> int:
-        most = self._context.step_tokens - replies
-        if self._step_seconds is None:
-            return most
-        tokens = int(self._tokens_per_second * self._step_seconds)
-        if replies and 0 < tokens < _TILE_TOKENS:
-            return min(most, max(tokens, _MIN_SLICE_TOKENS))
-        return min(most, max(max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS - replies, _MIN_SLICE_TOKENS))
 
     def _settle(self, generation: Generation) -> None:
         """After its slot has changed: end the request, or store what is due."""
