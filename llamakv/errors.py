@@ -6,14 +6,15 @@ class LlamaKVError(ValueError):
 
 
 class ContextLengthError(LlamaKVError):
-    def __init__(self, prompt_tokens: int, context_tokens: int) -> None:
-        super().__init__(prompt_tokens, context_tokens)
-        self.prompt_tokens, self.context_tokens = prompt_tokens, context_tokens
+    def __init__(self, prompt_tokens: int, context_tokens: int, is_exact: bool = True) -> None:
+        """Without `is_exact`, counting stopped at `prompt_tokens`."""
+        super().__init__(prompt_tokens, context_tokens, is_exact)
+        self.prompt_tokens, self.context_tokens, self.is_exact = prompt_tokens, context_tokens, is_exact
 
     def __str__(self) -> str:
         return (
-            f"the prompt has {self.prompt_tokens:,} tokens and the context holds {self.context_tokens:,}; "
-            "shorten it or raise the context size (-c, n_ctx)"
+            f"the prompt has {'' if self.is_exact else 'at least '}{self.prompt_tokens:,} tokens and the context holds "
+            f"{self.context_tokens:,}; shorten it or raise the context size (-c, n_ctx)"
         )
 
 

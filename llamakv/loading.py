@@ -11,6 +11,7 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.llama.header import ggml_type, read_header
+from llamakv.llama.log import spell_out_control_characters
 from llamakv.llama.model import ContextSize
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, wrap_with
@@ -52,6 +53,7 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
 
 
 def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
+    spell_out_control_characters()
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
     handler = MTMDChatHandler(str(check_gguf(model.projector, "projector")), verbose=False) if model.projector else None

@@ -3,6 +3,7 @@
 import codecs
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from llamakv.errors import LlamaKVError
 
@@ -12,6 +13,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_MAX_TEXT_BYTES = 16 * 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,9 +31,17 @@ def decode_text(data: bytes, source: str) -> str:
     raise LlamaKVError(f"{source} is not text in a known encoding; save it as UTF-8")
 
 
+def read_stream(file: BinaryIO, source: str) -> str:
+    data = file.read(_MAX_TEXT_BYTES + 1)
+    if len(data) > _MAX_TEXT_BYTES:
+        raise LlamaKVError(f"{source} has over {_MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
+    return decode_text(data, source)
+
+
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            return read_stream(file, str(path))
     except OSError as error:
         raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
 

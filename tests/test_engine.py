@@ -1,10 +1,12 @@
 """`llamakv.Engine`, and the scheduler under it."""
 
 import asyncio
+import functools
 import gc
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -242,14 +244,15 @@ def test_closing_ends_requests_with_an_error_and_stores_their_work(models, closi
 
 
 def test_a_dropped_engine_frees_its_model_but_not_under_a_stream(models):
-    llm = plain(models["dense"])
+    llm, others = plain(models["dense"]), set(threading.enumerate())
     alive, stream = weakref.ref(llm), llamakv.Engine(llm).create(prompt="Hi", max_tokens=300, stream=True)
     del llm
     gc.collect()
     assert sum(len(text(chunk)) for chunk in stream) == 300
     del stream
+    for thread in set(threading.enumerate()) - others:
+        thread.join(60)
     assert alive() is None
-    assert "llamakv-engine" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_program_that_just_ends_stores_its_work(models):
@@ -369,6 +372,83 @@ def test_a_chat_handler_of_the_users_own_still_answers(models):
         assert text(asyncio.run(engine.acreate(**body))) == text(next(llamakv.batch(llm, [body]))) == expected
         with pytest.raises(llamakv.LlamaKVError, match="`n`"):
             engine.create(**body, n=2)
+
+
+def test_a_decorated_stock_handler_is_not_skipped(models):
+    stock = llama_chat_format.get_chat_completion_handler("chatml")
+
+    @functools.wraps(stock)
+    def with_system(*, messages, **rest):
+        return stock(messages=[{"role": "system", "content": "x" * 100}, *messages], **rest)
+
+    llm, body = plain(models["dense"], chat_handler=with_system), {"messages": chat_messages("s", "u"), **GREEDY}
+    expected = llm.create_chat_completion(**body)["usage"]["prompt_tokens"]
+    assert next(llamakv.batch(llm, [body]))["usage"]["prompt_tokens"] == expected
+    assert llm.kv.explain(body["messages"]).prompt_tokens == expected
+
+
+def test_a_handler_that_drops_the_seed_still_obeys_it(models):
+    class Narrow(llama_cpp.Llama):
+        def create_chat_completion(self, messages, max_tokens, temperature, seed=None):
+            return super().create_chat_completion(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
+
+    body = {"messages": chat_messages("s", "u"), "max_tokens": 20, "temperature": 2}
+    rows = [body, body | {"seed": 7}]
+    (first, seeded), (second, again) = (
+        map(text, llamakv.batch(plain(models["dense"], Narrow, chat_format="chatml-function-calling"), rows))
+        for _ in range(2)
+    )
+    assert first != second
+    assert seeded == again
+
+
+@pytest.mark.parametrize("seed", [llama_cpp.LLAMA_DEFAULT_SEED, -1])
+def test_the_engine_and_the_wrapped_llama_keep_their_seeds_apart(models, seed):
+    def sample():
+        llm, body = cached(models["dense"], {"seed": seed}), {"prompt": "Hi", "temperature": 2, "max_tokens": 20}
+        with llamakv.Engine(llm) as engine, llm.kv.progress(lambda *_: engine.create(**body)):
+            return text(llm(**body, seed=7)), text(engine.create(**body))
+
+    (seeded, unseeded), (again, other) = sample(), sample()
+    assert (seeded == again, unseeded == other) == (True, False)
+
+
+def test_a_private_block_between_two_steps_still_counts(models):
+    engine = Stepper(cached(models["dense"]))
+    engine.add(prompt="Open all along", max_tokens=5)
+    engine.step()
+    with engine.llm.kv.private():
+        pass
+    engine.finish()
+    assert engine.llm.kv.ls() == []
+
+
+def test_a_callback_cannot_take_the_engine_down(models):
+    llm = cached(models["dense"], {"n_ctx": 32})
+    with llamakv.Engine(llm) as engine:
+        for misdeed in (sys.exit, llm.close, lambda: engine.create(prompt="Me too")):
+            with pytest.raises((RuntimeError, llamakv.LlamaKVError), match="callback"):
+                engine.create(prompt="Hi", logits_processor=[lambda *_, misdeed=misdeed: misdeed()])
+        assert engine.create(prompt="x" * 100, **GREEDY)["usage"]["completion_tokens"] == 6
+
+
+def test_closing_waits_for_an_image_that_is_being_encoded(tmp_path, monkeypatch):
+    model, projector = tiny.write_vision(tmp_path)
+    handler, has_begun, was_loaded = llama_chat_format.MTMDChatHandler(str(projector), False), threading.Event(), []
+
+    def encode_slowly(*arguments):
+        has_begun.set()
+        time.sleep(0.3)
+        was_loaded.append(handler.mtmd_ctx is not None)
+        return 1
+
+    monkeypatch.setattr(mtmd_cpp, "mtmd_encode_chunk", encode_slowly)
+    llm = plain(model, chat_handler=handler)
+    stream = llamakv.Engine(llm).create(messages=about(tiny.image_uri((9, 9, 9)), "What?"), stream=True)
+    assert has_begun.wait(60)
+    llm.close()
+    stream.close()
+    assert was_loaded == [True]
 
 
 @pytest.mark.parametrize("full_window", [False, True])

@@ -181,7 +181,7 @@ def test_a_prompt_over_the_context_is_a_bad_request(server, reference, route, st
     ("prompt", "arguments", "reason"),
     [
         ("Hi", {"extra_body": {"adapters": {"a.gguf": 1}}}, "--lora"),
-        ("Hi", {"top_p": 7}, "top_p"),
+        ("Hi", {"top_p": "high"}, "top_p"),
         ("Hi", {"stream_options": "yes"}, "stream_options"),
         ("Hi", {"extra_body": {"prompt": ["one", [2]]}}, "`prompt`"),
         (about_image(tiny.image_uri((9, 9, 9))), {}, "--mmproj"),

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+from tests.edits import EDITS
 from tests.support import cached, first_logits, fresh_logits, gap, plain
 from tests.tiny import TEXT_TOKENS
 
@@ -19,7 +20,7 @@ class Outcome:
         return 1 - self.decoded_tokens / self.prompt_tokens
 
 
-def run_workload(path, counter, *, seed, steps, llama=None, reply_tokens=4, compare=True, **settings):
+def run_workload(path, counter, *, seed, steps, llama=None, reply_tokens=4, compare=True, edits=False, **settings):
     """Prompts stay near 600 tokens. A branch leaves an earlier prompt anywhere, and adds a short new ending."""
     rng, outcome = random.Random(seed), Outcome()
     reference, llm = plain(path, **llama or {}), cached(path, llama, **settings)
@@ -40,6 +41,12 @@ def run_workload(path, counter, *, seed, steps, llama=None, reply_tokens=4, comp
         if move == "reopen":
             llm.close()
             llm = cached(path, llama, **settings)
+        if edits and llm.n_tokens > 100 and rng.random() < 0.3:
+            rng.choice(list(EDITS.values()))(llm)
+            if rng.random() < 0.5:
+                next(llm.generate(rng.choices(TEXT_TOKENS, k=40), reset=False))
+            # The very tokens that it lists would go on from the edited context, as on a plain Llama.
+            base = [*llm.input_ids[: min(llm.n_tokens, 750)].tolist(), 65]
         kept = {"branch": rng.randrange(len(base)), "shorten": len(base) - rng.randint(1, 150)}.get(move, len(base))
         prompt = base[:kept] + rng.choices(TEXT_TOKENS, k=rng.randint(1, 60) * (move in ("branch", "extend")))
     llm.close()

@@ -23,8 +23,8 @@ _MAX_INT32 = 2**31 - 1
 
 IGNORED = frozenset(
     """
-    cache_prompt id_slot keep_alive metadata parallel_tool_calls prediction prompt_cache_key prompt_cache_retention
-    safety_identifier service_tier store user verbosity
+    cache_prompt id_slot keep_alive metadata models parallel_tool_calls prediction prompt_cache_key
+    prompt_cache_retention safety_identifier service_tier store user verbosity
     """.split()  # noqa: SIM905
 )
 """Labels for the caller's own records, and hints that an answer is right without."""
@@ -37,13 +37,17 @@ _UNSUPPORTED: dict[str, object] = {"tfs_z": 1, "modalities": ["text"], "use_beam
 )
 
 Number = Annotated[float, Field(gt=-_MAX_FLOAT32, lt=_MAX_FLOAT32, description="a finite number")]
-Probability = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 Whole = Annotated[int, Field(ge=-_MAX_INT32, le=_MAX_INT32, description="a whole number")]
 Count = Annotated[int, Field(ge=0, le=_MAX_INT32, description="a whole number, 0 or more")]
 TokenId = Annotated[int, Field(ge=0, le=_MAX_INT32)]
+# Otherwise a long list of the wrong kind would cost an error object for each item.
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
 Flag = Annotated[bool, Field(description="true or false")]
 Functions = SkipJsonSchema[Annotated[list[Callable[..., Any]], Field(description="a list of functions")]]
-Objects = Annotated[list[dict[str, Any]] | None, Field(description="a list of objects")]
+Objects = Annotated[
+    Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None, Field(description="a list of objects")
+]
 NameOrObject = Annotated[str | dict[str, Any] | None, Field(description="none, auto, or an object that names a tool")]
 
 
@@ -65,12 +69,12 @@ class Body(BaseModel):
     max_completion_tokens: int | None = Field(None, description="a whole number")
     min_tokens: Count = 0
     ignore_eos: Flag = False
-    stop: str | list[str] = Field([], description="a string or a list of strings")
+    stop: str | Texts = Field([], description="a string or a list of strings")
     seed: int | None = Field(None, description="a whole number")
     temperature: Number = 0.8
     top_k: Whole = 40
-    top_p: Probability = 0.95
-    min_p: Probability = 0.05
+    top_p: Number = 0.95
+    min_p: Number = 0.05
     typical_p: Number = 1.0
     repeat_penalty: float = Field(1.0, gt=0, lt=_MAX_FLOAT32, description="a number above 0")
     frequency_penalty: Number = 0.0
@@ -104,7 +108,7 @@ class Body(BaseModel):
 
 
 class CompletionBody(Body):
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]] = Field(
+    prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(
         description="text, a list of token ids, or a list of several such prompts"
     )
     max_tokens: int | None = Field(16, description="a whole number")
@@ -119,7 +123,9 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1, description="a list of one or more objects, each with a role")
+    messages: list[dict[str, Any]] = Field(
+        min_length=1, fail_fast=True, description="a list of one or more objects, each with a role"
+    )
     temperature: Number = 0.2
     tools: Objects = None
     tool_choice: NameOrObject = None
@@ -145,6 +151,8 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
     if not isinstance(fields, Mapping):
         raise LlamaKVError(f"a request is a dict of completion arguments, not a {type(fields).__name__}")
     given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+    if given.get("logprobs") is False:  # For a prompt it would pass for 0, which asks for them.
+        del given["logprobs"]
     if ("prompt" in given) == ("messages" in given):
         raise LlamaKVError("a request needs either `prompt` or `messages`, and not both")
     kind: type[ChatBody | CompletionBody] = ChatBody if "messages" in given else CompletionBody
@@ -175,7 +183,7 @@ def _check_other_field(name: str, value: object) -> None:
         if value != _UNSUPPORTED[name]:
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
     elif name in _KNOWN:
-        if value:
+        if value and name != "reasoning_effort":
             other = "messages" if name in ChatBody.model_fields else "prompt"
             raise LlamaKVError(f"`{name}` goes only with `{other}`; leave it out")
     elif meant := _misspelling_of(name[:80]):
@@ -202,5 +210,3 @@ def _check_chat(body: ChatBody) -> None:
             kind = part.get("type") if isinstance(part, dict) else None
             if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
                 raise LlamaKVError('a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}')
-    if body.top_logprobs and not body.logprobs:
-        raise LlamaKVError("`top_logprobs` needs `logprobs` to be true")

@@ -5,20 +5,17 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-import llama_cpp
-
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.responses import ChatResponse, Choice, CompletionResponse, Response, ToolCallResponse
 from llamakv.api.schemas import grammar_for, schema_of
 from llamakv.conversation.rendering import render_chat, render_infill
-from llamakv.errors import LlamaKVError
+from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Arguments, Prompt, prompt_of
-from llamakv.llama.sampling import Grammar, Sampling
+from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
 from llamakv.request import Request
 
-_SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
 # What the handler and the template are called with, which a client's variables must not replace.
@@ -57,7 +54,8 @@ def template_arguments(body: ChatBody) -> Arguments:
 
 
 def grammar_of(body: Body, tool: Mapping[str, Any] | None = None) -> Grammar | None:
-    schema = schema_of(body.response_format)
+    # `response_format` shapes text, and a call has none.
+    schema = schema_of(body.response_format) if tool is None else None
     shapes = {"`grammar`": body.grammar, "`response_format`": schema, "a chosen tool": tool}
     if len(given := [name for name, shape in shapes.items() if shape not in (None, "")]) > 1:
         raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
@@ -89,8 +87,10 @@ def _completion(model: Model, body: CompletionBody) -> Exchange:
         raise LlamaKVError(f"`prompt` and `n` ask for over {MAX_CHOICES} choices; send several requests")
     for given in body.prompts:
         is_text = isinstance(given, str)
+        if not is_text and len(given) >= model.context_tokens:
+            raise ContextLengthError(len(given), model.context_tokens)
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
-        prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given)
+        prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
         request = _request(model, body, prompt, grammar_of(body), body.logprobs)
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
@@ -128,9 +128,9 @@ def _request(model: Model, body: Body, prompt: Prompt, grammar: Grammar | None, 
     model.vocabulary.check([max(0, int(prompt.tokens.max()))])
     if grammar:
         grammar.check(model.vocabulary)
-    is_seeded = body.seed is not None and body.seed % 2**32 != llama_cpp.LLAMA_DEFAULT_SEED
+    seed = fixed_seed(body.seed)
     sampling = Sampling(
-        seed=body.seed % 2**32 if body.seed is not None and is_seeded else model.next_seed(),
+        seed=model.next_seed() if seed is None else seed,
         penalty_tokens=model.llm.last_n_tokens_size,
         min_tokens=sys.maxsize if body.ignore_eos else body.min_tokens,
         grammar=grammar,
@@ -148,7 +148,7 @@ def _request(model: Model, body: Body, prompt: Prompt, grammar: Grammar | None, 
         stop=tuple(body.stop_strings),
         stopping_criteria=tuple(body.stopping_criteria),
         logprobs=logprobs,
-        is_seeded=is_seeded,
+        is_seeded=seed is not None,
         is_private=model.is_private,
     )
 
@@ -157,7 +157,7 @@ def _for_each_choice(request: Request, count: int) -> list[Request]:
     """The engine computes what they share once, as it does for any requests."""
     sampling = request.sampling
     # A large step keeps one seed's second choice from being the next seed's first.
-    seeds = ((sampling.seed + index * 2_654_435_761) % _SEEDS for index in range(1, count))
+    seeds = ((sampling.seed + index * 2_654_435_761) % SEEDS for index in range(1, count))
     return [request, *(replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds)]
 
 

@@ -161,7 +161,7 @@ class ChatResponse(Response):
     _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _opening(self, choice: Choice) -> list[Json]:
-        return [{"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}]
+        return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}]
 
     def _text(self, choice: Choice, text: str, *, is_whole: bool) -> Json:
         return {"message": {"role": "assistant", "content": text}} if is_whole else {"delta": {"content": text}}

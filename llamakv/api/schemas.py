@@ -10,6 +10,10 @@ from llama_cpp.llama_grammar import JSON_GBNF, json_schema_to_gbnf
 from llamakv.errors import LlamaKVError
 
 
+class UnsupportedSchemaError(LlamaKVError):
+    """The schema is valid, but the converter cannot follow it."""
+
+
 def schema_of(response_format: Any) -> Mapping[str, Any] | None:
     """The schema under either spelling. It is empty for any JSON object, and None for free text."""
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
@@ -31,7 +35,7 @@ def grammar_for(schema: Mapping[str, Any]) -> str:
     except LlamaKVError:
         raise
     except Exception as error:  # The converter asserts, indexes and recurses.
-        raise LlamaKVError(f"the JSON schema cannot be turned into a grammar: {error!r:.200}") from error
+        raise UnsupportedSchemaError(f"the JSON schema cannot be turned into a grammar: {error!r:.200}") from error
 
 
 @functools.lru_cache(maxsize=64)
@@ -49,4 +53,7 @@ def _check(schema: Any) -> None:
         problems.append(jsonschema.exceptions.best_match(draft(draft.META_SCHEMA).iter_errors(schema)))
         if problems[-1] is None:
             return
+    # Draft 3's `"required": true` is still written. That draft allows much else, so it excuses only this.
+    if problems[0].instance is True and list(problems[0].absolute_path)[-1:] == ["required"]:
+        return
     raise LlamaKVError(f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}")

@@ -54,7 +54,7 @@ class Display:
     def finished(self, reply: StreamedReply, context_tokens: int) -> None:
         stats = reply.stats
         if stats is None:
-            self.note("Stopped before the reply began.")
+            self.note("Stopped." if reply.text else "Stopped before the reply began.")
             return
         if self._as_json:
             _write(json.dumps(reply.as_completion(), indent=2) + "\n")

@@ -4,6 +4,7 @@ Dropping a turn changes every position after the system prompt, so what is kept 
 therefore dropped seldom and many at once, and each turn records its cut so that the next one starts from it.
 """
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from functools import cached_property
 from llamakv.chat.conversation import Turn
 from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, system_messages, user_message
 from llamakv.conversation.rendering import render
-from llamakv.errors import LlamaKVError
+from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 
 _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
 _USUAL_REPLY_TOKENS = 1024
+_UNCOUNTED = sys.maxsize
 _SHORTEST_TURN = Turn("?")
 
 
@@ -44,7 +46,10 @@ class ChatFormat:
         return messages if text or image_urls or not self._takes_system_role else messages[:-1]
 
     def count_tokens(self, messages: list[Message]) -> int:
-        return self._render(messages).cells
+        try:
+            return self._render(messages).cells
+        except ContextLengthError:
+            return _UNCOUNTED
 
     def _can_be_sent(self, turn: Turn) -> bool:
         return turn.is_answered and (bool(turn.assistant.strip()) or self._takes_empty_reply)
@@ -115,6 +120,7 @@ class ContextWindow:
 
     def _require_room(self, length: int, subject: str) -> None:
         if length >= self.context_tokens:
+            count = "too many" if length == _UNCOUNTED else f"{length:,}"
             raise LlamaKVError(
-                f"{subject} has {length:,} tokens and the context holds {self.context_tokens:,}; shorten it or raise -c"
+                f"{subject} has {count} tokens and the context holds {self.context_tokens:,}; shorten it or raise -c"
             )

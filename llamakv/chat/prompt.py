@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import decode_text
+from llamakv.text import read_stream
 
 DOCUMENT_SEPARATOR = "\n\n"
 
@@ -26,7 +26,7 @@ def piped_text() -> str | None:
     """Standard input as a document. None if it is a terminal, closed or blank."""
     if sys.stdin is None or sys.stdin.isatty():
         return None
-    return document_text(decode_text(sys.stdin.buffer.read(), "standard input")) or None
+    return document_text(read_stream(sys.stdin.buffer, "standard input")) or None
 
 
 def user_text(document: str | None, question: str | None) -> str:

@@ -1,5 +1,6 @@
 """Prompts as the model would see them, without decoding anything."""
 
+import binascii
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from llamakv.llama.prompts import (
     Prompt,
     chat_formatter_of,
     chat_handler_of,
+    check_length,
     first_call,
     is_users_criteria,
     prompt_of,
@@ -46,7 +48,7 @@ def render_chat(model: Model, arguments: Arguments) -> RenderedChat:
         return _render_chat(model, no_tools | model.template_arguments | arguments)
     except (LlamaKVError, UnicodeEncodeError):
         raise
-    except OSError as error:
+    except (OSError, binascii.Error) as error:
         raise LlamaKVError(f"cannot read an image: {getattr(error, 'reason', error)}; check its URL") from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, jinja2.TemplateError) as error:
         raise LlamaKVError(f"the model's chat template cannot render these messages: {error}") from error
@@ -56,6 +58,7 @@ def _render_chat(model: Model, arguments: Arguments) -> RenderedChat:
     llm = model.llm
     if formatter := chat_formatter_of(llm):
         chat = formatter(**arguments)
+        check_length(llm, chat.prompt.encode(), model.context_tokens)
         tokens = llm.tokenize(chat.prompt.encode(), add_bos=not chat.added_special, special=True)
         stop = [chat.stop] if isinstance(chat.stop, str) else chat.stop or []
         criteria = chat.stopping_criteria if is_users_criteria(chat.stopping_criteria) else None
@@ -65,8 +68,9 @@ def _render_chat(model: Model, arguments: Arguments) -> RenderedChat:
         return chat_handler_of(llm)(llama=stand_in_for(llm, create_completion=create_completion), **arguments)
 
     projector = model.projector()
-    completion = first_call(partial(projector.run_handler, llm, arguments) if projector else run_handler, "prompt")
-    return RenderedChat(prompt_of(llm, completion["prompt"]))
+    run = partial(projector.run_handler, llm, arguments, model.context_tokens) if projector else run_handler
+    completion = first_call(run, "prompt")
+    return RenderedChat(prompt_of(llm, completion["prompt"], model.context_tokens))
 
 
 def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
@@ -74,6 +78,7 @@ def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
     llm, markers = model.llm, model.vocabulary.infill_tokens()
     if markers is None:
         raise LlamaKVError("`suffix` needs a model with fill-in-the-middle tokens, and this has none; leave it out")
+    check_length(llm, (prefix + suffix).encode(), model.context_tokens)
     texts = zip(markers, (prefix, suffix), strict=False)
     parts = [[marker, *llm.tokenize(text.encode(), add_bos=False)] for marker, text in texts]
     first, second = reversed(parts) if llm.spm_infill else parts
@@ -83,13 +88,13 @@ def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
 def render(model: Model, prompt: Promptable) -> Prompt:
     """Text and tokens as `create_completion` takes them, or messages as `create_chat_completion` does."""
     if isinstance(prompt, str):
-        return prompt_of(model.llm, prompt)
+        return prompt_of(model.llm, prompt, model.context_tokens)
     items: list[Any] = list(prompt)
     if items and all(isinstance(item, Mapping) for item in items):
         return render_chat(model, {"messages": items}).prompt
     if not all(hasattr(item, "__index__") and model.vocabulary.contains(item) for item in items):
         raise LlamaKVError("a prompt is text, a list of the model's token ids, or a list of chat messages")
-    return prompt_of(model.llm, items)
+    return prompt_of(model.llm, items, model.context_tokens)
 
 
 def render_opening(model: Model, prompt: Promptable, *, continued: bool) -> Prompt:

@@ -64,11 +64,13 @@ class CacheDirectory:
         store = self._open()
 
         def change(transaction: Transaction) -> None:
+            if sizes.get("disk_bytes"):  # First, since the settings need room too.
+                transaction.shrink(sizes["disk_bytes"])
             transaction.set_budgets(**sizes)
             transaction.enforce_budget()
 
         if sizes:
-            store.transact(change)
+            store.free_room(change)
         return read_budgets(store.layout)
 
     def verify(self, *, repair: bool = False) -> Verification:
@@ -77,7 +79,7 @@ class CacheDirectory:
 
     def unpin(self, name: str) -> None:
         """Remove a pin. Its entries stay until they are evicted."""
-        self._open().transact(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
+        self._open().free_room(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
 
     def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
         from llamakv.directory import transfer  # It loads numpy, which the reporting commands do without.

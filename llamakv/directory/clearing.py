@@ -68,4 +68,4 @@ def clear(store: Store, selection: Selection, to_bytes: int | None) -> Cleared:
     store.flush()
     if is_filtered or to_bytes is None:
         store.remove_from_ram(selection.doomed(store.ram.accounts.snapshot()))
-    return store.transact(change) if store.writes_disk and store.layout.home.is_dir() else Cleared()
+    return store.free_room(change) if store.writes_disk and store.layout.home.is_dir() else Cleared()

@@ -10,7 +10,7 @@ from llama_cpp import Llama
 
 from llamakv.api.responses import Json
 from llamakv.api.schemas import schema_of
-from llamakv.engine.own_handler import run_own_handler
+from llamakv.engine.own_handler import HandlerChat
 from llamakv.engine.planning import plan
 from llamakv.engine.scheduler import Scheduler, check_parallel
 from llamakv.engine.windows import PreparedRow, Rows, Window, error_result, read_windows
@@ -65,11 +65,12 @@ class _Batch:
         self._parallel = parallel
         self._storing = storing
         self._was_private = self._model.is_private
+        self._times_private = self._model.times_private
         self._scheduler: Scheduler | None = None
 
     def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
         try:
-            for window in read_windows(self._llm, self._watched(rows)):
+            for window in read_windows(self._llm, rows):
                 yield from window.errors
                 for row in window.rows:
                     if row.exchange is None:
@@ -89,13 +90,14 @@ class _Batch:
         for request in choices:
             scheduler.add(request)
         while scheduler.has_work:
-            self._is_private()
             for request, event in scheduler.step():
                 row, choice = choices[request]
                 if row.has_failed or row.exchange is None:
                     continue
                 if isinstance(event, Failed):
                     row.has_failed = True
+                    for other in (each for each, (owner, _) in choices.items() if owner is row and each is not request):
+                        scheduler.cancel(other)
                     yield row.index, error_result(event.error)
                     continue
                 row.exchange.response.take(choice, event)
@@ -112,22 +114,18 @@ class _Batch:
         return planned
 
     def _run_alone(self, row: PreparedRow) -> Json:
+        results: list[Json] = []
         try:
             with self._llm.kv.private() if self._is_private() or self._storing == "none" else nullcontext():
-                return _checked(row, run_own_handler(self._llm, row.body))
+                HandlerChat(self._llm, row.body).run(results.append)
+            return _checked(row, results[0])
         except Exception as error:
             self._model.check_open()
             return error_result(error)
 
     def _is_private(self) -> bool:
         """Once any part of a job has run inside `private()`, the rest of it stores nothing either."""
-        self._was_private |= self._model.is_private
-        return self._was_private
-
-    def _watched(self, rows: Rows) -> Rows:
-        for row in rows:
-            self._is_private()
-            yield row
+        return self._was_private or self._model.times_private != self._times_private
 
 
 def _checked(row: PreparedRow, result: Json) -> Json:

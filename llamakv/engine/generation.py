@@ -39,12 +39,12 @@ class Generation:
         """The prompt and the reply so far."""
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.times_cleared)
         self.branches = set(request.branches)
-        self.is_private = request.is_private
         self.reply = Reply(request.stop, request.max_tokens)
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._send = emit
+        self._was_private, self._times_private = request.is_private or model.is_private, model.times_private
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
@@ -81,6 +81,11 @@ class Generation:
     @property
     def next_media(self) -> MediaChunk | None:
         return self.sequence.media.get(self.position)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it has been open during any part of a `private()` block."""
+        return self._was_private or self._model.times_private != self._times_private
 
     @property
     def leaves_no_trace(self) -> bool:

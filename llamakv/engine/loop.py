@@ -1,57 +1,31 @@
 """A scheduler on a thread of its own, for callers on any threads and event loops."""
 
-import asyncio
 import logging
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from llamakv.engine.mailbox import Mailbox
 from llamakv.engine.scheduler import Scheduler
-from llamakv.errors import UnavailableError
+from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.forking import restart_after_fork
 from llamakv.llama.model import Model
 from llamakv.request import Done, Event, Failed, Request, Text
 
 # Long enough to prefill at full speed, and short enough for streams, arrivals and cancellations.
 _STEP_SECONDS = 0.5
-# Waking an event loop takes a core from the model, so text that comes faster than this is read in bursts.
-_BURST_SECONDS = 0.05
-_STOPPED = "the engine stopped before the answer was complete; send the request again"
+STOPPED = "the engine stopped before the answer was complete; send the request again"
 
 
-class Submission:
-    """The events of some requests, each with its request's index. They queue up, so a slow reader delays nobody."""
+class Submission(Mailbox[tuple[int, Event]]):
+    """The events of some requests, each with its request's index."""
 
     def __init__(self, requests: Sequence[Request], cancel: Callable[[Request], None]) -> None:
+        super().__init__()
         self._requests = requests
         self._cancel = cancel
         self._open = len(requests)
-        self._events: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
-        """None comes last."""
-        self._wake: Callable[[], object] | None = None
-        self._is_resting = False
-
-    def __iter__(self) -> Iterator[tuple[int, Event]]:
-        return iter(self._events.get, None)
-
-    async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = partial(loop.call_soon_threadsafe, arrived.set)
-        while True:
-            has_read_text = False
-            while not self._events.empty():
-                if (item := self._events.get()) is None:
-                    return
-                has_read_text |= isinstance(item[1], Text)
-                yield item
-            self._is_resting = has_read_text
-            timer = loop.call_later(_BURST_SECONDS, arrived.set) if has_read_text else None
-            if self._events.empty():
-                await arrived.wait()
-            arrived.clear()
-            if timer:
-                timer.cancel()
 
     def cancel(self) -> None:
         """Requests that have not ended yet then end as "cancelled"."""
@@ -59,13 +33,10 @@ class Submission:
             self._cancel(request)
 
     def deliver(self, index: int, event: Event) -> None:
-        self._events.put((index, event))
+        self.put((index, event), is_text=isinstance(event, Text))
         self._open -= isinstance(event, Done | Failed)
         if not self._open:
-            self._events.put(None)
-        if self._wake and not (self._is_resting and self._open):
-            with suppress(RuntimeError):  # The reader's event loop has closed.
-                self._wake()
+            self.end()
 
 
 class EngineLoop:
@@ -75,25 +46,38 @@ class EngineLoop:
         self._readers: dict[Request, tuple[Submission, int]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="llamakv-engine", daemon=True)
+        self._has_ended = threading.Event()
+        # The thread holds the Llama, so that the collector cannot free it in the middle of a step.
+        self._thread = threading.Thread(target=self._run, args=[model.llm], name="llamakv-engine", daemon=True)
         self._thread.start()
         model.engines.add(self)
+        restart_after_fork(self)
 
     def submit(self, requests: Sequence[Request]) -> Submission:
+        if threading.current_thread() is self._thread:
+            raise LlamaKVError("a request's own callback cannot wait for its engine; use another engine there")
         submission = Submission(requests, self._cancel)
         with self._lock:
             if self._is_closed:
-                raise UnavailableError("this engine is closed; make a new one")
+                raise UnavailableError("this engine is closed, or was made before a fork; make a new one")
             self._readers.update({request: (submission, index) for index, request in enumerate(requests)})
             self._inbox.put(partial(self._add, requests))
         return submission
 
-    def close(self) -> None:
-        """Requests that have not ended fail, and what they have computed is stored."""
+    def stop(self) -> None:
+        """Requests that have not ended fail, and what they have computed is stored. This does not wait for that."""
         self._is_closed = True
         self._inbox.put(lambda: None)
+
+    def close(self) -> None:
+        self.stop()
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._has_ended.wait()
+
+    def restart_in_child(self) -> None:
+        self._lock, self._is_closed = threading.Lock(), True
+        self._has_ended = threading.Event()
+        self._has_ended.set()
 
     def _cancel(self, request: Request) -> None:
         # It takes no lock, since the collector can close a stream on any thread at any moment.
@@ -103,8 +87,8 @@ class EngineLoop:
         for request in requests:
             self._scheduler.add(request)
 
-    def _run(self) -> None:
-        scheduler, ending = self._scheduler, UnavailableError(_STOPPED)
+    def _run(self, llm: object) -> None:
+        scheduler, ending = self._scheduler, UnavailableError(STOPPED)
         try:
             while not self._is_closed:
                 if not (scheduler.has_work and self._inbox.empty()):
@@ -122,6 +106,7 @@ class EngineLoop:
                 self._is_closed = True
             for request in list(self._readers):
                 self._deliver(request, Failed(ending))
+            self._has_ended.set()
 
     def _deliver(self, request: Request, event: Event) -> None:
         submission, index = self._readers.pop(request) if isinstance(event, Done | Failed) else self._readers[request]

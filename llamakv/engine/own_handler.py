@@ -4,20 +4,26 @@ Such a handler expects a real `Llama`, so these chats take turns on the wrapped 
 """
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import jinja2
 from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.api.bodies import Body, ChatBody
 from llamakv.api.requests import adapters_of, grammar_of, logit_bias_of
+from llamakv.api.responses import Json
 from llamakv.conversation.rendering import answers_with_one_completion
-from llamakv.errors import LlamaKVError
+from llamakv.engine.loop import STOPPED
+from llamakv.engine.mailbox import Mailbox
+from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.llama.handle import current_seed
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 _PASSED_ON = inspect.signature(Llama.create_chat_completion).parameters.keys() & ChatBody.model_fields.keys()
-_REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "reasoning_effort", "chat_template_kwargs")
+_REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs")
 
 
 def needs_own_handler(llm: CachedLlama, body: Body) -> bool:
@@ -25,30 +31,72 @@ def needs_own_handler(llm: CachedLlama, body: Body) -> bool:
         return isinstance(body, ChatBody) and not answers_with_one_completion(model_of(llm))
 
 
-def run_own_handler(llm: CachedLlama, body: Body) -> Any:
-    """The completion, or an iterator over its chunks."""
-    runner, model = runner_of(llm), model_of(llm)
-    refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
-    refused += ["max_tokens: 0"] * (body.token_limit == 0) + ["adapters"] * (body.stream and body.adapters is not None)
-    if refused:
-        raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
-    grammar = grammar_of(body)
-    arguments = {name: getattr(body, name) for name in _PASSED_ON} | {
+class HandlerChat:
+    def __init__(self, llm: CachedLlama, body: Body) -> None:
+        refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
+        if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
+            raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
+        self._llm = llm
+        self._is_closed = False
+        with model_of(llm).in_use():
+            self._adapters = adapters_of(model_of(llm), body)
+            self._arguments = _arguments(llm, body)
+        self._seed = model_of(llm).next_seed() if body.seed is None else body.seed
+
+    def run(self, deliver: Callable[[Json], None]) -> None:
+        """Give `deliver` the completion, or each of its chunks."""
+        llm, runner = self._llm, runner_of(self._llm)
+        create: Callable[..., Any] = llm.create_chat_completion
+
+        def answer() -> None:
+            usual_adapters, usual_seed = runner.model.adapters, current_seed(llm)
+            try:
+                runner.use_adapters(self._adapters)
+                # Some handlers pass no seed on, and their completions then take one from the Llama's.
+                Llama.set_seed(llm, self._seed)
+                result = None if self._is_closed else create(**self._arguments)
+                for each in [result] if result is None or isinstance(result, dict) else result:
+                    if self._is_closed or each is None:
+                        raise UnavailableError(STOPPED)
+                    deliver(each)
+            except (TypeError, LookupError, jinja2.TemplateError) as error:
+                raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
+            finally:
+                Llama.set_seed(llm, usual_seed)
+                runner.use_adapters(usual_adapters)
+
+        runner.locked(answer)
+
+    def start(self) -> Mailbox[Json | Exception]:
+        """Run on another thread, to the end, so that the turn never waits for a reader."""
+        results: Mailbox[Json | Exception] = Mailbox()
+
+        def run() -> None:
+            try:
+                self.run(results.put)
+            except Exception as error:
+                results.put(error)
+            finally:
+                results.end()
+
+        model_of(self._llm).engines.add(self)
+        threading.Thread(target=run, name="llamakv-handler", daemon=True).start()
+        return results
+
+    def close(self) -> None:
+        """A stream stops at its next chunk."""
+        self._is_closed = True
+
+
+def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
+    """Only what the body gives, since a subclass's override may take no more."""
+    given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
+    grammar = grammar_of(body) if body.grammar else None
+    converted = {
         "max_tokens": body.token_limit,
-        "seed": model.next_seed() if body.seed is None else body.seed,
         "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
-        "logit_bias": logit_bias_of(model, body) or None,
+        "logit_bias": logit_bias_of(model_of(llm), body) or None,
         "logits_processor": LogitsProcessorList(body.logits_processor) or None,
-        "stream_options": {"include_usage": body.includes_usage},
+        "stream_options": {"include_usage": True} if body.includes_usage else None,
     }
-    create: Callable[..., Any] = llm.create_chat_completion
-
-    def run() -> Any:
-        usual = model.adapters
-        try:
-            runner.use_adapters(adapters_of(model, body))
-            return create(**arguments)
-        finally:
-            runner.use_adapters(usual)
-
-    return create(**arguments) if body.adapters is None else runner.locked(run)
+    return {name: value for name, value in (given | converted).items() if value is not None}

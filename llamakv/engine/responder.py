@@ -1,17 +1,15 @@
 """Checked bodies in, OpenAI's objects out, for callers that block and callers that await."""
 
-import asyncio
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
-from typing import Any
 
 from llamakv.api.bodies import Body, ChatBody, CompletionBody
 from llamakv.api.requests import prepare
 from llamakv.api.responses import Json, Response
 from llamakv.engine.loop import EngineLoop, Submission
-from llamakv.engine.own_handler import needs_own_handler, run_own_handler
+from llamakv.engine.own_handler import HandlerChat, needs_own_handler
 from llamakv.errors import UnavailableError
 from llamakv.request import Event
 from llamakv.wrapper.llama import CachedLlama, model_of
@@ -55,15 +53,29 @@ class Answer:
 class HandlerAnswer:
     """The same, for a chat that runs on the wrapped `Llama`."""
 
-    def __init__(self, result: Any) -> None:
-        self._results: Iterator[Json] = iter([result]) if isinstance(result, dict) else result
+    def __init__(self, chat: HandlerChat) -> None:
+        self._chat = chat
+        self._results = chat.start()
 
     def results(self) -> Generator[Json, None, None]:
-        yield from self._results
+        with closing(self):
+            yield from map(_unless_failed, self._results)
 
     async def aresults(self) -> AsyncGenerator[Json, None]:
-        while (result := await asyncio.to_thread(next, self._results, None)) is not None:
-            yield result
+        with closing(self):
+            async for result in self._results:
+                yield _unless_failed(result)
+
+    def close(self) -> None:
+        self._chat.close()
+
+    __del__ = close
+
+
+def _unless_failed(result: Json | Exception) -> Json:
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 class Responder:
@@ -79,7 +91,7 @@ class Responder:
         with self._lock:
             if self._loop is None:
                 self._loop = EngineLoop(model_of(self.llm), self._parallel)
-                weakref.finalize(self, self._loop.close)
+                weakref.finalize(self, self._loop.stop)
             return self._loop
 
     def answer(self, body: ChatBody | CompletionBody) -> Answer | HandlerAnswer:
@@ -87,7 +99,7 @@ class Responder:
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
         if needs_own_handler(self.llm, body):
-            return HandlerAnswer(run_own_handler(self.llm, body))
+            return HandlerAnswer(HandlerChat(self.llm, body))
         requests, response = prepare(model_of(self.llm), body)
         return Answer(self, self.start().submit(requests), response, body)
 

@@ -84,9 +84,6 @@ class Scheduler:
         """Start what can start, decode a little, and return the events since the last step."""
         with self._model.in_use():
             self._is_mid_step = True
-            if self._model.is_private:
-                for generation in self._generations.values():
-                    generation.is_private = True
             if self._waiting:
                 self._admit()
             if any(generation.sequence.media for generation in self._running):
@@ -101,7 +98,7 @@ class Scheduler:
     def close(self) -> None:
         """Store what the requests have computed, and free the context."""
         # After an interrupt, the slots may hold other tokens than they say.
-        for request in [] if self._is_mid_step or self._model.is_closed else list(self._generations):
+        for request in [] if self._is_mid_step or self._model.is_closing else list(self._generations):
             self.cancel(request)
         self._context.close()
         self._model.store.start_writing()
@@ -145,13 +142,14 @@ class Scheduler:
             others = sum(each.cells_to_come(each.slot.cells, reply_tokens) for each in self._running)
             return others + generation.cells_to_come(shared, reply_tokens)
 
-        if not self._running:
-            self._context.use_adapters(generation.request.adapters)
-        elif not self._slots.has_room(needed_cells(self._reserved_tokens), source and source.slot, shared):
+        origin = source and source.slot
+        if self._running and not self._slots.has_room(needed_cells(self._reserved_tokens), origin, shared):
             return False
         # A stored block is loaded whole before the part that matches is kept.
         cells = needed_cells(0) + self._context.family.grid
         with self._failing_alone(generation):
+            if not self._running:
+                self._context.use_adapters(generation.request.adapters)
             generation.slot = self._slots.acquire(generation.tokens, generation.scope, source, shared)
             self._waiting.remove(generation)
             self._running.append(generation)
@@ -337,3 +335,8 @@ class Scheduler:
             yield
         except Exception as error:
             self._fail(generation, error)
+        except BaseException as error:
+            if threading.current_thread() is threading.main_thread():
+                raise
+            # No signal comes to this thread, so it is a callback's `sys.exit`.
+            self._fail(generation, RuntimeError(f"a callback raised {error!r}"))

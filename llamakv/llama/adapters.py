@@ -58,6 +58,9 @@ class AdapterLibrary:
             adapters[adapter.content] = adapter
         return list(adapters.values())
 
+    def restart_in_child(self) -> None:
+        self._lock = threading.Lock()
+
     def close(self) -> None:
         while self._handles:
             llama_cpp.llama_adapter_lora_free(self._handles.popitem()[1])

@@ -38,7 +38,7 @@ class BatchContext:
             raise LlamaKVError("this model is no text generator that llamakv can run; use it for embeddings")
         self.family = family = model.family or Family("snapshot")
         params = llama_cpp.llama_context_params.from_buffer_copy(model.context_params)
-        params.embeddings = False
+        params.embeddings, params.n_ctx = False, model.context_tokens
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.
         params.n_ubatch = self.step_tokens = max(int(params.n_ubatch), _MIN_STEP_TOKENS)
         params.n_batch = max(params.n_batch, params.n_ubatch)

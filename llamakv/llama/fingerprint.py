@@ -19,6 +19,8 @@ _SAMPLE_BYTES = 4096
 _BACKGROUND_FROM_BYTES = 256 * 2**20
 # File times are coarse, so a file this young could change again without showing it.
 _SETTLED_AFTER_SECONDS = 2.0
+# Windows gives the time of creation in its place, so there a remembered hash could be that of other content.
+_HAS_CHANGE_TIME = os.name != "nt"
 
 
 def shard_paths(path: Path) -> list[Path]:
@@ -60,10 +62,10 @@ class Fingerprint:
         self.path = path.absolute()
         self._shards = shard_paths(self.path)
         self._stamps = [_stamp(shard) for shard in self._shards]
-        self._is_settled = abs(time.time() - self.changed_at) > _SETTLED_AFTER_SECONDS
+        self._is_settled = _HAS_CHANGE_TIME and abs(time.time() - self.changed_at) > _SETTLED_AFTER_SECONDS
         self._memo_key = make_key(kinds.FILE, repr((str(self.path), self._stamps)).encode())
         self._sample_key = make_key(kinds.FILE, b"".join(map(_sample, self._shards)))
-        memo = store.first(self._memo_key)
+        memo = store.first(self._memo_key) if _HAS_CHANGE_TIME else None
         self._value = memo.record.note.decode(errors="replace") if memo else None
         self._seen_before = store.first(self._sample_key) is not None
         self._thread = threading.Thread(target=self._hash_quietly, name="llamakv-hasher", daemon=True)
@@ -75,7 +77,8 @@ class Fingerprint:
     @property
     def changed_at(self) -> float:
         """When the files, or the links that name them, last changed."""
-        return max(max(os.lstat(shard).st_ctime, os.stat(shard).st_ctime) for shard in self._shards)
+        stats = [stat(shard) for shard in self._shards for stat in (os.lstat, os.stat)]
+        return max(each.st_ctime if _HAS_CHANGE_TIME else max(each.st_ctime, each.st_mtime) for each in stats)
 
     @property
     def is_worth_waiting_for(self) -> bool:

@@ -37,6 +37,11 @@ def current_seed(llm: Llama) -> int:
     return llm._seed
 
 
+def overrides_eval(llm: Llama) -> bool:
+    """The wrapper's own `eval` bears the stock method's name."""
+    return getattr(llm.eval, "__qualname__", None) != Llama.eval.__qualname__
+
+
 def keeps_all_logits(llm: Llama) -> bool:
     return llm._logits_all
 

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -22,7 +23,8 @@ from llama_cpp import Llama, llama_chat_format
 from llamakv.errors import LlamaKVError
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.identity import llama_cpp_revision
-from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, stand_in_for
+from llamakv.llama.log import printable_log
+from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, stand_in_for
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
 from llamakv.store.ram import allocate
@@ -35,9 +37,9 @@ _FLOAT_BYTES = 4
 
 def _quiet_projector_log() -> None:
     """mtmd has a log of its own, which prints each prompt. This makes it obey `verbose` as llama.cpp's does."""
-    from llama_cpp import _logger, mtmd_cpp
+    from llama_cpp import mtmd_cpp
 
-    mtmd_cpp.mtmd_helper_log_set(_logger.llama_log_callback, ctypes.c_void_p(0))
+    mtmd_cpp.mtmd_helper_log_set(printable_log, ctypes.c_void_p(0))
 
 
 def has_stock_media_handler(llm: Llama) -> bool:
@@ -49,7 +51,7 @@ def has_stock_media_handler(llm: Llama) -> bool:
 class Projector:
     """A handler's loaded projector, with the store as the cache of its output."""
 
-    def __init__(self, llm: Llama, store: Store, batch_tokens: int, micro_batch_tokens: int) -> None:
+    def __init__(self, llm: Llama, store: Store, params: llama_cpp.llama_context_params) -> None:
         self.handler = cast(Any, llm.chat_handler)
         _quiet_projector_log()
         try:
@@ -62,8 +64,8 @@ class Projector:
         self.mtmd = self.handler._mtmd_cpp
         self.context = self.handler.mtmd_ctx
         self.store = store
-        self.batch_tokens = batch_tokens
-        self.micro_batch_tokens = micro_batch_tokens
+        self.batch_tokens = int(params.n_batch)
+        self.micro_batch_tokens = int(params.n_ubatch)
         self.chunks: weakref.WeakValueDictionary[str, _Chunk] = weakref.WeakValueDictionary()
         """A chunk holds its pixels, so the prompts that have one image share it."""
         self._encoder_lock = threading.Lock()
@@ -93,9 +95,11 @@ class Projector:
                 self.store.put(Entry(Record(key), encoding))
             return encoding
 
-    def run_handler(self, llm: Llama, arguments: Arguments, create_completion: Callable[..., Any]) -> Any:
+    def run_handler(
+        self, llm: Llama, arguments: Arguments, context_tokens: int, create_completion: Callable[..., Any]
+    ) -> Any:
         """Call the chat handler, which decodes nothing and gives `create_completion` a `MediaPrompt`."""
-        notes = _ChunkNotes(llm, self, create_completion)
+        notes = _ChunkNotes(llm, self, context_tokens, create_completion)
         try:
             return notes.llama.chat_handler(llama=notes.llama, **arguments)
         finally:
@@ -141,7 +145,10 @@ class _Chunk:
 class _ChunkNotes:
     """The stand-ins for one chat call."""
 
-    def __init__(self, llm: Llama, projector: Projector, create_completion: Callable[..., Any]) -> None:
+    def __init__(
+        self, llm: Llama, projector: Projector, context_tokens: int, create_completion: Callable[..., Any]
+    ) -> None:
+        self._check_length = partial(check_length, llm, context_tokens=context_tokens)
         self._projector = projector
         self._create_completion = create_completion
         self._prompt = Prompt(NO_TOKENS)
@@ -175,6 +182,7 @@ class _ChunkNotes:
     def _tokenize(self, context: Any, chunks: Any, text: Any, bitmaps: Any, count: int) -> Any:
         """Name each bitmap by its decoded content. Its chunks inherit the name."""
         mtmd = self._projector.mtmd
+        self._check_length(text._obj.text)
         for ordinal, bitmap in enumerate(bitmaps):
             shape = (
                 mtmd.mtmd_bitmap_get_nx(bitmap),

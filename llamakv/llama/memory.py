@@ -63,6 +63,11 @@ class ContextMemory:
     def sequence_bytes(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, self.sequence, _WHOLE))
 
+    def window_bytes(self) -> int:
+        """The part of `sequence_bytes` that stops growing once the sliding window is full."""
+        has_window = self.family.name == "window"
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, self.sequence, _PARTIAL)) if has_window else 0
+
     def _holds_from(self, position: int) -> bool:
         return (
             not self.family.window or 0 <= llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence) <= position

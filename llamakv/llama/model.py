@@ -1,25 +1,27 @@
 """A loaded model with its cache: all that the wrapper's calls and the engine's requests share."""
 
 import random
-import secrets
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import llama_cpp
 from llama_cpp import Llama
 
-from llamakv.errors import UnavailableError
+from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import default_cache_dir
+from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, AdapterLibrary
 from llamakv.llama.family import family_of
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity
 from llamakv.llama.media import Projector, has_stock_media_handler
+from llamakv.llama.sampling import SEEDS, fixed_seed
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
@@ -28,8 +30,6 @@ from llamakv.settings import CacheSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
-_SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
-"""Seeds lie below this one, which asks llama.cpp for a random seed."""
 
 
 class Closable(Protocol):
@@ -67,13 +67,16 @@ class Model:
         self.adapter_library = AdapterLibrary(llm.model)
         self.template_arguments: dict[str, Any] = {}
         self.private_blocks: list[object] = []
+        self.times_private = 0
         self.times_cleared = 0
         self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
-        self.is_closed = False
+        self.is_closing = self.is_closed = False
+        self.reseed(current_seed(llm))
         self._users: Counter[int] = Counter()
         self._lock = threading.RLock()
         self._projector: Projector | None = None
+        restart_after_fork(self)
 
     @property
     def llm(self) -> Llama:
@@ -97,7 +100,8 @@ class Model:
         thread = threading.get_ident()
         try:
             self._users[thread] += 1
-            self.check_open()
+            if self.is_closing:
+                raise UnavailableError(CLOSED)
             yield
         finally:
             self._users[thread] -= 1
@@ -114,12 +118,11 @@ class Model:
         return self.identities.under(adapters, self.settings.namespace if namespace is None else namespace)
 
     def next_seed(self) -> int:
+        return self._seeds.randrange(SEEDS)
+
+    def reseed(self, seed: int) -> None:
         """A `Llama` that was given a seed repeats its run of unseeded requests. Any other does not."""
-        with self._lock:
-            if current_seed(self.llm) == llama_cpp.LLAMA_DEFAULT_SEED:
-                return secrets.randbelow(_SEEDS)
-            self.llm.set_seed(seed := random.Random(current_seed(self.llm)).randrange(_SEEDS))
-            return seed
+        self._seeds, self._is_unseeded = random.Random(fixed_seed(seed)), fixed_seed(seed) is None
 
     def projector(self) -> Projector | None:
         """None unless the chat handler is a multimodal one that the cache can follow."""
@@ -128,22 +131,38 @@ class Model:
             return None
         with self._lock:
             if self._projector is None or not self._projector.serves(llm, self.store):
-                self._projector = Projector(llm, self.store, params.n_batch, params.n_ubatch)
+                self._projector = Projector(llm, self.store, params)
             return self._projector
 
     def reconfigure(self, settings: CacheSettings) -> None:
-        self.store.flush()
-        self.cache.store, self.settings = _open_store(settings), settings
+        """Settings that do not concern the store leave its RAM tier as it is."""
+        if replace(settings, namespace=self.settings.namespace, results=self.settings.results) != self.settings:
+            self.store.flush()
+            self.cache.store = _open_store(settings)
+        self.settings = settings
+
+    def restart_in_child(self) -> None:
+        self._users = Counter(thread for thread in self._users.elements() if thread == threading.get_ident())
+        if self._is_unseeded:
+            self._seeds = random.Random()
+        self._lock, self._projector = threading.RLock(), None
+        self.adapter_library.restart_in_child()
 
     def stop_engines(self) -> None:
         for engine in list(self.engines):
             engine.close()
 
-    def close(self) -> None:
+    def stop_users(self) -> None:
+        """End the engines, and wait until no thread is inside `in_use`."""
+        if threading.get_ident() in self._users:
+            raise LlamaKVError("a request's own callback cannot close its model; close it afterwards")
         self.stop_engines()
-        self.is_closed = True
-        while set(self._users.copy()) - {threading.get_ident()}:
+        self.is_closing = True
+        while self._users:
             time.sleep(0.005)
+
+    def close(self) -> None:
+        self.is_closed = True
         for context in list(self.contexts):
             context.close()
         self._projector = None

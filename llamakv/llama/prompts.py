@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import llama_cpp
 from llama_cpp import Llama, llama_chat_format
@@ -13,6 +13,14 @@ from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.store.record import Payload
 
 Arguments = dict[str, Any]
+
+# A decorator copies a function's name, but not its code.
+_FORMATTER_HANDLER_CODE = cast(
+    Any, llama_chat_format.chat_formatter_to_chat_completion_handler(llama_chat_format.format_chatml)
+).__code__
+_COUNTED_BYTES = 16 * 1024
+_USUAL_TOKEN_BYTES = 4
+_TOKENS_ADDED_BY_A_CUT = 64
 
 
 class MediaChunk(Protocol):
@@ -99,15 +107,10 @@ def chat_handler_of(llm: Llama) -> Any:
 def chat_formatter_of(llm: Llama) -> llama_chat_format.ChatFormatter | None:
     """The function from messages to text, if that is all there is to the chat handler."""
     handler = chat_handler_of(llm)
-    maker = llama_chat_format.chat_formatter_to_chat_completion_handler.__name__
-    if not getattr(handler, "__qualname__", "").startswith(maker):
+    if getattr(handler, "__code__", None) is not _FORMATTER_HANDLER_CODE:
         return None
-    formatter: llama_chat_format.ChatFormatter = _captured(handler, "chat_formatter")
+    formatter: llama_chat_format.ChatFormatter = inspect.getclosurevars(handler).nonlocals["chat_formatter"]
     return formatter
-
-
-def _captured(function: Any, name: str) -> Any:
-    return inspect.unwrap(function).__closure__[inspect.unwrap(function).__code__.co_freevars.index(name)].cell_contents
 
 
 def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
@@ -121,10 +124,26 @@ def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
     return first_call(run, "tokens")
 
 
-def prompt_of(llm: Llama, text_or_tokens: str | list[int]) -> Prompt:
+def check_length(llm: Llama, text: bytes, context_tokens: int) -> None:
+    """Refuse text that is far too long, for about the cost of tokenizing one context's worth.
+
+    Tokenizing it whole would take hundreds of bytes for each token, and time that is quadratic in its special tokens.
+    """
+    if len(text) <= max(_COUNTED_BYTES, _USUAL_TOKEN_BYTES * context_tokens):
+        return
+    tokens = 0
+    for start in range(0, len(text), _COUNTED_BYTES):
+        part = text[start : start + _COUNTED_BYTES].decode(errors="ignore").encode()
+        tokens += len(llm.tokenize(part, add_bos=False, special=True)) - _TOKENS_ADDED_BY_A_CUT
+        if tokens >= context_tokens:
+            raise ContextLengthError(tokens, context_tokens, is_exact=False)
+
+
+def prompt_of(llm: Llama, text_or_tokens: str | list[int], context_tokens: int) -> Prompt:
     if isinstance(text_or_tokens, MediaPrompt):
         return text_or_tokens.prompt
     if isinstance(text_or_tokens, str):
+        check_length(llm, text_or_tokens.encode(), context_tokens)
         return Prompt(as_tokens(generate_arguments(llm, {"prompt": text_or_tokens})["tokens"]))
     return Prompt(as_tokens(text_or_tokens))
 

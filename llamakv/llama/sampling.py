@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +16,20 @@ from llama_cpp.llama_grammar import LlamaGrammar
 from llamakv.errors import LlamaKVError
 from llamakv.llama.handle import Logits, logits_at
 from llamakv.llama.vocabulary import Vocabulary
+from llamakv.text import printable
 
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
 _MIROSTAT_CANDIDATES = 100
+_GRAMMAR_PART = re.compile(r""""(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#[^\r\n]*|[^"[#]+""", re.DOTALL)
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 TokenIds = npt.NDArray[np.intc]
+SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
+"""Seeds lie below this one, which asks llama.cpp for a random seed."""
+
+
+def fixed_seed(seed: object) -> int | None:
+    """As llama.cpp reads it. None if it leaves the choice to chance."""
+    return seed % 2**32 if isinstance(seed, int) and seed % 2**32 != SEEDS else None
 
 
 class Grammar(NamedTuple):
@@ -31,7 +42,8 @@ class Grammar(NamedTuple):
 
     def new_sampler(self, vocabulary: Vocabulary) -> Any:
         """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
-        sampler = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, self.text.encode(), self.root.encode())
+        text = _without_control_characters(self.text)
+        sampler = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, text.encode(), self.root.encode())
         if not sampler:
             raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
         return sampler
@@ -101,6 +113,19 @@ class CheckedSampler:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chain, name)
+
+
+def _without_control_characters(grammar: str) -> str:
+    """The same grammar. llama.cpp prints one that it cannot parse straight to the terminal."""
+
+    def spelled(found: re.Match[str]) -> str:
+        part = found[0]
+        if part[0] not in '"[':  # Outside quotes and brackets, a carriage return ends a line.
+            part = part.replace("\r", "\n")
+        # A backslash before a control character is an error, and must not become an escaped backslash.
+        return printable(_ESCAPE.sub(lambda pair: pair[0] if printable(pair[0]) == pair[0] else "\\?", part))
+
+    return grammar if printable(grammar) == grammar else _GRAMMAR_PART.sub(spelled, grammar)
 
 
 def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSampler:

@@ -19,17 +19,23 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamakv import __version__
-from llamakv.api.bodies import ChatBody, CompletionBody, StreamOptions, TokenId, parse_body, validated
+from llamakv.api.bodies import ChatBody, CompletionBody, StreamOptions, Texts, TokenIds, parse_body, validated
 from llamakv.api.responses import Json
-from llamakv.errors import LlamaKVError
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.prompts import check_length
 from llamakv.server.config import Config
 from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
-from llamakv.server.errors import error_object, error_response
+from llamakv.server.errors import BodyTooLargeError, error_object, error_response
 from llamakv.server.models import ModelPool
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 # Those of llama-cpp-python's server, where they differ from a `Llama`'s.
 _DEFAULTS = {"temperature": 0.8, "repeat_penalty": 1.1}
+_MAX_BODY_BYTES = 32 * 2**20
+# Parsed, each value takes about a hundred bytes.
+_MAX_BODY_VALUES = 1_000_000
+# Text that is counted or embedded need not fit in the context.
+_MAX_INPUT_TOKENS = 2**18
 
 
 class ModelBody(BaseModel):
@@ -37,7 +43,7 @@ class ModelBody(BaseModel):
 
 
 class EmbeddingBody(ModelBody):
-    input: str | list[str] = Field(description="text, or a list of texts")
+    input: str | Texts = Field(description="text, or a list of texts")
 
 
 class TokenizeBody(ModelBody):
@@ -45,7 +51,7 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: list[TokenId] = Field(description="a list of token ids")
+    tokens: TokenIds = Field(description="a list of token ids")
 
 
 def create_app(config: Config, pool: ModelPool, deliveries: Deliveries, *, fetch_images: bool) -> FastAPI:
@@ -71,9 +77,10 @@ def create_app(config: Config, pool: ModelPool, deliveries: Deliveries, *, fetch
         router.add_api_route(path, handler, methods=["POST"], openapi_extra=described)
     router.add_api_route("/v1/models", routes.list_models, methods=["GET"])
 
-    app = FastAPI(title="llamakv", version=__version__, root_path=config.root_path)
+    app = FastAPI(title="llamakv", version=__version__)
     app.include_router(router)
     app.openapi().setdefault("components", {})["schemas"] = {"StreamOptions": StreamOptions.model_json_schema()}
+    app.root_path = config.root_path
     app.add_exception_handler(LlamaKVError, lambda request, error: error_response(error))
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
     app.add_exception_handler(401, _refuse_key)
@@ -104,7 +111,7 @@ class _Routes:
 
     async def complete(self, request: Request) -> Response:
         fields = await _fields(request)
-        if fields.get("messages") is not None:
+        if fields.pop("messages", None):
             raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
         return self._respond(fields if fields.get("prompt") is not None else fields | {"prompt": ""})
 
@@ -112,15 +119,20 @@ class _Routes:
         body = validated(EmbeddingBody, await _fields(request))
         if not (served := self._pool.named(body.model)).embedding:
             raise LlamaKVError(f"{served.model_alias} gives no embeddings; set `embedding: true` in a --config file")
-        return self._with_model(body, lambda llm: dict(llm.create_embedding(body.input, body.model)))
+
+        def embed(llm: CachedLlama) -> Json:
+            _check_input(llm, "".join(body.input))
+            return dict(llm.create_embedding(body.input, body.model))
+
+        return self._with_model(body, embed)
 
     async def tokenize(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
-        return self._with_model(body, lambda llm: {"tokens": llm.tokenize(body.input.encode(), special=True)})
+        return self._with_model(body, lambda llm: {"tokens": _tokenized(llm, body.input)})
 
     async def count_tokens(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
-        return self._with_model(body, lambda llm: {"count": len(llm.tokenize(body.input.encode(), special=True))})
+        return self._with_model(body, lambda llm: {"count": len(_tokenized(llm, body.input))})
 
     async def detokenize(self, request: Request) -> Response:
         body = validated(DetokenizeBody, await _fields(request))
@@ -174,13 +186,34 @@ class _Routes:
 
 
 async def _fields(request: Request) -> Json:
+    body, size = bytearray(), 0
+    # The rest is read and dropped, or the client would get a broken connection in place of the reason.
+    async for part in request.stream():
+        size += len(part)
+        body += part if size <= _MAX_BODY_BYTES else b""
+    if size > _MAX_BODY_BYTES or body.count(b",") + body.count(b"[") + body.count(b"{") > _MAX_BODY_VALUES:
+        limits = f"{_MAX_BODY_BYTES >> 20} MiB or {_MAX_BODY_VALUES:,} commas and brackets"
+        raise BodyTooLargeError(f"the request's body has over {limits}; send less")
     try:
-        fields = json.loads(await request.body())
+        fields = json.loads(body)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
         raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
     return fields
+
+
+def _tokenized(llm: CachedLlama, text: str) -> list[int]:
+    _check_input(llm, text)
+    return llm.tokenize(text.encode(), special=True)
+
+
+def _check_input(llm: CachedLlama, text: str) -> None:
+    limit = max(_MAX_INPUT_TOKENS, model_of(llm).context_tokens)
+    try:
+        check_length(llm, text.encode(), limit)
+    except ContextLengthError:
+        raise BodyTooLargeError(f"`input` has over {limit:,} tokens; send it in parts") from None
 
 
 def _refuse_key(request: Request, error: Any) -> Response:

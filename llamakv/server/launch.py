@@ -16,6 +16,7 @@ from types import FrameType
 import uvicorn
 
 from llamakv.errors import LlamaKVError
+from llamakv.llama.log import spell_out_control_characters
 from llamakv.server.app import create_app
 from llamakv.server.config import Config, model_from_flags, read_config
 from llamakv.server.delivery import Deliveries
@@ -62,6 +63,7 @@ class _Server(uvicorn.Server):
 
 def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. `on_ready` hears the base URL once the first model is loaded."""
+    spell_out_control_characters()
     config = _configure(flags, model)
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:

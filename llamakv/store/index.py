@@ -52,11 +52,20 @@ def _translated_errors() -> Iterator[None]:
     except diskcache.Timeout as error:
         raise TimeoutError("the index is locked") from error
     except sqlite3.Error as error:
-        if any(refusal in str(error) for refusal in _REFUSALS):
+        if isinstance(error, sqlite3.ProgrammingError) or any(refusal in str(error) for refusal in _REFUSALS):
             raise OSError(f"index: {error}") from error
         raise DamagedError(str(error)) from error
     except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
         raise DamagedError(repr(error)) from error
+
+
+class _Copy(dict[str, bytes]):
+    """Takes the place of diskcache when nothing can be written."""
+
+    set = dict.__setitem__
+
+    def delete(self, key: str) -> None:
+        self.pop(key, None)
 
 
 class _Table(MutableMapping[str, Usage]):
@@ -145,17 +154,32 @@ class Index:
         self._path = path
         self._cache: diskcache.Cache | None = None
 
-    def recreate(self) -> None:
-        self._cache = None
+    def copy_in_memory(self) -> IndexAccounts:
+        """Empty accounts if the index cannot be read."""
+        with suppress(OSError, DamagedError), _translated_errors():
+            with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as database:
+                query = "SELECT key, value FROM Cache WHERE typeof(key) = 'text' AND typeof(value) = 'blob'"
+                table = _Table(_Copy(database.execute(query)))
+            accounts = IndexAccounts(table)
+            accounts.snapshot()
+            return accounts
+        return IndexAccounts(_Table(_Copy()))
+
+    def delete(self) -> None:
         for suffix in ("-journal", ""):
             with suppress(FileNotFoundError):
                 os.unlink(f"{self._path}{suffix}")
+
+    def recreate(self) -> None:
+        self._cache = None
+        self.delete()
         # SQLite gives its journal the permissions of this file.
         self._path.touch(mode=0o600)
 
     @contextmanager
     def transaction(self, timeout: float) -> Iterator[IndexAccounts]:
-        cache = self._open(timeout)
+        # An interrupt can leave a connection half closed, so it is kept only if this runs to its end.
+        cache, self._cache = self._open(timeout), None
         transaction = cache.transact()
         try:
             with _translated_errors():
@@ -174,6 +198,7 @@ class Index:
         finally:
             # A connection kept open would outlive a rebuilt index, and must not cross a fork.
             cache.close()
+        self._cache = cache
 
     def _open(self, timeout: float) -> diskcache.Cache:
         if not self._path.exists():
@@ -214,6 +239,9 @@ class Index:
         except OSError as error:
             if "locked" in str(error):
                 raise TimeoutError("the index is locked") from error
-            if ("readonly" in str(error) or "unable to open" in str(error)) and os.access(self._path.parent, os.W_OK):
+            # A lack of file descriptors gives "unable to open" too, and says nothing about the file.
+            is_blocked = not os.access(self._path, os.R_OK | os.W_OK) or os.path.isdir(f"{self._path}-journal")
+            is_misset = "readonly" in str(error) or ("unable to open" in str(error) and is_blocked)
+            if is_misset and os.access(self._path.parent, os.W_OK):
                 raise DamagedError(str(error)) from error
             raise

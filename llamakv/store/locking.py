@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import filelock
@@ -77,11 +77,26 @@ class DirectoryLock:
         self._has_written, self._was_locked_out = True, False
         return result
 
+    def run_without_room(self, change: Callable[[Transaction], _Result]) -> _Result:
+        """Apply `change` to the files, by a copy of the index in memory, and then to the index if there is room."""
+        with self._locked(LOCK_TIMEOUT_SECONDS):
+            accounts = self._index.copy_in_memory()
+            transaction = Transaction(self._layout, accounts, Evictor(), self._faults, self._rules)
+            transaction.reconcile(after_interruption=True)
+            pins, result = set(transaction.pins), change(transaction)
+            if pins != set(transaction.pins):
+                self._index.delete()  # Its copy of a pin would bring that back.
+                return result
+            with suppress(OSError):
+                self._run_locked(change, LOCK_TIMEOUT_SECONDS, heal=True)
+        return result
+
     def _run_locked(self, change: Callable[[Transaction], _Result], timeout: float, *, heal: bool) -> _Result:
         try:
             return self._attempt(change, timeout, sweep=heal)
         except DamagedError as error:
-            if self._layout.entries.exists() or self._has_written:
+            was_deleted_by_us = self._layout.unfinished.exists() and not self._layout.index.exists()
+            if (self._layout.entries.exists() or self._has_written) and not was_deleted_by_us:
                 if not heal:
                     raise
                 self._faults.damage(self._layout.index, error)

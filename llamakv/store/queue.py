@@ -43,7 +43,9 @@ class WriteQueue:
         self._writes: deque[Write] = deque()
         self._pending: dict[str, Entry] = {}
         self._queued_bytes = 0
-        self._thread: threading.Thread | None = None
+        # The writer takes this itself. Python takes a thread for dead once Ctrl-C has interrupted a `join` on it.
+        self._writing = threading.Lock()
+        self._writer = 0
         self._gave_up_waiting = False
 
     def pending(self, key: str) -> Entry | None:
@@ -67,46 +69,48 @@ class WriteQueue:
             self.start()
         return True
 
-    def start(self) -> threading.Thread | None:
+    def start(self) -> None:
         with self._lock:
-            if not self._writes or (self._thread is not None and self._thread.is_alive()):
-                return self._thread
-            thread = self._thread = threading.Thread(target=self._drain, name="llamakv-writer", daemon=False)
-            # An interpreter that is shutting down, or is out of threads, leaves the work to the caller.
-            with suppress(RuntimeError):
-                if not sys.is_finalizing():
-                    thread.start()
-                    return thread
-            self._thread = threading.current_thread()
+            if not self._writes or self._writing.locked():
+                return
+        # An interpreter that is shutting down, or is out of threads, leaves the work to the caller.
+        with suppress(RuntimeError):
+            if not sys.is_finalizing():
+                threading.Thread(target=self._drain, name="llamakv-writer", daemon=False).start()
+                return
         self._drain()
-        return None
 
     def flush(self) -> None:
-        while (thread := self.start()) and thread.is_alive() and thread is not threading.current_thread():
-            if is_in_transaction():
-                return
-            thread.join()
+        self.start()
+        while self._writes and self._writer != threading.get_ident() and not is_in_transaction():
+            time.sleep(0.001)
+            self.start()
 
     def _drain(self) -> None:
-        while batch := self._next_batch():
-            accepted = self._apply(batch)
-            with self._lock:
-                for _ in range(len(batch) if accepted else len(self._writes)):
-                    self._writes.popleft()
-                self._queued_bytes = sum(write.size for write in self._writes)
-                self._pending = {write.entry.record.key: write.entry for write in self._writes if write.entry}
-                self._gave_up_waiting = False
+        # Writes that came just as the last writer left have no thread of their own.
+        while self._writes and self._writing.acquire(blocking=False):
+            try:
+                self._writer = threading.get_ident()
+                while batch := self._next_batch():
+                    self._finish(len(batch) if self._apply(batch) else None)
+            finally:
+                self._writer = 0
+                self._writing.release()
+
+    def _finish(self, count: int | None) -> None:
+        """Take `count` writes off the queue, or all."""
+        with self._lock:
+            for _ in range(count or len(self._writes)):
+                self._writes.popleft()
+            self._queued_bytes = sum(write.size for write in self._writes)
+            self._pending = {write.entry.record.key: write.entry for write in self._writes if write.entry}
+            self._gave_up_waiting = False
 
     def _next_batch(self) -> list[Write]:
         batch: list[Write] = []
         size = 0
         with self._lock:
-            # An interrupted `start` can leave a second thread behind, and only one may write.
-            if self._thread is not threading.current_thread():
-                return batch
             while len(batch) < len(self._writes) and size < _MAX_BATCH_BYTES:
                 batch.append(self._writes[len(batch)])
                 size += batch[-1].size
-            if not batch:
-                self._thread = None
         return batch

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llamakv.errors import LlamaKVError
+from llamakv.forking import restart_after_fork
 from llamakv.store.faults import FaultLog, NewerFormatError
 from llamakv.store.layout import Budgets, Layout, read_settings
 from llamakv.store.locking import BRIEF_TIMEOUT_SECONDS, DirectoryLock
@@ -20,7 +20,6 @@ from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
 from llamakv.store.transaction import Transaction
 
 _Result = TypeVar("_Result")
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Store:
@@ -51,7 +50,7 @@ class Store:
         self._directory_lock = DirectoryLock(self.layout, self.faults, self._rules)
         self._queue = WriteQueue(self._apply)
         self._unsaved_budgets = {} if disk_bytes is None else {"disk_bytes": disk_bytes}
-        _stores.add(self)
+        restart_after_fork(self)
         if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
             self._submit(lambda transaction: None)
 
@@ -135,6 +134,15 @@ class Store:
         self.flush()
         return self._directory_lock.run(change, lock_timeout=None if patient else BRIEF_TIMEOUT_SECONDS)
 
+    def free_room(self, change: Callable[[Transaction], _Result]) -> _Result:
+        """As `transact`, for a change that removes things, which must work on a full disk too."""
+        try:
+            return self.transact(change)
+        except OSError as error:
+            if isinstance(error, TimeoutError) or not os.access(self.layout.home, os.W_OK):
+                raise
+        return self._directory_lock.run_without_room(change)
+
     def _submit(
         self, change: Callable[[Transaction], object], entry: Entry | None = None, *, start: bool = True
     ) -> bool:
@@ -181,8 +189,7 @@ class Store:
         self._submit(partial(self._remove_condemned, key), start=False)
 
     def _remove_condemned(self, key: str, transaction: Transaction) -> None:
-        if key in self._condemned:
-            transaction.remove([key])
+        if key in self._condemned and transaction.remove([key]):
             self._condemned.discard(key)
 
     def _format_is_known(self) -> bool:
@@ -193,15 +200,6 @@ class Store:
             return False
         return True
 
-    def _restart_in_child(self) -> None:
+    def restart_in_child(self) -> None:
         self._lock = threading.RLock()
         self._queue.forget()
-
-
-def _restart_stores() -> None:
-    for store in list(_stores):
-        store._restart_in_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_stores)

@@ -121,11 +121,17 @@ class Transaction:
         self.accounts.add(record, size, uses=0 if rules.plain_lru else 1)
         return record
 
-    def remove(self, keys: Iterable[str]) -> None:
+    def remove(self, keys: Iterable[str]) -> bool:
+        """False if a file stays, as a mapped one does on Windows. It is then still counted."""
+        are_gone = True
         for key in keys:
             self._mark_unfinished()
             delete_path(self.layout.entry(key))
-            self.accounts.remove(key)
+            if os.path.lexists(self.layout.entry(key)):
+                are_gone = False
+            else:
+                self.accounts.remove(key)
+        return are_gone
 
     def enforce_budget(self) -> None:
         if self.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
@@ -190,8 +196,7 @@ class Transaction:
             self._faults.warn("disk", f"{message}; the cache will not grow until there is room")
             room = min(room, self.accounts.bytes_used())
         victims = self._evictor.make_room(self.accounts, record, size, room, rules, self.pinned_keys())
-        self.remove(victims or [])
-        return victims is not None
+        return victims is not None and self.remove(victims)
 
     def _write(self, record: Record, payload: Payload) -> None:
         """Never in place: a reader may have the old file mapped. No fsync: the checksum catches a torn file."""
@@ -207,7 +212,9 @@ class Transaction:
     def _mark_unfinished(self) -> None:
         """Files change before the index commits. If this process dies between, the next one finds the mark."""
         if not self._marked:
-            self.layout.unfinished.touch(mode=0o600)
+            # On a full disk, removing must go on. The folders' times then show that something changed.
+            with suppress(OSError):
+                self.layout.unfinished.touch(mode=0o600)
             self._marked = True
 
     def _read_settings(self) -> Document:

@@ -42,6 +42,8 @@ class Call:
 
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0
+    accepted_length: int = 0
+    """What the context holds before the latest sampled token. A rejected draft is cut back to here."""
     started_at: float = 0.0
     has_begun: bool = False
     is_open: bool = True

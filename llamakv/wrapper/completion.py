@@ -5,15 +5,15 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-import llama_cpp
 from llama_cpp import Llama, LogitsProcessorList
 
 from llamakv.api.responses import Choice, CompletionResponse, Json
 from llamakv.caches.replay import StoredResult
 from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.errors import ContextLengthError
 from llamakv.llama.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
-from llamakv.llama.prompts import Arguments, MediaPrompt, generate_arguments, is_users_criteria
-from llamakv.llama.sampling import Grammar
+from llamakv.llama.prompts import Arguments, MediaPrompt, check_length, generate_arguments, is_users_criteria
+from llamakv.llama.sampling import Grammar, fixed_seed
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.prefix.tokens import as_tokens
 from llamakv.request import Done, Event, PromptLogprobs, TokenLogprob
@@ -40,6 +40,18 @@ def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
     return runner.stream(call, results) if arguments["stream"] else iter(runner.run(call, lambda: list(results)))
 
 
+def check_prompt_length(llm: Llama, text: bytes) -> None:
+    try:
+        check_length(llm, text, llm.n_ctx())
+    except ContextLengthError as error:
+        raise _too_long(error.prompt_tokens, llm) from None
+
+
+def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
+    """In a plain `Llama`'s words, which programs look for."""
+    return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")
+
+
 def _results(runner: CallRunner, call: Call, arguments: Arguments) -> Generator[Json, None, None]:
     completion = _Completion(runner, call, arguments)
     response = completion.new_response()
@@ -61,6 +73,9 @@ class _Completion:
         self._arguments = arguments
         self._llm = llm = runner.model.llm
         runner.model.vocabulary.check(map(int, arguments["logit_bias"] or ()))
+        for text in (arguments["prompt"], arguments["suffix"]):
+            if isinstance(text, str):
+                check_prompt_length(llm, text.encode())
         # Given both processors and a bias, the stock code would drop both.
         self._sampling = generate_arguments(llm, arguments | {"logits_processor": None})
         processors = [*(arguments["logits_processor"] or ()), *(self._sampling["logits_processor"] or ())]
@@ -68,7 +83,7 @@ class _Completion:
         self._prompt: list[int] = self._sampling.pop("tokens")
         room = llm.n_ctx() - (call.media_prompt.cells if call.media_prompt else len(self._prompt))
         if room <= 0:
-            raise ValueError(f"Requested tokens ({len(self._prompt)}) exceed context window of {llm.n_ctx()}")
+            raise _too_long(len(self._prompt), llm)
         if call.needs_prompt_logits and not keeps_all_logits(llm):
             raise ValueError("logprobs with echo is not supported for models created with logits_all=False")
         limit, stop = arguments["max_tokens"], arguments["stop"]
@@ -95,9 +110,14 @@ class _Completion:
         events = []
         for event in self._generated():
             events.append(event)
-            if stored and isinstance(event, Done) and not call.private:
+            if stored and isinstance(event, Done) and not call.private and self._is_unedited():
                 stored.record(events, event)
             yield event
+
+    def _is_unedited(self) -> bool:
+        if live := self._runner.live:
+            live.check_cells()
+        return live is not None and live.origin == "ours"
 
     def _generated(self) -> Iterator[Event]:
         llm, reply, tokens = self._llm, Reply(self._stop, self._max_tokens), list(self._prompt)
@@ -148,7 +168,7 @@ class _Completion:
         if not self._runner.model.settings.results or live is None or live.origin != "ours":
             return None
         seed, grammar, media = arguments["seed"], arguments["grammar"], self._call.media_prompt
-        is_seeded = isinstance(seed, int) and seed % 2**32 != llama_cpp.LLAMA_DEFAULT_SEED
+        is_seeded = fixed_seed(seed) is not None
         has_callbacks = any(each is not None for each in (arguments["logits_processor"], llm.draft_model, llm.cache))
         if has_callbacks or is_users_criteria(arguments["stopping_criteria"]):
             return None

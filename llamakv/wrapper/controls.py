@@ -94,6 +94,7 @@ class KVCache(CacheDirectory):
         """Calls made inside, on any thread, read the cache and store nothing."""
         blocks, block = self._model.private_blocks, object()
         blocks.append(block)
+        self._model.times_private += 1
         try:
             yield
         finally:

@@ -9,7 +9,8 @@ from llamakv.llama.handle import LlamaHandle
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
-from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
+from llamakv.wrapper.cell_count import CellCount
 
 # A loaded state that shares less than this with the next prompt is dropped, so that caching can go on.
 _WORTH_KEEPING_TOKENS = 32
@@ -30,6 +31,7 @@ class LiveContext:
         self.is_decoding = False
         self._is_unsettled = False
         self._handle = handle
+        self._cells = CellCount(memory)
         if handle.llm.n_tokens:
             self.adopt("unknown")
 
@@ -42,7 +44,12 @@ class LiveContext:
         self._handle.list_tokens(NO_TOKENS)
         self.tokens, self.origin, self.scored, self.holds_private_tokens = NO_TOKENS, "ours", 0, False
         self.memory.clear()
+        self._cells.trust(0)
         self._is_unsettled = False
+
+    def abandon(self) -> None:
+        """Whatever was going on in the context will never finish."""
+        self._is_unsettled = True
 
     @property
     def can_be_saved(self) -> bool:
@@ -51,13 +58,28 @@ class LiveContext:
     def sync(self) -> None:
         """Catch up with whatever was done to the `Llama` or its context behind the cache's back."""
         listed, known = self._handle.listed_tokens(), self.tokens
-        in_memory, expected = self.memory.length(), known.clip(0) if self.origin == "ours" else known
+        expected = known.clip(0) if self.origin == "ours" else known
         if self._is_unsettled or not len(listed):
             self.clear()
-        elif not len(listed) <= in_memory <= len(known) or not np.array_equal(listed, expected[: len(listed)]):
+        elif not (np.array_equal(listed, expected[: len(listed)]) and self._has_its_cells()):
             self.adopt("unknown")
         elif len(listed) < len(known):
             self.follow_rewind()
+            self._cells.trust(len(self.tokens))
+
+    def check_cells(self) -> None:
+        """For the middle of a call, where a subclass, a callback or a stream's reader may have edited the context."""
+        if self.origin == "ours" and not self._has_its_cells():
+            self.origin = "unknown"
+
+    def _has_its_cells(self) -> bool:
+        """A shorter sequence may have lost its end or had its middle shifted out, and nothing tells which."""
+        tokens = self.tokens
+        if len(tokens) and tokens[-1] < 0:  # Under M-RoPE, a media chunk uses only its first position.
+            has_its_end = edge_before(tokens, len(tokens) - 1) < self.memory.length() <= len(tokens)
+        else:
+            has_its_end = self.memory.length() == len(tokens)
+        return has_its_end and (self.origin != "ours" or self._cells.is_as_expected(len(tokens)))
 
     def decoded_by_handler(self, prompt: list[int]) -> Tokens | None:
         """The context's tokens, if someone else has just decoded `prompt` into it."""
@@ -125,6 +147,7 @@ class LiveContext:
             if not plan.kept == plan.length == len(self.tokens):
                 self.tokens, self.scored = prompt[: plan.length], min(self.scored, plan.kept)
                 self._handle.list_tokens(self.tokens)
+                self._cells.trust(plan.length)
             return plan
 
         return self.guarded(move_and_note)
@@ -149,10 +172,14 @@ class LiveContext:
         self.tokens = wanted
         self.scored = len(wanted) if self.scored == start else self.scored
 
+    def evaluate(self, stock_eval: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
+        self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
+
     def decode_media(self, prompt: Prompt, *, is_private: bool) -> None:
         start = len(self.tokens)
         chunk = prompt.media[start]
         encoding = chunk.encode(is_private=is_private)
+        self.check_cells()
 
         def append() -> RestorePlan:
             chunk.decode(encoding, self._handle.llm.ctx, self.memory.sequence, start)

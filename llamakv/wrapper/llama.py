@@ -71,7 +71,8 @@ class CachedLlama(Llama):
     @_like(Llama.create_chat_completion)
     def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
         arguments = arguments_for(Llama.create_chat_completion, args, kwargs)
-        start = functools.partial(methods.chat, self._llamakv, arguments, super().create_chat_completion)
+        stock, is_subclassed = super().create_chat_completion, type(self) is not CachedLlama
+        start = functools.partial(methods.chat, self._llamakv, arguments, stock, is_subclassed=is_subclassed)
         return methods.with_usage_chunk(self._llamakv, stream_options, start)
 
     @_like(Llama.generate)
@@ -103,6 +104,12 @@ class CachedLlama(Llama):
         Grammar.of(grammar).check(vocabulary)
         return CheckedSampler(super()._init_sampler(*args, **kwargs), vocabulary)
 
+    @_like(Llama.set_seed)
+    def set_seed(self, seed: int) -> None:
+        super().set_seed(seed)
+        if not self._llamakv.stepping:
+            self._llamakv.model.reseed(seed)
+
     @_like(Llama.tokenizer)
     def tokenizer(self) -> LlamaTokenizer:
         return WholeTokenizer(self)
@@ -110,7 +117,7 @@ class CachedLlama(Llama):
     @_like(Llama.close)
     def close(self) -> None:
         if runner := getattr(self, "_llamakv", None):  # A Llama that failed to load has none.
-            runner.model.stop_engines()
+            runner.close()  # First, since a chat handler frees its projector before our own callback runs.
         super().close()
 
     @_like(Llama.embed)

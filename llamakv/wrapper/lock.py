@@ -48,6 +48,11 @@ class CallLock:
             finally:
                 self._lock.release()
 
+    def is_held_elsewhere(self) -> bool:
+        if is_free := self._lock.acquire(blocking=False):
+            self._lock.release()
+        return not is_free
+
     def was_read_here(self, call: Call) -> bool:
         return self._stream is call and self._stream_thread == threading.get_ident()
 

@@ -1,15 +1,17 @@
 """What a wrapped `Llama` does around the stock `generate`, `create_chat_completion` and `embed`."""
 
+import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from llamakv.api.responses import usage_chunk, usage_of
-from llamakv.api.schemas import grammar_for, schema_of
+from llamakv.api.schemas import UnsupportedSchemaError, grammar_for, schema_of
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
 from llamakv.errors import LlamaKVError
-from llamakv.llama.prompts import Arguments
+from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, stand_in_for
 from llamakv.wrapper.call import Call
+from llamakv.wrapper.completion import check_prompt_length
 from llamakv.wrapper.runner import CallRunner
 
 TokenStream = Generator[int, Sequence[int] | None, None]
@@ -26,6 +28,7 @@ def _generate(runner: CallRunner, call: Call, arguments: Arguments, stock: Calla
     if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
         arguments = arguments | {"tokens": [], "reset": False}
     tokens, sent = stock(**arguments), None
+    call.accepted_length = runner.model.llm.n_tokens - 1
     while True:
         try:
             token = tokens.send(sent)
@@ -33,13 +36,23 @@ def _generate(runner: CallRunner, call: Call, arguments: Arguments, stock: Calla
             return
         call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
         call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
+        call.accepted_length += 1 + len(sent or ())
         sent = yield token
 
 
-def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
+def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *, is_subclassed: bool) -> Any:
     def run() -> Any:
         llm, projector = runner.model.llm, runner.model.projector()
-        return projector.run_handler(llm, arguments, llm.create_completion) if projector else stock(**arguments)
+        if projector:
+            return projector.run_handler(llm, arguments, llm.n_ctx(), llm.create_completion)
+        # A subclass, or a handler that is more than a template, may shorten a prompt that is too long.
+        if is_subclassed or chat_formatter_of(llm) is None:
+            return stock(**arguments)
+        return chat_handler_of(llm)(llama=stand_in_for(llm, tokenize=tokenize_if_it_fits), **arguments)
+
+    def tokenize_if_it_fits(text: bytes, **options: bool) -> list[int]:
+        check_prompt_length(runner.model.llm, text)
+        return runner.model.llm.tokenize(text, **options)
 
     arguments = arguments | {"response_format": _stock_format(arguments["response_format"])}
     return runner.locked(run)
@@ -50,7 +63,12 @@ def _stock_format(response_format: Any) -> Any:
     if not isinstance(response_format, Mapping) or response_format.get("type") not in ("json_object", "json_schema"):
         return response_format
     schema = schema_of(response_format) or {}
-    grammar_for(schema)
+    try:
+        grammar_for(schema)
+    except UnsupportedSchemaError as error:
+        if response_format["type"] == "json_schema":
+            raise
+        logging.getLogger("llamakv").warning("%s; as on a plain Llama, the answer may be any JSON", error)
     return {"type": "json_object"} | ({"schema": schema} if schema else {})
 
 

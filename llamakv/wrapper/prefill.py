@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from llamakv.llama.handle import overrides_eval
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix, Policy
@@ -45,16 +46,21 @@ class Prefiller:
     def extend(self, call: Call, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Decode generated tokens. They stay in one batch, because a draft needs the logits of each."""
         live = self._live
-        if self._model.llm.n_tokens != len(live.tokens):
+        llm = self._model.llm
+        if llm.draft_model is not None and llm.n_tokens == call.accepted_length < len(live.tokens):
             live.follow_rewind()
+        if not llm.n_tokens == live.memory.length() == len(live.tokens):
+            live.sync()
         before = live.tokens
         self.save_due(call)
         if len(live.tokens) < len(before):
             self._decode_to(call, call.prompt_for(before))
         live.decode(tokens, evaluate)
 
-    def save_due(self, call: Call) -> None:
+    def save_due(self, call: Call, *, may_be_edited: bool = True) -> None:
         if call.may_save and call.prefix and call.prefix.is_due(len(self._live.tokens)):
+            if may_be_edited:
+                self._live.check_cells()
             self._save(call, call.prefix.advance)
 
     def save_rest(self, call: Call, *, wait: bool) -> None:
@@ -82,9 +88,10 @@ class Prefiller:
         batch = llm.context_params.n_ubatch if live.memory.family.window else llm.n_batch
         step, quick_seconds = _STOPPABLE_STEP if call.should_stop else _WATCHED_STEP if report else (batch, 0)
         step = min(step, batch)
+        runs_users_code = bool(report or call.should_stop) or overrides_eval(llm)
         first, length = len(live.tokens), len(prompt.tokens)
         while len(live.tokens) < length and not (call.should_stop and call.should_stop()):
-            self.save_due(call)
+            self.save_due(call, may_be_edited=runs_users_code)
             start, started = len(live.tokens), time.perf_counter()
             if report:
                 report(max(0, start - first), length - first)

@@ -5,18 +5,20 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
+from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, apply_adapters
 from llamakv.llama.handle import on_close
 from llamakv.llama.memory import main_memory
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
-from llamakv.prefix.tokens import as_tokens
+from llamakv.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.settings import CacheSettings
 from llamakv.wrapper.call import Call, Suspension
 from llamakv.wrapper.live import LiveContext
@@ -42,6 +44,7 @@ class CallRunner:
         self._stepping: Call | None = None
         on_close(model.llm, self.close)
         _runners.add(self)
+        restart_after_fork(self)
 
     @property
     def stepping(self) -> Call | None:
@@ -98,6 +101,7 @@ class CallRunner:
         if live is None or prefiller is None or not (len(tokens) or (live.tokens.size and not reset)):
             call.stats.prompt_tokens = len(tokens)
             return False
+        live.sync()  # A subclass's `generate` has run since the call began.
         call.continues = not reset
         call.private |= call.continues and live.holds_private_tokens
         prompt = call.prompt_for(
@@ -111,6 +115,7 @@ class CallRunner:
     def evaluate(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Every `eval` comes through here: the cache's own, those of generation, and the user's."""
         live, call = self.live, self.stepping
+        evaluate = partial(live.evaluate, evaluate) if live else evaluate
         if live is None:
             if call and not call.has_begun:
                 call.has_begun = True
@@ -177,8 +182,18 @@ class CallRunner:
                 self._active = None
                 self.model.close()
 
-        self.model.stop_engines()
+        self.model.stop_users()
         self.lock.run(release, queue=False)
+
+    def restart_in_child(self) -> None:
+        if self.lock.is_held_elsewhere():
+            self._active = self._stepping = None
+            if self.live:
+                self.live.abandon()
+            else:
+                self.model.handle.list_tokens(NO_TOKENS)
+        if not self.lock.is_inside:
+            self.lock = CallLock()
 
     def _step(self, call: Call, action: Callable[[], _Result], is_last: Callable[[_Result], bool]) -> _Result:
         outer = self._stepping
@@ -258,6 +273,7 @@ class CallRunner:
     ) -> None:
         live.holds_private_tokens |= self.model.is_private
         live.decode(tokens, evaluate)
+        live.check_cells()
 
 
 @atexit.register

@@ -1,0 +1,25 @@
+"""A forked child has only the thread that forked, so whatever other threads held or were doing must start afresh."""
+
+import os
+import weakref
+from typing import Protocol
+
+
+class Restartable(Protocol):
+    def restart_in_child(self) -> None: ...
+
+
+_registered: "weakref.WeakSet[Restartable]" = weakref.WeakSet()
+
+
+def restart_after_fork(owner: Restartable) -> None:
+    _registered.add(owner)
+
+
+def _restart_all() -> None:
+    for owner in list(_registered):
+        owner.restart_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all)
