@@ -82,8 +82,8 @@ def compare(bench, job, name, *, with_loop, warm=False):
         sides[f"{name}, warm cache"] = lambda number: job.ours("warm")
     if with_loop:
         sides["plain loop"] = job.loop
-    if bench.options.peer:
-        sides["llama-server"] = lambda number: job.server(bench.options.peer_setting)
+    for setting in bench.options.peer_setting if bench.options.peer else ():
+        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: job.server(setting)
     seconds = bench.interleave(sides, warm_up=0)
     job.check_equal_work()
     for other in sorted(seconds.keys() - {name}):
@@ -140,6 +140,6 @@ def length(bench):
 
 if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=3)
-    arguments.add_argument("--peer-setting", default="4", help="llama-server's -np, and any other flags")
+    arguments.add_argument("--peer-setting", nargs="+", default=["4"], help="llama-server's -np, and any other flags")
     arguments.add_argument("--try-settings", nargs="+", default=["4", "8", "16", "8 -kvu"], help="for `settings`")
     Bench(arguments.parse_args()).run(settings, questions, unshared, classification, length)
