@@ -105,7 +105,10 @@ if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=5)
     arguments.add_argument("--parallel", nargs="+", default=["4", "8"], help="our -np")
     arguments.add_argument(
-        "--peer-settings", nargs="+", default=["2", "4", "8", "4 -kvu", "8 -kvu"], help="the fastest of these is used"
+        "--peer-settings",
+        nargs="+",
+        default=["1", "2", "4", "8", "4 -kvu", "8 -kvu"],
+        help="the fastest of these is used",
     )
     options = arguments.parse_args()
     if not options.peer:

@@ -67,6 +67,25 @@ def test_a_hole_made_in_a_prefill_is_not_stored(models):
     assert not again.kv.last.replayed
 
 
+def test_a_reply_that_was_rewound_midway_is_not_replayed(models):
+    llm, body = cached(models["dense"], results=True), {"max_tokens": 9, "temperature": 0}
+    stream = llm(DOCUMENT, stream=True, **body)
+    next(stream)
+    llm.n_tokens -= 50
+    list(stream)
+    llm(DOCUMENT, **body)
+    assert not llm.kv.last.replayed
+
+
+def test_a_hole_after_a_private_call_is_seen_in_unfamiliar_memory(models, monkeypatch):
+    monkeypatch.setattr("llamakv.llama.family._UNFAMILIAR", {"llama"})
+    llm = cached(models["dense"])
+    with llm.kv.private():
+        llm(DOCUMENT, max_tokens=5)
+    EDITS["hole"](llm)
+    assert_right(llm, plain(models["dense"]), [*llm.input_ids[: llm.n_tokens].tolist(), 65])
+
+
 def test_a_hole_is_not_reused_by_the_next_call(models):
     llm = cached(models["dense"], ram_bytes=0, disk_bytes=0)
     llm(DOCUMENT, max_tokens=5)

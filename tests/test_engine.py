@@ -102,8 +102,9 @@ def test_a_request_joins_a_prefill_under_way_without_any_store(models, decoded, 
     assert (decoded.take(), engine.ending(late).stats.live_tokens) == (420, 400)
 
 
-def test_a_long_prefill_stalls_neither_a_stream_nor_a_short_request(models):
-    engine = Stepper(cached(models["dense"], {"n_ctx": 4096, "n_ubatch": 64}))
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_a_long_prefill_stalls_neither_a_stream_nor_a_short_request(models, flash_attn):
+    engine = Stepper(cached(models["dense"], {"n_ctx": 4096, "n_ubatch": 64, "flash_attn": flash_attn}))
     stream = engine.add(prompt="Go on", max_tokens=500)
     long = engine.add(prompt=random_tokens(0, 3000), max_tokens=1)
     engine.step(10)
@@ -372,6 +373,31 @@ def test_a_chat_handler_of_the_users_own_still_answers(models):
         assert text(asyncio.run(engine.acreate(**body))) == text(next(llamakv.batch(llm, [body]))) == expected
         with pytest.raises(llamakv.LlamaKVError, match="`n`"):
             engine.create(**body, n=2)
+
+
+def test_a_handlers_chat_keeps_its_adapters_and_privacy_to_itself_and_can_be_stopped(models, adapters, decoded):
+    llm = cached(models["dense"], {"chat_format": "chatml-function-calling", "n_ctx": 32768})
+    body, has_begun = {"messages": chat_messages("A secret", "u"), **GREEDY}, threading.Event()
+    reference = plain(models["dense"], chat_format="chatml-function-calling")
+    endless = {"messages": chat_messages("s", "u"), "adapters": {adapters["a"]: 1}}
+    endless["logits_processor"] = [lambda ids, logits: (has_begun.set(), logits)[1]]
+
+    async def ask_beside_an_adapted_chat():
+        adapted = asyncio.create_task(engine.acreate(**endless))
+        await asyncio.to_thread(has_begun.wait, 60)
+        with llm.kv.private():
+            stream = engine.create(**body, stream=True)
+        completion = engine.create(prompt="Plain", **GREEDY)
+        adapted.cancel()
+        await asyncio.gather(adapted, return_exceptions=True)
+        return completion, "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in stream)
+
+    with llamakv.Engine(llm) as engine:
+        completion, streamed = asyncio.run(ask_beside_an_adapted_chat())
+    assert decoded.take() < 16000
+    assert text(completion) == text(reference("Plain", **GREEDY))
+    assert streamed == text(reference.create_chat_completion(**body))
+    assert not any("secret" in prefix.preview for prefix in llm.kv.ls())
 
 
 def test_a_decorated_stock_handler_is_not_skipped(models):

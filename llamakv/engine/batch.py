@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -64,8 +63,8 @@ class _Batch:
         self._model = model_of(llm)
         self._parallel = parallel
         self._storing = storing
-        self._was_private = self._model.is_private
-        self._times_private = self._model.times_private
+        # Once any part of a job has run inside `private()`, the rest of it stores nothing either.
+        self._is_private = self._model.watch_privacy()
         self._scheduler: Scheduler | None = None
 
     def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
@@ -116,16 +115,12 @@ class _Batch:
     def _run_alone(self, row: PreparedRow) -> Json:
         results: list[Json] = []
         try:
-            with self._llm.kv.private() if self._is_private() or self._storing == "none" else nullcontext():
-                HandlerChat(self._llm, row.body).run(results.append)
+            stores = self._storing != "none" and not self._is_private()
+            HandlerChat(self._llm, row.body, stores=stores).run(results.append)
             return _checked(row, results[0])
         except Exception as error:
             self._model.check_open()
             return error_result(error)
-
-    def _is_private(self) -> bool:
-        """Once any part of a job has run inside `private()`, the rest of it stores nothing either."""
-        return self._was_private or self._model.times_private != self._times_private
 
 
 def _checked(row: PreparedRow, result: Json) -> Json:

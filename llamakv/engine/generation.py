@@ -44,7 +44,7 @@ class Generation:
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._send = emit
-        self._was_private, self._times_private = request.is_private or model.is_private, model.times_private
+        self._has_met_private_block = model.watch_privacy()
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
@@ -84,8 +84,7 @@ class Generation:
 
     @property
     def is_private(self) -> bool:
-        """Whether it has been open during any part of a `private()` block."""
-        return self._was_private or self._model.times_private != self._times_private
+        return self.request.is_private or self._has_met_private_block()
 
     @property
     def leaves_no_trace(self) -> bool:

@@ -6,6 +6,7 @@ Such a handler expects a real `Llama`, so these chats take turns on the wrapped 
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import jinja2
@@ -32,12 +33,14 @@ def needs_own_handler(llm: CachedLlama, body: Body) -> bool:
 
 
 class HandlerChat:
-    def __init__(self, llm: CachedLlama, body: Body) -> None:
+    def __init__(self, llm: CachedLlama, body: Body, *, stores: bool = True) -> None:
         refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
         if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
             raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
         self._llm = llm
+        self._stores = stores
         self._is_closed = False
+        self._is_private = model_of(llm).watch_privacy()
         with model_of(llm).in_use():
             self._adapters = adapters_of(model_of(llm), body)
             self._arguments = _arguments(llm, body)
@@ -49,23 +52,25 @@ class HandlerChat:
         create: Callable[..., Any] = llm.create_chat_completion
 
         def answer() -> None:
-            usual_adapters, usual_seed = runner.model.adapters, current_seed(llm)
-            try:
+            self._check_open()
+            with ExitStack() as stack:
+                stack.callback(runner.use_adapters, runner.model.adapters)
+                stack.callback(Llama.set_seed, llm, current_seed(llm))
+                stack.callback(setattr, runner, "before_eval", None)
+                stack.callback(setattr, runner, "is_turn_private", False)
+                runner.is_turn_private = self._is_private() or not self._stores
                 runner.use_adapters(self._adapters)
+                runner.before_eval = self._check_open
                 # Some handlers pass no seed on, and their completions then take one from the Llama's.
                 Llama.set_seed(llm, self._seed)
-                result = None if self._is_closed else create(**self._arguments)
-                for each in [result] if result is None or isinstance(result, dict) else result:
-                    if self._is_closed or each is None:
-                        raise UnavailableError(STOPPED)
+                result = create(**self._arguments)
+                for each in [result] if isinstance(result, dict) else result:
                     deliver(each)
-            except (TypeError, LookupError, jinja2.TemplateError) as error:
-                raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
-            finally:
-                Llama.set_seed(llm, usual_seed)
-                runner.use_adapters(usual_adapters)
 
-        runner.locked(answer)
+        try:
+            runner.locked(answer)
+        except (TypeError, LookupError, jinja2.TemplateError) as error:
+            raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
 
     def start(self) -> Mailbox[Json | Exception]:
         """Run on another thread, to the end, so that the turn never waits for a reader."""
@@ -84,8 +89,12 @@ class HandlerChat:
         return results
 
     def close(self) -> None:
-        """A stream stops at its next chunk."""
+        """It stops before its next decode."""
         self._is_closed = True
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UnavailableError(STOPPED)
 
 
 def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class Responder:
         self.llm = llm
         self._parallel = parallel
         self._loop: EngineLoop | None = None
+        self._chats: weakref.WeakSet[HandlerChat] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -99,11 +100,14 @@ class Responder:
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
         if needs_own_handler(self.llm, body):
-            return HandlerAnswer(HandlerChat(self.llm, body))
+            self._chats.add(chat := HandlerChat(self.llm, body))
+            return HandlerAnswer(chat)
         requests, response = prepare(model_of(self.llm), body)
         return Answer(self, self.start().submit(requests), response, body)
 
     def close(self) -> None:
         self._is_closed = True
+        for chat in list(self._chats):
+            chat.close()
         if self._loop:
             self._loop.close()

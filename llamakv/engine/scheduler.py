@@ -28,6 +28,8 @@ _RESERVED_REPLY_TOKENS = 256
 # The kernels work in tiles of this many tokens, so a smaller slice of prefill is only for the sake of a stream.
 _TILE_TOKENS = 64
 _MIN_SLICE_TOKENS = 16
+# Replies wait for a prefill that ends within this many slices, so that their steps are fuller afterwards.
+_MOST_SLICES_IN_A_ROW = 4
 _ENCODER_WAIT_SECONDS = 0.02
 
 
@@ -59,7 +61,7 @@ class Scheduler:
         self._is_mid_step = False
         self._free_cells = 0.0
         """At least this many are free. Counting them anew at every step would show in the speed of a stream."""
-        self._slices = 0
+        self._slices = self._slices_in_a_row = 0
         self._tokens_per_second = 0.0
 
     @property
@@ -212,15 +214,17 @@ class Scheduler:
         """A token of every reply, and a slice of prefill."""
         replies = {each: each.next_span(1) for each in self._running if each.remaining == 1 and not each.next_media}
         prompt_tokens = sum(each.remaining for each in self._prefilling())
-        if not prompt_tokens:
+        room = self._slice_tokens(has_replies=bool(replies)) if prompt_tokens else 0
+        if prompt_tokens < _TILE_TOKENS // 2 or not self._context.has_flash_attention:
+            self._slices_in_a_row = 0
+            self._decode(replies | self._next_slice(min(room, self._context.step_tokens - len(replies))))
+            return
+        # Flash attention keeps to each sequence's own cells only in a batch of equal spans, so mixing is slow.
+        if self._step_seconds and prompt_tokens > (_MOST_SLICES_IN_A_ROW - self._slices_in_a_row) * room:
+            self._slices_in_a_row = 0
             self._decode(replies)
-        elif prompt_tokens < _TILE_TOKENS // 2 or not self._context.has_flash_attention:
-            self._decode(replies | self._next_slice(len(replies), self._context.step_tokens - len(replies)))
-        else:
-            # Flash attention keeps to each sequence's own cells only in a batch of equal spans, so mixing is slow.
-            if self._step_seconds:
-                self._decode(replies)
-            self._decode(self._next_slice(len(replies), self._context.step_tokens))
+        self._slices_in_a_row += 1
+        self._decode(self._next_slice(room))
 
     def _decode(self, batch: dict[Generation, Span]) -> None:
         if not batch:
@@ -255,18 +259,22 @@ class Scheduler:
     def _prefilling(self) -> list[Generation]:
         return [generation for generation in self._running if generation.remaining > 1 and not generation.next_media]
 
-    def _next_slice(self, replies: int, room: int) -> dict[Generation, Span]:
+    def _slice_tokens(self, *, has_replies: bool) -> int:
+        if self._step_seconds is None:
+            return self._context.step_tokens
+        tokens = int(self._tokens_per_second * self._step_seconds)
+        if has_replies and 0 < tokens < _TILE_TOKENS:
+            return max(tokens, _MIN_SLICE_TOKENS)
+        return min(self._context.step_tokens, max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS)
+
+    def _next_slice(self, room: int) -> dict[Generation, Span]:
+        if not room:
+            return {}
         prefilling, batch = self._prefilling(), {}
-        if self._step_seconds:
-            tokens = int(self._tokens_per_second * self._step_seconds)
-            is_slow = replies and 0 < tokens < _TILE_TOKENS
-            room = min(
-                room, max(tokens, _MIN_SLICE_TOKENS) if is_slow else max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS
-            )
-            self._slices += 1
-            if self._slices % 2:
-                # Short prompts need not wait for long ones, nor long ones for an endless run of short ones.
-                prefilling.sort(key=lambda generation: generation.remaining)
+        self._slices += 1
+        if self._step_seconds and self._slices % 2:
+            # Short prompts need not wait for long ones, nor long ones for an endless run of short ones.
+            prefilling.sort(key=lambda generation: generation.remaining)
         if any(generation.is_scoring for generation in prefilling):
             room = min(room, MAX_SCORED_TOKENS)
         for generation in prefilling:

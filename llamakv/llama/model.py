@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -63,7 +63,9 @@ class Model:
         self.cache = PrefixCache(_open_store(settings), self.vocabulary)
         self.identities = ModelIdentity(llm, self.store, self.context_tokens)
         self.adapters = self.identities.initial_adapters
-        """Those of the `Llama`'s own context, and of requests that name none."""
+        """Those of calls and requests that name none."""
+        self.applied_adapters = self.adapters
+        """Those of the `Llama`'s own context just now. A chat that names others swaps them while it runs."""
         self.adapter_library = AdapterLibrary(llm.model)
         self.template_arguments: dict[str, Any] = {}
         self.private_blocks: list[object] = []
@@ -90,6 +92,11 @@ class Model:
     def is_private(self) -> bool:
         return bool(self.private_blocks)
 
+    def watch_privacy(self) -> Callable[[], bool]:
+        """The function says whether a `private()` block has been open at any time since now."""
+        was_private, times = self.is_private, self.times_private
+        return lambda: was_private or self.times_private != times
+
     def check_open(self) -> None:
         if self.is_closed:
             raise UnavailableError(CLOSED)
@@ -114,7 +121,7 @@ class Model:
         """Without `wait`, None while new weights are being hashed."""
         if not (wait or self.identities.is_worth_waiting_for):
             return None
-        adapters = self.adapters if adapters is None else adapters
+        adapters = self.applied_adapters if adapters is None else adapters
         return self.identities.under(adapters, self.settings.namespace if namespace is None else namespace)
 
     def next_seed(self) -> int:

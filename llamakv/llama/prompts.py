@@ -131,6 +131,8 @@ def check_length(llm: Llama, text: bytes, context_tokens: int) -> None:
     """
     if len(text) <= max(_COUNTED_BYTES, _USUAL_TOKEN_BYTES * context_tokens):
         return
+    if type(llm).tokenize is not Llama.tokenize:  # An override may shorten it.
+        return
     tokens = 0
     for start in range(0, len(text), _COUNTED_BYTES):
         part = text[start : start + _COUNTED_BYTES].decode(errors="ignore").encode()

@@ -83,6 +83,8 @@ class WriteQueue:
     def flush(self) -> None:
         self.start()
         while self._writes and self._writer != threading.get_ident() and not is_in_transaction():
+            if sys.is_finalizing():  # Other threads no longer run, so a writer would never finish.
+                return
             time.sleep(0.001)
             self.start()
 

@@ -46,6 +46,8 @@ class Call:
     """What the context holds before the latest sampled token. A rejected draft is cut back to here."""
     started_at: float = 0.0
     has_begun: bool = False
+    is_edited: bool = False
+    """Its context was changed under it, so its reply does not follow from its arguments."""
     is_open: bool = True
     is_counted: bool = False
     may_save: bool = False

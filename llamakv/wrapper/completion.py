@@ -117,7 +117,7 @@ class _Completion:
     def _is_unedited(self) -> bool:
         if live := self._runner.live:
             live.check_cells()
-        return live is not None and live.origin == "ours"
+        return live is not None and live.origin == "ours" and not self._call.is_edited
 
     def _generated(self) -> Iterator[Event]:
         llm, reply, tokens = self._llm, Reply(self._stop, self._max_tokens), list(self._prompt)

@@ -36,7 +36,7 @@ def _generate(runner: CallRunner, call: Call, arguments: Arguments, stock: Calla
             return
         call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
         call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
-        call.accepted_length += 1 + len(sent or ())
+        call.accepted_length += 1
         sent = yield token
 
 

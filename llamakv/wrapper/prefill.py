@@ -47,9 +47,10 @@ class Prefiller:
         """Decode generated tokens. They stay in one batch, because a draft needs the logits of each."""
         live = self._live
         llm = self._model.llm
-        if llm.draft_model is not None and llm.n_tokens == call.accepted_length < len(live.tokens):
+        if llm.n_tokens == call.accepted_length < len(live.tokens):
             live.follow_rewind()
         if not llm.n_tokens == live.memory.length() == len(live.tokens):
+            call.is_edited = True
             live.sync()
         before = live.tokens
         self.save_due(call)

@@ -39,12 +39,21 @@ class CallRunner:
         """None, like `prefiller`, for a model that has no prefixes to reuse."""
         self.prefiller = Prefiller(model, self.live) if self.live else None
         self.last: Call | None = None
+        self.before_eval: Callable[[], None] | None = None
+        """Whoever has the turn can set this, and end the call by raising from it."""
+        self.is_turn_private = False
+        """Likewise, for what `private()` does, without touching the engine's other requests."""
         self.this_thread = threading.local()
         self._active: Call | None = None
         self._stepping: Call | None = None
         on_close(model.llm, self.close)
         _runners.add(self)
         restart_after_fork(self)
+
+    @property
+    def is_private(self) -> bool:
+        """Only for whoever has the turn."""
+        return self.model.is_private or self.is_turn_private
 
     @property
     def stepping(self) -> Call | None:
@@ -114,6 +123,8 @@ class CallRunner:
 
     def evaluate(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Every `eval` comes through here: the cache's own, those of generation, and the user's."""
+        if self.before_eval and self.lock.is_inside:
+            self.before_eval()
         live, call = self.live, self.stepping
         evaluate = partial(live.evaluate, evaluate) if live else evaluate
         if live is None:
@@ -139,18 +150,22 @@ class CallRunner:
                 self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
-        self.locked(lambda: self.use_adapters(self.model.adapter_library.load(scales, self.model.store)))
+        def choose() -> None:
+            self.use_adapters(self.model.adapter_library.load(scales, self.model.store))
+            self.model.adapters = self.model.applied_adapters
+
+        self.locked(choose)
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
         def swap() -> None:
-            if adapters == self.model.adapters:
+            if adapters == self.model.applied_adapters:
                 return
             self.forget_context()
             try:
                 apply_adapters(self.model.llm.ctx, adapters)
-                self.model.adapters = adapters
+                self.model.applied_adapters = adapters
             except BaseException:
-                apply_adapters(self.model.llm.ctx, self.model.adapters)
+                apply_adapters(self.model.llm.ctx, self.model.applied_adapters)
                 raise
 
         self.between_calls(swap)
@@ -187,7 +202,8 @@ class CallRunner:
 
     def restart_in_child(self) -> None:
         if self.lock.is_held_elsewhere():
-            self._active = self._stepping = None
+            self._active = self._stepping = self.before_eval = None
+            self.is_turn_private = False
             if self.live:
                 self.live.abandon()
             else:
@@ -199,7 +215,7 @@ class CallRunner:
         outer = self._stepping
         try:
             call.started_at = call.started_at or time.perf_counter()
-            call.private |= self.model.is_private
+            call.private |= self.is_private
             self._stepping = self.last = self.this_thread.call = call
             if self._active is not call:
                 self._take_over(call)
@@ -216,13 +232,16 @@ class CallRunner:
     def _take_over(self, call: Call | None) -> None:
         previous, live = self._active, self.live
         if live:
+            before = live.tokens
             live.sync()
+            if previous is not None:
+                previous.is_edited |= live.tokens is not before
         if previous is not None:
             if previous.is_open and self.model.handle.is_alive:
                 previous.suspension = Suspension(
                     live.tokens if live else self.model.handle.listed_tokens(),
                     self.model.handle.sampling_state(),
-                    self.model.adapters,
+                    self.model.applied_adapters,
                     # A draft is checked against the logits of its whole batch, and those are gone.
                     can_be_rebuilt=live is not None and live.can_be_saved and self.model.llm.draft_model is None,
                     may_save=previous.may_save,
@@ -240,7 +259,7 @@ class CallRunner:
         prefiller, call.suspension = self.prefiller, None
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
-        elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.model.adapters:
+        elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.model.applied_adapters:
             call.continues = False
             prefiller.prepare(call, call.prompt_for(suspension.tokens), len(suspension.tokens))
         else:
@@ -255,8 +274,9 @@ class CallRunner:
 
     def _conclude(self, call: Call, *, wait: bool) -> None:
         """Save what the active call left in the context, and count it."""
-        if call.may_save and self.live and self.prefiller:
+        if self.live and (call.may_save or not call.is_counted):
             self.live.sync()
+        if self.prefiller:
             self.prefiller.save_rest(call, wait=wait)
         if not call.is_open and not call.is_counted and (wait or self.model.identities.is_worth_waiting_for):
             call.is_counted = True
@@ -271,7 +291,7 @@ class CallRunner:
     def _evaluate_for_user(
         self, live: LiveContext, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]
     ) -> None:
-        live.holds_private_tokens |= self.model.is_private
+        live.holds_private_tokens |= self.is_private
         live.decode(tokens, evaluate)
         live.check_cells()
 
