@@ -33,7 +33,11 @@ class Generation:
     _prefix: OpenPrefix
     _sampler: Sampler
 
-    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, model: Model, request: Request, emit: Callable[[Event], None], counts: dict[str, Counters]
+    ) -> None:
+        """When it ends, it adds to `counts` under its identity."""
+        self._counts = counts
         self.request = request
         self.sequence = replace(request.prompt)
         """The prompt and the reply so far."""
@@ -230,7 +234,7 @@ class Generation:
     def _count(self) -> None:
         if not self.is_private and (identity := self._identity(True)):
             counters = Counters.of_call(self.stats, self._decoded_tokens, is_warming=not self.request.max_tokens)
-            self._model.cache.count(identity.key, counters)
+            self._counts.setdefault(identity.key, Counters()).add(counters)
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._added_at

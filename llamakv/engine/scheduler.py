@@ -14,6 +14,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext, Span
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
+from llamakv.prefix.stats import Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_before
 from llamakv.request import Event, Failed, FinishReason, Request
 from llamakv.store.record import Payload
@@ -55,6 +56,7 @@ class Scheduler:
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._events: list[tuple[Request, Event]] = []
+        self._counts: dict[str, Counters] = {}
         self._is_crowded = False
         """A request was preempted, and none has ended since."""
         self._stuck_at: tuple[Generation, int] | None = None
@@ -69,7 +71,7 @@ class Scheduler:
         return bool(self._generations or self._events)
 
     def add(self, request: Request) -> None:
-        generation = Generation(self._model, request, lambda event: self._events.append((request, event)))
+        generation = Generation(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
         self._waiting.append(generation)
         with self._failing_alone(generation):
@@ -92,6 +94,8 @@ class Scheduler:
                 self._decode_media()
             self._decode_text()
             self._is_mid_step = False
+        if self._step_seconds or not self._generations:
+            self._hand_in_counts()
         if not self._generations:
             self._model.store.start_writing()
         events, self._events = self._events, []
@@ -103,7 +107,13 @@ class Scheduler:
         for request in [] if self._is_mid_step or self._model.is_closing else list(self._generations):
             self.cancel(request)
         self._context.close()
+        self._hand_in_counts()
         self._model.store.start_writing()
+
+    def _hand_in_counts(self) -> None:
+        """A batch does this once for each window, since a write for every row would slow short rows down."""
+        while self._counts:
+            self._model.cache.count(*self._counts.popitem())
 
     def _admit(self) -> None:
         """In order of arrival. A request that waits for a prefix keeps a place, so later ones cannot starve it."""

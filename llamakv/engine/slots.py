@@ -33,17 +33,21 @@ class Slot:
         self.is_branch = False
         """It holds a prefix that several requests go on from."""
         self.used_at = 0
-        self._earlier: list[_Extent] = []
-        self._writer = next(_numbers)
+        self.inherited: list[_Extent] = []
+        self.writer = next(_numbers)
+
+    @property
+    def own_cells(self) -> int:
+        return self.cells - (self.inherited[-1].end if self.inherited else 0)
 
     def extents(self, cells: int) -> list[_Extent]:
         """Those of its first `cells`."""
-        latest = _Extent(self._writer, self._earlier[-1].end if self._earlier else 0, self.cells)
-        return [each._replace(end=min(each.end, cells)) for each in (*self._earlier, latest) if each.start < cells]
+        every = (*self.inherited, (self.writer, self.cells - self.own_cells, self.cells))
+        return [_Extent(writer, start, min(end, cells)) for writer, start, end in every if start < cells]
 
     def inherit(self, source: "Slot", cells: int) -> None:
         """Note that it now holds the first `cells` of `source`, which may be itself."""
-        self._earlier, self._writer, self.cells = source.extents(cells), next(_numbers), cells
+        self.inherited, self.writer, self.cells = source.extents(cells), next(_numbers), cells
 
     def clear(self) -> None:
         self.memory.clear()
@@ -51,7 +55,8 @@ class Slot:
         self.tokens, self.is_branch = NO_TOKENS, False
 
     def begins(self, tokens: Tokens) -> bool:
-        return 0 < len(self.tokens) == common_length(self.tokens, tokens)
+        length = len(self.tokens)
+        return 0 < length <= len(tokens) and self.tokens.tobytes() == tokens[:length].tobytes()
 
 
 class Source(NamedTuple):
@@ -148,11 +153,11 @@ class Slots:
     def _worth(self, slot: Slot, prompts: Sequence[Tokens]) -> tuple[bool, bool, int]:
         return bool(len(slot.tokens)), any(map(slot.begins, prompts)), slot.used_at
 
-    def _free_cells(self, slots: Iterable[Slot], more: Iterable[_Extent] = ()) -> float:
+    def _free_cells(self, slots: Sequence[Slot], more: Iterable[_Extent] = ()) -> float:
         if not self._family.has_ranges:
             return float("inf")
-        sizes: dict[int, int] = {}
-        for writer, start, end in (*more, *(extent for slot in slots for extent in slot.extents(slot.cells))):
+        sizes = {slot.writer: slot.own_cells for slot in slots}
+        for writer, start, end in {*more}.union(*(slot.inherited for slot in slots)):
             sizes[writer] = max(sizes.get(writer, 0), end - start)
         return self._context.cells - sum(sizes.values())
 

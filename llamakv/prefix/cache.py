@@ -73,7 +73,7 @@ class OpenPrefix:
         self._schedule: CheckpointSchedule | None = None
         self.is_storing = not policy.is_private and self._store.accepts_entries
         self.plan = self._restore(held, prompt)
-        self.is_storing &= policy.store_limit == EVERYTHING or self.plan.length <= policy.store_limit > 0
+        self.is_storing &= self._has_news(self.plan) and self.plan.length <= policy.store_limit
         if self.is_storing and not memory.family.rewinds:
             self._schedule = CheckpointSchedule(
                 memory,
@@ -137,9 +137,13 @@ class OpenPrefix:
         except Exception as error:
             self._warn("restore", error)
             plan = rewind(memory, held, 0)
-        if recorder and (policy.store_limit or plan.length > plan.kept):
+        if recorder and self._has_news(plan):
             recorder.start_from(plan, prompt)
         return plan
+
+    def _has_news(self, plan: RestorePlan) -> bool:
+        """Under a limit, whoever computed the shared part has stored it, so those who fork it leave the store alone."""
+        return plan.kept < max(plan.length, self._policy.store_limit)
 
     def _wants_checkpoint(self, length: int) -> bool:
         return self._schedule is not None and length < len(self._prompt) and self._schedule.is_due(length)
