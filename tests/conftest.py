@@ -1,4 +1,5 @@
 import functools
+import signal
 
 import llama_cpp
 import pytest
@@ -7,6 +8,11 @@ from tests import tiny
 from tests.support import DecodeCounter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and the tests' child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
