@@ -137,10 +137,8 @@ class Scheduler:
         is_ahead = False
         for other in prefilling:
             common = min(common_length(other.tokens, generation.tokens), generation.reuse_limit)
-            branch, reached = (
-                edge_before(generation.tokens, common),
-                max(other.position, source.length if source else 0),
-            )
+            branch = edge_before(generation.tokens, common)
+            reached = max(other.position, source.length if source else 0)
             if other.scope == generation.scope and branch - reached >= MIN_SHARED_TOKENS:
                 other.branches.add(branch)
                 is_ahead = True
@@ -298,10 +296,14 @@ class Scheduler:
         if generation.reply.finish_reason or not generation.remaining:
             self._finish(generation, generation.reply.finish_reason or "length")
             return
+        generation.save(at_branch=self._keep_branch(generation))
+
+    def _keep_branch(self, generation: Generation) -> bool:
+        """Set its state aside if others go on from here. A dense model can fork anywhere, so it needs none."""
         at_branch = generation.position in generation.branches and self._context.family.name != "dense"
         if at_branch:
             self._slots.keep_branch(generation.slot)
-        generation.save(at_branch=at_branch)
+        return at_branch
 
     def _make_room(self) -> None:
         """The cells ran out. Idle slots go first, and then the youngest request is preempted into the cache."""
@@ -325,8 +327,7 @@ class Scheduler:
 
     def _finish(self, generation: Generation, reason: FinishReason) -> None:
         if generation in self._running:
-            if generation.position in generation.branches and self._context.family.name != "dense":
-                self._slots.keep_branch(generation.slot)
+            self._keep_branch(generation)
             generation.save(everything=True)
         generation.finish(reason)
         self._remove(generation, keep=True)

@@ -52,10 +52,8 @@ class Model:
         self.family = family_of(llm)
         self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
         if size:
-            params.n_ctx, params.swa_full = (
-                size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model),
-                size.full_window,
-            )
+            params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
+            params.swa_full = size.full_window
             params.n_batch = min(size.batch_tokens, params.n_ctx)
             params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
         self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
