@@ -1,7 +1,7 @@
 import llama_cpp
 import pytest
 
-from llamakv.llama.memory import ContextMemory
+from llamakv.llama.memory import ContextMemory, SoleMemory
 from llamakv.prefix import restoring
 from llamakv.wrapper.llama import model_of
 from tests.support import (
@@ -136,24 +136,27 @@ def test_checkpoints_keep_to_half_of_each_budget(models, cache_dir):
     assert 0.4 * budget < model_of(llm).store.ram.accounts.bytes_used("checkpoint") <= 0.5 * budget
 
 
-@pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
-def test_an_untested_version_warns_once_and_takes_the_safe_path(models, decoded, monkeypatch, caplog, family):
-    def forbidden(*arguments):
-        raise AssertionError("the safe path must not copy between sequences")
-
-    monkeypatch.setattr(llama_cpp, "__version__", f"99.0.{family}")
-    monkeypatch.setattr(llama_cpp, "llama_memory_seq_cp", forbidden)
-    outcome = run_workload(models[family], decoded, seed=3, steps=20, llama={"swa_full": False})
-    assert outcome.worst_gap <= tolerance(family)
-    assert outcome.reuse > 0.5
-    assert [record.message.split(",")[0] for record in caplog.records] == [
-        f"llama-cpp-python 99.0.{family} is untested"
-    ]
-
-
 def test_non_causal_attention_runs_uncached(models, cache_dir):
     llama = {"attention_type": llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
     llm, reference = cached(models["dense"], llama), plain(models["dense"], **llama)
     assert_right(llm, reference, random_tokens(0, 300), within=0)
     assert llm.kv.last.prompt_tokens == 300
     assert llm.kv.stats().disk.entries == 0
+
+
+@pytest.mark.parametrize("family", ["dense", "mrope", "swa", "lfm2", "qwen35"])
+@pytest.mark.parametrize("llama", [{}, Q8], ids=["f16", "q8_0"])
+def test_a_long_sequence_is_saved_without_relabelling_it(models, monkeypatch, family, llama):
+    relabel, export, relabelled, exported = SoleMemory._export_by_relabelling, SoleMemory.export_range, [], []
+
+    def compared(memory, start, end):
+        exported.append(end)
+        payload = export(memory, start, end)
+        assert payload == relabel(memory, start, end)
+        return payload
+
+    monkeypatch.setattr(SoleMemory, "export_range", compared)
+    monkeypatch.setattr(SoleMemory, "_export_by_relabelling", lambda *given: (relabelled.append(given[2]), relabel(*given))[1])
+    llm = cached(models[family], llama | {"n_ctx": 2048, "swa_full": False})
+    llm.kv.warm(random_tokens(0, 2000))
+    assert max(relabelled) < 600 < 2000 == max(exported)

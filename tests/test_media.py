@@ -74,6 +74,46 @@ def test_media_is_encoded_once_and_its_kv_reused_in_place(vision, encoded, kind)
     assert in_a_new_process(OPENING, seen, other, seen, "Why?")[0] <= 24
 
 
+@pytest.mark.parametrize("llama", [{"swa_full": True}, {"swa_full": False}, {"swa_full": False, "n_ubatch": 64}], ids=str)
+@pytest.mark.parametrize("route", ["wrap", "engine"])
+def test_an_image_longer_than_the_window_is_reused_with_all_around_it(vision, llama, route):
+    llama = llama | {"n_ctx": 2048, "n_batch": llama.get("n_ubatch", 512)}
+    reference, later = vision("long", **llama), random_text(1, 150)
+
+    def uncached_tokens(*parts):
+        llm, spy = llamakv.wrap(vision("long", **llama)), LogitSpy()
+        body = {"messages": ask(*parts), "max_tokens": 1, "logits_processor": spy.processors}
+        usage = (llamakv.Engine(llm).create if route == "engine" else llm.create_chat_completion)(**body)["usage"]
+        llm.close()
+        assert gap(spy.seen[0], first_logits(reference, ask(*parts))) <= 0.01
+        return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert uncached_tokens(OPENING, RED, later, BLUE, "What?") > 2 * 529
+    assert uncached_tokens(OPENING, RED, later, BLUE, "Where?") < 24
+    assert uncached_tokens(OPENING, RED, "Where?") < 24
+    assert uncached_tokens(OPENING, RED, later[:100], "Where?") < 24
+    assert uncached_tokens(OPENING, "Where?") < 24
+    assert 529 < uncached_tokens(OPENING, BLUE, "Where?") < 529 + 24
+
+
+def test_a_long_image_survives_a_lost_part_and_a_pin(vision, cache_dir, tmp_path):
+    llama, messages = {"swa_full": False, "n_ctx": 2048}, ask(OPENING, RED, "Look. What?")
+    reference, llm = vision("long", **llama), llamakv.wrap(vision("long", **llama))
+    llm.kv.warm(ask(OPENING, RED, "Look."), pin="picture", continued=True)
+    llm.kv.export_pin("picture", tmp_path / "pin")
+    other = llamakv.wrap(vision("long", **llama), tmp_path / "other")
+    other.kv.import_pin(tmp_path / "pin")
+    assert check(other, reference, messages).disk_tokens > len(OPENING) + 529
+    llm.close()
+    for segment in sorted(cache_dir.glob("*/entries/segment/*"))[::3]:
+        content = bytearray(segment.read_bytes())
+        content[-20] ^= 1
+        segment.write_bytes(content)
+        for _ in range(2):
+            last = check(llamakv.wrap(vision("long", **llama)), reference, messages)
+        assert last.cached_tokens == last.prompt_tokens - 1
+
+
 @pytest.mark.parametrize("handler", [Llava15ChatHandler, Qwen25VLChatHandler])
 def test_the_other_stock_handlers(vision, handler):
     llm, reference = llamakv.wrap(vision(handler=handler)), vision(handler=handler)

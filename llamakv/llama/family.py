@@ -1,16 +1,11 @@
 """Which kind of memory a model has. It is read from the model, never found by trying: a wrong try aborts."""
 
-import functools
-import logging
-
 import llama_cpp
 from llama_cpp import Llama
 
 from llamakv.prefix.memory import Family
 
-TESTED_VERSIONS = ("0.3.38",)
-
-# Under the tested versions, `llama_model::create_memory` gives these a memory class of their own.
+# Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
 _UNFAMILIAR = frozenset(
     {
         "deepseek32",
@@ -31,18 +26,6 @@ _UNFAMILIAR = frozenset(
     }
 )
 _MIN_WINDOW = 16
-
-
-@functools.cache
-def _is_tested(version: str) -> bool:
-    if version not in TESTED_VERSIONS:
-        logging.getLogger("llamakv").warning(
-            "llama-cpp-python %s is untested, so llamakv stores whole sequences, which is safe but slower; "
-            "install llama-cpp-python==%s for the fast path",
-            version,
-            TESTED_VERSIONS[-1],
-        )
-    return version in TESTED_VERSIONS
 
 
 def architecture(llm: Llama) -> str:
@@ -72,10 +55,9 @@ def rewinds_into_window(llm: Llama) -> bool:
 
 def family_of(llm: Llama) -> Family | None:
     """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
-    is_tested = _is_tested(llama_cpp.__version__)
     if not _is_causal_decoder(llm):
         return None
-    if not is_tested or architecture(llm) in _UNFAMILIAR:
+    if architecture(llm) in _UNFAMILIAR:
         return Family("snapshot")
     if llama_cpp.llama_model_is_recurrent(llm.model):
         return Family("recurrent")

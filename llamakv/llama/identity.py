@@ -1,7 +1,6 @@
 """Reading a loaded model's identity."""
 
 import ctypes
-import functools
 import logging
 import os
 import time
@@ -12,10 +11,12 @@ import llama_cpp
 from llama_cpp import Llama
 
 from llamakv.llama.adapters import Adapter, adapter_settings
-from llamakv.llama.family import architecture, family_of, model_setting
-from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
+from llamakv.llama.family import architecture, model_setting
+from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.header import ggml_function, ggml_type_name
+from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix.identity import Identity
+from llamakv.prefix.memory import Family
 from llamakv.store.store import Store
 
 _ROPE_FIELDS = (
@@ -28,19 +29,6 @@ _ROPE_FIELDS = (
     "yarn_beta_slow",
     "yarn_orig_ctx",
 )
-
-
-@functools.cache
-def llama_cpp_revision() -> str:
-    """`llama_version()` and the Python package's state version stay the same across changes to the state's layout."""
-    try:
-        commit = str(ggml_function("ggml_commit", ctypes.c_char_p)().decode())
-    except (AttributeError, OSError):
-        commit = "unknown"
-    if commit.startswith("unknown"):
-        return "library " + fingerprint_model(Path(llama_cpp.llama_cpp._lib._name))
-    # Source packages lack a few tracked files, so every build from one calls itself dirty.
-    return f"{commit.removesuffix('-dirty')} in llama-cpp-python {llama_cpp.__version__}"
 
 
 def _loaded_at(llm: Llama) -> float:
@@ -59,8 +47,8 @@ def _uses_long_rope(llm: Llama, context_tokens: int) -> bool:
     return context_tokens > int(str(original or model_setting(llm, "context_length")))
 
 
-def context_settings(llm: Llama, context_tokens: int) -> dict[str, Any]:
-    params, family = llm.context_params, family_of(llm)
+def context_settings(llm: Llama, family: Family | None, context_tokens: int) -> dict[str, Any]:
+    params = llm.context_params
     return {
         "llama.cpp revision": llama_cpp_revision(),
         "memory": family and family.name,
@@ -79,9 +67,9 @@ def context_settings(llm: Llama, context_tokens: int) -> dict[str, Any]:
 class ModelIdentity:
     """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
 
-    def __init__(self, llm: Llama, store: Store, context_tokens: int) -> None:
+    def __init__(self, llm: Llama, family: Family | None, store: Store, context_tokens: int) -> None:
         self.name = Path(llm.model_path).name
-        self.settings = context_settings(llm, context_tokens)
+        self.settings = context_settings(llm, family, context_tokens)
         self.initial_adapters: list[Adapter] = []
         self._weights: Fingerprint | None = None
         self._known: Identity | None = None

@@ -22,9 +22,9 @@ from llama_cpp import Llama, llama_chat_format
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.fingerprint import Fingerprint
-from llamakv.llama.identity import llama_cpp_revision
 from llamakv.llama.log import printable_log
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, stand_in_for
+from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
 from llamakv.store.ram import allocate

@@ -1,4 +1,4 @@
-"""Moving token ranges in and out of a context, with public llama.cpp calls and no parsing of its state bytes.
+"""Moving token ranges in and out of a context, with public llama.cpp calls.
 
 A spare sequence id serves as a label on cells, so copying between sequences moves no data.
 """
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import llama_cpp
 import numpy as np
 
+from llamakv.llama.spare_state import CELL_WIDTHS, HEADER_BYTES, WORD_BYTES, assign_cells
 from llamakv.prefix.memory import Family
 from llamakv.store.ram import allocate
 from llamakv.store.record import Payload
@@ -17,6 +18,9 @@ from llamakv.store.record import Payload
 _WHOLE = 0
 # The recurrent state of a hybrid, or the sliding-window layers.
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# Up to here, relabelling a whole sequence costs less than copying a block.
+_LONG_FROM_TOKENS = 512
+_SAMPLE_TOKENS = 3
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
@@ -57,16 +61,18 @@ class ContextMemory:
     def export_checkpoint(self) -> Payload:
         return self._get(self.sequence, self._checkpoint_flags)
 
+    def export_whole(self) -> Payload:
+        return self._get(self.sequence)
+
     def checkpoint_bytes(self) -> int:
-        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, self.sequence, self._checkpoint_flags))
+        return self._size(self.sequence, self._checkpoint_flags)
 
     def sequence_bytes(self) -> int:
-        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, self.sequence, _WHOLE))
+        return self._size(self.sequence)
 
     def window_bytes(self) -> int:
         """The part of `sequence_bytes` that stops growing once the sliding window is full."""
-        has_window = self.family.name == "window"
-        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, self.sequence, _PARTIAL)) if has_window else 0
+        return self._size(self.sequence, _PARTIAL) if self.family.name == "window" else 0
 
     def _holds_from(self, position: int) -> bool:
         return (
@@ -80,11 +86,15 @@ class ContextMemory:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1):
             raise RuntimeError("llama.cpp refused to remove a range of tokens")
 
-    def _get(self, sequence: int, flags: int = _WHOLE) -> Payload:
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags)
-        payload = allocate(size)
+    def _size(self, sequence: int, flags: int = _WHOLE) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags))
+
+    def _get(self, sequence: int, flags: int = _WHOLE, *, room: int = 0) -> memoryview:
+        """The state comes after `room` free bytes."""
+        size = self._size(sequence, flags)
+        payload = allocate(room + size)
         written = size and llama_cpp.llama_state_seq_get_data_ext(
-            self._context, _pointer(payload), size, sequence, flags
+            self._context, _pointer(payload[room:]), size, sequence, flags
         )
         if not size or written != size:
             raise RuntimeError("llama.cpp could not save a sequence")
@@ -97,13 +107,15 @@ class ContextMemory:
 
 
 class SoleMemory(ContextMemory):
-    """The only sequence of an ordinary `Llama`. Sequence 1 can label cells there, but only 0 can be saved."""
+    """The only sequence of an ordinary `Llama`. Sequence 1 can label cells there, but is saved incompletely."""
 
     shares_cells = False
 
-    def __init__(self, context: llama_cpp.llama_context_p, family: Family) -> None:
+    def __init__(self, context: llama_cpp.llama_context_p, family: Family, long_from: int = _LONG_FROM_TOKENS) -> None:
         super().__init__(context, family, sequence=0, spare=1)
+        self._long_from = long_from
         self._recurrent_state: Payload | None = None
+        self._cell_width: int | None = None
 
     def clear(self) -> None:
         self._recurrent_state = None
@@ -121,8 +133,15 @@ class SoleMemory(ContextMemory):
         loaded = self._set(1, payload)
         if loaded:
             self._copy(1, 0, start, end)
-        self._drop_labels()
+        # Each load drops the labels of the one before, and a hybrid's checkpoint follows the last.
+        if self.family.rewinds:
+            self._drop_labels()
         return loaded
+
+    def import_checkpoint(self, payload: Payload) -> bool:
+        if self.family.has_ranges:
+            self._drop_labels()
+        return super().import_checkpoint(payload)
 
     @contextmanager
     def exporting(self) -> Iterator[None]:
@@ -132,6 +151,30 @@ class SoleMemory(ContextMemory):
             raise RuntimeError("llama.cpp could not take its recurrent state back")
 
     def export_range(self, start: int, end: int) -> Payload:
+        if self._cell_width is None and end > self._long_from:
+            self._cell_width = self._proven_cell_width(start, min(end, start + _SAMPLE_TOKENS))
+        payload = self._export_as_spare(start, end, self._cell_width) if self._cell_width else None
+        return payload or self._export_by_relabelling(start, end)
+
+    def _proven_cell_width(self, start: int, end: int) -> int | None:
+        """The one with which both ways give the same bytes. An image may leave the range no cells to tell by."""
+        expected = self._export_by_relabelling(start, end)
+        widths = [width for width in CELL_WIDTHS if self._export_as_spare(start, end, width) == expected]
+        return widths[0] if len(widths) == 1 else None
+
+    def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
+        """The cost of this does not grow with the sequence."""
+        self._copy(0, 1, start, end)
+        has_window = self.family.name == "window"
+        room = WORD_BYTES * (end - start) * (1 + has_window)
+        buffer, parts = self._get(1, room=room), [HEADER_BYTES]
+        if has_window:
+            parts.append(len(buffer) - room - self._size(1, _PARTIAL) + HEADER_BYTES)
+        self._drop_labels()
+        return assign_cells(buffer, room, parts, cell_width)
+
+    def _export_by_relabelling(self, start: int, end: int) -> Payload:
+        """This visits every cell of the sequence four times."""
         if not self.family.rewinds:
             # Emptying sequence 0 drops it.
             self._recurrent_state = self.export_checkpoint()

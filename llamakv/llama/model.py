@@ -17,10 +17,10 @@ from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import default_cache_dir
 from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, AdapterLibrary
-from llamakv.llama.family import family_of
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity
 from llamakv.llama.media import Projector, has_stock_media_handler
+from llamakv.llama.revision import trusted_family
 from llamakv.llama.sampling import SEEDS, fixed_seed
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix import kinds
@@ -49,7 +49,6 @@ class Model:
     def __init__(self, llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> None:
         self.handle = LlamaHandle(llm)
         self.vocabulary = Vocabulary(llm)
-        self.family = family_of(llm)
         self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
         if size:
             params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
@@ -59,7 +58,8 @@ class Model:
         self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
         self.settings = settings
         self.cache = PrefixCache(_open_store(settings), self.vocabulary)
-        self.identities = ModelIdentity(llm, self.store, self.context_tokens)
+        self.family = trusted_family(llm, self.store)
+        self.identities = ModelIdentity(llm, self.family, self.store, self.context_tokens)
         self.adapters = self.identities.initial_adapters
         """Those of calls and requests that name none."""
         self.applied_adapters = self.adapters

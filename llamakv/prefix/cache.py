@@ -13,7 +13,7 @@ from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
 from llamakv.prefix.stats import CallStats, Counters
-from llamakv.prefix.tokens import NO_TOKENS, Tokens
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, edge_before
 from llamakv.store.store import Store
 
 EVERYTHING = sys.maxsize
@@ -100,7 +100,7 @@ class OpenPrefix:
         """Whether `advance` has anything to do for a sequence of this length."""
         if not self.is_storing:
             return False
-        if length >= self._policy.store_limit or self._wants_checkpoint(length):
+        if length >= self._policy.store_limit or self._wants_checkpoint(length) or self._is_before_image(length):
             return True
         family = self._memory.family
         # A dense context keeps all its cells, so its saves can wait until the weights are hashed.
@@ -113,7 +113,8 @@ class OpenPrefix:
             return self.close(tokens)
         if not (checkpoint or self.is_due(len(tokens))):
             return True
-        return self._save(tokens, tail=False, checkpoint=checkpoint or self._wants_checkpoint(len(tokens)))
+        checkpoint = checkpoint or self._wants_checkpoint(len(tokens))
+        return self._save(tokens, tail=self._is_before_image(len(tokens)), checkpoint=checkpoint)
 
     def close(self, tokens: Tokens) -> bool:
         """Store all of `tokens`, and answer as `advance` does. The sequence may still grow afterwards."""
@@ -147,6 +148,12 @@ class OpenPrefix:
 
     def _wants_checkpoint(self, length: int) -> bool:
         return self._schedule is not None and length < len(self._prompt) and self._schedule.is_due(length)
+
+    def _is_before_image(self, length: int) -> bool:
+        """One that ends the block here, and whose decoding may recycle the block's sliding-window cells."""
+        family = self._memory.family
+        line = (length // family.grid + 1) * family.grid
+        return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
         describe, exact = self._reader.describe, self._policy.is_pinning

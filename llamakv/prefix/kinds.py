@@ -5,7 +5,7 @@ from llamakv.store.record import Rules
 MODEL = "model"
 """Describes one identity. It is the parent of that identity's first segments."""
 FILE = "file"
-"""Remembers a hash of model files."""
+"""Remembers a hash of model files, or the verdict of a self-test."""
 SEGMENT = "segment"
 """The KV of a token range, keyed by the tokens up to and including the one where a lookup enters it."""
 BLOCK = "cell"

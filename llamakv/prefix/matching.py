@@ -9,7 +9,7 @@ import numpy as np
 from llamakv.prefix import kinds
 from llamakv.prefix.memory import Family
 from llamakv.prefix.segment_note import SegmentNote
-from llamakv.prefix.tokens import TOKEN_TYPE, Tokens, blocks, common_length, splits_media
+from llamakv.prefix.tokens import TOKEN_TYPE, Tokens, blocks, common_length, edge_before, splits_media
 from llamakv.store.record import DIGEST_BYTES, Found, Record
 from llamakv.store.store import Store
 
@@ -142,7 +142,7 @@ class Matcher:
 
     def resumable_length(self, family: Family, at_most: int) -> int:
         """How many tokens the store alone could restore."""
-        length = min(matched_length(self.match(family.grid)), at_most)
+        length = edge_before(self._keys.tokens, min(matched_length(self.match(family.grid)), at_most))
         if family.rewinds:
             return length
         checkpoint = self.last_checkpoint(checkpoint_kind(family), at_most=length, above=0)

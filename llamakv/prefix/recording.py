@@ -18,7 +18,7 @@ from llamakv.prefix.matching import (
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
 from llamakv.prefix.segment_note import PREVIEW_TOKENS
-from llamakv.prefix.tokens import Tokens, blocks
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
 from llamakv.store.record import Entry, Found, Record
 from llamakv.store.store import Store
 
@@ -52,6 +52,7 @@ class Recorder:
         self._settled = 0
         self._parent = identity.key
         self._stopped = False
+        self._keys = PrefixKeys(identity.key, NO_TOKENS)
 
     def start_from(self, plan: RestorePlan, prompt: Tokens) -> None:
         """Mark the matched chain as used, also where RAM or the live context served it, and skip what it covers."""
@@ -77,7 +78,8 @@ class Recorder:
         """Store the full blocks of `tokens`, which the sequence holds, and with `tail` the unfinished one too."""
         if self._stopped or not len(tokens):
             return
-        keys = PrefixKeys(self._identity.key, tokens)
+        keys = self._keys
+        keys.tokens = tokens  # Its hashes of earlier tokens still hold.
         # One damaged file makes its neighbours suspect, and this call is the one that can replace them.
         matcher = Matcher(self._store, keys, check_payloads=self._store.damage_seen > self._damage_before)
         last_key = self._parent
@@ -100,12 +102,18 @@ class Recorder:
         end = min(line, len(keys.tokens))
         pieces = matcher.match_block(start, line)
         self._use(piece.key for piece in pieces)
-        if (position := matched_length(pieces) or start) < end:
-            first = start if _LEAD_RATIO * (position - start) <= end - position else position
+        family = self._memory.family
+        # Only an image makes a block longer than the grid, and a window's cache has no room to load it in one piece.
+        most = family.grid if family.window else end - start
+        while (position := matched_length(pieces) or start) < end:
+            has_lead = _LEAD_RATIO * (position - start) <= end - position and end - start <= most
             key, parent = keys.key(kinds.SEGMENT, position + 1), pieces[-1].key if pieces else self._parent
-            if (piece := self._put(keys, Record(key, parent), first, position, end)) is None:
+            first, piece_end = start if has_lead else position, min(end, position + most)
+            if (piece := self._put(keys, Record(key, parent), first, position, piece_end)) is None:
                 return []
             pieces.append(piece)
+        if end - start > most:
+            return pieces
         lacks_exact = self._exact and (end == line or tail) and not exact_cover(pieces)
         if lacks_exact or (end == line and len(pieces) > _MAX_PIECES):
             key = keys.key(kinds.BLOCK, end)
@@ -116,7 +124,7 @@ class Recorder:
 
     def _put(self, keys: PrefixKeys, place: Record, first: int, entered_at: int, end: int) -> Piece | None:
         has_ranges = self._memory.family.has_ranges
-        if has_ranges and not self._memory.can_export(first, end):
+        if has_ranges and not self._can_export(keys.tokens, first, end):
             return None
         tokens = keys.tokens[:end]
         segment = Segment(first, tokens[first:], self._describe(tokens[entered_at : entered_at + PREVIEW_TOKENS]))
@@ -126,6 +134,12 @@ class Recorder:
             return None
         self._seen.add(record.key)
         return Piece(Found(record, "ram", len(payload)), segment, entered_at, end)
+
+    def _can_export(self, tokens: Tokens, start: int, end: int) -> bool:
+        """Nothing resumes inside an image, so of its sliding-window cells only the last window is ever read."""
+        if window := self._memory.family.window:
+            start = max(start, edge_after(tokens, end) - window) if tokens[start] < 0 else start
+        return start >= end or self._memory.can_export(start, end)
 
     def _save_checkpoint(self, matcher: Matcher, keys: PrefixKeys, parent: str) -> None:
         key = keys.key(checkpoint_kind(self._memory.family), len(keys.tokens))

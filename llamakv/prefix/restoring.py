@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llamakv.prefix.matching import Checkpoint, Matcher, Piece, PrefixKeys, checkpoint_kind, matched_length
 from llamakv.prefix.memory import SequenceMemory
-from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length, edge_before
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length, edge_before, splits_media
 from llamakv.store.record import Found
 from llamakv.store.store import Store
 
@@ -112,7 +112,11 @@ def _restore(memory: SequenceMemory, live: Tokens, store: Store, keys: PrefixKey
         if plan.checkpoint is None or checkpoint is None:
             plan.loads = plan.loads[:done]
             plan.length = plan.loads[-1].end if done else plan.kept
-            return plan
+            if not splits_media(keys.tokens, plan.length):
+                return plan
+            memory.clear()  # Part of an image is no use, and the window before it may be gone.
+            live, limit = NO_TOKENS, plan.length
+            continue
         if done == len(plan.loads):
             if memory.import_checkpoint(checkpoint):
                 return plan

@@ -1,6 +1,7 @@
 """Projectors for llama.cpp's mtmd, one for each way that media can sit in a context."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +43,8 @@ def _add_encoder(file, modality, projector_type, attention=("attn_q", "attn_k", 
     _add_linear(file, f"{block}.ffn_down", _WIDTH, _FEED_FORWARD)
 
 
-def _add_patches(file, kernels=("v.patch_embd.weight",), *, learned_positions=True):
-    file.writer.add_uint32("clip.vision.image_size", _TILE_PIXELS)
+def _add_patches(file, kernels=("v.patch_embd.weight",), *, learned_positions=True, pixels=_TILE_PIXELS):
+    file.writer.add_uint32("clip.vision.image_size", pixels)
     file.writer.add_uint32("clip.vision.patch_size", _PATCH_PIXELS)
     file.writer.add_uint32("clip.vision.projector.scale_factor", _MERGED_PER_SIDE)
     file.writer.add_array("clip.vision.image_mean", [0.5] * 3)
@@ -52,7 +53,7 @@ def _add_patches(file, kernels=("v.patch_embd.weight",), *, learned_positions=Tr
         file.floats(name, file.normal(_WIDTH, 3, _PATCH_PIXELS, _PATCH_PIXELS, deviation=0.15))
     if learned_positions:
         file.floats("v.patch_embd.bias", np.zeros(_WIDTH))
-        file.floats("v.position_embd.weight", file.normal((_TILE_PIXELS // _PATCH_PIXELS) ** 2, _WIDTH))
+        file.floats("v.position_embd.weight", file.normal((pixels // _PATCH_PIXELS) ** 2, _WIDTH))
 
 
 def _add_qwen_patches(file, *, learned_positions):
@@ -71,10 +72,10 @@ def _idefics3(file):
     file.matrix("mm.model.fc.weight", SHAPE.width, _MERGED_WIDTH)
 
 
-def _gemma3(file):
-    """One chunk of 16 tokens, whatever the image's size."""
+def _gemma3(file, side=4):
+    """One chunk of `side` x `side` tokens, whatever the image's size."""
     _add_encoder(file, "vision", "gemma3")
-    _add_patches(file)
+    _add_patches(file, pixels=side * _PATCH_PIXELS * _MERGED_PER_SIDE)
     file.norm("mm.soft_emb_norm.weight", _WIDTH)
     file.matrix("mm.input_projection.weight", _WIDTH, SHAPE.width, 2.0, np.float32)
 
@@ -126,6 +127,8 @@ _KINDS = {
     "audio": _Kind("dense", _idefics3_and_ultravox, _IDEFICS3_MARKERS),
 }
 VISION_KINDS = tuple(_KINDS)
+# Longer than the window, and than all of a window's cache.
+_KINDS["long"] = _KINDS["non-causal"]._replace(add_projector=partial(_gemma3, side=23))
 
 
 def write_vision(folder, kind="plain", seed=0):

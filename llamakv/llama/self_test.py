@@ -1,0 +1,109 @@
+"""A program that checks whether a restore equals a decode, for one model on the loaded llama.cpp. It may abort."""
+
+import ctypes
+import json
+import os
+import sys
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from llama_cpp import _internals, _logger
+
+from llamakv.llama.handle import Logits, logits_at
+from llamakv.llama.memory import SharedMemory, SoleMemory
+from llamakv.prefix.memory import Family
+
+STARTED, PASSED = "started", "passed"
+# The model's own window is overridden, so that a few tokens pass through it.
+_WINDOW = 16
+# Odd lengths, for memory that works in groups of tokens.
+_RANGES = ((0, 13), (13, 24), (24, 39))
+_LENGTH = _RANGES[-1][1]
+_SEQUENCES = 4
+# Both sides decode the same batches, so they normally agree to the bit.
+_TOLERANCE = 1e-3
+
+
+class _Trial:
+    def __init__(self, model: _internals.LlamaModel, family: Family, *, is_shared: bool) -> None:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch, params.swa_full = 256, 32, 32, False
+        params.n_seq_max, params.kv_unified = _SEQUENCES if is_shared else 1, is_shared
+        params.n_threads = params.n_threads_batch = max(1, (os.cpu_count() or 1) // 2)
+        params.offload_kqv = params.op_offload = False
+        self._context = _internals.LlamaContext(model=model, params=params, verbose=False)
+        self._batch = _internals.LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
+        self._vocabulary_size = model.n_vocab()
+        pointer = self._context.ctx
+        self._memory = SharedMemory(pointer, family, 0) if is_shared else SoleMemory(pointer, family, long_from=0)
+        self._fork = SharedMemory(pointer, family, 1) if is_shared else None
+        for start, end in _RANGES:
+            self._decode(start, end)
+        self._state = bytes(self._memory.export_whole())
+        self._logits = self._decode(_LENGTH, _LENGTH + 2)
+
+    def passes(self) -> bool:
+        memory, family = self._memory, self._memory.family
+        memory.clear()
+        ranges = []
+        for start, end in _RANGES:
+            self._decode(start, end)
+            with memory.exporting():
+                ranges += [(memory.export_range(start, end), start, end)] if family.has_ranges else []
+                checkpoint = None if family.rewinds else memory.export_checkpoint()
+        checks = [self._goes_on_alike()]
+        if family.rewinds:
+            memory.cut(_LENGTH)
+            checks.append(self._goes_on_alike())
+        memory.clear()
+        checks += [memory.import_range(*each) for each in ranges]
+        checks.append(checkpoint is None or memory.import_checkpoint(checkpoint))
+        if self._fork:
+            self._fork.fork_from(memory, _LENGTH)
+            memory.fork_from(self._fork, _LENGTH)
+            self._fork.clear()
+        return all(checks) and self._goes_on_alike()
+
+    def _goes_on_alike(self) -> bool:
+        """The state is compared too, since some of it may matter only to far longer sequences."""
+        has_same_state = self._memory.export_whole() == self._state
+        return has_same_state and bool(np.abs(self._decode(_LENGTH, _LENGTH + 2) - self._logits).max() <= _TOLERANCE)
+
+    def _decode(self, start: int, end: int) -> Logits:
+        tokens = [(100 + 37 * position) % self._vocabulary_size for position in range(start, end)]
+        self._batch.set_batch(tokens, start, logits_all=False)
+        self._context.decode(self._batch)
+        return logits_at(self._context.ctx, -1, self._vocabulary_size).copy()
+
+
+def _load(path: str, architecture: str, *, has_window: bool) -> _internals.LlamaModel:
+    """Mapped and left on the CPU, so that it takes no memory beside the parent's copy."""
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers, params.use_extra_bufts = 0, False
+    overrides = (llama_cpp.llama_model_kv_override * 2)()
+    if has_window:
+        overrides[0].key = f"{architecture}.attention.sliding_window".encode()
+        overrides[0].tag, overrides[0].value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, _WINDOW
+    params.kv_overrides = ctypes.cast(overrides, ctypes.POINTER(llama_cpp.llama_model_kv_override))
+    return _internals.LlamaModel(path_model=path, params=params, verbose=False)
+
+
+def main(path: str, architecture: str, family_name: Any) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # Or an abort would start a debugger.
+    _logger.set_verbose(False)
+    llama_cpp.llama_backend_init()
+    model = _load(path, architecture, has_window=family_name == "window")
+    family = Family(family_name, llama_cpp.llama_model_n_swa(model.model))
+    sole = _Trial(model, family, is_shared=False)
+    print(STARTED, flush=True)
+    if sole.passes() and _Trial(model, family, is_shared=True).passes():
+        print(PASSED, flush=True)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))
