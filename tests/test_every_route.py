@@ -1,9 +1,11 @@
 """A body means the same on every route, and no way of ending a reply loses text."""
 
 import json
+import re
 from contextlib import ExitStack
 from itertools import product
 
+import jsonschema
 import pytest
 from click.testing import CliRunner
 from llama_cpp.llama_grammar import LlamaGrammar
@@ -12,6 +14,7 @@ from llama_cpp.llama_tokenizer import BaseLlamaTokenizer
 import llamakv
 from llamakv.cli.main import main
 from tests import tiny
+from tests.schemas import ORDINARY, UNSERVABLE
 from tests.serving import serving
 from tests.support import cached, plain
 
@@ -249,12 +252,27 @@ def test_min_tokens_and_ignore_eos_hold_the_end_back(asker, scripted):
     assert ask(prompt="Hi", temperature=0, max_tokens=99, ignore_eos=True)["usage"]["completion_tokens"] == 99
 
 
+@everywhere
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_schema_is_followed(asker, models, name):
+    # The bias makes a random model close its strings, arrays and objects.
+    bias = {ord('"'): 12, ord("]"): 12, ord("}"): 12, ord(","): 8}
+    body = QUESTIONS[1] | {"temperature": 1, "seed": 1, "max_tokens": 200, "logit_bias": bias}
+    result = asker(models["dense"])(**body, response_format={"type": "json_object", "schema": ORDINARY[name]})
+    jsonschema.validate(json.loads(replies(result)[0][0], strict=False), ORDINARY[name])
+
+
+@on_the_engine
+@pytest.mark.parametrize("keyword", UNSERVABLE)
+def test_a_schema_that_cannot_be_served_is_refused_by_its_keyword(asker, models, keyword):
+    with pytest.raises(llamakv.LlamaKVError, match=re.escape(f"`{keyword}`")):
+        asker(models["dense"])(prompt="Hi", response_format={"type": "json_object", "schema": UNSERVABLE[keyword]})
+
+
 def test_a_wrapped_llama_keeps_the_stock_fallback_for_a_valid_schema(models, caplog):
-    llm, body = cached(models["dense"]), QUESTIONS[1] | {"max_tokens": 3}
-    for field in ({"type": "string", "pattern": "unanchored"}, {"type": "string", "required": True}):
-        schema = {"type": "object", "properties": {"a": field}}
-        result = llm.create_chat_completion(**body, response_format={"type": "json_object", "schema": schema})
-        assert replies(result)[0][0].startswith("{")
+    shape = {"type": "json_object", "schema": UNSERVABLE["pattern"]}
+    result = cached(models["dense"]).create_chat_completion(**QUESTIONS[1], max_tokens=3, response_format=shape)
+    assert replies(result)[0][0].startswith("{")
     assert caplog.text.count("any JSON") == 1
 
 

@@ -156,7 +156,9 @@ def test_a_long_sequence_is_saved_without_relabelling_it(models, monkeypatch, fa
         return payload
 
     monkeypatch.setattr(SoleMemory, "export_range", compared)
-    monkeypatch.setattr(SoleMemory, "_export_by_relabelling", lambda *given: (relabelled.append(given[2]), relabel(*given))[1])
+    monkeypatch.setattr(
+        SoleMemory, "_export_by_relabelling", lambda *given: (relabelled.append(given[2]), relabel(*given))[1]
+    )
     llm = cached(models[family], llama | {"n_ctx": 2048, "swa_full": False})
     llm.kv.warm(random_tokens(0, 2000))
     assert max(relabelled) < 600 < 2000 == max(exported)

@@ -201,3 +201,10 @@ def test_a_terminal_shows_a_bar(models, tmp_path):
         screen.expect(text)
     screen.close()
     assert screen.exitstatus == 0
+
+
+def test_a_schema_that_cannot_be_served_stops_the_job_before_it_starts(batch, tmp_path):
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    (tmp_path / "schema.json").write_text('{"type": "string", "not": {"const": "x"}}')
+    result = batch("-i", "in.txt", "-o", "out.jsonl", "--schema", "schema.json")
+    assert (result.exit_code, result.stderr.count("`not`"), (tmp_path / "out.jsonl").exists()) == (1, 1, False)

@@ -74,7 +74,9 @@ def test_media_is_encoded_once_and_its_kv_reused_in_place(vision, encoded, kind)
     assert in_a_new_process(OPENING, seen, other, seen, "Why?")[0] <= 24
 
 
-@pytest.mark.parametrize("llama", [{"swa_full": True}, {"swa_full": False}, {"swa_full": False, "n_ubatch": 64}], ids=str)
+@pytest.mark.parametrize(
+    "llama", [{"swa_full": True}, {"swa_full": False}, {"swa_full": False, "n_ubatch": 64}], ids=str
+)
 @pytest.mark.parametrize("route", ["wrap", "engine"])
 def test_an_image_longer_than_the_window_is_reused_with_all_around_it(vision, llama, route):
     llama = llama | {"n_ctx": 2048, "n_batch": llama.get("n_ubatch", 512)}

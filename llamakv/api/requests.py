@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.responses import ChatResponse, Choice, CompletionResponse, Response, ToolCallResponse
-from llamakv.api.schemas import grammar_for, schema_of
+from llamakv.api.schemas import guide_for, schema_of
 from llamakv.conversation.rendering import render_chat, render_infill
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.adapters import Adapter
+from llamakv.llama.guides import Guide
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Arguments, Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
@@ -53,7 +54,7 @@ def template_arguments(body: ChatBody) -> Arguments:
     return effort | body.chat_template_kwargs | {name: getattr(body, name) for name in names}
 
 
-def grammar_of(body: Body, tool: Mapping[str, Any] | None = None) -> Grammar | None:
+def grammar_of(body: Body, tool: Mapping[str, Any] | None = None) -> Grammar | Guide | None:
     # `response_format` shapes text, and a call has none.
     schema = schema_of(body.response_format) if tool is None else None
     shapes = {"`grammar`": body.grammar, "`response_format`": schema, "a chosen tool": tool}
@@ -62,7 +63,7 @@ def grammar_of(body: Body, tool: Mapping[str, Any] | None = None) -> Grammar | N
     if tool is not None:
         schema = tool.get("parameters") or {"type": "object", "properties": {}}
     if schema is not None:
-        return Grammar(grammar_for(schema))
+        return guide_for(schema)
     if not body.grammar:
         return None
     return Grammar(body.grammar) if isinstance(body.grammar, str) else Grammar.of(body.grammar)
@@ -121,7 +122,9 @@ def _chat(model: Model, body: ChatBody) -> Exchange:
     return Exchange(_for_each_choice(request, body.n), response)
 
 
-def _request(model: Model, body: Body, prompt: Prompt, grammar: Grammar | None, logprobs: int | None) -> Request:
+def _request(
+    model: Model, body: Body, prompt: Prompt, grammar: Grammar | Guide | None, logprobs: int | None
+) -> Request:
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")
     prompt.check_fits(model.context_tokens)

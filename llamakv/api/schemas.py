@@ -2,16 +2,38 @@
 
 import functools
 import json
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llama_cpp.llama_grammar import JSON_GBNF, json_schema_to_gbnf
-
 from llamakv.errors import LlamaKVError
+from llamakv.llama.guides import Guide
+
+MAX_SCHEMA_BYTES = 2**20
+UNENFORCED_KEYWORD = "uniqueItems"
+"""No grammar can hold to it, but every `set` in a pydantic model has it."""
+
+_ONE_SCHEMA = "additionalItems additionalProperties contains else if items not propertyNames then"
+_SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
+_SCHEMA_MAPS = "$defs definitions patternProperties properties"
+_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+# Bounds beyond these never bind, and llguidance cannot count so far.
+_LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1) | dict.fromkeys(
+    ("maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum"), 2**64
+)
+# A reply cannot run on in white space.
+_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+    "json_allow_general_unicode_escapes": True,
+}
 
 
-class UnsupportedSchemaError(LlamaKVError):
-    """The schema is valid, but the converter cannot follow it."""
+class UnservableSchemaError(LlamaKVError):
+    """The schema is valid, but no grammar can follow it."""
 
 
 def schema_of(response_format: Any) -> Mapping[str, Any] | None:
@@ -28,32 +50,98 @@ def schema_of(response_format: Any) -> Mapping[str, Any] | None:
     return schema or {}
 
 
-def grammar_for(schema: Mapping[str, Any]) -> str:
-    """GBNF. The stock handlers fall back to any JSON when a schema fails, which would ignore it."""
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """A Lark expression for the JSON that fits `schema`. One that cannot be served is refused, with no model."""
     try:
-        return _converted(json.dumps(schema)) if schema else str(JSON_GBNF)
-    except LlamaKVError:
-        raise
-    except Exception as error:  # The converter asserts, indexes and recurses.
-        raise UnsupportedSchemaError(f"the JSON schema cannot be turned into a grammar: {error!r:.200}") from error
+        text = json.dumps(schema or {"type": "object"})
+        if len(text) > MAX_SCHEMA_BYTES:
+            raise LlamaKVError(f"the JSON schema is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
+        rule, problem = _converted(text)
+    except (TypeError, RecursionError) as error:
+        raise LlamaKVError(f"the JSON schema is not plain JSON, or is nested too deeply: {error}") from None
+    if problem:
+        raise (UnservableSchemaError if rule else LlamaKVError)(problem)
+    return rule
+
+
+def guide_for(schema: Mapping[str, Any]) -> Guide:
+    return Guide(f"start: {json_rule(schema)}")
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """`schema` and all those within it."""
+    if isinstance(schema, dict):
+        yield schema
+        within = [schema.get(keyword) for keyword in _ONE_SCHEMA.split()]
+        for keyword in (*_SCHEMA_LISTS.split(), *_SCHEMA_MAPS.split()):
+            holder = schema.get(keyword)
+            if isinstance(holder, list) or (isinstance(holder, dict) and keyword != "items"):
+                within += holder.values() if isinstance(holder, dict) else holder
+        for each in within:
+            yield from subschemas(each)
 
 
 @functools.lru_cache(maxsize=64)
-def _converted(schema: str) -> str:
-    _check(json.loads(schema))
-    return str(json_schema_to_gbnf(schema))
+def _converted(text: str) -> tuple[str, str | None]:
+    """The rule, which is empty for an invalid schema, and what is wrong."""
+    schema = json.loads(text)
+    if problem := _invalidity(schema):
+        return "", problem
+    parts = list(subschemas(schema))
+    merges_objects = any(len(part.get("allOf", ())) > 1 or _extends_another(part) for part in parts)
+    for part in parts:
+        _drop_what_says_nothing(part)
+        if part.pop(UNENFORCED_KEYWORD, False):
+            logging.getLogger("llamakv").warning("a schema's `%s` is not enforced while sampling", UNENFORCED_KEYWORD)
+        # The standard allows any further keys, and a model would invent some.
+        if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
+            part.setdefault("additionalProperties", False)
+    rule = _rule(schema)
+    problem = Guide(f"start: {rule}").problem()
+    return rule, problem and f"the JSON schema cannot be served: {_explained(problem, parts)}"
 
 
-def _check(schema: Any) -> None:
+def _rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _STYLE})
+
+
+def _extends_another(part: dict[str, Any]) -> bool:
+    return "properties" in part and bool(part.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
+
+
+def _drop_what_says_nothing(part: dict[str, Any]) -> None:
+    idle = [name for name, largest in _LARGEST.items() if abs(part.get(name, 0)) > largest]
+    idle += ["format"] * (part.get("format") not in _FORMATS)
+    idle += ["propertyNames"] * (part.get("propertyNames") in ({}, {"type": "string"}))
+    idle += ["required"] * isinstance(part.get("required"), bool)
+    for name in idle:
+        part.pop(name, None)
+
+
+def _explained(problem: str, parts: list[dict[str, Any]]) -> str:
+    """llguidance does not always name the keyword."""
+    if unimplemented := re.search(r'Unimplemented keys: \["([^"]+)"', problem):
+        return f"`{unimplemented[1]}` is not supported; leave it out"
+    for part in parts:
+        for name in part.keys() & {"pattern", "enum", "multipleOf"}:
+            if own := Guide(f"start: {_rule({name: part[name]})}").problem():
+                return f"its `{name}` fails ({own}); change it"
+    keyword = "a `$ref` must point within the schema" if re.search("Pointer|Resource", problem) else "simplify it"
+    return f"{problem}; {keyword}"
+
+
+def _invalidity(schema: Any) -> str | None:
     """Few schemas name their draft, so one that is valid under any common draft will do."""
     import jsonschema  # It is slow to import, and most programs send no schema.
 
     problems = []
     for draft in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
-        problems.append(jsonschema.exceptions.best_match(draft(draft.META_SCHEMA).iter_errors(schema)))
+        errors = draft(draft.META_SCHEMA).iter_errors(schema)
+        # Draft 3's `"required": true` is still written. That draft allows much else, so it excuses only this.
+        real = (
+            each for each in errors if not (isinstance(each.instance, bool) and each.json_path.endswith("required"))
+        )
+        problems.append(jsonschema.exceptions.best_match(real))
         if problems[-1] is None:
-            return
-    # Draft 3's `"required": true` is still written. That draft allows much else, so it excuses only this.
-    if problems[0].instance is True and list(problems[0].absolute_path)[-1:] == ["required"]:
-        return
-    raise LlamaKVError(f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}")
+            return None
+    return f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}"

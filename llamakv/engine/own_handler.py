@@ -21,6 +21,7 @@ from llamakv.engine.loop import STOPPED
 from llamakv.engine.mailbox import Mailbox
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.handle import current_seed
+from llamakv.llama.sampling import Grammar
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 _PASSED_ON = inspect.signature(Llama.create_chat_completion).parameters.keys() & ChatBody.model_fields.keys()
@@ -103,7 +104,7 @@ def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
     grammar = grammar_of(body) if body.grammar else None
     converted = {
         "max_tokens": body.token_limit,
-        "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
+        "grammar": LlamaGrammar(_grammar=grammar.text) if isinstance(grammar, Grammar) else None,
         "logit_bias": logit_bias_of(model_of(llm), body) or None,
         "logits_processor": LogitsProcessorList(body.logits_processor) or None,
         "stream_options": {"include_usage": True} if body.includes_usage else None,

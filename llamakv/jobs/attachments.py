@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from llamakv.api.schemas import json_rule
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.formats import JSON
 from llamakv.text import read_text
@@ -53,4 +54,8 @@ def read_schema(path: Path) -> dict[str, Any]:
     keywords = {"type", "properties", "items", "prefixItems", "enum", "const", "oneOf", "anyOf", "allOf", "$ref"}
     if not isinstance(schema, dict) or not keywords & schema.keys():
         raise LlamaKVError(f'{path} is not a JSON schema; write one such as {{"type": "object", "properties": ...}}')
+    try:
+        json_rule(schema)
+    except LlamaKVError as error:
+        raise LlamaKVError(f"{path}: {error}") from None
     return schema

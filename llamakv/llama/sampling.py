@@ -14,6 +14,7 @@ from llama_cpp import _internals
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.errors import LlamaKVError
+from llamakv.llama.guides import NO_LEGAL_TOKEN, Guide, GuideState
 from llamakv.llama.handle import Logits, logits_at
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.text import printable
@@ -52,6 +53,14 @@ class Grammar(NamedTuple):
         llama_cpp.llama_sampler_free(self.new_sampler(vocabulary))
 
 
+class GuidedGrammar(LlamaGrammar):
+    """Takes a guide through the stock chat handlers to a wrapped `Llama`'s sampler."""
+
+    def __init__(self, guide: Guide) -> None:
+        super().__init__(_grammar=guide.lark)
+        self.guide = guide
+
+
 @dataclass(frozen=True)
 class Sampling:
     seed: int = 0
@@ -69,7 +78,7 @@ class Sampling:
     mirostat_eta: float = 0.1
     min_tokens: int = 0
     """No token that ends the reply may come before this many others."""
-    grammar: Grammar | None = None
+    grammar: Grammar | Guide | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     logits_processors: tuple[Callable[[TokenIds, Logits], Logits], ...] = ()
 
@@ -82,7 +91,9 @@ class Sampler:
         self._biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.intp)
         self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-        is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and sampling.grammar is None
+        self._guide = GuideState(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
+        self._has_gbnf = isinstance(sampling.grammar, Grammar)
+        is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and not self._has_gbnf
         self._chain = None if is_argmax else _chain(sampling, vocabulary)
 
     def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
@@ -94,9 +105,16 @@ class Sampler:
         if self._sampled < self._sampling.min_tokens:
             logits[self._vocabulary.ending_tokens] = -np.inf
         self._sampled += 1
+        if self._guide is None:
+            return self._choose(context, output, logits)
+        self._guide.mask(logits)
+        self._guide.accept(token := self._choose(context, output, logits))
+        return token
+
+    def _choose(self, context: llama_cpp.llama_context_p, output: int, logits: Logits) -> int:
         if self._chain is None:
             return int(logits.argmax())
-        if self._sampling.grammar:
+        if self._has_gbnf:
             return _sample_legal(self._chain, logits)
         return int(llama_cpp.llama_sampler_sample(self._chain.sampler, context, output))
 
@@ -104,12 +122,18 @@ class Sampler:
 class CheckedSampler:
     """Takes the place of a `Llama`'s own chain when that has a grammar."""
 
-    def __init__(self, chain: _internals.LlamaSampler, vocabulary: Vocabulary) -> None:
+    def __init__(self, chain: _internals.LlamaSampler, vocabulary: Vocabulary, guide: Guide | None = None) -> None:
         self._chain = chain
+        self._guide = GuideState(guide, vocabulary) if guide else None
         self._vocabulary_size = vocabulary.size
 
     def sample(self, ctx: _internals.LlamaContext, idx: int = -1) -> int:
-        return _sample_legal(self._chain, logits_at(ctx.ctx, idx, self._vocabulary_size))
+        logits = logits_at(ctx.ctx, idx, self._vocabulary_size)
+        if self._guide is None:
+            return _sample_legal(self._chain, logits)
+        self._guide.mask(logits := logits.copy())
+        self._guide.accept(token := _sample_legal(self._chain, logits))
+        return token
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chain, name)
@@ -132,7 +156,7 @@ def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSample
     chain = _internals.LlamaSampler()
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     chain.add_penalties(vocabulary.size, sampling.penalty_tokens, *penalties)
-    if sampling.grammar:
+    if isinstance(sampling.grammar, Grammar):
         llama_cpp.llama_sampler_chain_add(chain.sampler, sampling.grammar.new_sampler(vocabulary))
     mirostat = (sampling.seed, sampling.mirostat_tau, sampling.mirostat_eta)
     if sampling.temperature == 0:
@@ -162,7 +186,7 @@ def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
     )
     llama_cpp.llama_sampler_apply(chain.sampler, ctypes.byref(array))
     if not 0 <= array.selected < array.size or not array.data[array.selected].logit > -math.inf:
-        raise LlamaKVError("the grammar or schema allows no token that the model may give here")
+        raise LlamaKVError(NO_LEGAL_TOKEN)
     token = int(array.data[array.selected].id)
     chain.accept(token)
     return token

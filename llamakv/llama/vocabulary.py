@@ -36,6 +36,10 @@ class Vocabulary:
     def ending_tokens(self) -> npt.NDArray[np.intp]:
         return np.fromiter(filter(self.ends_generation, range(self.size)), np.intp)
 
+    @cached_property
+    def control_tokens(self) -> npt.NDArray[np.intp]:
+        return np.fromiter(filter(self._is_control, range(self.size)), np.intp)
+
     def infill_tokens(self) -> tuple[int, int, int] | None:
         """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""
         getters = (llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid)

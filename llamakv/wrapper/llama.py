@@ -15,7 +15,7 @@ from llamakv.files import StrPath, absolute_path
 from llamakv.llama.handle import CLOSED, is_closed, keeps_all_logits
 from llamakv.llama.model import ContextSize, Model
 from llamakv.llama.prompts import Arguments
-from llamakv.llama.sampling import CheckedSampler, Grammar
+from llamakv.llama.sampling import CheckedSampler, Grammar, GuidedGrammar
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
@@ -97,10 +97,12 @@ class CachedLlama(Llama):
 
     @_like(Llama._init_sampler)
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        grammar = arguments_for(Llama._init_sampler, args, kwargs)["grammar"]
+        arguments = arguments_for(Llama._init_sampler, args, kwargs)
+        grammar, vocabulary = arguments["grammar"], self._llamakv.model.vocabulary
         if grammar is None:
             return super()._init_sampler(*args, **kwargs)
-        vocabulary = self._llamakv.model.vocabulary
+        if isinstance(grammar, GuidedGrammar):
+            return CheckedSampler(super()._init_sampler(**arguments | {"grammar": None}), vocabulary, grammar.guide)
         Grammar.of(grammar).check(vocabulary)
         return CheckedSampler(super()._init_sampler(*args, **kwargs), vocabulary)
 

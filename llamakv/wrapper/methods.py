@@ -1,17 +1,16 @@
 """What a wrapped `Llama` does around the stock `generate`, `create_chat_completion` and `embed`."""
 
-import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from llamakv.api.responses import usage_chunk, usage_of
-from llamakv.api.schemas import UnsupportedSchemaError, grammar_for, schema_of
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
 from llamakv.errors import LlamaKVError
 from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, stand_in_for
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.completion import check_prompt_length
+from llamakv.wrapper.formats import format_arguments
 from llamakv.wrapper.runner import CallRunner
 
 TokenStream = Generator[int, Sequence[int] | None, None]
@@ -54,22 +53,8 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
         check_prompt_length(runner.model.llm, text)
         return runner.model.llm.tokenize(text, **options)
 
-    arguments = arguments | {"response_format": _stock_format(arguments["response_format"])}
+    arguments = arguments | format_arguments(arguments["response_format"])
     return runner.locked(run)
-
-
-def _stock_format(response_format: Any) -> Any:
-    """The stock handlers know only `json_object`, and give any JSON for a schema that fails."""
-    if not isinstance(response_format, Mapping) or response_format.get("type") not in ("json_object", "json_schema"):
-        return response_format
-    schema = schema_of(response_format) or {}
-    try:
-        grammar_for(schema)
-    except UnsupportedSchemaError as error:
-        if response_format["type"] == "json_schema":
-            raise
-        logging.getLogger("llamakv").warning("%s; as on a plain Llama, the answer may be any JSON", error)
-    return {"type": "json_object"} | ({"schema": schema} if schema else {})
 
 
 def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
