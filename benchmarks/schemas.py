@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -27,7 +28,8 @@ SIDES = {"GBNF": lambda schema: Grammar(json_schema_to_gbnf(json.dumps(schema)))
 def replies(model, side, schema, count):
     """Text sampled from random logits, and the seconds that choosing each token took."""
     resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
-    vocabulary = Vocabulary(Llama(str(model), vocab_only=True, verbose=False))
+    llm = Llama(str(model), vocab_only=True, verbose=False)
+    vocabulary = Vocabulary(llm)
     pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
     closes = np.array([piece in (b'"', b"]", b"}", b",") for piece in pieces])
     rng, texts, seconds = np.random.default_rng(0), [], []
@@ -57,10 +59,10 @@ def schemas(bench):
     served, milliseconds = dict.fromkeys(SIDES, 0), {side: {} for side in SIDES}
     for name, schema in SCHEMAS.items():
         for side in SIDES:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                job = pool.apply_async(replies, (bench.options.model, side, schema, bench.options.rounds))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                job = pool.submit(replies, bench.options.model, side, schema, bench.options.rounds)
                 try:
-                    texts, seconds = job.get(120)
+                    texts, seconds = job.result()
                 except Exception as error:
                     print(f"  {name:<26} {side:<11} fails: {type(error).__name__}")
                     continue

@@ -14,6 +14,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.text import decode_text
 
 MAX_ROW_CHARS = 8_000_000
+MAX_ROW_LINES = 200_000
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS:,} characters; split it"
 
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")

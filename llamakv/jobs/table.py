@@ -8,7 +8,7 @@ from itertools import islice
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, find_column, fold, missing_column
-from llamakv.jobs.lines import MAX_ROW_CHARS, TOO_LONG, Line, Lines
+from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
@@ -110,6 +110,9 @@ def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, list[str], s
             taken.append(line)
             if line.problem == TOO_LONG or size > MAX_ROW_CHARS + 1:
                 raise LlamaKVError(f"{lines.name}, line {taken[0].number}: {TOO_LONG}, or close its quote")
+            if len(taken) > MAX_ROW_LINES:
+                problem = f"the row is over the limit of {MAX_ROW_LINES:,} lines; split it, or close its quote"
+                raise LlamaKVError(f"{lines.name}, line {taken[0].number}: {problem}")
             yield line.text
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
