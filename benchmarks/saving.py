@@ -15,7 +15,7 @@ def saving_side(bench, model, length):
         seconds = llm.kv.last.save_seconds
         llm.kv.flush()
         llm.reset()
-        require(llm.kv.warm(prompt).disk_tokens == length, "not everything was saved")
+        require(llm.kv.explain(prompt).disk_tokens == length - 1, "not everything was saved")
         llm.close()
         return seconds
 

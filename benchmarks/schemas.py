@@ -12,7 +12,7 @@ from llama_cpp import Llama
 from llama_cpp.llama_grammar import json_schema_to_gbnf
 
 from benchmarks.harness import Bench, parser
-from llamakv.api.schemas import guide_for
+from llamakv.conversation.schemas import guide_for
 from llamakv.llama.sampling import Grammar, Sampler, Sampling
 from llamakv.llama.vocabulary import Vocabulary
 from tests.schemas import ORDINARY, holding

@@ -8,13 +8,14 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
+from llamakv.conversation.choosing import checked
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.llama.header import ggml_type, read_header
 from llamakv.llama.log import spell_out_control_characters
 from llamakv.llama.model import ContextSize
 from llamakv.settings import CacheSettings, ModelSettings
-from llamakv.wrapper.llama import CachedLlama, wrap_with
+from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
 
 DEFAULT_CONTEXT_TOKENS = 8192
 NO_CONTEXT = 1
@@ -54,6 +55,7 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
 
 def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
     spell_out_control_characters()
+    checked(model.template)
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
     handler = MTMDChatHandler(str(check_gguf(model.projector, "projector")), verbose=False) if model.projector else None
@@ -67,6 +69,7 @@ def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool =
         fix = "try a smaller -c or -ngl, or other -ctk and -ctv" if "context" in str(error) else "check the download"
         raise LlamaKVError(f"llama.cpp cannot load {path} ({str(error).partition(':')[0]}); {fix}") from error
     llm = wrap_with(plain, cache, size)
+    model_of(llm).template = model_of(llm).engine_template = model.template
     try:
         llm.kv.set_adapters(dict(model.adapters.items()))
     except BaseException:

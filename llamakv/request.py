@@ -1,14 +1,15 @@
 """The one request type, and the events that answer it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import Logits
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.sampling import Sampling, TokenIds
 from llamakv.prefix.stats import CallStats
+from llamakv.prefix.tokens import Tokens
 from llamakv.settings import Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -26,6 +27,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
     stopping_criteria: tuple[Callable[[TokenIds, Logits], bool], ...] = ()
+    reading: "Reading | None" = None
+    """Without one, the reply is plain text."""
     logprobs: int | None = None
     """How many alternatives to give for each token. None: no log probabilities at all."""
     scores_prompt: bool = False
@@ -63,6 +66,21 @@ class Text(NamedTuple):
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
+class Reasoning(NamedTuple):
+    text: str
+
+
+class ToolCall(NamedTuple):
+    """The first event of a call has its name, and the others have parts of its arguments' JSON."""
+
+    number: int
+    arguments: str
+    name: str | None = None
+    id: str | None = None
+    """Only if the model wrote one."""
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
 class Done(NamedTuple):
     finish_reason: FinishReason
     stats: CallStats
@@ -72,5 +90,32 @@ class Failed(NamedTuple):
     error: Exception
 
 
-Event = Progress | PromptLogprobs | Text | Done | Failed
+Output = Text | Reasoning | ToolCall
+Event = Progress | PromptLogprobs | Output | Done | Failed
 """A request's events end with exactly one `Done` or `Failed`."""
+
+
+class GrowingReply(Protocol):
+    finish_reason: FinishReason | None
+
+    @property
+    def token_count(self) -> int: ...
+
+    def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> Sequence[Output]: ...
+
+    def end(self, reason: FinishReason) -> Sequence[Output]: ...
+
+
+class Reading(Protocol):
+    @property
+    def markers(self) -> frozenset[int]:
+        """The control tokens whose text the reply must be given."""
+
+    @property
+    def key(self) -> object:
+        """Plain data that differs wherever the same tokens would be read differently."""
+
+    def new_reply(self, stop: Iterable[str], max_tokens: int) -> GrowingReply: ...
+
+    def remember(self, tokens: Tokens, *, is_whole: bool) -> None:
+        """`is_whole`: the model ended the reply itself."""

@@ -1,8 +1,12 @@
 """What a user chooses about a model and its cache, as plain values that can travel to a worker."""
 
-from dataclasses import dataclass, field
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from llamakv.errors import LlamaKVError
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 SERVER_PARALLEL = 4
@@ -26,6 +30,33 @@ class CacheSettings:
     results: bool = False
 
 
+ReasoningMode = Literal["on", "off", "auto"]
+
+
+@dataclass(frozen=True)
+class TemplateSettings:
+    """How messages become a prompt."""
+
+    reasoning: ReasoningMode = "auto"
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    """Jinja in place of the model's own template."""
+    date: datetime.date | None = None
+    """The day that the template takes for today."""
+
+    def __post_init__(self) -> None:
+        if self.reasoning not in ("on", "off", "auto"):
+            raise LlamaKVError(f'reasoning is {self.reasoning!r:.80}; give "on", "off" or "auto"')
+        if not isinstance(self.variables, Mapping) or not all(isinstance(name, str) for name in self.variables):
+            raise LlamaKVError("chat_template_kwargs must map names to values")
+        if not isinstance(self.source, str | None) or not isinstance(self.date, datetime.date | None):
+            raise LlamaKVError("chat_template must be Jinja text, and date a datetime.date")
+
+    def dated(self) -> "TemplateSettings":
+        """For work that must keep its prefixes past midnight."""
+        return replace(self, date=self.date or datetime.date.today())
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The model flags of the command line. None leaves a choice to the model and the installed build."""
@@ -41,3 +72,4 @@ class ModelSettings:
     adapters: dict[str, float] = field(default_factory=dict)
     projector: Path | None = None
     full_window: bool = False
+    template: TemplateSettings = field(default_factory=TemplateSettings)

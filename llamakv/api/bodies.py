@@ -23,7 +23,7 @@ _MAX_INT32 = 2**31 - 1
 
 IGNORED = frozenset(
     """
-    cache_prompt id_slot keep_alive metadata models parallel_tool_calls prediction prompt_cache_key
+    cache_prompt id_slot keep_alive metadata models prediction prompt_cache_key
     prompt_cache_retention safety_identifier service_tier store user verbosity
     """.split()  # noqa: SIM905
 )
@@ -48,7 +48,9 @@ Functions = SkipJsonSchema[Annotated[list[Callable[..., Any]], Field(description
 Objects = Annotated[
     Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None, Field(description="a list of objects")
 ]
-NameOrObject = Annotated[str | dict[str, Any] | None, Field(description="none, auto, or an object that names a tool")]
+NameOrObject = Annotated[
+    str | dict[str, Any] | None, Field(description="none, auto, required, or an object that names a tool")
+]
 
 
 class StreamOptions(BaseModel):
@@ -129,6 +131,7 @@ class ChatBody(Body):
     temperature: Number = 0.2
     tools: Objects = None
     tool_choice: NameOrObject = None
+    parallel_tool_calls: Flag = True
     functions: Objects = None
     function_call: NameOrObject = None
     logprobs: Flag = False
@@ -141,7 +144,7 @@ class ChatBody(Body):
         return [part for parts in contents if isinstance(parts, list) for part in parts if part["type"] not in _TEXTS]
 
 
-_TEXTS = ("text", "refusal")
+_TEXTS = ("text", "refusal", "thinking")
 _KNOWN = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -183,7 +186,7 @@ def _check_other_field(name: str, value: object) -> None:
         if value != _UNSUPPORTED[name]:
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
     elif name in _KNOWN:
-        if value and name != "reasoning_effort":
+        if value and name not in ("reasoning_effort", "parallel_tool_calls"):
             other = "messages" if name in ChatBody.model_fields else "prompt"
             raise LlamaKVError(f"`{name}` goes only with `{other}`; leave it out")
     elif meant := _misspelling_of(name[:80]):
@@ -204,7 +207,9 @@ def _check_chat(body: ChatBody) -> None:
         role, content = message.get("role"), message.get("content")
         if not isinstance(role, str) or role != role.strip().lower() or not role:
             raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
-        if not isinstance(content, str | list) and (content is not None or role != "assistant"):
+        if not isinstance(content, str | list) and (
+            content is not None or role not in ("assistant", "tool", "function")
+        ):
             raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
         for part in content if isinstance(content, list) else ():
             kind = part.get("type") if isinstance(part, dict) else None

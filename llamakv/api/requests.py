@@ -1,28 +1,26 @@
 """A checked body as the requests that answer it on one model."""
 
+import math
 import sys
-from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
-from llamakv.api.responses import ChatResponse, Choice, CompletionResponse, Response, ToolCallResponse
-from llamakv.api.schemas import guide_for, schema_of
-from llamakv.conversation.rendering import render_chat, render_infill
+from llamakv.api.chats import plan_chat
+from llamakv.api.responses import ChatResponse, Choice, CompletionResponse, Response
+from llamakv.conversation.rendering import render_infill
+from llamakv.conversation.schemas import guide_for, schema_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.guides import Guide
 from llamakv.llama.model import Model
-from llamakv.llama.prompts import Arguments, Prompt, prompt_of
+from llamakv.llama.prompts import Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
 from llamakv.request import Request
+from llamakv.settings import TemplateSettings
 
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
-# What the handler and the template are called with, which a client's variables must not replace.
-_RESERVED_VARIABLES = frozenset(
-    {"llama", "self", "add_generation_prompt", "bos_token", "eos_token", "raise_exception", "strftime_now"}
-)
 
 
 class Exchange(NamedTuple):
@@ -32,10 +30,10 @@ class Exchange(NamedTuple):
     response: Response
 
 
-def prepare(model: Model, body: ChatBody | CompletionBody) -> Exchange:
+def prepare(model: Model, body: ChatBody | CompletionBody, template: TemplateSettings) -> Exchange:
     try:
         with model.in_use():
-            return _chat(model, body) if isinstance(body, ChatBody) else _completion(model, body)
+            return _chat(model, body, template) if isinstance(body, ChatBody) else _completion(model, body)
     except UnicodeEncodeError:
         raise LlamaKVError(
             "the request holds half of a surrogate pair, which is not text; remove or complete it"
@@ -46,24 +44,7 @@ def adapters_of(model: Model, body: Body) -> list[Adapter]:
     return model.adapters if body.adapters is None else model.adapter_library.load(body.adapters, model.store)
 
 
-def template_arguments(body: ChatBody) -> Arguments:
-    if reserved := body.chat_template_kwargs.keys() & (_RESERVED_VARIABLES | {"messages", "tools"}):
-        raise LlamaKVError(f"`chat_template_kwargs` cannot set {min(reserved)}; leave that out")
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    names = ("messages", "tools", "tool_choice", "functions", "function_call")
-    return effort | body.chat_template_kwargs | {name: getattr(body, name) for name in names}
-
-
-def grammar_of(body: Body, tool: Mapping[str, Any] | None = None) -> Grammar | Guide | None:
-    # `response_format` shapes text, and a call has none.
-    schema = schema_of(body.response_format) if tool is None else None
-    shapes = {"`grammar`": body.grammar, "`response_format`": schema, "a chosen tool": tool}
-    if len(given := [name for name, shape in shapes.items() if shape not in (None, "")]) > 1:
-        raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
-    if tool is not None:
-        schema = tool.get("parameters") or {"type": "object", "properties": {}}
-    if schema is not None:
-        return guide_for(schema)
+def grammar_of(body: Body) -> Grammar | None:
     if not body.grammar:
         return None
     return Grammar(body.grammar) if isinstance(body.grammar, str) else Grammar.of(body.grammar)
@@ -92,7 +73,7 @@ def _completion(model: Model, body: CompletionBody) -> Exchange:
             raise ContextLengthError(len(given), model.context_tokens)
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
         prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
-        request = _request(model, body, prompt, grammar_of(body), body.logprobs)
+        request = _request(model, body, prompt, _shape_of(body), body.logprobs)
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
@@ -100,26 +81,31 @@ def _completion(model: Model, body: CompletionBody) -> Exchange:
     return Exchange(requests, CompletionResponse(name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
 
 
-def _chat(model: Model, body: ChatBody) -> Exchange:
-    _check_media(model, body)
-    tool = _chosen_tool(body)
-    grammar = grammar_of(body, tool)
-    chat = render_chat(model, template_arguments(body))
-    request = _request(model, body, chat.prompt, grammar, body.top_logprobs if body.logprobs else None)
+def _chat(model: Model, body: ChatBody, template: TemplateSettings) -> Exchange:
+    planned = plan_chat(model, body, template)
+    logprobs = body.top_logprobs if body.logprobs else None
+    request = _request(model, body, planned.chat.prompt, planned.guide or grammar_of(body), logprobs)
+    biases = dict(request.sampling.logit_bias) | dict.fromkeys(planned.banned_tokens, -math.inf)
     request = replace(
         request,
-        stop=(*request.stop, *chat.stop),
-        stopping_criteria=(*request.stopping_criteria, *chat.stopping_criteria),
+        sampling=replace(request.sampling, logit_bias=tuple(biases.items())),
+        reading=planned.reading,
+        stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )
-    response = (ToolCallResponse if tool else ChatResponse)(
-        body.model or model.llm.model_path,
-        [Choice() for _ in range(body.n)],
-        per_prompt=body.n,
-        has_logprobs=body.logprobs,
-    )
-    if tool and isinstance(response, ToolCallResponse):
-        response.tool_name = tool["name"]
+    choices = [Choice() for _ in range(body.n)]
+    response = ChatResponse(body.model or model.llm.model_path, choices, per_prompt=body.n, has_logprobs=body.logprobs)
+    response.repeats_call = bool(body.functions) or (planned.choice.is_required and len(planned.choice.names) == 1)
+    response.used_ids = {
+        message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)
+    }
     return Exchange(_for_each_choice(request, body.n), response)
+
+
+def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
+    schema = schema_of(body.response_format)
+    if schema is not None and body.grammar:
+        raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
+    return grammar_of(body) if schema is None else guide_for(schema)
 
 
 def _request(
@@ -162,30 +148,3 @@ def _for_each_choice(request: Request, count: int) -> list[Request]:
     # A large step keeps one seed's second choice from being the next seed's first.
     seeds = ((sampling.seed + index * 2_654_435_761) % SEEDS for index in range(1, count))
     return [request, *(replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds)]
-
-
-def _check_media(model: Model, body: ChatBody) -> None:
-    """The stock handlers would drop whatever they cannot place."""
-    parts = body.media_parts()
-    if parts and model.projector() is None:
-        raise LlamaKVError("the messages hold an image or audio, and the model has no projector; give --mmproj")
-    if other := next((part["type"] for part in parts if part["type"] != "image_url"), None):
-        raise LlamaKVError(f"a message has a part of type {other!r:.80}; give images and audio as image_url parts")
-
-
-def _chosen_tool(body: ChatBody) -> Mapping[str, Any] | None:
-    """The function that the reply must call."""
-    choice = body.function_call or body.tool_choice
-    functions: list[Any] = body.functions or [tool.get("function") for tool in body.tools or ()]
-    named = {each["name"]: each for each in functions if isinstance(each, dict) and isinstance(each.get("name"), str)}
-    if choice in (None, "auto", "none"):
-        return None
-    if choice == "required" and len(named) == 1:
-        return next(iter(named.values()))
-    if not isinstance(choice, dict):
-        raise LlamaKVError(f"this model's chat handler cannot honour `tool_choice` {choice!r:.80}; name the tool")
-    function = choice.get("function", choice)
-    name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(name, str) or name not in named:
-        raise LlamaKVError(f"the tool {name!r:.80} is chosen, but it is not among the request's `tools`")
-    return named[name]

@@ -4,12 +4,12 @@ import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.prefix.stats import CallStats
-from llamakv.request import Done, Event, Failed, PromptLogprobs, Text, TokenLogprob
+from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
 
 Json = dict[str, Any]
 
@@ -35,7 +35,8 @@ class Choice:
     echo: str = ""
     hides_first_token: bool = False
     """The tokenizer put it before the user's text."""
-    unsent: list[Text] = field(default_factory=list)
+    unsent: list[Output] = field(default_factory=list)
+    has_calls: bool = False
     has_begun: bool = False
     done: Done | None = None
     text_offset: int = 0
@@ -64,8 +65,9 @@ class Response(ABC):
         choice = self.choices[index]
         if isinstance(event, Failed):
             raise event.error
-        if isinstance(event, Text):
+        if isinstance(event, Output):
             choice.unsent.append(event)
+            choice.has_calls |= isinstance(event, ToolCall)
         elif isinstance(event, PromptLogprobs):
             first, *others = event.logprobs[choice.hides_first_token :] or event.logprobs
             choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
@@ -76,7 +78,7 @@ class Response(ABC):
         """`take` the event, and return what a stream sends for it."""
         self.take(index, event)
         choice, parts = self.choices[index], []
-        if not isinstance(event, Text | Done):
+        if not isinstance(event, Output | Done):
             return []
         if not choice.has_begun:
             parts += self._opening(choice)
@@ -113,16 +115,16 @@ class Response(ABC):
         return choice.done.finish_reason if choice.done and choice.done.finish_reason != "cancelled" else None
 
     def _content(self, choice: Choice, *, is_whole: bool) -> Json:
-        texts, choice.unsent = choice.unsent, []
-        logprobs = [each for text in texts for each in text.logprobs]
-        content = self._text(choice, "".join(text.text for text in texts), is_whole=is_whole)
+        outputs, choice.unsent = choice.unsent, []
+        logprobs = [each for output in outputs if not isinstance(output, Reasoning) for each in output.logprobs]
+        content = self._text(choice, outputs, is_whole=is_whole)
         return content | {"logprobs": self._logprobs(choice, logprobs) if self._has_logprobs else None}
 
     @abstractmethod
     def _opening(self, choice: Choice) -> list[Json]: ...
 
     @abstractmethod
-    def _text(self, choice: Choice, text: str, *, is_whole: bool) -> Json: ...
+    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json: ...
@@ -137,8 +139,8 @@ class CompletionResponse(Response):
     def _opening(self, choice: Choice) -> list[Json]:
         return []
 
-    def _text(self, choice: Choice, text: str, *, is_whole: bool) -> Json:
-        return {"text": text if choice.has_begun else choice.echo + text}
+    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
+        return {"text": ("" if choice.has_begun else choice.echo) + _joined(outputs, Text)}
 
     def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
         offsets = []
@@ -159,12 +161,44 @@ class CompletionResponse(Response):
 
 class ChatResponse(Response):
     _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    repeats_call = False
+    """As `function_call`, for older clients."""
+    used_ids: Set[object] = frozenset()
+    """Those of the conversation's earlier calls."""
 
     def _opening(self, choice: Choice) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}]
 
-    def _text(self, choice: Choice, text: str, *, is_whole: bool) -> Json:
-        return {"message": {"role": "assistant", "content": text}} if is_whole else {"delta": {"content": text}}
+    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
+        content, reasoning, calls = _joined(outputs, Text), _joined(outputs, Reasoning), self._calls(outputs)
+        fields: Json = {"reasoning_content": reasoning} if reasoning else {}
+        if calls:
+            fields["tool_calls"] = [call if is_whole else {"index": number} | call for number, call in calls.items()]
+        if self.repeats_call and 0 in calls:
+            fields["function_call"] = dict(calls[0]["function"])
+        if is_whole:
+            return {"message": {"role": "assistant", "content": content or (None if calls else "")} | fields}
+        return {"delta": ({"content": content} if content or not fields else {}) | fields}
+
+    def _calls(self, outputs: Sequence[Output]) -> dict[int, Json]:
+        calls: dict[int, Json] = {}
+        for event in (each for each in outputs if isinstance(each, ToolCall)):
+            calls.setdefault(event.number, {"function": {"arguments": ""}})
+            if event.name is not None:
+                # A model that writes ids expects to see its own again, but may write the same one twice.
+                call_id = event.id if event.id and event.id not in self.used_ids else f"call_{uuid.uuid4().hex[:24]}"
+                self.used_ids = self.used_ids | {call_id}
+                calls[event.number] = {
+                    "id": call_id,
+                    "type": "function",
+                    "function": {"name": event.name, "arguments": ""},
+                }
+            calls[event.number]["function"]["arguments"] += event.arguments
+        return calls
+
+    def _finish_reason(self, choice: Choice) -> str | None:
+        reason = super()._finish_reason(choice)
+        return "tool_calls" if reason == "stop" and choice.has_calls else reason
 
     def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
         def entry(piece: bytes, logprob: float | None) -> Json:
@@ -177,30 +211,8 @@ class ChatResponse(Response):
         return {"delta": {}}
 
 
-class ToolCallResponse(ChatResponse):
-    """The reply is the arguments of one named tool. `function_call` repeats them for older clients."""
-
-    tool_name = ""
-
-    def _opening(self, choice: Choice) -> list[Json]:
-        delta = self._call({"name": self.tool_name, "arguments": ""}, index=0, **self._new_call())
-        return [{"delta": {"role": "assistant", "content": None} | delta, "logprobs": None, "finish_reason": None}]
-
-    def _text(self, choice: Choice, text: str, *, is_whole: bool) -> Json:
-        if not is_whole:
-            return {"delta": self._call({"arguments": text}, index=0)}
-        call = self._call({"name": self.tool_name, "arguments": text}, **self._new_call())
-        return {"message": {"role": "assistant", "content": None} | call}
-
-    def _finish_reason(self, choice: Choice) -> str | None:
-        reason = super()._finish_reason(choice)
-        return "tool_calls" if reason == "stop" else reason
-
-    def _new_call(self) -> Json:
-        return {"id": f"call_{uuid.uuid4().hex}", "type": "function"}
-
-    def _call(self, function: Json, **fields: object) -> Json:
-        return {"function_call": function, "tool_calls": [fields | {"function": dict(function)}]}
+def _joined(outputs: Sequence[Output], kind: type[Text] | type[Reasoning]) -> str:
+    return "".join(output.text for output in outputs if isinstance(output, kind))
 
 
 def _token_text(piece: bytes) -> str:

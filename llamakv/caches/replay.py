@@ -14,7 +14,7 @@ from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.stats import CallStats
-from llamakv.request import Done, Event, PromptLogprobs, Text, TokenLogprob
+from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
 from llamakv.store.record import Record, make_key
 
 
@@ -54,7 +54,9 @@ class StoredResult:
         stats.prompt_tokens, stats.completion_tokens = stored["counts"]
         stats.cached_tokens, stats.replayed = stats.prompt_tokens, True
         prompt, text = PromptLogprobs(_unpacked(stored["prompt"])), Text(stored["text"], _unpacked(stored["logprobs"]))
-        return [*(event for event in (prompt, text) if any(event)), Done(stored["finish_reason"], stats)]
+        calls = [ToolCall(*row[:-1], _unpacked(row[-1])) for row in stored.get("calls", ())]  # type: ignore[call-arg]
+        texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
+        return [*texts, *calls, Done(stored["finish_reason"], stats)]
 
     def record(self, events: Sequence[Event], done: Done) -> None:
         texts = [event for event in events if isinstance(event, Text)]
@@ -64,6 +66,10 @@ class StoredResult:
                 "prompt": [tuple(each) for event in prompts for each in event.logprobs],
                 "text": "".join(event.text for event in texts),
                 "logprobs": [tuple(each) for event in texts for each in event.logprobs],
+                "reasoning": "".join(event.text for event in events if isinstance(event, Reasoning)),
+                "calls": [
+                    [*call[:-1], list(map(tuple, call.logprobs))] for call in events if isinstance(call, ToolCall)
+                ],
                 "finish_reason": done.finish_reason,
                 "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
             }

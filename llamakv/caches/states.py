@@ -16,7 +16,7 @@ from llamakv.caches.sorted_keys import SortedKeys
 from llamakv.caches.value_store import MISSING, BoundedValueStore
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
-from llamakv.llama.family import rewinds_into_window
+from llamakv.llama.family import family_of, rewinds_into_window
 from llamakv.llama.handle import current_seed, keeps_all_logits
 from llamakv.llama.identity import ModelIdentity
 from llamakv.prefix import kinds
@@ -60,7 +60,7 @@ class Bound(Unbound):
             raise LlamaKVError(f"model is a {type(llm).__name__}; give the Llama that this cache is set on")
         # The Llama refers to its cache, and a cycle would keep a dropped model in memory.
         self._llm: Callable[[], Llama | None] = weakref.ref(llm)
-        self._model = ModelIdentity(llm, store, llm.n_ctx())
+        self._model = ModelIdentity(llm, family_of(llm), store, llm.n_ctx())
         self._context_tokens = llm.n_ctx()
         self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
         self._shape = [self._keeps_scores, llm.context_params.n_seq_max]

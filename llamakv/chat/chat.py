@@ -18,7 +18,7 @@ from llamakv.chat.display import Display
 from llamakv.chat.folder import Transcript
 from llamakv.chat.history import ChatFormat, ContextWindow, last_cut
 from llamakv.chat.reply import StreamedReply
-from llamakv.conversation.rendering import render_opening
+from llamakv.conversation.openings import render_opening
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
 from llamakv.loading import load_model
@@ -36,7 +36,7 @@ class Chat:
         self.display = display
         self._model = model_of(llm)
         self._engine = EngineLoop(self._model, parallel=1)
-        self._template = ChatFormat(self._model)
+        self._template = ChatFormat(self._model, lambda: self.transcript.conversation.template)
         self.window = ContextWindow(self._template, self._model.context_tokens, sampling.get("max_tokens"))
         self.counters = Counters()
         self.prepared_tokens = 0
@@ -108,7 +108,7 @@ class Chat:
             cut = self.window.fit(conversation.system, conversation.turns, replace(turn, user="?")).dropped_turns
             messages = self._template.messages(conversation.system, conversation.turns[cut:], turn)
             with model.in_use():
-                opening = render_opening(model, messages, continued=True)
+                opening = render_opening(model, messages, self._template.render, continued=True)
             request = Request(opening, 0, model.adapters, model.settings.namespace)
             return self._engine.submit([request]) if len(opening.tokens) else None
         except LlamaKVError as error:
@@ -134,7 +134,8 @@ class Chat:
         reply = StreamedReply()
         try:
             with self.display.prefill_progress() as report:
-                exchange = prepare(self._model, parse_body({"messages": fitted.messages, **sampling}))
+                body = parse_body({"messages": fitted.messages, **sampling})
+                exchange = prepare(self._model, body, conversation.template)
                 reply.stream(self._engine, exchange, self.display.piece, report)
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
@@ -146,7 +147,7 @@ class Chat:
     def _record(self, turn: Turn, reply: StreamedReply) -> None:
         if reply.stats:
             self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
-        answered = replace(turn, assistant=reply.text, ending=reply.ending, time=now())
+        answered = replace(turn, assistant=reply.text, reasoning=reply.reasoning, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply.
         if answered.is_answered or not turn.is_answered:
             self.transcript.put(answered)

@@ -2,13 +2,13 @@
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, field
-from datetime import datetime, timezone
+from dataclasses import asdict, dataclass, field, replace
+from datetime import date, datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from llamakv.errors import LlamaKVError
-from llamakv.settings import KV_TYPES, ModelSettings
+from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
 from llamakv.text import decode_text
 
 FORMAT = "llamakv-conversation"
@@ -32,6 +32,8 @@ class Turn:
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     time: str = field(default_factory=now)
     images: list[str] = field(default_factory=list)
+    reasoning: str | None = None
+    """None: it is within `assistant`, if there is any."""
 
     @property
     def is_answered(self) -> bool:
@@ -45,6 +47,12 @@ class Conversation:
     created: str = field(default_factory=now)
     updated: str = field(default_factory=now)
     turns: list[Turn] = field(default_factory=list)
+
+    @property
+    def template(self) -> TemplateSettings:
+        """With the day on which it began, so that its prefix outlasts midnight."""
+        chosen = self.model.template
+        return replace(chosen, date=chosen.date or datetime.fromisoformat(self.created).astimezone().date())
 
     def index_of(self, turn: Turn) -> int:
         """Where the turn is, or the end if it is not here."""
@@ -74,6 +82,10 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
             "flash_attention": model.flash_attention,
             "key_type": model.key_type,
             "value_type": model.value_type,
+            "reasoning": model.template.reasoning,
+            "chat_template_kwargs": model.template.variables,
+            "chat_template": model.template.source,
+            "date": model.template.date and model.template.date.isoformat(),
         },
         "system": conversation.system,
         "turns": [asdict(turn) for turn in conversation.turns],
@@ -137,6 +149,12 @@ def _model(record: object) -> ModelSettings:
         flash_attention=_field(record, "flash_attention", bool, None),
         key_type=_field(record, "key_type", str, allowed=KV_TYPES),
         value_type=_field(record, "value_type", str, allowed=KV_TYPES),
+        template=TemplateSettings(
+            _field(record, "reasoning", str, None) or "auto",
+            _field(record, "chat_template_kwargs", dict, None) or {},
+            _field(record, "chat_template", str, None),
+            date.fromisoformat(day) if (day := _field(record, "date", str, None)) else None,
+        ),
     )
 
 
@@ -154,4 +172,5 @@ def _turn(record: object) -> Turn:
         id=_field(record, "id", str),
         time=_time(record, "time"),
         images=images,
+        reasoning=_field(record, "reasoning", str, None),
     )

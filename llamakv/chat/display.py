@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from llamakv.chat.reply import StreamedReply
 from llamakv.prefix.stats import CallStats
+from llamakv.request import Reasoning, Text
 from llamakv.text import printable
 
 # A prefill gets a bar once it is this long in tokens or in time.
@@ -30,12 +31,18 @@ def reuse_line(stats: CallStats) -> str:
 class Display:
     def __init__(self, *, as_json: bool = False) -> None:
         self._as_json = as_json
-        self._is_mid_line = False
+        self._is_mid_line = self._is_mid_reasoning = False
 
-    def piece(self, text: str) -> None:
-        if not self._as_json:
-            self._is_mid_line = not text.endswith("\n")
-            _write(printable(text))
+    def piece(self, piece: Text | Reasoning) -> None:
+        if self._as_json:
+            return
+        if isinstance(piece, Reasoning):
+            self._is_mid_reasoning = True
+            click.secho(printable(piece.text), err=True, dim=True, nl=False)
+            return
+        self._end_reasoning()
+        self._is_mid_line = not piece.text.endswith("\n")
+        _write(printable(piece.text))
 
     def note(self, text: str) -> None:
         self._end_line()
@@ -64,7 +71,8 @@ class Display:
             "interrupted": "; stopped",
             "stop": "" if reply.text.strip() else "; the reply is empty",
         }
-        self.note(reuse_line(stats) + remarks[reply.ending])
+        was_thinking = reply.ending == "length" and reply.reasoning and not reply.text
+        self.note(reuse_line(stats) + remarks[reply.ending] + " while it was still thinking" * bool(was_thinking))
 
     @contextmanager
     def prefill_progress(self) -> Iterator[Callable[[int, int], None]]:
@@ -92,7 +100,13 @@ class Display:
         finally:
             bar.live.stop()
 
+    def _end_reasoning(self) -> None:
+        if self._is_mid_reasoning:
+            self._is_mid_reasoning = False
+            click.echo("\n", err=True)
+
     def _end_line(self) -> None:
+        self._end_reasoning()
         if self._is_mid_line:
             self._is_mid_line = False
             _write("\n")

@@ -1,4 +1,4 @@
-"""Turns as messages that the model's chat template accepts, and which of them fit in the context.
+"""Turns as messages, and which of them fit in the context.
 
 Dropping a turn changes every position after the system prompt, so what is kept must be decoded again. Turns are
 therefore dropped seldom and many at once, and each turn records its cut so that the next one starts from it.
@@ -6,16 +6,17 @@ therefore dropped seldom and many at once, and each turn records its cut so that
 
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from llamakv.chat.conversation import Turn
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Message, system_messages, user_message
-from llamakv.conversation.rendering import render
+from llamakv.chat.prompt import Message, system_messages, user_message
+from llamakv.conversation.messages import Messages
+from llamakv.conversation.rendering import Chat, render_chat
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
+from llamakv.settings import TemplateSettings
 
 _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
@@ -25,59 +26,27 @@ _SHORTEST_TURN = Turn("?")
 
 
 class ChatFormat:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, settings: Callable[[], TemplateSettings]) -> None:
         self._model = model
+        self._settings = settings
 
     def messages(self, system: str | None, history: Sequence[Turn], turn: Turn) -> list[Message]:
         """The prompt that asks for the reply to `turn`."""
-        turns = [*filter(self._can_be_sent, history), turn]
-        texts = [each.user for each in turns]
-        if system and not self._takes_system_role:
-            texts[0] = system + DOCUMENT_SEPARATOR + texts[0]
-            system = None
         messages = system_messages(system)
-        for each, text in zip(turns, texts, strict=True):
-            messages += [user_message(text, each.images), {"role": "assistant", "content": each.assistant}]
-        return messages[:-1]
-
-    def opening(self, system: str | None, text: str, image_urls: Sequence[str] = ()) -> list[Message]:
-        """A first turn. With no text or image, just what comes before them."""
-        messages = self.messages(system, [], Turn(text, images=list(image_urls)))
-        return messages if text or image_urls or not self._takes_system_role else messages[:-1]
+        for each in (each for each in history if each.is_answered):
+            reply = {"role": "assistant", "content": each.assistant, "reasoning_content": each.reasoning}
+            messages += [user_message(each.user, each.images), reply]
+        return [*messages, user_message(turn.user, turn.images)]
 
     def count_tokens(self, messages: list[Message]) -> int:
         try:
-            return self._render(messages).cells
+            return self.render(messages).cells
         except ContextLengthError:
             return _UNCOUNTED
 
-    def _can_be_sent(self, turn: Turn) -> bool:
-        return turn.is_answered and (bool(turn.assistant.strip()) or self._takes_empty_reply)
-
-    @cached_property
-    def _takes_system_role(self) -> bool:
-        """Some templates raise on a system message, and some drop it silently."""
-        try:
-            first, second = (self._tokens([*system_messages(text), user_message("Hi")]) for text in ("Yes", "No"))
-        except LlamaKVError:
-            return False
-        return first != second
-
-    @cached_property
-    def _takes_empty_reply(self) -> bool:
-        try:
-            self._tokens([user_message("Hi"), {"role": "assistant", "content": ""}, user_message("Hi")])
-        except LlamaKVError:
-            return False
-        return True
-
-    def _tokens(self, messages: list[Message]) -> list[int]:
-        tokens: list[int] = self._render(messages).tokens.tolist()
-        return tokens
-
-    def _render(self, messages: list[Message]) -> Prompt:
+    def render(self, messages: Messages) -> Prompt:
         with self._model.in_use():
-            return render(self._model, messages)
+            return render_chat(self._model, Chat(messages, self._settings())).prompt
 
 
 @dataclass(frozen=True)

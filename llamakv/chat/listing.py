@@ -1,5 +1,6 @@
 """Saved conversations as people read them."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -51,5 +52,6 @@ def as_markdown(name: str, conversation: Conversation) -> str:
         blocks += ["## System", conversation.system]
     for turn in conversation.turns:
         blocks += [f"## You, {local_time(turn.time)}", " ".join("[image]" for _ in turn.images), turn.user]
-        blocks += [f"## Assistant{_ENDINGS[turn.ending]}", turn.assistant]
+        reasoning = textwrap.indent(turn.reasoning or "", "> ", lambda line: True)
+        blocks += [f"## Assistant{_ENDINGS[turn.ending]}", reasoning, turn.assistant]
     return "\n\n".join(filter(None, blocks))

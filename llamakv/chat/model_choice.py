@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub.local import find_model
@@ -10,7 +11,10 @@ from llamakv.settings import ModelSettings
 
 
 def choose_model(remembered: ModelSettings, flags: ModelSettings, given: Collection[str]) -> ModelSettings:
-    """`given` names the fields of `flags` that the user set. Paths come back absolute, to hold in any directory."""
+    """`given` names the fields of `flags` and of its template that the user set.
+
+    Paths come back absolute, to hold in any directory.
+    """
     flags = replace(
         flags,
         path=flags.path and find_model(flags.path),
@@ -20,9 +24,14 @@ def choose_model(remembered: ModelSettings, flags: ModelSettings, given: Collect
     if (flags.path or flags.hf_repo) and (flags.path, flags.hf_repo) != (remembered.path, remembered.hf_repo):
         # One model's adapters, projector and context size mean nothing to another.
         return flags
-    chosen = replace(remembered, **{name: getattr(flags, name) for name in given})
+    template = replace(remembered.template, **_given_in(flags.template, given))
+    chosen = replace(remembered, template=template, **_given_in(flags, given))
     _check_remembered_files(chosen, given)
     return chosen
+
+
+def _given_in(settings: object, given: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if name in given}
 
 
 def model_name(model: ModelSettings) -> str:

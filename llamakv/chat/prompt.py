@@ -55,3 +55,8 @@ def user_message(text: str, image_urls: Sequence[str] = ()) -> Message:
 
 def system_messages(system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}] if system else []
+
+
+def opening_messages(system: str | None, text: str, image_urls: Sequence[str] = ()) -> list[Message]:
+    """A first turn. With no text or image, just what comes before them."""
+    return system_messages(system) + [user_message(text, image_urls)] * bool(text or image_urls or not system)

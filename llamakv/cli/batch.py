@@ -94,7 +94,7 @@ def batch_command(
 ) -> None:
     from llamakv.jobs import local
     from llamakv.jobs.cluster.connection import require_ray
-    from llamakv.jobs.job import Job, check_output
+    from llamakv.jobs.job import Job, check_output, with_first_date
     from llamakv.jobs.progress import progress_display
     from llamakv.jobs.resume import identify_model
 
@@ -114,6 +114,7 @@ def batch_command(
             [input_path, template_file, system_file, examples, schema, model.path, model.projector, *model.adapters],
         )
     recipe = _recipe(_template(template, template_file), system, examples, schema, sampling)
+    model = with_first_date(model, None if overwrite else output)
     settings = local.RunSettings(model, cache, parallel, store)
     with open_lines(input_path) as lines:
         source = Input(lines, recipe, file_format)

@@ -60,7 +60,7 @@ def chat_command(
     if system is not None:
         transcript.use_system(_checked_argument(system, "--system"))
     conversation = transcript.conversation
-    conversation.model = choose_model(conversation.model, model, _given_model_fields(model))
+    conversation.model = choose_model(conversation.model, model, _given_fields())
     if not conversation.model.projector and (images or any(turn.images for turn in conversation.turns)):
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     urls = [image_url(path) for path in images]
@@ -88,10 +88,10 @@ def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcri
     return Transcript(folder, folder.latest() if resume else name, saves=saves)
 
 
-def _given_model_fields(model: ModelSettings) -> set[str]:
+def _given_fields() -> set[str]:
     context = click.get_current_context()
     given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
-    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given} & vars(model).keys()
+    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
 
 
 def _checked_sampling(sampling: dict[str, Any]) -> dict[str, Any]:

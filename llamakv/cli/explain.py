@@ -3,12 +3,20 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.prompt import image_url, piped_text, user_text
-from llamakv.cli.options import FILE, cache_dir_option, json_option, model_options, print_json, system_options
+from llamakv.chat.prompt import image_url, opening_messages, piped_text, user_text
+from llamakv.cli.options import (
+    FILE,
+    cache_dir_option,
+    json_option,
+    model_options,
+    print_json,
+    system_options,
+    tools_option,
+)
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable
@@ -22,6 +30,7 @@ _LISTED_IDENTITIES = 3
 @click.command("explain")
 @click.argument("prompt", required=False)
 @system_options
+@tools_option
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
 @json_option
 @model_options
@@ -29,6 +38,7 @@ _LISTED_IDENTITIES = 3
 def explain_command(
     prompt: str | None,
     system: str | None,
+    tools: list[Any] | None,
     images: tuple[Path, ...],
     as_json: bool,
     model: ModelSettings,
@@ -40,18 +50,16 @@ def explain_command(
     llamakv explain --system-file handbook.txt "What is the leave policy?"
     cat report.txt | llamakv explain "Who wrote this?"
     """
-    from llamakv.chat.history import ChatFormat
     from llamakv.loading import load_model
-    from llamakv.wrapper.llama import model_of
 
     text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
-    if not (system or text or urls):
+    if not (system or text or urls or tools):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
     if images and model.projector is None:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     llm = load_model(model, CacheSettings(cache_dir, read_only=True), for_engine=False)
     try:
-        explanation = llm.kv.explain(ChatFormat(model_of(llm)).opening(system, text, urls))
+        explanation = llm.kv.explain(opening_messages(system, text, urls), tools=tools)
     finally:
         llm.close()
     if as_json:
@@ -72,6 +80,8 @@ def _lines(found: "Explanation") -> list[str]:
             f"  prompt  {difference.prompt_text!r}",
             f"  stored  {difference.stored_text!r}",
         ]
+        if difference.is_in_date:
+            lines.append("That is the date, which this chat template writes; give the stored one's with --date.")
     elif found.matched_tokens < found.prompt_tokens:
         lines.append(
             "Nothing stored goes on from there." if found.matched_tokens else "Nothing is stored under these settings."

@@ -1,5 +1,6 @@
 """Flags that several commands share, gathered into settings objects."""
 
+import datetime
 import functools
 import json
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import click
 
 from llamakv.errors import LlamaKVError
-from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings
+from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings, ReasoningMode, TemplateSettings
 from llamakv.text import read_text
 from llamakv.units import parse_size
 
@@ -47,7 +48,9 @@ def model_options(callback: Callback) -> Callback:
         plain = {name: flags.pop(name) for name in (*names, "full_window")}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
-        return callback(model=ModelSettings(adapters=adapters, flash_attention=flash_attention, **plain), **flags)
+        template = _template(*map(flags.pop, ("reasoning", "variables", "source", "date")))
+        model = ModelSettings(adapters=adapters, flash_attention=flash_attention, template=template, **plain)
+        return callback(model=model, **flags)
 
     kv_type = click.Choice(KV_TYPES)
     return _with_options(
@@ -75,7 +78,54 @@ def model_options(callback: Callback) -> Callback:
         click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
         click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
         click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),
+        click.option(
+            "-rea",
+            "--reasoning",
+            type=click.Choice(["on", "off", "auto"], case_sensitive=False),
+            default="auto",
+            help="Whether the model thinks first [default: as its chat template chooses].",
+        ),
+        click.option("--chat-template-kwargs", "variables", metavar="JSON", help="Variables for the chat template."),
+        click.option("--chat-template-file", "source", type=FILE, metavar="FILE", help="Jinja chat template to use."),
+        click.option(
+            "--date",
+            type=click.DateTime(["%Y-%m-%d"]),
+            metavar="YYYY-MM-DD",
+            help="The day that the chat template takes for today.",
+        ),
     )
+
+
+def _template(
+    reasoning: ReasoningMode, variables: str | None, source: Path | None, date: datetime.datetime | None
+) -> TemplateSettings:
+    try:
+        parsed = json.loads(variables or "{}")
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise LlamaKVError("""--chat-template-kwargs takes a JSON object, such as '{"enable_thinking": false}'""")
+    text = read_text(source) if source else None
+    if text is not None and not text.strip():
+        raise LlamaKVError(f"{source} is empty; write a Jinja chat template in it, or leave out --chat-template-file")
+    return TemplateSettings(reasoning, parsed, text, date.date() if date else None)
+
+
+def tools_option(callback: Callback) -> Callback:
+    """Add --tools, and pass the list on as `tools`."""
+
+    def read(context: click.Context, parameter: click.Parameter, path: Path | None) -> list[Any] | None:
+        try:
+            document = json.loads(read_text(path)) if path else None
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise LlamaKVError(f"{path} is not valid JSON ({error}); correct it") from None
+        tools = document.get("tools", [document]) if isinstance(document, dict) else document
+        if path and not (isinstance(tools, list) and tools):
+            raise LlamaKVError(f"{path} has no tools; write a JSON list of them, as in a request's `tools`")
+        return tools
+
+    summary = "JSON list of tools, as in a request, or a request that has one."
+    return click.option("--tools", type=FILE, callback=read, metavar="FILE", help=summary)(callback)
 
 
 def cache_options(callback: Callback) -> Callback:

@@ -5,12 +5,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, document_text
-from llamakv.cli.options import FILE, cache_options, json_option, model_options, print_json, system_options
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, document_text, opening_messages
+from llamakv.cli.options import (
+    FILE,
+    cache_options,
+    json_option,
+    model_options,
+    print_json,
+    system_options,
+    tools_option,
+)
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
@@ -23,6 +31,7 @@ if TYPE_CHECKING:
 @click.command("warm")
 @click.argument("files", nargs=-1, type=FILE)
 @system_options
+@tools_option
 @click.option("--pin", metavar="NAME", help="Add the prefixes to this pin, which is never evicted.")
 @json_option
 @model_options
@@ -30,6 +39,7 @@ if TYPE_CHECKING:
 def warm_command(
     files: tuple[Path, ...],
     system: str | None,
+    tools: list[Any] | None,
     pin: str | None,
     as_json: bool,
     model: ModelSettings,
@@ -46,9 +56,11 @@ def warm_command(
     """
     from llamakv.loading import load_model
 
-    texts = _texts(system, files)
+    texts = _texts(files) if files or system or tools else []
+    if not texts:
+        raise LlamaKVError("there is nothing to warm; give FILES, --system, --system-file or --tools")
     with closing(load_model(model, cache, for_engine=False)) as llm:
-        reports = _warm(llm, system, texts, pin)
+        reports = _warm(llm, system, tools, texts, pin)
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
         return
@@ -60,21 +72,22 @@ def warm_command(
 
 
 def _warm(
-    llm: "CachedLlama", system: str | None, texts: list[tuple[str, str]], pin: str | None
+    llm: "CachedLlama", system: str | None, tools: list[Any] | None, texts: list[tuple[str, str]], pin: str | None
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
-    from llamakv.chat.history import ChatFormat
-    from llamakv.conversation.rendering import render_opening
     from llamakv.wrapper.llama import model_of, runner_of
+    from llamakv.wrapper.previewing import Preview
     from llamakv.wrapper.warming import check_on_disk, warm
 
     runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
     model.store.transact(lambda transaction: None)
     for label, text in texts:
-        messages = ChatFormat(model).opening(system, text)
-        prompts.append(render_opening(model, messages, continued=messages[-1]["role"] == "user"))
+        messages = opening_messages(system, text)
+        preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")
         with _progress_bar(label) as report, llm.kv.progress(report):
-            reports.append((label, warm(runner, prompts[-1], pin, should_stop=None)))
+            prompt, stats = warm(runner, preview, pin, should_stop=None)
+        prompts.append(prompt)
+        reports.append((label, stats))
     for prompt in prompts:
         check_on_disk(runner, prompt)
     return reports
@@ -86,10 +99,8 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(100 * done // total - bar.pos)
 
 
-def _texts(system: str | None, files: tuple[Path, ...]) -> list[tuple[str, str]]:
+def _texts(files: tuple[Path, ...]) -> list[tuple[str, str]]:
     """All files are read before the model loads, so that a bad one costs no time."""
-    if not files and not system:
-        raise LlamaKVError("there is nothing to warm; give FILES, --system or --system-file")
     texts = []
     for path in files:
         if not (document := document_text(read_text(path))):

@@ -1,76 +1,140 @@
 """Prompts as the model would see them, without decoding anything."""
 
 import binascii
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-import jinja2
-
-from llamakv.errors import LlamaKVError
+from llamakv.conversation.adapting import render_messages
+from llamakv.conversation.choosing import check_variables, template_of
+from llamakv.conversation.dialect import Dialect, dialect_of
+from llamakv.conversation.layouts import Layout
+from llamakv.conversation.messages import Message, MessageReader, Messages
+from llamakv.conversation.parsing import ReplyFormat, parse
+from llamakv.conversation.recall import Recall
+from llamakv.conversation.template import Rendered
+from llamakv.conversation.tokenizing import PromptBuilder, specials_of
+from llamakv.conversation.tools import Toolset
+from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
-from llamakv.llama.prompts import (
-    Arguments,
-    Prompt,
-    chat_formatter_of,
-    chat_handler_of,
-    check_length,
-    first_call,
-    is_users_criteria,
-    prompt_of,
-    stand_in_for,
-)
-from llamakv.prefix.tokens import as_tokens, common_length, edge_before
-
-Messages = Sequence[Mapping[str, Any]]
-Promptable = str | Sequence[int] | Messages
-
-# Endings that tokenize differently from their first character on.
-_PROBES = ("What", "7", '"')
+from llamakv.llama.prompts import Prompt, check_length
+from llamakv.prefix.tokens import as_tokens
+from llamakv.settings import TemplateSettings
 
 
-class RenderedChat(NamedTuple):
+@dataclass(frozen=True)
+class Chat:
+    """All that a chat's prompt is made from."""
+
+    messages: Messages
+    settings: TemplateSettings
+    tools: Toolset = field(default_factory=Toolset)
+    reasoning_effort: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """A client's. Unlike those of `settings`, they are users' text."""
+    answers_at_once: bool = False
+    """The reply starts with its answer, even where the template would open a reasoning."""
+
+
+@dataclass(frozen=True)
+class RenderedChat:
     prompt: Prompt
-    stop: Sequence[str] = ()
-    """What ends a reply in this chat format, besides the model's end tokens."""
-    stopping_criteria: Sequence[Callable[..., bool]] = ()
+    rendered: Rendered
+    dialect: Dialect
+    reply_format: ReplyFormat
+    may_reason: bool
+    recall: Recall
 
 
-def answers_with_one_completion(model: Model) -> bool:
-    """Whether a chat is just its rendered prompt. Other handlers make several completions, or decode by themselves."""
-    return chat_formatter_of(model.llm) is not None or model.projector() is not None
-
-
-def render_chat(model: Model, arguments: Arguments) -> RenderedChat:
-    """`arguments` are `messages`, and whatever else the chat template takes."""
-    no_tools = dict.fromkeys(("functions", "function_call", "tools", "tool_choice"))
+def render_chat(model: Model, chat: Chat) -> RenderedChat:
     try:
-        return _render_chat(model, no_tools | model.template_arguments | arguments)
-    except (LlamaKVError, UnicodeEncodeError):
-        raise
+        return _render_chat(model, chat)
     except (OSError, binascii.Error) as error:
         raise LlamaKVError(f"cannot read an image: {getattr(error, 'reason', error)}; check its URL") from error
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, jinja2.TemplateError) as error:
-        raise LlamaKVError(f"the model's chat template cannot render these messages: {error}") from error
+    except UnicodeEncodeError:
+        raise LlamaKVError(
+            "the request holds half of a surrogate pair, which is not text; remove or complete it"
+        ) from None
+    except RecursionError:
+        raise LlamaKVError("the messages or tools are nested too deeply; flatten them") from None
 
 
-def _render_chat(model: Model, arguments: Arguments) -> RenderedChat:
-    llm = model.llm
-    if formatter := chat_formatter_of(llm):
-        chat = formatter(**arguments)
-        check_length(llm, chat.prompt.encode(), model.context_tokens)
-        tokens = llm.tokenize(chat.prompt.encode(), add_bos=not chat.added_special, special=True)
-        stop = [chat.stop] if isinstance(chat.stop, str) else chat.stop or []
-        criteria = chat.stopping_criteria if is_users_criteria(chat.stopping_criteria) else None
-        return RenderedChat(Prompt(as_tokens(tokens)), stop, criteria or ())
+def _render_chat(model: Model, chat: Chat) -> RenderedChat:
+    _check_size(model, chat)
+    template = template_of(model, chat.settings, has_tools=bool(chat.tools))
+    protect = specials_of(model).protector(template.source)
+    variables = _variables(chat, protect(chat.variables))
+    dialect = dialect_of(template, variables)
+    reader = MessageReader(protect, partial(_split_reasoning, dialect))
+    messages = [reader.read(message) for message in chat.messages]
+    if template.usual_system and all(message.role != "system" for message in messages):
+        messages.insert(0, Message("system", template.usual_system))
+    recall = Recall(model, (template.source, chat.tools, variables), reader.media_urls, protect)
+    tools = Toolset(protect(chat.tools.functions))
+    rendered = render_messages(dialect, recall.complete(messages), tools, variables, chat.settings.date)
 
-    def run_handler(create_completion: Callable[..., Any]) -> object:
-        return chat_handler_of(llm)(llama=stand_in_for(llm, create_completion=create_completion), **arguments)
+    may_reason = variables.get("enable_thinking") is not False and not chat.answers_at_once
+    text = rendered.text if may_reason else _with_reasoning_closed(rendered.text, dialect.layout, may_call=bool(tools))
+    has_calls = bool(tools) or any(message.calls for message in messages)
+    reply_format = ReplyFormat(dialect.layout, "", dialect.call_formats if has_calls else (), chat.tools)
+    builder = PromptBuilder(model, reader.media_urls, needs_first_token=rendered.needs_first_token)
+    for piece in recall.pieces(text, reply_format):
+        builder.add_text(piece) if isinstance(piece, str) else builder.add_tokens(piece)
+    opening = dialect.layout.opening_in(text)
+    recall.await_reply_to(text.removesuffix(opening))
+    return RenderedChat(builder.prompt(), rendered, dialect, replace(reply_format, opening=opening), may_reason, recall)
 
-    projector = model.projector()
-    run = partial(projector.run_handler, llm, arguments, model.context_tokens) if projector else run_handler
-    completion = first_call(run, "prompt")
-    return RenderedChat(prompt_of(llm, completion["prompt"], model.context_tokens))
+
+def _check_size(model: Model, chat: Chat) -> None:
+    """Before any work for each message or character. A reply's text is left out, since a template may shorten that."""
+    if len(chat.messages) >= model.context_tokens:
+        raise ContextLengthError(len(chat.messages), model.context_tokens, is_exact=False)
+    contents = (message.get("content") for message in chat.messages if message.get("role") != "assistant")
+    parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+    texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
+    check_length(model.llm, "".join(text for text in texts if isinstance(text, str)).encode(), model.context_tokens)
+
+
+def _variables(chat: Chat, clients: Mapping[str, Any]) -> dict[str, Any]:
+    """A request wins over the settings, and within each, variables win over the switch for reasoning."""
+    settings, effort = chat.settings, chat.reasoning_effort
+    variables: dict[str, Any] = {}
+    switches = ({"on": True, "off": False}.get(settings.reasoning), effort and effort != "none")
+    efforts = {"reasoning_effort": effort} if effort and effort != "none" else {}
+    for switch, given in zip(switches, (settings.variables, efforts | {**clients}), strict=True):
+        check_variables(given)
+        switch = given.get("enable_thinking", given.get("thinking", switch))
+        # Templates have two names for it.
+        variables |= dict.fromkeys(("enable_thinking", "thinking") if isinstance(switch, bool) else (), switch) | {
+            **given
+        }
+    return variables
+
+
+def _split_reasoning(dialect: Dialect, content: str) -> tuple[str | None, str]:
+    """For replies that were kept with their reasoning in their text."""
+    layout = dialect.layout
+    if not layout.reasoning_start or not any(marker in content for marker in layout.markers):
+        return None, content
+    is_marked = layout.without_leading_markers(content) != content.lstrip()
+    is_opened = layout.reasoning_end in content and layout.reasoning_start not in content and dialect.opens_reasoning
+    if not (is_marked or is_opened):
+        return None, content
+    parsed = parse(ReplyFormat(layout, "" if is_marked else layout.reasoning_start), content)
+    return parsed.reasoning, parsed.content
+
+
+def _with_reasoning_closed(text: str, layout: Layout, *, may_call: bool) -> str:
+    """For templates that have no switch for it."""
+    opening = layout.opening_in(text)
+    if layout.is_reasoning_after(opening):
+        line_break = "\n" * opening.endswith("\n")
+        text += line_break + layout.reasoning_end + 2 * line_break
+    if layout.reasoning_start and layout.answer_starts and not (may_call or layout.is_answering_after(opening)):
+        needs_joiner = layout.answer_end == layout.reasoning_end and not text.endswith(layout.joiner)
+        text += layout.joiner * needs_joiner + layout.answer_starts[0]
+    return text
 
 
 def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
@@ -83,47 +147,3 @@ def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
     parts = [[marker, *llm.tokenize(text.encode(), add_bos=False)] for marker, text in texts]
     first, second = reversed(parts) if llm.spm_infill else parts
     return Prompt(as_tokens([*llm.tokenize(b"", add_bos=True)[:1], *first, *second, markers[2]]))
-
-
-def render(model: Model, prompt: Promptable) -> Prompt:
-    """Text and tokens as `create_completion` takes them, or messages as `create_chat_completion` does."""
-    if isinstance(prompt, str):
-        return prompt_of(model.llm, prompt, model.context_tokens)
-    items: list[Any] = list(prompt)
-    if items and all(isinstance(item, Mapping) for item in items):
-        return render_chat(model, {"messages": items}).prompt
-    if not all(hasattr(item, "__index__") and model.vocabulary.contains(item) for item in items):
-        raise LlamaKVError("a prompt is text, a list of the model's token ids, or a list of chat messages")
-    return prompt_of(model.llm, items, model.context_tokens)
-
-
-def render_opening(model: Model, prompt: Promptable, *, continued: bool) -> Prompt:
-    """What later prompts will begin with.
-
-    Messages that await a reply are such a prompt themselves. Any others await a user's message. With `continued`,
-    more text will follow in the last message or the plain prompt.
-    """
-    items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
-    variants: list[Promptable]
-    if isinstance(prompt, str):
-        variants = [prompt + probe for probe in _PROBES] if continued else [prompt]
-    elif not items or not isinstance(items[-1], Mapping):
-        variants = [items]
-    elif continued:
-        variants = [[*items[:-1], _with_more_text(items[-1], probe)] for probe in _PROBES]
-    elif items[-1].get("role") in ("system", "developer", "assistant"):
-        variants = [[*items, {"role": "user", "content": probe}] for probe in _PROBES]
-    else:
-        variants = [items]
-    return reduce(_common_part, (render(model, variant) for variant in variants))
-
-
-def _with_more_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
-    content = message.get("content") or ""
-    longer = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
-    return {**message, "content": longer}
-
-
-def _common_part(first: Prompt, second: Prompt) -> Prompt:
-    length = edge_before(first.tokens, common_length(first.tokens, second.tokens))
-    return Prompt(first.tokens[:length], {start: chunk for start, chunk in first.media.items() if start < length})

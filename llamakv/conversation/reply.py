@@ -1,6 +1,7 @@
 """Sampled tokens as text: whole characters, stop strings, the token limit and log probabilities."""
 
 import codecs
+import sys
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -10,6 +11,7 @@ from llamakv.request import FinishReason, Text, TokenLogprob
 
 # JSON has no infinity, and this is what OpenAI gives for an impossible token.
 _LOWEST_LOGPROB = -9999.0
+NO_LIMIT = sys.maxsize
 
 
 class Reply:
@@ -29,6 +31,10 @@ class Reply:
         self._hold(piece, (logprob,) if logprob else ())
         if self.token_count >= self._max_tokens:
             return self.end("length")
+        return self._release()
+
+    def add_text(self, text: Text) -> list[Text]:
+        self._hold(text.text.encode(), text.logprobs)
         return self._release()
 
     def end(self, reason: FinishReason, rest: bytes = b"") -> list[Text]:

@@ -8,7 +8,7 @@ from typing import Any
 from llama_cpp import Llama
 
 from llamakv.api.responses import Json
-from llamakv.api.schemas import schema_of
+from llamakv.conversation.schemas import schema_of
 from llamakv.engine.own_handler import HandlerChat
 from llamakv.engine.planning import plan
 from llamakv.engine.scheduler import Scheduler, check_parallel
@@ -135,6 +135,8 @@ def _checked(row: PreparedRow, result: Json) -> Json:
 
 
 def _is_whole_json(choice: Json) -> bool:
+    if choice["finish_reason"] == "tool_calls":
+        return True
     text = choice["message"]["content"] if "message" in choice else choice["text"]
     try:
         value = json.loads(text or "", strict=False)

@@ -1,15 +1,18 @@
 """`llamakv.Engine`."""
 
 import asyncio
+import datetime
+from collections.abc import Mapping
 from typing import Any
 
 from llama_cpp import Llama
 
 from llamakv.api.bodies import parse_body
+from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder
 from llamakv.engine.scheduler import check_parallel
-from llamakv.settings import SERVER_PARALLEL
-from llamakv.wrapper.llama import CachedLlama, wrap
+from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, model_of, wrap
 
 
 class Engine:
@@ -19,12 +22,28 @@ class Engine:
         llm: It is wrapped with the default settings if it is not wrapped yet. The engine shares its weights and its
             cache, and has a context of its own, of the same size.
         parallel: How many requests decode at once. The others wait their turn.
+        reasoning: "on" or "off" for models that think. "auto" leaves it to the chat template.
+        chat_template_kwargs: Variables for the chat template. A request's own win over these.
+        chat_template: Jinja in place of the model's own template.
+        date: The day that the template takes for today.
     """
 
-    def __init__(self, llm: Llama, parallel: int = SERVER_PARALLEL) -> None:
+    def __init__(
+        self,
+        llm: Llama,
+        parallel: int = SERVER_PARALLEL,
+        *,
+        reasoning: ReasoningMode = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
         check_parallel(parallel)
-        self._responder = Responder(llm if isinstance(llm, CachedLlama) else wrap(llm), parallel)
+        template = checked(TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date))
+        wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+        self._responder = Responder(wrapped, parallel, template)
         self._responder.start()
+        model_of(wrapped).engine_template = template
 
     def create(self, /, **body: Any) -> Any:
         """The completion as a dict, or with `stream=True`, a generator of chunks. Closing that cancels the request.

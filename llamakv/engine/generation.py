@@ -20,7 +20,7 @@ from llamakv.llama.sampling import Sampler
 from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens
-from llamakv.request import Done, Event, FinishReason, Progress, PromptLogprobs, Request, TokenLogprob
+from llamakv.request import Done, Event, FinishReason, GrowingReply, Progress, PromptLogprobs, Request, TokenLogprob
 from llamakv.store.record import Payload
 
 _GROWTH_TOKENS = 256
@@ -43,7 +43,10 @@ class Generation:
         """The prompt and the reply so far."""
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.times_cleared)
         self.branches = set(request.branches)
-        self.reply = Reply(request.stop, request.max_tokens)
+        reading = request.reading
+        self.reply: GrowingReply = (reading.new_reply if reading else Reply)(request.stop, request.max_tokens)
+        self._markers = reading.markers if reading else frozenset()
+        self._has_met_ending = False
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
@@ -108,6 +111,7 @@ class Generation:
             return False
         sampling = replace(sampling, seed=sampling.seed if sampling.temperature else 0)
         shape = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
+        shape += [request.reading.key] if request.reading and request.reading.key else []
         key = {"tokens": self.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
         self._stored = StoredResult.of(self._model, key, adapters=request.adapters, namespace=request.namespace)
         events = self._stored.replay(self.stats, is_private=self.leaves_no_trace) if self._stored else []
@@ -184,7 +188,15 @@ class Generation:
             self._stored.record(self._recorded, done)
         if self._has_started:
             self._count()
+            self._remember_reply(reason)
         self._send(done)
+
+    def _remember_reply(self, reason: FinishReason) -> None:
+        """A stop string leaves tokens that the client never saw."""
+        request = self.request
+        is_seen_whole = self._has_met_ending or reason != "stop"
+        if request.reading and is_seen_whole and request.storing == "all" and not self.is_private:
+            request.reading.remember(self.tokens[self.stats.prompt_tokens :], is_whole=self._has_met_ending)
 
     def _sample(self, context: BatchContext, output: int) -> None:
         request, vocabulary, logits = self.request, self._model.vocabulary, context.logits(output)
@@ -194,12 +206,14 @@ class Generation:
         input_ids = self.tokens.clip(0).astype(np.intc) if has_callbacks else _NO_IDS
         token = self._sampler.sample(context.pointer, output, logits, input_ids)
         self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
-        if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
+        self._has_met_ending = vocabulary.ends_generation(token)
+        if self._has_met_ending or any(stops(input_ids, logits) for stops in request.stopping_criteria):
             texts = self.reply.end("stop")
         else:
             self._append(token)
             texts = self.reply.add(
-                vocabulary.piece(token), None if logprobs is None else self._logprob(logprobs, token)
+                vocabulary.piece(token, special=token in self._markers),
+                None if logprobs is None else self._logprob(logprobs, token),
             )
         for text in texts:
             self._emit(text)

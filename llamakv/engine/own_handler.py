@@ -16,21 +16,22 @@ from llama_cpp.llama_grammar import LlamaGrammar
 from llamakv.api.bodies import Body, ChatBody
 from llamakv.api.requests import adapters_of, grammar_of, logit_bias_of
 from llamakv.api.responses import Json
-from llamakv.conversation.rendering import answers_with_one_completion
+from llamakv.conversation.choosing import has_template
+from llamakv.conversation.schemas import schema_of
 from llamakv.engine.loop import STOPPED
 from llamakv.engine.mailbox import Mailbox
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.handle import current_seed
-from llamakv.llama.sampling import Grammar
+from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 _PASSED_ON = inspect.signature(Llama.create_chat_completion).parameters.keys() & ChatBody.model_fields.keys()
 _REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs")
 
 
-def needs_own_handler(llm: CachedLlama, body: Body) -> bool:
+def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) -> bool:
     with model_of(llm).in_use():
-        return isinstance(body, ChatBody) and not answers_with_one_completion(model_of(llm))
+        return isinstance(body, ChatBody) and not has_template(model_of(llm), template)
 
 
 class HandlerChat:
@@ -101,10 +102,11 @@ class HandlerChat:
 def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
     """Only what the body gives, since a subclass's override may take no more."""
     given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
-    grammar = grammar_of(body) if body.grammar else None
+    if (grammar := grammar_of(body)) and schema_of(body.response_format) is not None:
+        raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
     converted = {
         "max_tokens": body.token_limit,
-        "grammar": LlamaGrammar(_grammar=grammar.text) if isinstance(grammar, Grammar) else None,
+        "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
         "logit_bias": logit_bias_of(model_of(llm), body) or None,
         "logits_processor": LogitsProcessorList(body.logits_processor) or None,
         "stream_options": {"include_usage": True} if body.includes_usage else None,

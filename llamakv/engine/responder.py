@@ -12,6 +12,7 @@ from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.engine.own_handler import HandlerChat, needs_own_handler
 from llamakv.errors import UnavailableError
 from llamakv.request import Event
+from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 
@@ -79,8 +80,9 @@ def _unless_failed(result: Json | Exception) -> Json:
 
 
 class Responder:
-    def __init__(self, llm: CachedLlama, parallel: int) -> None:
+    def __init__(self, llm: CachedLlama, parallel: int, template: TemplateSettings) -> None:
         self.llm = llm
+        self._template = template
         self._parallel = parallel
         self._loop: EngineLoop | None = None
         self._chats: weakref.WeakSet[HandlerChat] = weakref.WeakSet()
@@ -99,10 +101,10 @@ class Responder:
         """This renders and tokenizes the prompt, so an event loop should call it on another thread."""
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
-        if needs_own_handler(self.llm, body):
+        if needs_own_handler(self.llm, body, self._template):
             self._chats.add(chat := HandlerChat(self.llm, body))
             return HandlerAnswer(chat)
-        requests, response = prepare(model_of(self.llm), body)
+        requests, response = prepare(model_of(self.llm), body, self._template)
         return Answer(self, self.start().submit(requests), response, body)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from llamakv.engine.own_handler import needs_own_handler
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import adapter_settings
 from llamakv.request import Request
-from llamakv.settings import WINDOW_ROWS
+from llamakv.settings import WINDOW_ROWS, TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 Rows = Iterable[tuple[int, object]]
@@ -64,11 +64,11 @@ def error_result(error: Exception) -> Json:
 
 
 def read_windows(llm: CachedLlama, rows: Rows) -> Iterator[Window]:
-    window = Window()
+    window, template = Window(), model_of(llm).template.dated()
     for index, fields in rows:
         model_of(llm).check_open()
         try:
-            window.add(_prepared(llm, index, fields))
+            window.add(_prepared(llm, index, fields, template))
         except Exception as error:
             window.errors.append((index, error_result(error)))
         if window.is_full:
@@ -78,8 +78,9 @@ def read_windows(llm: CachedLlama, rows: Rows) -> Iterator[Window]:
         yield window
 
 
-def _prepared(llm: CachedLlama, index: int, fields: object) -> PreparedRow:
+def _prepared(llm: CachedLlama, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
     body = parse_body(fields)
     if body.stream:
         raise LlamaKVError("`stream` is not supported in a batch; leave it out")
-    return PreparedRow(index, body, None if needs_own_handler(llm, body) else prepare(model_of(llm), body))
+    exchange = None if needs_own_handler(llm, body, template) else prepare(model_of(llm), body, template)
+    return PreparedRow(index, body, exchange)

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llamakv.api.schemas import json_rule
+from llamakv.conversation.schemas import json_rule
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.formats import JSON
 from llamakv.text import read_text
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def _json_values(path: Path) -> list[Any]:

@@ -1,9 +1,10 @@
 """Running a job: rows go to a runner in order, come back in any order, and reach the output in order."""
 
+import datetime
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -14,6 +15,7 @@ from llamakv.jobs.output import OutputFormat, Result, token_counts
 from llamakv.jobs.recipe import Arguments
 from llamakv.jobs.resume import ModelFingerprints, Start, describe, plan_start
 from llamakv.jobs.rows import Input, Row
+from llamakv.settings import ModelSettings
 
 Runner = Callable[[Iterable[tuple[int, Arguments]]], Iterator[tuple[int, Result]]]
 
@@ -103,6 +105,17 @@ class Job:
 
 def journal_path(output: Path) -> Path:
     return Path(f"{output.resolve()}{JOURNAL_SUFFIX}")
+
+
+def with_first_date(model: ModelSettings, output: Path | None) -> ModelSettings:
+    """A job keeps the day on which it began, so that all its rows have the same prompt."""
+    template, description = model.template, None
+    if output and journal_path(output).is_file():
+        with open_journal(journal_path(output)) as journal:
+            description = journal.description()
+    if description and "date" in description and not template.date:
+        template = replace(template, date=datetime.date.fromisoformat(description["date"]))
+    return replace(model, template=template.dated())
 
 
 def check_output(output: Path, inputs: Iterable[Path | str | None]) -> None:

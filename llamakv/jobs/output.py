@@ -41,6 +41,7 @@ class OutputFormat:
         fields = [*(_TABLE_FIELDS if self._delimiter else _JSON_FIELDS), *["logprobs"] * ("logprobs" in columns)]
         taken = set(map(fold, columns))
         self.names = {field: _free_name(field, taken) for field in fields}
+        self._reasoning_name = _free_name("reasoning_content", taken)
         self.header = b""
         if self._delimiter:
             # Without the mark, Excel reads UTF-8 as the local code page.
@@ -53,7 +54,8 @@ class OutputFormat:
         if self._delimiter:
             values["error"] = values.get("error", {}).get("message")
             return _table_line([*map(row.columns.get, self._columns), *map(values.get, self.names)], self._delimiter)
-        return _json_line(row.columns | {name: values.get(field) for field, name in self.names.items()})
+        reasoning = {self._reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
+        return _json_line(row.columns | {name: values.get(field) for field, name in self.names.items()} | reasoning)
 
 
 def _free_name(name: str, taken: set[str]) -> str:
@@ -70,7 +72,12 @@ def _values(row: Row, result: Result) -> dict[str, Any]:
     if "error" in result:
         return {"error": {"message": _error_message(row, result), "type": result["error"]["type"], "line": row.line}}
     choices = [
-        {"answer": _answer(choice), "finish_reason": choice["finish_reason"], "logprobs": choice.get("logprobs")}
+        {
+            "answer": _answer(choice),
+            "reasoning": choice.get("message", {}).get("reasoning_content"),
+            "finish_reason": choice["finish_reason"],
+            "logprobs": choice.get("logprobs"),
+        }
         for choice in result["choices"]
     ]
     fields = choices[0] if len(choices) == 1 else {name: [choice[name] for choice in choices] for name in choices[0]}

@@ -18,8 +18,8 @@ ARGUMENTS = frozenset(
     """
     adapters best_of chat_template_kwargs echo frequency_penalty function_call functions grammar ignore_eos logit_bias
     logit_bias_type logits_processor logprobs max_completion_tokens max_tokens min_p min_tokens mirostat_eta
-    mirostat_mode mirostat_tau n presence_penalty reasoning_effort repeat_penalty response_format seed stop
-    stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
+    mirostat_mode mirostat_tau n parallel_tool_calls presence_penalty reasoning_effort repeat_penalty response_format
+    seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}

@@ -39,6 +39,9 @@ class ModelFingerprints:
             "adapters": sorted([self.extras[full_path(path)], scale] for path, scale in model.adapters.items()),
             "projector": self.extras[full_path(model.projector)] if model.projector else None,
             "KV cache types": [model.key_type, model.value_type],
+            "reasoning (--reasoning)": None if model.template.reasoning == "auto" else model.template.reasoning,
+            "chat template's variables": model.template.variables or None,
+            "chat template": model.template.source and _digest(model.template.source),
         }
 
 
@@ -83,6 +86,7 @@ def describe(source: Input, output_format: OutputFormat, model: ModelFingerprint
     return {
         "fixed": model.parts() | recipe_parts(source.recipe),
         "files": model.extras,
+        "date": str(model.settings.template.dated().date),
         "max_tokens": source.recipe.max_tokens,
         "input": source.digest,
         "header": output_format.header.decode(),
@@ -119,7 +123,8 @@ def _token_limit(description: dict[str, Any]) -> float:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = [f"the {name}" for name, value in before["fixed"].items() if now["fixed"].get(name) != value]
+    changes = [f"the {name}" for name, value in now["fixed"].items() if before["fixed"].get(name) != value]
+    changes += ["the date (--date)"] * (before.get("date", now["date"]) != now["date"])
     changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
     return changes + ["the token limit (-n)"] * (_token_limit(now) < _token_limit(before))
 

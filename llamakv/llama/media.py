@@ -7,6 +7,7 @@ that only note the chunks, so that the cache can decide which of them need decod
 import copy
 import ctypes
 import hashlib
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -23,7 +24,7 @@ from llama_cpp import Llama, llama_chat_format
 from llamakv.errors import LlamaKVError
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.log import printable_log
-from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, stand_in_for
+from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
@@ -106,6 +107,32 @@ class Projector:
             # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
             vars(notes).clear()
 
+    def read_media(self, llm: Llama, url: str) -> Prompt:
+        """One image or audio clip, with the tokens that the projector puts around it."""
+        notes = _ChunkNotes(llm, self, sys.maxsize, lambda: None)
+        handler, marker = notes.llama.chat_handler, self.mtmd.mtmd_default_marker().decode()
+        handler.CHAT_FORMAT, handler._get_chat_template = marker, lambda llama: marker
+        notes.begins_text = False
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+        def run(stop: Callable[..., Any]) -> None:
+            notes.llama.create_completion = stop
+            handler(llama=notes.llama, messages=messages)
+
+        try:
+            first_call(run, "prompt")
+            return notes.prompt
+        finally:
+            vars(notes).clear()
+
+    def template_source(self, llm: Llama) -> str:
+        if not isinstance(self.handler, llama_chat_format.MTMDChatHandler):
+            return str(self.handler.CHAT_FORMAT)
+        try:
+            return self.handler._get_chat_template(llm)
+        except ValueError as error:
+            raise LlamaKVError("the model has no chat template; give one with --chat-template-file") from error
+
 
 class _Chunk:
     def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
@@ -151,7 +178,8 @@ class _ChunkNotes:
         self._check_length = partial(check_length, llm, context_tokens=context_tokens)
         self._projector = projector
         self._create_completion = create_completion
-        self._prompt = Prompt(NO_TOKENS)
+        self.prompt = Prompt(NO_TOKENS)
+        self.begins_text = True
         self._chunks_seen: Counter[bytes] = Counter()
         handler = copy.copy(projector.handler)
         handler._create_bitmap_from_bytes = self._read_bitmap
@@ -183,6 +211,7 @@ class _ChunkNotes:
         """Name each bitmap by its decoded content. Its chunks inherit the name."""
         mtmd = self._projector.mtmd
         self._check_length(text._obj.text)
+        text._obj.add_special = self.begins_text
         for ordinal, bitmap in enumerate(bitmaps):
             shape = (
                 mtmd.mtmd_bitmap_get_nx(bitmap),
@@ -195,8 +224,8 @@ class _ChunkNotes:
         return mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count)
 
     def _note_text(self, tokens: list[int]) -> None:
-        self._prompt.tokens = np.concatenate([self._prompt.tokens, as_tokens(tokens)])
-        self.llama.n_tokens = len(self._prompt.tokens)
+        self.prompt.tokens = np.concatenate([self.prompt.tokens, as_tokens(tokens)])
+        self.llama.n_tokens = len(self.prompt.tokens)
 
     def _note_media(self, context: Any, _llama: Any, chunk: Any, *rest: Any) -> int:
         mtmd = self._projector.mtmd
@@ -207,14 +236,14 @@ class _ChunkNotes:
         shape = (self._chunks_seen[name], mtmd.mtmd_input_chunk_get_n_tokens(chunk))
         key = make_key(kinds.ENCODING, repr((self._projector.identity, name.split()[0], shape)).encode())
         noted = self._projector.chunks.get(key) or _Chunk(self._projector, chunk, key)
-        self._projector.chunks[key] = self._prompt.media[len(self._prompt.tokens)] = noted
-        self._prompt.tokens = np.concatenate([self._prompt.tokens, noted.tokens])
+        self._projector.chunks[key] = self.prompt.media[len(self.prompt.tokens)] = noted
+        self.prompt.tokens = np.concatenate([self.prompt.tokens, noted.tokens])
         new_position = rest[-1]._obj
-        new_position.value = len(self._prompt.tokens)
+        new_position.value = len(self.prompt.tokens)
         return 0
 
     def _complete(self, **arguments: Any) -> Any:
-        prompt = self._prompt
+        prompt = self.prompt
         if len(prompt.tokens) and prompt.tokens[-1] < 0:
             raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")
         return self._create_completion(**arguments | {"prompt": MediaPrompt(prompt)})

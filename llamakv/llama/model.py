@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import llama_cpp
 from llama_cpp import Llama
@@ -26,7 +26,7 @@ from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
 from llamakv.prefix.identity import Identity
-from llamakv.settings import CacheSettings
+from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
@@ -65,7 +65,10 @@ class Model:
         self.applied_adapters = self.adapters
         """Those of the `Llama`'s own context just now. A chat that names others swaps them while it runs."""
         self.adapter_library = AdapterLibrary(llm.model)
-        self.template_arguments: dict[str, Any] = {}
+        self.template = TemplateSettings()
+        """Those of the command line."""
+        self.engine_template: TemplateSettings | None = None
+        """Those of the latest `Engine`, which `warm` and `explain` follow."""
         self.private_blocks: list[object] = []
         self.times_private = 0
         self.times_cleared = 0

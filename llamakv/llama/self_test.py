@@ -59,7 +59,7 @@ class _Trial:
         memory.clear()
         checks += [memory.import_range(*each) for each in ranges]
         checks.append(checkpoint is None or memory.import_checkpoint(checkpoint))
-        if self._fork:
+        if self._fork and isinstance(memory, SharedMemory):
             self._fork.fork_from(memory, _LENGTH)
             memory.fork_from(self._fork, _LENGTH)
             self._fork.clear()
@@ -83,8 +83,9 @@ def _load(path: str, architecture: str, *, has_window: bool) -> _internals.Llama
     params.n_gpu_layers, params.use_extra_bufts = 0, False
     overrides = (llama_cpp.llama_model_kv_override * 2)()
     if has_window:
-        overrides[0].key = f"{architecture}.attention.sliding_window".encode()
-        overrides[0].tag, overrides[0].value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, _WINDOW
+        window: Any = overrides[0]
+        window.key = f"{architecture}.attention.sliding_window".encode()
+        window.tag, window.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, _WINDOW
     params.kv_overrides = ctypes.cast(overrides, ctypes.POINTER(llama_cpp.llama_model_kv_override))
     return _internals.LlamaModel(path_model=path, params=params, verbose=False)
 

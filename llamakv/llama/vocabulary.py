@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import repeat
 
 import llama_cpp
 import numpy as np
@@ -38,7 +39,23 @@ class Vocabulary:
 
     @cached_property
     def control_tokens(self) -> npt.NDArray[np.intp]:
-        return np.fromiter(filter(self._is_control, range(self.size)), np.intp)
+        return np.flatnonzero(self._attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
+
+    def special_texts(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Control tokens, and tokens added to the vocabulary. The tokenizer looks for both before anything else."""
+        attributes = self._attributes
+        controls = attributes & (llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN) > 0
+        added = ~controls & (attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED > 0)
+        first, second = ({self.text_of(t): t for t in np.flatnonzero(each).tolist()} for each in (controls, added))
+        return first, second
+
+    def text_of(self, token: int) -> str:
+        """As the vocabulary spells it. Empty for a token that the model lacks."""
+        return llama_cpp.llama_vocab_get_text(self.pointer, token).decode(errors="replace") if token >= 0 else ""
+
+    @cached_property
+    def _attributes(self) -> npt.NDArray[np.intc]:
+        return np.fromiter(map(llama_cpp.llama_vocab_get_attr, repeat(self.pointer), range(self.size)), np.intc)
 
     def infill_tokens(self) -> tuple[int, int, int] | None:
         """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""

@@ -20,6 +20,8 @@ ENCODING = "encoding"
 STATE = "state"
 RESULT = "result"
 """A completion or an embedding, kept for replay."""
+REPLY = "reply"
+"""The tokens that were sampled for a chat's reply, keyed by the conversation up to its end."""
 VALUE = "value"
 """What a user put in a `ResultCache`."""
 
@@ -29,4 +31,5 @@ RULES = {
     STATE: Rules(plain_lru=True),
     VALUE: Rules(plain_lru=True),
     RESULT: Rules(max_share=0.25, plain_lru=True),
+    REPLY: Rules(max_share=0.1, plain_lru=True),
 }

@@ -9,7 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -68,7 +68,7 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
         config.models = config.models or [model_from_flags(model)]
-        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window)
+        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window, model.template)
         with closing(ModelPool(config.models, settings)) as pool:
             deliveries = Deliveries(pings=not config.disable_ping_events)
             app = create_app(config, pool, deliveries, fetch_images=flags.fetch_images)
@@ -84,7 +84,7 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
 
 
 def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
-    if flags.config_file and replace(model, full_window=False) != ModelSettings():
+    if flags.config_file and model != ModelSettings(full_window=model.full_window, template=model.template):
         raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
     config = read_config(flags.config_file) if flags.config_file else Config()
     given = {"host": flags.host, "port": flags.port, "api_key": flags.api_key}

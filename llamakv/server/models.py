@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_cpp.server.model import LlamaProxy
 
+from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.model import ContextSize
 from llamakv.loading import NO_CONTEXT
 from llamakv.server.config import ServedModel
-from llamakv.settings import CacheSettings
+from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.wrapper.llama import model_of, wrap_with
 
 _FORMATS_WITH_OWN_HANDLER = ("functionary", "chatml-function-calling")
@@ -26,6 +27,7 @@ class LoadSettings:
     adapters: Mapping[str, float]
     parallel: int
     full_window: bool
+    template: TemplateSettings
 
 
 class ModelPool:
@@ -97,13 +99,14 @@ def _load(served: ServedModel, settings: LoadSettings) -> Responder:
     try:
         size = ContextSize(served.n_ctx, served.n_batch, served.n_ubatch, settings.full_window)
         llm = wrap_with(plain, settings.cache, size)
-        model_of(llm).template_arguments = served.chat_template_kwargs or {}
+        variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
+        template = checked(replace(settings.template, variables=variables))
         if served.clip_model_path and llm.chat_handler is None:
             raise LlamaKVError(f"chat_format {served.chat_format} would ignore the projector; use mtmd")
         if settings.adapters:
             llm.kv.set_adapters(dict(settings.adapters.items()))
         model_of(llm).projector()  # A projector of another model fails now, not at every request.
-        responder = Responder(llm, settings.parallel)
+        responder = Responder(llm, settings.parallel, template)
         if not uses_own_context and model_of(llm).family:
             responder.start()
     except BaseException:

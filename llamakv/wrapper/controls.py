@@ -1,18 +1,24 @@
 """`llm.kv`."""
 
-from collections.abc import Callable, Iterator, Mapping
+import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from llama_cpp import Llama
 
-from llamakv.conversation.rendering import Promptable, render_opening
+from llamakv.conversation.choosing import checked
+from llamakv.conversation.openings import Promptable
 from llamakv.directory.cache_directory import CacheDirectory
 from llamakv.directory.clearing import Cleared
 from llamakv.files import StrPath
 from llamakv.prefix.stats import CallStats, Counters
+from llamakv.settings import ReasoningMode, TemplateSettings
 from llamakv.store.store import Store
 from llamakv.wrapper import explaining, warming
 from llamakv.wrapper.explaining import Explanation
+from llamakv.wrapper.previewing import Preview
 from llamakv.wrapper.runner import CallRunner
 
 
@@ -59,6 +65,11 @@ class KVCache(CacheDirectory):
         *,
         continued: bool = False,
         should_stop: Callable[[], bool] | None = None,
+        tools: Sequence[Any] | None = None,
+        reasoning: ReasoningMode | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
     ) -> CallStats:
         """Compute and store a prefix ahead of time.
 
@@ -68,22 +79,34 @@ class KVCache(CacheDirectory):
             pin: Add the prefix to the pin of this name, which is never evicted.
             continued: More text will follow in the last message, or in the plain prompt.
             should_stop: Asked about ten times a second. True ends the work early, and keeps what is done.
+            tools: As in a chat request.
+            reasoning, chat_template_kwargs, chat_template, date: As for `Engine`.
         """
-        runner = self._runner
-        return runner.locked(
-            lambda: warming.warm(runner, render_opening(self._model, prompt, continued=continued), pin, should_stop)
-        )
+        runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
+        preview = Preview(self._model, prompt, template, tools, continued)
+        return runner.locked(lambda: warming.warm(runner, preview, pin, should_stop)[1])
 
-    def explain(self, prompt: Promptable) -> Explanation:
+    def explain(
+        self,
+        prompt: Promptable,
+        *,
+        tools: Sequence[Any] | None = None,
+        reasoning: ReasoningMode | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
+    ) -> Explanation:
         """What a call with this prompt would reuse, and where it leaves what is stored. Nothing is decoded."""
-        runner = self._runner
+        runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         self.flush()
+        return runner.locked(lambda: explaining.explain(Preview(self._model, prompt, template, tools), runner.live))
 
-        def explain() -> Explanation:
-            opening = render_opening(self._model, prompt, continued=False)
-            return explaining.explain(self._model, runner.live, opening.tokens)
-
-        return runner.locked(explain)
+    def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
+        """None if nothing says that the prompts will go through an engine, and not the `Llama`'s own handler."""
+        names = ("reasoning", "variables", "source", "date")
+        given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
+        usual = self._model.engine_template
+        return checked(replace(usual or TemplateSettings(), **given)) if given or tools else usual
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
         """Use these LoRA files at these scales from now on, in place of any others. `{}` is none."""

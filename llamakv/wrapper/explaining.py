@@ -1,6 +1,6 @@
 """Saying how much of a prompt would be reused, and why not more."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamakv.directory.inventory import identities, short_id
@@ -12,6 +12,7 @@ from llamakv.prefix.memory import MAX_GRID
 from llamakv.prefix.restoring import plan_restore
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
 from llamakv.wrapper.live import LiveContext
+from llamakv.wrapper.previewing import Preview
 
 _EXCERPT_TOKENS = 24
 
@@ -24,6 +25,8 @@ class Difference:
     before: str
     prompt_text: str
     stored_text: str
+    is_in_date: bool = False
+    """It lies in the date that the chat template writes."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class Explanation:
     other_identities: list[OtherIdentity] = field(default_factory=list)
 
 
-def explain(model: Model, live: LiveContext | None, prompt: Tokens) -> Explanation:
+def explain(preview: Preview, live: LiveContext | None) -> Explanation:
+    model, prompt = preview.model, preview.render().tokens
     identity = model.identity()
     if live is None or identity is None or not len(prompt):
         return Explanation(len(prompt))
@@ -59,6 +63,9 @@ def explain(model: Model, live: LiveContext | None, prompt: Tokens) -> Explanati
     limit = len(prompt) - (not has_logits)
     plan = plan_restore(live.memory, held, model.store, PrefixKeys(identity.key, prompt), limit)
     matched = matched_length(plan.pieces)
+    difference = _difference(model, identity, prompt, plan.pieces)
+    if difference and difference.position in preview.date_positions():
+        difference = replace(difference, is_in_date=True)
     return Explanation(
         len(prompt),
         plan.length,
@@ -66,7 +73,7 @@ def explain(model: Model, live: LiveContext | None, prompt: Tokens) -> Explanati
         plan.tokens_from("ram"),
         plan.tokens_from("disk"),
         matched,
-        _difference(model, identity, prompt, plan.pieces),
+        difference,
         _other_identities(model, identity, prompt, matched),
     )
 

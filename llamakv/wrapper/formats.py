@@ -9,7 +9,7 @@ from typing import Any
 
 from llama_cpp.llama_grammar import json_schema_to_gbnf
 
-from llamakv.api.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
+from llamakv.conversation.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
 from llamakv.llama.prompts import Arguments
 from llamakv.llama.sampling import GuidedGrammar
 

@@ -102,7 +102,8 @@ class CachedLlama(Llama):
         if grammar is None:
             return super()._init_sampler(*args, **kwargs)
         if isinstance(grammar, GuidedGrammar):
-            return CheckedSampler(super()._init_sampler(**arguments | {"grammar": None}), vocabulary, grammar.guide)
+            arguments["grammar"] = None
+            return CheckedSampler(super()._init_sampler(**arguments), vocabulary, grammar.guide)
         Grammar.of(grammar).check(vocabulary)
         return CheckedSampler(super()._init_sampler(*args, **kwargs), vocabulary)
 

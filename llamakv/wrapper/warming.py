@@ -1,5 +1,7 @@
 """Computing a prefix ahead of time, and pinning it."""
 
+import datetime
+import logging
 from collections.abc import Callable
 
 from llamakv.directory.pinning import disk_view, make_room, pin_prefix
@@ -14,10 +16,19 @@ from llamakv.units import format_size
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.prefill import Prefiller
+from llamakv.wrapper.previewing import Preview
 from llamakv.wrapper.runner import CallRunner
 
+_DATED_PIN = (
+    "the chat template writes today's date at token %d, so the pin %s will stop matching at midnight; "
+    "give --date %s (date=) wherever it is to be used"
+)
 
-def warm(runner: CallRunner, prompt: Prompt, pin: str | None, should_stop: Callable[[], bool] | None) -> CallStats:
+
+def warm(
+    runner: CallRunner, preview: Preview, pin: str | None, should_stop: Callable[[], bool] | None
+) -> tuple[Prompt, CallStats]:
+    prompt = preview.render()
     live, prefiller, context_tokens = runner.live, runner.prefiller, runner.model.llm.n_ctx()
     if live is None or prefiller is None:
         raise LlamaKVError("this model has no prefixes to keep: it is no causal decoder")
@@ -29,7 +40,9 @@ def warm(runner: CallRunner, prompt: Prompt, pin: str | None, should_stop: Calla
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
     else:
         _warm_and_pin(runner, live, prefiller, call, prompt, pin)
-    return call.report()
+        if not (preview.settings and preview.settings.date) and (dated := preview.date_positions()):
+            logging.getLogger("llamakv").warning(_DATED_PIN, dated.start, pin, datetime.date.today())
+    return prompt, call.report()
 
 
 def check_on_disk(runner: CallRunner, prompt: Prompt) -> None:

@@ -1,0 +1,211 @@
+"""A reply's text as reasoning, answer and tool calls, piece by piece. How the text is cut never changes the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from llamakv.conversation.call_formats import CallFormat, pattern, units
+from llamakv.conversation.calls import ReadCall, compiled, read_call
+from llamakv.conversation.layouts import Layout
+from llamakv.conversation.tools import Toolset
+from llamakv.request import Reasoning, Text, ToolCall
+
+_NEVER = "(?!)"
+_BETWEEN_PARTS = "\n\n"
+
+
+def _any_of(*gaps: str) -> str:
+    return "|".join(filter(None, map(pattern, gaps))) or _NEVER
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    layout: Layout = field(default_factory=Layout)
+    opening: str = ""
+    """What the prompt holds of the reply already."""
+    call_formats: tuple[CallFormat, ...] = ()
+    """None unless the reply may call tools."""
+    tools: Toolset = field(default_factory=Toolset)
+    is_constrained: bool = False
+    """Every call will parse, so its arguments can be given out as they come."""
+    has_one_call: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.layout.markers and not self.call_formats
+
+    @cached_property
+    def markers(self) -> str:
+        """All the text that shapes such a reply."""
+        return " ".join([*self.layout.markers, *(gap for calls in self.call_formats for gap in calls.gaps)])
+
+
+class Part(NamedTuple):
+    event: Reasoning | Text | ToolCall
+    start: int
+    end: int
+
+
+@dataclass
+class Parsed:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ReadCall] = field(default_factory=list)
+
+
+def parse(reply_format: ReplyFormat, text: str) -> Parsed:
+    parser = ReplyParser(reply_format)
+    parser.feed(text)
+    parser.finish(is_cut_off=False)
+    return parser.parsed
+
+
+class ReplyParser:
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.parsed = Parsed()
+        self.is_done = False
+        """The reply has begun a call that it may not have."""
+        self._format = reply_format
+        self._layout = layout = reply_format.layout
+        self._text = ""
+        self._position = 0
+        self._parts: list[Part] = []
+        self._is_final = self._is_cut_off = False
+        self._follows_marker = bool(reply_format.opening)
+        self._is_part_new = True
+        self._last_calls: CallFormat | None = None
+        self._given_arguments: int | None = None
+        """How much of the unfinished call has been given out."""
+        self._state: Callable[[], bool] = self._between
+        """It returns whether it got anywhere."""
+        if layout.is_reasoning_after(reply_format.opening):
+            self._state = self._reasoning
+        elif layout.is_answering_after(reply_format.opening):
+            self._state = self._answer
+        starts = (calls.start for calls in reply_format.call_formats if not calls.is_bare)
+        self._answer_stops = compiled(f"(?P<end>{_any_of(layout.answer_end)})|{_any_of(*starts)}")
+        self._reasoning_stops = compiled(_any_of(layout.reasoning_end, layout.joiner))
+
+    def feed(self, text: str) -> list[Part]:
+        self._text += text
+        while not self.is_done and self._position < len(self._text) and self._state():
+            pass
+        parts, self._parts = self._parts, []
+        return parts
+
+    def finish(self, *, is_cut_off: bool) -> list[Part]:
+        self._is_final, self._is_cut_off = True, is_cut_off
+        return self.feed("")
+
+    def _between(self) -> bool:
+        layout, last = self._layout, self._last_calls
+        idle = _any_of(layout.reasoning_end, layout.answer_end, layout.joiner, last.end if last else "")
+        starts = f"(?P<reasoning>{_any_of(layout.reasoning_start)})|(?P<answer>{_any_of(*layout.answer_starts)})"
+        marker = compiled(rf"\s*(?:{starts}|{idle})").match(self._text, self._position, partial=True)
+        is_whole = marker is not None and not marker.partial
+        starts_text = marker and is_whole and (marker["reasoning"] or marker["answer"])
+        if not starts_text and (has_read := self._call(self._position, is_first_in_part=True)) is not None:
+            return has_read
+        if marker and is_whole:
+            self._enter(
+                self._reasoning if marker["reasoning"] else self._answer if marker["answer"] else self._between,
+                marker.end(),
+            )
+        elif marker and (not self._is_final or last):
+            return False  # What a template puts after its calls may end with a token that the reply never holds.
+        else:
+            self._state = self._answer
+        return True
+
+    def _enter(self, state: Callable[[], bool], position: int) -> None:
+        self._state, self._position = state, position
+        self._follows_marker = self._is_part_new = True
+
+    def _reasoning(self) -> bool:
+        stop = self._reasoning_stops.search(self._text, self._position, partial=not self._is_final)
+        self._give_text(Reasoning, stop.start() if stop else len(self._text))
+        if stop is None or stop.partial:
+            return False
+        self._enter(self._between, stop.end())
+        return True
+
+    def _answer(self) -> bool:
+        searched = self._position
+        while stop := self._answer_stops.search(self._text, searched, partial=not self._is_final):
+            self._give_text(Text, stop.start())
+            if stop.partial:
+                return False
+            if stop["end"]:
+                self._enter(self._between, stop.end())
+                return True
+            if (has_read := self._call(stop.start(), is_first_in_part=False)) is not None:
+                return has_read
+            searched = stop.start() + 1
+        self._give_text(Text, len(self._text), keeps_space=self._is_final)
+        return False
+
+    def _give_text(self, kind: type[Reasoning | Text], end: int, *, keeps_space: bool = False) -> None:
+        """White space next to a marker is the template's, so it waits until more text comes. An indent stays."""
+        start, earlier = self._position, self.parsed.content if kind is Text else self.parsed.reasoning
+        text = self._text[start:end] if keeps_space else self._text[start:end].rstrip()
+        if not text:
+            return
+        self._position += len(text)
+        if self._is_part_new and self._follows_marker:
+            space = text[: len(text) - len(text.lstrip())]
+            text = text[space.rfind("\n") + 1 if kind is Text and "\n" in space and space != text else len(space) :]
+        start = self._position - len(text)
+        text = _BETWEEN_PARTS + text if self._is_part_new and earlier and text else text
+        self._is_part_new = False
+        if kind is Text:
+            self.parsed.content += text
+        else:
+            self.parsed.reasoning += text
+        self._parts += [Part(kind(text), start, self._position)] if text else []
+
+    def _call(self, start: int, *, is_first_in_part: bool) -> bool | None:
+        """None if there is no call here, and False if that is not known yet."""
+        last = self._last_calls
+        options = [(last, last.next_call)] if last and last.next_call is not None and is_first_in_part else []
+        options += [(each, each.start) for each in self._format.call_formats if is_first_in_part or not each.is_bare]
+        for calls, opening in options:
+            call = self._read(calls, opening, start)
+            if call is None or (call.end is None and self._is_final and not (self._is_cut_off and call.name)):
+                continue
+            if call.name and self._format.has_one_call and self.parsed.calls:
+                self.is_done = True
+                return False
+            if call.end is not None or self._is_final or (call.name and self._format.is_constrained):
+                self._give_call(call, start)
+            if call.end is None and not self._is_final:
+                return False
+            self.parsed.calls.append(call)
+            self._last_calls, self._given_arguments = calls, None
+            self._enter(self._between, min(call.end or len(self._text), len(self._text)))
+            return True
+        return None
+
+    def _read(self, calls: CallFormat, opening: str, start: int) -> ReadCall | None:
+        call = read_call(calls, opening, self._format.tools, self._text, start)
+        if call and call.end is None and call.name and self._is_final and not self._is_cut_off:
+            # Models often stop before a call's last tags.
+            closing = units(calls.call_end + calls.end)
+            for index in range(len(closing)):
+                completed = read_call(calls, opening, self._format.tools, self._text + "".join(closing[index:]), start)
+                if completed and completed.end is not None and _is_same_start(call, completed, calls):
+                    return completed
+        return call
+
+    def _give_call(self, call: ReadCall, start: int) -> None:
+        index, given, end = len(self.parsed.calls), self._given_arguments, call.end or len(self._text)
+        if given is None:
+            self._parts.append(Part(ToolCall(index, "", call.name, call.id), start, start))
+        if arguments := call.arguments[given:]:
+            self._parts.append(Part(ToolCall(index, arguments), start, end))
+        self._given_arguments = max(given or 0, len(call.arguments))
+
+
+def _is_same_start(call: ReadCall, completed: ReadCall, calls: CallFormat) -> bool:
+    """A closing brace of the format must not pass for the end of unfinished arguments."""
+    return calls.arguments == "keys" or call.arguments == completed.arguments

@@ -1,0 +1,79 @@
+"""What a request knows about its reply's form: how to read it, and how to remember it."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from llamakv.conversation.parsing import Part, ReplyFormat, ReplyParser
+from llamakv.conversation.recall import Recall
+from llamakv.conversation.reply import NO_LIMIT, Reply
+from llamakv.prefix.tokens import Tokens
+from llamakv.request import FinishReason, Output, Reasoning, Text, TokenLogprob
+
+
+@dataclass(frozen=True)
+class ChatReading:
+    reply_format: ReplyFormat
+    markers: frozenset[int]
+    format_stops: Sequence[str]
+    recall: Recall
+    template_source: str
+
+    @property
+    def key(self) -> object:
+        return (
+            [] if self.reply_format.is_plain and not self.format_stops else [repr(self.reply_format), self.format_stops]
+        )
+
+    def new_reply(self, stop: Iterable[str], max_tokens: int) -> "Reply | ParsedReply":
+        if self.reply_format.is_plain:
+            return Reply([*stop, *self.format_stops], max_tokens)
+        return ParsedReply(self.reply_format, Reply(self.format_stops, max_tokens), stop)
+
+    def remember(self, tokens: Tokens, *, is_whole: bool) -> None:
+        self.recall.remember(tokens, self.reply_format, self.template_source, is_whole=is_whole)
+
+
+class ParsedReply:
+    """As `Reply`, with reasoning and calls set apart. The user's stop strings apply to the answer alone."""
+
+    def __init__(self, reply_format: ReplyFormat, whole: Reply, stop: Iterable[str]) -> None:
+        self.finish_reason: FinishReason | None = None
+        self._whole = whole
+        self._parser = ReplyParser(reply_format)
+        self._answer = Reply(stop, NO_LIMIT)
+        self._length = 0
+        self._logprobs: deque[tuple[int, Text]] = deque()
+        """Tokens that no event has taken yet, each with where its text starts."""
+
+    @property
+    def token_count(self) -> int:
+        return self._whole.token_count
+
+    def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Output]:
+        return self._parse(self._whole.add(piece, logprob))
+
+    def end(self, reason: FinishReason) -> list[Output]:
+        return self._parse(self._whole.end(reason))
+
+    def _parse(self, texts: Sequence[Text]) -> list[Output]:
+        for text in texts:
+            self._logprobs += [(self._length, text)] * bool(text.logprobs)
+            self._length += len(text.text)
+        parts, reason = self._parser.feed("".join(text.text for text in texts)), self._whole.finish_reason
+        if reason:
+            parts += self._parser.finish(is_cut_off=reason != "stop")
+        outputs = [output for part in parts if not self._answer.finish_reason for output in self._outputs(part)]
+        if not self._answer.finish_reason and (reason := "stop" if self._parser.is_done else reason):
+            outputs += self._answer.end(reason)
+        self.finish_reason = self._answer.finish_reason
+        return outputs
+
+    def _outputs(self, part: Part) -> Sequence[Output]:
+        logprobs: tuple[TokenLogprob, ...] = ()
+        while self._logprobs and self._logprobs[0][0] < part.end:
+            start, token = self._logprobs.popleft()
+            logprobs += token.logprobs if start + len(token.text) > part.start else ()
+        if isinstance(part.event, Text):
+            return self._answer.add_text(Text(part.event.text, logprobs))
+        return [part.event if isinstance(part.event, Reasoning) else part.event._replace(logprobs=logprobs)]

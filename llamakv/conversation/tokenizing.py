@@ -1,0 +1,112 @@
+"""A rendered chat as tokens. The template's markers are control tokens, and users' text is only text."""
+
+import functools
+import re
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from llamakv.conversation.marks import BREAK, MEDIA, Protector
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.model import Model
+from llamakv.llama.prompts import MediaChunk, Prompt, check_length
+from llamakv.llama.vocabulary import Vocabulary
+from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens
+
+
+class Specials:
+    """A vocabulary's special tokens, by their text."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.controls, self._added = vocabulary.special_texts()
+        endings = [text for text, token in self.controls.items() if text and vocabulary.ends_generation(token)]
+        self.ending = re.compile("|".join(map(re.escape, endings)) or "(?!)")
+        self.protector = functools.lru_cache(maxsize=8)(self._protector)
+        self.controls_in = functools.lru_cache(maxsize=32)(self._controls_in)
+
+    def before_ending(self, text: str) -> str:
+        return self.ending.split(text, maxsplit=1)[0]
+
+    def in_text(self, text: str) -> set[int]:
+        return {token for each, token in (self.controls | self._added).items() if each in text}
+
+    def first_in(self, text: str) -> int | None:
+        """The token that `text` starts with, if that is a special one."""
+        starts = [(len(each), token) for each, token in (self.controls | self._added).items() if text.startswith(each)]
+        return max(starts)[1] if starts else None
+
+    def _protector(self, markers: str) -> Protector:
+        """A token that was merely added, such as an HTML tag, is special only if the template uses it."""
+        return Protector([*self.controls, *(text for text in self._added if text in markers and not text.isalnum())])
+
+    def _controls_in(self, markers: str) -> frozenset[int]:
+        return frozenset(token for text, token in self.controls.items() if text in markers)
+
+
+_specials: weakref.WeakKeyDictionary[Vocabulary, Specials] = weakref.WeakKeyDictionary()
+
+
+def specials_of(model: Model) -> Specials:
+    if model.vocabulary not in _specials:
+        _specials[model.vocabulary] = Specials(model.vocabulary)
+    return _specials[model.vocabulary]
+
+
+def continuation_tokens(model: Model, text: str) -> list[int]:
+    """Without the space that some tokenizers put before the start of a text."""
+    anchor, anchored = (model.llm.tokenize(each.encode(), add_bos=False, special=True) for each in ("\n", "\n" + text))
+    is_apart = anchored[: len(anchor)] == anchor
+    return anchored[len(anchor) :] if is_apart else model.llm.tokenize(text.encode(), add_bos=False, special=True)
+
+
+class PromptBuilder:
+    def __init__(self, model: Model, media_urls: Sequence[str], *, needs_first_token: bool) -> None:
+        self._model = model
+        self._media_urls = media_urls
+        self._unplaced_media = set(range(len(media_urls)))
+        self._needs_first_token = needs_first_token
+        self._runs: list[Tokens] = [NO_TOKENS]
+        self._media: dict[int, MediaChunk] = {}
+        self._length = 0
+
+    def add_text(self, text: str) -> None:
+        for index, part in enumerate(MEDIA.split(text)):
+            if index % 2:
+                self._add_media(int(part))
+                continue
+            first, *others = part.split(BREAK)
+            self._check(first)
+            self.add_tokens(self._model.llm.tokenize(first.encode(), add_bos=self._needs_first_token, special=True))
+            self._needs_first_token = False
+            for other in others:
+                self._check(other)
+                self.add_tokens(continuation_tokens(self._model, other))
+
+    def add_tokens(self, tokens: Sequence[int] | Tokens) -> None:
+        self._runs.append(as_tokens(tokens))
+        self._length += len(tokens)
+
+    def prompt(self) -> Prompt:
+        prompt = Prompt(np.concatenate(self._runs), self._media)
+        if self._unplaced_media:
+            raise LlamaKVError("the model's chat template would leave out an image; put it in a user's message")
+        if self._media and prompt.tokens[-1] < 0:
+            raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")
+        return prompt
+
+    def _check(self, text: str) -> None:
+        """A prompt that is somewhat too long is still counted to its end, for the sake of the error."""
+        context_tokens = self._model.context_tokens
+        if self._length > 2 * context_tokens:
+            raise ContextLengthError(self._length, context_tokens, is_exact=False)
+        check_length(self._model.llm, text.encode(), context_tokens)
+
+    def _add_media(self, index: int) -> None:
+        projector = self._model.projector()
+        if projector is None:
+            raise LlamaKVError("the messages hold an image or audio, and the model has no projector; give --mmproj")
+        part = projector.read_media(self._model.llm, self._media_urls[index])
+        self._media |= {self._length + start: chunk for start, chunk in part.media.items()}
+        self._unplaced_media.discard(index)
+        self.add_tokens(part.tokens)
