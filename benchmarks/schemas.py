@@ -18,7 +18,6 @@ from llamakv.llama.vocabulary import Vocabulary
 from tests.schemas import ORDINARY, holding
 
 SCHEMAS = ORDINARY | {
-    "an integer range": holding({"type": "integer", "minimum": 1, "maximum": 5}),
     "a number range": holding({"type": "number", "minimum": 0, "maximum": 1}),
     "a map": holding({"type": "object", "additionalProperties": {"type": "boolean"}}),
 }

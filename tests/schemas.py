@@ -32,6 +32,7 @@ ORDINARY = {
     "a description alone": holding({"description": "anything"}),
     "an unanchored pattern": holding({"type": "string", "pattern": "[a-z]", "maxLength": 5}),
     "an unknown format": holding({"type": "string", "format": "color"}),
+    "an integer range": holding({"type": "integer", "minimum": 1, "maximum": 5}),
     "a date": holding({"type": "string", "format": "date"}),
     "a pydantic union": Owner.model_json_schema(),
 }

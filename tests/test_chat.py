@@ -19,6 +19,7 @@ from llamakv.chat.display import Display
 from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.prompt import user_message, user_text
 from llamakv.cli.main import main
+from llamakv.request import Text
 from llamakv.text import printable
 from tests import tiny
 from tests.support import cached, chat_messages, plain, random_text, run_cli
@@ -198,7 +199,7 @@ def test_unseeded_chats_differ_and_seeded_ones_repeat(models):
 
 
 def test_control_characters_are_spelled_out(capsys):
-    Display().piece("a\x1b]0;title\x07\r\x9bb\n")
+    Display().piece(Text("a\x1b]0;title\x07\r\x9bb\n"))
     assert capsys.readouterr().out == "a\\x1b]0;title\\x07\\x0d\\x9bb\n"
 
 
@@ -246,7 +247,7 @@ def test_after_a_pause_only_the_new_message_is_decoded_although_thinking_is_stri
         chat.transcript.put(Turn("Zero?", "Long thoughts</think>Nothing.", "stop"))
         chat.ask("One?")
         hurried = chat.ask("Two?").stats
-        assert hurried.prompt_tokens - hurried.cached_tokens > 100
+        assert hurried.prompt_tokens - hurried.cached_tokens > len("Two?>\n<assistant\n<think>")
         pause(chat)
         decoded.take()
         stats = chat.ask("Three?").stats
@@ -298,14 +299,14 @@ def test_a_template_without_a_system_role_gets_the_system_prompt_in_the_first_me
     assert reused(same) == same["usage"]["prompt_tokens"] - 1 == folded["usage"]["prompt_tokens"] - 1
 
 
-@pytest.mark.parametrize(("template", "is_sent"), [(None, True), (refusing("not m.content"), False)])
-def test_an_empty_reply_is_sent_back_only_where_the_template_takes_it(tmp_path, template, is_sent):
+@pytest.mark.parametrize("template", [None, refusing("not m.content")])
+def test_a_turn_with_an_empty_reply_is_kept_under_any_template(tmp_path, template):
     with closing(cached(tiny.write_model(tmp_path / "model.gguf", chat_template=template))) as llm:
         chat = open_chat(llm)
         chat.transcript.put(Turn(random_text(1, 100), "", "stop"))
         chat.transcript.put(Turn(random_text(2, 300), "", "interrupted"))
         pause(chat)
-        assert chat.ask("Hi").stats.prompt_tokens // 100 == is_sent
+        assert chat.ask("Hi").stats.prompt_tokens // 100 == 1
 
 
 def test_a_template_that_refuses_everything_is_one_line(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 from llamakv.cli.main import main
 from tests import tiny
+from tests.agents import ANSWER, FAMILIES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,6 +50,14 @@ def test_the_python_examples_run(name, adapters, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.S)
     assert examples
     exec("\n".join(examples), {"image_url": tiny.image_uri((255, 0, 0))})
+
+
+def test_the_agent_recipe_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    FAMILIES["Qwen 3.5"].write(tmp_path / "model.gguf")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)
+    exec(example, {})
+    assert capsys.readouterr().out == f"{ANSWER}\n"
 
 
 if __name__ == "__main__":

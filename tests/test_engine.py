@@ -61,7 +61,8 @@ class Stepper:
         self.scheduler = Scheduler(model_of(llm), parallel, step_seconds=1e9)
 
     def add(self, **body):
-        (request,) = prepare(model_of(self.llm), parse_body({"temperature": 0} | body)).requests
+        model = model_of(self.llm)
+        (request,) = prepare(model, parse_body({"temperature": 0} | body), model.template).requests
         self.scheduler.add(request)
         self.events[request] = []
         return request

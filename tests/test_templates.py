@@ -27,7 +27,7 @@ CHAT_TEMPLATES = [name for name in template_names() if name not in NOT_FOR_CHAT]
 UNREADABLE_CALLS = {"MiniMax-M3"}
 THINKING = {"enable_thinking": True, "thinking": True}
 ENDING = re.compile(
-    r"<\|(im_end|eot_id|eom_id|call|calls|return|end_of_text|eot|end_of_msg|role_end|END_OF_TURN_TOKEN|ifm\|im_end"
+    r"<\|(im_end|eot_id|eom_id|call|calls|return|end_of_text|eot|end_of_msg|role_end|(END|START)_OF_TURN_TOKEN|ifm\|im_end"
     r"|content_model_end_sampling)\|>|<\|tool_response>|<turn\|>|</s>|<\uff5c(end\u2581of\u2581sentence|hy_eos:\w+)\uff5c>"
     r"|<seed:eos>|\[e~\[|<SPECIAL_12>|</assistant>|<end_of_sentence>|\n\n<sep>|<\|message_sep\|>\s*$|\n<\|end\|>"
 )

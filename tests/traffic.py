@@ -59,7 +59,7 @@ def _send(model, rng, count, adapters, seen):
             each = Sent(prompt, rng.choice([0, 1, 5, 30, 300, 700]), rng.choice([None, None, *adapters]))
             body = {"prompt": prompt, "max_tokens": each.max_tokens, "logits_processor": [each.spy], "seed": len(sent)}
             body["adapters"] = {each.adapter: 1.0} if each.adapter else {}
-            (request,) = prepare(model, parse_body(body)).requests
+            (request,) = prepare(model, parse_body(body), model.template).requests
             sent[request] = each
             scheduler.add(request)
             history.append(prompt)

@@ -68,6 +68,12 @@ class Conversation:
 
 def as_document(conversation: Conversation) -> dict[str, Any]:
     model = conversation.model
+    template = {
+        "reasoning": model.template.reasoning,
+        "chat_template_kwargs": model.template.variables,
+        "chat_template": model.template.source,
+        "date": model.template.date and model.template.date.isoformat(),
+    }
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -82,13 +88,10 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
             "flash_attention": model.flash_attention,
             "key_type": model.key_type,
             "value_type": model.value_type,
-            "reasoning": model.template.reasoning,
-            "chat_template_kwargs": model.template.variables,
-            "chat_template": model.template.source,
-            "date": model.template.date and model.template.date.isoformat(),
+            **{name: value for name, value in template.items() if value and value != "auto"},
         },
         "system": conversation.system,
-        "turns": [asdict(turn) for turn in conversation.turns],
+        "turns": [{k: v for k, v in asdict(turn).items() if v is not None} for turn in conversation.turns],
     }
 
 

@@ -196,7 +196,12 @@ class Generation:
         request = self.request
         is_seen_whole = self._has_met_ending or reason != "stop"
         if request.reading and is_seen_whole and request.storing == "all" and not self.is_private:
-            request.reading.remember(self.tokens[self.stats.prompt_tokens :], is_whole=self._has_met_ending)
+            try:
+                request.reading.remember(self.tokens[self.stats.prompt_tokens :], is_whole=self._has_met_ending)
+            except Exception as error:
+                self._model.store.faults.warn(
+                    "reply", f"could not remember a reply ({error!r}); it will be decoded again"
+                )
 
     def _sample(self, context: BatchContext, output: int) -> None:
         request, vocabulary, logits = self.request, self._model.vocabulary, context.logits(output)

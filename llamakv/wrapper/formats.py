@@ -17,6 +17,15 @@ from llamakv.llama.sampling import GuidedGrammar
 _MOST_REPETITIONS = 256
 _MOST_PROPERTIES = 40
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_IGNORED = {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minProperties",
+    "maxProperties",
+}
 
 
 def format_arguments(response_format: Any) -> Arguments:
@@ -46,6 +55,8 @@ def _suits_stock_converter(schema: str) -> bool:
         repetitions = max(part.get(name, 0) for name in _COUNTS)
         is_counted_pattern = re.search(r"\d{3},?\d*}", part.get("pattern", ""))
         if repetitions > _MOST_REPETITIONS or is_counted_pattern or len(part.get("properties", ())) > _MOST_PROPERTIES:
+            return False
+        if part.keys() & _IGNORED:
             return False
     try:
         json_schema_to_gbnf(schema)

@@ -28,8 +28,8 @@ from llamakv.llama.prompts import (
 from llamakv.prefix.tokens import as_tokens, common_length
 from llamakv.settings import TemplateSettings
 
-# No part of a date is the same this much later: not the year, the month, the day or its name.
-_ANOTHER_DAY = datetime.timedelta(days=-400)
+# In any spelling, every day of our time differs from one of these in its first character.
+_OTHER_DAYS = (datetime.date(1987, 1, 5), datetime.date(1999, 12, 28))
 _MOST_DATE_TOKENS = 24
 
 
@@ -51,10 +51,11 @@ class Preview:
         today = settings.date or datetime.date.today()
         if not has_template(self.model, settings) or not isinstance(self.prompt, list | tuple):
             return range(0)
-        days = (today, today + _ANOTHER_DAY)
-        first, second = (replace(self, settings=replace(settings, date=day)).render().tokens for day in days)
-        start = common_length(first, second)
-        end = len(first) - common_length(first[::-1], second[::-1])
+        own, *others = (
+            replace(self, settings=replace(settings, date=day)).render().tokens for day in (today, *_OTHER_DAYS)
+        )
+        start = min(common_length(own, other) for other in others)
+        end = len(own) - min(common_length(own[::-1], other[::-1]) for other in others)
         return range(start, min(end, start + _MOST_DATE_TOKENS))
 
     def _render_chat(self, messages: Messages) -> Prompt:
