@@ -39,7 +39,12 @@ def read(name, text):
     [
         (QWEN, f"Sure.\n{CALL}\nDone.", "Sure.\n\nDone.", EDIT),
         (QWEN, '<tool_call>{"arguments":{"code":"a"},"name":"edit"}</tool_call>', "", EDIT),
-        (QWEN, '<tool_call>[{"name": "edit", "arguments": {"code": "a"}}, {"name": "get_time"}]</tool_call>', "", [*EDIT, ("get_time", {})]),
+        (
+            QWEN,
+            '<tool_call>[{"name": "edit", "arguments": {"code": "a"}}, {"name": "get_time"}]</tool_call>',
+            "",
+            [*EDIT, ("get_time", {})],
+        ),
         (QWEN, '<tool_call>{"name": "edit", "arguments": "{\\"code\\": \\"a\\"}"}</tool_call>', "", EDIT),
         (QWEN, CALL.removesuffix("\n</tool_call>"), "", EDIT),
         (QWEN, CALL.replace('"a"', '"</tool_call>"'), "", [("edit", {"code": "</tool_call>"})]),
@@ -50,11 +55,27 @@ def read(name, text):
         (CODER, tags("flag", "True"), "", [("edit", {"flag": True})]),
         (CODER, tags("count", "3 or 4"), "", [("edit", {"count": "3 or 4"})]),
         (LLAMA, '{"type": "function", "name": "edit", "parameters": {"code": "a"}}', "", EDIT),
-        (OSS, '<|channel|>commentary<|message|>Hm.<|end|><|start|>assistant<|channel|>analysis to=functions.edit code<|message|>{"code":"a"}', "Hm.", EDIT),
-        ("LFM2-8B-A1B", "<|tool_call_start|>[edit(code='print(\\'a\\')\\n', items=[{'k': None}])]<|tool_call_end|>Checking.", "Checking.", [("edit", {"code": "print('a')\n", "items": [{"k": None}]})]),
-        ("ibm-granite-granite-3.3-2B-Instruct", '<|tool_call|>[{"arguments": {"code": "a"}, "name": "edit"}]', "", EDIT),
+        (
+            OSS,
+            "<|channel|>commentary<|message|>Hm.<|end|><|start|>assistant"
+            '<|channel|>analysis to=functions.edit code<|message|>{"code":"a"}',
+            "Hm.",
+            EDIT,
+        ),
+        (
+            "LFM2-8B-A1B",
+            "<|tool_call_start|>[edit(code='print(\\'a\\')\\n', items=[{'k': None}])]<|tool_call_end|>Checking.",
+            "Checking.",
+            [("edit", {"code": "print('a')\n", "items": [{"k": None}]})],
+        ),
+        (
+            "ibm-granite-granite-3.3-2B-Instruct",
+            '<|tool_call|>[{"arguments": {"code": "a"}, "name": "edit"}]',
+            "",
+            EDIT,
+        ),
     ],
-)  # fmt: skip
+)
 def test_calls_that_stray_from_the_template_are_read(name, text, content, calls):
     assert read(name, text) == ("", content, calls)
 

@@ -20,14 +20,12 @@ SEPARATOR = "\n\n"
 # For templates that insist on a turn where the conversation has none.
 _FILLER = "..."
 _TOOLS_NOTE = """\
-You can call functions. These are the ones you have, each with the JSON schema of its arguments:
-<tools>
+When you lack some information, or need to act, you may call one of these functions:
 {tools}
-</tools>
 
-To call one, reply in exactly this form, with its name and your arguments:
+To do so, write:
 {example}
-Its result will come in the next message. If you need no function, just answer."""
+The user then sends its result. Once you have that, do not repeat the call: answer in plain words."""
 
 
 def render_messages(
