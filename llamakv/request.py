@@ -48,6 +48,13 @@ class TokenLogprob(NamedTuple):
     alternatives: tuple[tuple[bytes, float], ...] = ()
 
 
+class Started(NamedTuple):
+    stats: CallStats
+    """It says what was reused, and is filled in further as the request runs."""
+    diverged_at: int | None = None
+    """Where the prompt left a stored one, if that cost much."""
+
+
 class Progress(NamedTuple):
     """Of the prompt tokens that must be decoded."""
 
@@ -84,6 +91,8 @@ class ToolCall(NamedTuple):
 class Done(NamedTuple):
     finish_reason: FinishReason
     stats: CallStats
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
 
 
 class Failed(NamedTuple):
@@ -91,12 +100,13 @@ class Failed(NamedTuple):
 
 
 Output = Text | Reasoning | ToolCall
-Event = Progress | PromptLogprobs | Output | Done | Failed
+Event = Started | Progress | PromptLogprobs | Output | Done | Failed
 """A request's events end with exactly one `Done` or `Failed`."""
 
 
 class GrowingReply(Protocol):
     finish_reason: FinishReason | None
+    stop_string: str | None
 
     @property
     def token_count(self) -> int: ...

@@ -10,10 +10,12 @@ from llamakv.errors import LlamaKVError
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 SERVER_PARALLEL = 4
+SERVER_QUEUE = 256
 BATCH_PARALLEL = 16
 # A batch is planned this many rows at a time, which bounds memory whatever the length of the job.
 WINDOW_ROWS = 2048
 
+Pooling = Literal["none", "mean", "cls", "last"]
 Storing = Literal["shared", "all", "none"]
 """What goes into the cache: the prefixes that requests share, all of each request, or nothing."""
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 
 def holding(value):
@@ -34,6 +34,12 @@ ORDINARY = {
     "an unknown format": holding({"type": "string", "format": "color"}),
     "an integer range": holding({"type": "integer", "minimum": 1, "maximum": 5}),
     "a date": holding({"type": "string", "format": "date"}),
+    "keys from an enum": TypeAdapter(dict[Literal["x", "y"], bool]).json_schema(),
+    "64-bit bounds": holding({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+    "odd annotations": holding({"type": "boolean", "default": None}) | {"$schema": "http://json-schema.org/schema#"},
+    "an optional of zod's": holding({"anyOf": [{"not": {}}, {"type": "boolean"}]}) | {"unevaluatedProperties": False},
+    "a pattern with classes": holding({"type": "string", "pattern": r"^\d{3}-[\w-]{1,4}$"}),
+    "an enum with quotes": holding({"enum": ['say "a"']}),
     "a pydantic union": Owner.model_json_schema(),
 }
 UNSERVABLE = {

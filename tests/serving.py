@@ -1,5 +1,6 @@
 """A real `llamakv serve` process on 127.0.0.1, with the official client."""
 
+import functools
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 
+import anthropic
 import openai
 
 KEY = "a-test-key"
@@ -21,10 +23,23 @@ class Server:
             assert process.poll() is None, log.read_text()
             assert time.monotonic() < deadline
             time.sleep(0.02)
-        self.url = ready[1]
+        self.url, self.root = ready[1], ready[1].removesuffix("/v1")
         # Proxy variables are not trusted, and the URL is always given.
         self.http = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
         self.client = openai.OpenAI(base_url=self.url, api_key=KEY, http_client=self.http, max_retries=0, timeout=60)
+
+    @functools.cached_property
+    def anthropic(self):
+        http = anthropic.DefaultHttpxClient(trust_env=False, follow_redirects=False)
+        return anthropic.Anthropic(base_url=self.root, api_key=KEY, http_client=http, max_retries=0, timeout=60)
+
+    def line_for(self, text):
+        """The log's latest line with this text. It is written just after the response."""
+        deadline = time.monotonic() + 30
+        while not (lines := [line for line in self.log.read_text().splitlines() if text in line]):
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.02)
+        return lines[-1]
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
@@ -33,9 +48,11 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, **environment):
+def serving(folder, *flags, setup="", **environment):
+    """`setup` is Python that runs in the server first."""
     log = folder / "server.log"
-    command = [sys.executable, "-m", "llamakv", "serve", "--port", 0, "--cache-dir", folder / "cache", *flags]
+    command = [sys.executable, "-c", f"{setup}\nimport llamakv.__main__", "serve", "--port", 0]
+    command += ["--cache-dir", folder / "cache", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "LLAMAKV_API_KEY"} | environment
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -108,3 +108,28 @@ def test_rejected_drafts_are_no_edit(models, family):
 def test_the_random_workload_with_edits(models, decoded, long_mode, family):
     outcome = run_workload(models[family], decoded, seed=3, steps=400 if long_mode else 50, edits=True)
     assert (outcome.worst_gap <= 0.01, outcome.reuse > 0.5) == (True, True)
+
+
+@pytest.mark.parametrize("family", ["dense", "swa", "lfm2"])
+@pytest.mark.parametrize("length", [100, 700])
+def test_cells_that_the_user_keeps_in_another_sequence_are_not_stored(models, family, length):
+    llm, first = cached(models[family]), random_tokens(0, length)
+    second = first[: length - 50] + random_tokens(1, 60)
+    llm(first, max_tokens=1)
+    llm._ctx.kv_cache_seq_cp(0, 1, 0, -1)
+    llm(second, max_tokens=5)
+    llm.close()
+    assert_nothing_wrong_was_stored(models[family], second, second[:-1])
+
+
+def test_a_look_ahead_that_recycles_the_window_is_noticed(models):
+    llama = {"swa_full": False, "n_batch": 64, "n_ubatch": 64}
+    llm, prompt = cached(models["swa"], llama), random_tokens(0, 158)
+    llm(prompt[:128], max_tokens=1)
+    for position in range(128, 352, 32):
+        llm._batch.set_batch(random_tokens(position, 32), position, False)
+        llm._ctx.decode(llm._batch)
+    llm._ctx.kv_cache_seq_rm(0, 128, -1)
+    llm(prompt, max_tokens=1)
+    llm.close()
+    assert_nothing_wrong_was_stored(models["swa"], prompt, **llama)

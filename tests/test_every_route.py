@@ -254,12 +254,15 @@ def test_min_tokens_and_ignore_eos_hold_the_end_back(asker, scripted):
 
 @everywhere
 @pytest.mark.parametrize("name", ORDINARY)
-def test_an_ordinary_schema_is_followed(asker, models, name):
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_an_ordinary_schema_is_followed(asker, models, route, name, kind):
     # The bias makes a random model close its strings, arrays and objects.
     bias = {ord('"'): 12, ord("]"): 12, ord("}"): 12, ord(","): 8}
     body = QUESTIONS[1] | {"temperature": 1, "seed": 1, "max_tokens": 200, "logit_bias": bias}
-    result = asker(models["dense"])(**body, response_format={"type": "json_object", "schema": ORDINARY[name]})
-    jsonschema.validate(json.loads(replies(result)[0][0], strict=False), ORDINARY[name])
+    result = asker(models["dense"])(**body, response_format={"type": kind, "schema": ORDINARY[name]})
+    # A plain Llama's grammar lets control characters into a string.
+    answer = json.loads(replies(result)[0][0], strict=(route, kind) != ("wrap", "json_object"))
+    jsonschema.Draft202012Validator(ORDINARY[name]).validate(answer)
 
 
 @on_the_engine

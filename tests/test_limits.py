@@ -68,3 +68,11 @@ def test_the_server_refuses_by_size_or_by_tokens(models, tmp_path):
         ]:
             response = server.http.post(server.url.replace("v1", route), content=json.dumps(body))
             assert (response.status_code, reason in response.json()["error"]["message"]) == (status, True)
+
+
+def test_text_just_past_the_context_and_text_to_embed_are_counted_in_parts(models, tokenized):
+    with pytest.raises(ValueError, match="exceed context window"):
+        cached(models["dense"], {"n_ctx": 8192})("<|im_end|>" * 8300)
+    with pytest.raises(ValueError, match="exceed batch size"):
+        cached(models["dense"], {"embedding": True}).embed(HUGE["words"], truncate=False)
+    assert max(tokenized) <= 16 * 1024

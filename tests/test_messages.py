@@ -73,6 +73,19 @@ def test_users_text_stays_text_on_real_tokenizers(vocabulary, template, specials
     )
 
 
+def test_results_follow_the_order_of_their_calls_and_an_answer_may_mention_tags(models):
+    llm = cached(models["dense"], {"n_ctx": 4096})
+    calls = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in ("Oslo", "Cairo")]
+    results = [{"role": "tool", "tool_call_id": city, "content": f"In {city}"} for city in ("Cairo", "Oslo")]
+    answers = ["It ends with </think> and goes on.", "<think> opens it."]
+    turns = [message for text in answers for message in ({"role": "assistant", "content": text}, *HI)]
+    text = llm.detokenize(
+        tokens_of(llm, [*HI, *turns, {"role": "assistant", "tool_calls": calls}, *results], "Qwen3.5-4B")
+    ).decode()
+    assert text.index("In Oslo") < text.index("In Cairo")
+    assert all(answer in text for answer in answers)
+
+
 def test_a_raw_prompt_parses_control_tokens_and_a_message_with_an_image_does_not(tmp_path):
     model, projector = tiny.write_vision(tmp_path)
     engine = llamakv.Engine(plain(model, chat_handler=MTMDChatHandler(str(projector), verbose=False)))

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 import llamakv
+from llamakv.conversation import parsing
 from llamakv.conversation.parsing import ReplyFormat, ReplyParser
 from llamakv.conversation.tools import Toolset
 from llamakv.llama.prompts import chat_formatter_of
@@ -50,6 +51,8 @@ def read(name, text):
         (QWEN, CALL.replace('"a"', '"</tool_call>"'), "", [("edit", {"code": "</tool_call>"})]),
         (QWEN, f"{CALL}\n<tool_call>oops", "<tool_call>oops", EDIT),
         (CODER, tags("code", "\n  x </parameter> y\n"), "", [("edit", {"code": "\n  x </parameter> y\n"})]),
+        (CODER, tags("code", "a").removeprefix("<tool_call>"), "", EDIT),
+        (CODER, tags("items", "[1 2]"), "", [("edit", {"items": "[1 2]"})]),
         (CODER, tags("code", ""), "", [("edit", {"code": ""})]),
         (CODER, tags("digits", "[1]"), "", [("edit", {"digits": "[1]"})]),
         (CODER, tags("flag", "True"), "", [("edit", {"flag": True})]),
@@ -88,6 +91,7 @@ def test_calls_that_stray_from_the_template_are_read(name, text, content, calls)
         (QWEN, '<tool_call>\n{"name": "edit", "arguments": {"code": "a'),
         (QWEN, '<tool_call>\n{"name": "edit", "arguments": {"count": NaN}}\n</tool_call>'),
         (QWEN, '<tool_call>{"name": "edit", "code": "a"}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "edit", "arguments": {"count": 1 2}}</tool_call>'),
         (QWEN, "<thin"),
         (CODER, "<tool_call>\n<function=edit>\n<parameter=code>\nnever closed"),
         (LLAMA, '{"name": "Ada", "parameters": {"age": 36}}'),
@@ -96,6 +100,20 @@ def test_calls_that_stray_from_the_template_are_read(name, text, content, calls)
 )
 def test_what_does_not_parse_is_content(name, text):
     assert read(name, text) == ("", text, [])
+
+
+def test_calls_within_reasoning_count_only_if_the_reply_ends_on_them():
+    assert read(QWEN, f"<think>Like <tool_call> this.\n{CALL}") == ("Like <tool_call> this.", "", EDIT)
+    assert read(QWEN, f"<think>Like {CALL}</think>No.") == (f"Like {CALL}", "No.", [])
+    assert read(QWEN, f"<think>Like {CALL} or so") == (f"Like {CALL} or so", "", [])
+
+
+def test_a_long_call_is_not_read_again_for_every_token(monkeypatch):
+    reads, read_call = [], parsing.read_call
+    monkeypatch.setattr(parsing, "read_call", lambda *given: (reads.append(len(given[3])), read_call(*given))[1])
+    text = CALL.replace('"a"', json.dumps([{"k": "v"}] * 500))
+    assert read(QWEN, text)[2] == [("edit", {"code": [{"k": "v"}] * 500})]
+    assert sum(reads) < 50 * len(text)
 
 
 def test_an_answer_keeps_its_indent_after_reasoning():
@@ -151,6 +169,8 @@ def test_several_calls_and_the_ways_to_limit_them(saying):
     assert names(tools=TOOLS, parallel_tool_calls=False) == ["weather"]
     assert names(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "clock"}}) == ["clock"]
     assert names(tools=TOOLS, tool_choice="none", max_tokens=20) == names() == []
+    only_clock = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert names(tools=TOOLS, tool_choice=only_clock) == ["clock"]
     old = ask(engine, functions=[tool["function"] for tool in TOOLS])["message"]
     assert old["function_call"]["name"] == "weather"
 
@@ -178,6 +198,12 @@ def test_a_schema_constrains_the_answer_and_not_the_reasoning(saying, name):
     assert (message["reasoning_content"], message["content"]) == ("That settles it.", '{"city":"Oslo"}')
     other = ask(engine, response_format={"type": "json_object", "schema": {"const": 7}})["message"]
     assert other["content"] == "7"
+
+
+def test_a_model_with_channels_answers_when_it_may_not_call(saying):
+    engine = saying(OSS, FAMILIES["gpt-oss"].calling)
+    message = ask(engine, tools=TOOLS, tool_choice="none", max_tokens=60)["message"]
+    assert (message["reasoning_content"], "<|channel|>" in message["content"]) == (PLAN, False)
 
 
 def test_stop_strings_logprobs_and_a_grammar_concern_the_answer(saying):

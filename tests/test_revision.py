@@ -1,6 +1,7 @@
 """A llama.cpp that llamakv was not tested with."""
 
 import subprocess
+import sys
 
 import llama_cpp
 import pytest
@@ -31,7 +32,7 @@ def children(monkeypatch):
 def break_child(tmp_path, monkeypatch):
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(code)
-        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
     return install
 
@@ -64,6 +65,13 @@ def test_a_failure_is_remembered_and_snapshots_take_over(
     assert outcome.reuse > 0.5
     assert ["failed its self-test" in record.message for record in caplog.records] == [True]
     assert (family_in_a_new_process(models[model]), len(children)) == ("snapshot", 1)
+
+
+def test_it_runs_nothing_from_the_working_directory(models, children, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    (tmp_path / "numpy.py").write_text("raise SystemExit")
+    assert family_in_a_new_process(models["dense"]) == "dense"
 
 
 def test_a_test_that_was_killed_is_tried_again(models, children, break_child, caplog):

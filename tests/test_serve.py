@@ -454,6 +454,6 @@ def test_fetched_images_are_answered_as_by_the_stock_loaders_model(configured, t
 def test_a_model_that_fails_to_load_leaves_the_others_working(configured, models):
     configured.entries["vanishing"]["model"].unlink()
     for stream in (False, True):
-        with pytest.raises(openai.InternalServerError, match=r"cannot load .*vanishing\.gguf"):
+        with pytest.raises(openai.InternalServerError, match=r"cannot load vanishing \("):
             send(configured.client, "Hi", model="vanishing", stream=stream)
         assert ask(configured.client, "Hi", stream, model="dense")[0] == expected(plain(models["dense"]), "Hi")

@@ -19,6 +19,7 @@ from llamakv.conversation.parsing import ReplyFormat, ReplyParser
 from llamakv.conversation.template import ChatTemplate, TemplateError
 from llamakv.conversation.tools import Toolset
 from llamakv.request import Reasoning, Text, ToolCall
+from tests.schemas import holding
 from tests.templates import template_names, template_source
 
 # They take a text to speak or to translate, and no conversation.
@@ -137,12 +138,24 @@ def test_an_agents_history_is_shown_whole(name):
         {"role": "system", "content": "Reminder"},
         {"role": "assistant", "content": "Answer"},
         user("Another"),
+        {"role": "assistant", "content": "Plan"},
         calling([("edit", {"code": "Again"})]),
         result(0) | {"content": [{"type": "text", "text": "Last"}]},
     ]
     text = render(name, history, TOOLS)
     assert in_order(
-        text, "Question", "Aside", "print", "Result0", "Result1", "Reminder", "Answer", "Another", "Again", "Last"
+        text,
+        "Question",
+        "Aside",
+        "print",
+        "Result0",
+        "Result1",
+        "Reminder",
+        "Answer",
+        "Another",
+        "Plan",
+        "Again",
+        "Last",
     )
     assert all(word in text for word in ("Rules", "Edits", "get_time"))
     assert not re.search(r"""\\"code\\"|'type': 'text'|None\b(?<!-> None)|9182736""", text.partition("Question")[2])
@@ -211,14 +224,36 @@ def test_an_answer_with_reasoning_parses_back(name):
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
 def test_whatever_the_grammar_of_a_required_call_allows_parses(name):
+    check_required_calls(name, TOOLS)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.6", "google-gemma-4-31B-it", "LFM2.5-8B-A1B", "Kimi-K3"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        holding({"type": ["string", "null"], "enum": ["C", "F"]}),
+        holding({"allOf": [{"type": "string"}, {"enum": ["x"]}]}),
+        holding({"type": "string", "pattern": "^/"}),
+        *(holding({"type": "string", "format": name}) for name in ("date", "email", "ipv4", "ipv6", "uuid")),
+        {"properties": {"a": {"enum": [1, 2]}, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}},
+        {"allOf": [holding({"type": "boolean"}), {"properties": {"b": {"const": "x"}}, "required": ["b"]}]},
+        {"properties": {key: {"type": "boolean"} for key in "ab"}, "required": ["a"], "anyOf": [{"required": ["b"]}]},
+        {"additionalProperties": {"type": "boolean"}},
+    ],
+)
+def test_required_calls_fit_harder_schemas_in_formats_without_json(name, parameters):
+    assert any(check_required_calls(name, [{"name": "f", "parameters": parameters}]))
+
+
+def check_required_calls(name, tools):
     """A random walk through it, a byte at a time."""
     dialect, rng, tokenizer = dialect_for(name), random.Random(0), llguidance.LLTokenizer("byte")
-    opening = dialect.layout.opening_in(render(name, [user("Hi")], TOOLS))
-    reply_format = ReplyFormat(dialect.layout, opening, dialect.call_formats, Toolset.of(TOOLS), is_constrained=True)
+    opening = dialect.layout.opening_in(render(name, [user("Hi")], tools))
+    reply_format = ReplyFormat(dialect.layout, opening, dialect.call_formats, Toolset.of(tools), is_constrained=True)
     lark = reply_grammar(
         reply_format,
         answer=None,
-        callable_tools=["edit", "get_time"],
+        callable_tools=reply_format.tools.names,
         may_reason=True,
         before_ending=lambda text: ENDING.split(text)[0],
     )
@@ -227,6 +262,7 @@ def test_whatever_the_grammar_of_a_required_call_allows_parses(name):
         for gap in (dialect.layout.reasoning_end, *(style.end for style in dialect.call_formats[0].values))
         if gap
     ]
+    seen = []
     for _ in range(8):
         matcher, text = llguidance.LLMatcher(tokenizer, '%llguidance {"no_forcing": true}\n' + lark), b""
         while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.6)):
@@ -241,4 +277,8 @@ def test_whatever_the_grammar_of_a_required_call_allows_parses(name):
         _, content, calls = parsed(reply_format, text.decode())
         assert (content, bool(calls)) == ("", True), text
         for tool, arguments in calls:
-            jsonschema.validate(arguments, reply_format.tools.parameters_of(tool))
+            jsonschema.validate(
+                arguments, reply_format.tools.parameters_of(tool), format_checker=jsonschema.FormatChecker()
+            )
+            seen.append(arguments)
+    return seen

@@ -148,6 +148,23 @@ def test_reasoning_that_the_template_drops_stays_dropped(agents):
         assert not reuses_reply(engine, agents["Qwen 3.5"], message, result, {"role": "user", "content": "Thanks"})
 
 
+def test_reasoning_is_not_put_back_after_other_reasoning(agents):
+    with engine_on(agents["Qwen 3.5"]) as engine:
+        _, message, result = first_step(engine)
+        histories = [[*QUESTION, message | {"reasoning_content": thought}, result] for thought in ("Mine", "Your")]
+        answer = engine.create(messages=histories[0], tools=TOOLS, temperature=0)["choices"][0]["message"]
+        later = [{"role": "assistant", "content": answer["content"]}, result]
+        counts = [
+            engine.create(messages=each + later, tools=TOOLS, max_tokens=1)["usage"]["prompt_tokens"]
+            for each in histories
+        ]
+        with engine_on(agents["Qwen 3.5"], ram_bytes=0, disk_bytes=0) as stranger:
+            unaided = stranger.create(messages=histories[1] + later, tools=TOOLS, max_tokens=1)["usage"][
+                "prompt_tokens"
+            ]
+    assert counts[0] != counts[1] == unaided
+
+
 def test_a_models_own_call_id_must_come_back(agents):
     with engine_on(agents["Mistral"]) as engine:
         _, message, result = first_step(engine)

@@ -90,6 +90,7 @@ class Body(BaseModel):
     logit_bias_type: Literal["input_ids", "tokens"] = Field("input_ids", description="input_ids or tokens")
     grammar: str | SkipJsonSchema[LlamaGrammar] | None = Field(None, description="GBNF text or a LlamaGrammar")
     response_format: dict[str, Any] | None = Field(None, description="an object with a `type`")
+    cache_salt: str | None = Field(None, description="text")
     adapters: SkipJsonSchema[Any] = None
     logits_processor: Functions = []
     stopping_criteria: Functions = []

@@ -32,25 +32,35 @@ class PlannedChat(NamedTuple):
     banned_tokens: list[int]
 
 
-def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> PlannedChat:
+def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
     tools = Toolset.of(body.functions or body.tools)
+    return Chat(
+        body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar), namespace
+    )
+
+
+def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespace: str) -> PlannedChat:
+    given = chat_of(body, settings, namespace)
+    tools = given.tools
     choice = _tool_choice(body.function_call or body.tool_choice, tools)
     # `response_format` shapes text, and a call has none.
     schema = None if choice.is_required else schema_of(body.response_format)
     if body.grammar and (choice.is_required or schema is not None):
         other = "a chosen tool" if choice.is_required else "`response_format`"
         raise LlamaKVError(f"`grammar` and {other} cannot both shape the answer; give one")
-    given = Chat(body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar))
     chat, specials = render_chat(model, given), specials_of(model)
     call_formats = chat.reply_format.call_formats
     reply_format = replace(
         chat.reply_format,
         call_formats=call_formats if choice.names else (),
+        allowed=tuple(choice.names) if choice.names != tools.names else None,
         is_constrained=choice.is_required,
         has_one_call=choice.is_named or not body.parallel_tool_calls or bool(body.functions),
     )
     markers, guide = specials.controls_in(reply_format.markers), None
-    if choice.is_required or schema is not None:
+    # Under channels, a call opens with the same token as an answer.
+    must_answer = tools and not choice.names and reply_format.layout.joiner and not body.grammar
+    if choice.is_required or schema is not None or must_answer:
         lark = reply_grammar(
             reply_format,
             answer=schema,

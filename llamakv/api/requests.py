@@ -2,13 +2,15 @@
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from typing import NamedTuple
 
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
-from llamakv.api.chats import plan_chat
-from llamakv.api.responses import ChatResponse, Choice, CompletionResponse, Response
-from llamakv.conversation.rendering import render_infill
+from llamakv.api.chats import chat_of, plan_chat
+from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, Response
+from llamakv.conversation.rendering import render_chat, render_infill
 from llamakv.conversation.schemas import guide_for, schema_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.adapters import Adapter
@@ -16,9 +18,11 @@ from llamakv.llama.guides import Guide
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
+from llamakv.prefix.identity import salted
 from llamakv.request import Request
 from llamakv.settings import TemplateSettings
 
+_MOST_COUNTED_TOKENS = 2**18
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
 
@@ -28,16 +32,32 @@ class Exchange(NamedTuple):
 
     requests: list[Request]
     response: Response
+    locate: Callable[[int], int | str] = lambda position: "the prompt"
+    """The index of the message that holds a token, or else words for its place."""
 
 
-def prepare(model: Model, body: ChatBody | CompletionBody, template: TemplateSettings) -> Exchange:
+def prepare(
+    model: Model, body: ChatBody | CompletionBody, template: TemplateSettings, namespace: str | None = None
+) -> Exchange:
+    """`namespace` takes the place of the model's own."""
+    namespace = salted(namespace or model.settings.namespace, body.cache_salt)
     try:
         with model.in_use():
-            return _chat(model, body, template) if isinstance(body, ChatBody) else _completion(model, body)
+            return (
+                _chat(model, body, template, namespace)
+                if isinstance(body, ChatBody)
+                else _completion(model, body, namespace)
+            )
     except UnicodeEncodeError:
         raise LlamaKVError(
             "the request holds half of a surrogate pair, which is not text; remove or complete it"
         ) from None
+
+
+def count_tokens(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> int:
+    """The prompt need not fit in the context, since clients count in order to find that out."""
+    chat = chat_of(body, template, salted(namespace or model.settings.namespace, body.cache_salt))
+    return render_chat(model, replace(chat, most_tokens=max(model.context_tokens, _MOST_COUNTED_TOKENS))).prompt.cells
 
 
 def adapters_of(model: Model, body: Body) -> list[Adapter]:
@@ -63,7 +83,7 @@ def logit_bias_of(model: Model, body: Body) -> dict[int, float]:
     return biases
 
 
-def _completion(model: Model, body: CompletionBody) -> Exchange:
+def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
     llm, requests, choices = model.llm, [], []
     if len(body.prompts) * body.n > MAX_CHOICES:
         raise LlamaKVError(f"`prompt` and `n` ask for over {MAX_CHOICES} choices; send several requests")
@@ -73,7 +93,7 @@ def _completion(model: Model, body: CompletionBody) -> Exchange:
             raise ContextLengthError(len(given), model.context_tokens)
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
         prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
-        request = _request(model, body, prompt, _shape_of(body), body.logprobs)
+        request = _request(model, body, namespace, prompt, _shape_of(body), body.logprobs)
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
@@ -81,10 +101,10 @@ def _completion(model: Model, body: CompletionBody) -> Exchange:
     return Exchange(requests, CompletionResponse(name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
 
 
-def _chat(model: Model, body: ChatBody, template: TemplateSettings) -> Exchange:
-    planned = plan_chat(model, body, template)
+def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> Exchange:
+    planned = plan_chat(model, body, template, namespace)
     logprobs = body.top_logprobs if body.logprobs else None
-    request = _request(model, body, planned.chat.prompt, planned.guide or grammar_of(body), logprobs)
+    request = _request(model, body, namespace, planned.chat.prompt, planned.guide or grammar_of(body), logprobs)
     biases = dict(request.sampling.logit_bias) | dict.fromkeys(planned.banned_tokens, -math.inf)
     request = replace(
         request,
@@ -98,7 +118,7 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings) -> Exchange:
     response.used_ids = {
         message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)
     }
-    return Exchange(_for_each_choice(request, body.n), response)
+    return Exchange(_for_each_choice(request, body.n), response, partial(planned.chat.locate, model))
 
 
 def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
@@ -109,7 +129,7 @@ def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
 
 
 def _request(
-    model: Model, body: Body, prompt: Prompt, grammar: Grammar | Guide | None, logprobs: int | None
+    model: Model, body: Body, namespace: str, prompt: Prompt, grammar: Grammar | Guide | None, logprobs: int | None
 ) -> Request:
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")
@@ -132,7 +152,7 @@ def _request(
         prompt,
         room if body.token_limit is None else min(body.token_limit, room),
         adapters_of(model, body),
-        model.settings.namespace,
+        namespace,
         sampling,
         stop=tuple(body.stop_strings),
         stopping_criteria=tuple(body.stopping_criteria),

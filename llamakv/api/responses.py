@@ -1,223 +1,258 @@
-"""Events as OpenAI's completion objects, whole or in chunks."""
+"""OpenAI's Responses protocol, without stored state."""
 
-import codecs
 import time
-import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, NamedTuple
 
-from llamakv.prefix.stats import CallStats
-from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
+from llamakv.api.completions import Json
+from llamakv.api.translating import (
+    Block,
+    BlockResponse,
+    Translation,
+    ending_of,
+    events_in,
+    object_in,
+    objects_in,
+    paragraphs,
+    text_in,
+    warn_of_hosted_tool,
+)
+from llamakv.conversation.messages import arguments_of
+from llamakv.errors import LlamaKVError
+from llamakv.request import Done
 
-Json = dict[str, Any]
+_TRANSLATED = ("input", "instructions", "max_output_tokens", "reasoning", "text", "tools", "tool_choice")
+_IGNORED = (
+    *("access_programs", "client_metadata", "context_management", "include", "max_tool_calls", "moderation"),
+    *("prompt_cache_options", "storage_routing", "stream_options", "truncation"),
+)
+_NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
+_REFUSED = ("messages", "n", "logprobs", "top_logprobs")
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+# A custom tool takes free text, which the model gives as this one argument.
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-def usage_of(stats: CallStats) -> Json:
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.completion_tokens,
-        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+class _Tool(NamedTuple):
+    given: Json
+    namespace: str | None
+
+
+def _flat_name(name: object, namespace: object) -> str:
+    return f"{namespace}__{name}" if namespace else str(name)
+
+
+def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Tool]]:
+    for tool in objects_in(tools or [], "tools"):
+        if tool.get("type") == "namespace":
+            yield from _tools(tool.get("tools"), text_in(tool, "name", "`tools`"))
+        elif tool.get("type") in ("function", "custom"):
+            yield _flat_name(text_in(tool, "name", "`tools`"), namespace), _Tool(tool, namespace)
+        else:
+            warn_of_hosted_tool(f"{tool.get('type')!s:.80}")
+
+
+def translate_response(fields: Json) -> Translation:
+    if name := next((name for name in _NEED_STATE if fields.get(name)), None):
+        raise LlamaKVError(f"`{name}` is not supported, since no response is stored; send the whole `input` each time")
+    if name := next((name for name in _REFUSED if fields.get(name)), None):
+        raise LlamaKVError(f"`{name}` is not supported for a response; leave it out, or ask for a chat completion")
+    dropped = _TRANSLATED + _IGNORED + _NEED_STATE + _REFUSED
+    translation = Translation({name: value for name, value in fields.items() if name not in dropped})
+    if fields.get("instructions"):
+        translation.add("instructions", role="system", content=text_in(fields, "instructions", "the request"))
+    given = fields.get("input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects_in(given, "input")
+    for index, item in enumerate(items):
+        _add_item(translation, item, f"input[{index}]")
+    if not translation.messages:
+        raise LlamaKVError("`input` is empty; give text or a list of items")
+    functions = [
+        {
+            "name": name,
+            "description": tool.given.get("description"),
+            "parameters": _FREE_TEXT if tool.given["type"] == "custom" else tool.given.get("parameters"),
+        }
+        for name, tool in _tools(fields.get("tools"))
+    ]
+    choice = fields.get("tool_choice")
+    translated = {
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": {"allowed_tools": choice} if isinstance(choice, dict) and "tools" in choice else choice,
+        "reasoning_effort": object_in(fields, "reasoning").get("effort"),
+        "response_format": object_in(object_in(fields, "text"), "format"),
+        "max_completion_tokens": fields.get("max_output_tokens"),
     }
+    translation.fields |= {name: value for name, value in translated.items() if value}
+    return translation
 
 
-def usage_chunk(chunk: Json, usage: Json) -> Json:
-    """The last chunk of the stream that `chunk` is from."""
-    return {name: chunk[name] for name in ("id", "object", "created", "model")} | {"choices": [], "usage": usage}
+def _add_item(translation: Translation, item: Json, place: str) -> None:
+    kind = item.get("type", "message")
+    if kind == "message" and item.get("role") != "assistant":
+        translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        translation.add(
+            place, role="tool", tool_call_id=item.get("call_id"), content=paragraphs(_parts(item.get("output"), place))
+        )
+    elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
+        # One reply is several items.
+        if not translation.messages or translation.messages[-1]["role"] != "assistant":
+            translation.add(place, role="assistant", content=[], tool_calls=[])
+        _add_to_reply(translation.messages[-1], item, kind, place)
+    else:
+        raise LlamaKVError(f"{place} has the type {kind!r:.80}, which is not supported; leave it out")
 
 
-@dataclass
-class Choice:
-    prompt_length: int = 0
-    """In characters."""
-    echo: str = ""
-    hides_first_token: bool = False
-    """The tokenizer put it before the user's text."""
-    unsent: list[Output] = field(default_factory=list)
-    has_calls: bool = False
-    has_begun: bool = False
-    done: Done | None = None
-    text_offset: int = 0
-    decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
+def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
+    if kind == "message":
+        reply["content"] += _parts(item.get("content"), place)
+    elif kind == "reasoning":
+        parts = objects_in(item.get("content") or item.get("summary") or [], f"{place}.content")
+        if thought := "".join(text_in(part, "text", place) for part in parts):
+            reply["reasoning_content"] = reply.get("reasoning_content", "") + thought
+    else:
+        name = _flat_name(text_in(item, "name", place), item.get("namespace"))
+        arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+        reply["tool_calls"].append({"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}})
 
 
-class Response(ABC):
-    """Takes the events of a body's requests, one request for each choice."""
-
-    _ID_PREFIX: str
-    _WHOLE_KIND: str
-    _CHUNK_KIND: str
-
-    def __init__(self, model_name: str, choices: list[Choice], *, per_prompt: int = 1, has_logprobs: bool) -> None:
-        self.choices = choices
-        self._per_prompt = per_prompt
-        self._has_logprobs = has_logprobs
-        self._id, self._created, self._model_name = f"{self._ID_PREFIX}-{uuid.uuid4()}", int(time.time()), model_name
-
-    @property
-    def is_complete(self) -> bool:
-        return all(choice.done for choice in self.choices)
-
-    def take(self, index: int, event: Event) -> None:
-        """Raises the error of a request that failed."""
-        choice = self.choices[index]
-        if isinstance(event, Failed):
-            raise event.error
-        if isinstance(event, Output):
-            choice.unsent.append(event)
-            choice.has_calls |= isinstance(event, ToolCall)
-        elif isinstance(event, PromptLogprobs):
-            first, *others = event.logprobs[choice.hides_first_token :] or event.logprobs
-            choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
-        elif isinstance(event, Done):
-            choice.done = event
-
-    def chunks(self, index: int, event: Event) -> list[Json]:
-        """`take` the event, and return what a stream sends for it."""
-        self.take(index, event)
-        choice, parts = self.choices[index], []
-        if not isinstance(event, Output | Done):
-            return []
-        if not choice.has_begun:
-            parts += self._opening(choice)
-        if choice.unsent or (choice.echo and not choice.has_begun):
-            parts.append(self._content(choice, is_whole=False) | {"finish_reason": None})
-        if choice.done:
-            parts.append(self._closing() | {"logprobs": None, "finish_reason": self._finish_reason(choice)})
-        choice.has_begun = True
-        return [self._head(self._CHUNK_KIND) | {"choices": [{"index": index} | part]} for part in parts]
-
-    def usage_chunk(self) -> Json:
-        return usage_chunk(self._head(self._CHUNK_KIND), self._usage())
-
-    def whole(self) -> Json:
-        choices = [
-            {"index": index} | self._content(choice, is_whole=True) | {"finish_reason": self._finish_reason(choice)}
-            for index, choice in enumerate(self.choices)
-        ]
-        return self._head(self._WHOLE_KIND) | {"choices": choices, "usage": self._usage()}
-
-    def _head(self, kind: str) -> Json:
-        return {"id": self._id, "object": kind, "created": self._created, "model": self._model_name}
-
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        total, stats = CallStats(), [choice.done.stats for choice in self.choices if choice.done]
-        for start in range(0, len(stats), self._per_prompt):
-            total.prompt_tokens += stats[start].prompt_tokens
-            total.cached_tokens += min(each.cached_tokens for each in stats[start : start + self._per_prompt])
-        total.completion_tokens = sum(each.completion_tokens for each in stats)
-        return usage_of(total)
-
-    def _finish_reason(self, choice: Choice) -> str | None:
-        return choice.done.finish_reason if choice.done and choice.done.finish_reason != "cancelled" else None
-
-    def _content(self, choice: Choice, *, is_whole: bool) -> Json:
-        outputs, choice.unsent = choice.unsent, []
-        logprobs = [each for output in outputs if not isinstance(output, Reasoning) for each in output.logprobs]
-        content = self._text(choice, outputs, is_whole=is_whole)
-        return content | {"logprobs": self._logprobs(choice, logprobs) if self._has_logprobs else None}
-
-    @abstractmethod
-    def _opening(self, choice: Choice) -> list[Json]: ...
-
-    @abstractmethod
-    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json: ...
-
-    @abstractmethod
-    def _closing(self) -> Json: ...
+def _parts(content: Any, place: str) -> list[Json]:
+    parts: list[Json] = []
+    for part in (
+        [{"type": "text", "text": content}] if isinstance(content, str) else objects_in(content, f"{place}.content")
+    ):
+        if (kind := part.get("type")) in ("text", "input_text", "output_text", "refusal"):
+            parts.append({"type": "text", "text": text_in(part, "refusal" if kind == "refusal" else "text", place)})
+        elif kind == "input_image":
+            parts.append({"type": "image_url", "image_url": {"url": text_in(part, "image_url", place)}})
+        else:
+            raise LlamaKVError(
+                f"{place} has a part of type {kind!r:.80}, which is not supported; give text or an image"
+            )
+    return parts
 
 
-class CompletionResponse(Response):
-    _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "cmpl", "text_completion", "text_completion"
+def response_for(fields: Json, completion: Json) -> Json:
+    """The response to the body `fields`, from the chat completion that answered its translation."""
+    response = ItemResponse(translate_response(fields), fields)
+    response.model_name = completion["model"]
+    for event in (*events_in(completion), ending_of(completion["usage"], completion["choices"][0]["finish_reason"])):
+        response.take(0, event)
+    return response.whole()
 
-    def _opening(self, choice: Choice) -> list[Json]:
-        return []
 
-    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
-        return {"text": ("" if choice.has_begun else choice.echo) + _joined(outputs, Text)}
+class ItemResponse(BlockResponse):
+    _CALL_PREFIX = "call_"
 
-    def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
-        offsets = []
-        for each in logprobs:
-            offsets.append(choice.text_offset + (0 if choice.echo else choice.prompt_length))
-            choice.text_offset += len(choice.decoder.decode(each.piece))
-        tops = [None if each.logprob is None else (*each.alternatives, (each.piece, each.logprob)) for each in logprobs]
-        return {
-            "tokens": [_token_text(each.piece) for each in logprobs],
-            "text_offset": offsets,
-            "token_logprobs": [each.logprob for each in logprobs],
-            "top_logprobs": [top and {_token_text(piece): logprob for piece, logprob in top} for top in tops],
+    def __init__(self, translation: Translation, fields: Json) -> None:
+        super().__init__(translation)
+        self._tools = dict(_tools(fields.get("tools")))
+        self._numbers = count()
+        self._settings = {name: fields.get(name) for name in _ECHOED} | {
+            "created_at": int(time.time()),
+            "tools": fields.get("tools") or [],
+            "tool_choice": fields.get("tool_choice") or "auto",
+            "parallel_tool_calls": fields.get("parallel_tool_calls") is not False,
+            "store": False,
         }
 
-    def _closing(self) -> Json:
-        return {"text": ""}
+    def whole(self) -> Json:
+        done = self.done
+        status = "in_progress" if done is None else "completed" if done.finish_reason == "stop" else "incomplete"
+        return self._settings | {
+            "id": f"resp_{self.unique}",
+            "object": "response",
+            "model": self.model_name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(block, is_done=True) for block in self.blocks] if done else [],
+            "usage": done and self._usage(done),
+        }
 
+    def keep_alive(self) -> Json:
+        return self._event("in_progress", response=self.whole())
 
-class ChatResponse(Response):
-    _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    repeats_call = False
-    """As `function_call`, for older clients."""
-    used_ids: Set[object] = frozenset()
-    """Those of the conversation's earlier calls."""
+    def failure(self, message: str) -> Json:
+        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+        return self._event("failed", response=self.whole() | failed)
 
-    def _opening(self, choice: Choice) -> list[Json]:
-        return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}]
+    def _usage(self, done: Done) -> Json:
+        stats = done.stats
+        return {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": stats.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+            "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        }
 
-    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
-        content, reasoning, calls = _joined(outputs, Text), _joined(outputs, Reasoning), self._calls(outputs)
-        fields: Json = {"reasoning_content": reasoning} if reasoning else {}
-        if calls:
-            fields["tool_calls"] = [call if is_whole else {"index": number} | call for number, call in calls.items()]
-        if self.repeats_call and 0 in calls:
-            fields["function_call"] = dict(calls[0]["function"])
-        if is_whole:
-            return {"message": {"role": "assistant", "content": content or (None if calls else "")} | fields}
-        return {"delta": ({"content": content} if content or not fields else {}) | fields}
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].given["type"] == "custom"
 
-    def _calls(self, outputs: Sequence[Output]) -> dict[int, Json]:
-        calls: dict[int, Json] = {}
-        for event in (each for each in outputs if isinstance(each, ToolCall)):
-            calls.setdefault(event.number, {"function": {"arguments": ""}})
-            if event.name is not None:
-                # A model that writes ids expects to see its own again, but may write the same one twice.
-                call_id = event.id if event.id and event.id not in self.used_ids else f"call_{uuid.uuid4().hex[:24]}"
-                self.used_ids = self.used_ids | {call_id}
-                calls[event.number] = {
-                    "id": call_id,
-                    "type": "function",
-                    "function": {"name": event.name, "arguments": ""},
-                }
-            calls[event.number]["function"]["arguments"] += event.arguments
-        return calls
+    def _id(self, block: Block) -> str:
+        prefix = {"reasoning": "rs", "text": "msg", "call": "ctc" if self._is_custom(block) else "fc"}[block.kind]
+        return f"{prefix}_{self.unique}{block.index}"
 
-    def _finish_reason(self, choice: Choice) -> str | None:
-        reason = super()._finish_reason(choice)
-        return "tool_calls" if reason == "stop" and choice.has_calls else reason
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
-    def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
-        def entry(piece: bytes, logprob: float | None) -> Json:
-            return {"token": _token_text(piece), "bytes": list(piece), "logprob": logprob}
+    def _item(self, block: Block, *, is_done: bool) -> Json:
+        status = "incomplete" if block.is_cut_off else "completed" if is_done else "in_progress"
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind != "call":
+            own = (
+                {"type": "message", "role": "assistant"}
+                if block.kind == "text"
+                else {"type": "reasoning", "summary": []}
+            )
+            return item | own | {"content": [self._part(block)] * is_done}
+        item |= {"call_id": block.call_id, "name": block.name}
+        if (tool := self._tools.get(block.name)) and tool.namespace:
+            item |= {"name": tool.given["name"], "namespace": tool.namespace}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": str(arguments_of(block.text).get("input", block.text))}
+        return item | {"type": "function_call", "arguments": block.text}
 
-        content = [entry(*each[:2]) | {"top_logprobs": [entry(*top) for top in each.alternatives]} for each in logprobs]
-        return {"content": content, "refusal": None}
+    def _event(self, kind: str, block: Block | None = None, **fields: Any) -> Json:
+        place: Json = {"item_id": self._id(block), "output_index": block.index} if block else {}
+        place |= {"content_index": 0} if block and block.kind != "call" else {}
+        place |= {"logprobs": []} if kind.startswith("output_text") else {}
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **place, **fields}
 
-    def _closing(self) -> Json:
-        return {"delta": {}}
+    def _opening(self) -> list[Json]:
+        return [self._event("created", response=self.whole()), self.keep_alive()]
 
+    def _block_start(self, block: Block) -> list[Json]:
+        added = self._event("output_item.added", output_index=block.index, item=self._item(block, is_done=False))
+        return (
+            [added]
+            if block.kind == "call"
+            else [added, self._event("content_part.added", block, part=self._part(block))]
+        )
 
-def _joined(outputs: Sequence[Output], kind: type[Text] | type[Reasoning]) -> str:
-    return "".join(output.text for output in outputs if isinstance(output, kind))
+    def _delta(self, block: Block, text: str) -> list[Json]:
+        kind = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}[block.kind]
+        return [] if self._is_custom(block) else [self._event(f"{kind}.delta", block, delta=text)]
 
+    def _block_end(self, block: Block) -> list[Json]:
+        item = self._item(block, is_done=True)
+        if block.kind != "call":
+            part = self._part(block)
+            ends = [
+                self._event(f"{part['type']}.done", block, text=block.text),
+                self._event("content_part.done", block, part=part),
+            ]
+        elif self._is_custom(block):
+            ends = [self._event("custom_tool_call_input.done", block, input=item["input"])]
+        else:
+            ends = [self._event("function_call_arguments.done", block, name=item["name"], arguments=block.text)]
+        return [*ends, self._event("output_item.done", output_index=block.index, item=item)]
 
-def _token_text(piece: bytes) -> str:
-    """Part of a character is spelled as OpenAI spells it."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+    def _closing(self, done: Done) -> list[Json]:
+        whole = self.whole()
+        return [self._event(whole["status"], response=whole)]

@@ -56,7 +56,7 @@ class StoredResult:
         prompt, text = PromptLogprobs(_unpacked(stored["prompt"])), Text(stored["text"], _unpacked(stored["logprobs"]))
         calls = [ToolCall(*row[:-1], _unpacked(row[-1])) for row in stored.get("calls", ())]  # type: ignore[call-arg]
         texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
-        return [*texts, *calls, Done(stored["finish_reason"], stats)]
+        return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
 
     def record(self, events: Sequence[Event], done: Done) -> None:
         texts = [event for event in events if isinstance(event, Text)]
@@ -71,6 +71,7 @@ class StoredResult:
                     [*call[:-1], list(map(tuple, call.logprobs))] for call in events if isinstance(call, ToolCall)
                 ],
                 "finish_reason": done.finish_reason,
+                "ending": [done.stop_string, done.reasoning_tokens],
                 "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
             }
         )

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from llamakv.api.completions import Json, usage_of
 from llamakv.api.requests import Exchange
-from llamakv.api.responses import Json, usage_of
 from llamakv.chat.conversation import Ending
 from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError

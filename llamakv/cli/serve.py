@@ -1,18 +1,28 @@
 """`llamakv serve`."""
 
+import os
 from pathlib import Path
+from typing import get_args
 
 import click
 
 from llamakv.cli.options import FILE, cache_options, model_options
 from llamakv.errors import LlamaKVError
-from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
+from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 
 
-@click.command("serve", short_help="Run an OpenAI-compatible server whose cache survives restarts.")
+@click.command("serve", short_help="Run an OpenAI- and Anthropic-compatible server.")
 @click.option("--host", metavar="HOST", help="Address to listen on [default: 127.0.0.1].")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Port; 0 picks a free one [default: 8000].")
-@click.option("--api-key", envvar="LLAMAKV_API_KEY", metavar="KEY", help="Require it [default: $LLAMAKV_API_KEY].")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    metavar="KEY",
+    help="Require a key. Each further one has a cache of its own [default: $LLAMAKV_API_KEY].",
+)
+@click.option("--allow-origin", "origins", multiple=True, metavar="URL", help="Let this site's pages in without a key.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer under this name without a key.")
 @click.option("--config", "config_file", type=FILE, metavar="FILE", help="llama_cpp.server's JSON or YAML config.")
 @click.option(
     "-np",
@@ -23,6 +33,21 @@ from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
     metavar="N",
     help="Requests that decode at once.",
 )
+@click.option(
+    "--max-queue",
+    type=click.IntRange(0),
+    default=SERVER_QUEUE,
+    show_default=True,
+    metavar="N",
+    help="Requests that may wait; more get a 429.",
+)
+@click.option("-n", "--n-predict", "max_tokens", type=int, default=-1, metavar="N", help="Most tokens in any reply.")
+@click.option("--embeddings", "--embedding", "embeds", is_flag=True, help="Serve /v1/embeddings too.")
+@click.option(
+    "--pooling",
+    type=click.Choice(get_args(Pooling)),
+    help="How tokens make one embedding; implies --embeddings [default: the model's own, else mean].",
+)
 @click.option("--logits-all", is_flag=True, expose_value=False, help="No effect: logprobs always work.")
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
 @model_options
@@ -30,14 +55,20 @@ from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
 def serve_command(
     host: str | None,
     port: int | None,
-    api_key: str | None,
+    api_keys: tuple[str, ...],
+    origins: tuple[str, ...],
+    hosts: tuple[str, ...],
     config_file: Path | None,
     parallel: int,
+    max_queue: int,
+    max_tokens: int,
+    embeds: bool,
+    pooling: Pooling | None,
     fetch_images: bool,
     model: ModelSettings,
     cache: CacheSettings,
 ) -> None:
-    """Run an OpenAI-compatible server, with a cache that survives restarts and model switches.
+    """Run an OpenAI- and Anthropic-compatible server, with a cache that survives restarts and model switches.
 
     Responses report reuse in usage.prompt_tokens_details.cached_tokens. Ctrl-C or SIGTERM writes the cache out and
     stops the server. A second Ctrl-C quits at once.
@@ -53,5 +84,21 @@ def serve_command(
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error
-    flags = ServerFlags(config_file, host, port, api_key, parallel, fetch_images)
+    if max_tokens == 0:
+        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
+    flags = ServerFlags(
+        config_file,
+        host,
+        port,
+        # Click would split the variable at spaces.
+        api_keys or [key for key in [os.environ.get("LLAMAKV_API_KEY")] if key],
+        parallel,
+        fetch_images,
+        max_queue,
+        max_tokens if max_tokens > 0 else None,
+        origins,
+        hosts,
+        embeds or pooling is not None,
+        pooling,
+    )
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

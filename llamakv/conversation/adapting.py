@@ -53,10 +53,9 @@ def _all_shown(dialect: Dialect, messages: Sequence[Message]) -> list[Message]:
     has_system = any(each.role == "system" for each in messages)
     for keeps_system in (True, False) if has_system and dialect.takes_system else (False,):
         shown = _in_accepted_order(dialect, _with_systems_shown(dialect, messages, keeps_first=keeps_system))
-        index = dialect.left_out(tuple("calls" if each.calls else each.role for each in shown))
-        if index is None:
+        role = dialect.left_out(tuple("calls" if each.calls else each.role for each in shown))
+        if role is None:
             return shown
-    role = shown[index or 0].role
     raise TemplateError(f"the model's chat template would leave out a message of the role {role!r:.80}; use another")
 
 
@@ -66,6 +65,8 @@ def _joined(first: Message, second: Message) -> Message:
 
 
 def _with_calls_shown(dialect: Dialect, messages: Sequence[Message], asides: list[str]) -> Iterator[Message]:
+    if not dialect.takes_any_order:
+        messages = _with_replies_joined(messages)
     if dialect.shows_calls and not dialect.shows_several_calls:
         messages = list(_one_call_each(messages))
     results: list[str] = []
@@ -86,6 +87,14 @@ def _with_calls_shown(dialect: Dialect, messages: Sequence[Message], asides: lis
             asides.append(message.content)
         else:
             yield message
+
+
+def _with_replies_joined(messages: Sequence[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for message in messages:
+        follows_text = joined and joined[-1].role == message.role == "assistant" and not joined[-1].calls
+        joined.append(_joined(joined.pop(), message) if follows_text else message)
+    return joined
 
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:

@@ -101,7 +101,13 @@ def pattern(gap: str) -> str:
     return r"\s*".join(_WILDCARDS.get(unit) or regex.escape(unit) for unit in units(gap) if not unit.isspace())
 
 
-def as_objects(calls: CallFormat) -> list[CallFormat]:
+def variants_of(calls: CallFormat) -> list[CallFormat]:
+    """Ways in which models stray from a format."""
+    wrapper, function, _ = calls.start.partition("<function=")
+    return _as_objects(calls) + [replace(calls, start=function)] * bool(wrapper and function)
+
+
+def _as_objects(calls: CallFormat) -> list[CallFormat]:
     """Where the name is within a JSON object, models also write its keys in other orders, and a list of such."""
     before, brace, _ = calls.start.rpartition("{")
     if calls.arguments != "json" or not brace or "}" not in calls.call_end + calls.end:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from llamakv.conversation.call_formats import HERMES, CallFormat, as_objects, declared_formats, units
+from llamakv.conversation.call_formats import HERMES, CallFormat, declared_formats, units, variants_of
 from llamakv.conversation.deriving import FIRST, KEYS, SECOND, common_end, common_start, derive
 from llamakv.conversation.layouts import Layout, layout_of
 from llamakv.conversation.marks import MEDIA
@@ -19,6 +19,7 @@ from llamakv.conversation.tools import Toolset
 
 _THINKING_PART = "a part of the content"
 _SHORT_ID = 9
+_REPEATS = re.compile(r"(.{1,8}?)\1{2,}", re.DOTALL)
 _SYSTEM, _QUESTION, _ANSWER = (
     Message("system", "systemtext"),
     Message("user", "usertext"),
@@ -106,7 +107,7 @@ class Dialect:
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
         self.template = template
         self._variables = variables
-        self.left_out = functools.lru_cache(maxsize=256)(self._left_out)
+        self._left_out_of = functools.lru_cache(maxsize=256)(self._left_out)
 
     def sample(
         self,
@@ -250,7 +251,7 @@ class Dialect:
         """All that replies are read by. The first is the one to write."""
         own = [self.own_call_format] if self.own_call_format else []
         formats = (*declared_formats(self.template.source), *own) or (HERMES,)
-        return (*formats, *as_objects(formats[0]))
+        return (*formats, *variants_of(formats[0]))
 
     def _reply_with(self, calls: list[Call]) -> str:
         def after_question(*messages: Message) -> str:
@@ -268,8 +269,15 @@ class Dialect:
         ending = common_end(calling, self.layout.without_leading_markers(answering.partition(_ANSWER.content)[2]))
         return self.layout.without_leading_markers(calling[len(header) :]).removesuffix(ending).rstrip()
 
-    def _left_out(self, roles: Sequence[str]) -> int | None:
-        """The first message that the template would drop from a conversation of these roles."""
+    def left_out(self, roles: Sequence[str]) -> str | None:
+        """The role of the first message that the template would drop from a conversation of these roles."""
+        kinds = list(dict.fromkeys(roles))
+        letters = {role: chr(index) for index, role in enumerate(kinds)}
+        # An agent's history repeats a few patterns, and two rounds of one tell as much as hundreds.
+        shortened = _REPEATS.sub(r"\1\1", "".join(map(letters.__getitem__, roles)))
+        return self._left_out_of(tuple(kinds[ord(letter)] for letter in shortened))
+
+    def _left_out(self, roles: Sequence[str]) -> str | None:
         messages = []
         for index, role in enumerate(roles):
             if role == "calls":
@@ -282,4 +290,4 @@ class Dialect:
             *messages, tools=_TOOLS if has_tools else None, spelling=self.full_spelling if has_tools else None
         )
         shown = set(re.findall(r"text\d+of", text)) | {""}
-        return next((index for index, each in enumerate(messages) if text and each.content not in shown), None)
+        return next((each.role for each in messages if text and each.content not in shown), None)

@@ -83,7 +83,7 @@ _DECLARED = {
     ),
     ">>>all": Layout(answer_starts=("all\n",), answer_end=">>>"),
 }
-_THINKING_TAG = re.compile(r"</([\w:|]*think[\w:|]*)>")
+THINKING_TAG = re.compile(r"</([\w:|]*think[\w:|]*)>")
 
 
 def layout_of(texts: Iterator[str]) -> Layout:
@@ -91,6 +91,6 @@ def layout_of(texts: Iterator[str]) -> Layout:
     for text in texts:
         if declared := next((layout for sign, layout in _DECLARED.items() if sign in text), None):
             return declared
-        if tag := _THINKING_TAG.search(text):
+        if tag := THINKING_TAG.search(text):
             return Layout(f"<{tag[1]}>", tag[0])
     return Layout()

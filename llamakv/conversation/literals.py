@@ -80,7 +80,7 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[str, int]:
     try:
         loads(written)
     except MalformedError:
-        written = dumps(loads("".join(_as_json(token, is_nested=len(tokens) > 1) for token in tokens)))
+        written = dumps(loads(" ".join(_as_json(token, is_nested=len(tokens) > 1) for token in tokens)))
     return written, position
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from llamakv.conversation.marks import media_mark
@@ -60,6 +61,8 @@ class MessageReader:
         runs, thoughts = self._runs_of_text(parts)
         others = self._protect({name: value for name, value in given.items() if name not in _READ_FIELDS and value})
         if role != "assistant":
+            if thoughts:
+                raise LlamaKVError(f"a {role:.80} message has a part of type 'thinking'; give it as text")
             call = self._answered_call(given) if role == "tool" else None
             others = ({"name": call.name} if call and call.name else {}) | others
             return Message(self._protect(role), self._joined(runs), call_id=call.id if call else "", others=others)
@@ -125,6 +128,15 @@ class MessageReader:
         call_id = str(given.get("tool_call_id") or "")
         index = next((at for at, (each, _) in enumerate(self._unanswered) if call_id in (each, "")), None)
         return Call(self._protect(call_id), "", {}) if index is None else self._unanswered.pop(index)[1]
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Clients pair results with calls by id, and most templates by position."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        places = {call.id: place for place, call in enumerate(ordered[-1].calls)} if is_result and ordered else {}
+        ordered += sorted(run, key=lambda message: places.get(message.call_id, len(places)))
+    return ordered
 
 
 def arguments_of(given: Any) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A reply's text as reasoning, answer and tool calls, piece by piece. How the text is cut never changes the result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from llamakv.conversation.call_formats import CallFormat, pattern, units
@@ -13,6 +14,9 @@ from llamakv.request import Reasoning, Text, ToolCall
 
 _NEVER = "(?!)"
 _BETWEEN_PARTS = "\n\n"
+# An unfinished call is read from its start, so that happens only each time it has grown by this part.
+_REREAD_GROWTH = 32
+_MOST_TRIED_STARTS = 16
 
 
 def _any_of(*gaps: str) -> str:
@@ -30,6 +34,8 @@ class ReplyFormat:
     is_constrained: bool = False
     """Every call will parse, so its arguments can be given out as they come."""
     has_one_call: bool = False
+    allowed: tuple[str, ...] | None = None
+    """The only tools that may be called."""
 
     @property
     def is_plain(self) -> bool:
@@ -75,6 +81,7 @@ class ReplyParser:
         self._follows_marker = bool(reply_format.opening)
         self._is_part_new = True
         self._last_calls: CallFormat | None = None
+        self._resting_until = 0
         self._given_arguments: int | None = None
         """How much of the unfinished call has been given out."""
         self._state: Callable[[], bool] = self._between
@@ -83,12 +90,15 @@ class ReplyParser:
             self._state = self._reasoning
         elif layout.is_answering_after(reply_format.opening):
             self._state = self._answer
-        starts = (calls.start for calls in reply_format.call_formats if not calls.is_bare)
+        starts = [calls.start for calls in reply_format.call_formats if not calls.is_bare]
+        self._call_starts = compiled(_any_of(*starts))
         self._answer_stops = compiled(f"(?P<end>{_any_of(layout.answer_end)})|{_any_of(*starts)}")
         self._reasoning_stops = compiled(_any_of(layout.reasoning_end, layout.joiner))
 
     def feed(self, text: str) -> list[Part]:
         self._text += text
+        if len(self._text) < self._resting_until and not self._is_final:
+            return []
         while not self.is_done and self._position < len(self._text) and self._state():
             pass
         parts, self._parts = self._parts, []
@@ -124,11 +134,27 @@ class ReplyParser:
 
     def _reasoning(self) -> bool:
         stop = self._reasoning_stops.search(self._text, self._position, partial=not self._is_final)
-        self._give_text(Reasoning, stop.start() if stop else len(self._text))
-        if stop is None or stop.partial:
+        if stop and not stop.partial:
+            self._give_text(Reasoning, stop.start())
+            self._enter(self._between, stop.end())
+            return True
+        calls_start = self._start_of_last_calls()
+        self._give_text(Reasoning, min(stop.start() if stop else calls_start, calls_start))
+        if not self._is_final or calls_start == len(self._text):
             return False
-        self._enter(self._between, stop.end())
+        self._enter(self._between, calls_start)
         return True
+
+    def _start_of_last_calls(self) -> int:
+        """Models sometimes end on calls without closing their reasoning. Until the end, any opener may be that."""
+        starts = self._call_starts.finditer(self._text, self._position, partial=not self._is_final)
+        for start in islice((found.start() for found in starts), _MOST_TRIED_STARTS):
+            if not self._is_final:
+                return start
+            rest = parse(replace(self._format, opening=""), self._text[start:])
+            if not self._is_cut_off and rest.calls and not rest.content.strip():
+                return start
+        return len(self._text)
 
     def _answer(self) -> bool:
         searched = self._position
@@ -171,6 +197,8 @@ class ReplyParser:
         options += [(each, each.start) for each in self._format.call_formats if is_first_in_part or not each.is_bare]
         for calls, opening in options:
             call = self._read(calls, opening, start)
+            if call and call.name and self._format.allowed is not None and call.name not in self._format.allowed:
+                continue
             if call is None or (call.end is None and self._is_final and not (self._is_cut_off and call.name)):
                 continue
             if call.name and self._format.has_one_call and self.parsed.calls:
@@ -179,6 +207,7 @@ class ReplyParser:
             if call.end is not None or self._is_final or (call.name and self._format.is_constrained):
                 self._give_call(call, start)
             if call.end is None and not self._is_final:
+                self._resting_until = len(self._text) + (len(self._text) - start) // _REREAD_GROWTH
                 return False
             self.parsed.calls.append(call)
             self._last_calls, self._given_arguments = calls, None

@@ -39,6 +39,7 @@ class ParsedReply:
 
     def __init__(self, reply_format: ReplyFormat, whole: Reply, stop: Iterable[str]) -> None:
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
         self._whole = whole
         self._parser = ReplyParser(reply_format)
         self._answer = Reply(stop, NO_LIMIT)
@@ -66,7 +67,7 @@ class ParsedReply:
         outputs = [output for part in parts if not self._answer.finish_reason for output in self._outputs(part)]
         if not self._answer.finish_reason and (reason := "stop" if self._parser.is_done else reason):
             outputs += self._answer.end(reason)
-        self.finish_reason = self._answer.finish_reason
+        self.finish_reason, self.stop_string = self._answer.finish_reason, self._answer.stop_string
         return outputs
 
     def _outputs(self, part: Part) -> Sequence[Output]:

@@ -42,10 +42,12 @@ def _digest(text: str) -> bytes:
 class Recall:
     """For one request. `setting` is all besides the messages that shapes its prompt."""
 
-    def __init__(self, model: Model, setting: object, media_urls: Sequence[str], protect: Protector) -> None:
+    def __init__(
+        self, model: Model, namespace: str, setting: object, media_urls: Sequence[str], protect: Protector
+    ) -> None:
         self._model = model
         self._values = ValueStore(model.store, kinds.REPLY)
-        self._namespace = model.settings.namespace
+        self._namespace = namespace
         self._chain = _digest(repr(setting))
         self._media_urls = media_urls
         self._protect = protect
@@ -63,6 +65,10 @@ class Recall:
                 if message.reasoning is None:
                     message = replace(message, reasoning=self._protect(reply["meaning"][0]))
             completed.append(message)
+            # The replies that follow depend on these too.
+            self._chain = _digest(
+                repr([self._chain, message.reasoning or "", message.call_id, message.others.get("name")])
+            )
         return completed
 
     def pieces(self, text: str, reply_format: ReplyFormat) -> Iterator[str | Tokens]:

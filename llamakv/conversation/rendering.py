@@ -10,7 +10,8 @@ from llamakv.conversation.adapting import render_messages
 from llamakv.conversation.choosing import check_variables, template_of
 from llamakv.conversation.dialect import Dialect, dialect_of
 from llamakv.conversation.layouts import Layout
-from llamakv.conversation.messages import Message, MessageReader, Messages
+from llamakv.conversation.locating import locate
+from llamakv.conversation.messages import Message, MessageReader, Messages, with_results_in_order
 from llamakv.conversation.parsing import ReplyFormat, parse
 from llamakv.conversation.recall import Recall
 from llamakv.conversation.template import Rendered
@@ -35,6 +36,11 @@ class Chat:
     """A client's. Unlike those of `settings`, they are users' text."""
     answers_at_once: bool = False
     """The reply starts with its answer, even where the template would open a reasoning."""
+    namespace: str | None = None
+    has_raw_replies: bool = False
+    """A reply that has no field for reasoning is all that the model wrote."""
+    most_tokens: int | None = None
+    """Rendering may give up past this many. By default, the context's."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,15 @@ class RenderedChat:
     reply_format: ReplyFormat
     may_reason: bool
     recall: Recall
+    messages: list[Message]
+    """One for each that was given."""
+
+    def locate(self, model: Model, position: int) -> int | str:
+        with model.in_use():
+            before, after = map(
+                model.vocabulary.describe, (self.prompt.tokens[:position], self.prompt.tokens[position:])
+            )
+        return locate(before, after, self.messages, self.reply_format.tools)
 
 
 def render_chat(model: Model, chat: Chat) -> RenderedChat:
@@ -61,39 +76,45 @@ def render_chat(model: Model, chat: Chat) -> RenderedChat:
 
 
 def _render_chat(model: Model, chat: Chat) -> RenderedChat:
-    _check_size(model, chat)
+    most_tokens = chat.most_tokens or model.context_tokens
+    _check_size(model, chat, most_tokens)
     template = template_of(model, chat.settings, has_tools=bool(chat.tools))
     protect = specials_of(model).protector(template.source)
     variables = _variables(chat, protect(chat.variables))
     dialect = dialect_of(template, variables)
-    reader = MessageReader(protect, partial(_split_reasoning, dialect))
-    messages = [reader.read(message) for message in chat.messages]
+    reader = MessageReader(protect, partial(_split_reasoning, dialect, is_raw=chat.has_raw_replies))
+    messages = given = [reader.read(message) for message in chat.messages]
     if template.usual_system and all(message.role != "system" for message in messages):
-        messages.insert(0, Message("system", template.usual_system))
-    recall = Recall(model, (template.source, chat.tools, variables), reader.media_urls, protect)
+        messages = [Message("system", template.usual_system), *given]
+    namespace = model.settings.namespace if chat.namespace is None else chat.namespace
+    recall = Recall(model, namespace, (template.source, chat.tools, variables), reader.media_urls, protect)
     tools = Toolset(protect(chat.tools.functions))
-    rendered = render_messages(dialect, recall.complete(messages), tools, variables, chat.settings.date)
+    rendered = render_messages(
+        dialect, recall.complete(with_results_in_order(messages)), tools, variables, chat.settings.date
+    )
 
     may_reason = variables.get("enable_thinking") is not False and not chat.answers_at_once
     text = rendered.text if may_reason else _with_reasoning_closed(rendered.text, dialect.layout, may_call=bool(tools))
     has_calls = bool(tools) or any(message.calls for message in messages)
     reply_format = ReplyFormat(dialect.layout, "", dialect.call_formats if has_calls else (), chat.tools)
-    builder = PromptBuilder(model, reader.media_urls, needs_first_token=rendered.needs_first_token)
+    builder = PromptBuilder(model, reader.media_urls, most_tokens, needs_first_token=rendered.needs_first_token)
     for piece in recall.pieces(text, reply_format):
         builder.add_text(piece) if isinstance(piece, str) else builder.add_tokens(piece)
     opening = dialect.layout.opening_in(text)
     recall.await_reply_to(text.removesuffix(opening))
-    return RenderedChat(builder.prompt(), rendered, dialect, replace(reply_format, opening=opening), may_reason, recall)
+    return RenderedChat(
+        builder.prompt(), rendered, dialect, replace(reply_format, opening=opening), may_reason, recall, given
+    )
 
 
-def _check_size(model: Model, chat: Chat) -> None:
+def _check_size(model: Model, chat: Chat, most_tokens: int) -> None:
     """Before any work for each message or character. A reply's text is left out, since a template may shorten that."""
-    if len(chat.messages) >= model.context_tokens:
-        raise ContextLengthError(len(chat.messages), model.context_tokens, is_exact=False)
+    if len(chat.messages) >= most_tokens:
+        raise ContextLengthError(len(chat.messages), most_tokens, is_exact=False)
     contents = (message.get("content") for message in chat.messages if message.get("role") != "assistant")
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
-    check_length(model.llm, "".join(text for text in texts if isinstance(text, str)).encode(), model.context_tokens)
+    check_length(model.llm, "".join(text for text in texts if isinstance(text, str)).encode(), most_tokens)
 
 
 def _variables(chat: Chat, clients: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,13 +133,18 @@ def _variables(chat: Chat, clients: Mapping[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _split_reasoning(dialect: Dialect, content: str) -> tuple[str | None, str]:
+def _split_reasoning(dialect: Dialect, content: str, *, is_raw: bool) -> tuple[str | None, str]:
     """For replies that were kept with their reasoning in their text."""
     layout = dialect.layout
-    if not layout.reasoning_start or not any(marker in content for marker in layout.markers):
+    closers = (layout.reasoning_end, *layout.answer_starts, *[layout.reasoning_start] * is_raw)
+    if not layout.reasoning_start or not any(closer in content for closer in closers):
         return None, content
-    is_marked = layout.without_leading_markers(content) != content.lstrip()
-    is_opened = layout.reasoning_end in content and layout.reasoning_start not in content and dialect.opens_reasoning
+    is_marked = content.lstrip().startswith(
+        tuple(each.strip() for each in (layout.reasoning_start, *layout.answer_starts))
+    )
+    # An answer may well mention the tag, but hardly on a line of its own.
+    has_end = (layout.reasoning_end if is_raw else f"\n{layout.reasoning_end}\n") in content
+    is_opened = has_end and layout.reasoning_start not in content and dialect.opens_reasoning
     if not (is_marked or is_opened):
         return None, content
     parsed = parse(ReplyFormat(layout, "" if is_marked else layout.reasoning_start), content)

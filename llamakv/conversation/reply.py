@@ -19,6 +19,7 @@ class Reply:
 
     def __init__(self, stop: Iterable[str], max_tokens: int) -> None:
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
         self.token_count = 0
         self._stops = [each for each in stop if each]
         self._max_tokens = max_tokens
@@ -51,8 +52,8 @@ class Reply:
 
     def _release(self) -> list[Text]:
         text = "".join(held.text for held in self._held)
-        if stop_positions := [position for stop in self._stops if (position := text.find(stop)) >= 0]:
-            self.finish_reason = "stop"
+        if stop_positions := {position: stop for stop in self._stops if (position := text.find(stop)) >= 0}:
+            self.finish_reason, self.stop_string = "stop", stop_positions[min(stop_positions)]
         settled = min(stop_positions, default=len(text) if self.finish_reason else self._undecided_from(text))
         released = []
         while self._held and 0 < len(self._held[0].text) <= settled:

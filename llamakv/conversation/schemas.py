@@ -5,14 +5,16 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice, product
 from typing import Any
 
+from llamakv.conversation.tools import branches, choices_in
 from llamakv.errors import LlamaKVError
 from llamakv.llama.guides import Guide
 
 MAX_SCHEMA_BYTES = 2**20
-UNENFORCED_KEYWORD = "uniqueItems"
-"""No grammar can hold to it, but every `set` in a pydantic model has it."""
+# No grammar here can hold to these, but pydantic writes them for every `set` and for a `dict` with typed keys.
+_UNENFORCED = ("uniqueItems", "propertyNames")
 
 _ONE_SCHEMA = "additionalItems additionalProperties contains else if items not propertyNames then"
 _SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
@@ -20,8 +22,11 @@ _SCHEMA_MAPS = "$defs definitions patternProperties properties"
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 # Bounds beyond these never bind, and llguidance cannot count so far.
 _LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1) | dict.fromkeys(
-    ("maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum"), 2**64
+    ("maximum", "exclusiveMaximum"), 2**62
 )
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_ANNOTATIONS = ("$comment", "$schema", "default", "description", "examples", "title")
+_MOST_SUBSCHEMAS = 5000
 # A reply cannot run on in white space.
 _STYLE = {
     "whitespace_flexible": False,
@@ -85,14 +90,19 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 def _converted(text: str) -> tuple[str, str | None]:
     """The rule, which is empty for an invalid schema, and what is wrong."""
     schema = json.loads(text)
+    parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
+    if len(parts) > _MOST_SUBSCHEMAS:
+        return "", f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it"
+    for part, name in product(parts, _ANNOTATIONS):
+        part.pop(name, None)
     if problem := _invalidity(schema):
         return "", problem
-    parts = list(subschemas(schema))
     merges_objects = any(len(part.get("allOf", ())) > 1 or _extends_another(part) for part in parts)
     for part in parts:
         _drop_what_says_nothing(part)
-        if part.pop(UNENFORCED_KEYWORD, False):
-            logging.getLogger("llamakv").warning("a schema's `%s` is not enforced while sampling", UNENFORCED_KEYWORD)
+        _respell(part, schema, merges_objects=merges_objects)
+        for name in (name for name in _UNENFORCED if part.pop(name, False)):
+            logging.getLogger("llamakv").warning("a schema's `%s` is not enforced while sampling", name)
         # The standard allows any further keys, and a model would invent some.
         if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
             part.setdefault("additionalProperties", False)
@@ -106,16 +116,36 @@ def _rule(schema: dict[str, Any]) -> str:
 
 
 def _extends_another(part: dict[str, Any]) -> bool:
-    return "properties" in part and bool(part.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
+    return bool(part.keys() & {"properties", "required"} and part.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
 
 
 def _drop_what_says_nothing(part: dict[str, Any]) -> None:
-    idle = [name for name, largest in _LARGEST.items() if abs(part.get(name, 0)) > largest]
+    idle = [name for name, largest in _LARGEST.items() if part.get(name, 0) > largest >= part.get("minimum", 0)]
+    idle += [name for name in _LOWER_BOUNDS if part.get(name, 0) < -_LARGEST["maximum"]]
     idle += ["format"] * (part.get("format") not in _FORMATS)
     idle += ["propertyNames"] * (part.get("propertyNames") in ({}, {"type": "string"}))
     idle += ["required"] * isinstance(part.get("required"), bool)
+    idle += ["pattern"] * is_spelled_out(part)
     for name in idle:
         part.pop(name, None)
+
+
+def is_spelled_out(part: dict[str, Any]) -> bool:
+    """zod repeats a format as a pattern with look-around, which no grammar can follow."""
+    return part.get("format") in _FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
+
+
+def _respell(part: dict[str, Any], root: dict[str, Any], *, merges_objects: bool) -> None:
+    """Say in keywords that llguidance has what libraries write in others."""
+    if others := [option for option in part.get("anyOf", ()) if option != {"not": {}}]:
+        part["anyOf"] = others
+    if "unevaluatedProperties" in part and not merges_objects:
+        part.setdefault("additionalProperties", part.pop("unevaluatedProperties"))
+    keys = [choices_in(each) for each in branches(part.get("propertyNames"), root)]
+    if keys and all(keys) and "properties" not in part:
+        values = part.get("additionalProperties", {})
+        part |= {"properties": {str(key): values for each in keys for key in each or ()}, "additionalProperties": False}
+        del part["propertyNames"]
 
 
 def _explained(problem: str, parts: list[dict[str, Any]]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llamakv.conversation.layouts import THINKING_TAG
 from llamakv.conversation.marks import BREAK, MEDIA, Protector
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
@@ -38,7 +39,9 @@ class Specials:
 
     def _protector(self, markers: str) -> Protector:
         """A token that was merely added, such as an HTML tag, is special only if the template uses it."""
-        return Protector([*self.controls, *(text for text in self._added if text in markers and not text.isalnum())])
+        added = (text for text in self._added if text in markers and not text.isalnum())
+        # Templates cut a reply at the tag that ends reasoning, whether or not that is a token.
+        return Protector([*self.controls, *added, *(tag[0] for tag in THINKING_TAG.finditer(markers))])
 
     def _controls_in(self, markers: str) -> frozenset[int]:
         return frozenset(token for text, token in self.controls.items() if text in markers)
@@ -61,7 +64,8 @@ def continuation_tokens(model: Model, text: str) -> list[int]:
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, media_urls: Sequence[str], *, needs_first_token: bool) -> None:
+    def __init__(self, model: Model, media_urls: Sequence[str], most_tokens: int, *, needs_first_token: bool) -> None:
+        self._most_tokens = most_tokens
         self._model = model
         self._media_urls = media_urls
         self._unplaced_media = set(range(len(media_urls)))
@@ -97,10 +101,9 @@ class PromptBuilder:
 
     def _check(self, text: str) -> None:
         """A prompt that is somewhat too long is still counted to its end, for the sake of the error."""
-        context_tokens = self._model.context_tokens
-        if self._length > 2 * context_tokens:
-            raise ContextLengthError(self._length, context_tokens, is_exact=False)
-        check_length(self._model.llm, text.encode(), context_tokens)
+        if self._length > 2 * self._most_tokens:
+            raise ContextLengthError(self._length, self._most_tokens, is_exact=False)
+        check_length(self._model.llm, text.encode(), self._most_tokens)
 
     def _add_media(self, index: int) -> None:
         projector = self._model.projector()

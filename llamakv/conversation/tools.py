@@ -1,14 +1,20 @@
 """The tools of a request, and what their schemas say of each argument."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, product
 from typing import Any
 
 from llamakv.errors import LlamaKVError
 
 Schema = dict[str, Any]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
-_DEEPEST_REFERENCE = 8
+_DEEPEST_REFERENCE = 6
+_MOST_BRANCHES = 64
+# Tools' schemas are not validated unless a call is required, so keywords of another shape are passed over.
+_SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
+    ("allOf", "anyOf", "oneOf", "enum", "required"), list
+)
 
 
 @dataclass(frozen=True)
@@ -70,34 +76,53 @@ def _completed(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"description": function.get("description", ""), "parameters": parameters}
 
 
-def branches(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
-    """The alternatives that `schema` allows, with references followed and one type each."""
+def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """The alternatives that `schema` allows, with references followed, parts merged, and one type each."""
     if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
-        return
-    rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf")}
-    options = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
-        options = rest.pop("allOf")
-    if isinstance(schema.get("$ref"), str):
-        target: Any = root
-        for step in schema["$ref"].split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        options = [target]
-    if isinstance(options, list):
-        for option in options:
-            yield from (rest | branch for branch in branches(option, root, depth + 1))
-    elif isinstance(schema.get("type"), list):
-        yield from (schema | {"type": kind} for kind in schema["type"])
-    else:
-        yield schema
+        return []
+    own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
+    choices = [[part] for part in own.pop("allOf", ())] + [own.pop(name) for name in ("anyOf", "oneOf") if name in own]
+    choices += [[_referred_to(own.pop("$ref"), root)]] if "$ref" in own else []
+    found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
+    for options in choices:
+        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
+        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
+        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
+    return [branch for branch in found if choices_in(branch) != []]
+
+
+def _referred_to(reference: str, root: Schema) -> Any:
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
+def _merged(first: Schema, second: Schema) -> Schema | None:
+    if "type" in first and "type" in second and types_in(first) != types_in(second):
+        return None
+    merged = first | second
+    if "required" in merged:
+        merged["required"] = [*first.get("required", ()), *second.get("required", ())]
+    if "properties" in first and "properties" in second:
+        own, others = first["properties"], second["properties"]
+        merged["properties"] = (
+            own | others | {key: {"allOf": [own[key], others[key]]} for key in own.keys() & others.keys()}
+        )
+    return merged
+
+
+def _type_of(value: object) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def choices_in(branch: Schema) -> list[Any] | None:
+    """Those that also have the branch's type."""
     choices = [branch["const"]] if "const" in branch else branch.get("enum")
-    return choices if isinstance(choices, list) else None
+    return choices and [each for each in choices if "type" not in branch or _type_of(each) in types_in(branch)]
 
 
 def types_in(branch: Schema) -> set[str]:
-    if isinstance(kind := branch.get("type"), str):
-        return {"number" if kind == "integer" else kind}
-    return {_JSON_TYPES.get(type(choice), "null") for choice in choices_in(branch) or ()}
+    if "type" in branch:
+        return {"number" if branch["type"] == "integer" else str(branch["type"])}
+    return set(map(_type_of, choices_in(branch) or ()))

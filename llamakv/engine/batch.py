@@ -7,7 +7,7 @@ from typing import Any
 
 from llama_cpp import Llama
 
-from llamakv.api.responses import Json
+from llamakv.api.completions import Json
 from llamakv.conversation.schemas import schema_of
 from llamakv.engine.own_handler import HandlerChat
 from llamakv.engine.planning import plan

@@ -9,7 +9,7 @@ from llama_cpp import Llama
 
 from llamakv.api.bodies import parse_body
 from llamakv.conversation.choosing import checked
-from llamakv.engine.responder import Responder
+from llamakv.engine.responder import Responder, results_of
 from llamakv.engine.scheduler import check_parallel
 from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
@@ -58,7 +58,7 @@ class Engine:
         """As `create`, with an async generator for a stream. Cancelling the task cancels the request."""
         parsed = parse_body(body)
         answer = await asyncio.to_thread(self._responder.answer, parsed)
-        return answer.aresults() if parsed.stream else [result async for result in answer.aresults()].pop()
+        return results_of(answer) if parsed.stream else [result async for result in results_of(answer)].pop()
 
     def close(self) -> None:
         """Free the engine's context. Requests that have not ended raise `LlamaKVError`. The `Llama` stays open."""

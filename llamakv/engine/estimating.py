@@ -36,12 +36,14 @@ def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
             requests = [request for row, choice, request in group if choice % row.body.n == 0]
             total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
             total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
-            total.reused_tokens += _reused_tokens(model, requests, earlier_prefixes)
+            for namespace in {request.namespace for request in requests}:
+                alike = [request for request in requests if request.namespace == namespace]
+                total.reused_tokens += _reused_tokens(model, alike, earlier_prefixes)
     return total
 
 
 def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: set[str]) -> int:
-    family, identity = model.family, model.identity(adapters=requests[0].adapters)
+    family, identity = model.family, model.identity(adapters=requests[0].adapters, namespace=requests[0].namespace)
     if family is None:
         return 0
     reused, prompts = 0, [request.prompt.tokens for request in requests]

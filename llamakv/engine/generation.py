@@ -18,9 +18,21 @@ from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
 from llamakv.llama.sampling import Sampler
 from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
+from llamakv.prefix.identity import unsalted
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens
-from llamakv.request import Done, Event, FinishReason, GrowingReply, Progress, PromptLogprobs, Request, TokenLogprob
+from llamakv.request import (
+    Done,
+    Event,
+    FinishReason,
+    GrowingReply,
+    Progress,
+    PromptLogprobs,
+    Reasoning,
+    Request,
+    Started,
+    TokenLogprob,
+)
 from llamakv.store.record import Payload
 
 _GROWTH_TOKENS = 256
@@ -56,7 +68,7 @@ class Generation:
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
         self._has_started = False
-        self._decoded_tokens = 0
+        self._decoded_tokens = self._reasoning_tokens = 0
         self._stored: StoredResult | None = None
         self._recorded: list[Event] = []
         self._scored: list[TokenLogprob] = []
@@ -118,6 +130,7 @@ class Generation:
         if events:
             self.stats.first_token_seconds = self.stats.total_seconds = self._elapsed()
             self._count()
+            self._send(Started(self.stats))
         for event in events:
             self._send(event)
         return bool(events)
@@ -139,6 +152,7 @@ class Generation:
             self._has_started = True
             self._sampler = Sampler(request.sampling, self._model.vocabulary)
             self._prefix.report(self.stats)
+            self._send(Started(self.stats, self._prefix.divergence()))
             self._report_progress()
 
     def next_span(self, room: int) -> Span:
@@ -183,7 +197,7 @@ class Generation:
             for text in self.reply.end(reason):
                 self._emit(text)
         self.stats.completion_tokens, self.stats.total_seconds = self.reply.token_count, self._elapsed()
-        done = Done(reason, self.stats)
+        done = Done(reason, self.stats, self.reply.stop_string, self._reasoning_tokens)
         if self._stored and reason != "cancelled" and not self.leaves_no_trace:
             self._stored.record(self._recorded, done)
         if self._has_started:
@@ -244,6 +258,8 @@ class Generation:
     def _emit(self, event: Event) -> None:
         if self._stored:
             self._recorded.append(event)
+        if isinstance(event, Reasoning):
+            self._reasoning_tokens = self.reply.token_count
         self._send(event)
 
     def _report_progress(self) -> None:
@@ -251,7 +267,11 @@ class Generation:
         self._send(Progress(max(0, self.position - cached), self.stats.prompt_tokens - cached))
 
     def _count(self) -> None:
-        if not self.is_private and (identity := self._identity(True)):
+        # Clients can make any number of salts, and counts are kept for good.
+        namespace = unsalted(self.request.namespace)
+        if not self.is_private and (identity := self._identity(True, namespace=namespace)):
+            if namespace != self.request.namespace:
+                identity.register(self._model.store)
             counters = Counters.of_call(self.stats, self._decoded_tokens, is_warming=not self.request.max_tokens)
             self._counts.setdefault(identity.key, Counters()).add(counters)
 

@@ -11,7 +11,7 @@ from llamakv.engine.scheduler import Scheduler
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.forking import restart_after_fork
 from llamakv.llama.model import Model
-from llamakv.request import Done, Event, Failed, Request, Text
+from llamakv.request import Done, Event, Failed, Output, Request
 
 # Long enough to prefill at full speed, and short enough for streams, arrivals and cancellations.
 _STEP_SECONDS = 0.5
@@ -33,7 +33,7 @@ class Submission(Mailbox[tuple[int, Event]]):
             self._cancel(request)
 
     def deliver(self, index: int, event: Event) -> None:
-        self.put((index, event), is_text=isinstance(event, Text))
+        self.put((index, event), is_text=isinstance(event, Output))
         self._open -= isinstance(event, Done | Failed)
         if not self._open:
             self.end()

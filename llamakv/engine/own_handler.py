@@ -14,14 +14,15 @@ from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.api.bodies import Body, ChatBody
+from llamakv.api.completions import Json
 from llamakv.api.requests import adapters_of, grammar_of, logit_bias_of
-from llamakv.api.responses import Json
 from llamakv.conversation.choosing import has_template
 from llamakv.conversation.schemas import schema_of
 from llamakv.engine.loop import STOPPED
 from llamakv.engine.mailbox import Mailbox
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.handle import current_seed
+from llamakv.prefix.identity import salted
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
@@ -35,12 +36,14 @@ def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) 
 
 
 class HandlerChat:
-    def __init__(self, llm: CachedLlama, body: Body, *, stores: bool = True) -> None:
+    def __init__(self, llm: CachedLlama, body: Body, *, stores: bool = True, namespace: str | None = None) -> None:
         refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
         if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
             raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
         self._llm = llm
         self._stores = stores
+        usual = model_of(llm).settings.namespace
+        self._namespace = own if (own := salted(namespace or usual, body.cache_salt)) != usual else None
         self._is_closed = False
         self._is_private = model_of(llm).watch_privacy()
         with model_of(llm).in_use():
@@ -57,11 +60,13 @@ class HandlerChat:
             self._check_open()
             with ExitStack() as stack:
                 stack.callback(runner.use_adapters, runner.model.adapters)
+                stack.callback(runner.use_namespace, None)
                 stack.callback(Llama.set_seed, llm, current_seed(llm))
                 stack.callback(setattr, runner, "before_eval", None)
                 stack.callback(setattr, runner, "is_turn_private", False)
                 runner.is_turn_private = self._is_private() or not self._stores
                 runner.use_adapters(self._adapters)
+                runner.use_namespace(self._namespace)
                 runner.before_eval = self._check_open
                 # Some handlers pass no seed on, and their completions then take one from the Llama's.
                 Llama.set_seed(llm, self._seed)

@@ -1,28 +1,36 @@
-"""Checked bodies in, OpenAI's objects out, for callers that block and callers that await."""
+"""Checked bodies in, a protocol's objects out, for callers that block and callers that await."""
 
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator
-from contextlib import closing
+from contextlib import aclosing, closing
 
-from llamakv.api.bodies import Body, ChatBody, CompletionBody
-from llamakv.api.requests import prepare
-from llamakv.api.responses import Json, Response
+from llamakv.api.bodies import Body, ChatBody, CompletionBody, StreamOptions
+from llamakv.api.completions import Json
+from llamakv.api.requests import Exchange, count_tokens, prepare
+from llamakv.api.translating import BlockResponse, ending_of, events_in
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.engine.own_handler import HandlerChat, needs_own_handler
-from llamakv.errors import UnavailableError
-from llamakv.request import Event
+from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.request import Event, Progress
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
+
+Step = tuple[int, Event, list[Json]]
+"""A choice's index, one of its events, and the results that this brings."""
 
 
 class Answer:
     """A body that the engine has taken. Closing it, or dropping it, cancels what is left."""
 
-    def __init__(self, owner: "Responder", submission: Submission, response: Response, body: Body) -> None:
+    def __init__(
+        self, owner: "Responder", submission: Submission, exchange: Exchange, body: Body, other: BlockResponse | None
+    ) -> None:
+        self.locate = exchange.locate
         self._owner = owner  # A stream keeps its engine alive.
         self._submission = submission
-        self._response = response
+        self._completion = exchange.response
+        self._response = other or exchange.response
         self._body = body
 
     def results(self) -> Generator[Json, None, None]:
@@ -31,11 +39,10 @@ class Answer:
             for index, event in self._submission:
                 yield from self._results_of(index, event)
 
-    async def aresults(self) -> AsyncGenerator[Json, None]:
+    async def steps(self) -> AsyncGenerator[Step, None]:
         with closing(self):
             async for index, event in self._submission:
-                for result in self._results_of(index, event):
-                    yield result
+                yield index, event, self._results_of(index, event)
 
     def close(self) -> None:
         self._submission.cancel()
@@ -48,29 +55,51 @@ class Answer:
             response.take(index, event)
             return [response.whole()] if response.is_complete else []
         chunks = response.chunks(index, event)
-        return [*chunks, response.usage_chunk()] if self._body.includes_usage and response.is_complete else chunks
+        has_usage = self._body.includes_usage and self._completion.is_complete
+        return [*chunks, self._completion.usage_chunk()] if has_usage else chunks
 
 
 class HandlerAnswer:
-    """The same, for a chat that runs on the wrapped `Llama`."""
+    """The same, for a chat that runs on the wrapped `Llama`, which gives finished objects."""
 
-    def __init__(self, chat: HandlerChat) -> None:
+    def __init__(self, chat: HandlerChat, is_streamed: bool, other: BlockResponse | None) -> None:
         self._chat = chat
+        self._is_streamed = is_streamed
+        self._other = other
         self._results = chat.start()
 
     def results(self) -> Generator[Json, None, None]:
         with closing(self):
             yield from map(_unless_failed, self._results)
 
-    async def aresults(self) -> AsyncGenerator[Json, None]:
+    async def steps(self) -> AsyncGenerator[Step, None]:
+        reason, other = None, self._other
         with closing(self):
-            async for result in self._results:
-                yield _unless_failed(result)
+            async for each in self._results:
+                result = _unless_failed(each)
+                reason = next((choice["finish_reason"] for choice in result["choices"]), None) or reason
+                ending = [ending_of(result["usage"], reason)] if result.get("usage") else []
+                if other is None:
+                    yield 0, ending[0] if ending else Progress(0, 0), [result]
+                    continue
+                for event in (*events_in(result), *ending):
+                    chunks = other.chunks(0, event)
+                    yield 0, event, chunks if self._is_streamed else [other.whole()] * other.is_complete
+
+    def locate(self, position: int) -> int | str:
+        return "the prompt"
 
     def close(self) -> None:
         self._chat.close()
 
     __del__ = close
+
+
+async def results_of(answer: Answer | HandlerAnswer) -> AsyncGenerator[Json, None]:
+    async with aclosing(answer.steps()) as steps:
+        async for _, _, results in steps:
+            for result in results:
+                yield result
 
 
 def _unless_failed(result: Json | Exception) -> Json:
@@ -97,15 +126,32 @@ class Responder:
                 weakref.finalize(self, self._loop.stop)
             return self._loop
 
-    def answer(self, body: ChatBody | CompletionBody) -> Answer | HandlerAnswer:
-        """This renders and tokenizes the prompt, so an event loop should call it on another thread."""
+    def answer(
+        self, body: ChatBody | CompletionBody, namespace: str | None = None, other: BlockResponse | None = None
+    ) -> Answer | HandlerAnswer:
+        """This renders and tokenizes the prompt, so an event loop should call it on another thread.
+
+        `other` takes the events in place of a completion.
+        """
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
-        if needs_own_handler(self.llm, body, self._template):
-            self._chats.add(chat := HandlerChat(self.llm, body))
-            return HandlerAnswer(chat)
-        requests, response = prepare(model_of(self.llm), body, self._template)
-        return Answer(self, self.start().submit(requests), response, body)
+        if other:
+            other.model_name = body.model or ""
+        if not needs_own_handler(self.llm, body, self._template):
+            exchange = prepare(model_of(self.llm), body, self._template, namespace)
+            return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
+        if other and isinstance(body, ChatBody):
+            # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
+            body = body.model_copy(
+                update={"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
+            )
+        self._chats.add(chat := HandlerChat(self.llm, body, namespace=namespace))
+        return HandlerAnswer(chat, body.stream, other)
+
+    def count_tokens(self, body: ChatBody | CompletionBody, namespace: str) -> int:
+        if not isinstance(body, ChatBody) or needs_own_handler(self.llm, body, self._template):
+            raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
+        return count_tokens(model_of(self.llm), body, self._template, namespace)
 
     def close(self) -> None:
         self._is_closed = True

@@ -178,7 +178,7 @@ class Scheduler:
         encoding: list[Future[Payload]] = []
         for generation in self._running:
             if chunk := generation.next_media:
-                generation.encoding = generation.encoding or self._encode(chunk, generation.leaves_no_trace)
+                generation.encoding = generation.encoding or self._encode(chunk, generation)
                 if generation.encoding.done():
                     with self._failing_alone(generation):
                         self._decode_chunk(generation, chunk, generation.encoding.result())
@@ -187,14 +187,14 @@ class Scheduler:
         if encoding and len(encoding) == len(self._running):
             wait(encoding[:1], _ENCODER_WAIT_SECONDS)
 
-    def _encode(self, chunk: MediaChunk, is_private: bool) -> Future[Payload]:
+    def _encode(self, chunk: MediaChunk, generation: Generation) -> Future[Payload]:
         """It can take seconds, so streams go on beside it."""
         future: Future[Payload] = Future()
 
         def encode() -> None:
             try:
                 with self._model.in_use():
-                    future.set_result(chunk.encode(is_private=is_private))
+                    future.set_result(chunk.encode(generation.request.namespace, is_private=generation.leaves_no_trace))
             except Exception as error:
                 future.set_exception(error)
 

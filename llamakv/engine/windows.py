@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from llamakv.api.bodies import ChatBody, CompletionBody, parse_body
+from llamakv.api.completions import Json
 from llamakv.api.requests import Exchange, prepare
-from llamakv.api.responses import Json
 from llamakv.engine.own_handler import needs_own_handler
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import adapter_settings

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.jobs.columns import cell_text, fold
+from llamakv.jobs.recipe import asks_for_response
 from llamakv.jobs.rows import Row
 
 Result = dict[str, Any]
@@ -94,6 +95,10 @@ def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
     if "error" in result:
         error = {"code": result["error"]["type"], "message": _error_message(row, result), "line": row.line}
         return shape | {"response": None, "error": error}
+    if asks_for_response(row.columns):
+        from llamakv.api.responses import response_for  # It loads llama.cpp.
+
+        result = response_for(row.columns["body"], result)
     return shape | {"response": {"status_code": 200, "request_id": result["id"], "body": result}, "error": None}
 
 

@@ -22,7 +22,7 @@ ARGUMENTS = frozenset(
     seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
-_CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+_CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
 _SYSTEM_ROLES = ("system", "developer")
 
 
@@ -72,6 +72,10 @@ class Recipe:
                 raise LlamaKVError(f"the url is {url!r}; use {' or '.join(_CONTENT_BY_URL)}")
             if content not in body:
                 raise LlamaKVError(f"the body has no {content!r}, which {url} needs; add it or change the url")
+        if asks_for_response(record):
+            from llamakv.api.responses import translate_response  # It loads llama.cpp.
+
+            body = translate_response(body).chat_fields()
         return self._completed({key: value for key, value in body.items() if value is not None})
 
     def _completed(self, request: Arguments) -> Arguments:
@@ -104,6 +108,11 @@ def full_path(path: StrPath) -> str:
 
 def _is_system(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") in _SYSTEM_ROLES
+
+
+def asks_for_response(record: dict[str, Any]) -> bool:
+    """Of a row in OpenAI's batch format."""
+    return record.get("url") == "/v1/responses" if record.get("url") else "input" in record["body"]
 
 
 def is_openai_row(record: dict[str, Any]) -> bool:

@@ -148,8 +148,9 @@ class _Chunk:
         self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
 
-    def encode(self, *, is_private: bool) -> Payload:
-        return self._projector.encode(self._chunk, self._key, is_private=is_private)
+    def encode(self, namespace: str = "", *, is_private: bool) -> Payload:
+        key = make_key(kinds.ENCODING, f"{self._key} {namespace}".encode()) if namespace else self._key
+        return self._projector.encode(self._chunk, key, is_private=is_private)
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
         projector = self._projector

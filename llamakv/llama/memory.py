@@ -125,6 +125,7 @@ class SoleMemory(ContextMemory):
         if self.family.rewinds:
             self._remove(0, position)
         else:
+            self._drop_labels()
             self._copy(0, 1, 0, position)
             self._remove(0)
             self._take_back()
@@ -164,6 +165,9 @@ class SoleMemory(ContextMemory):
 
     def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
         """The cost of this does not grow with the sequence."""
+        if self.family.rewinds:
+            # The user may have put cells there. A hybrid's would overflow the room, which leads to the other way.
+            self._drop_labels()
         self._copy(0, 1, start, end)
         has_window = self.family.name == "window"
         room = WORD_BYTES * (end - start) * (1 + has_window)
@@ -174,10 +178,11 @@ class SoleMemory(ContextMemory):
         return assign_cells(buffer, room, parts, cell_width)
 
     def _export_by_relabelling(self, start: int, end: int) -> Payload:
-        """This visits every cell of the sequence four times."""
+        """This visits every cell of the sequence several times."""
         if not self.family.rewinds:
             # Emptying sequence 0 drops it.
             self._recurrent_state = self.export_checkpoint()
+        self._drop_labels()
         self._copy(0, 1)
         self._remove(0)
         self._copy(1, 0, start, end)
@@ -245,6 +250,7 @@ class SharedMemory(ContextMemory):
         yield
 
     def export_range(self, start: int, end: int) -> Payload:
+        self._remove(self._spare)
         self._copy(self.sequence, self._spare, start, end)
         self._copy(self._empty, self._spare)
         payload = self._get(self._spare)

@@ -64,6 +64,8 @@ class Model:
         """Those of calls and requests that name none."""
         self.applied_adapters = self.adapters
         """Those of the `Llama`'s own context just now. A chat that names others swaps them while it runs."""
+        self.applied_namespace: str | None = None
+        """Likewise, in place of that of the settings."""
         self.adapter_library = AdapterLibrary(llm.model)
         self.template = TemplateSettings()
         """Those of the command line."""
@@ -123,7 +125,8 @@ class Model:
         if not (wait or self.identities.is_worth_waiting_for):
             return None
         adapters = self.applied_adapters if adapters is None else adapters
-        return self.identities.under(adapters, self.settings.namespace if namespace is None else namespace)
+        usual = self.applied_namespace or self.settings.namespace
+        return self.identities.under(adapters, usual if namespace is None else namespace)
 
     def next_seed(self) -> int:
         return self._seeds.randrange(SEEDS)

@@ -21,6 +21,7 @@ _FORMATTER_HANDLER_CODE = cast(
 _COUNTED_BYTES = 16 * 1024
 _USUAL_TOKEN_BYTES = 4
 _TOKENS_ADDED_BY_A_CUT = 64
+_TOKENS_ADDED_AT_AN_EDGE = 4
 
 
 class MediaChunk(Protocol):
@@ -29,7 +30,7 @@ class MediaChunk(Protocol):
     cells: int
     """Under M-RoPE a chunk fills more of the context than it has positions."""
 
-    def encode(self, *, is_private: bool) -> Payload: ...
+    def encode(self, namespace: str = "", *, is_private: bool) -> Payload: ...
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None: ...
 
@@ -133,10 +134,16 @@ def check_length(llm: Llama, text: bytes, context_tokens: int) -> None:
         return
     if type(llm).tokenize is not Llama.tokenize:  # An override may shorten it.
         return
-    tokens = 0
-    for start in range(0, len(text), _COUNTED_BYTES):
-        part = text[start : start + _COUNTED_BYTES].decode(errors="ignore").encode()
-        tokens += len(llm.tokenize(part, add_bos=False, special=True)) - _TOKENS_ADDED_BY_A_CUT
+    tokens = start = 0
+    while start < len(text):
+        end = start + _COUNTED_BYTES
+        # Before a word or a tag, a cut hardly changes the tokens.
+        edge = max(text.rfind(opening, end - _COUNTED_BYTES // 16, end) for opening in (b" ", b"<", b"["))
+        end, added = (edge, _TOKENS_ADDED_AT_AN_EDGE) if edge > 0 else (end, _TOKENS_ADDED_BY_A_CUT)
+        tokens += (
+            len(llm.tokenize(text[start:end].decode(errors="ignore").encode(), add_bos=False, special=True)) - added
+        )
+        start = end
         if tokens >= context_tokens:
             raise ContextLengthError(tokens, context_tokens, is_exact=False)
 

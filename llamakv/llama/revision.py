@@ -24,6 +24,8 @@ from llamakv.store.store import Store
 
 TESTED_COMMITS = ("f5e6915",)
 _SELF_TEST_SECONDS = 600
+# It imports from where this process does, and not from the working directory.
+_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from llamakv.llama.self_test import main; main(sys.argv[1])"
 # These say that the machine or its user ended the test, and nothing about llama.cpp.
 _INTERRUPTIONS = {-each for each in signal.Signals if each.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
 _verdicts: dict[str, bool] = {}
@@ -76,11 +78,10 @@ def _self_test(llm: Llama, family: Family) -> bool | None:
         return None
     _log.info("testing llama.cpp %s on %s, once", llama_cpp_revision(), architecture(llm))
     arguments = json.dumps([os.path.abspath(llm.model_path), architecture(llm), family.name])
-    same_code = {"LLAMA_CPP_LIB_PATH": str(_library().parent), "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         child = subprocess.run(
-            [sys.executable, "-m", "llamakv.llama.self_test", arguments],
-            env=os.environ | same_code,
+            [sys.executable, "-c", _CHILD, arguments, *sys.path],
+            env=os.environ | {"LLAMA_CPP_LIB_PATH": str(_library().parent)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_SELF_TEST_SECONDS,

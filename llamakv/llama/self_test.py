@@ -90,7 +90,8 @@ def _load(path: str, architecture: str, *, has_window: bool) -> _internals.Llama
     return _internals.LlamaModel(path_model=path, params=params, verbose=False)
 
 
-def main(path: str, architecture: str, family_name: Any) -> None:
+def main(arguments: str) -> None:
+    path, architecture, family_name = json.loads(arguments)
     if sys.platform != "win32":
         import resource
 
@@ -104,7 +105,3 @@ def main(path: str, architecture: str, family_name: Any) -> None:
     print(STARTED, flush=True)
     if sole.passes() and _Trial(model, family, is_shared=True).passes():
         print(PASSED, flush=True)
-
-
-if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))

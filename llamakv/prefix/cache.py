@@ -9,7 +9,7 @@ from typing import Protocol
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import PrefixKeys, matched_length
-from llamakv.prefix.memory import SequenceMemory
+from llamakv.prefix.memory import MAX_GRID, SequenceMemory
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
 from llamakv.prefix.stats import CallStats, Counters
@@ -90,6 +90,14 @@ class OpenPrefix:
         plan = self.plan
         stats.cached_tokens, stats.live_tokens, stats.restore_seconds = plan.length, plan.kept, self._restore_seconds
         stats.ram_tokens, stats.disk_tokens = plan.tokens_from("ram"), plan.tokens_from("disk")
+
+    def divergence(self) -> int | None:
+        """Where the prompt leaves a stored one, if both go on for long. Lookups tell no more than a block's worth."""
+        last, grid = self.plan.pieces[-1] if self.plan.pieces else None, self._memory.family.grid
+        if last is None or last.end == last.segment.end or len(self._prompt) - last.end < MAX_GRID:
+            return None
+        goes_on = last.segment.end % grid == 0 or last.segment.end - last.end >= MAX_GRID // 2
+        return last.end if goes_on and last.end >= self.plan.length else None
 
     def next_stop(self, position: int) -> int:
         """Where the next checkpoint is wanted."""

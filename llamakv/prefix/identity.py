@@ -1,6 +1,7 @@
 """Identity: everything besides the tokens that changes the KV."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,3 +46,12 @@ class Identity:
     def differences(self, other: "Identity") -> list[str]:
         names = sorted(self.settings.keys() | other.settings.keys())
         return [name for name in names if self.settings.get(name) != other.settings.get(name)]
+
+
+def salted(namespace: str, salt: str | None) -> str:
+    """A narrower namespace. It is written into the cache directory, so it holds only a hash of the salt."""
+    return f"{namespace} salt {make_key('', salt.encode(errors='surrogatepass'))[1:]}" if salt else namespace
+
+
+def unsalted(namespace: str) -> str:
+    return re.sub(r" salt [0-9a-f]{32}\Z", "", namespace)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.loading import llama_arguments
-from llamakv.settings import ModelSettings
+from llamakv.settings import ModelSettings, Pooling
 from llamakv.text import read_text
 
 _log = logging.getLogger("llamakv")
@@ -37,6 +38,16 @@ class _WithoutEnvironment(BaseSettings):
 class ServedModel(_WithoutEnvironment, stock.ModelSettings):
     logits_all: bool = False
     verbose: bool = False
+    pooling: Pooling | None = None
+    _given_path: str | None = None
+
+    def answers_to(self, name: str | None) -> bool:
+        return name is not None and name in (self.model_alias, self._given_path)
+
+    @property
+    def name(self) -> str:
+        """Never a path, which would tell clients about the machine."""
+        return self.model_alias or Path(self.model).stem
 
 
 class Config(_WithoutEnvironment, stock.ServerSettings):
@@ -46,7 +57,7 @@ class Config(_WithoutEnvironment, stock.ServerSettings):
     models: list[ServedModel] = Field(default_factory=list)
 
 
-def model_from_flags(model: ModelSettings) -> ServedModel:
+def model_from_flags(model: ModelSettings, *, embeds: bool, pooling: Pooling | None) -> ServedModel:
     """The adapters are only checked: the stock settings hold one, without a scale."""
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
@@ -56,6 +67,7 @@ def model_from_flags(model: ModelSettings) -> ServedModel:
     arguments["model"] = arguments.pop("model_path")
     arguments["n_gpu_layers"] = max(arguments["n_gpu_layers"], -1)
     chat_format = "mtmd" if projector else None
+    arguments |= {"embedding": embeds, "pooling": pooling}
     return ServedModel(**arguments, model_alias=path.stem, clip_model_path=projector, chat_format=chat_format)
 
 
@@ -72,13 +84,22 @@ def read_config(path: Path) -> Config:
     except TypeError as error:
         raise LlamaKVError(f"{path} has a key that names no setting; remove it") from error
     aliases = [model.model_alias or model.model for model in config.models]
-    for model, alias in zip(config.models, aliases, strict=True):
+    for alias in aliases:
         if aliases.count(alias) > 1:
             raise LlamaKVError(f"{path} has two models named {alias}; give each its own model_alias")
-        model.model_alias = alias
+    for model in config.models:
+        _name(model, config.models)
         _check_files(model)
         _adjust(model)
     return config
+
+
+def _name(model: ServedModel, models: list[ServedModel]) -> None:
+    """A model with no alias goes by its file's name, and still answers to the path as the config file gives it."""
+    if not model.model_alias:
+        taken = {other.model_alias for other in models}
+        names = (model.name + f"-{number}" * (number > 1) for number in count(1))
+        model.model_alias, model._given_path = next(name for name in names if name not in taken), model.model
 
 
 def _first_problem(error: ValidationError) -> str:

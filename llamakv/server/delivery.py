@@ -1,17 +1,15 @@
 """Getting answers to clients that may read slowly, never, or leave."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from llamakv.api.responses import Json
+from llamakv.api.completions import Json
 from llamakv.errors import UnavailableError
-from llamakv.server.errors import describe, error_response
+from llamakv.server.wire import Wire, json_response
 
 Results = AsyncGenerator[Json, None]
 
@@ -44,8 +42,9 @@ class Deliveries:
 
 
 class WholeAnswer(Response):
-    def __init__(self, results: Results, deliveries: Deliveries) -> None:
+    def __init__(self, results: Results, deliveries: Deliveries, wire: Wire) -> None:
         super().__init__()
+        self._wire = wire
         self._results = results
         self._deliveries = deliveries
 
@@ -64,16 +63,17 @@ class WholeAnswer(Response):
     async def _answer(self) -> Response:
         try:
             async with aclosing(self._results) as results:
-                return JSONResponse(await anext(results))
+                return json_response(await anext(results))
         except Exception as error:
-            return error_response(error)
+            return self._wire.error_response(error)
 
 
 class EventStream(Response):
     """Generation runs ahead into a buffer, so that it ends and frees its model however slowly the client reads."""
 
-    def __init__(self, results: Results, deliveries: Deliveries) -> None:
+    def __init__(self, results: Results, deliveries: Deliveries, wire: Wire) -> None:
         super().__init__()
+        self._wire = wire
         self._results = results
         self._deliveries = deliveries
         self._unsent: list[str] = []
@@ -106,7 +106,7 @@ class EventStream(Response):
         try:
             async with aclosing(self._results) as results:
                 async for chunk in results:
-                    self._unsent.append(_event(chunk))
+                    self._unsent.append(self._wire.frame(chunk))
                     self._changed.set()
         except Exception as error:
             self.end(error)
@@ -116,14 +116,14 @@ class EventStream(Response):
         """The status line waits for something to send, so that a refused prompt still gets its 400."""
         await self._wait()
         if self._error and not self._unsent:
-            await error_response(self._error)(scope, receive, send)
+            await self._wire.error_response(self._error)(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         while not self._has_ended:
-            text, self._unsent = "".join(self._unsent) or ": ping\n\n" * self._deliveries.pings, []
+            text, self._unsent = "".join(self._unsent) or (self._wire.ping() if self._deliveries.pings else ""), []
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             await self._wait()
-        last = _event({"error": describe(self._error)[1]}) if self._error else "data: [DONE]\n\n"
+        last = self._wire.ending(self._error)
         await send({"type": "http.response.body", "body": "".join([*self._unsent, last]).encode()})
 
     async def _wait(self) -> None:
@@ -133,10 +133,6 @@ class EventStream(Response):
             self._changed.clear()
             await self._changed.wait()
         timer.cancel()
-
-
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
 
 
 async def _client_leaves(receive: Receive) -> None:

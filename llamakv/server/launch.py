@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,11 @@ from llamakv.llama.log import spell_out_control_characters
 from llamakv.server.app import create_app
 from llamakv.server.config import Config, model_from_flags, read_config
 from llamakv.server.delivery import Deliveries
+from llamakv.server.guards import Access, host_in
 from llamakv.server.models import LoadSettings, ModelPool
-from llamakv.settings import SERVER_PARALLEL, CacheSettings, ModelSettings
+from llamakv.server.routes import Limits, Routes
+from llamakv.server.visits import LOG, Visits
+from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 
 # At a stop, how long clients get to read the last of their answers.
 _GRACE_SECONDS = 2.0
@@ -34,9 +37,15 @@ class ServerFlags:
     config_file: Path | None = None
     host: str | None = None
     port: int | None = None
-    api_key: str | None = None
+    api_keys: Sequence[str] = ()
     parallel: int = SERVER_PARALLEL
     fetch_images: bool = False
+    max_queue: int = SERVER_QUEUE
+    max_tokens: int | None = None
+    origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+    embeds: bool = False
+    pooling: Pooling | None = None
 
 
 class _Server(uvicorn.Server):
@@ -67,18 +76,21 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     config = _configure(flags, model)
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
-        config.models = config.models or [model_from_flags(model)]
-        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window, model.template)
+        config.models = config.models or [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling)]
+        # llama-cpp-python's server, whose config files these are, gives a vector for each token.
+        pooling: Pooling = "none" if flags.config_file else "mean"
+        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window, model.template, pooling)
         with closing(ModelPool(config.models, settings)) as pool:
             deliveries = Deliveries(pings=not config.disable_ping_events)
-            app = create_app(config, pool, deliveries, fetch_images=flags.fetch_images)
-            server = _Server(
-                uvicorn.Config(app, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile), deliveries
-            )
+            routes = Routes(pool, deliveries, Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests))
+            visits = Visits(flags.parallel + flags.max_queue, pool.current_store)
+            app = create_app(routes, _access(flags, config, listener), visits, config.root_path)
+            certificate = {"ssl_certfile": config.ssl_certfile, "ssl_keyfile": config.ssl_keyfile}
+            server = _Server(uvicorn.Config(app, access_log=False, **certificate), deliveries)  # type: ignore[arg-type]
+            LOG.setLevel(logging.INFO)
             # uvicorn has these only while it runs, and they must also hold while the cache is written.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
-            _warn_if_open(config, listener)
             on_ready(_base_url(config, listener))
             server.run([listener])
 
@@ -87,9 +99,15 @@ def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
     if flags.config_file and model != ModelSettings(full_window=model.full_window, template=model.template):
         raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
     config = read_config(flags.config_file) if flags.config_file else Config()
-    given = {"host": flags.host, "port": flags.port, "api_key": flags.api_key}
+    given = {"host": flags.host, "port": flags.port}
     config = config.model_copy(update={name: value for name, value in given.items() if value is not None})
-    if config.api_key is not None and not config.api_key.strip():
+    if flags.config_file and flags.embeds:
+        raise LlamaKVError("--config describes the models; set `embedding: true` and `pooling` in the file")
+    if bad := next(
+        (each for each in flags.origins if each not in ("*", "null") and not ("://" in each and host_in(each))), None
+    ):
+        raise LlamaKVError(f"--allow-origin {bad} is no origin; give one such as https://example.com, or *")
+    if not all(key.strip() for key in flags.api_keys or ([] if config.api_key is None else [config.api_key])):
         raise LlamaKVError("the API key is empty; give a key, or leave it out to serve without one")
     if config.ssl_certfile or config.ssl_keyfile:
         try:
@@ -116,9 +134,12 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _warn_if_open(config: Config, listener: socket.socket) -> None:
-    if config.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+def _access(flags: ServerFlags, config: Config, listener: socket.socket) -> Access:
+    keys = flags.api_keys or ([config.api_key] if config.api_key else [])
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (keys or is_local):
         logging.getLogger("llamakv").warning("anyone who can reach %s can use this server; set --api-key", config.host)
+    return Access(keys, flags.origins, [config.host, *flags.hosts] if is_local else None)
 
 
 def _base_url(config: Config, listener: socket.socket) -> str:

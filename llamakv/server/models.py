@@ -1,20 +1,27 @@
 """The server's models, of which one is loaded at a time."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from typing import NamedTuple
 
 from llama_cpp.server.model import LlamaProxy
 
+from llamakv.api.completions import Json
 from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder
 from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.llama.embedding import Embedder, own_pooling
 from llamakv.llama.model import ContextSize
 from llamakv.loading import NO_CONTEXT
 from llamakv.server.config import ServedModel
-from llamakv.settings import CacheSettings, TemplateSettings
-from llamakv.wrapper.llama import model_of, wrap_with
+from llamakv.settings import CacheSettings, Pooling, TemplateSettings
+from llamakv.store.store import Store
+from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
 
 _FORMATS_WITH_OWN_HANDLER = ("functionary", "chatml-function-calling")
 
@@ -28,36 +35,69 @@ class LoadSettings:
     parallel: int
     full_window: bool
     template: TemplateSettings
+    usual_pooling: Pooling
+    """For a model that has none of its own."""
+
+
+class Loaded(NamedTuple):
+    served: ServedModel
+    llm: CachedLlama
+    responder: Responder
+    embedder: Embedder | None
 
 
 class ModelPool:
     def __init__(self, models: Sequence[ServedModel], settings: LoadSettings) -> None:
         self.models = models
-        self._settings = settings
-        self._loaded: tuple[ServedModel, Responder] | None = None
+        self.settings = settings
+        self._loaded: Loaded | None = None
+        self._started_at = int(time.time())
         self._users = 0
         self._turn = asyncio.Lock()
         self._is_unused = asyncio.Event()
         self._switch_to(models[0])
 
+    def find(self, name: str | None) -> ServedModel | None:
+        return next((model for model in self.models if model.answers_to(name)), None)
+
     def named(self, name: str | None) -> ServedModel:
-        return next((model for model in self.models if model.model_alias == name), self.models[0])
+        return self.find(name) or self.models[0]
+
+    def shown_name(self, name: str | None) -> str:
+        """Clients expect their own word back, even for a model that is not here."""
+        return name if name and not self.find(name) else self.named(name).name
+
+    def described(self, model: ServedModel) -> Json:
+        """With the fields of both OpenAI's and Anthropic's lists."""
+        created = datetime.fromtimestamp(self._started_at, timezone.utc).isoformat()
+        anthropic = {"type": "model", "display_name": model.name, "created_at": created, "lifecycle": "active"}
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "me",
+            "permissions": [],
+        } | anthropic
+
+    def current_store(self) -> Store | None:
+        loaded = self._loaded
+        return model_of(loaded.llm).store if loaded else None
 
     @asynccontextmanager
-    async def using(self, name: str | None) -> AsyncIterator[Responder]:
+    async def using(self, name: str | None) -> AsyncIterator[Loaded]:
         """A switch waits for the loaded model's requests to end, and later requests wait for the switch."""
         model = self.named(name)
         async with self._turn:
-            if self._loaded and self._loaded[0] is model:
-                responder = self._loaded[1]
+            if self._loaded and self._loaded.served is model:
+                loaded = self._loaded
             else:
                 while self._users:
                     self._is_unused.clear()
                     await self._is_unused.wait()
-                responder = await self._switch_in_thread(model)
+                loaded = await self._switch_in_thread(model)
             self._users += 1
         try:
-            yield responder
+            yield loaded
         finally:
             self._users -= 1
             self._is_unused.set()
@@ -66,33 +106,36 @@ class ModelPool:
         """This writes the model's cache to disk."""
         loaded, self._loaded = self._loaded, None
         if loaded:
-            loaded[1].llm.close()
+            loaded.llm.close()
 
-    async def _switch_in_thread(self, model: ServedModel) -> Responder:
+    async def _switch_in_thread(self, model: ServedModel) -> Loaded:
         switch = asyncio.ensure_future(asyncio.to_thread(self._switch_to, model))
         try:
             return await asyncio.shield(switch)
+        except UnavailableError as error:
+            logging.getLogger("llamakv").error("%s", error)
+            raise UnavailableError(str(error).replace(model.model, model.name)) from None
         finally:
             # The load goes on if its client leaves, and nobody else may start one meanwhile.
             await asyncio.gather(switch, return_exceptions=True)
 
-    def _switch_to(self, model: ServedModel) -> Responder:
+    def _switch_to(self, model: ServedModel) -> Loaded:
         self.close()
         try:
-            self._loaded = model, _load(model, self._settings)
+            self._loaded = _load(model, self.settings)
         except LlamaKVError as error:
             raise UnavailableError(str(error)) from error
         except Exception as error:  # The stock loader asserts, imports, downloads and reads files.
             reason = str(error).partition("\n")[0]
             fix = "try a smaller context or fewer GPU layers" if "llama_context" in reason else "check its files"
             raise UnavailableError(f"cannot load {model.model} ({reason}); {fix}, and check its settings") from error
-        return self._loaded[1]
+        return self._loaded
 
 
-def _load(served: ServedModel, settings: LoadSettings) -> Responder:
+def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
     """The stock loader gives every key of a config file its stock meaning."""
-    uses_own_context = served.embedding or (served.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
-    changes = {"chat_template_kwargs": None, "logits_all": False, "draft_model": None}
+    uses_own_context = (served.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
+    changes = {"chat_template_kwargs": None, "logits_all": False, "draft_model": None, "embedding": False}
     plain = LlamaProxy.load_llama_from_model_settings(
         served.model_copy(update=changes | {"n_ctx": served.n_ctx if uses_own_context else NO_CONTEXT})
     )
@@ -107,9 +150,12 @@ def _load(served: ServedModel, settings: LoadSettings) -> Responder:
             llm.kv.set_adapters(dict(settings.adapters.items()))
         model_of(llm).projector()  # A projector of another model fails now, not at every request.
         responder = Responder(llm, settings.parallel, template)
-        if not uses_own_context and model_of(llm).family:
+        embedder = None
+        if served.embedding:
+            embedder = Embedder(model_of(llm), served.pooling or own_pooling(model_of(llm)) or settings.usual_pooling)
+        elif not uses_own_context and model_of(llm).family:
             responder.start()
     except BaseException:
         plain.close()
         raise
-    return responder
+    return Loaded(served, llm, responder, embedder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llama_cpp import Llama, LogitsProcessorList
 
-from llamakv.api.responses import Choice, CompletionResponse, Json
+from llamakv.api.completions import Choice, CompletionResponse, Json
 from llamakv.caches.replay import StoredResult
 from llamakv.conversation.reply import Reply, log_softmax, token_logprob
 from llamakv.errors import ContextLengthError

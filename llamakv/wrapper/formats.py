@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +24,7 @@ _IGNORED = {
     "multipleOf",
     "minProperties",
     "maxProperties",
+    "propertyNames",
 }
 
 
@@ -45,7 +45,8 @@ def format_arguments(response_format: Any) -> Arguments:
             raise
         logging.getLogger("llamakv").warning("%s; as on a plain Llama, the answer may be any JSON", error)
         return {"response_format": {"type": "json_object"}}
-    is_stock = _suits_stock_converter(json.dumps(schema))
+    # A plain `Llama` ignores `json_schema`, so there is nothing to stay alike to.
+    is_stock = response_format["type"] == "json_object" and _suits_stock_converter(json.dumps(schema))
     return stock if is_stock else {"response_format": None, "grammar": GuidedGrammar(guide)}
 
 
@@ -53,8 +54,8 @@ def format_arguments(response_format: Any) -> Arguments:
 def _suits_stock_converter(schema: str) -> bool:
     for part in subschemas(json.loads(schema)):
         repetitions = max(part.get(name, 0) for name in _COUNTS)
-        is_counted_pattern = re.search(r"\d{3},?\d*}", part.get("pattern", ""))
-        if repetitions > _MOST_REPETITIONS or is_counted_pattern or len(part.get("properties", ())) > _MOST_PROPERTIES:
+        is_odd = "pattern" in part or "\\" in json.dumps([part.get("enum"), part.get("const")], ensure_ascii=False)
+        if repetitions > _MOST_REPETITIONS or is_odd or len(part.get("properties", ())) > _MOST_PROPERTIES:
             return False
         if part.keys() & _IGNORED:
             return False

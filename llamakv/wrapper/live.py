@@ -79,7 +79,10 @@ class LiveContext:
             has_its_end = edge_before(tokens, len(tokens) - 1) < self.memory.length() <= len(tokens)
         else:
             has_its_end = self.memory.length() == len(tokens)
-        return has_its_end and (self.origin != "ours" or self._cells.is_as_expected(len(tokens)))
+        if not has_its_end or self.origin != "ours":
+            return has_its_end
+        # Decoding further and cutting that off again leaves the same cells, except in a sliding window.
+        return self._cells.is_as_expected(len(tokens)) and self.memory.can_rewind(len(tokens))
 
     def decoded_by_handler(self, prompt: list[int]) -> Tokens | None:
         """The context's tokens, if someone else has just decoded `prompt` into it."""

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from llamakv.api.responses import usage_chunk, usage_of
+from llamakv.api.completions import usage_chunk, usage_of
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
-from llamakv.errors import LlamaKVError
-from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, stand_in_for
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, check_length, stand_in_for
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.completion import check_prompt_length
 from llamakv.wrapper.formats import format_arguments
@@ -59,6 +59,12 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
 
 def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
     llm, is_private = runner.model.llm, runner.model.is_private
+    texts = arguments["input"] if isinstance(arguments["input"], list | tuple) else [arguments["input"]]
+    for text in (each for each in texts if isinstance(each, str) and not arguments["truncate"]):
+        try:
+            check_length(llm, text.encode(), llm.n_batch + 1)
+        except ContextLengthError as error:  # In a plain `Llama`'s words.
+            raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
     stored = StoredResult.of(runner.model, arguments | {"embedding": settings})
     if stored and (result := stored.get(is_private=is_private)) is not MISSING:

@@ -170,6 +170,16 @@ class CallRunner:
 
         self.between_calls(swap)
 
+    def use_namespace(self, namespace: str | None) -> None:
+        """Only for whoever has the turn. None is that of the settings."""
+
+        def swap() -> None:
+            self.forget_context()
+            self.model.applied_namespace = namespace
+
+        if namespace != self.model.applied_namespace:
+            self.between_calls(swap)
+
     def reconfigure(self, settings: CacheSettings) -> None:
         def switch() -> None:
             if settings.namespace != self.model.settings.namespace:

@@ -42,7 +42,8 @@ def write_agent(path, template, first, second="", *, prompt_ends=("<think>", "</
     tokens += ["".join(spelling[byte] for byte in piece.encode()) for piece in plain]
 
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(8192)
+    writer.add_context_length(2**17)
+    writer.add_rope_freq_base(1e12)  # The last dimensions then hardly turn with position.
     writer.add_block_count(1)
     writer.add_embedding_length(_WIDTH)
     writer.add_feed_forward_length(_WIDTH)
@@ -66,13 +67,14 @@ def write_agent(path, template, first, second="", *, prompt_ends=("<think>", "</
     sign, signal = _WIDTH - 2, _WIDTH - 1
     places[RESULT_SIGN.encode()[-1]] = sign
     for script, (_, ending) in zip(scripts, replies, strict=False):
-        output[[ids[each] for each in (*script, ending)], [0, *(places[ids[piece]] for piece in script)]] = 4
+        output[[ids[each] for each in (*script, ending)], [0, *(places[ids[piece]] for piece in script)]] = 8
     if second:
-        # Attention averages the whole context, so the sign shows faintly, and that tips the first token.
-        output[ids[scripts[1][0]], [0, signal]] = 3.999, 1
+        output[ids[scripts[1][0]], [0, signal]] = 4, 6
     weights = {f"blk.0.{name}": np.zeros((_WIDTH, _WIDTH)) for name in ("attn_q", "attn_k", "attn_v", "attn_output")}
     weights |= {f"blk.0.ffn_{name}": np.zeros((_WIDTH, _WIDTH)) for name in ("gate", "up", "down")}
-    weights["blk.0.attn_v"][0, sign], weights["blk.0.attn_output"][signal, 0] = 1, 4
+    # Every token attends to the sign alone, if there is one, and that tips the reply's first token.
+    weights["blk.0.attn_q"][-1, :], weights["blk.0.attn_k"][-1, sign] = 1, 3
+    weights["blk.0.attn_v"][0, sign], weights["blk.0.attn_output"][signal, 0] = 1, _WIDTH**-0.5
     weights |= {name: np.ones(_WIDTH) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
     for name, tensor in (weights | {"token_embd": np.eye(_WIDTH)[places], "output": output}).items():
         writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))

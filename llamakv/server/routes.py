@@ -1,0 +1,253 @@
+"""What each route does with a request that has been let in."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from fastapi import Request, Response
+from pydantic import BaseModel, Field
+
+from llamakv.api.anthropic import MessageResponse, translate_messages
+from llamakv.api.bodies import ChatBody, CompletionBody, TokenIds, parse_body, validated
+from llamakv.api.completions import Json
+from llamakv.api.embeddings import EmbeddingBody, embed
+from llamakv.api.responses import ItemResponse, translate_response
+from llamakv.api.translating import BlockResponse, Translation
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.prompts import check_length
+from llamakv.prefix.identity import salted
+from llamakv.request import Started
+from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
+from llamakv.server.errors import RefusalError
+from llamakv.server.models import Loaded, ModelPool
+from llamakv.server.visits import Visit
+from llamakv.server.wire import AnthropicWire, ResponsesWire, Wire, json_response
+from llamakv.wrapper.llama import CachedLlama, model_of
+
+_DEFAULTS = {"temperature": 0.8}
+# On its own routes, llama-cpp-python's server also has a penalty.
+_STOCK_DEFAULTS = _DEFAULTS | {"repeat_penalty": 1.1}
+_MAX_BODY_BYTES = 32 * 2**20
+# Parsed, each value takes about a hundred bytes.
+_MAX_BODY_VALUES = 1_000_000
+_TOO_LARGE = (
+    f"the request's body has over {_MAX_BODY_BYTES >> 20} MiB or {_MAX_BODY_VALUES:,} commas and brackets; send less"
+)
+# Text that is counted, or embedded in parts, need not fit in the context.
+_MAX_INPUT_TOKENS = 2**18
+
+
+class ModelBody(BaseModel):
+    model: str | None = Field(None, description="a name")
+
+
+class TokenizeBody(ModelBody):
+    input: str = Field(description="text")
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIds = Field(description="a list of token ids")
+
+
+@dataclass(frozen=True)
+class Limits:
+    fetch_images: bool = False
+    max_tokens: int | None = None
+    interrupts: bool = False
+    """A new request cuts off the streams in progress."""
+
+
+class Routes:
+    def __init__(self, pool: ModelPool, deliveries: Deliveries, limits: Limits) -> None:
+        self._pool = pool
+        self._deliveries = deliveries
+        self._limits = limits
+        self._embedding_turn = asyncio.Lock()
+
+    async def chat(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.get("messages") is None:
+            raise LlamaKVError("`messages` is missing; give a list of one or more objects, each with a role")
+        return self._respond(request, self._body(fields, _STOCK_DEFAULTS), Wire())
+
+    async def complete(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.pop("messages", None):
+            raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
+        fields = fields if fields.get("prompt") is not None else fields | {"prompt": ""}
+        return self._respond(request, self._body(fields, _STOCK_DEFAULTS), Wire())
+
+    async def message(self, request: Request) -> Response:
+        fields = await _fields(request)
+        translation = translate_messages(fields, self._pool.settings.template.reasoning)
+        body = self._body(translation.chat_fields(), _DEFAULTS)
+        return self._respond(request, body, AnthropicWire(), MessageResponse(translation, fields), translation)
+
+    async def count_message_tokens(self, request: Request) -> Response:
+        translation = translate_messages(await _fields(request), self._pool.settings.template.reasoning)
+        body, namespace = self._body(translation.chat_fields(), _DEFAULTS), _visit(request).namespace
+        return self._with_model(
+            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body, namespace)}, AnthropicWire()
+        )
+
+    async def response(self, request: Request) -> Response:
+        fields = await _fields(request)
+        translation = translate_response(fields)
+        body, response = self._body(translation.chat_fields(), _DEFAULTS), ItemResponse(translation, fields)
+        return self._respond(request, body, ResponsesWire(response), response, translation)
+
+    async def embed(self, request: Request) -> Response:
+        body, visit = validated(EmbeddingBody, await _fields(request)), _visit(request)
+        if not (served := self._pool.named(body.model)).embedding:
+            fix = "serve with --embeddings, or set `embedding: true` in a --config file"
+            raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
+        named = body.model_copy(update={"model": self._pool.shown_name(body.model)})
+
+        def compute(loaded: Loaded) -> Json:
+            assert loaded.embedder
+            model = model_of(loaded.llm)
+            with model.in_use():
+                _check_input(loaded.llm, "".join(each for each in body.inputs if isinstance(each, str)))
+                return embed(
+                    model, loaded.embedder, named, salted(visit.namespace, body.cache_salt), lambda: visit.is_running
+                )
+
+        async def result() -> Results:
+            # They wait here and not on threads, which other requests need.
+            async with self._pool.using(body.model) as loaded, self._embedding_turn:
+                try:
+                    visit.is_running = True
+                    answer = await asyncio.to_thread(compute, loaded)
+                finally:
+                    visit.is_running = False
+            yield answer
+
+        return WholeAnswer(result(), self._deliveries, Wire())
+
+    async def tokenize(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(body.model, lambda loaded: {"tokens": _tokenized(loaded.llm, body.input)}, Wire())
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(body.model, lambda loaded: {"count": len(_tokenized(loaded.llm, body.input))}, Wire())
+
+    async def detokenize(self, request: Request) -> Response:
+        body = validated(DetokenizeBody, await _fields(request))
+        return self._with_model(
+            body.model, lambda loaded: {"text": loaded.llm.detokenize(body.tokens).decode(errors="replace")}, Wire()
+        )
+
+    async def list_models(self) -> Response:
+        data = [self._pool.described(model) for model in self._pool.models]
+        paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        return json_response({"object": "list", "data": data} | paging)
+
+    async def one_model(self, name: str) -> Response:
+        if (served := self._pool.find(name)) is None:
+            raise RefusalError(404, f"there is no model named {name!r:.100}; /v1/models lists them", "model_not_found")
+        return json_response(self._pool.described(served))
+
+    def _body(self, fields: Json, defaults: Json) -> ChatBody | CompletionBody:
+        body, cap = parse_body(fields, defaults), self._limits.max_tokens
+        if body.adapters is not None:
+            raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
+        if isinstance(body, ChatBody):
+            self._check_images(body)
+        if cap is not None and (body.token_limit is None or body.token_limit > cap):
+            body = body.model_copy(update={"max_tokens": cap, "max_completion_tokens": None})
+        return body
+
+    def _respond(
+        self,
+        request: Request,
+        body: ChatBody | CompletionBody,
+        wire: Wire,
+        response: BlockResponse | None = None,
+        translation: Translation | None = None,
+    ) -> Response:
+        visit = _visit(request)
+        visit.model_name, visit.choices_per_prompt = self._pool.named(body.model).name, body.n
+        named = body.model_copy(update={"model": self._pool.shown_name(body.model)})
+
+        async def results() -> Results:
+            async with self._pool.using(body.model) as loaded:
+                answer = await asyncio.to_thread(loaded.responder.answer, named, visit.namespace, response)
+                async with aclosing(answer.steps()) as steps:
+                    async for index, event, chunks in steps:
+                        visit.observe(index, event)
+                        for chunk in chunks:
+                            yield chunk
+                        if isinstance(event, Started) and event.diverged_at is not None and index == 0:
+                            place = await asyncio.to_thread(answer.locate, event.diverged_at)
+                            if isinstance(place, int):
+                                place = translation.places[place] if translation else f"messages[{place}]"
+                            visit.divergence = f"left a stored prompt at token {event.diverged_at:,}, in {place}"
+
+        if self._limits.interrupts:
+            self._deliveries.end_streams()
+        return (EventStream if body.stream else WholeAnswer)(results(), self._deliveries, wire)
+
+    def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: Wire) -> Response:
+        def guarded(loaded: Loaded) -> Json:
+            with model_of(loaded.llm).in_use():
+                return compute(loaded)
+
+        async def result() -> Results:
+            async with self._pool.using(name) as loaded:
+                yield await asyncio.to_thread(guarded, loaded)
+
+        return WholeAnswer(result(), self._deliveries, wire)
+
+    def _check_images(self, body: ChatBody) -> None:
+        served = self._pool.named(body.model)
+        for image in (part.get("image_url") for part in body.media_parts() if part["type"] == "image_url"):
+            url = image.get("url") if isinstance(image, dict) else image
+            if not served.clip_model_path:
+                raise LlamaKVError(f"{served.name} cannot see images; serve it with its projector (--mmproj)")
+            if not isinstance(url, str):
+                raise LlamaKVError('an image must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
+            # The stock handlers open any URL, the server's own files included.
+            if not (self._limits.fetch_images or url.startswith("data:")):
+                raise LlamaKVError("images must be data: URIs; embed the image, or serve with --fetch-images")
+            if url.startswith("data:") and "," not in url:
+                raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
+
+
+def _visit(request: Request) -> Visit:
+    visit: Visit = request.state.visit
+    return visit
+
+
+async def _fields(request: Request) -> Json:
+    if int(request.headers.get("content-length") or 0) > _MAX_BODY_BYTES:
+        raise RefusalError(413, _TOO_LARGE)
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > _MAX_BODY_BYTES:
+            raise RefusalError(413, _TOO_LARGE)
+    if body.count(b",") + body.count(b"[") + body.count(b"{") > _MAX_BODY_VALUES:
+        raise RefusalError(413, _TOO_LARGE)
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
+    return fields
+
+
+def _tokenized(llm: CachedLlama, text: str) -> list[int]:
+    _check_input(llm, text)
+    return llm.tokenize(text.encode(), special=True)
+
+
+def _check_input(llm: CachedLlama, text: str) -> None:
+    limit = max(_MAX_INPUT_TOKENS, model_of(llm).context_tokens)
+    try:
+        check_length(llm, text.encode(), limit)
+    except ContextLengthError:
+        raise RefusalError(413, f"`input` has over {limit:,} tokens; send it in parts") from None

@@ -1,0 +1,164 @@
+"""Each request from its arrival to its end: its place in the queue, its line in the log, and the metrics."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import prometheus_client as prometheus
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llamakv.prefix.stats import CallStats
+from llamakv.request import Done, Event, Started
+from llamakv.server.errors import RefusalError
+from llamakv.store.store import Store
+from llamakv.text import printable
+
+LOG = logging.getLogger("llamakv.requests")
+# As nginx has it.
+_CLIENT_LEFT = 499
+_FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+@dataclass(eq=False)
+class Visit:
+    namespace: str = ""
+    status: int = _CLIENT_LEFT
+    model_name: str = ""
+    stats: dict[int, CallStats] = field(default_factory=dict)
+    """By choice, from when it starts."""
+    choices_per_prompt: int = 1
+    ended_choices: int = 0
+    divergence: str = ""
+    is_running: bool = False
+
+    def observe(self, index: int, event: Event) -> None:
+        if isinstance(event, Started | Done):
+            self.stats[index], self.is_running = event.stats, True
+            self.ended_choices += isinstance(event, Done)
+
+    @property
+    def prompts(self) -> list[CallStats]:
+        return [stats for index, stats in self.stats.items() if index % self.choices_per_prompt == 0]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(stats.completion_tokens for stats in self.stats.values())
+
+    def prompt_tokens_by_source(self) -> dict[str, int]:
+        def sources(stats: CallStats) -> dict[str, int]:
+            stored = stats.ram_tokens + stats.disk_tokens
+            reused = {"replay" if stats.replayed else "context": stats.cached_tokens - stored}
+            return reused | {
+                "RAM": stats.ram_tokens,
+                "disk": stats.disk_tokens,
+                "decoded": stats.prompt_tokens - stats.cached_tokens,
+            }
+
+        each = list(map(sources, self.prompts))
+        return {name: sum(one.get(name, 0) for one in each) for name in ("context", "RAM", "disk", "replay", "decoded")}
+
+    def summary(self) -> str:
+        if not self.prompts:
+            return ""
+        counts = self.prompt_tokens_by_source()
+        total, decoded = sum(counts.values()), counts.pop("decoded")
+        sources = ", ".join(f"{count:,} from {name}" for name, count in counts.items() if count)
+        clauses = [f"reused {total - decoded:,} of {total:,} prompt tokens" + f" ({sources})" * bool(sources)]
+        clauses += [self.divergence] * bool(self.divergence)
+        if first_token := self.prompts[0].first_token_seconds:
+            clauses.append(f"first token in {first_token:.2f} s")
+        is_whole = self.ended_choices == len(self.stats)
+        clauses.append(f"generated {self.completion_tokens:,}" if is_whole else "ended early")
+        return f", {self.model_name}: {'; '.join(clauses)}"
+
+
+class Visits:
+    def __init__(self, most_at_once: int, current_store: Callable[[], Store | None]) -> None:
+        self._most_at_once = most_at_once
+        self._admitted: set[Visit] = set()
+        self._current_store = current_store
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        named: dict[str, Any] = {"namespace": "llamakv", "registry": registry}
+        self._requests = prometheus.Counter("requests", "Requests that have ended", ["route", "status"], **named)
+        self._open = prometheus.Gauge("open_requests", "Requests that are running or waiting", ["state"], **named)
+        self._prompt_tokens = prometheus.Counter("prompt_tokens", "Prompt tokens, by source", ["source"], **named)
+        self._completion_tokens = prometheus.Counter("completion_tokens", "Generated tokens", **named)
+        self._first_token = prometheus.Histogram(
+            "time_to_first_token_seconds", "From entering the queue", buckets=_FIRST_TOKEN_BUCKETS, **named
+        )
+        self._cache_bytes = prometheus.Gauge("cache_bytes", "The size of the cache's entries", ["tier"], **named)
+
+    def admit(self, visit: Visit) -> None:
+        if len(self._admitted) >= self._most_at_once:
+            message = (
+                f"{self._most_at_once} requests are running or waiting; try again, or serve with a larger --max-queue"
+            )
+            raise RefusalError(429, message, "rate_limit_exceeded")
+        self._admitted.add(visit)
+
+    def end(self, visit: Visit, route: str) -> None:
+        self._admitted.discard(visit)
+        self._requests.labels(route, visit.status).inc()
+        for source, count in visit.prompt_tokens_by_source().items():
+            self._prompt_tokens.labels(source.lower()).inc(count)
+        self._completion_tokens.inc(visit.completion_tokens)
+        for stats in (stats for stats in visit.prompts if stats.first_token_seconds):
+            self._first_token.observe(stats.first_token_seconds)
+
+    def metrics(self) -> bytes:
+        """This lists the cache's files, so it belongs on a thread. It takes none of the cache's locks."""
+        running = [visit.is_running for visit in list(self._admitted)]
+        self._open.labels("running").set(sum(running))
+        self._open.labels("waiting").set(len(running) - sum(running))
+        if store := self._current_store():
+            self._cache_bytes.labels("ram").set(store.ram.accounts.bytes_used())
+            self._cache_bytes.labels("disk").set(_bytes_on_disk(store) if store.reads_disk else 0)
+        return prometheus.generate_latest(self._registry)
+
+
+def _bytes_on_disk(store: Store) -> int:
+    total = 0
+    for folder, _, names in os.walk(store.layout.entries):
+        for name in names:
+            with suppress(OSError):
+                total += os.stat(os.path.join(folder, name)).st_size
+    return total
+
+
+class VisitRecorder:
+    """It also gives each response the request's id, and the time until its status line."""
+
+    def __init__(self, app: ASGIApp, visits: Visits) -> None:
+        self._app = app
+        self._visits = visits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started, visit = time.perf_counter(), Visit()
+        scope.setdefault("state", {})["visit"] = visit
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status, headers = message["status"], MutableHeaders(scope=message)
+                headers["x-request-id"] = headers["request-id"] = (
+                    Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+                )
+                headers["openai-processing-ms"] = str(int(1000 * (time.perf_counter() - started)))
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_headers)
+        finally:
+            # Clients choose paths, and each label takes memory for good.
+            self._visits.end(visit, getattr(scope.get("route"), "path", "other"))
+            line = f"{scope['method']} {scope['path']!s:.100} {visit.status} in {time.perf_counter() - started:.2f} s"
+            LOG.info("%s", printable(line + visit.summary()).replace("\n", " "))

@@ -1,0 +1,92 @@
+"""Each protocol's errors and stream frames."""
+
+import json
+
+from fastapi import Response
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from llamakv.api.completions import Json
+from llamakv.api.responses import ItemResponse
+from llamakv.server.errors import Problem, describe
+
+_COMMENT = ": ping\n\n"
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    """A response can repeat a request's text, and half a surrogate pair can only be written escaped."""
+    content = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    return Response(content, status, {"retry-after": "1"} if status == 429 else None, "application/json")
+
+
+class Wire:
+    """OpenAI's completions."""
+
+    def error_response(self, error: BaseException) -> Response:
+        problem = describe(error)
+        return json_response(self._error(problem), problem.status)
+
+    def frame(self, chunk: Json) -> str:
+        return f"data: {json.dumps(chunk)}\n\n"
+
+    def ping(self) -> str:
+        return _COMMENT
+
+    def ending(self, error: BaseException | None) -> str:
+        return self.frame(self._error(describe(error))) if error else "data: [DONE]\n\n"
+
+    def _error(self, problem: Problem) -> Json:
+        kind = {429: "rate_limit_error", 500: "internal_server_error"}.get(problem.status, "invalid_request_error")
+        # llama-cpp-python's server gives a bare `detail` for these.
+        detail = {"detail": problem.message} if problem.status in (401, 404, 405) else {}
+        return detail | {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}}
+
+
+class _NamedEvents(Wire):
+    def frame(self, chunk: Json) -> str:
+        return f"event: {chunk.get('type', 'error')}\n{super().frame(chunk)}"
+
+    def ending(self, error: BaseException | None) -> str:
+        return super().ending(error) if error else ""
+
+
+class AnthropicWire(_NamedEvents):
+    def ping(self) -> str:
+        return self.frame({"type": "ping"})
+
+    def _error(self, problem: Problem) -> Json:
+        message = problem.message
+        if overflow := problem.overflow:  # Claude Code looks for these words, and then shortens its conversation.
+            message = (
+                f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.context_tokens} maximum. {message}"
+            )
+        kind = _ANTHROPIC_ERRORS.get(
+            problem.status, "request_too_large" if problem.status == 413 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class ResponsesWire(_NamedEvents):
+    def __init__(self, response: ItemResponse) -> None:
+        self._response = response
+
+    def ping(self) -> str:
+        """Codex takes no comment for a sign of life."""
+        return self.frame(self._response.keep_alive()) if self._response.has_begun else _COMMENT
+
+    def ending(self, error: BaseException | None) -> str:
+        if error and self._response.has_begun:
+            return self.frame(self._response.failure(describe(error).message))
+        return super().ending(error)
+
+
+def wire_for(scope: Scope) -> Wire:
+    is_anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+    return AnthropicWire() if is_anthropic else Wire()
