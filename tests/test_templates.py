@@ -268,7 +268,7 @@ def check_required_calls(name, tools):
         while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.6)):
             assert not matcher.is_error(), matcher.get_error()
             allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
-            choices = [bytes([byte]) for byte in allowed if len(allowed) < 80 or byte in b'ab "\n']
+            choices = [bytes([byte]) for byte in allowed if len(allowed) < 80 or byte in b'ab "\n@.']
             choices += [
                 each for each in closers if len(allowed) >= 80 and matcher.validate_tokens(list(each)) == len(each)
             ]
