@@ -6,12 +6,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import pairwise
+
+import numpy as np
 
 import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
+from llamakv.conversation.rendering import Chat, render_chat
 from llamakv.llama.vocabulary import Vocabulary
-from llamakv.settings import BATCH_PARALLEL
+from llamakv.prefix.tokens import common_length
+from llamakv.settings import BATCH_PARALLEL, TemplateSettings
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 
 CONTEXT_TOKENS = 8192
@@ -110,6 +116,58 @@ def classification(bench):
     compare(bench, Job(bench, prompts, 1), "batch, classification", with_loop=True)
 
 
+def labels(bench):
+    """500 short rows under one few-shot chat prompt, sorted into 4 labels"""
+    rng, names = random.Random(0), ["billing", "billing dispute", "shipping", "other"]
+    shots = [{"role": "system", "content": f"Sort each note into one of: {', '.join(names)}."}]
+    for number in range(12):
+        shots += [{"role": "user", "content": sentence(rng)}, {"role": "assistant", "content": names[number % 4]}]
+    rows = [[*shots, {"role": "user", "content": f"{sentence(rng)} {sentence(rng)}"}] for _ in range(500)]
+    grammar = "root ::= " + " | ".join(map(json.dumps, names))
+    with closing(llamakv.wrap(bench.plain(), bench.folder / "unused")) as llm:
+        chats = (Chat(messages, TemplateSettings()) for messages in rows)
+        prompts = [render_chat(model_of(llm), chat).prompt.tokens for chat in chats]
+
+    def ours(number):
+        llm = llamakv.wrap(bench.plain(n_ctx=CONTEXT_TOKENS), bench.folder / f"cold {number}")
+        with closing(llm), stopwatch() as watch:
+            results = list(llamakv.batch(llm, ({"messages": messages} for messages in rows), labels=names))
+            llm.kv.flush()
+        require(all(result["choices"][0]["confidence"] for result in results), "a row has no confidence")
+        return watch.seconds
+
+    def server(setting):
+        slots, flags = int(setting.split()[0]), setting.split()[1:]
+        peer = Peer(bench, "-np", slots, "-c", max(CONTEXT_TOKENS, 768 * slots), *flags)
+        bodies = ({"prompt": tokens.tolist(), "grammar": grammar, "temperature": 0} for tokens in prompts)
+        with peer, ThreadPoolExecutor(slots) as clients, stopwatch() as watch:
+            answers = list(clients.map(lambda body: peer.post("/completion", body), bodies))
+        require(all(answer["content"] in names for answer in answers), "llama-server gave no label")
+        return watch.seconds
+
+    ordered = sorted(prompts, key=lambda tokens: tokens.tobytes())
+    distinct = sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(ordered))
+    shared = common_length(ordered[0], ordered[-1])
+    print(f"  {sum(map(len, prompts)):,} prompt tokens, {distinct:,} distinct, {shared} in all rows")
+
+    def floor(number):
+        """Full batches after the shared prefix, as one run of tokens, with no logits."""
+        with closing(bench.plain(n_ctx=CONTEXT_TOKENS)) as llm, stopwatch() as watch:
+            llm.eval(ordered[0][:shared].tolist())
+            rest = np.concatenate([tokens[shared:] for tokens in ordered])[: distinct - shared].tolist()
+            for start in range(0, len(rest), llm.n_batch):
+                llm.n_tokens = shared
+                llm.eval(rest[start : start + llm.n_batch])
+        return watch.seconds
+
+    sides = {"labels": ours, "prefill of the distinct tokens": floor}
+    for setting in bench.options.peer_setting if bench.options.peer else ():
+        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: server(setting)
+    seconds = bench.interleave(sides, warm_up=0)
+    for other in sorted(seconds.keys() - {"labels"}):
+        bench.ratio(seconds, *((other, "labels") if "server" in other else ("labels", other)))
+
+
 def length(bench):
     """`llamakv batch` on 10,000 and 100,000 rows, with a tiny model so that our own work shows"""
     model, peak_bytes = tiny.write_model(bench.folder / "tiny.gguf"), {}
@@ -142,4 +200,4 @@ if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=3)
     arguments.add_argument("--peer-setting", nargs="+", default=["4"], help="llama-server's -np, and any other flags")
     arguments.add_argument("--try-settings", nargs="+", default=["4", "8", "16", "8 -kvu"], help="for `settings`")
-    Bench(arguments.parse_args()).run(settings, questions, unshared, classification, length)
+    Bench(arguments.parse_args()).run(settings, questions, unshared, classification, labels, length)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from llamakv.directory.cache_directory import CacheDirectory
     from llamakv.engine.batch import batch
     from llamakv.engine.engine import Engine
+    from llamakv.jobs.frames import map_table
     from llamakv.wrapper.llama import CachedLlama, wrap
 
 __all__ = [
@@ -27,12 +28,14 @@ __all__ = [
     "LlamaRAMCache",
     "ResultCache",
     "batch",
+    "map_table",
     "wrap",
 ]
 
 # Names load on first use, so that commands which need no model never load llama.cpp.
 _HOMES = {
     "batch": "engine.batch",
+    "map_table": "jobs.frames",
     "Engine": "engine.engine",
     "ResultCache": "caches.results",
     "CacheDirectory": "directory.cache_directory",

@@ -15,6 +15,18 @@ from llamakv.settings import Storing
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
+class Labels(NamedTuple):
+    """The only answers that a reply may have."""
+
+    tokens: dict[str, tuple[int, ...]]
+    endings: tuple[int, ...]
+    """The tokens that may close one."""
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.tokens.values()))
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One prompt and one reply. It has been checked against its model, and the engine trusts it."""
@@ -32,6 +44,8 @@ class Request:
     logprobs: int | None = None
     """How many alternatives to give for each token. None: no log probabilities at all."""
     scores_prompt: bool = False
+    labels: Labels | None = None
+    """They are scored, not sampled. With them, the sampling's grammar is that of the reasoning alone."""
     is_seeded: bool = False
     is_private: bool = False
     storing: Storing = "all"
@@ -88,6 +102,11 @@ class ToolCall(NamedTuple):
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
+class Scores(NamedTuple):
+    probabilities: dict[str, float]
+    """Of each label. They add up to 1."""
+
+
 class Done(NamedTuple):
     finish_reason: FinishReason
     stats: CallStats
@@ -100,7 +119,7 @@ class Failed(NamedTuple):
 
 
 Output = Text | Reasoning | ToolCall
-Event = Started | Progress | PromptLogprobs | Output | Done | Failed
+Event = Started | Progress | PromptLogprobs | Output | Scores | Done | Failed
 """A request's events end with exactly one `Done` or `Failed`."""
 
 

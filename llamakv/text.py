@@ -1,6 +1,7 @@
 """Users' text on its way in from files and out to a terminal."""
 
 import codecs
+import logging
 import re
 from pathlib import Path
 from typing import BinaryIO
@@ -8,6 +9,7 @@ from typing import BinaryIO
 from llamakv.errors import LlamaKVError
 
 _BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -17,31 +19,42 @@ _MAX_TEXT_BYTES = 16 * 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """Text with plain newlines, from UTF-8, UTF-16 or -32 with a byte order mark, or Windows-1252."""
-    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+def decode_text(data: bytes, source: str, encoding: str | None = None, *, notes: bool = False) -> str:
+    """Text with plain newlines. A byte order mark decides; then `encoding`; then UTF-8, and last Windows-1252."""
+    marked = [each for mark, each in _BYTE_ORDER_MARKS if data.startswith(mark)]
+    for each in marked[:1] or ([encoding] if encoding else ["utf-8", "cp1252"]):
         try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
+            text = data.decode(each)
+        except UnicodeError:
             continue
         if "\0" in text:
             raise LlamaKVError(f"{source} is not text: it holds NUL bytes; remove them, or save it as UTF-8 plain text")
+        if notes and each == "cp1252" != encoding:
+            note_assumed_encoding(source, text)
         return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise LlamaKVError(f"{source} is not text in a known encoding; save it as UTF-8")
+    expected = encoding or "a known encoding"
+    raise LlamaKVError(f"{source} is not text in {expected}; save it as UTF-8, or name its own with --encoding")
 
 
-def read_stream(file: BinaryIO, source: str) -> str:
+def note_assumed_encoding(source: str, text: str) -> None:
+    """Only a person can tell whether the guess was right."""
+    start = next(index for index, character in enumerate(text) if not character.isascii())
+    line = text[max(text.rfind("\n", 0, start) + 1, start - 40) : start + 60].partition("\n")[0].strip()
+    note = f"{source} is not Unicode, so it is read as Windows-1252: {line!r}; if that is wrong, give --encoding NAME"
+    logging.getLogger("llamakv").warning("%s", printable(note))
+
+
+def read_stream(file: BinaryIO, source: str, encoding: str | None = None) -> str:
     data = file.read(_MAX_TEXT_BYTES + 1)
     if len(data) > _MAX_TEXT_BYTES:
         raise LlamaKVError(f"{source} has over {_MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
-    return decode_text(data, source)
+    return decode_text(data, source, encoding, notes=True)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     try:
         with path.open("rb") as file:
-            return read_stream(file, str(path))
+            return read_stream(file, str(path), encoding)
     except OSError as error:
         raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
 

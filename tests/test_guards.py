@@ -119,7 +119,7 @@ def test_each_key_and_salt_has_a_cache_of_its_own(keyed, model):
     assert [is_cached(*client) for client in clients] == [False] * 4
     assert [is_cached(*client) for client in clients] == [True] * 4
     keyed.client.completions.create(model="agent", **SHORT)
-    files = [path for path in (keyed.log.parent / "cache").glob("*/entries/*/*")]
+    files = list((keyed.log.parent / "cache").glob("*/entries/*/*"))
     assert not any(b"second-key" in path.read_bytes() for path in files)
     assert not image or sum(path.parent.name == "encoding" for path in files) == 4 * 5
 

@@ -92,7 +92,7 @@ def test_a_table_is_labelled_under_a_schema(batch, tmp_path):
     with open("out.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["The Review"] for row in rows] == ["Café", "'=bad"]
-    assert {json.loads(row["answer"]) for row in rows} <= {"good", "bad"}
+    assert {row["answer"] for row in rows} <= {"good", "bad"}
 
 
 def test_bad_rows_fail_alone(batch, tmp_path):
@@ -128,7 +128,7 @@ def test_a_changed_model_adapter_input_or_template_is_named(batch, tmp_path):
     (tmp_path / "in.csv").write_text("q\na\nb\n")
 
     def run(*more, model=model):
-        return batch("-i", "in.csv", "-o", "out", "--template", "{q}", *more, model=model)
+        return batch("-i", "in.csv", "-o", "out", "--template", "{q}", "--labels", "x,y", *more, model=model)
 
     assert run("--limit", 1).exit_code == 0
     before = (tmp_path / "out").read_bytes()
@@ -152,7 +152,7 @@ def test_a_changed_model_adapter_input_or_template_is_named(batch, tmp_path):
         (["--system-file", "notes", "-o", "notes", "--overwrite"], "also read by this job"),
         (["-o", "notes"], "--overwrite"),
         (["-o", "nowhere/out"], "folder that exists"),
-        (["-o", "out.xlsx"], ".csv"),
+        (["-o", "out.xls"], ".xlsx"),
         (["--system-file", os.devnull], "is empty"),
         (["--workers", 2], "--ray"),
         (["-n", 0], "-1"),

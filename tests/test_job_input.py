@@ -10,9 +10,10 @@ from llama_cpp import Llama
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.attachments import read_examples, read_schema
 from llamakv.jobs.columns import RowTemplate
-from llamakv.jobs.lines import MAX_ROW_CHARS, open_lines
+from llamakv.jobs.lines import MAX_ROW_CHARS
 from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
+from llamakv.jobs.sources import open_source
 
 CSV = 'id,Product Name,review\n1,Café,"Nice, but small"\n2,Lamp,"Said ""wow""\ntwice"\n'
 TEMPLATE = "{Product Name}: {review}"
@@ -24,8 +25,9 @@ def read(tmp_path):
     def read(content, name="in.jsonl", template=None, **recipe):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with open_lines(path) as lines:
-            return list(Input(lines, Recipe(RowTemplate(template) if template else None, **recipe)))
+        template = RowTemplate(template) if template else None
+        with open_source([path], template) as source:
+            return list(Input(source, Recipe(template, **recipe)))
 
     return read
 
@@ -101,12 +103,12 @@ def test_bad_table_rows_fail_alone_with_their_line(read):
         ('a,b\n1,"open\n2,x\n3,y\n', "in.csv", "{b}", "line 2: a quoted cell"),
         ('a,b\n1,"open\n2,"x"\n3,y\n', "in.csv", "{b}", "line 2: a quoted cell"),
         ("a,b\n", "in.csv", "{b}", "no rows"),
-        (b"PK\x03\x04\x14\0", "in.xlsx", "{b}", "save it as CSV"),
+        (b"PK\x03\x04\x14\0", "in.xlsx", "{b}", "no readable workbook"),
         (b"\x7fELF\x02\0\0", "in.txt", None, "not text"),
         ("abc\n".encode("utf-16")[:-1], "in.txt", None, "damaged"),
         (jsonl({"question": "x"}), "in.jsonl", None, "--template.*'question'"),
         (jsonl({"question": "x"}), "in.jsonl", "{qeustion}", "no column 'qeustion'.*'question'"),
-        ('[{"prompt": "x"},\n{"prompt": "y"}]', "in.json", None, "one object on each line"),
+        ('[{"prompt": "x"},\n{"prompt": "y"}', "in.json", None, "never closes"),
         ("\n \n", "in.jsonl", None, "no rows"),
     ],
 )

@@ -14,10 +14,10 @@ from llamakv.jobs import progress
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.job import Job, JobTotals, journal_path
 from llamakv.jobs.journal import Journal, open_journal
-from llamakv.jobs.lines import open_lines
 from llamakv.jobs.recipe import Recipe
 from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import Input
+from llamakv.jobs.sources import open_source
 from llamakv.settings import ModelSettings
 
 MODEL = ModelFingerprints("weights", {}, ModelSettings())
@@ -55,7 +55,7 @@ class Bench:
                 raise LlamaKVError("cannot load")
             yield runner
 
-        with open_lines(self.input) as lines:
+        with open_source([self.input], recipe.get("template")) as lines:
             return Job(Input(lines, Recipe(**recipe)), self.output, model, limit, overwrite).run(engine())
 
     def interrupt(self, stop_after, **arguments):

@@ -18,11 +18,11 @@ from llamakv.jobs.cluster import backlog
 from llamakv.jobs.cluster.backlog import partition
 from llamakv.jobs.cluster.connection import connected
 from llamakv.jobs.job import Job
-from llamakv.jobs.lines import open_lines
 from llamakv.jobs.local import RunSettings
 from llamakv.jobs.recipe import Recipe
 from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import Input
+from llamakv.jobs.sources import open_source
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.test_job_cli import document_rows, flags, read_rows, start, write_rows
 from tests.tiny import write_model
@@ -155,7 +155,7 @@ def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, ca
 
             yield run
 
-    with open_lines(tmp_path / "in") as lines:
+    with open_source([tmp_path / "in"], None) as lines:
         source = Input(lines, Recipe(max_tokens=4, temperature=0))
         Job(source, tmp_path / "out", identify_model(ModelSettings(models["dense"]))).run(engine())
     assert "lost Ray worker" in caplog.text

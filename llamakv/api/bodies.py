@@ -10,14 +10,17 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from llama_cpp.llama_grammar import LlamaGrammar
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 
 from llamakv.errors import LlamaKVError
 from llamakv.text import printable
 
 MAX_CHOICES = 128
+_MAX_LABELS = 1000
+_MAX_LABEL_CHARS = 1000
 _MAX_FLOAT32 = 3.4e38
 _MAX_INT32 = 2**31 - 1
 
@@ -51,6 +54,8 @@ Objects = Annotated[
 NameOrObject = Annotated[
     str | dict[str, Any] | None, Field(description="none, auto, required, or an object that names a tool")
 ]
+Label = Annotated[str, Field(pattern=r"\S", max_length=_MAX_LABEL_CHARS)]
+_Body = TypeVar("_Body", bound="Body")
 
 
 class StreamOptions(BaseModel):
@@ -90,10 +95,19 @@ class Body(BaseModel):
     logit_bias_type: Literal["input_ids", "tokens"] = Field("input_ids", description="input_ids or tokens")
     grammar: str | SkipJsonSchema[LlamaGrammar] | None = Field(None, description="GBNF text or a LlamaGrammar")
     response_format: dict[str, Any] | None = Field(None, description="an object with a `type`")
+    labels: Annotated[list[Label], Field(min_length=2, max_length=_MAX_LABELS, fail_fast=True)] | None = Field(
+        None, description=f"a list of 2 to {_MAX_LABELS:,} short texts"
+    )
     cache_salt: str | None = Field(None, description="text")
     adapters: SkipJsonSchema[Any] = None
     logits_processor: Functions = []
     stopping_criteria: Functions = []
+    _given: frozenset[str] = PrivateAttr(frozenset())
+
+    def with_defaults(self: _Body, defaults: Mapping[str, Any]) -> _Body:
+        """They take the place of any other defaults."""
+        changes = {name: value for name, value in defaults.items() if name not in self._given}
+        return self.model_copy(update=changes) if changes else self
 
     @property
     def token_limit(self) -> int | None:
@@ -154,7 +168,7 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
     """`defaults` take the place of the usual ones."""
     if not isinstance(fields, Mapping):
         raise LlamaKVError(f"a request is a dict of completion arguments, not a {type(fields).__name__}")
-    given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+    given = {name: _plain(value) for name, value in fields.items() if value is not None or name == "max_tokens"}
     if given.get("logprobs") is False:  # For a prompt it would pass for 0, which asks for them.
         del given["logprobs"]
     if ("prompt" in given) == ("messages" in given):
@@ -163,6 +177,9 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
     for name in given.keys() - kind.model_fields.keys() - IGNORED:
         _check_other_field(str(name), given.pop(name))
     body = validated(kind, {**(defaults or {}), **given})
+    body._given = frozenset(given)
+    if body.labels:
+        _check_labels(body, body.labels)
     if given.get("max_tokens") is not None and body.max_completion_tokens not in (None, body.max_tokens):
         raise LlamaKVError("`max_tokens` and `max_completion_tokens` disagree; give one of them")
     if body.best_of > body.n:
@@ -180,6 +197,27 @@ def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
         wanted = getattr(kind.model_fields.get(name), "description", None) or "valid text"
         found = f"{fields[name]!r:.80}" if name in fields else "missing"
         raise LlamaKVError(f"`{name}` is {found}; give {wanted}") from None
+
+
+def _plain(value: object) -> Any:
+    """Values that come out of a table are numpy's."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def _check_labels(body: Body, labels: list[str]) -> None:
+    if len(set(labels)) < len(labels):
+        raise LlamaKVError(f"`labels` has {max(labels, key=labels.count)!r:.80} twice; give each once")
+    for name in (
+        "grammar",
+        "response_format",
+        "logprobs",
+        "logit_bias",
+        "logits_processor",
+        "ignore_eos",
+        "min_tokens",
+    ):
+        if getattr(body, name) not in (type(body).model_fields[name].default, {"type": "text"}):
+            raise LlamaKVError(f"`labels` are scored, not sampled, so they cannot go with `{name}`; leave one out")
 
 
 def _check_other_field(name: str, value: object) -> None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamakv.api.bodies import ChatBody
-from llamakv.conversation.guiding import reply_grammar
+from llamakv.conversation.guiding import reasoning_grammar, reply_grammar
 from llamakv.conversation.reading import ChatReading
-from llamakv.conversation.rendering import Chat, RenderedChat, render_chat
+from llamakv.conversation.rendering import Chat, RenderedChat, asks_for_reasoning, render_chat
 from llamakv.conversation.schemas import schema_of
 from llamakv.conversation.tokenizing import specials_of
 from llamakv.conversation.tools import Toolset
@@ -34,15 +34,21 @@ class PlannedChat(NamedTuple):
 
 def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
     tools = Toolset.of(body.functions or body.tools)
-    return Chat(
+    chat = Chat(
         body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar), namespace
     )
+    if body.labels and not asks_for_reasoning(chat):
+        return replace(chat, variables={**chat.variables, "enable_thinking": False})
+    return chat
 
 
 def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespace: str) -> PlannedChat:
     given = chat_of(body, settings, namespace)
     tools = given.tools
     choice = _tool_choice(body.function_call or body.tool_choice, tools)
+    if body.labels and choice.is_required:
+        raise LlamaKVError("`labels` and a chosen tool cannot both shape the answer; give one")
+    choice = ToolChoice([]) if body.labels else choice
     # `response_format` shapes text, and a call has none.
     schema = None if choice.is_required else schema_of(body.response_format)
     if body.grammar and (choice.is_required or schema is not None):
@@ -60,7 +66,11 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     markers, guide = specials.controls_in(reply_format.markers), None
     # Under channels, a call opens with the same token as an answer.
     must_answer = tools and not choice.names and reply_format.layout.joiner and not body.grammar
-    if choice.is_required or schema is not None or must_answer:
+    if body.labels:
+        layout, opening = reply_format.layout, reply_format.opening
+        if chat.may_reason and layout.reasoning_start and (not opening or layout.is_reasoning_after(opening)):
+            guide = Guide(reasoning_grammar(reply_format, chat.dialect.before_answer), tuple(sorted(markers)))
+    elif choice.is_required or schema is not None or must_answer:
         lark = reply_grammar(
             reply_format,
             answer=schema,

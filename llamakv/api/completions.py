@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.prefix.stats import CallStats
-from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
+from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoning, Scores, Text, TokenLogprob, ToolCall
 
 Json = dict[str, Any]
 
@@ -39,6 +39,7 @@ class Choice:
     has_calls: bool = False
     has_begun: bool = False
     done: Done | None = None
+    scores: Json = field(default_factory=dict)
     text_offset: int = 0
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
 
@@ -71,6 +72,8 @@ class Response(ABC):
         elif isinstance(event, PromptLogprobs):
             first, *others = event.logprobs[choice.hides_first_token :] or event.logprobs
             choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
+        elif isinstance(event, Scores):
+            choice.scores = {"confidence": max(event.probabilities.values()), "probabilities": event.probabilities}
         elif isinstance(event, Done):
             choice.done = event
 
@@ -85,7 +88,7 @@ class Response(ABC):
         if choice.unsent or (choice.echo and not choice.has_begun):
             parts.append(self._content(choice, is_whole=False) | {"finish_reason": None})
         if choice.done:
-            parts.append(self._closing() | {"logprobs": None, "finish_reason": self._finish_reason(choice)})
+            parts.append(self._closing() | {"logprobs": None} | self._ending(choice))
         choice.has_begun = True
         return [self._head(self._CHUNK_KIND) | {"choices": [{"index": index} | part]} for part in parts]
 
@@ -94,7 +97,7 @@ class Response(ABC):
 
     def whole(self) -> Json:
         choices = [
-            {"index": index} | self._content(choice, is_whole=True) | {"finish_reason": self._finish_reason(choice)}
+            {"index": index} | self._content(choice, is_whole=True) | self._ending(choice)
             for index, choice in enumerate(self.choices)
         ]
         return self._head(self._WHOLE_KIND) | {"choices": choices, "usage": self._usage()}
@@ -111,6 +114,9 @@ class Response(ABC):
         total.completion_tokens = sum(each.completion_tokens for each in stats)
         reasoning = sum(choice.done.reasoning_tokens for choice in self.choices if choice.done)
         return usage_of(total) | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
+
+    def _ending(self, choice: Choice) -> Json:
+        return {"finish_reason": self._finish_reason(choice)} | choice.scores
 
     def _finish_reason(self, choice: Choice) -> str | None:
         return choice.done.finish_reason if choice.done and choice.done.finish_reason != "cancelled" else None

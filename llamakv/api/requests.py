@@ -10,6 +10,7 @@ from typing import NamedTuple
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.chats import chat_of, plan_chat
 from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, Response
+from llamakv.api.labels import labels_after
 from llamakv.conversation.rendering import render_chat, render_infill
 from llamakv.conversation.schemas import guide_for, schema_of
 from llamakv.errors import ContextLengthError, LlamaKVError
@@ -19,7 +20,7 @@ from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
 from llamakv.prefix.identity import salted
-from llamakv.request import Request
+from llamakv.request import Labels, Request
 from llamakv.settings import TemplateSettings
 
 _MOST_COUNTED_TOKENS = 2**18
@@ -41,6 +42,7 @@ def prepare(
 ) -> Exchange:
     """`namespace` takes the place of the model's own."""
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
+    body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use():
             return (
@@ -94,6 +96,8 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
         prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
         request = _request(model, body, namespace, prompt, _shape_of(body), body.logprobs)
+        if body.labels:
+            request = _labelled(model, request, labels_after(model, prompt, body.labels))
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
@@ -112,6 +116,11 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         reading=planned.reading,
         stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )
+    if body.labels:
+        dialect = planned.chat.dialect
+        lead = dialect.layout.reasoning_end + dialect.before_answer if planned.guide else None
+        labels = labels_after(model, request.prompt, body.labels, lead, dialect.layout.answer_end)
+        request = _labelled(model, request, labels)
     choices = [Choice() for _ in range(body.n)]
     response = ChatResponse(body.model or model.llm.model_path, choices, per_prompt=body.n, has_logprobs=body.logprobs)
     response.repeats_call = bool(body.functions) or (planned.choice.is_required and len(planned.choice.names) == 1)
@@ -119,6 +128,12 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)
     }
     return Exchange(_for_each_choice(request, body.n), response, partial(planned.chat.locate, model))
+
+
+def _labelled(model: Model, request: Request, labels: Labels) -> Request:
+    """The token limit is left for the reasoning, which must leave room for a label."""
+    room = model.context_tokens - request.prompt.cells - labels.longest
+    return replace(request, labels=labels, stop=(), max_tokens=max(1, min(request.max_tokens, room)))
 
 
 def _shape_of(body: CompletionBody) -> Grammar | Guide | None:

@@ -22,11 +22,11 @@ def document_text(text: str) -> str:
     return text[text.rfind("\n", 0, first_visible) + 1 :]
 
 
-def piped_text() -> str | None:
+def piped_text(encoding: str | None) -> str | None:
     """Standard input as a document. None if it is a terminal, closed or blank."""
     if sys.stdin is None or sys.stdin.isatty():
         return None
-    return document_text(read_stream(sys.stdin.buffer, "standard input")) or None
+    return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
 
 
 def user_text(document: str | None, question: str | None) -> str:

@@ -1,19 +1,23 @@
 """`llamakv batch`."""
 
 import sys
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
+from llamakv.cli.options import FILE, cache_options, model_options, system_options
+from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.attachments import read_examples, read_schema
+from llamakv.jobs.attachments import read_examples, read_labels, read_schema
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.formats import FORMATS
-from llamakv.jobs.lines import open_lines
+from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
+from llamakv.jobs.sources import open_source
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
 
@@ -29,30 +33,39 @@ _COUNT = click.IntRange(1)
     short_help="Answer every row of a file, and resume after a kill.",
     help=f"""Answer every row of a file, decoding rows together and each shared prefix once.
 
-    The input is OpenAI Batch JSONL, JSONL with "prompt" or "messages", lines of text, or CSV or JSONL records with a
-    template. The output is in input order: JSONL, or a table if its name ends in .csv or .tsv. Run the same command
-    again to resume a job and to retry its failed rows. An answer has at most {DEFAULT_MAX_TOKENS} tokens unless its
-    row or -n says otherwise; -n -1 lifts the limit.
+    The input is a table with a template (CSV, Excel, Parquet, JSON or JSONL), OpenAI Batch JSONL, JSONL with "prompt"
+    or "messages", lines of text, or a folder or several FILES with a row for each. The output is in input order, in the
+    format that its name says. Run the same command again to resume a job and to retry its failed rows. An answer has at
+    most {DEFAULT_MAX_TOKENS} tokens unless its row or -n says otherwise; -n -1 lifts the limit.
 
     \b
     Examples:
       llamakv batch -m model.gguf -i requests.jsonl -o answers.jsonl
-      llamakv batch -i reviews.csv -o labels.csv --template 'Good or bad? {{review}}'
+      llamakv batch -i reviews.csv -o labels.csv --template 'Good or bad? {{review}}' --labels good,bad
       llamakv batch --system-file handbook.txt < questions.txt
       llamakv batch -i requests.jsonl -o answers.jsonl --ray local --workers 2
     """,
 )
-@click.option("-i", "--input", "input_path", type=FILE, metavar="FILE", help="Rows [default: standard input].")
+@click.argument("files", nargs=-1, type=FILE)
+@click.option(
+    "-i", "--input", "inputs", type=FILE, multiple=True, metavar="PATH", help="Rows [default: standard input]."
+)
 @click.option("-o", "--output", type=FILE, metavar="FILE", help="Answers [default: standard output].")
 @click.option("--format", "file_format", type=click.Choice(FORMATS), help="Input format [default: detected].")
+@click.option("--sheet", metavar="NAME", help="Of a workbook [default: the first with the template's columns].")
+@click.option("--output-format", type=click.Choice(OUTPUT_FORMATS), help="[default: by the output's name, else jsonl]")
+@click.option("--answer-column", metavar="NAME", help="[default: answer]")
+@click.option("--no-formula-guard", is_flag=True, help="In CSV, put no ' before a cell that looks like a formula.")
 @click.option("--template", metavar="TEXT", help="User message, with {column} for each row's value.")
 @click.option("--template-file", type=FILE, metavar="FILE", help="Read the template from a file.")
 @system_options
 @click.option("--examples", type=FILE, metavar="FILE", help="Few-shot messages, as JSON or JSONL.")
-@click.option("--schema", type=FILE, metavar="FILE", help="JSON schema that answers must follow.")
+@click.option("--labels", metavar="A,B,C", help="The only answers. Each row gets the likeliest, with a confidence.")
+@click.option("--labels-file", type=FILE, metavar="FILE", help="Read the labels from a file, one on each line.")
+@click.option("--schema", metavar="FILE|JSON", help="JSON schema that answers must follow.")
 @sampling_options
 @click.option("--limit", type=_COUNT, metavar="N", help="Run only the first N rows.")
-@click.option("--dry-run", is_flag=True, help="Show the first prompt, token totals and expected reuse.")
+@click.option("--dry-run", is_flag=True, help="Show the first prompt, and the rows, tokens and time left.")
 @click.option("--overwrite", is_flag=True, help="Start again, replacing the output.")
 @click.option(
     "-np", "--parallel", type=_COUNT, default=BATCH_PARALLEL, metavar="N", show_default=True, help="Rows at once."
@@ -71,14 +84,22 @@ _COUNT = click.IntRange(1)
 @click.option("--gpus-per-worker", type=click.FloatRange(0), metavar="N", help="May be a fraction [default: 0].")
 def batch_command(
     *,
-    input_path: Path | None,
+    files: tuple[Path, ...],
+    inputs: tuple[Path, ...],
     output: Path | None,
     file_format: str | None,
+    sheet: str | None,
+    output_format: str | None,
+    answer_column: str | None,
+    no_formula_guard: bool,
     template: str | None,
     template_file: Path | None,
     system: str | None,
+    encoding: str | None,
     examples: Path | None,
-    schema: Path | None,
+    labels: str | None,
+    labels_file: Path | None,
+    schema: str | None,
     sampling: dict[str, Any],
     limit: int | None,
     dry_run: bool,
@@ -94,33 +115,52 @@ def batch_command(
 ) -> None:
     from llamakv.jobs import local
     from llamakv.jobs.cluster.connection import require_ray
-    from llamakv.jobs.job import Job, check_output, with_first_date
+    from llamakv.jobs.job import Job, check_output, earlier_description, with_first_date
     from llamakv.jobs.progress import progress_display
     from llamakv.jobs.resume import identify_model
 
-    input_path, output = (None if str(path) == "-" else path for path in (input_path, output))
-    if input_path is None and sys.stdin.isatty():
+    paths, output = [path for path in (*inputs, *files) if str(path) != "-"], None if str(output) == "-" else output
+    if not paths and sys.stdin.isatty():
         raise click.UsageError("there are no rows to read; give -i FILE, or pipe them in")
     if ray_address is not None:
         require_ray()
     elif (workers, cpus_per_worker, gpus_per_worker) != (None, None, None):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
-    system_file = click.get_current_context().params["system_file"]
-    if system_file and not system:
-        raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
+    system_files = click.get_current_context().params["system_files"]
+    given_schema = schema if schema is None or schema.lstrip().startswith("{") else Path(schema)
     if output:
-        check_output(
-            output,
-            [input_path, template_file, system_file, examples, schema, model.path, model.projector, *model.adapters],
-        )
-    recipe = _recipe(_template(template, template_file), system, examples, schema, sampling)
-    model = with_first_date(model, None if overwrite else output)
+        read = [
+            *paths,
+            *system_files,
+            template_file,
+            examples,
+            labels_file,
+            model.path,
+            model.projector,
+            *model.adapters,
+        ]
+        check_output(output, [*read, given_schema if isinstance(given_schema, Path) else None])
+        if output.suffix.lower() == ".json" and not output_format:
+            _note(f"{output} gets one JSON object on each line; for an array, add --output-format json")
+    earlier = None if overwrite else earlier_description(output)
+    recipe = replace(
+        _recipe(_template(template, template_file, encoding), system, examples, given_schema, sampling),
+        labels=read_labels(labels, labels_file, encoding),
+        is_first_edition=earlier is not None and "edition" not in earlier,
+    )
+    model = with_first_date(model, earlier)
     settings = local.RunSettings(model, cache, parallel, store)
-    with open_lines(input_path) as lines:
-        source = Input(lines, recipe, file_format)
+    reading = {"encoding": encoding, "sheet": sheet}
+    with open_source(
+        paths, recipe.template, file_format, is_first_edition=recipe.is_first_edition, **reading
+    ) as opened:
+        source, writing = Input(opened, recipe), OutputSettings(output_format, answer_column, not no_formula_guard)
+        fingerprints = identify_model(model, source.adapters, replace(cache, read_only=dry_run))
+        job = Job(source, output, fingerprints, limit, overwrite, writing)
         if dry_run:
-            sys.exit(_print_estimate(local.dry_run(source, settings, limit)))
-        job = Job(source, output, identify_model(model, source.adapters), limit, overwrite)
+            sys.exit(
+                _print_estimate(local.dry_run(job.rows_left(), settings), min(source.count, limit or source.count))
+            )
         engine = local.local_runner(settings)
         if ray_address is not None:
             from llamakv.jobs.cluster.pool import RaySettings, ray_runner
@@ -136,10 +176,10 @@ def batch_command(
     sys.exit(_print_summary(totals, resumable=job.is_resumable))
 
 
-def _template(text: str | None, path: Path | None) -> RowTemplate | None:
+def _template(text: str | None, path: Path | None, encoding: str | None) -> RowTemplate | None:
     if text is not None and path is not None:
         raise LlamaKVError("--template and --template-file both give a template; give one of them")
-    text = read_text(path).strip() if path else text
+    text = read_text(path, encoding).strip() if path else text
     return None if text is None else RowTemplate(text)
 
 
@@ -147,12 +187,10 @@ def _recipe(
     template: RowTemplate | None,
     system: str | None,
     examples: Path | None,
-    schema: Path | None,
+    schema: Path | str | None,
     sampling: dict[str, Any],
 ) -> Recipe:
     max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
-    if max_tokens == 0:
-        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
     return Recipe(
         template=template,
         system=system,
@@ -161,11 +199,16 @@ def _recipe(
         max_tokens=max_tokens if max_tokens > 0 else None,
         temperature=sampling.get("temperature"),
         seed=sampling.get("seed"),
+        sampling={name: value for name, value in sampling.items() if name not in ("max_tokens", "temperature", "seed")},
     )
 
 
 def _note(text: str) -> None:
     click.echo(printable(text), err=True)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _share(part: int, whole: int) -> str:
@@ -180,12 +223,19 @@ def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
     return 1 if count else 0
 
 
-def _print_estimate(estimate: "Estimate") -> int:
+def _print_estimate(estimate: "Estimate", all_rows: int) -> int:
     if estimate.first_prompt is not None:
         click.echo(f"First prompt:\n{printable(estimate.first_prompt)}\n")
-    click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail")
+    done = f"; {all_rows - estimate.rows:,} more are done already" * (all_rows > estimate.rows)
+    click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail{done}")
     click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
     click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")
+    if speed := estimate.speed:
+        seconds = (
+            estimate.prompt_tokens - estimate.reused_tokens
+        ) / speed.prompts + estimate.label_tokens / speed.replies
+        more = f", and {_duration(10 * estimate.sampled_rows / speed.replies)} for every 10 tokens that answers average"
+        click.echo(f"Time on one worker: about {_duration(seconds)}{more * bool(estimate.sampled_rows)}")
     return _print_errors(estimate.errors, estimate.error_count)
 
 
@@ -197,6 +247,11 @@ def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
         _note(f"Tokens: {totals.prompt_tokens:,} in prompts, {reused} reused; {totals.completion_tokens:,} generated")
     if totals.cut_off:
         _note(f"Answers cut off: {totals.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
+    if totals.guarded_cells:
+        _note(
+            f"Cells given a leading ', so that no spreadsheet runs them: {totals.guarded_cells:,}; "
+            "--no-formula-guard turns that off"
+        )
     if totals.kept == totals.rows:
         _note("Nothing was left to do; --overwrite starts again.")
     if totals.failed:

@@ -10,7 +10,8 @@ from click.core import ParameterSource
 from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import image_url, piped_text, user_text
-from llamakv.cli.options import FILE, cache_options, model_options, sampling_options, system_options
+from llamakv.cli.options import FILE, cache_options, model_options, system_options
+from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 
@@ -33,6 +34,7 @@ def chat_command(
     *,
     words: tuple[str, ...],
     system: str | None,
+    encoding: str | None,
     images: tuple[Path, ...],
     resume: bool,
     name: str | None,
@@ -55,7 +57,8 @@ def chat_command(
       llamakv chat --continue "And the costs?"
       llamakv chat -m model.gguf --mmproj projector.gguf --image cat.jpg "What is this?"
     """
-    sampling = _checked_sampling(sampling)
+    # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
+    sampling = {name: value for name, value in sampling.items() if not (isinstance(value, int) and value < 0)}
     transcript = _open_transcript(name, resume=resume, saves=not no_save)
     if system is not None:
         transcript.use_system(_checked_argument(system, "--system"))
@@ -65,7 +68,7 @@ def chat_command(
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     urls = [image_url(path) for path in images]
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
-    text = user_text(piped_text(), _checked_argument(" ".join(words), "the prompt"))
+    text = user_text(piped_text(encoding), _checked_argument(" ".join(words), "the prompt"))
     if not (is_interactive or text.strip() or urls):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
 
@@ -92,15 +95,6 @@ def _given_fields() -> set[str]:
     context = click.get_current_context()
     given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
     return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
-
-
-def _checked_sampling(sampling: dict[str, Any]) -> dict[str, Any]:
-    if sampling.get("max_tokens") == 0:
-        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
-    if not sampling.get("temperature", 0) < float("inf"):
-        raise LlamaKVError(f"--temp {sampling['temperature']} is no temperature; give a number such as 0.7")
-    # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
-    return {name: value for name, value in sampling.items() if value >= 0}
 
 
 def _checked_argument(text: str, subject: str) -> str:

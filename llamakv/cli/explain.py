@@ -38,6 +38,7 @@ _LISTED_IDENTITIES = 3
 def explain_command(
     prompt: str | None,
     system: str | None,
+    encoding: str | None,
     tools: list[Any] | None,
     images: tuple[Path, ...],
     as_json: bool,
@@ -52,7 +53,7 @@ def explain_command(
     """
     from llamakv.loading import load_model
 
-    text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
+    text, urls = user_text(piped_text(encoding), prompt), [image_url(path) for path in images]
     if not (system or text or urls or tools):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
     if images and model.projector is None:

@@ -23,7 +23,7 @@ cache_dir_option = click.option(
 )
 
 
-def _with_options(callback: Callback, *options: Callable[[Callback], Callback]) -> Callback:
+def with_options(callback: Callback, *options: Callable[[Callback], Callback]) -> Callback:
     for option in reversed(options):
         callback = option(callback)
     return callback
@@ -53,7 +53,7 @@ def model_options(callback: Callback) -> Callback:
         return callback(model=model, **flags)
 
     kv_type = click.Choice(KV_TYPES)
-    return _with_options(
+    return with_options(
         gather,
         click.option("-m", "--model", "path", type=FILE, metavar="FILE", help="GGUF file [default: SmolLM2-360M]."),
         click.option("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face."),
@@ -136,7 +136,7 @@ def cache_options(callback: Callback) -> Callback:
         cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results)
         return callback(cache=cache, **flags)
 
-    return _with_options(
+    return with_options(
         gather,
         cache_dir_option,
         click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
@@ -145,35 +145,41 @@ def cache_options(callback: Callback) -> Callback:
     )
 
 
+def _encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise LlamaKVError(f"--encoding {name} is unknown; give a name such as cp1251, shift_jis or gbk") from None
+    return name
+
+
 def system_options(callback: Callback) -> Callback:
-    """Add --system and --system-file, and pass the text on as `system: str | None`."""
+    """Add --system, --system-file and --encoding, and pass on `system: str | None` and `encoding: str | None`."""
 
     @functools.wraps(callback)
-    def gather(*, system: str | None, system_file: Path | None, **flags: Any) -> Any:
-        if system is not None and system_file is not None:
-            raise LlamaKVError("--system and --system-file both give a system prompt; give one of them")
-        if system_file and not (system := read_text(system_file).strip()):
-            raise LlamaKVError(f"{system_file} is empty; write the system prompt in it, or leave out --system-file")
-        return callback(system=system, **flags)
+    def gather(*, system: str | None, system_files: tuple[Path, ...], encoding: str | None, **flags: Any) -> Any:
+        texts = [read_text(path, encoding).strip() for path in system_files]
+        if "" in texts:
+            empty = system_files[texts.index("")]
+            raise LlamaKVError(f"{empty} is empty; write the system prompt in it, or leave out --system-file")
+        system = "\n\n".join(filter(None, [*texts, system])) if texts else system
+        return callback(system=system, encoding=encoding, **flags)
 
-    return _with_options(
+    return with_options(
         gather,
-        click.option("--system", metavar="TEXT", help="System prompt."),
-        click.option("--system-file", type=FILE, metavar="FILE", help="Read the system prompt from a file."),
-    )
-
-
-def sampling_options(callback: Callback) -> Callback:
-    """Add -n, --temp and --seed, and pass those given on as `sampling`, a dict of completion arguments."""
-
-    @functools.wraps(callback)
-    def gather(**flags: Any) -> Any:
-        chosen = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed")}
-        return callback(sampling={name: value for name, value in chosen.items() if value is not None}, **flags)
-
-    return _with_options(
-        gather,
-        click.option("-n", "--n-predict", "max_tokens", type=int, metavar="N", help="Most tokens in a reply."),
-        click.option("--temp", "temperature", type=click.FloatRange(0), metavar="T", help="Sampling temperature."),
-        click.option("--seed", type=int, metavar="N", help="Sampling seed."),
+        click.option("--system", metavar="TEXT", help="System prompt. It follows those from files."),
+        click.option(
+            "--system-file",
+            "system_files",
+            type=FILE,
+            multiple=True,
+            metavar="FILE",
+            help="System prompt from a file; may be repeated.",
+        ),
+        click.option(
+            "--encoding",
+            callback=_encoding,
+            metavar="NAME",
+            help="Of text files and piped text [default: UTF-8, else Windows-1252].",
+        ),
     )

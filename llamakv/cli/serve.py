@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from llamakv.cli.options import FILE, cache_options, model_options
+from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 
@@ -41,7 +42,7 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
     metavar="N",
     help="Requests that may wait; more get a 429.",
 )
-@click.option("-n", "--n-predict", "max_tokens", type=int, default=-1, metavar="N", help="Most tokens in any reply.")
+@sampling_options
 @click.option("--embeddings", "--embedding", "embeds", is_flag=True, help="Serve /v1/embeddings too.")
 @click.option(
     "--pooling",
@@ -61,7 +62,7 @@ def serve_command(
     config_file: Path | None,
     parallel: int,
     max_queue: int,
-    max_tokens: int,
+    sampling: dict[str, Any],
     embeds: bool,
     pooling: Pooling | None,
     fetch_images: bool,
@@ -71,7 +72,7 @@ def serve_command(
     """Run an OpenAI- and Anthropic-compatible server, with a cache that survives restarts and model switches.
 
     Responses report reuse in usage.prompt_tokens_details.cached_tokens. Ctrl-C or SIGTERM writes the cache out and
-    stops the server. A second Ctrl-C quits at once.
+    stops the server. A second Ctrl-C quits at once. -n caps every reply; the other sampling flags are defaults.
 
     \b
     Examples:
@@ -84,8 +85,7 @@ def serve_command(
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error
-    if max_tokens == 0:
-        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
+    max_tokens = sampling.pop("max_tokens", -1)
     flags = ServerFlags(
         config_file,
         host,
@@ -100,5 +100,6 @@ def serve_command(
         hosts,
         embeds or pooling is not None,
         pooling,
+        sampling,
     )
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

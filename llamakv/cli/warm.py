@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 def warm_command(
     files: tuple[Path, ...],
     system: str | None,
+    encoding: str | None,
     tools: list[Any] | None,
     pin: str | None,
     as_json: bool,
@@ -56,7 +57,7 @@ def warm_command(
     """
     from llamakv.loading import load_model
 
-    texts = _texts(files) if files or system or tools else []
+    texts = _texts(files, encoding) if files or system or tools else []
     if not texts:
         raise LlamaKVError("there is nothing to warm; give FILES, --system, --system-file or --tools")
     with closing(load_model(model, cache, for_engine=False)) as llm:
@@ -99,11 +100,11 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(100 * done // total - bar.pos)
 
 
-def _texts(files: tuple[Path, ...]) -> list[tuple[str, str]]:
+def _texts(files: tuple[Path, ...], encoding: str | None) -> list[tuple[str, str]]:
     """All files are read before the model loads, so that a bad one costs no time."""
     texts = []
     for path in files:
-        if not (document := document_text(read_text(path))):
+        if not (document := document_text(read_text(path, encoding))):
             raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
         texts.append((str(path), document + DOCUMENT_SEPARATOR))
     return texts or [("system prompt", "")]

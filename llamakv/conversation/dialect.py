@@ -243,6 +243,16 @@ class Dialect:
         return self.layout.is_reasoning_after(self.layout.opening_in(self.sample(_QUESTION)))
 
     @cached_property
+    def before_answer(self) -> str:
+        """What comes between the end of a reasoning and the answer."""
+        layout = self.layout
+        sample = self.sample(
+            _QUESTION, replace(_ANSWER, reasoning=_THOUGHT), spelling=self.full_spelling, awaits_reply=False
+        )
+        found = re.search(f"(?s){_THOUGHT}.*?{re.escape(layout.reasoning_end)}(.*?){_ANSWER.content}", sample)
+        return found[1] if found else layout.joiner + "".join(layout.answer_starts[:1])
+
+    @cached_property
     def own_call_format(self) -> CallFormat | None:
         return derive(self._reply_with) if self.shows_calls else None
 

@@ -66,12 +66,19 @@ def reply_grammar(
         bodies.append(writer.calls(callable_tools, after=layout.answer_end * is_answering))
     reasoning = ""
     if layout.reasoning_start:
-        thought = writer.rule(f"{_ANY_TEXT} {writer.literal(layout.reasoning_end)}", "[lazy]")
+        thought = writer.thought()
         if layout.is_reasoning_after(opening):
             reasoning = thought
         elif may_reason and not opening:
             reasoning = f"({joiner} {writer.spaced(layout.reasoning_start)} {thought})?"
     return "\n".join([f"start: {reasoning} {joiner} ({' | '.join(bodies)})", *writer.lines])
+
+
+def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
+    """Lark for a reasoning and all that follows it up to the answer's first character."""
+    writer, layout = _Writer(reply_format, str), reply_format.layout
+    start = "" if layout.is_reasoning_after(reply_format.opening) else writer.spaced(layout.reasoning_start)
+    return "\n".join([f"start: {start} {writer.thought()} {writer.literal(before_answer)}", *writer.lines])
 
 
 class _Writer:
@@ -97,6 +104,9 @@ class _Writer:
 
     def spaced(self, gap: str) -> str:
         return self.terminal(f"{_SPACE} {self.literal(gap)}") if gap else r"/[ \n]{1,2}/?"
+
+    def thought(self) -> str:
+        return self.rule(f"{_ANY_TEXT} {self.literal(self._format.layout.reasoning_end)}", "[lazy]")
 
     def text_without(self, markers: Sequence[str]) -> str:
         return self.terminal(" & ".join([_ANY_TEXT, *map(self._without, markers)]))

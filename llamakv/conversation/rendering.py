@@ -107,6 +107,11 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     )
 
 
+def asks_for_reasoning(chat: Chat) -> bool:
+    variables = _variables(chat, chat.variables)
+    return bool(variables.get("enable_thinking", "reasoning_effort" in variables))
+
+
 def _check_size(model: Model, chat: Chat, most_tokens: int) -> None:
     """Before any work for each message or character. A reply's text is left out, since a template may shorten that."""
     if len(chat.messages) >= most_tokens:

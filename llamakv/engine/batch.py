@@ -20,7 +20,12 @@ from llamakv.wrapper.llama import CachedLlama, model_of, wrap
 
 
 def batch(
-    llm: Llama, requests: Iterable[Mapping[str, Any]], parallel: int = BATCH_PARALLEL, *, store: Storing = "shared"
+    llm: Llama,
+    requests: Iterable[Mapping[str, Any]],
+    parallel: int = BATCH_PARALLEL,
+    *,
+    store: Storing = "shared",
+    **defaults: Any,
 ) -> Iterator[Json]:
     """Answer many requests together, and yield the results in input order.
 
@@ -30,18 +35,20 @@ def batch(
             `{"error": {"message": ..., "type": ...}}`, and the rest go on.
         parallel: How many rows decode at once.
         store: What goes into the cache: the prefixes that rows share, "all" rows, or "none".
+        defaults: Arguments for every request that does not give its own, such as `max_tokens=32`.
     """
     if isinstance(requests, Mapping | str):
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
     wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
-    return _in_order(run_unordered(wrapped, enumerate(requests), parallel=parallel, store=store))
+    rows = enumerate({**defaults, **each} if isinstance(each, Mapping) else each for each in requests)
+    return _in_order(run_unordered(wrapped, rows, parallel=parallel, store=store))
 
 
 def run_unordered(
     llm: CachedLlama, rows: Rows, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
 ) -> Generator[tuple[int, Json], None, None]:
     """Yields each row's index and result. A window's rows all finish before the next is read."""
-    check_parallel(parallel)
+    parallel = check_parallel(parallel)
     if store not in ("shared", "all", "none"):
         raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
     return _Batch(llm, parallel, store).run(rows)

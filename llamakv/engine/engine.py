@@ -38,7 +38,7 @@ class Engine:
         chat_template: str | None = None,
         date: datetime.date | None = None,
     ) -> None:
-        check_parallel(parallel)
+        parallel = check_parallel(parallel)
         template = checked(TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date))
         wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
         self._responder = Responder(wrapped, parallel, template)

@@ -1,9 +1,16 @@
-"""What a batch would decode, worked out without decoding."""
+"""What a batch would decode, worked out without decoding it, and how fast the model decodes."""
 
+import time
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
 
 from llamakv.engine.planning import plan
 from llamakv.engine.windows import Rows, read_windows
+from llamakv.llama.context import BatchContext, Span
 from llamakv.llama.model import Model
 from llamakv.prefix import kinds
 from llamakv.prefix.matching import Matcher, PrefixKeys
@@ -11,6 +18,16 @@ from llamakv.request import Request
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 _LISTED_ERRORS = 5
+# Memory must not grow with the rows. The prefixes that were last shared are the ones that a job still has at hand.
+_REMEMBERED_PREFIXES = 20_000
+_PROBE_TOKENS = 128
+
+
+class Speed(NamedTuple):
+    """In tokens a second."""
+
+    prompts: float
+    replies: float
 
 
 @dataclass
@@ -18,6 +35,10 @@ class Estimate:
     rows: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
+    label_tokens: int = 0
+    sampled_rows: int = 0
+    """Those whose answers have a length that nobody knows yet."""
+    speed: Speed | None = None
     first_prompt: str | None = None
     errors: list[tuple[int, str]] = field(default_factory=list)
     """The first few."""
@@ -26,7 +47,7 @@ class Estimate:
 
 def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
     model, total = model_of(llm), Estimate()
-    earlier_prefixes: set[str] = set()
+    earlier_prefixes: dict[str, int] = {}
     for window in read_windows(llm, rows):
         total.rows += len(window.rows) + len(window.errors)
         total.error_count += len(window.errors)
@@ -36,13 +57,37 @@ def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
             requests = [request for row, choice, request in group if choice % row.body.n == 0]
             total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
             total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
+            for _, _, request in group:
+                labels = request.labels.tokens.values() if request.labels else ()
+                total.label_tokens += len({each[:end] for each in labels for end in range(1, len(each) + 1)})
+                total.sampled_rows += not request.labels or request.sampling.grammar is not None
             for namespace in {request.namespace for request in requests}:
                 alike = [request for request in requests if request.namespace == namespace]
                 total.reused_tokens += _reused_tokens(model, alike, earlier_prefixes)
+        earlier_prefixes = dict(
+            islice(earlier_prefixes.items(), max(0, len(earlier_prefixes) - _REMEMBERED_PREFIXES), None)
+        )
     return total
 
 
-def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: set[str]) -> int:
+def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
+    """Times a short prompt, and a step of `parallel` replies, in a context that the cache never sees."""
+    model = model_of(llm)
+    with model.in_use(), closing(BatchContext(model, parallel)) as context:
+
+        def tokens_a_second(spans: list[Span]) -> float:
+            started = time.perf_counter()
+            context.decode(spans)
+            return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
+
+        tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size
+        sequences = [memory.sequence for memory in context.memories[:parallel]]
+        # The first step pays for reading the weights from disk.
+        replies = max(tokens_a_second([Span(each, step, tokens[:1], 1) for each in sequences]) for step in range(2))
+        return Speed(tokens_a_second([Span(sequences[0], 2, tokens, 1)]), replies)
+
+
+def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict[str, int]) -> int:
     family, identity = model.family, model.identity(adapters=requests[0].adapters, namespace=requests[0].namespace)
     if family is None:
         return 0
@@ -51,6 +96,6 @@ def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: set[
         keys = PrefixKeys(identity.key if identity else "", prompts[index])
         stored = Matcher(model.store, keys).resumable_length(family, len(keys.tokens) - 1)
         prefixes = {keys.key(kinds.BLOCK, length): length for length in branches}
-        reused += max([stored, *(length for key, length in prefixes.items() if key in earlier_prefixes)])
+        reused += max([stored, *(earlier_prefixes.pop(key, 0) for key in prefixes)])
         earlier_prefixes.update(prefixes)
     return reused

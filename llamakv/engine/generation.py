@@ -98,6 +98,10 @@ class Generation:
         return len(self._scored) - 1 if self.is_scoring else len(self.tokens) - bool(self.request.max_tokens)
 
     @property
+    def store_limit(self) -> int:
+        return self.request.shared_tokens if self.request.storing == "shared" else EVERYTHING
+
+    @property
     def next_media(self) -> MediaChunk | None:
         return self.sequence.media.get(self.position)
 
@@ -142,7 +146,7 @@ class Generation:
             self._identity,
             self.reuse_limit,
             is_private=self.leaves_no_trace,
-            store_limit=request.shared_tokens if request.storing == "shared" else EVERYTHING,
+            store_limit=self.store_limit,
             is_warming=not request.max_tokens,
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
@@ -208,7 +212,7 @@ class Generation:
     def _remember_reply(self, reason: FinishReason) -> None:
         """A stop string leaves tokens that the client never saw."""
         request = self.request
-        is_seen_whole = self._has_met_ending or reason != "stop"
+        is_seen_whole = (self._has_met_ending or reason != "stop") and not request.labels
         if request.reading and is_seen_whole and request.storing == "all" and not self.is_private:
             try:
                 request.reading.remember(self.tokens[self.stats.prompt_tokens :], is_whole=self._has_met_ending)

@@ -27,7 +27,7 @@ from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 _PASSED_ON = inspect.signature(Llama.create_chat_completion).parameters.keys() & ChatBody.model_fields.keys()
-_REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs")
+_REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs", "labels")
 
 
 def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) -> bool:
@@ -48,7 +48,7 @@ class HandlerChat:
         self._is_private = model_of(llm).watch_privacy()
         with model_of(llm).in_use():
             self._adapters = adapters_of(model_of(llm), body)
-            self._arguments = _arguments(llm, body)
+            self._arguments = _arguments(llm, body.with_defaults(model_of(llm).usual_sampling))
         self._seed = model_of(llm).next_seed() if body.seed is None else body.seed
 
     def run(self, deliver: Callable[[Json], None]) -> None:

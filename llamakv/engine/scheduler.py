@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import islice
+from numbers import Integral
 
 from llamakv.engine.generation import Generation
+from llamakv.engine.labelling import Labelling
 from llamakv.engine.slots import Slots, Source
 from llamakv.errors import LlamaKVError
 from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext, Span
@@ -34,9 +36,10 @@ _MOST_SLICES_IN_A_ROW = 4
 _ENCODER_WAIT_SECONDS = 0.02
 
 
-def check_parallel(parallel: object) -> None:
-    if not isinstance(parallel, int) or parallel < 1:
+def check_parallel(parallel: object) -> int:
+    if not isinstance(parallel, Integral) or int(parallel) < 1:
         raise LlamaKVError(f"parallel is {parallel!r}; give a whole number of at least 1")
+    return int(parallel)
 
 
 class Scheduler:
@@ -71,7 +74,8 @@ class Scheduler:
         return bool(self._generations or self._events)
 
     def add(self, request: Request) -> None:
-        generation = Generation(self._model, request, lambda event: self._events.append((request, event)), self._counts)
+        kind = Labelling if request.labels else Generation
+        generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
         self._waiting.append(generation)
         with self._failing_alone(generation):

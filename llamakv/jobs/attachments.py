@@ -1,5 +1,6 @@
 """The JSON files that go with a job: few-shot messages and a schema."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -14,9 +15,10 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def _json_values(path: Path) -> list[Any]:
-    """The values of a JSON or JSONL file."""
-    text, values, end = read_text(path), [], 0
+def _json_values(path: Path | str) -> list[Any]:
+    """The values of a JSON or JSONL file, or of text given in its place."""
+    text, values, end = read_text(path) if isinstance(path, Path) else path, [], 0
+    path = path if isinstance(path, Path) else "--schema"
     try:
         while start := _NOT_SPACE.search(text, end):
             value, end = JSON.raw_decode(text, start.start())
@@ -44,9 +46,10 @@ def read_examples(path: Path) -> list[dict[str, Any]]:
     return messages
 
 
-def read_schema(path: Path) -> dict[str, Any]:
+def read_schema(path: Path | str) -> dict[str, Any]:
     """A JSON schema, bare or inside OpenAI's `response_format` wrapping."""
     values = _json_values(path)
+    path = path if isinstance(path, Path) else "--schema"
     schema = values[0] if len(values) == 1 else None
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and "properties" not in schema:
@@ -59,3 +62,15 @@ def read_schema(path: Path) -> dict[str, Any]:
     except LlamaKVError as error:
         raise LlamaKVError(f"{path}: {error}") from None
     return schema
+
+
+def read_labels(listed: str | None, path: Path | None, encoding: str | None) -> tuple[str, ...]:
+    """From a list with commas, or a file with one on each line."""
+    if listed is not None and path is not None:
+        raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
+    lines = read_text(path, encoding).strip().splitlines() if path else [listed] if listed is not None else []
+    cells = next(csv.reader(lines, skipinitialspace=True)) if len(lines) == 1 else lines
+    labels = tuple(filter(None, map(str.strip, cells)))
+    if (path or listed is not None) and not 1 < len(labels) == len(set(labels)):
+        raise LlamaKVError(f"{path or '--labels'} needs two or more different labels, as in a,b,c or one on each line")
+    return labels

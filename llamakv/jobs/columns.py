@@ -1,9 +1,11 @@
 """A record's columns: matching their names as people type them, and putting their values into a template."""
 
+import base64
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
@@ -36,6 +38,33 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
     return matches[0] if matches else None
 
 
+def column_of(name: str, columns: Collection[str]) -> str | None:
+    """The column that a template's `name` reads: its own, or for `ticket.body`, the one that holds that."""
+    starts = (name.rsplit(".", count)[0] for count in range(name.count(".") + 1))
+    return next((column for start in starts if (column := find_column(start, columns)) is not None), None)
+
+
+def _value_at(name: str, record: Any) -> Any:
+    """Raises LookupError if there is none."""
+    if isinstance(record, str) and record.lstrip().startswith(("{", "[")):  # A table keeps JSON as text.
+        with suppress(ValueError, RecursionError):
+            record = json.loads(record)
+    if isinstance(record, Iterable) and not isinstance(record, Mapping | str | bytes):
+        record = {str(index): item for index, item in enumerate(record)}
+    column = column_of(name, record) if isinstance(record, Mapping) else None
+    if column is None:
+        raise LookupError(name)
+    rest = name.split(".", column.count(".") + 1)[column.count(".") + 1 :]
+    return _value_at(rest[0], record[column]) if rest and record[column] is not None else record[column]
+
+
+def json_value(value: Any) -> Any:
+    """For the cells of typed tables: times, decimals, bytes and arrays."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def listed(columns: Collection[str]) -> str:
     names = [repr(column[:60]) for column in list(columns)[:_MOST_LISTED]]
     return ", ".join(names + ["..."] * (len(columns) > _MOST_LISTED))
@@ -48,7 +77,8 @@ def missing_column(name: str, columns: Collection[str], source: str) -> LlamaKVE
 def cell_text(value: Any) -> str:
     if value is None:
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    value = value if isinstance(value, str | int | float | list | dict | tuple) else json_value(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=json_value)
 
 
 class RowTemplate:
@@ -72,10 +102,10 @@ class RowTemplate:
     def render(self, record: Mapping[str, Any]) -> str:
         values = {}
         for name in self.names:
-            column = find_column(name, record)
-            if column is None:
-                raise missing_column(name, record, "the row")
-            values[name] = cell_text(record[column])
+            try:
+                values[name] = cell_text(_value_at(name, record))
+            except LookupError:
+                raise missing_column(name, record, "the row") from None
         if not any(value.strip() for value in values.values()):
             raise LlamaKVError(f"the row has nothing in {', '.join(map(repr, values))}; fill it in or delete it")
         return self._pattern.sub(lambda m: values[m["name"].strip()] if m["name"] else m[0][0], self.text)

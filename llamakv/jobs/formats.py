@@ -1,17 +1,19 @@
 """Telling JSONL, CSV and text apart, and reading the records of JSONL and text."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, fold
-from llamakv.jobs.lines import Lines
-from llamakv.jobs.table import DELIMITERS
+from llamakv.jobs.lines import TOO_LONG, Lines
+from llamakv.jobs.table import DELIMITERS, HEADER_SEARCH_LINES
 
-FORMATS = ("jsonl", "csv", "text")
+FORMATS = ("jsonl", "csv", "text", "parquet", "excel", "files")
 TEXT_COLUMN = "text"
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
@@ -19,22 +21,40 @@ _STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
 _STARTS_AS_DOCUMENT = re.compile(r"\{$|\[\s*(\{|$)")
 # Far below the interpreter's recursion limit, so that what was read can also be written and sent to a worker.
 _MAX_DEPTH = 100
+_MOST_TITLE_LINES = 3
+_MAX_DOCUMENT_CHARS = 128 * 2**20
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
 def _first_line(lines: Lines) -> str:
     return next((text for line in lines if (text := line.text.strip())), "")
 
 
-def detect_format(lines: Lines, template: RowTemplate | None) -> str:
-    if known := _BY_SUFFIX.get(Path(lines.name).suffix.lower()):
+def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool) -> str:
+    if known := _BY_SUFFIX.get(Path(lines.name.lower().removesuffix(".gz")).suffix):
         return known
     first = _first_line(lines)
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
     if template is None:
+        if is_strict and _looks_like_table(lines):
+            raise LlamaKVError(
+                f"{lines.name} looks like a table; give a --template that names its columns, "
+                "or --format text to make each line a prompt"
+            )
         return "text"
-    titles = [fold(cell).strip('"') for cell in re.split(f"[{DELIMITERS}]", first)]
+    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)] if is_strict else []
+    # A title may be above the header. A line of prose that is just the word is no header.
+    rows = [cells for text in head if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
+    titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *rows) for cell in cells]
     return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
+
+
+def _looks_like_table(lines: Lines) -> bool:
+    """Apart from a title, every line has the same number of tabs. Prose has commas too, so those tell nothing."""
+    counts = [line.text.strip().count("\t") for line in islice(lines, HEADER_SEARCH_LINES) if line.text.strip()]
+    rows = list(dropwhile(lambda count: not count, counts))
+    return len(rows) > 1 and len(set(rows)) == 1 and len(counts) - len(rows) <= _MOST_TITLE_LINES
 
 
 def text_records(lines: Lines) -> Iterator[InputRecord]:
@@ -45,15 +65,37 @@ def text_records(lines: Lines) -> Iterator[InputRecord]:
 
 def json_records(lines: Lines) -> Iterator[InputRecord]:
     if _STARTS_AS_DOCUMENT.match(_first_line(lines)):
-        raise LlamaKVError(
-            f"{lines.name} is a JSON array or indented JSON; put one object on each line, "
-            "as jq -c '.[]' does for an array and jq -c . for objects"
-        )
+        yield from _document_records(lines)
+        return
     for line in lines:
         if line.problem:
             yield InputRecord(line.number, {}, line.problem)
         elif text := line.text.strip():
             yield _json_record(line.number, text)
+
+
+def _document_records(lines: Lines) -> Iterator[InputRecord]:
+    """An array of objects, or indented objects one after another. It is read whole."""
+    parts, size = io.StringIO(), 0
+    for line in lines.read(_MAX_DOCUMENT_CHARS):
+        size += parts.write(line.text)
+        if line.problem or size > _MAX_DOCUMENT_CHARS:
+            problem = line.problem if line.problem != TOO_LONG else None
+            fix = "it is too long for a JSON array; put one object on each line, as jq -c '.[]' does"
+            raise LlamaKVError(f"{lines.name}, line {line.number}: {problem or fix}")
+    text = parts.getvalue().rstrip()
+    is_array = text.lstrip().startswith("[")
+    if is_array and not text.endswith("]"):
+        raise LlamaKVError(f"{lines.name} is a JSON array that never closes; end it with ]")
+    position, end, number, counted = text.find("[") + 1 if is_array else 0, len(text) - is_array, 1, 0
+    while (start := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, start), start
+        try:
+            _, position = _EXTENT.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            where, cause = getattr(error, "lineno", number), getattr(error, "msg", "nested too deeply")
+            raise LlamaKVError(f"{lines.name}, line {where}: not valid JSON ({cause}); correct it") from None
+        yield _json_record(number, text[start:position])
 
 
 def _json_record(number: int, text: str) -> InputRecord:
@@ -91,3 +133,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Not strict: a tab typed into a string can mean only one thing.
 JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+_EXTENT = json.JSONDecoder(strict=False)

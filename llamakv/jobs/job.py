@@ -1,20 +1,27 @@
 """Running a job: rows go to a runner in order, come back in any order, and reach the output in order."""
 
 import datetime
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import xxhash
 
 from llamakv.errors import LlamaKVError
+from llamakv.files import atomic_writer
+from llamakv.jobs.answers import Result, token_counts
+from llamakv.jobs.assembling import assemble, check_assembly
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
-from llamakv.jobs.output import OutputFormat, Result, token_counts
+from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings
 from llamakv.jobs.recipe import Arguments
 from llamakv.jobs.resume import ModelFingerprints, Start, describe, plan_start
 from llamakv.jobs.rows import Input, Row
+from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.settings import ModelSettings
 
 Runner = Callable[[Iterable[tuple[int, Arguments]]], Iterator[tuple[int, Result]]]
@@ -35,6 +42,7 @@ class JobTotals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    guarded_cells: int = 0
     first_errors: list[tuple[int, str]] = field(default_factory=list)
 
     @property
@@ -65,6 +73,7 @@ class Job:
     model: ModelFingerprints
     limit: int | None = None
     overwrite: bool = False
+    settings: OutputSettings = field(default_factory=OutputSettings)
 
     @property
     def is_resumable(self) -> bool:
@@ -74,56 +83,122 @@ class Job:
         self, engine: AbstractContextManager[Runner], report: Callable[[JobTotals], None] = lambda _: None
     ) -> JobTotals:
         """`engine` is entered only if rows remain, and before the output changes, so a failed load costs nothing."""
-        path = self.output if self.is_resumable else None
-        output_format = OutputFormat(self.source.columns, self.output)
-        description = describe(self.source, output_format, self.model)
-        totals = JobTotals(rows=min(self.source.count, self.limit or self.source.count))
-        limit = totals.rows if totals.rows < self.source.count else None
+        path, (output_format, description, totals, limit) = self._path, self._plan()
+        if output_format.format in TYPED_FORMATS and self.output is None:
+            raise LlamaKVError(f"{output_format.format} is not text; give -o FILE")
+        check_assembly(output_format, self.source, totals.rows)
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
-            start = (
-                plan_start(path, journal, self.source, description, limit) if path and not self.overwrite else Start()
-            )
+            start = self._start(journal, description, limit)
             totals.kept = journal.count(better_than=start.drop_from, stop=limit)
             runner = stack.enter_context(engine) if totals.kept < totals.rows else None
-            file = stack.enter_context(self.output.open("ab")) if self.output else stdout.buffer
-            # The output is cut first: it must never hold a row that the journal lacks.
-            if path and path.stat().st_size != start.kept_bytes:
-                file.truncate(start.kept_bytes)
+            file = None
+            if not output_format.is_assembled:
+                file = stack.enter_context(self.output.open("ab")) if self.output else stdout.buffer
+                # The output is cut first: it must never hold a row that the journal lacks.
+                if path and path.stat().st_size != start.kept_bytes:
+                    file.truncate(start.kept_bytes)
+            elif path and path.exists():
+                description["written"] = [fingerprint_model(path)]
             journal.begin(description, drop_from=start.drop_from, limit=start.drop_before)
-            if not start.kept_bytes:
+            if file and not start.kept_bytes:
                 file.write(output_format.header)
             run = _Run(journal, output_format, file, start.kept_rows, totals, report)
             run.publish()
             if runner:
                 run.answer(islice(self.source, totals.rows), runner)
+            if file is None and totals.done == totals.rows:
+                self._assemble(journal, output_format, description, stdout.buffer)
+        totals.guarded_cells = output_format.guarded_cells
         if totals.done != totals.rows:
             raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; leave the input alone and run again")
         return totals
+
+    def rows_left(self) -> Iterator[Row]:
+        """Those that `run` would answer. Nothing is written."""
+        _, description, totals, limit = self._plan()
+        is_begun = self._path and journal_path(self._path).is_file()
+        with open_journal(journal_path(self._path) if self._path and is_begun else None) as journal:
+            start = self._start(journal, description, limit) if is_begun else Start()
+            for row in islice(self.source, totals.rows):
+                entry = journal.get(row.index) if is_begun else None
+                if entry is None or entry.outcome >= start.drop_from:
+                    yield row
+
+    @property
+    def _path(self) -> Path | None:
+        return self.output if self.is_resumable else None
+
+    def _plan(self) -> tuple[OutputFormat, dict[str, Any], JobTotals, int | None]:
+        source = self.source
+        output_format = OutputFormat(source.columns, self.output, source.recipe, self.settings)
+        totals = JobTotals(rows=min(source.count, self.limit or source.count))
+        limit = totals.rows if totals.rows < source.count else None
+        return output_format, describe(source, output_format, self.model), totals, limit
+
+    def _start(self, journal: Journal, description: dict[str, Any], limit: int | None) -> Start:
+        return (
+            Start()
+            if self.overwrite or not self._path
+            else plan_start(self._path, journal, self.source, description, limit)
+        )
+
+    def _assemble(self, journal: Journal, output: OutputFormat, description: dict[str, Any], stdout: IO[bytes]) -> None:
+        texts, path = (entry.text for entry in journal.run_from(0)), self._path
+        if path is None:
+            with self.output.open("ab") if self.output else nullcontext(stdout) as stream:
+                assemble(stream, output, self.source, texts)
+            return
+        with atomic_writer(path.resolve()) as file:
+            assemble(file, output, self.source, texts)
+            file.flush()
+            if os.chmod in os.supports_fd:
+                os.chmod(file.fileno(), path.stat().st_mode if path.exists() else 0o666 & ~_umask())
+            # Whichever of the two a kill leaves in place is known to be ours.
+            written = [*description.get("written", ()), _hash_of(file.fileno())]
+            journal.describe(description | {"written": written})
+
+
+def _umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _hash_of(descriptor: int) -> str:
+    hasher = xxhash.xxh3_128()
+    with open(descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        while block := file.read(2**20):
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 def journal_path(output: Path) -> Path:
     return Path(f"{output.resolve()}{JOURNAL_SUFFIX}")
 
 
-def with_first_date(model: ModelSettings, output: Path | None) -> ModelSettings:
+def earlier_description(output: Path | None) -> dict[str, Any] | None:
+    if not (output and journal_path(output).is_file()):
+        return None
+    with open_journal(journal_path(output)) as journal:
+        return journal.description()
+
+
+def with_first_date(model: ModelSettings, earlier: dict[str, Any] | None) -> ModelSettings:
     """A job keeps the day on which it began, so that all its rows have the same prompt."""
-    template, description = model.template, None
-    if output and journal_path(output).is_file():
-        with open_journal(journal_path(output)) as journal:
-            description = journal.description()
-    if description and "date" in description and not template.date:
-        template = replace(template, date=datetime.date.fromisoformat(description["date"]))
+    template = model.template
+    if earlier and "date" in earlier and not template.date:
+        template = replace(template, date=datetime.date.fromisoformat(earlier["date"]))
     return replace(model, template=template.dated())
 
 
-def check_output(output: Path, inputs: Iterable[Path | str | None]) -> None:
+def check_output(output: Path, inputs: Sequence[Path | str | None]) -> None:
     """Refuse an output that cannot be written, or that is one of the job's own `inputs`."""
     if output.is_dir() or not output.resolve().parent.is_dir():
         raise LlamaKVError(f"cannot write {output}; give -o a file in a folder that exists")
-    if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz"):
-        raise LlamaKVError(f"cannot write {output.suffix} files; end the output's name in .jsonl, .csv or .tsv")
+    if any(path and Path(path).is_dir() and output.resolve().is_relative_to(Path(path).resolve()) for path in inputs):
+        raise LlamaKVError(f"{output} is in a folder that this job reads; choose an output outside it")
     if output.is_file() and any(path and Path(path).exists() and output.samefile(path) for path in inputs):
         raise LlamaKVError(f"{output} is also read by this job; choose another output")
 
@@ -132,7 +207,7 @@ def check_output(output: Path, inputs: Iterable[Path | str | None]) -> None:
 class _Run:
     journal: Journal
     output_format: OutputFormat
-    file: IO[bytes]
+    file: IO[bytes] | None
     written: int
     totals: JobTotals
     report: Callable[[JobTotals], None]
@@ -160,8 +235,9 @@ class _Run:
         self.publish()
 
     def publish(self) -> None:
-        for entry in self.journal.run_from(self.written):
-            self.file.write(entry.text)
-            self.written += 1
-        self.file.flush()
+        if self.file:
+            for entry in self.journal.run_from(self.written):
+                self.file.write(entry.text)
+                self.written += 1
+            self.file.flush()
         self.report(self.totals)

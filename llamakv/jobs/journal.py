@@ -54,9 +54,13 @@ class Journal:
                 {"outcome": int(drop_from), "limit": limit},
             )
 
+    def describe(self, description: dict[str, Any]) -> None:
+        with self._database:
+            self._database.execute("REPLACE INTO job VALUES (1, ?)", (json.dumps(description),))
+
     def put(self, index: int, entry: SavedRow) -> None:
         with self._database:
-            self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (index, int(entry.outcome), *entry[1:]))
+            self._database.execute("REPLACE INTO rows VALUES (?, ?, ?, ?)", (index, int(entry.outcome), *entry[1:]))
 
     def get(self, index: int) -> SavedRow | None:
         query = "SELECT outcome, digest, text FROM rows WHERE position = ?"

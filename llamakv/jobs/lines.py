@@ -2,16 +2,11 @@
 
 import json
 import re
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import decode_text
+from llamakv.text import decode_text, note_assumed_encoding
 
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000
@@ -30,26 +25,31 @@ class Line(NamedTuple):
 class Lines:
     """Each iteration starts at the top. They share one file position, so only the latest may be continued."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None = None) -> None:
         self.name = name
         self._file = file
         file.seek(0)
         head = file.read(4096)
         if head.startswith(_WORKBOOK_SIGNATURES):
-            raise LlamaKVError(f"{name} is a workbook or an archive, not text; save it as CSV")
-        self._encoding = json.detect_encoding(head)
+            raise LlamaKVError(f"{name} is a workbook or an archive, not text; leave out --format")
+        self._is_named = encoding is not None
+        self._has_noted_encoding = False
+        self._encoding = encoding or json.detect_encoding(head)
         if "\0" in head.decode(self._encoding, "replace").partition("\n")[0]:
             raise LlamaKVError(f"{name} is not text in a known encoding; save it as UTF-8")
 
     def __iter__(self) -> Iterator[Line]:
+        return self.read(MAX_ROW_CHARS)
+
+    def read(self, most_chars: int) -> Iterator[Line]:
         with open(self._file.fileno(), encoding=self._encoding, errors="surrogateescape", closefd=False) as file:
             file.seek(0)
             number = 0
             try:
-                while text := file.readline(MAX_ROW_CHARS + 1):
+                while text := file.readline(most_chars + 1):
                     number += 1
-                    if len(text) <= MAX_ROW_CHARS or text.endswith("\n"):
-                        yield _decoded(number, text)
+                    if len(text) <= most_chars or text.endswith("\n"):
+                        yield self._decoded(number, text)
                         continue
                     yield Line(number, text[:100], TOO_LONG)
                     while text and not text.endswith("\n"):
@@ -57,29 +57,21 @@ class Lines:
             except UnicodeError as error:
                 raise LlamaKVError(f"{self.name} is damaged {self._encoding} text; save it as UTF-8") from error
 
-
-def _decoded(number: int, text: str) -> Line:
-    # Joined files have byte order marks in the middle, and DOS tools end a file with Ctrl-Z.
-    text = text.removeprefix("\ufeff").removesuffix("\x1a")
-    if not _NOT_UTF8.search(text):
-        return Line(number, text)
-    # Falling back line by line keeps one stray byte from garbling the rest of a UTF-8 file.
-    try:
-        return Line(number, decode_text(text.encode("utf-8", "surrogateescape"), "the row"))
-    except LlamaKVError as error:
-        return Line(number, _NOT_UTF8.sub("\ufffd", text), str(error))
-
-
-@contextmanager
-def open_lines(path: Path | None) -> Iterator[Lines]:
-    """The lines of `path`, or of standard input. A pipe is first copied to a temporary file."""
-    with ExitStack() as stack:
+    def _decoded(self, number: int, text: str) -> Line:
+        # Joined files have byte order marks in the middle, and DOS tools end a file with Ctrl-Z.
+        text = text.removeprefix("\ufeff").removesuffix("\x1a")
+        if not _NOT_UTF8.search(text):
+            return Line(number, text)
+        if self._is_named:
+            return Line(
+                number, _NOT_UTF8.sub("\ufffd", text), f"the row is not {self._encoding} text; check --encoding"
+            )
+        # Falling back line by line keeps one stray byte from garbling the rest of a UTF-8 file.
         try:
-            file: IO[bytes] = sys.stdin.buffer if path is None else stack.enter_context(path.open("rb"))
-        except OSError as error:
-            raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
-        if path is None or not path.is_file():
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, copy)
-            file = copy
-        yield Lines(file, str(path or "standard input"))
+            text = decode_text(text.encode("utf-8", "surrogateescape"), "the row")
+        except LlamaKVError as error:
+            return Line(number, _NOT_UTF8.sub("\ufffd", text), str(error))
+        if not self._has_noted_encoding:
+            self._has_noted_encoding = True
+            note_assumed_encoding(f"{self.name}, line {number},", text)
+        return Line(number, text)

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from llamakv.engine.batch import run_unordered
-from llamakv.engine.estimating import Estimate, estimate
+from llamakv.engine.estimating import Estimate, estimate, measure_speed
+from llamakv.jobs.answers import Result
 from llamakv.jobs.job import ERRORS_SHOWN, Runner
-from llamakv.jobs.output import Result
 from llamakv.jobs.recipe import Arguments
-from llamakv.jobs.rows import Input
+from llamakv.jobs.rows import Row
 from llamakv.loading import load_model
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing
 
@@ -36,14 +35,14 @@ def local_runner(settings: RunSettings) -> Iterator[Runner]:
         yield run
 
 
-def dry_run(source: Input, settings: RunSettings, limit: int | None) -> Estimate:
+def dry_run(left: Iterable[Row], settings: RunSettings) -> Estimate:
     """What the job would decode, bad rows included. Errors are listed by line."""
     errors: list[tuple[int, str]] = []
     rows = unreadable = 0
 
     def requests() -> Iterator[tuple[int, Arguments]]:
         nonlocal rows, unreadable
-        for row in islice(source, limit):
+        for row in left:
             rows += 1
             if row.problem is None:
                 yield row.line, row.request
@@ -54,5 +53,6 @@ def dry_run(source: Input, settings: RunSettings, limit: int | None) -> Estimate
 
     with closing(load_model(settings.model, settings.cache)) as llm:
         found = estimate(llm, requests())
+        found.speed = measure_speed(llm, settings.parallel) if found.prompt_tokens else None
     errors = sorted(errors + found.errors)[:ERRORS_SHOWN]
     return replace(found, rows=rows, errors=errors, error_count=found.error_count + unreadable)

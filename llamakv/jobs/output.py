@@ -6,95 +6,89 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamakv.jobs.columns import cell_text, fold
-from llamakv.jobs.recipe import asks_for_response
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.answers import AnswerColumns, Result, Shape
+from llamakv.jobs.columns import cell_text, json_value
+from llamakv.jobs.recipe import Recipe, asks_for_response
 from llamakv.jobs.rows import Row
 
-Result = dict[str, Any]
-
-_DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
-_JSON_FIELDS = ("answer", "finish_reason", "usage", "error")
-_TABLE_FIELDS = ("answer", "finish_reason", "prompt_tokens", "cached_tokens", "completion_tokens", "error")
+OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
+TYPED_FORMATS = ("parquet", "xlsx")
+_DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
 # Legal in JSON, but terminals act on the first range, and some readers split lines at the others.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-def token_counts(result: Result) -> dict[str, int]:
-    usage = result["usage"]
-    return {
-        "prompt_tokens": usage["prompt_tokens"],
-        "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
-        "completion_tokens": usage["completion_tokens"],
-    }
+@dataclass(frozen=True)
+class OutputSettings:
+    format: str | None = None
+    answer_column: str | None = None
+    guards_formulas: bool = True
 
 
 class OutputFormat:
-    """JSONL, or a table if `path` is named like one."""
+    """By default, the one that `path` is named for."""
 
-    def __init__(self, columns: Collection[str], path: Path | None) -> None:
-        self._delimiter = _DELIMITER_BY_SUFFIX.get(path.suffix.lower()) if path else None
-        self._columns = list(columns)
-        fields = [*(_TABLE_FIELDS if self._delimiter else _JSON_FIELDS), *["logprobs"] * ("logprobs" in columns)]
-        taken = set(map(fold, columns))
-        self.names = {field: _free_name(field, taken) for field in fields}
-        self._reasoning_name = _free_name("reasoning_content", taken)
+    def __init__(self, columns: Collection[str], path: Path | None, recipe: Recipe, settings: OutputSettings) -> None:
+        name = path.name.lower() if path else ""
+        self.is_compressed = name.endswith(".gz")
+        suffix = Path(name.removesuffix(".gz")).suffix[1:]
+        if suffix in ("xls", "ods") and not settings.format:
+            raise LlamaKVError(f"cannot write .{suffix} files; end the output's name in .xlsx, .csv or .jsonl")
+        self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS and suffix != "json" else "jsonl")
+        self.is_assembled = self.is_compressed or self.format in ("json", *TYPED_FORMATS)
+        """It cannot be appended to, so it is written whole when the job ends."""
+        self.columns = list(columns)
+        self.guarded_cells = 0
+        self.settings = settings
+        self._delimiter = _DELIMITERS.get(self.format)
+        shape = Shape(not self.format.startswith("json"), bool(self._delimiter) or self.format == "xlsx")
+        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column)
+        self.names = self.answers.names
         self.header = b""
         if self._delimiter:
             # Without the mark, Excel reads UTF-8 as the local code page.
-            self.header = codecs.BOM_UTF8 + _table_line([*self._columns, *self.names.values()], self._delimiter)
+            self.header = codecs.BOM_UTF8 + self._table_line([*self.columns, *self.names.values()])
 
     def render(self, row: Row, result: Result) -> bytes:
-        if row.is_openai and not self._delimiter:
+        """For a typed format, only the new columns, as JSON."""
+        if row.is_openai and self.format.startswith("json"):
             return _json_line(_openai_shape(row, result))
-        values = _values(row, result)
+        values = self.answers.values(result, row.line)
+        if self.format in TYPED_FORMATS:
+            return _json_line(self.answers.typed(values))
         if self._delimiter:
-            values["error"] = values.get("error", {}).get("message")
-            return _table_line([*map(row.columns.get, self._columns), *map(values.get, self.names)], self._delimiter)
-        reasoning = {self._reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
+            return self._table_line([*map(row.columns.get, self.columns), *map(values.get, self.names)])
+        reasoning = {self.answers.reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
         return _json_line(row.columns | {name: values.get(field) for field, name in self.names.items()} | reasoning)
 
+    def _table_line(self, values: Iterable[Any]) -> bytes:
+        line = io.StringIO()
+        csv.writer(line, delimiter=self._delimiter or ",").writerow(self._inert(cell_text(value)) for value in values)
+        return line.getvalue().encode("utf-8", "backslashreplace")
 
-def _free_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name = f"llamakv_{name}"
-    return name
-
-
-def _error_message(row: Row, result: Result) -> str:
-    return f"line {row.line}: {result['error']['message']}"
-
-
-def _values(row: Row, result: Result) -> dict[str, Any]:
-    if "error" in result:
-        return {"error": {"message": _error_message(row, result), "type": result["error"]["type"], "line": row.line}}
-    choices = [
-        {
-            "answer": _answer(choice),
-            "reasoning": choice.get("message", {}).get("reasoning_content"),
-            "finish_reason": choice["finish_reason"],
-            "logprobs": choice.get("logprobs"),
-        }
-        for choice in result["choices"]
-    ]
-    fields = choices[0] if len(choices) == 1 else {name: [choice[name] for choice in choices] for name in choices[0]}
-    return token_counts(result) | fields | {"usage": result["usage"]}
-
-
-def _answer(choice: Result) -> str:
-    message = choice.get("message")
-    return cell_text(message.get("tool_calls") or message.get("content")) if message else str(choice["text"])
+    def _inert(self, text: str) -> str:
+        text = text.replace("\0", "\\x00")
+        if not (self.settings.guards_formulas and _FORMULA.match(text)) or _NEGATIVE_NUMBER.fullmatch(text):
+            return text
+        self.guarded_cells += 1
+        return f"'{text}"
 
 
 def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
     shape = {"id": f"batch_req_{row.index + 1}", "custom_id": row.columns.get("custom_id")}
     if "error" in result:
-        error = {"code": result["error"]["type"], "message": _error_message(row, result), "line": row.line}
-        return shape | {"response": None, "error": error}
+        message = f"line {row.line}: {result['error']['message']}"
+        return shape | {
+            "response": None,
+            "error": {"code": result["error"]["type"], "message": message, "line": row.line},
+        }
     if asks_for_response(row.columns):
         from llamakv.api.responses import response_for  # It loads llama.cpp.
 
@@ -103,16 +97,9 @@ def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
 
 
 def _json_line(value: dict[str, Any]) -> bytes:
-    text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
-    return f"{text}\n".encode("utf-8", "backslashreplace")
+    text = json.dumps(value, ensure_ascii=False, default=json_value)
+    return f"{_UNSAFE_IN_JSON.sub(_escaped, text)}\n".encode("utf-8", "backslashreplace")
 
 
-def _table_line(values: Iterable[Any], delimiter: str) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(_inert(cell_text(value)) for value in values)
-    return line.getvalue().encode("utf-8", "backslashreplace")
-
-
-def _inert(text: str) -> str:
-    text = text.replace("\0", "\\x00")
-    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
+def _escaped(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"

@@ -37,10 +37,22 @@ class Recipe:
     max_tokens: int | None = DEFAULT_MAX_TOKENS
     temperature: float | None = None
     seed: int | None = None
+    labels: tuple[str, ...] = ()
+    sampling: Arguments = field(default_factory=dict)
+    """Further fields of a request."""
+    is_first_edition: bool = False
+    """The job was begun by the first release, and goes on reading rows and naming columns as that did."""
 
     def __post_init__(self) -> None:
         if self.system and any(map(_is_system, self.examples)):
             raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
+        shapes = {
+            "--labels": self.labels,
+            "--schema": self.schema is not None,
+            "--grammar-file": self.sampling.get("grammar"),
+        }
+        if len(given := [flag for flag, is_given in shapes.items() if is_given]) > 1:
+            raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
 
     def from_text(self, text: str) -> Arguments:
         return self._completed({"messages": [{"role": "user", "content": text}]})
@@ -48,13 +60,21 @@ class Recipe:
     def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Arguments:
         given = {key: value for key, value in record.items() if value is not None}
         request = {key: value for key, value in given.items() if with_arguments and key in ARGUMENTS}
+        # Data sets also have a column of this name, for the right answers.
+        if (
+            with_arguments
+            and not self.is_first_edition
+            and isinstance(given.get("labels"), list)
+            and len(given["labels"]) > 1
+        ):
+            request["labels"] = given["labels"]
         contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
         if len(contents) != 1:
             found = listed(given) or "nothing"
             raise LlamaKVError(f"the row has {found}; give it either 'prompt' or 'messages', or use --template")
         if contents.get("prompt") == "":
             raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
-        if isinstance(contents.get("prompt"), str) and (self.system or self.examples):
+        if isinstance(contents.get("prompt"), str) and (self.system or self.examples or self.labels):
             contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
         return self._completed(request | contents)
 
@@ -79,9 +99,13 @@ class Recipe:
         return self._completed({key: value for key, value in body.items() if value is not None})
 
     def _completed(self, request: Arguments) -> Arguments:
-        defaults: Arguments = {"temperature": self.temperature, "seed": self.seed}
-        if self.schema is not None and "grammar" not in request:
+        defaults: Arguments = {"temperature": self.temperature, "seed": self.seed} | self.sampling
+        if request.keys() & {"grammar", "response_format", "labels"}:
+            defaults.pop("grammar", None)
+        elif self.schema is not None:
             defaults["response_format"] = {"type": "json_object", "schema": self.schema}
+        elif self.labels:
+            defaults["labels"] = list(self.labels)
         defaults = {key: value for key, value in defaults.items() if value is not None}
         if "max_completion_tokens" not in request:
             defaults["max_tokens"] = self.max_tokens

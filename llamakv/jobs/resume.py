@@ -14,12 +14,15 @@ import xxhash
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
+from llamakv.jobs.columns import json_value
 from llamakv.jobs.journal import Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.recipe import Recipe, full_path
 from llamakv.jobs.rows import Input
-from llamakv.llama.fingerprint import fingerprint_model
-from llamakv.settings import ModelSettings
+from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
+from llamakv.llama.model import open_store
+from llamakv.loading import DEFAULT_CONTEXT_TOKENS
+from llamakv.settings import CacheSettings, ModelSettings
 
 _log = logging.getLogger(__name__)
 
@@ -45,16 +48,30 @@ class ModelFingerprints:
         }
 
 
-def identify_model(model: ModelSettings, row_adapters: Iterable[str] = ()) -> ModelFingerprints:
-    weights = fingerprint_model(resolve_model(model.path, model.hf_repo))
+def identify_model(
+    model: ModelSettings, row_adapters: Iterable[str] = (), cache: CacheSettings | None = None
+) -> ModelFingerprints:
+    """The cache remembers the weights' hash, which takes long."""
+    path = resolve_model(model.path, model.hf_repo)
+    weights = remembered_hash(path, cache or CacheSettings(ram_bytes=0, disk_bytes=0))
     extras = {full_path(path): fingerprint_model(check_gguf(Path(path), "adapter")) for path in model.adapters}
     if model.projector:
         extras[full_path(model.projector)] = fingerprint_model(check_gguf(model.projector, "projector"))
-    for path in row_adapters:
+    for adapter in row_adapters:
         # The engine fails just the rows that name a bad one.
         with suppress(OSError, ValueError):
-            extras[full_path(path)] = fingerprint_model(check_gguf(Path(path)))
+            extras[full_path(adapter)] = fingerprint_model(check_gguf(Path(adapter)))
     return ModelFingerprints(weights, extras, model)
+
+
+def remembered_hash(path: Path, cache: CacheSettings) -> str:
+    store = open_store(cache)
+    fingerprint = Fingerprint(path, store)
+    for entry in fingerprint.entries():
+        if not store.first(entry.record.key):
+            store.put(entry)
+    store.flush()
+    return fingerprint.value()
 
 
 def recipe_parts(recipe: Recipe) -> dict[str, Any]:
@@ -65,11 +82,13 @@ def recipe_parts(recipe: Recipe) -> dict[str, Any]:
         "schema": _digest(recipe.schema),
         "temperature": recipe.temperature,
         "seed": recipe.seed,
+        "labels": list(recipe.labels) or None,
+        "sampling": _digest(recipe.sampling) if recipe.sampling else None,
     }
 
 
 def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=json_value).encode())
 
 
 @dataclass(frozen=True)
@@ -83,8 +102,15 @@ class Start:
 
 
 def describe(source: Input, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
+    settings, context = output_format.settings, model.settings.context_tokens
+    chosen = {"--output-format": settings.format, "--no-formula-guard": not settings.guards_formulas or None}
     return {
-        "fixed": model.parts() | recipe_parts(source.recipe),
+        "fixed": model.parts()
+        | recipe_parts(source.recipe)
+        | {f"flag {name}": value for name, value in chosen.items()},
+        **({} if source.recipe.is_first_edition else {"edition": 2}),
+        "context": DEFAULT_CONTEXT_TOKENS if context is None else context,
+        "is_assembled": output_format.is_assembled,
         "files": model.extras,
         "date": str(model.settings.template.dated().date),
         "max_tokens": source.recipe.max_tokens,
@@ -101,16 +127,27 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
         if has_output:
             raise LlamaKVError(f"{path} exists and is not from this job; choose another output, or add --overwrite")
         return Start()
-    changes = _changes(before, now) + _input_changes(journal, source, before, now)
-    if changes and path.exists() and journal.count(better_than=Outcome.FAILED):
+    input_changes, has_new_cut_rows = _input_changes(journal, source, before, now)
+    changes = _changes(before, now) + input_changes
+    # An assembled output is not there until its job ends, so its absence does not mean that the job was given up.
+    if (
+        changes
+        and (path.exists() or (now["is_assembled"] and not before.get("written")))
+        and journal.count(better_than=Outcome.FAILED)
+    ):
         raise LlamaKVError(
             f"cannot resume {path}: {' and '.join(changes)} changed since it was begun; "
             "undo that, choose another output, or start again with --overwrite"
         )
     drop_from = Outcome.FAILED
-    if _token_limit(now) > _token_limit(before):
+    has_more_context = (now["context"] or math.inf) > (before.get("context", DEFAULT_CONTEXT_TOKENS) or math.inf)
+    if _token_limit(now) > _token_limit(before) or has_more_context or has_new_cut_rows:
         drop_from, limit = Outcome.CUT_OFF, None
-    kept = _intact_part(path, journal, before["header"].encode(), drop_from, limit) if has_output else (0, 0)
+    kept = (0, 0)
+    if has_output and not before.get("is_assembled"):
+        kept = _intact_part(path, journal, before["header"].encode(), drop_from, limit)
+    elif has_output and fingerprint_model(path) not in before.get("written", ()):
+        raise _edited(path)
     if changes:
         return Start()
     if before["input"] != now["input"]:
@@ -129,19 +166,21 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return changes + ["the token limit (-n)"] * (_token_limit(now) < _token_limit(before))
 
 
-def _input_changes(journal: Journal, source: Input, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Rows that failed or never ran may be corrected, and rows may be added at the end."""
+def _input_changes(
+    journal: Journal, source: Input, before: dict[str, Any], now: dict[str, Any]
+) -> tuple[list[str], bool]:
+    """Rows may be added at the end, and any but an answered one corrected. The flag: one that was cut off was."""
     if (before["header"], before["fields"]) != (now["header"], now["fields"]):
-        return ["the input's columns"]
-    if before["input"] == now["input"]:
-        return []
-    for row in source:
+        return ["the input's columns or the new ones"], False
+    has_new_cut_rows = False
+    for row in () if before["input"] == now["input"] else source:
         entry = journal.get(row.index)
         if entry and entry.outcome != Outcome.FAILED and (entry.digest != row.digest or row.problem):
-            return [f"the input ({source.name}, line {row.line})"]
-    if journal.count(better_than=Outcome.FAILED, start=source.count):
-        return [f"the input ({source.name} has fewer rows)"]
-    return []
+            if entry.outcome == Outcome.ANSWERED:
+                return [f"the input ({source.name}, line {row.line})"], False
+            has_new_cut_rows = True
+    has_fewer = journal.count(better_than=Outcome.FAILED, start=source.count)
+    return [f"the input ({source.name} has fewer rows)"] * bool(has_fewer), has_new_cut_rows
 
 
 def _intact_part(path: Path, journal: Journal, header: bytes, drop_from: Outcome, limit: int | None) -> tuple[int, int]:
@@ -163,7 +202,11 @@ def _intact_part(path: Path, journal: Journal, header: bytes, drop_from: Outcome
         # Whatever follows our rows without ever ending its line is a torn write.
         if matched_bytes and not any(b"\n" in block for block in iter(lambda: file.read(1 << 20), b"")):
             return kept
-    raise LlamaKVError(
+    raise _edited(path)
+
+
+def _edited(path: Path) -> LlamaKVError:
+    return LlamaKVError(
         f"{path} was edited or replaced since the job wrote it; move it away and the finished rows are written "
         "again, or start again with --overwrite"
     )

@@ -11,11 +11,10 @@ from typing import Any
 import xxhash
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, fold, listed, missing_column
-from llamakv.jobs.formats import TEXT_COLUMN, detect_format, json_records, text_records
-from llamakv.jobs.lines import Lines
-from llamakv.jobs.recipe import Arguments, Recipe, is_openai_row
-from llamakv.jobs.table import find_header, table_records
+from llamakv.jobs.columns import InputRecord, column_of, fold, json_value, listed, missing_column
+from llamakv.jobs.formats import TEXT_COLUMN
+from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, is_openai_row
+from llamakv.jobs.sources import Source
 
 MAX_COLUMNS = 16_000
 
@@ -37,21 +36,17 @@ class Row:
 
 
 def _digest(value: Any) -> bytes:
-    return xxhash.xxh3_128_digest(json.dumps(value).encode())
+    return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
 
 
 class Input:
     """Reads the whole file once when made, so that a fault of the file as a whole stops a job before it starts."""
 
-    def __init__(self, lines: Lines, recipe: Recipe, file_format: str | None = None) -> None:
-        self.name = lines.name
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self.name = source.name
         self.recipe = recipe
-        self._lines = lines
-        self._format = file_format or detect_format(lines, recipe.template)
-        self._needed = recipe.template.names if recipe.template else ["prompt"]
-        self._header = find_header(lines, self._needed) if self._format == "csv" else None
-        if self._header and self._header.widest_above:
-            _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
+        self.source = source
+        self._format = source.format
         self.count = 0
         self.columns: dict[str, None] = {}
         self.adapters: set[str] = set()
@@ -63,7 +58,7 @@ class Input:
         # A nameless database spills to a temporary file, which keeps memory flat however many ids there are.
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
-            for index, record in enumerate(self._records()):
+            for index, record in enumerate(self.source.records()):
                 is_openai = self._is_openai(record.columns) if record.columns else self._openai_count > 0
                 request, problem = {}, record.problem
                 if problem is None:
@@ -74,11 +69,6 @@ class Input:
                         problem = str(error)
                 yield Row(index, record.line, record.columns, is_openai, request, problem)
 
-    def _records(self) -> Iterator[InputRecord]:
-        if self._header:
-            return table_records(self._lines, self._header, self._needed)
-        return json_records(self._lines) if self._format == "jsonl" else text_records(self._lines)
-
     def _has_arguments(self) -> bool:
         return self._format == "jsonl" and self.recipe.template is None
 
@@ -88,7 +78,7 @@ class Input:
     def _request(self, columns: dict[str, Any], is_openai: bool) -> Arguments:
         if self.recipe.template:
             return self.recipe.from_text(self.recipe.template.render(columns))
-        if self._format == "text":
+        if self._format in ("text", "files"):
             return self.recipe.from_text(columns[TEXT_COLUMN])
         if is_openai:
             return self.recipe.from_openai(columns)
@@ -106,7 +96,7 @@ class Input:
 
     def _survey(self) -> str:
         digest = xxhash.xxh3_128()
-        for record in self._records():
+        for record in self.source.records():
             self.count += 1
             digest.update(_digest(record.columns))
             is_openai = self._is_openai(record.columns)
@@ -124,9 +114,19 @@ class Input:
             raise LlamaKVError(f"{self.name} has no rows; add some, or name another file with -i")
         if not self.columns:
             return
+        if self.recipe.template is None and not self._openai_count:
+            unread = {"system"} | (set() if self._has_arguments() else ARGUMENTS)
+            if ignored := [name for name in self.columns if fold(name) in unread]:
+                _log.warning(
+                    "%s: %s: only copied to the output; use flags, or JSONL with request fields",
+                    self.name,
+                    listed(ignored),
+                )
+        if self._format == "parquet" and not self.recipe.template and "prompt" not in map(fold, self.columns):
+            raise missing_column("prompt", self.columns, self.name)
         if self.recipe.template:
             for name in self.recipe.template.names:
-                if fold(name) not in map(fold, self.columns):
+                if not column_of(fold(name), set(map(fold, self.columns))):
                     raise missing_column(name, self.columns, self.name)
         elif (
             self._has_arguments() and not self._openai_count and not {"prompt", "messages"} & {*map(fold, self.columns)}

@@ -1,19 +1,26 @@
 """CSV files as spreadsheets save them."""
 
 import csv
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, find_column, fold, missing_column
+from llamakv.jobs.columns import InputRecord, column_of, fold, missing_column
 from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
 _NO_DELIMITER = "\x1f"
-_HEADER_SEARCH_LINES = 50
+HEADER_SEARCH_LINES = 50
+_STRAY_QUOTE = (
+    "%s, line %d: a quote opens a cell that takes in %d more lines, which look like rows; "
+    'if they are, quote that cell and write its quote as ""'
+)
+_log = logging.getLogger("llamakv")
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,15 @@ class TableHeader:
 
 def find_header(lines: Lines, needed: Sequence[str]) -> TableHeader:
     """The first row that has all the `needed` columns, under whichever delimiter gives it them."""
-    head = [line.text[:100_000] for line in islice(lines, _HEADER_SEARCH_LINES)]
+    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)]
     candidates = [header for delimiter in DELIMITERS for header in _candidates(head, delimiter)]
     if not candidates:
-        raise LlamaKVError(f"{lines.name} has no header in its first {_HEADER_SEARCH_LINES} lines; put one at the top")
+        raise LlamaKVError(f"{lines.name} has no header in its first {HEADER_SEARCH_LINES} lines; put one at the top")
     wanted = set(map(fold, needed))
-    fitting = [header for header in candidates if wanted <= set(map(fold, header.cells))]
+    fitting = [header for header in candidates if all(column_of(name, set(map(fold, header.cells))) for name in wanted)]
     if not fitting:
         likely = max(candidates, key=lambda header: _likelihood(header, candidates, wanted))
-        absent = next(name for name in needed if fold(name) not in map(fold, likely.cells))
+        absent = next(name for name in needed if not column_of(fold(name), set(map(fold, likely.cells))))
         raise missing_column(absent, list(filter(None, likely.cells)), lines.name)
     header = min(fitting, key=lambda header: (header.first_line, -len(header.cells)))
     if header.widest_above >= max(2, header.width):
@@ -71,14 +78,26 @@ def _likelihood(header: TableHeader, candidates: list[TableHeader], wanted: set[
     return len(wanted & set(map(fold, header.cells))), splits_all, header.width * splits_all, -header.first_line
 
 
-def table_records(lines: Lines, header: TableHeader, needed: Sequence[str]) -> Iterator[InputRecord]:
-    names = _unique_names(header.cells)
+def table_records(
+    lines: Lines, header: TableHeader, needed: Sequence[str], *, is_exact: bool, warns: bool
+) -> Iterator[InputRecord]:
+    """`is_exact`: quoted cells keep their spaces, and a quoted empty cell alone is a row."""
+    names = unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
-    fewest_cells = 1 + max(names.index(find_column(name, names) or name) for name in needed)
-    for line, cells, problem in _rows(lines, header):
-        if problem is None and (not any(cells) or (cells == header.cells and header.width > 1)):
+    fewest_cells = 1 + max(names.index(column_of(name, names) or name) for name in needed)
+    for line, text, cells, problem in _rows(lines, header):
+        stripped = [cell.strip() for cell in cells]
+        is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
+        if problem is None and (is_blank or (stripped == header.cells and header.width > 1)):
             continue
-        if problem is None and any(cells[len(names) :]):
+        if warns and _may_hold_rows(text, header):
+            _log.warning(_STRAY_QUOTE, lines.name, line, text.count("\n", 0, -1))
+            warns = False
+        if is_exact and stripped != cells and '"' in text:
+            quoted = chain(_quoted_cells(text, header), repeat(False))
+            stripped = [cell if is_quoted else cell.strip() for cell, is_quoted in zip(cells, quoted, strict=False)]
+        cells = stripped
+        if problem is None and any(map(str.strip, cells[len(names) :])):
             problem = (
                 f"the row has {len(cells)} cells but the header {len(names)}; quote cells with {header.delimiter!r}"
             )
@@ -89,7 +108,24 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str]) -> I
         yield InputRecord(line, {name: cell for name, title, cell in titled if title or cell}, problem)
 
 
-def _unique_names(titles: list[str]) -> list[str]:
+def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
+    """The csv module does not say which were."""
+    delimiter = re.escape(header.delimiter if len(header.cells) > 1 else _NO_DELIMITER)
+    return (
+        bool(cell[1])
+        for cell in re.finditer(rf'(?:( *"[^"]*(?:""[^"]*)*")|[^{delimiter}]*)(?:{delimiter}|\s*\Z)', text)
+    )
+
+
+def _may_hold_rows(text: str, header: TableHeader) -> bool:
+    """A quote that opens a cell by accident is closed by one in some later row."""
+    inner = [line for line in text.splitlines()[1:] if line.strip()]
+    if len(header.cells) == 1:
+        return bool(inner) and bool(re.search(r'\d"\s*\Z', text))  # As in 27", for inches.
+    return bool(inner) and all(line.count(header.delimiter) >= len(header.cells) - 1 for line in inner)
+
+
+def unique_names(titles: list[str]) -> list[str]:
     names: dict[str, None] = {}
     for position, title in enumerate(titles, start=1):
         name = title or f"column {position}"
@@ -99,8 +135,8 @@ def _unique_names(titles: list[str]) -> list[str]:
     return list(names)
 
 
-def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, list[str], str | None]]:
-    """The first line, cells and problem of each row. Raises where it is unclear at which line a row ends."""
+def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, str, list[str], str | None]]:
+    """The first line, text, cells and problem of each row. Raises where it is unclear at which line a row ends."""
     taken: list[Line] = []
 
     def feed() -> Iterator[str]:
@@ -126,8 +162,13 @@ def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, list[str], s
             problem = 'a quoted cell does not end in a quote; close it, and write quotes inside it as ""'
             if len(taken) > 1:
                 raise LlamaKVError(f"{lines.name}, line {taken[0].number}: {problem}") from error
-            yield taken[0].number, [], problem
+            yield taken[0].number, "", [], problem
             continue
         if cells is None:
             return
-        yield taken[0].number, [cell.strip() for cell in cells], next((n.problem for n in taken if n.problem), None)
+        yield (
+            taken[0].number,
+            "".join(each.text for each in taken),
+            cells,
+            next((n.problem for n in taken if n.problem), None),
+        )

@@ -51,6 +51,10 @@ class GuideState:
         if not logits.max() > -np.inf:
             raise LlamaKVError(NO_LEGAL_TOKEN)
 
+    @property
+    def is_finished(self) -> bool:
+        return self._matcher.is_stopped()
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
 

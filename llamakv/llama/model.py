@@ -21,7 +21,7 @@ from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity
 from llamakv.llama.media import Projector, has_stock_media_handler
 from llamakv.llama.revision import trusted_family
-from llamakv.llama.sampling import SEEDS, fixed_seed
+from llamakv.llama.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
@@ -57,7 +57,7 @@ class Model:
             params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
         self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
         self.settings = settings
-        self.cache = PrefixCache(_open_store(settings), self.vocabulary)
+        self.cache = PrefixCache(open_store(settings), self.vocabulary)
         self.family = trusted_family(llm, self.store)
         self.identities = ModelIdentity(llm, self.family, self.store, self.context_tokens)
         self.adapters = self.identities.initial_adapters
@@ -67,6 +67,7 @@ class Model:
         self.applied_namespace: str | None = None
         """Likewise, in place of that of the settings."""
         self.adapter_library = AdapterLibrary(llm.model)
+        self.usual_sampling = sampling_in(llm.metadata)
         self.template = TemplateSettings()
         """Those of the command line."""
         self.engine_template: TemplateSettings | None = None
@@ -149,7 +150,7 @@ class Model:
         """Settings that do not concern the store leave its RAM tier as it is."""
         if replace(settings, namespace=self.settings.namespace, results=self.settings.results) != self.settings:
             self.store.flush()
-            self.cache.store = _open_store(settings)
+            self.cache.store = open_store(settings)
         self.settings = settings
 
     def restart_in_child(self) -> None:
@@ -182,7 +183,7 @@ class Model:
         self.store.remove_from_ram(list(self.store.ram.entries))
 
 
-def _open_store(settings: CacheSettings) -> Store:
+def open_store(settings: CacheSettings) -> Store:
     return Store(
         settings.cache_dir or default_cache_dir(),
         ram_bytes=settings.ram_bytes,

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +27,28 @@ _ESCAPE = re.compile(r"\\.", re.DOTALL)
 TokenIds = npt.NDArray[np.intc]
 SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
 """Seeds lie below this one, which asks llama.cpp for a random seed."""
+_FIELD_OF_KEY: dict[str, tuple[str, Callable[[str], float]]] = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repeat_penalty", float),
+    "mirostat": ("mirostat_mode", int),
+    "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+}
+
+
+def sampling_in(metadata: Mapping[str, str]) -> dict[str, float]:
+    """What a GGUF's makers recommend, as fields of a request."""
+    found = {}
+    for key, (name, kind) in _FIELD_OF_KEY.items():
+        with suppress(KeyError, ValueError):
+            found[name] = kind(metadata[f"general.sampling.{key}"])
+    # The sampler divides by the penalty.
+    return {
+        name: value for name, value in found.items() if math.isfinite(value) and (value > 0 or name != "repeat_penalty")
+    }
 
 
 def fixed_seed(seed: object) -> int | None:
@@ -95,6 +118,11 @@ class Sampler:
         self._has_gbnf = isinstance(sampling.grammar, Grammar)
         is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and not self._has_gbnf
         self._chain = None if is_argmax else _chain(sampling, vocabulary)
+
+    @property
+    def is_finished(self) -> bool:
+        """Its guide allows nothing but an ending."""
+        return self._guide is not None and self._guide.is_finished
 
     def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
         """`logits` are the context's at `output`, and are changed in place."""

@@ -7,11 +7,12 @@ import os
 import signal
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -46,6 +47,7 @@ class ServerFlags:
     hosts: Sequence[str] = ()
     embeds: bool = False
     pooling: Pooling | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
 
 
 class _Server(uvicorn.Server):
@@ -82,7 +84,11 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
         settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window, model.template, pooling)
         with closing(ModelPool(config.models, settings)) as pool:
             deliveries = Deliveries(pings=not config.disable_ping_events)
-            routes = Routes(pool, deliveries, Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests))
+            routes = Routes(
+                pool,
+                deliveries,
+                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
+            )
             visits = Visits(flags.parallel + flags.max_queue, pool.current_store)
             app = create_app(routes, _access(flags, config, listener), visits, config.root_path)
             certificate = {"ssl_certfile": config.ssl_certfile, "ssl_keyfile": config.ssl_keyfile}

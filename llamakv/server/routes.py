@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import Request, Response
 from pydantic import BaseModel, Field
@@ -57,6 +58,8 @@ class Limits:
     max_tokens: int | None = None
     interrupts: bool = False
     """A new request cuts off the streams in progress."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """For requests that do not give their own."""
 
 
 class Routes:
@@ -151,7 +154,10 @@ class Routes:
         return json_response(self._pool.described(served))
 
     def _body(self, fields: Json, defaults: Json) -> ChatBody | CompletionBody:
-        body, cap = parse_body(fields, defaults), self._limits.max_tokens
+        usual = {name: value for name, value in self._limits.sampling.items() if fields.get(name) is None}
+        if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
+            usual.pop("grammar", None)
+        body, cap = parse_body(fields | usual, defaults), self._limits.max_tokens
         if body.adapters is not None:
             raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
         if isinstance(body, ChatBody):

@@ -113,13 +113,15 @@ _BUILDERS = {
 }
 
 
-def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, markers=()):
+def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, markers=(), floats=None):
     """Write a model and return its path, or its first shard's. `chat_template=""` leaves the template out.
 
-    `markers` are further tokens, for a projector to put around its media.
+    `markers` are further tokens, for a projector to put around its media. `floats` are further header values.
     """
     file = _BUILDERS[family](seed)
     add_vocabulary(file.writer, chat_template, markers)
+    for key, value in (floats or {}).items():
+        file.writer.add_float32(key, value)
     embeddings, output = file.tensors["token_embd.weight"], file.tensors["output.weight"]
     # A negated embedding is a new one of the right size.
     file.tensors["token_embd.weight"] = np.vstack([embeddings, -embeddings[: len(markers)]])

@@ -12,13 +12,13 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from llamakv.errors import LlamaKVError
+from llamakv.jobs.answers import Result
 from llamakv.jobs.cluster.backlog import Backlog, Numbered
 from llamakv.jobs.cluster.connection import LOCAL, connected, last_line
 from llamakv.jobs.cluster.replica import Replica, portable
 from llamakv.jobs.cluster.sizing import Size, cluster_size, fits, local_size
 from llamakv.jobs.job import Runner
 from llamakv.jobs.local import RunSettings
-from llamakv.jobs.output import Result
 from llamakv.jobs.recipe import Arguments
 from llamakv.jobs.resume import ModelFingerprints
 

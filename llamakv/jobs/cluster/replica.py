@@ -9,13 +9,13 @@ from pathlib import Path
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub import resolve_model
+from llamakv.hub.local import find_model
+from llamakv.jobs.answers import Result
 from llamakv.jobs.cluster.backlog import Numbered
 from llamakv.jobs.job import Runner
 from llamakv.jobs.local import RunSettings, local_runner
-from llamakv.jobs.output import Result
 from llamakv.jobs.recipe import full_path
-from llamakv.jobs.resume import ModelFingerprints
-from llamakv.llama.fingerprint import fingerprint_model
+from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 
 
 def portable(settings: RunSettings) -> RunSettings:
@@ -26,7 +26,9 @@ def portable(settings: RunSettings) -> RunSettings:
 
     model, cache = settings.model, settings.cache
     adapters = {full_path(path): scale for path, scale in model.adapters.items()}
-    model = replace(model, path=absolute(model.path), projector=absolute(model.projector), adapters=adapters)
+    model = replace(
+        model, path=model.path and find_model(model.path), projector=absolute(model.projector), adapters=adapters
+    )
     return replace(settings, model=model, cache=replace(cache, cache_dir=absolute(cache.cache_dir)))
 
 
@@ -45,7 +47,7 @@ class Replica:
         try:
             weights = resolve_model(settings.model.path, settings.model.hf_repo)
             for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
-                if fingerprint_model(Path(path)) != fingerprint:
+                if remembered_hash(Path(path), settings.cache) != fingerprint:
                     return f"its {path} differs in content from the one that the job began with"
             self._runner = self._stack.enter_context(local_runner(settings))
         except (LlamaKVError, OSError) as error:

@@ -1,0 +1,154 @@
+"""`llamakv.map_table`."""
+
+import json
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llama_cpp import Llama
+
+from llamakv.api.bodies import parse_body
+from llamakv.conversation.schemas import json_rule
+from llamakv.engine.batch import run_unordered
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
+from llamakv.jobs.answers import AnswerColumns, Shape
+from llamakv.jobs.columns import RowTemplate, column_of, missing_column
+from llamakv.jobs.extras import table_library
+from llamakv.jobs.job import JobTotals
+from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
+from llamakv.jobs.progress import progress_display
+from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
+from llamakv.jobs.resume import recipe_parts
+from llamakv.jobs.rows import Row
+from llamakv.settings import BATCH_PARALLEL, Storing
+from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+
+Table = TypeVar("Table")
+
+
+def map_table(
+    llm: Llama,
+    table: Table,
+    *,
+    template: str,
+    labels: Sequence[str] | None = None,
+    schema: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    examples: Sequence[Mapping[str, Any]] = (),
+    answer_column: str | None = None,
+    resume: StrPath | None = None,
+    progress: bool = True,
+    parallel: int = BATCH_PARALLEL,
+    store: Storing = "shared",
+    **defaults: Any,
+) -> Table:
+    """Answer every row of a pandas, polars or Arrow table, and return a table of that kind with the new columns.
+
+    Args:
+        template: The user's message, with `{column}` for each row's value.
+        labels: The only answers. Each row gets its best, with a `confidence`.
+        schema: A JSON schema for the answers. Each of its properties becomes a column.
+        examples: Messages that go between the system prompt and each row.
+        resume: A file that keeps finished rows, so that a later call does only the rest.
+        defaults: Request fields for every row, such as `temperature=0`.
+    """
+    narwhals = table_library("narwhals", "map_table")
+    frame = narwhals.from_native(table, eager_only=True, pass_through=True)
+    if not isinstance(frame, narwhals.DataFrame):
+        raise LlamaKVError(f"cannot map a {type(table).__name__}; give a pandas, polars or Arrow table")
+    if isinstance(labels, str):
+        raise LlamaKVError(f"labels is the text {labels!r:.80}; give a list of them")
+    row_template, limit = RowTemplate(template), defaults.pop("max_tokens", DEFAULT_MAX_TOKENS)
+    shapes: Arguments = {
+        "schema": None if schema is None else dict(schema),
+        "labels": () if labels is None else tuple(labels),
+    }
+    recipe = Recipe(row_template, system, list(map(dict, examples)), max_tokens=limit, sampling=defaults, **shapes)
+    parse_body(recipe.from_text("?"))
+    json_rule(schema or {})
+    names = {str(name): name for name in frame.columns}
+    used = [column_of(name, names) or _refuse(name, names) for name in row_template.names]
+    answers = AnswerColumns(names, recipe, Shape(is_table=True, is_flat=False), answer_column)
+    wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+
+    def rows() -> Iterator[Row]:
+        columns = [frame.get_column(names[name]) for name in used]
+        # Each library has its own values for what is missing.
+        cells = zip(*(zip(each.to_list(), each.is_null().to_list(), strict=True) for each in columns), strict=True)
+        for index, row in enumerate(cells):
+            record = {name: None if is_null else value for name, (value, is_null) in zip(used, row, strict=True)}
+            try:
+                yield Row(index, index, record, False, recipe.from_text(row_template.render(record)), None)
+            except LlamaKVError as error:
+                yield Row(index, index, record, False, {}, str(error))
+
+    with open_journal(None if resume is None else Path(resume)) as journal:
+        _begin(journal, wrapped, recipe, answers, resume)
+        with progress_display(shown=progress) as report:
+            totals = JobTotals(len(frame))
+            with closing(_run(wrapped, journal, rows(), totals, parallel, store)) as results:
+                for row, result in results:
+                    text = json.dumps(answers.typed(answers.values(result, row.line))).encode()
+                    journal.put(row.index, SavedRow(totals.add(row, result), row.digest, text))
+                    report(totals)
+        saved = [json.loads(entry.text) for entry, _ in zip(journal.run_from(0), range(len(frame)), strict=False)]
+    new = (
+        _column(narwhals, frame, name, [row[name] for row in saved], answers.type_of(field))
+        for field, name in answers.names.items()
+    )
+    native: Table = frame.with_columns(*new).to_native()
+    return native
+
+
+def _refuse(name: str, columns: Mapping[str, Any]) -> str:
+    raise missing_column(name, columns, "the table")
+
+
+def _begin(journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerColumns, path: StrPath | None) -> None:
+    identity = model_of(llm).identity()
+    model = identity and [identity.settings["weights"], identity.settings["adapters"]]
+    fixed = recipe_parts(recipe) | {"model": model, "token limit": recipe.max_tokens, "columns": answers.names}
+    now, before = json.loads(json.dumps({"fixed": fixed}, default=repr)), journal.description()
+    changes = [name for name, value in now["fixed"].items() if before and before["fixed"].get(name) != value]
+    if changes and journal.count(better_than=Outcome.FAILED):
+        raise LlamaKVError(
+            f"cannot resume {path}: the {changes[0]} changed since it was begun; undo that, or delete it"
+        )
+    journal.begin(now, drop_from=Outcome.FAILED, limit=None)
+
+
+def _run(
+    llm: CachedLlama, journal: Journal, rows: Iterator[Row], totals: JobTotals, parallel: int, store: Storing
+) -> Generator[tuple[Row, Arguments], None, None]:
+    """The results of the rows that the journal lacks, or has for other values."""
+    running: dict[int, Row] = {}
+
+    def requests() -> Iterator[tuple[int, object]]:
+        for row in rows:
+            if (entry := journal.get(row.index)) and entry.digest == row.digest:
+                totals.kept += 1
+            else:
+                running[row.index] = row
+                yield row.index, row.request
+
+    with closing(run_unordered(llm, requests(), parallel=parallel, store=store)) as results:
+        for index, result in results:
+            row = running.pop(index)
+            yield row, {"error": {"message": row.problem, "type": "invalid_request_error"}} if row.problem else result
+
+
+def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str) -> Any:
+    types = {
+        "integer": narwhals.Int64,
+        "number": narwhals.Float64,
+        "boolean": narwhals.Boolean,
+        "string": narwhals.String,
+    }
+    if frame.implementation.is_pandas_like():
+        # Its usual types have no missing value.
+        own = {"integer": "Int64", "number": "float64", "boolean": "boolean", "string": "string"}.get(kind, "object")
+        series = frame.implementation.to_native_namespace().Series(values, frame.to_native().index, own, name)
+        return narwhals.from_native(series, series_only=True)
+    return narwhals.new_series(name, values, types.get(kind), backend=frame.implementation)

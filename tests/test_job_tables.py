@@ -1,0 +1,240 @@
+"""Batch jobs on Parquet, Excel, gzip, JSON arrays, folders and data frames."""
+
+import csv
+import datetime
+import decimal
+import gzip
+import json
+import sys
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xlsxwriter
+from python_calamine import CalamineWorkbook
+
+import llamakv
+from tests.support import cached
+from tests.test_job_cli import batch, read_rows, write_rows  # noqa: F401
+from tests.tiny import write_model
+
+TEXTS = ["late parcel", "=1+1", "Посылка"]
+LABEL = ("--template", "Sort: {body}", "--labels", "a,ab,b")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "kind": {"enum": ["x", "y"]},
+        "rank": {"enum": [1, 2], "type": "integer"},
+        "id": {"type": "boolean"},
+    },
+    "required": ["kind", "rank", "id"],
+}
+
+
+def write_sheets(path, **sheets):
+    with xlsxwriter.Workbook(path, {"strings_to_formulas": False, "default_date_format": "yyyy-mm-dd"}) as workbook:
+        for title, rows in sheets.items():
+            sheet = workbook.add_worksheet(title)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+
+
+def read_any(name):
+    if name.endswith(".parquet"):
+        return pq.read_table(name).to_pylist()
+    if name.endswith(".xlsx"):
+        header, *rows = CalamineWorkbook.from_path(name).get_sheet_by_index(0).to_python()
+        return [dict(zip(header, row, strict=True)) for row in rows]
+    data = Path(name).read_bytes()
+    lines = (gzip.decompress(data) if name.endswith(".gz") else data).decode("utf-8-sig").splitlines()
+    if name.endswith(".json"):
+        return json.loads("".join(lines))
+    return list(csv.DictReader(lines) if ".csv" in name else map(json.loads, lines))
+
+
+@pytest.fixture
+def run(batch):  # noqa: F811
+    def run(*more, code=0, **options):
+        result = batch(*more, **options)
+        assert result.exit_code == code, result.output
+        return result
+
+    write_rows(Path("in.jsonl"), [{"id": number, "body": text} for number, text in enumerate(TEXTS)])
+    return run
+
+
+def test_every_input_format_gives_the_same_answers(run):
+    records = read_rows(Path("in.jsonl"))
+    pq.write_table(pa.Table.from_pylist(records), "in.parquet")
+    table = [["id", "Body "], [], *(list(record.values()) for record in records)]
+    write_sheets("in.xlsx", notes=[["Nothing here"]], tickets=[["Tickets of May"], [], *table])
+    Path("in.csv.gz").write_bytes(gzip.compress("\n".join(";".join(map(str, row)) for row in table).encode()))
+    Path("in.json").write_text(json.dumps(records, indent=2))
+    Path("cyrillic.csv").write_bytes("\n".join(["body", *TEXTS]).encode("cp1251"))
+    write_rows(Path("nested.jsonl"), [{"ticket": record} for record in records])
+    Path("folder/.git").mkdir(parents=True)
+    for name, text in zip(("1.txt", "2.md", "3", ".git/HEAD"), [*TEXTS, "hidden"], strict=True):
+        Path("folder", name).write_text(text + "\n", "utf-8")
+
+    def scores(*more, **options):
+        return [json.loads(line)["probabilities"]["ab"] for line in run(*LABEL, *more, **options).stdout.splitlines()]
+
+    expected = pytest.approx(scores("-i", "in.jsonl"), rel=0.02)
+    for name in ("in.parquet", "in.xlsx", "in.csv.gz", "in.json"):
+        assert scores("-i", name) == expected, name
+    assert scores(stdin=Path("in.parquet").read_bytes()) == expected
+    assert scores("-i", "cyrillic.csv", "--encoding", "cp1251") == expected
+    assert scores("-i", "nested.jsonl", "--template", "Sort: {ticket.body}") == expected
+    assert scores("-i", "folder", "--template", "Sort: {text}") == expected
+    assert scores("folder/1.txt", "folder/2.md", "folder/3", "--template", "Sort: {text}") == expected
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.xlsx", "out.csv.gz", "out.jsonl.gz", "out.json", "out.csv"])
+def test_every_output_format_resumes(run, name):
+    job = ["-i", "in.jsonl", "-o", name, *LABEL, "--answer-column", "topic", "--no-formula-guard"]
+    job += ["--output-format", "json"] * name.endswith(".json")
+    run(*job, "--limit", 2)
+    assert "Rows: 1, of which 0 would fail; 2 more are done already" in run(*job, "--dry-run").stdout
+    assert "1 answered, 2 kept" in run(*job).stderr
+    rows = read_any(name)
+    assert [(int(row["id"]), row["body"]) for row in rows] == list(enumerate(TEXTS))
+    assert all(row["topic"] in ("a", "ab", "b") and 1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
+    assert ("probabilities" in rows[0]) == (".csv" not in name and ".xlsx" not in name)
+    Path(name).unlink()
+    assert "0 answered, 3 kept" in run(*job).stderr
+    assert read_any(name) == rows
+    Path(name).write_bytes(b"the user's own work\n")
+    assert "edited or replaced" in run(*job, code=1).stderr
+
+
+def test_parquet_keeps_its_types_and_a_schema_adds_typed_columns(run):
+    table = pa.table(
+        {
+            "id": pa.array([2**62, None], pa.int64()),
+            "body": pa.array(["a", "b"]).dictionary_encode(),
+            "at": pa.array([1, 2], pa.timestamp("ns", "UTC")),
+            "price": [decimal.Decimal("1.10"), None],
+            "tags": [["x"], []],
+            "raw": [b"\xff", b""],
+        }
+    )
+    pq.write_table(table, "in.parquet")
+    run("-i", "in.parquet", "-o", "out.parquet", "--template", "{body}", "--schema", json.dumps(SCHEMA), "-n", 99)
+    written = pq.read_table("out.parquet")
+    assert written.select(table.column_names).equals(pq.read_table("in.parquet"))
+    assert [str(written[name].type) for name in ("kind", "rank", "llamakv_id")] == ["string", "int64", "bool"]
+    for row in written.select(["answer", "kind", "rank", "llamakv_id"]).to_pylist():
+        assert json.loads(row["answer"]) == {"kind": row["kind"], "rank": row["rank"], "id": row["llamakv_id"]}
+
+
+def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
+    row = ["=SUM(1,2)", 7, 1.5, True, datetime.date(2024, 2, 1), "007", "http://127.0.0.1/"]
+    write_sheets("in.xlsx", sheet=[["body", *"abcdef"], row])
+    run("-i", "in.xlsx", "-o", "out.xlsx", *LABEL)
+    assert list(read_any("out.xlsx")[0].values())[: len(row)] == row
+    with zipfile.ZipFile("out.xlsx") as workbook:
+        assert b"<f>" not in workbook.read("xl/worksheets/sheet1.xml")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "more", "code", "said"),
+    [
+        ("in.csv", "body\nПосылка\n".encode("cp1251"), LABEL, 0, "'Ïîñûëêà'; if that is wrong, give --encoding"),
+        ("in.csv", "body\nПосылка\n".encode("cp1251"), (*LABEL, "--encoding", "ascii"), 1, "check --encoding"),
+        ("in.csv", b"body\na\n", (*LABEL, "--encoding", "klingon"), 1, "--encoding klingon is unknown"),
+        ("in.csv", b'body\na\n""\nb\n', LABEL, 1, "2 answered, 1 failed"),
+        ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
+        ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "'max_tokens', 'system': only copied"),
+        ("in.csv", b'id,body\n1,"a\n2,b\n3,27"\n4,c\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", b"body\n+44 20\n", (*LABEL, "-o", "out.csv"), 0, "runs them: 1; --no-formula-guard"),
+        ("in.csv", b"body\na\n", (*LABEL, "-o", "out.json"), 0, "--output-format json"),
+        ("in.csv", b"body\na\n", (*LABEL, "--schema", '{"type": "string"}'), 1, "cannot both"),
+        ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a"), 1, "two or more"),
+        ("in.parquet", b"PAR1 and no more", LABEL, 1, "no readable Parquet"),
+        ("in.gz", b"\x1f\x8b\x08", LABEL, 1, "cannot read in.gz"),
+    ],
+)
+def test_what_could_be_misread_is_named(run, caplog, name, content, more, code, said):
+    Path(name).write_bytes(content)
+    assert said in run("-i", name, *more, code=code).stderr + caplog.text
+
+
+def test_a_quoted_cell_is_kept_exactly(run):
+    Path("in.csv").write_text('id,body\n1,"  indented\n  code "\n2,  loose \n')
+    assert [json.loads(line)["body"] for line in run("-i", "in.csv", *LABEL).stdout.splitlines()] == [
+        "  indented\n  code ",
+        "loose",
+    ]
+
+
+def test_a_missing_library_names_its_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xlsxwriter", None)
+    assert "[tables]" in run("-i", "in.jsonl", "-o", "out.xlsx", *LABEL, code=1).stderr
+
+
+def test_each_remedy_for_a_cut_off_answer_works(run):
+    row = {"prompt": "x" * 250, "ignore_eos": True, "max_tokens": 2}
+
+    def generated(*more, **changes):
+        write_rows(Path("in.jsonl"), [row | changes])
+        assert "Answers cut off: 1" in run("-i", "in.jsonl", "-o", "out", *more).stderr
+        return read_rows(Path("out"))[0]["usage"]["completion_tokens"]
+
+    assert generated("-c", 256) == 2
+    assert 2 < generated("-c", 256, max_tokens=20) < 20
+    assert generated("-c", 512, max_tokens=20) == 20
+
+
+def test_the_weights_are_hashed_once(run, monkeypatch):
+    monkeypatch.setattr("llamakv.llama.fingerprint._SETTLED_AFTER_SECONDS", 0)
+    run("-i", "in.jsonl", "-o", "out", *LABEL, "--limit", 1)
+    monkeypatch.setattr("llamakv.llama.fingerprint.fingerprint_model", lambda path: pytest.fail("hashed again"))
+    assert "2 answered" in run("-i", "in.jsonl", "-o", "out", *LABEL).stderr
+
+
+def test_sampling_flags_win_over_the_files_defaults(run, tmp_path):
+    model = write_model(tmp_path / "narrow.gguf", floats={"general.sampling.min_p": 1.0})
+    Path("grammar").write_text('root ::= "only this"')
+
+    def answers(*more, **options):
+        result = run("-i", "in.jsonl", "--template", "{body}", "-n", 12, *more, **options)
+        return [json.loads(line)["answer"] for line in result.stdout.splitlines()]
+
+    greedy, hot = answers(), ("--temp", 5, "--seed", 1)
+    assert answers(*hot) != greedy
+    for flag, value in (("--top-k", 1), ("--top-p", 0), ("--min-p", 1)):
+        assert answers(*hot, flag, value) == greedy
+    assert answers(*hot, model=model) == greedy != answers(*hot, "--min-p", 0, model=model)
+    assert answers("--repeat-penalty", 0.01) != greedy
+    assert answers("--grammar-file", "grammar", "--stop", " th") == ["only"] * 3
+    assert "no finite number" in run("-i", "in.jsonl", "--temp", "inf", code=1).stderr
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_map_table_returns_the_same_kind_with_new_columns(models, kind, tmp_path, decoded):
+    table = kind({"id": [5, 6, 7, 8], "body": [*TEXTS, None]})
+    table = table.set_index(pd.Index([9, 9, 1, 0])) if kind is pd.DataFrame else table
+    job = {"template": "Sort: {body}", "labels": np.array(["a", "b"]), "progress": False, "resume": tmp_path / "saved"}
+    with closing(cached(models["dense"])) as llm:
+        mapped = llamakv.map_table(llm, table, **job)
+        rows = pa.table(mapped).to_pylist()
+        messages = [{"role": "user", "content": f"Sort: {TEXTS[2]}"}]
+        (alone,) = llamakv.batch(llm, [{"messages": messages}], np.int64(2), labels=["a", "b"], max_tokens=np.int64(1))
+        assert type(mapped) is type(table)
+        assert [row["id"] for row in rows] == [5, 6, 7, 8]
+        assert rows[2]["probabilities"] == pytest.approx(alone["choices"][0]["probabilities"], rel=0.02)
+        assert (rows[3]["answer"], "nothing in 'body'" in rows[3]["error"]) == (None, True)
+        decoded.take()
+        assert (pa.table(llamakv.map_table(llm, table, **job)).to_pylist(), decoded.take()) == (rows, 0)
+        with pytest.raises(llamakv.LlamaKVError, match="the labels changed"):
+            llamakv.map_table(llm, table, **job | {"labels": ["a", "c"]})
+        shaped = pa.table(llamakv.map_table(llm, table, template="{id}", schema=SCHEMA, progress=False))
+        assert set(shaped["rank"].to_pylist()) <= {1, 2}
+        with pytest.raises(llamakv.LlamaKVError, match="no column 'text'"):
+            llamakv.map_table(llm, table, template="{text}")
