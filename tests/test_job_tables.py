@@ -25,6 +25,7 @@ from tests.test_job_cli import batch, read_rows, write_rows  # noqa: F401
 from tests.tiny import write_model
 
 TEXTS = ["late parcel", "=1+1", "Посылка"]
+CYRILLIC = f"body\n{TEXTS[2]}\n".encode("cp1251")
 LABEL = ("--template", "Sort: {body}", "--labels", "a,ab,b")
 SCHEMA = {
     "type": "object",
@@ -145,8 +146,8 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
 @pytest.mark.parametrize(
     ("name", "content", "more", "code", "said"),
     [
-        ("in.csv", "body\nПосылка\n".encode("cp1251"), LABEL, 0, "'Ïîñûëêà'; if that is wrong, give --encoding"),
-        ("in.csv", "body\nПосылка\n".encode("cp1251"), (*LABEL, "--encoding", "ascii"), 1, "check --encoding"),
+        ("in.csv", CYRILLIC, LABEL, 0, "'Ïîñûëêà'; if that is wrong, give --encoding"),
+        ("in.csv", CYRILLIC, (*LABEL, "--encoding", "ascii"), 1, "check --encoding"),
         ("in.csv", b"body\na\n", (*LABEL, "--encoding", "klingon"), 1, "--encoding klingon is unknown"),
         ("in.csv", b'body\na\n""\nb\n', LABEL, 1, "2 answered, 1 failed"),
         ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
