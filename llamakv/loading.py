@@ -12,7 +12,7 @@ from llamakv.conversation.choosing import checked
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, resolve_model
 from llamakv.llama.header import ggml_type, read_header
-from llamakv.llama.log import spell_out_control_characters
+from llamakv.llama.log import LoggedErrors, logged_errors, spell_out_control_characters
 from llamakv.llama.model import ContextSize
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
@@ -53,6 +53,22 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
     }
 
 
+def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
+    """The line for an `error` from making a `Llama`, whose own text never says why."""
+    summary = str(error).partition("\n")[0]
+    if reason.is_unsupported:
+        fix = "upgrade llama-cpp-python, or choose another model"
+    elif "llama_context" in summary:
+        fix = "try a smaller -c or -ngl, or other -ctk and -ctv"
+    elif "alloc" in str(reason):
+        fix = "try a smaller model or -ngl"
+    elif "file bounds" in str(reason):
+        fix = "download it again"
+    else:
+        fix = "check its file and settings, or try another GGUF of it"
+    return f"cannot load {name}{str(reason) or f' ({summary})'}; {fix}"
+
+
 def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
     spell_out_control_characters()
     checked(model.template)
@@ -64,10 +80,10 @@ def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool =
     size = ContextSize(arguments["n_ctx"], full_window=model.full_window) if for_engine else None
     arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
     try:
-        plain = Llama(**arguments, swa_full=model.full_window, chat_handler=handler)
+        with logged_errors() as reason:
+            plain = Llama(**arguments, swa_full=model.full_window, chat_handler=handler)
     except ValueError as error:
-        fix = "try a smaller -c or -ngl, or other -ctk and -ctv" if "context" in str(error) else "check the download"
-        raise LlamaKVError(f"llama.cpp cannot load {path} ({str(error).partition(':')[0]}); {fix}") from error
+        raise LlamaKVError(load_failure(str(path), error, reason)) from error
     llm = wrap_with(plain, cache, size)
     model_of(llm).template = model_of(llm).engine_template = model.template
     try:

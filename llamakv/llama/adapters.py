@@ -13,6 +13,7 @@ import llama_cpp
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.llama.fingerprint import Fingerprint
+from llamakv.llama.log import logged_errors
 from llamakv.store.store import Store
 
 
@@ -73,8 +74,9 @@ class AdapterLibrary:
                 f"cannot read the adapter {path}: {getattr(error, 'strerror', None) or error}"
             ) from error
         if content not in self._handles:
-            handle = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))
+            with logged_errors() as reason:
+                handle = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))
             if not handle:
-                raise LlamaKVError(f"{path} is not a LoRA adapter for this model; give a GGUF adapter made for it")
+                raise LlamaKVError(f"{path} is not a LoRA adapter for this model{reason}; give one made for it")
             self._handles[content] = handle
         return Adapter(path, content, scale, self._handles[content])

@@ -10,6 +10,7 @@ from llama_cpp import _internals
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import Adapter, apply_adapters
 from llamakv.llama.handle import Logits, logits_at
+from llamakv.llama.log import logged_errors
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.model import Model
 from llamakv.prefix.memory import Family
@@ -50,10 +51,11 @@ class BatchContext:
             params.n_seq_max, params.kv_unified = min(sequences + SharedMemory.SPARE_SEQUENCES, most), True
             params.n_outputs_max = min(params.n_batch, params.n_seq_max + MAX_SCORED_TOKENS)
         try:
-            self._context = _internals.LlamaContext(model=llm._model, params=params, verbose=llm.verbose)
+            with logged_errors() as reason:
+                self._context = _internals.LlamaContext(model=llm._model, params=params, verbose=llm.verbose)
         except ValueError as error:
             raise LlamaKVError(
-                f"llama.cpp cannot make a context of {model.context_tokens:,} tokens; "
+                f"llama.cpp cannot make a context of {model.context_tokens:,} tokens{reason}; "
                 "try a smaller -c (n_ctx), -ngl or --parallel, or other -ctk and -ctv"
             ) from error
         self.pointer = self._context.ctx

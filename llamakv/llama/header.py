@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import llama_cpp
 
 from llamakv.errors import LlamaKVError
+from llamakv.llama.log import logged_errors
 from llamakv.settings import KV_TYPES
 
 _GGUF_UINT32, _GGUF_STRING = 4, 8
@@ -52,11 +53,14 @@ def read_header(path: Path) -> ModelHeader:
     pointer, index = ctypes.c_void_p, ctypes.c_int64
     # Without this, the reader's complaints about a bad file go to stderr beside our own message.
     llama_cpp._logger.set_verbose(False)
-    file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)(
-        os.fsencode(path), _InitParams(True)
-    )
+    with logged_errors() as reason:
+        file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)(
+            os.fsencode(path), _InitParams(True)
+        )
+    if not file and reason.is_unsupported:
+        raise LlamaKVError(f"cannot load {path}{reason}; upgrade llama-cpp-python, or choose another model")
     if not file:
-        raise LlamaKVError(f"{path} is a damaged or incomplete GGUF file; download it again")
+        raise LlamaKVError(f"{path} is a damaged or incomplete GGUF file{reason}; download it again")
 
     def value(key: str, value_type: int, getter: str, result_type: Any) -> Any:
         found = ggml_function("gguf_find_key", index, pointer, ctypes.c_char_p)(file, key.encode())

@@ -23,7 +23,7 @@ from llama_cpp import Llama, llama_chat_format
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.fingerprint import Fingerprint
-from llamakv.llama.log import printable_log
+from llamakv.llama.log import logged_errors, printable_log
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
@@ -56,11 +56,12 @@ class Projector:
         self.handler = cast(Any, llm.chat_handler)
         _quiet_projector_log()
         try:
-            self.handler._init_mtmd_context(llm)
+            with logged_errors() as reason:
+                self.handler._init_mtmd_context(llm)
         except ValueError as error:
             path = self.handler.clip_model_path
             raise LlamaKVError(
-                f"{path} is no vision projector for this model; give the mmproj file made for it"
+                f"{path} is no vision projector for this model{reason}; give the mmproj file made for it"
             ) from error
         self.mtmd = self.handler._mtmd_cpp
         self.context = self.handler.mtmd_ctx

@@ -16,8 +16,9 @@ from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.embedding import Embedder, own_pooling
+from llamakv.llama.log import logged_errors
 from llamakv.llama.model import ContextSize
-from llamakv.loading import NO_CONTEXT
+from llamakv.loading import NO_CONTEXT, load_failure
 from llamakv.server.config import ServedModel
 from llamakv.settings import CacheSettings, Pooling, TemplateSettings
 from llamakv.store.store import Store
@@ -122,13 +123,12 @@ class ModelPool:
     def _switch_to(self, model: ServedModel) -> Loaded:
         self.close()
         try:
-            self._loaded = _load(model, self.settings)
+            with logged_errors() as reason:
+                self._loaded = _load(model, self.settings)
         except LlamaKVError as error:
             raise UnavailableError(str(error)) from error
         except Exception as error:  # The stock loader asserts, imports, downloads and reads files.
-            reason = str(error).partition("\n")[0]
-            fix = "try a smaller context or fewer GPU layers" if "llama_context" in reason else "check its files"
-            raise UnavailableError(f"cannot load {model.model} ({reason}); {fix}, and check its settings") from error
+            raise UnavailableError(load_failure(model.model, error, reason)) from error
         return self._loaded
 
 
