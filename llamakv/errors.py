@@ -18,5 +18,9 @@ class ContextLengthError(LlamaKVError):
         )
 
 
+class ProjectorError(LlamaKVError):
+    """A multimodal projector does not load with its model."""
+
+
 class UnavailableError(LlamaKVError):
     """The request is sound, but its model is closed or cannot be loaded."""

@@ -1,6 +1,8 @@
 """Loading and wrapping the model that the command line's flags describe."""
 
+import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,10 @@ from llama_cpp import Llama
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 from llamakv.conversation.choosing import checked
-from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf, resolve_model
+from llamakv.errors import LlamaKVError, ProjectorError
+from llamakv.files import StrPath
+from llamakv.hub import check_gguf, locate
+from llamakv.hub.local import ModelFiles
 from llamakv.llama.header import ggml_type, read_header
 from llamakv.llama.log import LoggedErrors, logged_errors, spell_out_control_characters
 from llamakv.llama.model import ContextSize
@@ -69,25 +73,51 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
     return f"cannot load {name}{str(reason) or f' ({summary})'}; {fix}"
 
 
+def with_own_adapters(files: ModelFiles | None, adapters: Mapping[str, float]) -> dict[StrPath, float]:
+    return dict([*((path, 1.0) for path in (files.adapters if files else ())), *adapters.items()])
+
+
+def warn_of_unusable_projector(error: ProjectorError) -> None:
+    """Nobody asked for a projector that came with the model, so one that fails must not stop work on text."""
+    cause = str(error).rpartition(";")[0]
+    logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
+
+
 def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
     spell_out_control_characters()
     checked(model.template)
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
-    handler = MTMDChatHandler(str(check_gguf(model.projector, "projector")), verbose=False) if model.projector else None
-    path = resolve_model(model.path, model.hf_repo)
-    arguments = llama_arguments(model, path)
+    given_projector = model.projector and check_gguf(model.projector, "projector")
+    files = locate(model)
+    try:
+        return _load(model, files, given_projector or files.projector, cache, for_engine)
+    except ProjectorError as error:
+        if given_projector:
+            raise
+        warn_of_unusable_projector(error)
+    return _load(model, files, None, cache, for_engine)
+
+
+def _load(
+    model: ModelSettings, files: ModelFiles, projector: Path | None, cache: CacheSettings, for_engine: bool
+) -> CachedLlama:
+    handler = MTMDChatHandler(str(projector), verbose=False) if projector else None
+    arguments = llama_arguments(model, files.weights)
     size = ContextSize(arguments["n_ctx"], full_window=model.full_window) if for_engine else None
     arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
     try:
         with logged_errors() as reason:
             plain = Llama(**arguments, swa_full=model.full_window, chat_handler=handler)
     except ValueError as error:
-        raise LlamaKVError(load_failure(str(path), error, reason)) from error
+        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
     llm = wrap_with(plain, cache, size)
+    if files.name:
+        model_of(llm).rename(files.name)
     model_of(llm).template = model_of(llm).engine_template = model.template
     try:
-        llm.kv.set_adapters(dict(model.adapters.items()))
+        llm.kv.set_adapters(with_own_adapters(files, model.adapters))
+        model_of(llm).projector()
     except BaseException:
         llm.close()
         raise

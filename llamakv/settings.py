@@ -75,3 +75,15 @@ class ModelSettings:
     projector: Path | None = None
     full_window: bool = False
     template: TemplateSettings = field(default_factory=TemplateSettings)
+    hf_file: str | None = None
+    ollama_name: str | None = None
+    finds_projector: bool = True
+    """Without a `projector`, whether to use one that comes with the model."""
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.path or self.hf_repo is not None or self.ollama_name)
+
+    @property
+    def may_have_projector(self) -> bool:
+        return bool(self.projector or (self.finds_projector and (self.hf_repo or self.ollama_name)))

@@ -29,6 +29,8 @@ def own_directories(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("LLAMAKV_CACHE_DIR", str(home / "cache"))
     monkeypatch.setenv("LLAMAKV_DATA_DIR", str(home / "data"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))
+    monkeypatch.delenv("LLAMAKV_MODEL", raising=False)
     return home
 
 

@@ -1,12 +1,17 @@
 """`-hf REPO[:QUANT]`, against a hub on a loopback port."""
 
+from pathlib import Path
+
 import pytest
 from huggingface_hub import constants
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub import resolve_model
+from llamakv.hub import locate, resolve_model
+from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.mock_hub import mock_hub
+from tests.test_chat import answer, text_of, write_image
+from tests.test_commands import cli
 from tests.test_tiny_models import distance, logits_of
 
 REPO = "owner/model-GGUF"
@@ -130,3 +135,68 @@ def test_a_repository_without_a_model_says_so(hub):
 def test_a_malformed_name_makes_no_request(hub, name):
     assert "give OWNER/NAME" in failure(name)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("file", ["m-BF16.gguf", SPLIT[0]])
+def test_a_named_file_overrides_the_quant_with_or_without_the_hub(hub, file):
+    downloaded = resolve_model(None, f"{REPO}:Q8_0", file)
+    assert hub.downloads == (SPLIT if file in SPLIT else [file])
+    resolve_model(None, REPO)
+    hub.stop()
+    assert resolve_model(None, REPO, file) == downloaded
+
+
+def test_a_wrong_file_lists_the_right_ones(hub):
+    for file in ("absent.gguf", "README.md"):
+        assert f"choose one of {SPLIT[0]}, m-BF16.gguf" in cli("chat", "-hf", REPO, "-hff", file, "Hi", code=1)
+    assert "give -hf REPO" in cli("chat", "--hf-file", "m-BF16.gguf", "Hi", code=1)
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [("Q8_0", "mmproj-Q8_0.gguf"), ("BF16", "a-mmproj-F16.gguf"), ("Q6_K", "Q6_K/mmproj-F32.gguf")],
+)
+def test_the_projector_is_the_nearest_and_then_the_closest_in_bits(hub, quant, expected):
+    publish(hub, [*FILES, "mmproj-Q8_0.gguf", "Q6_K/mmproj-F32.gguf", "other/mmproj-BF16.gguf"])
+    files = locate(ModelSettings(hf_repo=f"{REPO}:{quant}"))
+    assert files.projector.read_bytes() == hub.repos[REPO][expected]
+    hub.stop()
+    assert locate(ModelSettings(hf_repo=f"{REPO}:{quant}")) == files
+
+
+@pytest.mark.parametrize("settings", [{"finds_projector": False}, {"projector": Path("own.gguf")}])
+def test_an_unwanted_projector_is_not_downloaded(hub, settings):
+    assert locate(ModelSettings(hf_repo=REPO, **settings)).projector is None
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+
+
+@pytest.fixture
+def vision(hub, tmp_path):
+    model, projector = tiny.write_vision(tmp_path)
+    hub.repos[REPO] = {"m-Q4_K_M.gguf": b"GGUF", "m.gguf": model.read_bytes(), "mmproj.gguf": projector.read_bytes()}
+    return model, projector
+
+
+def test_a_conversation_sees_images_and_remembers_its_file(vision, tmp_path):
+    question = ["--image", write_image(tmp_path / "red.png", (255, 0, 0)), "What?"]
+    expected = text_of(answer("-m", vision[0], "--mmproj", vision[1], *question))
+    assert text_of(answer("--conversation", "hub", "-hf", REPO, "--hf-file", "m.gguf", *question)) == expected
+    assert answer("--conversation", "hub", "And?")["model"].endswith("m.gguf")
+    assert f"{REPO}/m.gguf" in cli("conversations")
+
+
+def test_a_projector_that_does_not_load_leaves_text_working(hub, models, caplog, monkeypatch):
+    hub.repos[REPO] = {"m.gguf": models["dense"].read_bytes(), "mmproj.gguf": b"GGUF, damaged"}
+    monkeypatch.setenv("LLAMAKV_MODEL", f"hf:{REPO}")
+    assert text_of(answer("Hi")) == text_of(answer("-m", models["dense"], "Hi"))
+    assert "going on without images" in caplog.text
+
+
+def test_a_job_begun_without_the_projector_resumes_but_not_with_another(hub, vision, tmp_path):
+    job = ["batch", "-hf", REPO, "-hff", "m.gguf", "-t", 1, "-n", 2, "-o", tmp_path / "out.jsonl"]
+    cli(*job, "--no-mmproj", stdin="One\n")
+    cli(*job, stdin="One\nTwo\n")
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
+    hub.repos[REPO]["mmproj.gguf"] = tiny.write_vision(tmp_path, seed=1)[1].read_bytes()
+    assert "projector changed" in cli(*job, stdin="One\nTwo\nThree\n", code=1)

@@ -97,7 +97,7 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
-    name, has_logprobs = body.model or llm.model_path, body.logprobs is not None
+    name, has_logprobs = body.model or model.alias or llm.model_path, body.logprobs is not None
     return Exchange(requests, CompletionResponse(name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
 
 
@@ -113,7 +113,8 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )
     choices = [Choice() for _ in range(body.n)]
-    response = ChatResponse(body.model or model.llm.model_path, choices, per_prompt=body.n, has_logprobs=body.logprobs)
+    name = body.model or model.alias or model.llm.model_path
+    response = ChatResponse(name, choices, per_prompt=body.n, has_logprobs=body.logprobs)
     response.repeats_call = bool(body.functions) or (planned.choice.is_required and len(planned.choice.names) == 1)
     response.used_ids = {
         message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)

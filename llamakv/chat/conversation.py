@@ -82,6 +82,8 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
         "model": {
             "path": model.path and str(model.path),
             "hf_repo": model.hf_repo,
+            **{name: value for name in ("hf_file", "ollama_name") if (value := getattr(model, name))},
+            **({} if model.finds_projector else {"no_mmproj": True}),
             "projector": model.projector and str(model.projector),
             "adapters": model.adapters,
             "context_tokens": model.context_tokens,
@@ -146,6 +148,9 @@ def _model(record: object) -> ModelSettings:
     return ModelSettings(
         path=Path(path) if path else None,
         hf_repo=_field(record, "hf_repo", str, None),
+        hf_file=_field(record, "hf_file", str, None),
+        ollama_name=_field(record, "ollama_name", str, None),
+        finds_projector=not _field(record, "no_mmproj", bool, None),
         projector=Path(projector) if projector else None,
         adapters=adapters,
         context_tokens=_field(record, "context_tokens", int, None),

@@ -6,22 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub.local import find_model
+from llamakv.hub.choice import chosen_file, interpreted
 from llamakv.settings import ModelSettings
 
+_NAMING_FIELDS = ("path", "hf_repo", "hf_file", "ollama_name")
 
-def choose_model(remembered: ModelSettings, flags: ModelSettings, given: Collection[str]) -> ModelSettings:
+
+def choose_model(
+    remembered: ModelSettings, flags: ModelSettings, given: Collection[str], *, is_new: bool = True
+) -> ModelSettings:
     """`given` names the fields of `flags` and of its template that the user set.
 
-    Paths come back absolute, to hold in any directory.
+    A model that `flags` has only by default counts for a new conversation alone. Paths come back absolute, to hold in
+    any directory.
     """
+    if not is_new and not set(given).intersection(_NAMING_FIELDS):
+        flags = replace(flags, path=None, hf_repo=None, ollama_name=None)
+    flags = interpreted(flags)
     flags = replace(
         flags,
-        path=flags.path and find_model(flags.path),
+        path=flags.path and chosen_file(flags.path),
         projector=flags.projector and _absolute(flags.projector),
         adapters={str(_absolute(Path(path))): scale for path, scale in flags.adapters.items()},
     )
-    if (flags.path or flags.hf_repo) and (flags.path, flags.hf_repo) != (remembered.path, remembered.hf_repo):
+    if flags.is_chosen and _given_in(flags, _NAMING_FIELDS) != _given_in(remembered, _NAMING_FIELDS):
         # One model's adapters, projector and context size mean nothing to another.
         return flags
     template = replace(remembered.template, **_given_in(flags.template, given))
@@ -35,7 +43,9 @@ def _given_in(settings: object, given: Collection[str]) -> dict[str, Any]:
 
 
 def model_name(model: ModelSettings) -> str:
-    return model.path.name if model.path else model.hf_repo or "default"
+    if model.hf_repo and model.hf_file:
+        return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
+    return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"
 
 
 def _check_remembered_files(model: ModelSettings, given: Collection[str]) -> None:

@@ -133,7 +133,8 @@ class Terminal:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
 
     def _greet(self) -> None:
-        transcript, model = self._chat.transcript, Path(self._chat.llm.model_path).name
+        transcript = self._chat.transcript
+        model = transcript.conversation.model.ollama_name or Path(self._chat.llm.model_path).name
         turns = transcript.conversation.turns
         opening = f"Resuming {transcript.name} after turn {len(turns)}" if turns else "New conversation"
         self._note(f"{opening}{'' if transcript.saves else ', not saved'}, with {model}. /help lists the commands.")
@@ -184,7 +185,7 @@ class Terminal:
         self._note("System prompt set." if system else "System prompt removed.")
 
     def _image(self, name: str) -> None:
-        if not self._chat.transcript.conversation.model.projector:
+        if self._chat.llm.chat_handler is None:
             raise LlamaKVError("images need the model's projector; start the chat with --mmproj FILE")
         if not name:
             raise LlamaKVError("/image needs a file; type /image FILE")

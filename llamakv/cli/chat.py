@@ -60,8 +60,8 @@ def chat_command(
     if system is not None:
         transcript.use_system(_checked_argument(system, "--system"))
     conversation = transcript.conversation
-    conversation.model = choose_model(conversation.model, model, _given_fields())
-    if not conversation.model.projector and (images or any(turn.images for turn in conversation.turns)):
+    conversation.model = choose_model(conversation.model, model, _given_fields(), is_new=not conversation.turns)
+    if not conversation.model.may_have_projector and (images or any(turn.images for turn in conversation.turns)):
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     urls = [image_url(path) for path in images]
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()

@@ -55,7 +55,7 @@ def explain_command(
     text, urls = user_text(piped_text(), prompt), [image_url(path) for path in images]
     if not (system or text or urls or tools):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
-    if images and model.projector is None:
+    if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     llm = load_model(model, CacheSettings(cache_dir, read_only=True), for_engine=False)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from llamakv.errors import LlamaKVError
+from llamakv.hub.choice import interpreted, with_default
 from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings, ReasoningMode, TemplateSettings
 from llamakv.text import read_text
 from llamakv.units import parse_size
@@ -45,18 +46,29 @@ def model_options(callback: Callback) -> Callback:
         adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
         flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
         names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
-        plain = {name: flags.pop(name) for name in (*names, "full_window")}
+        plain = {name: flags.pop(name) for name in (*names, "full_window", "hf_file", "finds_projector")}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
+        if plain["hf_file"] is not None and not (plain["hf_file"] and plain["hf_repo"]):
+            raise LlamaKVError("--hf-file names a file of a repository; give -hf REPO --hf-file FILE")
         template = _template(*map(flags.pop, ("reasoning", "variables", "source", "date")))
         model = ModelSettings(adapters=adapters, flash_attention=flash_attention, template=template, **plain)
-        return callback(model=model, **flags)
+        # A server's config file names its own models.
+        return callback(model=interpreted(model if flags.get("config_file") else with_default(model)), **flags)
 
     kv_type = click.Choice(KV_TYPES)
     return _with_options(
         gather,
-        click.option("-m", "--model", "path", type=FILE, metavar="FILE", help="GGUF file [default: SmolLM2-360M]."),
+        click.option(
+            "-m",
+            "--model",
+            "path",
+            type=FILE,
+            metavar="FILE|NAME[:TAG]",
+            help="GGUF file, or a model of Ollama's [default: $LLAMAKV_MODEL, else SmolLM2-360M].",
+        ),
         click.option("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face."),
+        click.option("-hff", "--hf-file", metavar="FILE", help="The repository's file, in place of a QUANT."),
         click.option(
             "-c",
             "--ctx-size",
@@ -78,6 +90,12 @@ def model_options(callback: Callback) -> Callback:
         click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
         click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
         click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),
+        click.option(
+            "--mmproj-auto/--no-mmproj",
+            "finds_projector",
+            default=True,
+            help="Use the projector that comes with a model of -hf or Ollama [default: on].",
+        ),
         click.option(
             "-rea",
             "--reasoning",

@@ -43,7 +43,8 @@ class Selection:
 
 def owners_named(store: Store, model: str) -> set[str]:
     known, name = identities(store), Path(model).name
-    owners = {key for key, each in known.items() if model == short_id(key) or each.name in (name, f"{name}.gguf")}
+    spellings = (name, f"{name}.gguf", model, f"{model}:latest")
+    owners = {key for key, each in known.items() if model == short_id(key) or each.name in spellings}
     if not owners:
         names = ", ".join(sorted({identity.name for identity in known.values()})) or "none"
         raise LlamaKVError(f"the cache holds nothing of the model {model!r}; it holds: {names}")

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from dataclasses import dataclass
 from pathlib import Path
 
 from llamakv.errors import LlamaKVError
@@ -10,6 +11,17 @@ from llamakv.hub.names import shard_names
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's weights, and what its repository or manifest brings with them."""
+
+    weights: Path
+    projector: Path | None = None
+    adapters: tuple[Path, ...] = ()
+    name: str | None = None
+    """What to call a model whose file's name is only a hash."""
 
 
 def models_dir() -> Path:
@@ -21,11 +33,28 @@ def models_dir() -> Path:
     return default_data_dir() / "models"
 
 
-def find_model(path: Path) -> Path:
+def subfolders(folder: Path, depth: int) -> list[Path]:
+    """Those exactly `depth` levels down, through links too. Ones that cannot be read count as empty."""
+    if depth == 0:
+        return [folder]
+    _, children, _ = next(os.walk(folder), ("", [], []))
+    return [found for child in sorted(children) for found in subfolders(folder / child, depth - 1)]
+
+
+def gguf_names(folder: Path) -> list[str]:
+    """At any depth, spelled as a repository spells its files."""
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if os.path.isfile(file))
+
+
+def model_file(path: Path) -> Path:
     """`path`, or for a bare name that is not in the working directory, that file in the models folder."""
     if len(path.parts) == 1 and not os.path.isfile(path) and os.path.isfile(models_dir() / path):
-        path = models_dir() / path
-    return check_gguf(path)
+        return models_dir() / path
+    return Path(os.path.expanduser(path))
+
+
+def find_model(path: Path) -> Path:
+    return check_gguf(model_file(path))
 
 
 def check_gguf(path: Path, role: str = "model") -> Path:

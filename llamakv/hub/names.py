@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from llamakv.errors import LlamaKVError
 
@@ -52,3 +53,19 @@ def choose_model(models: list[str], quant: str) -> str | None:
         if matches := [name for name in models if word.search(name)]:
             return matches[0]
     return models[0] if models and not quant else None
+
+
+def choose_projector(names: Iterable[str], model: str) -> str | None:
+    """Of those in the model's folder or above it, the nearest, and then the one closest to it in bits a weight."""
+    folders = list(PurePosixPath(model).parents)
+    ranked = [
+        (folders.index(path.parent), abs(_bits(name) - _bits(model)), name)
+        for name in names
+        if (path := PurePosixPath(name)).suffix == ".gguf" and "mmproj" in path.name and path.parent in folders
+    ]
+    return min(ranked)[-1] if ranked else None
+
+
+def _bits(name: str) -> int:
+    found = re.search(r"\d+", quant_of(name), re.ASCII)
+    return int(found[0]) if found else 0

@@ -9,7 +9,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub.names import check_repo, choose_model, complete_models, quant_of, shard_names
+from llamakv.hub.local import ModelFiles, gguf_names
+from llamakv.hub.names import check_repo, choose_model, choose_projector, complete_models, quant_of, shard_names
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,9 @@ class Repository:
             return Path(HfApi().hf_hub_download(self.name, file, revision=self.revision))
 
 
-def downloaded_snapshots(repo: str) -> list[Path]:
+def downloaded_snapshots(repo: str, cache: Path | None = None) -> list[Path]:
     """A folder for each revision of `repo` in Hugging Face's local cache, newest first."""
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    folder = Path(cache or constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
     return sorted(folder.glob("*"), key=lambda snapshot: snapshot.stat().st_mtime, reverse=True)
 
 
@@ -67,37 +68,56 @@ def _cause_and_fix(error: BaseException, repo: str) -> str:
     return f"no answer from {constants.ENDPOINT} ({detail}); check the network, or give a local GGUF file with -m"
 
 
-def download_gguf(repo_and_quant: str) -> Path:
-    """The hub's current version of the model, or an earlier download when that cannot be had."""
+def download_gguf(repo_and_quant: str, file: str | None = None, *, with_projector: bool = False) -> ModelFiles:
+    """The hub's current version of the model, or an earlier download when that cannot be had.
+
+    A `file` overrides the quantization.
+    """
     repo, _, quant = repo_and_quant.partition(":")
     check_repo(repo)
     try:
-        return _current(Repository.look_up(repo), quant)
+        return _current(Repository.look_up(repo), quant, file, with_projector)
     except LlamaKVError:
-        earlier = _downloaded(repo, quant)
-        if earlier is None:
+        earlier = downloaded_models(repo)
+        files = earlier.get(file or choose_model(list(earlier), quant) or "")
+        if files is None:
             raise
-        logger.warning("cannot get %s from the hub; using %s, downloaded earlier", repo, earlier.name)
-        return earlier
+        logger.warning("cannot get %s from the hub; using %s, downloaded earlier", repo, files.weights.name)
+        return files
 
 
-def _current(repository: Repository, quant: str) -> Path:
+def _current(repository: Repository, quant: str, file: str | None, with_projector: bool) -> ModelFiles:
+    chosen = _choose(repository, quant, file)
+    shards = [repository.download(name) for name in shard_names(chosen)]
+    projector = choose_projector(repository.files, chosen) if with_projector else None
+    try:
+        return ModelFiles(shards[0], repository.download(projector) if projector else None)
+    except LlamaKVError as error:
+        logger.warning("going on without %s: %s", projector, error)
+        return ModelFiles(shards[0])
+
+
+def _choose(repository: Repository, quant: str, file: str | None) -> str:
+    if file and file.endswith(".gguf") and set(repository.files).issuperset(shard_names(file)):
+        return file
     models = complete_models(repository.files)
     if not models:
         raise LlamaKVError(f"{repository.name} holds no GGUF model; name a repository that does, often ending in -GGUF")
+    if file:
+        raise LlamaKVError(f"{repository.name} has no model {file!r}; choose one of {', '.join(models)}")
     chosen = choose_model(models, quant)
     if chosen is None:
         available = ", ".join(sorted({quant_of(name) for name in models}))
         raise LlamaKVError(f"{repository.name} has no {quant!r} model; choose one of {available}")
-    shards = [repository.download(name) for name in shard_names(chosen)]
-    return shards[0]
+    return chosen
 
 
-def _downloaded(repo: str, quant: str) -> Path | None:
-    newest: dict[str, Path] = {}
-    for snapshot in downloaded_snapshots(repo):
-        files = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.gguf") if file.is_file())
-        for name in complete_models(files):
-            newest.setdefault(name, snapshot / name)
-    chosen = choose_model(sorted(newest), quant)
-    return newest[chosen] if chosen else None
+def downloaded_models(repo: str, cache: Path | None = None) -> dict[str, ModelFiles]:
+    """The newest download of each model, in order of their names in the repository."""
+    newest: dict[str, ModelFiles] = {}
+    for snapshot in downloaded_snapshots(repo, cache):
+        names = gguf_names(snapshot)
+        for name in complete_models(names):
+            projector = choose_projector(names, name)
+            newest.setdefault(name, ModelFiles(snapshot / name, snapshot / projector if projector else None))
+    return dict(sorted(newest.items()))

@@ -1,13 +1,17 @@
-"""From the `-m` and `-hf` flags to a file. Some models are downloaded as safetensors, and converted once."""
+"""From the `-m` and `-hf` flags to files. Some models are downloaded as safetensors, and converted once."""
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX
-from llamakv.hub.local import check_gguf, find_model, models_dir
+from llamakv.hub import ollama
+from llamakv.hub.choice import chosen_file, interpreted
+from llamakv.hub.local import ModelFiles, check_gguf, models_dir
 from llamakv.hub.names import check_repo
+from llamakv.settings import ModelSettings
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -62,14 +66,25 @@ def _download_and_convert(repo: str, target: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def resolve_model(path: Path | None, hf_repo: str | None) -> Path:
-    """The GGUF file to load (a split model's first shard), downloaded or converted first if need be."""
-    if path is not None and hf_repo is not None:
+def locate(model: ModelSettings) -> ModelFiles:
+    """The files to load, downloaded or converted first if need be. They omit `--mmproj` and `--lora`."""
+    if model.path is not None and model.hf_repo is not None:
         raise LlamaKVError("-m and -hf both name a model; give one of them")
-    if path is not None:
-        return find_model(path)
-    if hf_repo is None:
-        return converted_model(DEFAULT_REPO)
-    from llamakv.hub.repository import download_gguf
+    model = interpreted(model)
+    wants_projector = model.finds_projector and model.projector is None
+    if model.path is not None:
+        return ModelFiles(chosen_file(model.path))
+    if model.ollama_name is not None:
+        files = ollama.read_model(model.ollama_name)
+    elif model.hf_repo is not None:
+        from llamakv.hub.repository import download_gguf
 
-    return check_gguf(download_gguf(hf_repo))
+        files = download_gguf(model.hf_repo, model.hf_file, with_projector=wants_projector)
+    else:
+        return ModelFiles(converted_model(DEFAULT_REPO))
+    return replace(files, weights=check_gguf(files.weights), projector=files.projector if wants_projector else None)
+
+
+def resolve_model(path: Path | None, hf_repo: str | None, hf_file: str | None = None) -> Path:
+    """The GGUF file to load (a split model's first shard), downloaded or converted first if need be."""
+    return locate(ModelSettings(path, hf_repo, hf_file=hf_file, finds_projector=False)).weights

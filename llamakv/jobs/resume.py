@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf, resolve_model
+from llamakv.hub import check_gguf, locate
 from llamakv.jobs.journal import Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.recipe import Recipe, full_path
@@ -31,6 +31,9 @@ class ModelFingerprints:
     weights: str
     extras: dict[str, str]
     settings: ModelSettings
+    own_adapters: tuple[str, ...] = ()
+    own_projector: str | None = None
+    """Of the one that came with the model. It is no fixed part, because older jobs began without it."""
 
     def parts(self) -> dict[str, Any]:
         model = self.settings
@@ -38,6 +41,7 @@ class ModelFingerprints:
             "model": self.weights,
             "adapters": sorted([self.extras[full_path(path)], scale] for path, scale in model.adapters.items()),
             "projector": self.extras[full_path(model.projector)] if model.projector else None,
+            "model's own adapters": list(self.own_adapters) or None,
             "KV cache types": [model.key_type, model.value_type],
             "reasoning (--reasoning)": None if model.template.reasoning == "auto" else model.template.reasoning,
             "chat template's variables": model.template.variables or None,
@@ -46,7 +50,8 @@ class ModelFingerprints:
 
 
 def identify_model(model: ModelSettings, row_adapters: Iterable[str] = ()) -> ModelFingerprints:
-    weights = fingerprint_model(resolve_model(model.path, model.hf_repo))
+    files = locate(model)
+    weights = fingerprint_model(files.weights)
     extras = {full_path(path): fingerprint_model(check_gguf(Path(path), "adapter")) for path in model.adapters}
     if model.projector:
         extras[full_path(model.projector)] = fingerprint_model(check_gguf(model.projector, "projector"))
@@ -54,7 +59,8 @@ def identify_model(model: ModelSettings, row_adapters: Iterable[str] = ()) -> Mo
         # The engine fails just the rows that name a bad one.
         with suppress(OSError, ValueError):
             extras[full_path(path)] = fingerprint_model(check_gguf(Path(path)))
-    return ModelFingerprints(weights, extras, model)
+    own_projector = fingerprint_model(files.projector) if files.projector else None
+    return ModelFingerprints(weights, extras, model, tuple(map(fingerprint_model, files.adapters)), own_projector)
 
 
 def recipe_parts(recipe: Recipe) -> dict[str, Any]:
@@ -85,7 +91,7 @@ class Start:
 def describe(source: Input, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
     return {
         "fixed": model.parts() | recipe_parts(source.recipe),
-        "files": model.extras,
+        "files": model.extras | ({"of the model's projector": model.own_projector} if model.own_projector else {}),
         "date": str(model.settings.template.dated().date),
         "max_tokens": source.recipe.max_tokens,
         "input": source.digest,

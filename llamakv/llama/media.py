@@ -21,7 +21,7 @@ import llama_cpp
 import numpy as np
 from llama_cpp import Llama, llama_chat_format
 
-from llamakv.errors import LlamaKVError
+from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.log import logged_errors, printable_log
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
@@ -60,7 +60,7 @@ class Projector:
                 self.handler._init_mtmd_context(llm)
         except ValueError as error:
             path = self.handler.clip_model_path
-            raise LlamaKVError(
+            raise ProjectorError(
                 f"{path} is no vision projector for this model{reason}; give the mmproj file made for it"
             ) from error
         self.mtmd = self.handler._mtmd_cpp

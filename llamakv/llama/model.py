@@ -71,6 +71,8 @@ class Model:
         """Those of the command line."""
         self.engine_template: TemplateSettings | None = None
         """Those of the latest `Engine`, which `warm` and `explain` follow."""
+        self.alias: str | None = None
+        """What responses call it, in place of its path."""
         self.private_blocks: list[object] = []
         self.times_private = 0
         self.times_cleared = 0
@@ -94,6 +96,10 @@ class Model:
     @property
     def is_private(self) -> bool:
         return bool(self.private_blocks)
+
+    def rename(self, alias: str) -> None:
+        """Before its first use, which writes its name into the cache."""
+        self.alias = self.identities.name = alias
 
     def watch_privacy(self) -> Callable[[], bool]:
         """The function says whether a `private()` block has been open at any time since now."""

@@ -12,7 +12,8 @@ from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf, resolve_model
+from llamakv.hub import check_gguf, locate
+from llamakv.hub.local import ModelFiles
 from llamakv.loading import llama_arguments
 from llamakv.settings import ModelSettings, Pooling
 from llamakv.text import read_text
@@ -40,6 +41,7 @@ class ServedModel(_WithoutEnvironment, stock.ModelSettings):
     verbose: bool = False
     pooling: Pooling | None = None
     _given_path: str | None = None
+    _files: ModelFiles | None = None
 
     def answers_to(self, name: str | None) -> bool:
         return name is not None and name in (self.model_alias, self._given_path)
@@ -61,14 +63,18 @@ def model_from_flags(model: ModelSettings, *, embeds: bool, pooling: Pooling | N
     """The adapters are only checked: the stock settings hold one, without a scale."""
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
-    projector = str(check_gguf(model.projector, "projector")) if model.projector else None
-    path = resolve_model(model.path, model.hf_repo)
-    arguments = llama_arguments(model, path)
+    given_projector = model.projector and check_gguf(model.projector, "projector")
+    files = locate(model)
+    projector = str(given_projector or files.projector or "") or None
+    arguments = llama_arguments(model, files.weights)
     arguments["model"] = arguments.pop("model_path")
     arguments["n_gpu_layers"] = max(arguments["n_gpu_layers"], -1)
     chat_format = "mtmd" if projector else None
     arguments |= {"embedding": embeds, "pooling": pooling}
-    return ServedModel(**arguments, model_alias=path.stem, clip_model_path=projector, chat_format=chat_format)
+    alias = files.name or files.weights.stem
+    served = ServedModel(**arguments, model_alias=alias, clip_model_path=projector, chat_format=chat_format)
+    served._files = files
+    return served
 
 
 def read_config(path: Path) -> Config:

@@ -14,11 +14,11 @@ from llama_cpp.server.model import LlamaProxy
 from llamakv.api.completions import Json
 from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder
-from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.errors import LlamaKVError, ProjectorError, UnavailableError
 from llamakv.llama.embedding import Embedder, own_pooling
 from llamakv.llama.log import logged_errors
 from llamakv.llama.model import ContextSize
-from llamakv.loading import NO_CONTEXT, load_failure
+from llamakv.loading import NO_CONTEXT, load_failure, warn_of_unusable_projector, with_own_adapters
 from llamakv.server.config import ServedModel
 from llamakv.settings import CacheSettings, Pooling, TemplateSettings
 from llamakv.store.store import Store
@@ -126,6 +126,10 @@ class ModelPool:
             with logged_errors() as reason:
                 self._loaded = _load(model, self.settings)
         except LlamaKVError as error:
+            if isinstance(error, ProjectorError) and model._files and model._files.projector:
+                warn_of_unusable_projector(error)
+                model.clip_model_path = model.chat_format = None
+                return self._switch_to(model)
             raise UnavailableError(str(error)) from error
         except Exception as error:  # The stock loader asserts, imports, downloads and reads files.
             raise UnavailableError(load_failure(model.model, error, reason)) from error
@@ -142,12 +146,14 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
     try:
         size = ContextSize(served.n_ctx, served.n_batch, served.n_ubatch, settings.full_window)
         llm = wrap_with(plain, settings.cache, size)
+        if served._files and served._files.name:
+            model_of(llm).rename(served._files.name)
         variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
         template = checked(replace(settings.template, variables=variables))
         if served.clip_model_path and llm.chat_handler is None:
             raise LlamaKVError(f"chat_format {served.chat_format} would ignore the projector; use mtmd")
-        if settings.adapters:
-            llm.kv.set_adapters(dict(settings.adapters.items()))
+        if adapters := with_own_adapters(served._files, settings.adapters):
+            llm.kv.set_adapters(adapters)
         model_of(llm).projector()  # A projector of another model fails now, not at every request.
         responder = Responder(llm, settings.parallel, template)
         embedder = None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub import resolve_model
+from llamakv.hub import locate
 from llamakv.jobs.cluster.backlog import Numbered
 from llamakv.jobs.job import Runner
 from llamakv.jobs.local import RunSettings, local_runner
@@ -43,7 +43,7 @@ class Replica:
     def load(self, settings: RunSettings, expected: ModelFingerprints) -> str | None:
         """Load the model, or say why this worker must not run the job."""
         try:
-            weights = resolve_model(settings.model.path, settings.model.hf_repo)
+            weights = locate(settings.model).weights
             for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
                 if fingerprint_model(Path(path)) != fingerprint:
                     return f"its {path} differs in content from the one that the job began with"

@@ -1,0 +1,105 @@
+"""Ollama's store, which is only ever read: a manifest for each name, and the blobs that manifests refer to."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from llamakv.errors import LlamaKVError
+from llamakv.files import absolute_path
+from llamakv.hub.local import ModelFiles, check_gguf, subfolders
+
+SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+"""That of the Linux service, which runs as a user of its own."""
+# Ollama looks in the newer folder first.
+_MANIFEST_FOLDERS = ("manifests-v2", "manifests")
+_USUAL_PREFIX = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?", re.IGNORECASE)
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_LAYER_TYPE = "application/vnd.ollama.image."
+
+
+def stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return [absolute_path(chosen)] if chosen else [absolute_path("~/.ollama/models"), SERVICE_STORE]
+
+
+def store_problems() -> list[str]:
+    """Why a store that may have models shows none."""
+    problems = []
+    for store in stores():
+        try:
+            os.listdir(store)
+        except PermissionError:
+            problems.append(f"you may not read Ollama's store {store}")
+        except OSError:
+            continue
+    return problems
+
+
+def manifests() -> dict[str, Path]:
+    """By the name that `ollama list` shows."""
+    found: dict[str, Path] = {}
+    for folder in (store / name for store in stores() for name in _MANIFEST_FOLDERS):
+        for model in subfolders(folder, depth=3):
+            for manifest in sorted(model.glob("[!.]*")):
+                found.setdefault(_shortest(f"{model.relative_to(folder).as_posix()}:{manifest.name}"), manifest)
+    return found
+
+
+def _shortest(name: str) -> str:
+    name = _USUAL_PREFIX.sub("", name)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def known_name(name: str) -> str | None:
+    """The store's own spelling of `name`. Ollama ignores case."""
+    wanted = _shortest(name).lower()
+    return next((known for known in manifests() if known.lower() == wanted), None)
+
+
+def other_tags(name: str) -> list[str]:
+    model = _shortest(name).lower().rpartition(":")[0]
+    return [known for known in manifests() if known.lower().rpartition(":")[0] == model]
+
+
+def read_model(name: str, manifest: Path | None = None) -> ModelFiles:
+    """`name` is in the store's own spelling."""
+    manifest = manifest or manifests().get(name)
+    if manifest is None:
+        raise LlamaKVError(f"{name} is not in Ollama's store; run `ollama pull {name}`, or give -m another model")
+    blobs = manifest.parents[4] / "blobs"
+    try:
+        layers = _layers(json.loads(manifest.read_bytes()), blobs)
+        weights, projectors, adapters = (
+            [_blob(blobs, layer) for layer in layers if layer["mediaType"] == _LAYER_TYPE + kind]
+            for kind in ("model", "projector", "adapter")
+        )
+    except OSError as error:
+        raise LlamaKVError(f"cannot read Ollama's manifest of {name}: {error.strerror}; check {manifest}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LlamaKVError(f"Ollama's manifest of {name} is damaged; run `ollama pull {name}`") from error
+    if len(weights) != 1:
+        problem = "is split into blobs, which llama.cpp cannot join" if weights else "has no GGUF file on this machine"
+        raise LlamaKVError(f"Ollama's {name} {problem}; choose one that `llamakv models` lists, or use -hf")
+    if not all(map(os.path.exists, [*weights, *projectors, *adapters])):
+        raise LlamaKVError(f"a file of {name} is missing from {blobs}; run `ollama pull {name}`")
+    return ModelFiles(check_gguf(weights[0]), next(iter(projectors), None), tuple(adapters), name)
+
+
+def _layers(manifest: Any, blobs: Path) -> list[Any]:
+    """A manifest may list a variant for each of Ollama's runners, of which only some were pulled."""
+    for variant in sorted(manifest.get("manifests") or [], key=lambda each: each.get("runner") != "llamacpp"):
+        if variant.get("format", "gguf") == "gguf":
+            if variant.get("layers"):
+                return list(variant["layers"])
+            if _blob(blobs, variant).exists():
+                return _layers(json.loads(_blob(blobs, variant).read_bytes()), blobs)
+    return list(manifest.get("layers") or [])
+
+
+def _blob(blobs: Path, reference: Any) -> Path:
+    found = _DIGEST.fullmatch(reference["digest"])
+    if not found:
+        raise ValueError("not a digest")
+    return blobs / f"sha256-{found[1]}"
