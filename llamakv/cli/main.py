@@ -14,6 +14,7 @@ from llamakv.text import printable
 _MODULES = {
     "chat": "chat",
     "conversations": "conversations",
+    "models": "models",
     "batch": "batch",
     "serve": "serve",
     "warm": "warm",

@@ -1,0 +1,119 @@
+"""The models on this machine, whichever program fetched them."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from huggingface_hub import constants
+
+from llamakv.errors import LlamaKVError
+from llamakv.files import absolute_path
+from llamakv.hub import ollama
+from llamakv.hub.local import ModelFiles, check_gguf, gguf_names, models_dir, subfolders
+from llamakv.hub.names import choose_projector, complete_models, shard_names
+from llamakv.hub.repository import downloaded_models
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    source: str
+    arguments: list[str]
+    """The flags that choose it."""
+    files: ModelFiles
+    size_bytes: int
+    """Of the weights, with all their shards."""
+
+
+def models_on_this_machine() -> list[FoundModel]:
+    sources = {
+        "llamakv": _ours,
+        "Hugging Face": _hugging_face,
+        "llama.cpp": _llama_cpp,
+        "Ollama": _ollama,
+        "LM Studio": _lm_studio,
+    }
+    found = []
+    for source, scan in sources.items():
+        try:
+            for arguments, files in scan():
+                with suppress(LlamaKVError):
+                    shards = map(check_gguf(files.weights).with_name, shard_names(files.weights.name))
+                    found.append(FoundModel(source, arguments, files, sum(map(os.path.getsize, shards))))
+        except OSError as error:
+            _log.warning("cannot list the models of %s: %s", source, error)
+    return found
+
+
+_Choices = Iterator[tuple[list[str], ModelFiles]]
+
+
+def _by_path(files: ModelFiles) -> tuple[list[str], ModelFiles]:
+    return ["-m", str(files.weights), *(["--mmproj", str(files.projector)] if files.projector else [])], files
+
+
+def _ours() -> _Choices:
+    folder = models_dir().absolute()
+    for name in complete_models(gguf_names(folder)):
+        is_found_by_name = "/" not in name and (not os.path.isfile(name) or os.path.samefile(name, folder / name))
+        yield ["-m", name if is_found_by_name else str(folder / name)], ModelFiles(folder / name)
+
+
+def _repositories(cache: Path) -> Iterator[tuple[str, str, ModelFiles]]:
+    for folder in sorted(cache.glob("models--*--*")):
+        repo = folder.name.removeprefix("models--").replace("--", "/")
+        for name, files in downloaded_models(repo, cache).items():
+            yield repo, name, files
+
+
+def _hugging_face() -> _Choices:
+    # The file is named, since a quantization could match another of the repository's and start a download.
+    for repo, name, files in _repositories(absolute_path(constants.HF_HUB_CACHE)):
+        yield ["-hf", repo, "-hff", name], files
+
+
+def _llama_cpp() -> _Choices:
+    """It lays downloads out as Hugging Face does. Older releases put OWNER_REPO_FILE straight into the folder."""
+    usual = platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False)
+    cache = absolute_path(os.environ.get("LLAMA_CACHE") or usual)
+    if cache.resolve() != absolute_path(constants.HF_HUB_CACHE).resolve():
+        yield from (_by_path(files) for _, _, files in _repositories(cache))
+    names = sorted(file.name for file in cache.glob("*.gguf"))
+    for name in complete_models(names):
+        of_its_repo = [each for each in names if (repo := each.partition("mmproj")[0]) and name.startswith(repo)]
+        projector = choose_projector(of_its_repo, name)
+        yield _by_path(ModelFiles(cache / name, cache / projector if projector else None))
+
+
+def _ollama() -> _Choices:
+    for problem in ollama.store_problems():
+        _log.warning("%s", problem)
+    for name, manifest in sorted(ollama.manifests().items()):
+        with suppress(LlamaKVError):  # Ollama also names models that run in its cloud, or on other engines.
+            yield ["-m", name], ollama.read_model(name, manifest)
+
+
+def _lm_studio() -> _Choices:
+    for repository in subfolders(_lm_studio_folder(), depth=2):
+        names = gguf_names(repository)
+        for name in complete_models(names):
+            projector = choose_projector(names, name)
+            yield _by_path(ModelFiles(repository / name, repository / projector if projector else None))
+
+
+def _lm_studio_folder() -> Path:
+    home = absolute_path("~/.cache/lm-studio")
+    home = home if home.is_dir() else absolute_path("~/.lmstudio")
+    with suppress(OSError, ValueError):
+        home = Path(absolute_path("~/.lmstudio-home-pointer").read_text("utf-8").strip() or home)
+    for folder in (home, platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True)):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if chosen := json.loads((folder / "settings.json").read_bytes())["downloadsFolder"]:
+                return absolute_path(chosen)
+    return home / "models"
