@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# llama.cpp is compiled during the first install; without this it would use one core.
-export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+# $(call require_python,PYTHON,FIX) stops make with one line, where a failing command would add make's own.
+python_problem = $(shell $(1) scripts/check_python.py 2>/dev/null || echo "cannot run $(1)")
+stop_if = $(if $(1),$(error $(1); $(2)))
+require_python = $(call stop_if,$(call python_problem,$(1)),$(2))
 
 .PHONY: chat test test-long lint
 
@@ -19,16 +21,19 @@ test-long: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict llamakv
+	$(BIN)/mypy --strict llamakv scripts/install.py
 	$(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+	$(call require_python,$(PYTHON),install what is needed or name another Python: make PYTHON=python3.12)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e . >&2
+	$(call require_python,$(BIN)/python,delete $(VENV) and run make again)
+	@$(BIN)/python scripts/install.py tables
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
+	$(call require_python,$(BIN)/python,delete $(VENV) and run make again)
+	@$(BIN)/python scripts/install.py dev,tables
 	@touch $@ $(VENV)/.installed
