@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf, resolve_model
+from llamakv.hub import check_gguf, locate
 from llamakv.jobs.columns import json_value
 from llamakv.jobs.journal import Journal, Outcome
 from llamakv.jobs.output import OutputFormat
@@ -34,6 +34,9 @@ class ModelFingerprints:
     weights: str
     extras: dict[str, str]
     settings: ModelSettings
+    own_adapters: tuple[str, ...] = ()
+    own_projector: str | None = None
+    """Of the one that came with the model. It is no fixed part, because older jobs began without it."""
 
     def parts(self) -> dict[str, Any]:
         model = self.settings
@@ -41,6 +44,7 @@ class ModelFingerprints:
             "model": self.weights,
             "adapters": sorted([self.extras[full_path(path)], scale] for path, scale in model.adapters.items()),
             "projector": self.extras[full_path(model.projector)] if model.projector else None,
+            "model's own adapters": list(self.own_adapters) or None,
             "KV cache types": [model.key_type, model.value_type],
             "reasoning (--reasoning)": None if model.template.reasoning == "auto" else model.template.reasoning,
             "chat template's variables": model.template.variables or None,
@@ -51,9 +55,9 @@ class ModelFingerprints:
 def identify_model(
     model: ModelSettings, row_adapters: Iterable[str] = (), cache: CacheSettings | None = None
 ) -> ModelFingerprints:
-    """The cache remembers the weights' hash, which takes long."""
-    path = resolve_model(model.path, model.hf_repo)
-    weights = remembered_hash(path, cache or CacheSettings(ram_bytes=0, disk_bytes=0))
+    """The cache remembers the hashes of the large files, which take long."""
+    files, cache = locate(model), cache or CacheSettings(ram_bytes=0, disk_bytes=0)
+    weights = remembered_hash(files.weights, cache)
     extras = {full_path(path): fingerprint_model(check_gguf(Path(path), "adapter")) for path in model.adapters}
     if model.projector:
         extras[full_path(model.projector)] = fingerprint_model(check_gguf(model.projector, "projector"))
@@ -61,7 +65,8 @@ def identify_model(
         # The engine fails just the rows that name a bad one.
         with suppress(OSError, ValueError):
             extras[full_path(adapter)] = fingerprint_model(check_gguf(Path(adapter)))
-    return ModelFingerprints(weights, extras, model)
+    own_projector = remembered_hash(files.projector, cache) if files.projector else None
+    return ModelFingerprints(weights, extras, model, tuple(map(fingerprint_model, files.adapters)), own_projector)
 
 
 def remembered_hash(path: Path, cache: CacheSettings) -> str:
@@ -111,7 +116,7 @@ def describe(source: Input, output_format: OutputFormat, model: ModelFingerprint
         **({} if source.recipe.is_first_edition else {"edition": 2}),
         "context": DEFAULT_CONTEXT_TOKENS if context is None else context,
         "is_assembled": output_format.is_assembled,
-        "files": model.extras,
+        "files": model.extras | ({"of the model's projector": model.own_projector} if model.own_projector else {}),
         "date": str(model.settings.template.dated().date),
         "max_tokens": source.recipe.max_tokens,
         "input": source.digest,
