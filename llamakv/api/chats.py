@@ -42,7 +42,7 @@ def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
 def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespace: str) -> PlannedChat:
     given = chat_of(body, settings, namespace)
     tools = given.tools
-    choice = _tool_choice(body.function_call or body.tool_choice, tools)
+    choice = tool_choice_of(body.function_call or body.tool_choice, tools)
     # `response_format` shapes text, and a call has none.
     schema = None if choice.is_required else schema_of(body.response_format)
     if body.grammar and (choice.is_required or schema is not None):
@@ -76,7 +76,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     return PlannedChat(chat, reading, choice, guide, banned)
 
 
-def _tool_choice(choice: object, tools: Toolset) -> ToolChoice:
+def tool_choice_of(choice: object, tools: Toolset) -> ToolChoice:
     if choice in (None, "auto", "none"):
         return ToolChoice([] if choice == "none" else tools.names)
     if choice == "required":

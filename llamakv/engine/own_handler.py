@@ -4,6 +4,7 @@ Such a handler expects a real `Llama`, so these chats take turns on the wrapped 
 """
 
 import inspect
+import json
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,10 +15,12 @@ from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.api.bodies import Body, ChatBody
+from llamakv.api.chats import tool_choice_of
 from llamakv.api.completions import Json
 from llamakv.api.requests import adapters_of, grammar_of, logit_bias_of
 from llamakv.conversation.choosing import has_template
 from llamakv.conversation.schemas import schema_of
+from llamakv.conversation.tools import Toolset
 from llamakv.engine.loop import STOPPED
 from llamakv.engine.mailbox import Mailbox
 from llamakv.errors import LlamaKVError, UnavailableError
@@ -76,7 +79,7 @@ class HandlerChat:
 
         try:
             runner.locked(answer)
-        except (TypeError, LookupError, jinja2.TemplateError) as error:
+        except (AssertionError, TypeError, LookupError, jinja2.TemplateError) as error:
             raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
 
     def start(self) -> Mailbox[Json | Exception]:
@@ -109,6 +112,8 @@ def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
     given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
     if (grammar := grammar_of(body)) and schema_of(body.response_format) is not None:
         raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
+    if isinstance(body, ChatBody):
+        given |= {"messages": list(map(_plainly_spelled, body.messages))} | _tool_arguments(body)
     converted = {
         "max_tokens": body.token_limit,
         "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
@@ -117,3 +122,40 @@ def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
         "stream_options": {"include_usage": True} if body.includes_usage else None,
     }
     return {name: value for name, value in (given | converted).items() if value is not None}
+
+
+def _plainly_spelled(message: Json) -> Json:
+    """The stock handlers write a list or a dict into the prompt as its `repr`, and end a turn for each `tool_calls`."""
+    plain = {name: value for name, value in message.items() if value or name != "tool_calls"}
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    if isinstance(parts := plain.get("content"), list) and all(part["type"] == "text" for part in parts):
+        plain["content"] = "".join(part["text"] for part in parts)
+    if isinstance(calls := plain.get("tool_calls"), list):
+        plain["tool_calls"] = list(map(_with_arguments_as_text, calls))
+    return plain
+
+
+def _with_arguments_as_text(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or isinstance(function.get("arguments"), str):
+        return call
+    return call | {
+        "function": function | {"arguments": json.dumps(function.get("arguments") or {}, ensure_ascii=False)}
+    }
+
+
+def _tool_arguments(body: ChatBody) -> Json:
+    """The stock handlers know only none, auto and one named function."""
+    if body.tool_choice in (None, "auto", "none"):
+        return {}
+    tools = Toolset.of(body.functions or body.tools)
+    choice = tool_choice_of(body.tool_choice, tools)
+    if not choice.is_required:
+        allowed = [tool for tool in tools.as_list() if tool["function"]["name"] in choice.names]
+        return {"tools": allowed or None, "functions": None, "tool_choice": "auto" if allowed else "none"}
+    if len(choice.names) > 1:
+        raise LlamaKVError(
+            "this model's chat handler cannot honour a `tool_choice` that requires any of several tools; name one"
+        )
+    return {"tool_choice": {"type": "function", "function": {"name": choice.names[0]}}}

@@ -9,6 +9,7 @@ from llamakv.api.bodies import Body, ChatBody, CompletionBody, StreamOptions
 from llamakv.api.completions import Json
 from llamakv.api.requests import Exchange, count_tokens, prepare
 from llamakv.api.translating import BlockResponse, ending_of, events_in
+from llamakv.conversation.tools import Toolset
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.engine.own_handler import HandlerChat, needs_own_handler
 from llamakv.errors import LlamaKVError, UnavailableError
@@ -142,9 +143,9 @@ class Responder:
             return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
         if other and isinstance(body, ChatBody):
             # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
-            body = body.model_copy(
-                update={"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
-            )
+            changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
+            # A handler would also write a tool's missing description or parameters as None.
+            body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
         self._chats.add(chat := HandlerChat(self.llm, body, namespace=namespace))
         return HandlerAnswer(chat, body.stream, other)
 
