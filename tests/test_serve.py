@@ -11,6 +11,7 @@ from itertools import islice, product
 from typing import Literal
 from urllib.parse import urlsplit
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -312,6 +313,16 @@ def test_interrupt_requests_ends_the_stream_in_progress(models, tmp_path):
         chunks = send(server.client, "Go on", stream=True, max_tokens=32000)
         ask(server.client, "Me now")
         assert list(chunks)[-1].choices[0].finish_reason is None
+
+        endless = {"model": "m", "stream": True, "extra_body": {"ignore_eos": True}}
+        message = server.anthropic.messages.create(
+            messages=[{"role": "user", "content": "Hi"}], max_tokens=32000, **endless
+        )
+        response = server.client.responses.create(input="Hi", **endless)
+        with pytest.raises(anthropic.APIStatusError, match="interrupt_requests"):
+            list(message)
+        ask(server.client, "Me again")
+        assert "interrupt_requests" in list(response)[-1].response.error.message
 
 
 def test_the_stock_routes_remain(server):

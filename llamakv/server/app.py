@@ -17,7 +17,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.server.errors import RefusalError
 from llamakv.server.guards import Access, CallerGuard
 from llamakv.server.routes import DetokenizeBody, ModelBody, Routes, TokenizeBody
-from llamakv.server.visits import VisitRecorder, Visits
+from llamakv.server.visits import CLIENT_LEFT, VisitRecorder, Visits
 from llamakv.server.wire import json_response, wire_for
 
 
@@ -59,7 +59,7 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
     app.root_path = root_path
     for kind in (LlamaKVError, HTTPException, RecursionError):
         app.add_exception_handler(kind, _refuse)
-    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
+    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=CLIENT_LEFT))
     # The last is the outermost, so only callers that the guard accepts get these headers.
     everything = ["*"]
     app.add_middleware(

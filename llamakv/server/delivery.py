@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from llamakv.api.completions import Json
 from llamakv.errors import UnavailableError
+from llamakv.server.visits import CLIENT_LEFT, visit_in
 from llamakv.server.wire import Wire, json_response
 
 Results = AsyncGenerator[Json, None]
@@ -31,14 +32,15 @@ class Deliveries:
         self.unstreamed = 0
         self.is_stopping = False
 
-    def end_streams(self, error: Exception | None = None) -> None:
+    def interrupt_streams(self) -> None:
         for stream in self.streams:
-            stream.end(error)
+            stream.interrupt()
 
     def stop(self) -> None:
         """A stream that just stopped would pass for a whole answer, so each ends with an error."""
         self.is_stopping = True
-        self.end_streams(UnavailableError(_STOPPED))
+        for stream in self.streams:
+            stream.end(UnavailableError(_STOPPED))
 
 
 class WholeAnswer(Response):
@@ -78,7 +80,9 @@ class EventStream(Response):
         self._deliveries = deliveries
         self._unsent: list[str] = []
         self._changed = asyncio.Event()
+        self._has_answered = False
         self._has_ended = False
+        self._is_interrupted = False
         self._error: Exception | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,6 +95,8 @@ class EventStream(Response):
         try:
             await self._send_events(scope, receive, send)
         finally:
+            if leaving.done() and not (self._has_answered or self._error or self._is_interrupted):
+                visit_in(scope).status = CLIENT_LEFT  # Also where a ping took a status line with it.
             self._deliveries.streams.discard(self)
             self.end()
             leaving.cancel()
@@ -102,11 +108,16 @@ class EventStream(Response):
             if asyncio.current_task() is not self._generating:
                 self._generating.cancel()
 
+    def interrupt(self) -> None:
+        self._is_interrupted |= not self._has_ended
+        self.end()
+
     async def _generate(self) -> None:
         try:
             async with aclosing(self._results) as results:
                 async for chunk in results:
                     self._unsent.append(self._wire.frame(chunk))
+                    self._has_answered = True
                     self._changed.set()
         except Exception as error:
             self.end(error)
@@ -123,7 +134,7 @@ class EventStream(Response):
             text, self._unsent = "".join(self._unsent) or (self._wire.ping() if self._deliveries.pings else ""), []
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             await self._wait()
-        last = self._wire.ending(self._error)
+        last = self._wire.interruption() if self._is_interrupted else self._wire.ending(self._error)
         await send({"type": "http.response.body", "body": "".join([*self._unsent, last]).encode()})
 
     async def _wait(self) -> None:

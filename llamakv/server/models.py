@@ -19,6 +19,7 @@ from llamakv.llama.embedding import Embedder, own_pooling
 from llamakv.llama.model import ContextSize
 from llamakv.loading import NO_CONTEXT
 from llamakv.server.config import ServedModel
+from llamakv.server.errors import RefusalError
 from llamakv.settings import CacheSettings, Pooling, TemplateSettings
 from llamakv.store.store import Store
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
@@ -109,15 +110,22 @@ class ModelPool:
             loaded.llm.close()
 
     async def _switch_in_thread(self, model: ServedModel) -> Loaded:
-        switch = asyncio.ensure_future(asyncio.to_thread(self._switch_to, model))
+        switch = asyncio.ensure_future(asyncio.to_thread(self._switch_for_client, model))
         try:
             return await asyncio.shield(switch)
-        except UnavailableError as error:
-            logging.getLogger("llamakv").error("%s", error)
-            raise UnavailableError(str(error).replace(model.model, model.name)) from None
         finally:
             # The load goes on if its client leaves, and nobody else may start one meanwhile.
             await asyncio.gather(switch, return_exceptions=True)
+
+    def _switch_for_client(self, model: ServedModel) -> Loaded:
+        """Only the log gets the reason, which can name any of the server's files."""
+        try:
+            return self._switch_to(model)
+        except UnavailableError as error:
+            logging.getLogger("llamakv").error("%s", error)
+            raise RefusalError(
+                500, f"cannot load {model.name} (the server's log says why); use another model"
+            ) from None
 
     def _switch_to(self, model: ServedModel) -> Loaded:
         self.close()

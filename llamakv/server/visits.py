@@ -21,14 +21,14 @@ from llamakv.text import printable
 
 LOG = logging.getLogger("llamakv.requests")
 # As nginx has it.
-_CLIENT_LEFT = 499
+CLIENT_LEFT = 499
 _FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 @dataclass(eq=False)
 class Visit:
     namespace: str = ""
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     model_name: str = ""
     stats: dict[int, CallStats] = field(default_factory=dict)
     """By choice, from when it starts."""
@@ -76,6 +76,11 @@ class Visit:
         is_whole = self.ended_choices == len(self.stats)
         clauses.append(f"generated {self.completion_tokens:,}" if is_whole else "ended early")
         return f", {self.model_name}: {'; '.join(clauses)}"
+
+
+def visit_in(scope: Scope) -> Visit:
+    visit: Visit = scope["state"]["visit"]
+    return visit
 
 
 class Visits:

@@ -8,13 +8,16 @@ from starlette.types import Scope
 
 from llamakv.api.completions import Json
 from llamakv.api.responses import ItemResponse
-from llamakv.server.errors import Problem, describe
+from llamakv.server.errors import Problem, RefusalError, describe
 
 _COMMENT = ": ping\n\n"
+_INTERRUPTED = "a newer request cut this answer off; send it again, or serve without `interrupt_requests`"
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
 }
@@ -42,6 +45,10 @@ class Wire:
     def ending(self, error: BaseException | None) -> str:
         return self.frame(self._error(describe(error))) if error else "data: [DONE]\n\n"
 
+    def interruption(self) -> str:
+        """As in llama-cpp-python's server: only the lack of a `finish_reason` tells."""
+        return self.ending(None)
+
     def _error(self, problem: Problem) -> Json:
         kind = {429: "rate_limit_error", 500: "internal_server_error"}.get(problem.status, "invalid_request_error")
         # llama-cpp-python's server gives a bare `detail` for these.
@@ -56,6 +63,10 @@ class _NamedEvents(Wire):
     def ending(self, error: BaseException | None) -> str:
         return super().ending(error) if error else ""
 
+    def interruption(self) -> str:
+        """The clients take a stream that just stops for a whole answer."""
+        return self.ending(RefusalError(500, _INTERRUPTED))
+
 
 class AnthropicWire(_NamedEvents):
     def ping(self) -> str:
@@ -67,9 +78,7 @@ class AnthropicWire(_NamedEvents):
             message = (
                 f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.context_tokens} maximum. {message}"
             )
-        kind = _ANTHROPIC_ERRORS.get(
-            problem.status, "request_too_large" if problem.status == 413 else "invalid_request_error"
-        )
+        kind = _ANTHROPIC_ERRORS.get(problem.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
