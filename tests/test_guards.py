@@ -10,10 +10,15 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from llamakv.api.bodies import parse_body
+from llamakv.api.requests import prepare
+from llamakv.prefix.tokens import common_length
+from llamakv.settings import TemplateSettings
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.agents import FAMILIES, QUESTION, RESULT, TOOLS
 from tests.serving import KEY, serving
-from tests.support import chat_messages, random_text
+from tests.support import cached, chat_messages, random_text
 
 SHORT = {"prompt": "Hi", "max_tokens": 1}
 SITE = "https://site.example"
@@ -215,3 +220,68 @@ def test_the_log_says_where_a_prompt_diverged_and_the_metrics_add_up(models, tmp
     reused = sum(counts["prompt_tokens_total", source] for source in ("context", "ram", "disk"))
     assert (reused, counts["completion_tokens_total",]) == (sum(each.cache_read_input_tokens for each in usages), 10)
     assert min(counts["cache_bytes", tier] for tier in ("ram", "disk")) > 10**6
+
+
+def test_a_failed_switch_names_its_files_once_and_only_in_the_log(models, tmp_path):
+    projector = tiny.write_vision(tmp_path)[0]
+    listed = [
+        {"model": models["dense"]},
+        {"model": models["dense"], "model_alias": "blind", "clip_model_path": projector},
+        {"model": models["dense"], "model_alias": "unfit", "lora_path": models["lfm2"]},
+    ]
+    (tmp_path / "config.json").write_text(json.dumps({"models": listed}, default=str))
+    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+        for name, path in (("blind", projector), ("unfit", models["lfm2"])):
+            with pytest.raises(openai.InternalServerError, match=f"cannot load {name}") as raised:
+                server.client.completions.create(model=name, **SHORT)
+            assert "/" not in raised.value.message
+            lines = server.log.read_text().splitlines()
+            assert sum(line.startswith("llamakv: ") and str(path) in line for line in lines) == 1
+
+
+def test_clients_that_leave_or_stall_before_an_answer(models, tmp_path):
+    def sent(route, body, missing=0):
+        connection = stack.enter_context(socket.create_connection((address.hostname, address.port), timeout=30))
+        text = json.dumps(body)
+        head = f"POST /v1/{route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(text) + missing}\r\n\r\n"
+        connection.sendall((head + text).encode())
+        return connection
+
+    def wait_until(state, count):
+        while metrics(server)["open_requests", state] != count:
+            assert "generated" not in server.log.read_text()
+
+    setup = "from llamakv.server import delivery, routes; delivery._PING_SECONDS = routes._UPLOAD_IDLE_SECONDS = 0.5"
+    flags = ("-m", models["dense"], "-t", 1, "-c", 65536, "-np", 1, "--max-queue", 1)
+    with serving(tmp_path, *flags, setup=setup) as server, ExitStack() as stack:
+        address, queued = urlsplit(server.url), {"messages": QUESTION[1:], "stream": True}
+        sent("completions", {"prompt": "Hi", "max_tokens": 65000, "ignore_eos": True})
+        wait_until("running", 1)
+
+        assert sent("embeddings", {}, missing=9).recv(12) == b"HTTP/1.1 408"
+        wait_until("waiting", 0)
+        sent("responses", {}, missing=9).close()
+        assert " 499 " in server.line_for("/v1/responses")
+        sent("messages", queued).close()
+        assert " 499 " in server.line_for("/v1/messages")
+        with sent("chat/completions", queued) as pinged:
+            assert pinged.recv(12) == b"HTTP/1.1 200"
+        assert " 499 " in server.line_for("/v1/chat/completions")
+        assert metrics(server)["requests_total", "/v1/messages", "499"] == 1
+
+
+@pytest.mark.parametrize("family", ["Qwen 3", "Qwen 3.5", "Gemma 4", "gpt-oss"])
+def test_a_change_in_a_call_is_placed_in_the_calls_message(tmp_path, family):
+    def prepared(city="Oslo", note="end", days=2, result="Dry"):
+        arguments = {"note": 'A "line"\n' * 80 + note, "city": city, "days": days}
+        call = {"id": "a", "function": {"name": "weather", "arguments": arguments}}
+        messages = [*QUESTION, {"role": "assistant", "content": "I will look.", "tool_calls": [call]}]
+        messages.append({"role": "tool", "tool_call_id": "a", "content": f"Oslo is {result} today"})
+        return prepare(model_of(llm), parse_body({"messages": messages, "tools": TOOLS[:1]}), TemplateSettings())
+
+    def place(**change):
+        first, second = prepared(), prepared(**change)
+        return second.locate(common_length(first.requests[0].prompt.tokens, second.requests[0].prompt.tokens))
+
+    llm = cached(FAMILIES[family].write(tmp_path / "agent.gguf"), {"n_ctx": 8192})
+    assert [place(city="Osaka"), place(note="other"), place(days=3), place(result="wet")] == [2, 2, 2, 3]

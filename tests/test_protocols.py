@@ -15,7 +15,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from llamakv.cli.main import main
 from tests import tiny
-from tests.agents import ANSWER, ARGUMENTS, FAMILIES, PARAMETERS, PLAN, RESULT, REVIEW, TOOLS
+from tests.agents import ANSWER, ARGUMENTS, FAMILIES, HERMES, PARAMETERS, PLAN, RESULT, REVIEW, TOOLS
 from tests.serving import serving
 from tests.support import random_text
 from tests.templates import template_source
@@ -51,6 +51,7 @@ def server(agent, models, tmp_path_factory):
     listed = {
         "agent": {"model": agent},
         "codex": {"model": write_agent(folder / "codex.gguf", qwen, f'Looking.\n{calls}{{"input":"+ a"}}}}<|im_end|>')},
+        "steps": {"model": write_agent(folder / "steps.gguf", qwen, f"Step 1{HERMES[:-10]}2 files left<|im_end|>")},
         "vision": {"model": vision, "clip_model_path": projector},
         "handler": {"model": models["dense"], "chat_format": "chatml-function-calling"},
     }
@@ -214,6 +215,90 @@ def test_a_request_shaped_as_codexs_gets_namespaced_and_custom_calls(server):
     assert usage.input_tokens_details.cached_tokens >= first.usage.total_tokens
 
 
+def prompt_tokens_of(message):
+    return message.usage.input_tokens + message.usage.cache_read_input_tokens
+
+
+def test_a_function_of_a_namespace_can_be_chosen(server):
+    def called(choice, *namespaces):
+        tools = [{"type": "namespace", "name": name, "tools": RESPONSE_TOOLS} for name in namespaces]
+        body = {"model": "codex", "input": "Go.", "max_output_tokens": 90, "tools": tools, "tool_choice": choice}
+        call = next(item for item in server.client.responses.create(**body).output if item.type == "function_call")
+        return call.namespace, call.name
+
+    named = {"type": "function", "name": "weather"}
+    assert called(named, "sky") == ("sky", "weather")
+    assert called({"type": "allowed_tools", "mode": "required", "tools": [named]}, "sky") == ("sky", "weather")
+    assert called(named | {"namespace": "sea"}, "sky", "sea") == ("sea", "weather")
+    with pytest.raises(openai.BadRequestError, match="add its `namespace`"):
+        called(named, "sky", "sea")
+
+
+@pytest.mark.parametrize("tidied", [str, str.strip])
+def test_text_on_both_sides_of_a_call_stays_apart_and_is_recalled(server, tidied):
+    body = {"model": "steps", "max_tokens": 99, "tools": ANTHROPIC_TOOLS}
+    first = server.anthropic.messages.create(messages=[QUESTION], **body)
+    before, call, after = first.content
+    assert (before.text, after.text.strip()) == ("Step 1", "2 files left")
+    reply = {"role": "assistant", "content": [before, call, {"type": "text", "text": tidied(after.text)}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Dry"}]}
+    usage = server.anthropic.messages.create(messages=[QUESTION, reply, result], **body).usage
+    assert usage.cache_read_input_tokens >= prompt_tokens_of(first) + first.usage.output_tokens
+
+    body = {"model": "steps", "tools": RESPONSE_TOOLS}
+    first = server.client.responses.create(input=[QUESTION], **body)
+    before, call, after = first.output
+    items = [QUESTION, before, call, {"role": "assistant", "content": tidied(after.content[0].text)}]
+    items.append({"type": "function_call_output", "call_id": call.call_id, "output": "Wet"})
+    usage = server.client.responses.create(input=items, **body).usage
+    assert usage.input_tokens_details.cached_tokens >= first.usage.total_tokens
+
+
+def test_a_conversation_that_ends_with_a_reply_is_counted(server):
+    def count(*texts):
+        reply = [{"role": "assistant", "content": [{"type": "text", "text": text} for text in texts]}] * bool(texts)
+        return server.anthropic.messages.count_tokens(model="steps", messages=[QUESTION, *reply]).input_tokens
+
+    assert count() < count("One", "Two") == count("One\n\nTwo") == count("OneTwo") + 2
+
+
+def test_a_chat_handler_gets_the_same_prompt_in_each_protocol(server):
+    turns = [QUESTION, {"role": "assistant", "content": "Where?"}, {"role": "user", "content": "In\nNorway."}]
+    function = {"name": "weather", "arguments": json.dumps({"city": "Oslo", "days": None})}
+    messages = [{"role": "system", "content": "Be brief."}, *turns]
+    messages += [{"role": "assistant", "content": "", "tool_calls": [{"id": "a", "function": function}]}]
+    messages += [{"role": "tool", "tool_call_id": "a", "content": "Dry"}]
+    chat = server.client.chat.completions.create(model="handler", messages=messages, max_tokens=1)
+
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": json.loads(function["arguments"])}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "Dry"}
+    blocks = [*turns, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    message = server.anthropic.messages.create(model="handler", system="Be brief.", messages=blocks, max_tokens=1)
+    items = [
+        {"role": "developer", "content": "Be brief."},
+        *turns,
+        {"type": "function_call", "call_id": "a"} | function,
+    ]
+    items.append({"type": "function_call_output", "call_id": "a", "output": "Dry"})
+    usage = server.client.responses.create(model="handler", input=items, max_output_tokens=1).usage
+    assert chat.usage.prompt_tokens == prompt_tokens_of(message) == usage.input_tokens
+    assert message.usage.input_tokens == usage.input_tokens - usage.input_tokens_details.cached_tokens <= 1
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_chat_handler_calls_the_one_required_tool_and_refuses_several(server, route):
+    def post(tools):
+        choice = {"type": "any"} if route == "messages" else "required"
+        body = BODIES[route] | {"model": "handler", "tools": tools, "tool_choice": choice, "max_tokens": 4}
+        return server.http.post(f"{server.url}/{route}", json=body)
+
+    tool = BODIES[route]["tools"][0]
+    answer = post([tool]).raise_for_status().json()
+    assert "weather" in str(answer.get("choices") or answer.get("content") or answer["output"])
+    refusal = post([tool, json.loads(json.dumps(tool).replace("weather", "other"))])
+    assert (refusal.status_code, "`tool_choice`" in refusal.json()["error"]["message"]) == (400, True)
+
+
 def test_messages_without_thinking_with_a_stop_sequence_and_with_a_schema(server):
     def ask(**body):
         return server.anthropic.messages.create(
@@ -324,7 +409,7 @@ def test_the_models_are_listed_for_both_clients(server):
     listed = server.http.get(f"{server.url}/models").json()["data"]
     for each in listed:
         Model.model_validate(each), ModelInfo.model_validate(each)
-    assert [model.id for model in server.anthropic.models.list()] == ["agent", "codex", "vision", "handler"]
+    assert [model.id for model in server.anthropic.models.list()] == ["agent", "codex", "steps", "vision", "handler"]
     assert server.client.models.retrieve("codex").created == listed[1]["created"] > 0
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("other")

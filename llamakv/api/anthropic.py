@@ -8,6 +8,7 @@ from llamakv.api.translating import (
     Block,
     BlockResponse,
     Translation,
+    joined_paragraphs,
     object_in,
     objects_in,
     paragraphs,
@@ -45,8 +46,8 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _SIGNATURE = "unsigned"
 
 
-def translate_messages(fields: Json, reasoning: ReasoningMode) -> Translation:
-    """`reasoning` is the server's own setting."""
+def translate_messages(fields: Json, reasoning: ReasoningMode, *, awaits_reply: bool = True) -> Translation:
+    """`reasoning` is the server's own setting. A conversation that is only counted awaits no reply."""
     if refused := next((name for name in _REFUSED if fields.get(name)), None):
         raise LlamaKVError(f"`{refused}` is not supported; leave it out")
     translation = Translation({name: value for name, value in fields.items() if name not in _TRANSLATED + _IGNORED})
@@ -56,7 +57,9 @@ def translate_messages(fields: Json, reasoning: ReasoningMode) -> Translation:
     messages = objects_in(fields.get("messages"), "messages")
     for index, message in enumerate(messages):
         _add_message(translation, message, f"messages[{index}]")
-    if not messages or messages[-1]["role"] == "assistant":
+    if not messages:
+        raise LlamaKVError("`messages` is empty; give one or more")
+    if awaits_reply and messages[-1]["role"] == "assistant":
         raise LlamaKVError("`messages` must end with a user's message; prefilling the reply is not supported")
     output = object_in(fields, "output_config")
     shape = object_in(output, "format") or object_in(fields, "output_format")
@@ -130,7 +133,8 @@ def _reply(blocks: list[Json], place: str) -> Json:
             calls.append({"id": block.get("id"), "type": "function", "function": function})
         elif kind != "redacted_thinking":
             raise LlamaKVError(f"{place} has a block of type {kind!r:.80}, which is not supported; leave it out")
-    return {"content": "".join(texts), "reasoning_content": "".join(thoughts) or None, "tool_calls": calls}
+    reasoning = joined_paragraphs(thoughts) or None
+    return {"content": joined_paragraphs(texts), "reasoning_content": reasoning, "tool_calls": calls}
 
 
 def _parts(blocks: list[Json], place: str) -> list[Json]:

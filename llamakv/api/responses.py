@@ -12,6 +12,7 @@ from llamakv.api.translating import (
     Translation,
     ending_of,
     events_in,
+    joined_paragraphs,
     object_in,
     objects_in,
     paragraphs,
@@ -68,24 +69,45 @@ def translate_response(fields: Json) -> Translation:
         _add_item(translation, item, f"input[{index}]")
     if not translation.messages:
         raise LlamaKVError("`input` is empty; give text or a list of items")
+    for reply in (message for message in translation.messages if message["role"] == "assistant"):
+        reply["content"] = paragraphs(reply["content"])
+        reply["reasoning_content"] = joined_paragraphs(reply["reasoning_content"]) or None
+    tools = list(_tools(fields.get("tools")))
     functions = [
         {
             "name": name,
             "description": tool.given.get("description"),
             "parameters": _FREE_TEXT if tool.given["type"] == "custom" else tool.given.get("parameters"),
         }
-        for name, tool in _tools(fields.get("tools"))
+        for name, tool in tools
     ]
-    choice = fields.get("tool_choice")
     translated = {
         "tools": [{"type": "function", "function": function} for function in functions],
-        "tool_choice": {"allowed_tools": choice} if isinstance(choice, dict) and "tools" in choice else choice,
+        "tool_choice": _tool_choice(fields.get("tool_choice"), dict(tools)),
         "reasoning_effort": object_in(fields, "reasoning").get("effort"),
         "response_format": object_in(object_in(fields, "text"), "format"),
         "max_completion_tokens": fields.get("max_output_tokens"),
     }
     translation.fields |= {name: value for name, value in translated.items() if value}
     return translation
+
+
+def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    if "tools" not in choice:
+        return _chosen_tool(choice, tools)
+    allowed = [_chosen_tool(each, tools) for each in objects_in(choice["tools"], "tool_choice.tools")]
+    return {"allowed_tools": choice | {"tools": allowed}}
+
+
+def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
+    """A function may be chosen without its namespace, as long as that leaves no doubt."""
+    name = _flat_name(text_in(choice, "name", "`tool_choice`"), choice.get("namespace"))
+    found = [name] if name in tools else [flat for flat, tool in tools.items() if tool.given["name"] == name]
+    if len(found) > 1:
+        raise LlamaKVError(f"`tool_choice` names {name!r:.80}, which several namespaces have; add its `namespace`")
+    return {"type": "function", "function": {"name": found[0] if found else name}}
 
 
 def _add_item(translation: Translation, item: Json, place: str) -> None:
@@ -99,7 +121,7 @@ def _add_item(translation: Translation, item: Json, place: str) -> None:
     elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
         # One reply is several items.
         if not translation.messages or translation.messages[-1]["role"] != "assistant":
-            translation.add(place, role="assistant", content=[], tool_calls=[])
+            translation.add(place, role="assistant", content=[], reasoning_content=[], tool_calls=[])
         _add_to_reply(translation.messages[-1], item, kind, place)
     else:
         raise LlamaKVError(f"{place} has the type {kind!r:.80}, which is not supported; leave it out")
@@ -110,8 +132,7 @@ def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
         reply["content"] += _parts(item.get("content"), place)
     elif kind == "reasoning":
         parts = objects_in(item.get("content") or item.get("summary") or [], f"{place}.content")
-        if thought := "".join(text_in(part, "text", place) for part in parts):
-            reply["reasoning_content"] = reply.get("reasoning_content", "") + thought
+        reply["reasoning_content"] += [text_in(part, "text", place) for part in parts]
     else:
         name = _flat_name(text_in(item, "name", place), item.get("namespace"))
         arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}

@@ -14,7 +14,7 @@ from llamakv.prefix.stats import CallStats
 from llamakv.request import Done, Event, Failed, Output, Reasoning, Started, Text, ToolCall
 from llamakv.text import printable
 
-_BETWEEN_TEXTS = {"type": "text", "text": "\n\n"}
+_BLANK_LINE = "\n\n"
 
 
 @dataclass
@@ -52,11 +52,21 @@ def text_in(holder: Mapping[str, Any], name: str, place: str) -> str:
 
 
 def paragraphs(parts: list[Json]) -> list[Json]:
-    """Agents send unrelated texts as neighbouring blocks."""
+    """Agents send unrelated texts as neighbouring blocks.
+
+    The text that follows a call in our own reply starts with its blank line, and is recalled only if it gets no other.
+    """
     spaced: list[Json] = []
-    for part in parts:
-        spaced += [_BETWEEN_TEXTS] * bool(spaced and spaced[-1]["type"] == part["type"] == "text") + [part]
+    for part in (part for part in parts if part.get("text") != ""):
+        follows_text = spaced and spaced[-1]["type"] == part["type"] == "text"
+        if follows_text and not part["text"].startswith(_BLANK_LINE):
+            part = part | {"text": _BLANK_LINE + part["text"]}
+        spaced.append(part)
     return spaced
+
+
+def joined_paragraphs(texts: list[str]) -> str:
+    return "".join(part["text"] for part in paragraphs([{"type": "text", "text": text} for text in texts]))
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from llamakv.request import Started
 from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
 from llamakv.server.errors import RefusalError
 from llamakv.server.models import Loaded, ModelPool
-from llamakv.server.visits import Visit
+from llamakv.server.visits import visit_in
 from llamakv.server.wire import AnthropicWire, ResponsesWire, Wire, json_response
 from llamakv.wrapper.llama import CachedLlama, model_of
 
@@ -35,6 +35,8 @@ _MAX_BODY_VALUES = 1_000_000
 _TOO_LARGE = (
     f"the request's body has over {_MAX_BODY_BYTES >> 20} MiB or {_MAX_BODY_VALUES:,} commas and brackets; send less"
 )
+# An upload holds a place in the queue.
+_UPLOAD_IDLE_SECONDS = 15.0
 # Text that is counted, or embedded in parts, need not fit in the context.
 _MAX_INPUT_TOKENS = 2**18
 
@@ -86,8 +88,9 @@ class Routes:
         return self._respond(request, body, AnthropicWire(), MessageResponse(translation, fields), translation)
 
     async def count_message_tokens(self, request: Request) -> Response:
-        translation = translate_messages(await _fields(request), self._pool.settings.template.reasoning)
-        body, namespace = self._body(translation.chat_fields(), _DEFAULTS), _visit(request).namespace
+        fields = await _fields(request)
+        translation = translate_messages(fields, self._pool.settings.template.reasoning, awaits_reply=False)
+        body, namespace = self._body(translation.chat_fields(), _DEFAULTS), visit_in(request.scope).namespace
         return self._with_model(
             body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body, namespace)}, AnthropicWire()
         )
@@ -99,7 +102,7 @@ class Routes:
         return self._respond(request, body, ResponsesWire(response), response, translation)
 
     async def embed(self, request: Request) -> Response:
-        body, visit = validated(EmbeddingBody, await _fields(request)), _visit(request)
+        body, visit = validated(EmbeddingBody, await _fields(request)), visit_in(request.scope)
         if not (served := self._pool.named(body.model)).embedding:
             fix = "serve with --embeddings, or set `embedding: true` in a --config file"
             raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
@@ -168,7 +171,7 @@ class Routes:
         response: BlockResponse | None = None,
         translation: Translation | None = None,
     ) -> Response:
-        visit = _visit(request)
+        visit = visit_in(request.scope)
         visit.model_name, visit.choices_per_prompt = self._pool.named(body.model).name, body.n
         named = body.model_copy(update={"model": self._pool.shown_name(body.model)})
 
@@ -187,7 +190,7 @@ class Routes:
                             visit.divergence = f"left a stored prompt at token {event.diverged_at:,}, in {place}"
 
         if self._limits.interrupts:
-            self._deliveries.end_streams()
+            self._deliveries.interrupt_streams()
         return (EventStream if body.stream else WholeAnswer)(results(), self._deliveries, wire)
 
     def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: Wire) -> Response:
@@ -216,16 +219,11 @@ class Routes:
                 raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
 
 
-def _visit(request: Request) -> Visit:
-    visit: Visit = request.state.visit
-    return visit
-
-
 async def _fields(request: Request) -> Json:
     if int(request.headers.get("content-length") or 0) > _MAX_BODY_BYTES:
         raise RefusalError(413, _TOO_LARGE)
-    body = bytearray()
-    async for part in request.stream():
+    body, parts = bytearray(), request.stream()
+    while part := await _next_part(parts):
         body += part
         if len(body) > _MAX_BODY_BYTES:
             raise RefusalError(413, _TOO_LARGE)
@@ -238,6 +236,15 @@ async def _fields(request: Request) -> Json:
     if not isinstance(fields, dict):
         raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
     return fields
+
+
+async def _next_part(parts: AsyncIterator[bytes]) -> bytes:
+    """Empty at the body's end."""
+    try:
+        return await asyncio.wait_for(anext(parts), _UPLOAD_IDLE_SECONDS)
+    except asyncio.TimeoutError:
+        message = f"no more of the request's body came for {_UPLOAD_IDLE_SECONDS:g} seconds; send it again"
+        raise RefusalError(408, message) from None
 
 
 def _tokenized(llm: CachedLlama, text: str) -> list[int]:
