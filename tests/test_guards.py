@@ -223,15 +223,16 @@ def test_the_log_says_where_a_prompt_diverged_and_the_metrics_add_up(models, tmp
 
 
 def test_a_failed_switch_names_its_files_once_and_only_in_the_log(models, tmp_path):
-    projector = tiny.write_vision(tmp_path)[0]
+    projector, vanishing = tiny.write_vision(tmp_path)[0], tiny.write_model(tmp_path / "vanishing.gguf")
     listed = [
         {"model": models["dense"]},
         {"model": models["dense"], "model_alias": "blind", "clip_model_path": projector},
-        {"model": models["dense"], "model_alias": "unfit", "lora_path": models["lfm2"]},
+        {"model": vanishing},
     ]
     (tmp_path / "config.json").write_text(json.dumps({"models": listed}, default=str))
     with serving(tmp_path, "--config", tmp_path / "config.json") as server:
-        for name, path in (("blind", projector), ("unfit", models["lfm2"])):
+        vanishing.unlink()
+        for name, path in (("blind", projector), ("vanishing", vanishing)):
             with pytest.raises(openai.InternalServerError, match=f"cannot load {name}") as raised:
                 server.client.completions.create(model=name, **SHORT)
             assert "/" not in raised.value.message
