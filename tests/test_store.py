@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
 from tests.support import disk_use
 
+NO_TEXT = SimpleNamespace(chat_template="", contains=lambda token: False, describe=lambda tokens: "")
 IDENTITY = Identity("model", {"weights": "none"})
 
 
@@ -72,7 +74,7 @@ def cells_of(tokens):
 
 def save(store, tokens):
     IDENTITY.register(store)
-    Recorder(ListMemory(tokens), store, IDENTITY, lambda tokens: "").save(tokens, tail=True)
+    Recorder(ListMemory(tokens), store, IDENTITY, NO_TEXT).save(tokens, tail=True)
 
 
 def random_prompt(rng, earlier):

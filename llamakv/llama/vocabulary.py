@@ -23,6 +23,7 @@ class Vocabulary:
         self._model = llm._model
         self.pointer = llm._model.vocab
         self.size = llm.n_vocab()
+        self.chat_template: str = llm.metadata.get("tokenizer.chat_template", "")
 
     def contains(self, token: int) -> bool:
         return 0 <= token < self.size

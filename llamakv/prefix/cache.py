@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
@@ -12,17 +11,12 @@ from llamakv.prefix.matching import PrefixKeys, matched_length
 from llamakv.prefix.memory import MAX_GRID, SequenceMemory
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
+from llamakv.prefix.spelling import TokenReader
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, edge_before
 from llamakv.store.store import Store
 
 EVERYTHING = sys.maxsize
-
-
-class TokenReader(Protocol):
-    def describe(self, tokens: Tokens) -> str: ...
-
-    def message_starts(self, tokens: Tokens) -> list[int]: ...
 
 
 @dataclass(frozen=True)
@@ -164,8 +158,7 @@ class OpenPrefix:
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
-        describe, exact = self._reader.describe, self._policy.is_pinning
-        self._recorder = Recorder(self._memory, self._store, identity, describe, exact=exact)
+        self._recorder = Recorder(self._memory, self._store, identity, self._reader, exact=self._policy.is_pinning)
         return self._recorder
 
     def _recorder_now(self, *, wait: bool) -> Recorder | None:

@@ -20,18 +20,21 @@ class Segment(NamedTuple):
     start: int
     tokens: Tokens
     preview: str = ""
+    spelling: bytes = b""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     def pack(self) -> bytes:
-        return SegmentNote(self.start, self.tokens.tobytes(), self.preview).pack()
+        return SegmentNote(self.start, self.tokens.tobytes(), self.preview, self.spelling).pack()
 
     @classmethod
     def unpack(cls, note: bytes) -> "Segment | None":
         parts = SegmentNote.unpack(note)
-        return cls(parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview) if parts else None
+        if parts is None:
+            return None
+        return cls(parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview, parts.spelling)
 
 
 class Piece(NamedTuple):

@@ -1,6 +1,6 @@
 """Saving what is new in a sequence, as it grows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from llamakv.prefix import kinds
@@ -18,6 +18,7 @@ from llamakv.prefix.matching import (
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
 from llamakv.prefix.segment_note import PREVIEW_TOKENS
+from llamakv.prefix.spelling import TokenReader, spell
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
 from llamakv.store.record import Entry, Found, Record
 from llamakv.store.store import Store
@@ -37,7 +38,7 @@ class Recorder:
         memory: SequenceMemory,
         store: Store,
         identity: Identity,
-        describe: Callable[[Tokens], str],
+        reader: TokenReader,
         *,
         exact: bool = False,
     ) -> None:
@@ -46,7 +47,7 @@ class Recorder:
         self._memory = memory
         self._store = store
         self._identity = identity
-        self._describe = describe
+        self._reader = reader
         self._damage_before = store.damage_seen
         self._seen: set[str] = set()
         self._settled = 0
@@ -127,7 +128,8 @@ class Recorder:
         if has_ranges and not self._can_export(keys.tokens, first, end):
             return None
         tokens = keys.tokens[:end]
-        segment = Segment(first, tokens[first:], self._describe(tokens[entered_at : entered_at + PREVIEW_TOKENS]))
+        preview = self._reader.describe(tokens[entered_at : entered_at + PREVIEW_TOKENS])
+        segment = Segment(first, tokens[first:], preview, spell(self._reader, keys.tokens, first, end))
         record = Record(place.key, place.parent, keys.owner, segment.pack())
         payload = self._memory.export_range(first, end) if has_ranges else b""
         if not self._store.put(Entry(record, payload, on_conflict=partial(branch_off, keys.owner, tokens, record))):
