@@ -2,7 +2,9 @@
 
 import importlib
 import logging
-from typing import Any
+import sys
+from io import TextIOWrapper
+from typing import Any, cast
 
 import click
 
@@ -53,4 +55,7 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Run a local GGUF model that computes each prompt once."""
+    # Redirected output has the locale's encoding, which on Windows lacks most scripts. A closed stream is None.
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.basicConfig(format="llamakv: %(message)s")
