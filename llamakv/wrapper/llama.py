@@ -23,6 +23,7 @@ from llamakv.wrapper import methods
 from llamakv.wrapper.completion import complete
 from llamakv.wrapper.controls import KVCache
 from llamakv.wrapper.runner import CallRunner
+from llamakv.wrapper.signatures import Signatures
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
@@ -54,13 +55,13 @@ class CachedLlama(Llama):
     def kv(self) -> KVCache:
         return KVCache(self, self._llamakv)
 
-    @_like(Llama.__call__)
-    def __call__(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+    @_like(Signatures.__call__)
+    def __call__(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         start = functools.partial(super().__call__, *args, **kwargs)
         return methods.with_usage_chunk(self._llamakv, stream_options, start)
 
-    @_like(Llama.create_completion)
-    def create_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+    @_like(Signatures.create_completion)
+    def create_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         start = functools.partial(super().create_completion, *args, **kwargs)
         return methods.with_usage_chunk(self._llamakv, stream_options, start)
 
@@ -68,8 +69,8 @@ class CachedLlama(Llama):
     def _create_completion(self, *args: Any, **kwargs: Any) -> Any:
         return complete(self._llamakv, arguments_for(Llama._create_completion, args, kwargs))
 
-    @_like(Llama.create_chat_completion)
-    def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:
+    @_like(Signatures.create_chat_completion)
+    def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         arguments = arguments_for(Llama.create_chat_completion, args, kwargs)
         stock, is_subclassed = super().create_chat_completion, type(self) is not CachedLlama
         start = functools.partial(methods.chat, self._llamakv, arguments, stock, is_subclassed=is_subclassed)
