@@ -13,6 +13,7 @@ from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_after
+from llamakv.wrapper.last_call import Origin
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Call:
     is_warming: bool = False
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None
+    origin: Origin | None = None
 
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0

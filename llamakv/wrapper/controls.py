@@ -1,9 +1,11 @@
 """`llm.kv`."""
 
 import datetime
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from llama_cpp import Llama
@@ -16,6 +18,7 @@ from llamakv.files import StrPath
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.settings import ReasoningMode, TemplateSettings
 from llamakv.store.store import Store
+from llamakv.text import read_text
 from llamakv.wrapper import explaining, warming
 from llamakv.wrapper.explaining import Explanation
 from llamakv.wrapper.previewing import Preview
@@ -39,19 +42,26 @@ class KVCache(CacheDirectory):
 
     @property
     def last(self) -> CallStats | None:
-        """The latest call, streamed or not. None before the first."""
-        call = self._runner.last
-        return call.report() if call else None
+        """The latest call of this thread or task, streamed or not. One that has made none sees anyone's latest."""
+        stats = self._runner.last_calls.seen_from_here()
+        return stats and replace(stats)
 
     def flush(self) -> None:
         """Wait until everything computed so far is on disk. `close()` and a normal exit do this too."""
         self._runner.flush()
 
     def clear(
-        self, *, model: str | None = None, older_than: float | str | None = None, to_size: int | str | None = None
+        self,
+        *,
+        model: str | None = None,
+        older_than: float | str | None = None,
+        to_size: int | str | None = None,
+        dry_run: bool = False,
     ) -> Cleared:
         """As `CacheDirectory.clear`, for both tiers. The context is emptied too, so the next call starts cold."""
-        cleared = super().clear(model=model, older_than=older_than, to_size=to_size)
+        cleared = super().clear(model=model, older_than=older_than, to_size=to_size, dry_run=dry_run)
+        if dry_run:
+            return cleared
         self._model.times_cleared += 1
         self._runner.between_calls(self._runner.forget_context)
         if (model, older_than, to_size) == (None, None, None):
@@ -60,7 +70,7 @@ class KVCache(CacheDirectory):
 
     def warm(
         self,
-        prompt: Promptable,
+        prompt: Promptable | os.PathLike[str],
         pin: str | None = None,
         *,
         continued: bool = False,
@@ -74,8 +84,8 @@ class KVCache(CacheDirectory):
         """Compute and store a prefix ahead of time.
 
         Args:
-            prompt: Text, token ids or chat messages. Messages that end with the system's or the assistant's are
-                rendered as they will be when a user's message follows.
+            prompt: Text, the `Path` of a text file, token ids or chat messages. Messages that end with the system's or
+                the assistant's are rendered as they will be when a user's message follows.
             pin: Add the prefix to the pin of this name, which is never evicted.
             continued: More text will follow in the last message, or in the plain prompt.
             should_stop: Asked about ten times a second. True ends the work early, and keeps what is done.
@@ -83,12 +93,12 @@ class KVCache(CacheDirectory):
             reasoning, chat_template_kwargs, chat_template, date: As for `Engine`.
         """
         runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
-        preview = Preview(self._model, prompt, template, tools, continued)
+        preview = Preview(self._model, _loaded(prompt), template, tools, continued)
         return runner.locked(lambda: warming.warm(runner, preview, pin, should_stop)[1])
 
     def explain(
         self,
-        prompt: Promptable,
+        prompt: Promptable | os.PathLike[str],
         *,
         tools: Sequence[Any] | None = None,
         reasoning: ReasoningMode | None = None,
@@ -98,8 +108,9 @@ class KVCache(CacheDirectory):
     ) -> Explanation:
         """What a call with this prompt would reuse, and where it leaves what is stored. Nothing is decoded."""
         runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
+        preview = Preview(self._model, _loaded(prompt), template, tools)
         self.flush()
-        return runner.locked(lambda: explaining.explain(Preview(self._model, prompt, template, tools), runner.live))
+        return runner.locked(lambda: explaining.explain(preview, runner.live))
 
     def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
         """None if nothing says that the prompts will go through an engine, and not the `Llama`'s own handler."""
@@ -135,3 +146,7 @@ class KVCache(CacheDirectory):
             yield
         finally:
             prefiller.report_progress = before
+
+
+def _loaded(prompt: Promptable | os.PathLike[str]) -> Promptable:
+    return read_text(Path(prompt)) if isinstance(prompt, os.PathLike) else prompt

@@ -21,6 +21,7 @@ from llamakv.llama.prompts import Prompt
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.settings import CacheSettings
 from llamakv.wrapper.call import Call, Suspension
+from llamakv.wrapper.last_call import LastCalls
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.lock import CallLock
 from llamakv.wrapper.prefill import Prefiller
@@ -38,7 +39,7 @@ class CallRunner:
         self.live = LiveContext(model.handle, main_memory(model.llm.ctx, model.family)) if model.family else None
         """None, like `prefiller`, for a model that has no prefixes to reuse."""
         self.prefiller = Prefiller(model, self.live) if self.live else None
-        self.last: Call | None = None
+        self.last_calls = LastCalls()
         self.before_eval: Callable[[], None] | None = None
         """Whoever has the turn can set this, and end the call by raising from it."""
         self.is_turn_private = False
@@ -88,6 +89,10 @@ class CallRunner:
         return self.locked(lambda: self._step(call, action, is_last=lambda result: True), call)
 
     def stream(self, call: Call, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
+        call.origin = self.last_calls.origin()
+        return self._stream(call, items)
+
+    def _stream(self, call: Call, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
         def advance() -> list[_Result]:
             try:
                 return [items.send(sent)]
@@ -226,7 +231,8 @@ class CallRunner:
         try:
             call.started_at = call.started_at or time.perf_counter()
             call.private |= self.is_private
-            self._stepping = self.last = self.this_thread.call = call
+            self._stepping = self.this_thread.call = call
+            self.last_calls.record_start(call.stats)
             if self._active is not call:
                 self._take_over(call)
             result = action()
@@ -235,6 +241,7 @@ class CallRunner:
             raise
         finally:
             self._stepping = outer
+            self.last_calls.record_end(call.stats, call.origin)
         if is_last(result):
             self._finish(call)
         return result
