@@ -1,6 +1,8 @@
 """The cache commands and their Python twins."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import time
@@ -12,8 +14,11 @@ from click.testing import CliRunner
 
 import llamakv
 from llamakv.cli.main import main
+from llamakv.prefix import recording
 from tests import tiny
 from tests.support import cached, chat_messages, disk_use, first_logits, random_text, run_cli
+from tests.templates import template_source
+from tests.tiny.agent import write_agent
 
 HANDBOOK = random_text(0, 400)
 
@@ -91,6 +96,7 @@ def test_bad_input_is_one_line(model, tmp_path):
         (["import", tmp_path / "missing"], "cannot read"),
         (["clear", "--older-than", "30"], "not an age"),
         (["clear", "--model", "nope"], "holds nothing of"),
+        (["ls", "--model", "nope"], "holds nothing of"),
         (["stats", "--cache-dir", tmp_path / "empty"], "is a file"),
     ]:
         assert cause in cli(*arguments, code=1)
@@ -168,14 +174,105 @@ def test_ls_is_a_tree_with_previews_and_pins(filled, models):
     llm = cached(models["dense"])
     llm.kv.warm("A pinned text", pin="mine")
     own = [prefix for prefix in llm.kv.ls() if prefix.model_id == next(p.model_id for p in llm.kv.ls() if p.pins)]
-    assert [(p.depth, p.start, p.preview[:20], p.pins) for p in own] == [
-        (0, 0, "<|im_start|>system\n" + HANDBOOK[0], []),
-        (1, 416, "Second question?<|im", []),
+    assert [(p.depth, p.start, p.preview, p.pins) for p in own] == [
+        (0, 0, " ".join(HANDBOOK.split())[:35].rstrip() + " ... First \x1b[31m question?", []),
+        (1, 416, "Second question?", []),
         (0, 0, "A pinned text", ["mine"]),
     ]
     assert sum(p["size_bytes"] for p in cli("ls", "--json")) == sum(m.disk_bytes for m in llm.kv.stats().models)
     assert "\x1b" not in cli("ls")
     assert "pinned: mine" in cli("ls")
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct"])
+def test_previews_leave_out_what_the_template_wrote(tmp_path, name):
+    llm = cached(write_agent(tmp_path / "m.gguf", template_source(name), "Certainly<|im_end|>"))
+    for question in ("Où est Oslo, and how do I get there?", "Où est Paris?", "你好"):
+        llm.kv.warm([{"role": "user", "content": question}])
+    assert [prefix.preview for prefix in llm.kv.ls()] == ["Où est Oslo, and how do I get there?", "你好", "Paris?"]
+
+
+@pytest.mark.parametrize(("is_spelled", "shared"), [(True, 20), (True, 100), (False, 20), (False, 100)])
+def test_an_imported_prefix_is_previewed_from_its_own_range(models, tmp_path, monkeypatch, is_spelled, shared):
+    if not is_spelled:  # As the first release wrote them.
+        monkeypatch.setattr(recording, "spell", lambda *arguments: b"")
+    source, target = cached(models["dense"], cache_dir=tmp_path / "source"), cached(models["dense"])
+    opening = random_text(3, shared)
+    source.kv.warm(opening + "Imported".ljust(256 - shared, ".") + "Next block", pin="mine")
+    source.kv.export_pin("mine", tmp_path / "file")
+    for text in (opening[:60], opening + "Local"):
+        target.kv.warm(text + "!")
+    target.kv.import_pin(tmp_path / "file")
+    (imported,) = [prefix for prefix in target.kv.ls() if prefix.end > 256]
+    assert imported.start == shared
+    assert imported.preview.startswith("Imported" if is_spelled or shared < 48 else "Next block")
+
+
+@pytest.mark.parametrize("disk_bytes", [None, 0])
+def test_ls_shows_hits_and_last_use(models, disk_bytes):
+    llm, started = cached(models["dense"], disk_bytes=disk_bytes), time.time()
+    for prompt in ("Often", "Once", "Often", "Often"):
+        llm.reset()
+        first_logits(llm, prompt[::-1])
+    once, often = llm.kv.ls()
+    assert (once.hits, often.hits) == (0, 2)
+    assert started < once.last_used <= often.last_used <= time.time()
+
+
+def test_ls_of_one_model(filled):
+    assert {prefix["model"] for prefix in cli("ls", "--model", "lfm2", "--json")} == {"lfm2.gguf"}
+    assert re.search(r"kB  1 hit  \d{4}-\d\d-\d\d \d\d:\d\d  '", cli("ls", "-m", "dense"))
+
+
+def test_a_dry_run_says_just_what_clear_then_removes(filled, cache_dir):
+    for flags in (["--to-size", disk_use(cache_dir) - 50_000], ["--model", "lfm2", "--to-size", "300kB"], []):
+        before = cli("stats", "--json")
+        planned = cli("clear", *flags, "--dry-run", "--json")
+        assert f"would remove {planned['entries']} entries" in cli("clear", *flags, "--dry-run")
+        assert cli("stats", "--json") == before
+        assert cli("clear", *flags, "--json") == planned
+        assert before["disk"]["entries"] - cli("stats", "--json")["disk"]["entries"] == planned["entries"] > 0
+    assert list(planned["bytes_by_model"]) == ["dense.gguf"]
+
+
+def test_clear_names_the_pins_that_stood_in_its_way(models):
+    llm = cached(models["dense"])
+    llm.kv.warm(HANDBOOK, pin="book")
+    llm.kv.warm(random_text(1, 300))
+    assert llm.kv.clear(dry_run=True).kept_by_pins == ["book"]
+    assert llm.kv.explain(random_text(1, 300) + "?").live_tokens == 300
+    assert "pinned" not in cli("clear", "--older-than", "1h")
+    assert "pinned" not in cli("clear", "--to-size", llm.kv.stats().disk.used_bytes - 50_000)
+    llm.kv.warm(random_text(2, 300))
+    llm.close()
+    assert "the rest is pinned as book" in cli("clear")
+    for flags in ([], ["--to-size", 0], ["--model", "dense"]):
+        assert re.match(r"removed 0 entries .*\n.* pinned as book; run `llamakv unpin", cli("clear", *flags))
+
+
+def test_warm_and_explain_take_a_path(models, tmp_path):
+    llm, path = cached(models["dense"]), tmp_path / "handbook.txt"
+    path.write_text(HANDBOOK, encoding="utf-16")
+    assert llm.kv.warm(path).prompt_tokens == llm.kv.explain(path).prompt_tokens == 400
+    assert llm(HANDBOOK + "?", max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 400
+    with pytest.raises(llamakv.LlamaKVError, match="cannot read"):
+        llm.kv.warm(tmp_path / "missing")
+
+
+def test_output_is_utf_8_whatever_the_locale(tmp_path):
+    flags = [
+        "-m",
+        write_agent(tmp_path / "m.gguf", tiny.CHATML_TEMPLATE, "你好世界欢迎你来<|im_end|>"),
+        "-t",
+        1,
+        "-c",
+        512,
+    ]
+    options = {"env": os.environ | {"PYTHONIOENCODING": "cp1252"}, "encoding": "utf-8"}
+    assert run_cli("chat", *flags, "--temp", 0, "问题", **options).stdout == "你好世界欢迎你来\n"
+    assert "问题" in run_cli("ls", **options).stdout
+    assert "问题" in run_cli("batch", *flags, "--dry-run", input="问题\n", **options).stdout
+    assert "问题" in run_cli("unpin", "问题", **options).stderr
 
 
 def test_clear_by_model_age_size_and_all(filled, models, cache_dir, monkeypatch):
@@ -204,6 +301,7 @@ def test_clear_by_model_age_size_and_all(filled, models, cache_dir, monkeypatch)
 @pytest.mark.parametrize(("answer", "is_cleared"), [("n", False), ("y", True)])
 def test_clear_asks_on_a_terminal(filled, answer, is_cleared):
     child = pexpect.spawn(sys.executable, ["-m", "llamakv", "clear"])
+    child.expect(r"would remove \d+ entries .*lfm2.gguf")
     child.expect("Remove all unpinned entries")
     child.sendline(answer)
     child.expect(pexpect.EOF)

@@ -2,6 +2,8 @@
 
 import sys
 from dataclasses import asdict
+from datetime import datetime
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -9,13 +11,16 @@ import click
 
 from llamakv.cli.options import cache_dir_option, json_option, optional_size, print_json
 from llamakv.directory.cache_directory import CacheDirectory
+from llamakv.directory.clearing import Cleared
 from llamakv.directory.listing import StoredPrefix
 from llamakv.directory.stats import Stats
 from llamakv.files import default_cache_dir
 from llamakv.text import printable
 from llamakv.units import format_size, parse_age
 
-_PREVIEW_CHARACTERS = 72
+_model_option = click.option(
+    "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
+)
 
 
 @click.command("stats")
@@ -54,62 +59,87 @@ def _lines(stats: Stats) -> list[str]:
 
 
 @click.command("ls")
+@_model_option
 @json_option
 @cache_dir_option
-def ls_command(as_json: bool, cache_dir: Path | None) -> None:
-    """List the stored prefixes as a tree: token range, size, the first words, and pins.
+def ls_command(model: str | None, as_json: bool, cache_dir: Path | None) -> None:
+    """List the stored prefixes as a tree: token range, size, hits, last use, a preview, and pins.
 
-    An indented line leaves the line above it at the first token of its range.
+    An indented line leaves the line above it at the first token of its range. A preview leaves out the chat
+    template's own text, and skips ahead to where others branch off.
 
     \b
     llamakv ls
+    llamakv ls --model model.gguf
     """
-    prefixes = CacheDirectory(cache_dir).ls()
+    prefixes = CacheDirectory(cache_dir).ls(model=model)
     if as_json:
         print_json([asdict(prefix) for prefix in prefixes])
         return
     lines = []
-    for (model, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
-        lines += [f"{printable(model)} [{model_id}]", *map(_line, group)]
+    for (name, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
+        lines += [f"{printable(name)} [{model_id}]", *map(_line, group)]
     click.echo("\n".join(lines) or "no prefixes are stored")
 
 
 def _line(prefix: StoredPrefix) -> str:
-    preview = repr(prefix.preview[:_PREVIEW_CHARACTERS])
+    columns = [f"{prefix.start}-{prefix.end}", format_size(prefix.size_bytes)]
+    if prefix.last_used is not None:
+        hits = f"{prefix.hits:,} hit{'s' * (prefix.hits != 1)}"
+        columns += [hits, f"{datetime.fromtimestamp(prefix.last_used):%Y-%m-%d %H:%M}"]
     pins = f"  pinned: {', '.join(prefix.pins)}" if prefix.pins else ""
-    return f"{'  ' * prefix.depth}- {prefix.start}-{prefix.end}  {format_size(prefix.size_bytes)}  {preview}{pins}"
+    return f"{'  ' * prefix.depth}- {'  '.join(columns)}  {prefix.preview!r}{pins}"
 
 
 @click.command("clear")
-@click.option("-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`.")
+@_model_option
 @click.option("--older-than", metavar="AGE", help="Only entries unused for this long, such as 12h or 30d.")
 @click.option("--to-size", metavar="SIZE", help="Evict until the directory takes at most this much.")
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @json_option
 @cache_dir_option
 def clear_command(
-    model: str | None, older_than: str | None, to_size: str | None, yes: bool, as_json: bool, cache_dir: Path | None
+    model: str | None,
+    older_than: str | None,
+    to_size: str | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    cache_dir: Path | None,
 ) -> None:
     """Remove cache entries. Pins, budgets and conversations stay. On a terminal it asks first.
 
     \b
     llamakv clear
     llamakv clear --model old-model.gguf
-    llamakv clear --older-than 30d --to-size 5GB
+    llamakv clear --older-than 30d --to-size 5GB --dry-run
     """
     max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
-    if not yes and sys.stdin is not None and sys.stdin.isatty():
+    clear = partial(CacheDirectory(cache_dir).clear, model=model, older_than=max_idle, to_size=target)
+    if not (yes or dry_run) and sys.stdin is not None and sys.stdin.isatty():
+        click.echo(_account_of(clear(dry_run=True), dry_run=True), err=True)
         limits = {"of {}": model, "unused for {}": older_than, "down to {}": to_size}
         which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
         question = (
             f"Remove {f'entries {which}' if which else 'all unpinned entries'} from {cache_dir or default_cache_dir()}?"
         )
         click.confirm(printable(question), abort=True, err=True)
-    cleared = CacheDirectory(cache_dir).clear(model=model, older_than=max_idle, to_size=target)
+    cleared = clear(dry_run=dry_run)
     if as_json:
         print_json(asdict(cleared))
     else:
-        click.echo(f"removed {cleared.entries:,} entries ({format_size(cleared.size_bytes)})")
+        click.echo(_account_of(cleared, dry_run=dry_run))
+
+
+def _account_of(cleared: Cleared, *, dry_run: bool) -> str:
+    verb = "would remove" if dry_run else "removed"
+    lines = [f"{verb} {cleared.entries:,} entries ({format_size(cleared.size_bytes)})"]
+    lines += [f"  {name}: {format_size(size)}" for name, size in cleared.bytes_by_model.items()]
+    if cleared.kept_by_pins:
+        rest, pins = "the rest is" if cleared.entries else "what could go is", ", ".join(cleared.kept_by_pins)
+        lines.append(f"{rest} pinned as {pins}; run `llamakv unpin NAME` first to remove it")
+    return printable("\n".join(lines))
 
 
 @click.command("budget")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llamakv.directory import clearing
 from llamakv.directory.clearing import Cleared, Selection
-from llamakv.directory.inventory import current_pins
+from llamakv.directory.inventory import current_pins, owners_named
 from llamakv.directory.listing import StoredPrefix, list_prefixes
 from llamakv.directory.stats import Stats, gather_stats
 from llamakv.directory.verifying import Verification, verify
@@ -38,12 +38,18 @@ class CacheDirectory:
     def stats(self) -> Stats:
         return gather_stats(self._open(), self._own_counters())
 
-    def ls(self) -> list[StoredPrefix]:
-        """The stored prefixes, as a tree in depth-first order."""
-        return list_prefixes(self._open())
+    def ls(self, *, model: str | None = None) -> list[StoredPrefix]:
+        """The stored prefixes, as a tree in depth-first order. `model` is as for `clear`."""
+        store = self._open()
+        return list_prefixes(store, None if model is None else owners_named(store, str(model)))
 
     def clear(
-        self, *, model: str | None = None, older_than: float | str | None = None, to_size: int | str | None = None
+        self,
+        *,
+        model: str | None = None,
+        older_than: float | str | None = None,
+        to_size: int | str | None = None,
+        dry_run: bool = False,
     ) -> Cleared:
         """Remove all entries but pinned ones, or only some.
 
@@ -51,11 +57,13 @@ class CacheDirectory:
             model: Only those of this model, by file name or by the id that `stats` gives.
             older_than: Only those unused for this long: seconds, or text such as "30d".
             to_size: Evict until the directory takes at most this much.
+            dry_run: Only say what would go.
         """
         store = self._open()
-        owners = None if model is None else clearing.owners_named(store, str(model))
-        selection = Selection(owners, None if older_than is None else parse_age(older_than))
-        return clearing.clear(store, selection, None if to_size is None else parse_size(to_size))
+        owners = None if model is None else owners_named(store, str(model))
+        max_idle = None if older_than is None else parse_age(older_than)
+        selection = Selection(owners, max_idle, None if to_size is None else parse_size(to_size))
+        return clearing.clear(store, selection, dry_run=dry_run)
 
     def budget(self, *, ram_bytes: int | str | None = None, disk_bytes: int | str | None = None) -> Budgets:
         """Set the budgets that users of this directory get unless they ask for others, and return them."""

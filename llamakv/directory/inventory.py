@@ -1,11 +1,16 @@
 """What a store holds, read from the entries' own headers."""
 
+from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
+from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
+from llamakv.store.accounts import Usage
 from llamakv.store.entryfile import bytes_on_disk
+from llamakv.store.index import Index
 from llamakv.store.pins import Pin, read_pins
 from llamakv.store.ram import bytes_in_ram
 from llamakv.store.record import Record, is_key, kind_of
@@ -33,6 +38,27 @@ def holdings(store: Store) -> dict[str, Holding]:
 def identities(store: Store) -> dict[str, Identity]:
     found = filter(None, map(store.first, sorted(store.stored_keys(kinds.MODEL))))
     return {each.record.key: identity for each in found if (identity := Identity.from_record(each.record))}
+
+
+def model_names(store: Store) -> defaultdict[str, str]:
+    """By owner."""
+    return defaultdict(lambda: "(no model)", {owner: identity.name for owner, identity in identities(store).items()})
+
+
+def owners_named(store: Store, model: str) -> set[str]:
+    known, name = identities(store), Path(model).name
+    owners = {key for key, each in known.items() if model == short_id(key) or each.name in (name, f"{name}.gguf")}
+    if not owners:
+        names = ", ".join(sorted({identity.name for identity in known.values()})) or "none"
+        raise LlamaKVError(f"the cache holds nothing of the model {model!r}; it holds: {names}")
+    return owners
+
+
+def usages(store: Store) -> dict[str, Usage]:
+    """From a copy of the index, which read-only media give too."""
+    on_disk = Index(store.layout.index).copy_in_memory().snapshot() if store.reads_disk else {}
+    in_ram = dict(store.ram.accounts.rows)
+    return in_ram | on_disk if store.writes_disk else on_disk | in_ram
 
 
 def current_pins(store: Store) -> dict[str, Pin]:

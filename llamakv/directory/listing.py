@@ -1,11 +1,14 @@
 """The stored prefixes as a tree."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from llamakv.directory.inventory import current_pins, holdings, identities, short_id
+from llamakv.directory.excerpts import preview_of
+from llamakv.directory.inventory import current_pins, holdings, model_names, short_id, usages
 from llamakv.prefix import kinds
-from llamakv.prefix.segment_note import PREVIEW_TOKENS, SegmentNote
+from llamakv.prefix.segment_note import SegmentNote
+from llamakv.store.accounts import Usage
 from llamakv.store.record import kind_of
 from llamakv.store.store import Store
 
@@ -22,6 +25,10 @@ class StoredPrefix:
     size_bytes: int
     preview: str
     pins: list[str]
+    hits: int = 0
+    """How often a later call reused any of the range."""
+    last_used: float | None = None
+    """In seconds since the epoch. None if the index cannot be read."""
 
 
 @dataclass
@@ -29,13 +36,15 @@ class _Node:
     segment: SegmentNote
     size_bytes: int
     pins: set[str]
+    usage: Usage | None
+    parent: SegmentNote | None = None
     children: list["_Node"] = field(default_factory=list)
     reach: int = 0
     """The end of the longest prompt below."""
 
 
 def _branch_point(parent: SegmentNote, child: SegmentNote) -> int:
-    position = child.start
+    position = max(child.start, parent.start)
     while position < child.end and parent.packed_token(position) == child.packed_token(position):
         position += 1
     return position
@@ -47,8 +56,9 @@ def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
     for name, pin in current_pins(store).items():
         for key in pin.keys:
             pins_by_key[key].add(name)
+    used = usages(store)  # After the pins, whose reading rebuilds a lost index.
     nodes = {
-        key: _Node(segment, holding.disk_bytes or holding.ram_bytes, pins_by_key[key], reach=segment.end)
+        key: _Node(segment, holding.disk_bytes or holding.ram_bytes, pins_by_key[key], used.get(key), reach=segment.end)
         for key, holding in held.items()
         if kind_of(key) in (kinds.SEGMENT, kinds.BLOCK) and (segment := SegmentNote.unpack(holding.record.note))
     }
@@ -59,6 +69,7 @@ def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
             if parent:  # A checkpoint counts towards the segment where it stands.
                 parent.size_bytes += holding.disk_bytes or holding.ram_bytes
         elif parent:
+            nodes[key].parent = parent.segment
             parent.children.append(nodes[key])
             parent.reach = max(parent.reach, nodes[key].reach)
         else:
@@ -80,27 +91,28 @@ def _run_from(node: _Node) -> tuple[list[_Node], list[tuple[int, _Node]]]:
         run.append(following)
 
 
-def _preview(run: list[_Node], start: int) -> str:
-    """A segment's preview covers all of it only if it is short, and then the next one's follows on."""
-    text = ""
-    for node in run:
-        text += node.segment.preview
-        if node.segment.end - start >= PREVIEW_TOKENS:
-            break
-    return text
+def list_prefixes(store: Store, owners: set[str] | None = None) -> list[StoredPrefix]:
+    names, roots = model_names(store), _roots_by_owner(store)
+    shown = sorted((owner for owner in roots if owners is None or owner in owners), key=lambda key: (names[key], key))
+    return [prefix for owner in shown for prefix in _tree(names[owner], short_id(owner), roots[owner])]
 
 
-def list_prefixes(store: Store) -> list[StoredPrefix]:
-    names = {owner: identity.name for owner, identity in identities(store).items()}
-    listed = []
-    for owner, roots in sorted(_roots_by_owner(store).items(), key=lambda item: (names.get(item[0], ""), item[0])):
-        waiting = [(0, root.segment.start, root) for root in sorted(roots, key=lambda root: root.segment.preview)][::-1]
-        while waiting:
-            depth, start, node = waiting.pop()
-            run, branches = _run_from(node)
-            size_bytes, end = sum(each.size_bytes for each in run), run[-1].segment.end
-            model = names.get(owner, "(no model)")
-            preview, pins = _preview(run, start), sorted(node.pins)
-            listed.append(StoredPrefix(model, short_id(owner), depth, start, end, size_bytes, preview, pins))
-            waiting += [(depth + 1, at, child) for at, child in reversed(branches)]
-    return listed
+def _tree(model: str, model_id: str, roots: list[_Node]) -> Iterator[StoredPrefix]:
+    waiting = [(0, root.segment.start, root) for root in sorted(roots, key=lambda root: root.segment.preview)][::-1]
+    while waiting:
+        depth, start, node = waiting.pop()
+        run, branches = _run_from(node)
+        used = [each.usage for each in run if each.usage]
+        yield StoredPrefix(
+            model,
+            model_id,
+            depth,
+            start,
+            run[-1].segment.end,
+            sum(each.size_bytes for each in run),
+            preview_of([each.segment for each in run], start, [at for at, _ in branches], node.parent),
+            sorted(node.pins),
+            hits=max((usage.uses - 1 for usage in used), default=0),
+            last_used=max((usage.used_at for usage in used), default=None),
+        )
+        waiting += [(depth + 1, at, child) for at, child in reversed(branches)]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from llamakv.directory.inventory import Holding, current_pins, holdings, identities, is_bookkeeping, short_id
+from llamakv.directory.inventory import Holding, current_pins, holdings, is_bookkeeping, model_names, short_id
 from llamakv.prefix.stats import Counters
 from llamakv.store.layout import read_budgets
 from llamakv.store.store import Store
@@ -69,10 +69,10 @@ def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
     by_owner: dict[str, list[Holding]] = defaultdict(list)
     for holding in content:
         by_owner[holding.record.owner].append(holding)
-    names = {owner: identity.name for owner, identity in identities(store).items()}
+    names = model_names(store)
     models = [
         ModelStats(
-            names.get(owner, "(no model)"),
+            names[owner],
             short_id(owner),
             sum(holding.ram_bytes for holding in owned),
             sum(holding.disk_bytes for holding in owned),
