@@ -45,7 +45,7 @@ def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
 def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespace: str) -> PlannedChat:
     given = chat_of(body, settings, namespace)
     tools = given.tools
-    choice = _tool_choice(body.function_call or body.tool_choice, tools)
+    choice = tool_choice_of(body.function_call or body.tool_choice, tools)
     if body.labels and choice.is_required:
         raise LlamaKVError("`labels` and a chosen tool cannot both shape the answer; give one")
     choice = ToolChoice([]) if body.labels else choice
@@ -86,7 +86,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     return PlannedChat(chat, reading, choice, guide, banned)
 
 
-def _tool_choice(choice: object, tools: Toolset) -> ToolChoice:
+def tool_choice_of(choice: object, tools: Toolset) -> ToolChoice:
     if choice in (None, "auto", "none"):
         return ToolChoice([] if choice == "none" else tools.names)
     if choice == "required":
