@@ -46,6 +46,8 @@ class Request:
     scores_prompt: bool = False
     labels: Labels | None = None
     """They are scored, not sampled. With them, the sampling's grammar is that of the reasoning alone."""
+    prediction: tuple[int, ...] = ()
+    """What the client expects the reply to be like."""
     is_seeded: bool = False
     is_private: bool = False
     storing: Storing = "all"

@@ -30,6 +30,8 @@ class CacheSettings:
     read_only: bool = False
     namespace: str = ""
     results: bool = False
+    drafts: bool | None = None
+    """None: an engine drafts, and the `Llama`'s own methods do not."""
 
 
 ReasoningMode = Literal["on", "off", "auto"]
@@ -45,6 +47,8 @@ class TemplateSettings:
     """Jinja in place of the model's own template."""
     date: datetime.date | None = None
     """The day that the template takes for today."""
+    has_raw_replies: bool = False
+    """A reply that has no field for reasoning is all that the model wrote, as in saved conversations."""
 
     def __post_init__(self) -> None:
         if self.reasoning not in ("on", "off", "auto"):

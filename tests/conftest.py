@@ -75,3 +75,9 @@ def decoded(monkeypatch):
     counter = DecodeCounter(llama_cpp.llama_cpp.llama_decode)
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_decode", counter)
     return counter
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """Whatever can be guessed is drafted, whatever the clock says."""
+    monkeypatch.setattr("llamakv.drafting.costs.StepCosts.best_count", lambda self, chances: len(chances))

@@ -12,6 +12,7 @@ from tests.traffic import run_traffic
 NO_TIERS = {"ram_bytes": 0, "disk_bytes": 0}
 
 
+@pytest.mark.usefixtures("eager_drafts")
 @pytest.mark.parametrize("family", [*FAMILIES, "lfm2-swa", "mrope"])
 def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, long_mode, tmp_path, monkeypatch, caplog):
     seen, requeue = Counter(), Scheduler._requeue
@@ -34,4 +35,5 @@ def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, lo
     assert all(seen[kind] for kind in ("length", "cancelled", "cancelled before its reply", "live", "stored"))
     # Recurrent state takes no cells, and unfamiliar memory runs one request at a time.
     assert bool(seen["preempted"]) == (family not in ("mamba", "lfm2-swa"))
+    assert bool(seen["accepted"]) == bool(seen["rejected"]) == (family not in ("mamba", "lfm2-swa"))
     assert not caplog.records

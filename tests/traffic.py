@@ -59,6 +59,8 @@ def _send(model, rng, count, adapters, seen):
             each = Sent(prompt, rng.choice([0, 1, 5, 30, 300, 700]), rng.choice([None, None, *adapters]))
             body = {"prompt": prompt, "max_tokens": each.max_tokens, "logits_processor": [each.spy], "seed": len(sent)}
             body["adapters"] = {each.adapter: 1.0} if each.adapter else {}
+            if rng.random() < 0.5:  # The reply to an earlier request with this seed and prompt makes good drafts.
+                body["seed"], body["temperature"] = 0, rng.choice([0, 0.8])
             (request,) = prepare(model, parse_body(body), model.template).requests
             sent[request] = each
             scheduler.add(request)
@@ -78,6 +80,7 @@ def _send(model, rng, count, adapters, seen):
                 history.append(each.prompt + list(each.text.encode()))
                 seen[event.finish_reason if each.is_prefilled else "cancelled before its reply"] += 1
                 seen.update(live=event.stats.live_tokens, stored=event.stats.ram_tokens + event.stats.disk_tokens)
+                seen.update(accepted=event.stats.accepted_draft_tokens, rejected=event.stats.rejected_draft_tokens)
         if rng.random() < 0.004 and (unfinished := [request for request, each in sent.items() if not each.endings]):
             scheduler.cancel(rng.choice(unfinished))
     scheduler.close()

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from llama_cpp.llama_grammar import LlamaGrammar
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, WrapValidator
 from pydantic.json_schema import SkipJsonSchema
 
 from llamakv.errors import LlamaKVError
@@ -26,7 +26,7 @@ _MAX_INT32 = 2**31 - 1
 
 IGNORED = frozenset(
     """
-    cache_prompt id_slot keep_alive metadata models prediction prompt_cache_key
+    cache_prompt id_slot keep_alive metadata models prompt_cache_key
     prompt_cache_retention safety_identifier service_tier store user verbosity
     """.split()  # noqa: SIM905
 )
@@ -60,6 +60,26 @@ _Body = TypeVar("_Body", bound="Body")
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+def _unless_invalid(value: object, validate: Callable[[object], object]) -> object:
+    """For hints, which an answer is right without."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+class _TextPart(BaseModel):
+    text: str
+
+
+class Prediction(BaseModel):
+    content: str | Annotated[list[_TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class Body(BaseModel):
@@ -98,6 +118,7 @@ class Body(BaseModel):
     labels: Annotated[list[Label], Field(min_length=2, max_length=_MAX_LABELS, fail_fast=True)] | None = Field(
         None, description=f"a list of 2 to {_MAX_LABELS:,} short texts"
     )
+    prediction: Annotated[Prediction | None, WrapValidator(_unless_invalid)] = None
     cache_salt: str | None = Field(None, description="text")
     adapters: SkipJsonSchema[Any] = None
     logits_processor: Functions = []

@@ -14,13 +14,17 @@ from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoni
 Json = dict[str, Any]
 
 
-def usage_of(stats: CallStats) -> Json:
+def usage_of(stats: CallStats, reasoning_tokens: int = 0) -> Json:
+    details = {"reasoning_tokens": reasoning_tokens} if reasoning_tokens else {}
+    if stats.accepted_draft_tokens or stats.rejected_draft_tokens:
+        details["accepted_prediction_tokens"] = stats.accepted_draft_tokens
+        details["rejected_prediction_tokens"] = stats.rejected_draft_tokens
     return {
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
         "total_tokens": stats.prompt_tokens + stats.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-    }
+    } | ({"completion_tokens_details": details} if details else {})
 
 
 def usage_chunk(chunk: Json, usage: Json) -> Json:
@@ -112,8 +116,9 @@ class Response(ABC):
             total.prompt_tokens += stats[start].prompt_tokens
             total.cached_tokens += min(each.cached_tokens for each in stats[start : start + self._per_prompt])
         total.completion_tokens = sum(each.completion_tokens for each in stats)
-        reasoning = sum(choice.done.reasoning_tokens for choice in self.choices if choice.done)
-        return usage_of(total) | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
+        total.accepted_draft_tokens = sum(each.accepted_draft_tokens for each in stats)
+        total.rejected_draft_tokens = sum(each.rejected_draft_tokens for each in stats)
+        return usage_of(total, sum(choice.done.reasoning_tokens for choice in self.choices if choice.done))
 
     def _ending(self, choice: Choice) -> Json:
         return {"finish_reason": self._finish_reason(choice)} | choice.scores

@@ -24,6 +24,7 @@ from llamakv.request import Labels, Request
 from llamakv.settings import TemplateSettings
 
 _MOST_COUNTED_TOKENS = 2**18
+_USUAL_MOST_TOKEN_CHARS = 8
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
 
@@ -173,9 +174,15 @@ def _request(
         stop=tuple(body.stop_strings),
         stopping_criteria=tuple(body.stopping_criteria),
         logprobs=logprobs,
+        prediction=_tokens_of_prediction(model, body.prediction.text) if body.prediction else (),
         is_seeded=seed is not None,
         is_private=model.is_private,
     )
+
+
+def _tokens_of_prediction(model: Model, text: str) -> tuple[int, ...]:
+    start = text[: _USUAL_MOST_TOKEN_CHARS * model.context_tokens]
+    return tuple(model.llm.tokenize(start.encode(errors="replace"), add_bos=False))
 
 
 def _for_each_choice(request: Request, count: int) -> list[Request]:

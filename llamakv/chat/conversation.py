@@ -52,7 +52,9 @@ class Conversation:
     def template(self) -> TemplateSettings:
         """With the day on which it began, so that its prefix outlasts midnight."""
         chosen = self.model.template
-        return replace(chosen, date=chosen.date or datetime.fromisoformat(self.created).astimezone().date())
+        return replace(
+            chosen, has_raw_replies=True, date=chosen.date or datetime.fromisoformat(self.created).astimezone().date()
+        )
 
     def index_of(self, turn: Turn) -> int:
         """Where the turn is, or the end if it is not here."""

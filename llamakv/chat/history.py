@@ -46,7 +46,7 @@ class ChatFormat:
 
     def render(self, messages: Messages) -> Prompt:
         with self._model.in_use():
-            return render_chat(self._model, Chat(messages, self._settings(), has_raw_replies=True)).prompt
+            return render_chat(self._model, Chat(messages, self._settings())).prompt
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,11 @@ def _lines(stats: Stats) -> list[str]:
         f"in {stats.calls:,} calls",
         f"Saved      about {stats.estimated_seconds_saved:,.1f} s",
     ]
+    if drafted := stats.accepted_draft_tokens + stats.rejected_draft_tokens:
+        lines.append(
+            f"Drafts     {stats.accepted_draft_tokens:,} of {drafted:,} tokens accepted, "
+            f"which saved about {stats.draft_seconds_saved:,.1f} s more"
+        )
     lines += [
         f"Model      {model.name} [{model.id}]: {format_size(model.disk_bytes)}, "
         f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"

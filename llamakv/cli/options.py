@@ -150,8 +150,16 @@ def cache_options(callback: Callback) -> Callback:
     """Add the cache flags, and pass them on as `cache: CacheSettings`."""
 
     @functools.wraps(callback)
-    def gather(*, cache_dir: Path | None, ram: str | None, disk: str | None, cache_results: bool, **flags: Any) -> Any:
-        cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results)
+    def gather(
+        *, cache_dir: Path | None, ram: str | None, disk: str | None, cache_results: bool, no_drafts: bool, **flags: Any
+    ) -> Any:
+        cache = CacheSettings(
+            cache_dir,
+            optional_size(ram),
+            optional_size(disk),
+            results=cache_results,
+            drafts=False if no_drafts else None,
+        )
         return callback(cache=cache, **flags)
 
     return with_options(
@@ -160,6 +168,7 @@ def cache_options(callback: Callback) -> Callback:
         click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
         click.option("--disk", metavar="SIZE", help="Disk budget, kept by the directory; 0 turns the tier off."),
         click.option("--cache-results", is_flag=True, help="Replay repeated requests with --temp 0 or a --seed."),
+        click.option("--no-drafts", is_flag=True, help="Do not guess a reply's next tokens from earlier text."),
     )
 
 

@@ -37,8 +37,6 @@ class Chat:
     answers_at_once: bool = False
     """The reply starts with its answer, even where the template would open a reasoning."""
     namespace: str | None = None
-    has_raw_replies: bool = False
-    """A reply that has no field for reasoning is all that the model wrote."""
     most_tokens: int | None = None
     """Rendering may give up past this many. By default, the context's."""
 
@@ -82,7 +80,7 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     protect = specials_of(model).protector(template.source)
     variables = _variables(chat, protect(chat.variables))
     dialect = dialect_of(template, variables)
-    reader = MessageReader(protect, partial(_split_reasoning, dialect, is_raw=chat.has_raw_replies))
+    reader = MessageReader(protect, partial(_split_reasoning, dialect, is_raw=chat.settings.has_raw_replies))
     messages = given = [reader.read(message) for message in chat.messages]
     if template.usual_system and all(message.role != "system" for message in messages):
         messages = [Message("system", template.usual_system), *given]

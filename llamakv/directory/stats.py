@@ -42,6 +42,10 @@ class Stats:
     cached_tokens: int
     hit_rate: float
     estimated_seconds_saved: float
+    """By reusing prompts."""
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    draft_seconds_saved: float = 0.0
 
 
 def _hit_rate(counters: Counters) -> float:
@@ -99,4 +103,7 @@ def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
         total.cached_tokens,
         _hit_rate(total),
         sum(counters.seconds_saved for counters in counters_by_model.values()),
+        total.accepted_draft_tokens,
+        total.rejected_draft_tokens,
+        total.draft_seconds_saved,
     )

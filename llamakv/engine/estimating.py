@@ -10,7 +10,8 @@ import numpy as np
 
 from llamakv.engine.planning import plan
 from llamakv.engine.windows import Rows, read_windows
-from llamakv.llama.context import BatchContext, Span
+from llamakv.llama.batch import Span
+from llamakv.llama.context import BatchContext
 from llamakv.llama.model import Model
 from llamakv.prefix import kinds
 from llamakv.prefix.matching import Matcher, PrefixKeys
@@ -77,7 +78,7 @@ def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
 
         def tokens_a_second(spans: list[Span]) -> float:
             started = time.perf_counter()
-            context.decode(spans)
+            context.batch.decode(spans)
             return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
 
         tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size

@@ -10,9 +10,10 @@ import numpy as np
 
 from llamakv.caches.replay import StoredResult
 from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.drafting.drafter import Drafter
 from llamakv.engine.slots import Slot
 from llamakv.llama.adapters import adapter_settings
-from llamakv.llama.context import BatchContext, Span
+from llamakv.llama.batch import Batch, Span
 from llamakv.llama.handle import Logits
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
@@ -20,7 +21,7 @@ from llamakv.llama.sampling import Sampler
 from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
 from llamakv.prefix.identity import unsalted
 from llamakv.prefix.stats import CallStats, Counters
-from llamakv.prefix.tokens import Tokens
+from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.request import (
     Done,
     Event,
@@ -59,6 +60,7 @@ class Generation:
         self.reply: GrowingReply = (reading.new_reply if reading else Reply)(request.stop, request.max_tokens)
         self._markers = reading.markers if reading else frozenset()
         self._has_met_ending = False
+        self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
@@ -98,6 +100,10 @@ class Generation:
         return len(self._scored) - 1 if self.is_scoring else len(self.tokens) - bool(self.request.max_tokens)
 
     @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self.reply.token_count
+
+    @property
     def store_limit(self) -> int:
         return self.request.shared_tokens if self.request.storing == "shared" else EVERYTHING
 
@@ -115,7 +121,7 @@ class Generation:
 
     def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
         """For the tokens that it has, and for at most `reply_tokens` more."""
-        return self.sequence.cells - held_cells + min(reply_tokens, self.request.max_tokens - self.reply.token_count)
+        return self.sequence.cells - held_cells + min(reply_tokens, self.tokens_left)
 
     def replay(self) -> bool:
         """Answer from the result cache, if that has this very request."""
@@ -156,6 +162,11 @@ class Generation:
             self._has_started = True
             self._sampler = Sampler(request.sampling, self._model.vocabulary)
             self._prefix.report(self.stats)
+            if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
+                self.drafter = self._model.new_drafter(
+                    self.stats, self._identity(False), is_private=self.leaves_no_trace
+                )
+                self.drafter.expect(self.tokens, request.prediction)
             self._send(Started(self.stats, self._prefix.divergence()))
             self._report_progress()
 
@@ -168,6 +179,32 @@ class Generation:
         outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
         return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs)
 
+    def drafted_span(self, draft: list[int]) -> Span:
+        return Span(self.slot.memory.sequence, self.position, as_tokens([self.tokens[-1], *draft]), 1 + len(draft))
+
+    def check_draft(
+        self, batch: Batch, span: Span, first_output: int, extra_seconds: float, token_seconds: float
+    ) -> None:
+        """Sample on for as long as the draft foresaw each token, and take the rest of it out of the sequence.
+
+        The draft cost `extra_seconds`, and each token of it that is kept saves `token_seconds`.
+        """
+        assert self.drafter
+        draft = span.tokens[1:].tolist()
+        self.drafter.count_draft(len(draft), extra_seconds)
+        for output, guess in enumerate([*draft, None], first_output):
+            self._hold(self.position + 1)
+            self._sample(batch, output)
+            if self.reply.finish_reason or guess != self.tokens[-1]:
+                break
+            self.drafter.count_accepted(token_seconds)
+        if self.position < span.position + len(span.tokens):
+            try:
+                self.slot.memory.take_back(self.position)
+            except RuntimeError as error:
+                self._model.store.faults.warn("draft", f"could not take a draft back ({error}); decoding again")
+                self.slot.clear()
+
     def advance(self, count: int, seconds: float) -> None:
         """Note that `count` more of its tokens have been decoded."""
         self._hold(self.position + count)
@@ -176,14 +213,14 @@ class Generation:
             self.stats.prefill_seconds += seconds
             self._report_progress()
 
-    def read_logits(self, context: BatchContext, span: Span, first_output: int) -> None:
+    def read_logits(self, batch: Batch, span: Span, first_output: int) -> None:
         """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
         while self.is_scoring and (row := len(self._scored) - 1 - span.position) < len(span.tokens):
-            logprobs = log_softmax(context.logits(first_output + row))
+            logprobs = log_softmax(batch.logits(first_output + row))
             self._scored.append(self._logprob(logprobs, int(self.tokens[len(self._scored)])))
         if not self.remaining and self.request.max_tokens:
             self._emit_scores()
-            self._sample(context, first_output + len(span.tokens) - 1)
+            self._sample(batch, first_output + len(span.tokens) - 1)
 
     def save(self, *, at_branch: bool = False, everything: bool = False) -> None:
         """Store what is due, or `everything`. A fault empties the slot, and the tokens are decoded again."""
@@ -207,6 +244,8 @@ class Generation:
         if self._has_started:
             self._count()
             self._remember_reply(reason)
+        if self.drafter and not self.leaves_no_trace:
+            self.drafter.remember(self.tokens, stores=self.request.storing == "all")
         self._send(done)
 
     def _remember_reply(self, reason: FinishReason) -> None:
@@ -221,13 +260,15 @@ class Generation:
                     "reply", f"could not remember a reply ({error!r}); it will be decoded again"
                 )
 
-    def _sample(self, context: BatchContext, output: int) -> None:
-        request, vocabulary, logits = self.request, self._model.vocabulary, context.logits(output)
+    def _sample(self, batch: Batch, output: int) -> None:
+        request, vocabulary, logits = self.request, self._model.vocabulary, batch.logits(output)
         # The sampler changes the logits, and log probabilities are the model's own.
         logprobs = None if request.logprobs is None else log_softmax(logits)
         has_callbacks = request.stopping_criteria or request.sampling.logits_processors
         input_ids = self.tokens.clip(0).astype(np.intc) if has_callbacks else _NO_IDS
-        token = self._sampler.sample(context.pointer, output, logits, input_ids)
+        token = self._sampler.sample(batch.context, batch.row(output), logits, input_ids)
+        if self.drafter:
+            self.drafter.learn(token)
         self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
         self._has_met_ending = vocabulary.ends_generation(token)
         if self._has_met_ending or any(stops(input_ids, logits) for stops in request.stopping_criteria):

@@ -6,7 +6,7 @@ import numpy as np
 
 from llamakv.conversation.reply import log_softmax
 from llamakv.engine.generation import Generation
-from llamakv.llama.context import BatchContext
+from llamakv.llama.batch import Batch
 from llamakv.llama.model import Model
 from llamakv.prefix.stats import Counters
 from llamakv.request import Event, Request, Scores, Text
@@ -43,15 +43,15 @@ class Labelling(Generation):
     def replay(self) -> bool:
         return False
 
-    def _sample(self, context: BatchContext, output: int) -> None:
+    def _sample(self, batch: Batch, output: int) -> None:
         if self._root is None:
             if self.request.sampling.grammar and not self._sampler.is_finished:
-                super()._sample(context, output)
+                super()._sample(batch, output)
                 return
             self._root = len(self.tokens)
             self._checkpoint = None if self.slot.memory.family.rewinds else self.slot.memory.export_checkpoint()
         if self._path == self._unvisited[0]:
-            self._score(self._unvisited.pop(0), log_softmax(context.logits(output)))
+            self._score(self._unvisited.pop(0), log_softmax(batch.logits(output)))
         if not self._unvisited:
             self._answer()
             return

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral
 
+from llamakv.drafting.drafter import MOST_ROWS, DraftPolicy
 from llamakv.engine.generation import Generation
 from llamakv.engine.labelling import Labelling
 from llamakv.engine.slots import Slots, Source
 from llamakv.errors import LlamaKVError
-from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext, Span
+from llamakv.llama.batch import Span
+from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
 from llamakv.prefix.stats import Counters
@@ -68,6 +70,7 @@ class Scheduler:
         """At least this many are free. Counting them anew at every step would show in the speed of a stream."""
         self._slices = self._slices_in_a_row = 0
         self._tokens_per_second = 0.0
+        self._drafts = DraftPolicy()
 
     @property
     def has_work(self) -> bool:
@@ -226,7 +229,11 @@ class Scheduler:
         """A token of every reply, and a slice of prefill."""
         replies = {each: each.next_span(1) for each in self._running if each.remaining == 1 and not each.next_media}
         prompt_tokens = sum(each.remaining for each in self._prefilling())
-        room = self._slice_tokens(has_replies=bool(replies)) if prompt_tokens else 0
+        if not prompt_tokens:
+            self._slices_in_a_row = 0
+            self._decode(replies | self._drafted(list(replies)), has_only_replies=True)
+            return
+        room = self._slice_tokens(has_replies=bool(replies))
         if prompt_tokens < _TILE_TOKENS // 2 or not self._context.has_flash_attention:
             self._slices_in_a_row = 0
             self._decode(replies | self._next_slice(min(room, self._context.step_tokens - len(replies))))
@@ -238,7 +245,17 @@ class Scheduler:
         self._slices_in_a_row += 1
         self._decode(self._next_slice(room))
 
-    def _decode(self, batch: dict[Generation, Span]) -> None:
+    def _drafted(self, replies: list[Generation]) -> dict[Generation, Span]:
+        """Drafts take only cells that are free, and never the room of a prefix that is kept for later."""
+        most = self._context.rollback_tokens
+        drafters = {each: each.drafter for each in replies if each.drafter and most and each.reply.token_count}
+        wanted = [(drafter, each.tokens, min(most, each.tokens_left - 1)) for each, drafter in drafters.items()]
+        if drafters and self._free_cells < MOST_ROWS:
+            self._free_cells = self._slots.make_room(0, ())
+        drafts = self._drafts.choose(wanted, int(min(MOST_ROWS, self._free_cells)), len(replies))
+        return {each: each.drafted_span(draft) for each, draft in zip(drafters, drafts, strict=True) if draft}
+
+    def _decode(self, batch: dict[Generation, Span], *, has_only_replies: bool = False) -> None:
         if not batch:
             return
         count = sum(len(span.tokens) for span in batch.values())
@@ -249,7 +266,7 @@ class Scheduler:
         self._free_cells -= count
         started = time.perf_counter()
         try:
-            has_room = has_room and self._context.decode(list(batch.values()))
+            has_room = has_room and self._context.batch.decode(list(batch.values()))
         except RuntimeError as error:
             for generation in batch:
                 self._fail(generation, error)
@@ -258,13 +275,18 @@ class Scheduler:
             self._make_room()
             return
         seconds = time.perf_counter() - started
-        if count - len(batch) >= _MIN_SLICE_TOKENS // 2:
+        plain_seconds = self._drafts.record(len(batch), count, seconds) if has_only_replies else seconds
+        if count - len(batch) >= _MIN_SLICE_TOKENS // 2 and not has_only_replies:
             self._tokens_per_second = count / seconds
         output = 0
         for generation, span in batch.items():
             with self._failing_alone(generation):
-                generation.advance(len(span.tokens), seconds * len(span.tokens) / count)
-                generation.read_logits(self._context, span, output)
+                if has_only_replies and len(span.tokens) > 1:
+                    extra_seconds = (seconds - plain_seconds) * (len(span.tokens) - 1) / (count - len(batch))
+                    generation.check_draft(self._context.batch, span, output, extra_seconds, plain_seconds / len(batch))
+                else:
+                    generation.advance(len(span.tokens), seconds * len(span.tokens) / count)
+                    generation.read_logits(self._context.batch, span, output)
                 self._settle(generation)
             output += len(span.tokens)
 

@@ -1,34 +1,23 @@
 """A context of the engine's own on a loaded model, in which many sequences decode together."""
 
-import ctypes
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import llama_cpp
 from llama_cpp import _internals
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import Adapter, apply_adapters
-from llamakv.llama.handle import Logits, logits_at
+from llamakv.llama.batch import Batch
+from llamakv.llama.family import recurrent_bytes
 from llamakv.llama.log import logged_errors
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.model import Model
 from llamakv.prefix.memory import Family
-from llamakv.prefix.tokens import Tokens
 
 # A row of logits is up to a megabyte, so prompt tokens that want theirs go a few at a time.
 MAX_SCORED_TOKENS = 64
 _MIN_STEP_TOKENS = 64
-_NO_FREE_CELLS = 1
-
-
-class Span(NamedTuple):
-    """Tokens to append to one sequence. The last `outputs` of them get logits."""
-
-    sequence: int
-    position: int
-    tokens: Tokens
-    outputs: int
+# A recurrent state is kept once more for each token that can be taken back.
+_MOST_ROLLBACK_TOKENS = 7
+_LEAST_ROLLBACK_BUDGET = 256 * 2**20
 
 
 class BatchContext:
@@ -39,7 +28,7 @@ class BatchContext:
             raise LlamaKVError("this model is no text generator that llamakv can run; use it for embeddings")
         self.family = family = model.family or Family("snapshot")
         params = llama_cpp.llama_context_params.from_buffer_copy(model.context_params)
-        params.embeddings, params.n_ctx = False, model.context_tokens
+        params.embeddings, params.n_ctx, params.n_rs_seq = False, model.context_tokens, 0
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.
         params.n_ubatch = self.step_tokens = max(int(params.n_ubatch), _MIN_STEP_TOKENS)
         params.n_batch = max(params.n_batch, params.n_ubatch)
@@ -50,6 +39,9 @@ class BatchContext:
             most = min(llama_cpp.llama_max_parallel_sequences(), self.step_tokens // 2)
             params.n_seq_max, params.kv_unified = min(sequences + SharedMemory.SPARE_SEQUENCES, most), True
             params.n_outputs_max = min(params.n_batch, params.n_seq_max + MAX_SCORED_TOKENS)
+        if family.name == "hybrid" and model.settings.drafts is not False:
+            budget = max(_LEAST_ROLLBACK_BUDGET, llama_cpp.llama_model_size(llm.model) // 2)
+            params.n_rs_seq = min(_MOST_ROLLBACK_TOKENS, budget // (params.n_seq_max * recurrent_bytes(llm)))
         try:
             with logged_errors() as reason:
                 self._context = _internals.LlamaContext(model=llm._model, params=params, verbose=llm.verbose)
@@ -68,46 +60,13 @@ class BatchContext:
             SharedMemory(self.pointer, family, sequence)
             for sequence in range(params.n_seq_max - SharedMemory.SPARE_SEQUENCES)
         ] or [SoleMemory(self.pointer, family)]
-        self._vocabulary_size = model.vocabulary.size
-        self._make_batch()
+        self.batch = Batch(self.pointer, self.step_tokens, model.vocabulary.size)
+        self.rollback_tokens = self.step_tokens if family.rewinds else llama_cpp.llama_n_rs_seq(self.pointer)
+        """How many of a step's tokens a sequence can give back."""
         model.contexts.add(self)
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
         apply_adapters(self.pointer, adapters)
 
-    def decode(self, spans: Sequence[Span]) -> bool:
-        """False, with nothing changed, if the cells have run out. Outputs are numbered by token, across the spans."""
-        row = 0
-        for sequence, position, tokens, outputs in spans:
-            for index, token in enumerate(tokens.tolist()):
-                self._tokens[row], self._positions[row], self._sequences[row] = token, position + index, sequence
-                self._wants_logits[row] = index >= len(tokens) - outputs
-                row += 1
-        self._batch.n_tokens = row
-        code = llama_cpp.llama_cpp.llama_decode(self.pointer, self._batch)
-        if code not in (0, _NO_FREE_CELLS):
-            raise RuntimeError(f"llama_decode returned {code}")
-        # A GPU is still at work when that returns, and the caller times its steps.
-        llama_cpp.llama_synchronize(self.pointer)
-        return not code
-
-    def logits(self, output: int) -> Logits:
-        return logits_at(self.pointer, output, self._vocabulary_size)
-
     def close(self) -> None:
         self._context.close()
-
-    def _make_batch(self) -> None:
-        size = self.step_tokens
-        integers, pointers = ctypes.c_int32 * size, ctypes.POINTER(ctypes.c_int32) * size
-        self._tokens, self._positions, self._sequences = integers(), integers(), integers()
-        self._wants_logits = (ctypes.c_int8 * size)()
-        # Each token is in one sequence, so its list of sequences is one element of `_sequences`.
-        offsets = range(0, ctypes.sizeof(integers), ctypes.sizeof(ctypes.c_int32))
-        self._batch = llama_cpp.llama_batch(
-            token=self._tokens,
-            pos=self._positions,
-            n_seq_id=integers(*[1] * size),
-            seq_id=pointers(*(ctypes.pointer(ctypes.c_int32.from_buffer(self._sequences, at)) for at in offsets)),
-            logits=self._wants_logits,
-        )

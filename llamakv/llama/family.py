@@ -38,6 +38,16 @@ def model_setting(llm: Llama, name: str) -> object:
     return (llm.kv_overrides or {}).get(key, llm.metadata.get(key))
 
 
+def recurrent_bytes(llm: Llama) -> int:
+    """About the most that one sequence's recurrent state can take."""
+    width = llama_cpp.llama_model_n_embd(llm.model)
+    inner, state = (str(model_setting(llm, f"ssm.{name}_size")) for name in ("inner", "state"))
+    # Short convolutions keep a few rows, and other linear attention has a square for each head.
+    usual = width * (4 if model_setting(llm, "shortconv.l_cache") else 256)
+    floats = int(inner) * (int(state) + 8) if inner.isdecimal() and state.isdecimal() else usual
+    return int(4 * floats * llama_cpp.llama_model_n_layer(llm.model))
+
+
 def _is_causal_decoder(llm: Llama) -> bool:
     attention = llm.context_params.attention_type
     if attention == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:

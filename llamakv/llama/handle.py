@@ -99,6 +99,23 @@ class LlamaHandle:
             llm.input_ids[: len(tokens)] = np.maximum(tokens, 0)
             llm.n_tokens = len(tokens)
 
+    def list_next_token(self, token: int, logits: Logits) -> None:
+        """Tell the `Llama` of a token that its context holds already, as if it had just decoded that."""
+        llm = self.llm
+        llm.input_ids[llm.n_tokens] = token
+        llm.n_tokens += 1
+        self.show_logits(logits)
+
+    def show_logits(self, logits: Logits) -> None:
+        """After a step with several outputs. A sampler reads the last of them, and other code the first."""
+        context = self.llm.ctx
+        logits_at(context, -1, len(logits))[:] = logits
+        _floats_at(ctypes.addressof(llama_cpp.llama_get_logits(context).contents), len(logits))[:] = logits
+        self.llm._requires_eval = False
+
+    def wait_for_device(self) -> None:
+        llama_cpp.llama_synchronize(self.llm.ctx)
+
     def sampling_state(self) -> SamplingState:
         return SamplingState(self.llm._sampler, self.llm._seed)
 

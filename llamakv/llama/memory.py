@@ -52,6 +52,10 @@ class ContextMemory:
         # seq_rm succeeds even when the window's cells are gone, and the logits are then silently wrong.
         return position == 0 or self._holds_from(max(0, position - self.family.window))
 
+    def take_back(self, position: int) -> None:
+        """Remove the end of the last step's tokens. Recurrent state goes back too, if the context keeps it for that."""
+        self._remove(self.sequence, position)
+
     def can_export(self, start: int, end: int) -> bool:
         return self._holds_from(start) and end - start <= (self.family.window or end)
 
@@ -128,7 +132,7 @@ class SoleMemory(ContextMemory):
             self._drop_labels()
             self._copy(0, 1, 0, position)
             self._remove(0)
-            self._take_back()
+            self._relabel_as_own()
 
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
         loaded = self._set(1, payload)
@@ -188,13 +192,13 @@ class SoleMemory(ContextMemory):
         self._copy(1, 0, start, end)
         payload = self._get(0)
         self._remove(0)
-        self._take_back()
+        self._relabel_as_own()
         return payload
 
     def export_checkpoint(self) -> Payload:
         return self._recurrent_state or super().export_checkpoint()
 
-    def _take_back(self) -> None:
+    def _relabel_as_own(self) -> None:
         self._copy(1, 0)
         self._drop_labels()
 
@@ -217,6 +221,7 @@ class SharedMemory(ContextMemory):
         super().__init__(context, family, sequence, spare=sequences - 1)
         # Copying from a sequence that is always empty is the one way to drop recurrent state and keep the cells.
         self._empty = sequences - 2
+        self._taken_back_to: int | None = None
 
     def clear(self) -> None:
         self._remove(self.sequence)
@@ -224,8 +229,20 @@ class SharedMemory(ContextMemory):
 
     def fork_from(self, source: ContextMemory, length: int) -> None:
         """Share the cells of the first `length` positions of `source`, and its recurrent state."""
+        if isinstance(source, SharedMemory):
+            source._settle()
         self._remove(self.sequence)
         self._copy(source.sequence, self.sequence, 0, length)
+
+    def take_back(self, position: int) -> None:
+        super().take_back(position)
+        self._taken_back_to = None if self.family.rewinds else position
+
+    def _settle(self) -> None:
+        """Until the next decode, only this sequence knows which copy of its recurrent state counts, and no fork."""
+        is_pending, self._taken_back_to = self._taken_back_to == self.length(), None
+        if is_pending and not self.import_checkpoint(self.export_checkpoint()):
+            raise RuntimeError("llama.cpp could not take its recurrent state back")
 
     def copy_window(self) -> bool:
         """Swap shared sliding-window cells for a copy of those still in the window. After False, clear the sequence.

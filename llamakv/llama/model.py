@@ -8,15 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import llama_cpp
 from llama_cpp import Llama
 
+from llamakv.drafting.drafter import Drafter, Histories
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import default_cache_dir
 from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, AdapterLibrary
+from llamakv.llama.batch import Batch
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity
 from llamakv.llama.media import Projector, has_stock_media_handler
@@ -26,10 +29,12 @@ from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
 from llamakv.prefix.identity import Identity
+from llamakv.prefix.stats import CallStats
 from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
+_NOT_OF_THE_STORE = ("namespace", "results", "drafts")
 
 
 class Closable(Protocol):
@@ -77,6 +82,7 @@ class Model:
         self.private_blocks: list[object] = []
         self.times_private = 0
         self.times_cleared = 0
+        self._histories = Histories()
         self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.is_closing = self.is_closed = False
@@ -135,6 +141,21 @@ class Model:
         usual = self.applied_namespace or self.settings.namespace
         return self.identities.under(adapters, usual if namespace is None else namespace)
 
+    @cached_property
+    def own_batch(self) -> Batch:
+        """For the `Llama`'s own context."""
+        context = self.llm.ctx
+        return Batch(context, min(llama_cpp.llama_n_ubatch(context), self.llm.n_batch), self.vocabulary.size)
+
+    def new_drafter(self, stats: CallStats, identity: Identity | None, *, is_private: bool) -> Drafter:
+        history = self._histories.of(self.store, identity) if identity else None
+        return Drafter(stats, history, self.vocabulary.size, is_private=is_private)
+
+    def note_cleared(self) -> None:
+        """Whatever is in memory from before now must not be reused."""
+        self.times_cleared += 1
+        self._histories.forget()
+
     def next_seed(self) -> int:
         return self._seeds.randrange(SEEDS)
 
@@ -154,7 +175,7 @@ class Model:
 
     def reconfigure(self, settings: CacheSettings) -> None:
         """Settings that do not concern the store leave its RAM tier as it is."""
-        if replace(settings, namespace=self.settings.namespace, results=self.settings.results) != self.settings:
+        if replace(settings, **{name: getattr(self.settings, name) for name in _NOT_OF_THE_STORE}) != self.settings:
             self.store.flush()
             self.cache.store = open_store(settings)
         self.settings = settings
@@ -165,6 +186,7 @@ class Model:
             self._seeds = random.Random()
         self._lock, self._projector = threading.RLock(), None
         self.adapter_library.restart_in_child()
+        self._histories = Histories()
 
     def stop_engines(self) -> None:
         for engine in list(self.engines):

@@ -22,6 +22,8 @@ RESULT = "result"
 """A completion or an embedding, kept for replay."""
 REPLY = "reply"
 """The tokens that were sampled for a chat's reply, keyed by the conversation up to its end."""
+HISTORY = "history"
+"""A page of the latest prompts' and replies' tokens, for drafts."""
 VALUE = "value"
 """What a user put in a `ResultCache`."""
 
@@ -31,5 +33,6 @@ RULES = {
     STATE: Rules(plain_lru=True),
     VALUE: Rules(plain_lru=True),
     RESULT: Rules(max_share=0.25, plain_lru=True),
+    HISTORY: Rules(max_share=0.1, plain_lru=True),
     REPLY: Rules(max_share=0.1, plain_lru=True),
 }

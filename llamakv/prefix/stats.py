@@ -21,6 +21,10 @@ class CallStats:
     first_token_seconds: float = 0.0
     save_seconds: float = 0.0
     total_seconds: float = 0.0
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    draft_seconds_saved: float = 0.0
+    """An estimate, from the measured time of a step without a draft. It is negative where drafts cost time."""
 
 
 @dataclass
@@ -33,6 +37,9 @@ class Counters:
     restore_seconds: float = 0.0
     prefill_seconds: float = 0.0
     prefill_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    draft_seconds_saved: float = 0.0
 
     @classmethod
     def from_mapping(cls, amounts: Mapping[str, float]) -> "Counters":

@@ -79,6 +79,10 @@ class Store:
     def first(self, key: str) -> Found | None:
         return next(self.find(key), None)
 
+    def is_on_disk(self, key: str) -> bool:
+        """Or on its way there."""
+        return self._queue.pending(key) is not None or (self.reads_disk and self._reader.find(key) is not None)
+
     def read(self, found: Found) -> Payload | None:
         """The payload, checked if it comes from disk, or None if it is gone or damaged."""
         key = found.record.key

@@ -1,11 +1,13 @@
 """One call on a wrapped `Llama`."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from llamakv.drafting.drafter import Drafter
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import SamplingState
@@ -40,6 +42,7 @@ class Call:
     is_warming: bool = False
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None
+    max_tokens: int = sys.maxsize
     origin: Origin | None = None
 
     stats: CallStats = field(default_factory=CallStats)
@@ -55,6 +58,7 @@ class Call:
     may_save: bool = False
     prefix: OpenPrefix | None = None
     suspension: Suspension | None = None
+    drafter: Drafter | None = None
 
     def prompt_for(self, tokens: Tokens) -> Prompt:
         """`tokens` with this call's media in place of their placeholders. A subclass may have changed the rest."""

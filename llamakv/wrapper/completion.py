@@ -87,7 +87,7 @@ class _Completion:
         if call.needs_prompt_logits and not keeps_all_logits(llm):
             raise ValueError("logprobs with echo is not supported for models created with logits_all=False")
         limit, stop = arguments["max_tokens"], arguments["stop"]
-        self._max_tokens = room if limit is None or limit <= 0 else min(limit, room)
+        self._max_tokens = call.max_tokens = room if limit is None or limit <= 0 else min(limit, room)
         self._stop = [stop] if isinstance(stop, str) else list(stop or ())
 
     def new_response(self) -> CompletionResponse:

@@ -62,7 +62,7 @@ class KVCache(CacheDirectory):
         cleared = super().clear(model=model, older_than=older_than, to_size=to_size, dry_run=dry_run)
         if dry_run:
             return cleared
-        self._model.times_cleared += 1
+        self._model.note_cleared()
         self._runner.between_calls(self._runner.forget_context)
         if (model, older_than, to_size) == (None, None, None):
             self._model.cache.counters_by_identity.clear()

@@ -1,11 +1,12 @@
 """What a `Llama`'s context really holds, and whether the cache can vouch for it."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 import numpy as np
 
-from llamakv.llama.handle import LlamaHandle
+from llamakv.llama.handle import LlamaHandle, Logits
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
@@ -24,6 +25,8 @@ class LiveContext:
     def __init__(self, handle: LlamaHandle, memory: SoleMemory | SharedMemory) -> None:
         self.memory = memory
         self.tokens = NO_TOKENS
+        self.unchecked: deque[int] = deque()
+        """A draft's tokens, which the context holds after `tokens`. All but generation drops them first."""
         self.origin: Origin = "ours"
         self.scored = 0
         """How many leading rows of `Llama.scores` were really computed."""
@@ -41,6 +44,7 @@ class LiveContext:
 
     def clear(self) -> None:
         self._is_unsettled = True
+        self.unchecked.clear()
         self._handle.list_tokens(NO_TOKENS)
         self.tokens, self.origin, self.scored, self.holds_private_tokens = NO_TOKENS, "ours", 0, False
         self.memory.clear()
@@ -57,6 +61,7 @@ class LiveContext:
 
     def sync(self) -> None:
         """Catch up with whatever was done to the `Llama` or its context behind the cache's back."""
+        self.drop_unchecked()
         listed, known = self._handle.listed_tokens(), self.tokens
         expected = known.clip(0) if self.origin == "ours" else known
         if self._is_unsettled or not len(listed):
@@ -69,8 +74,21 @@ class LiveContext:
 
     def check_cells(self) -> None:
         """For the middle of a call, where a subclass, a callback or a stream's reader may have edited the context."""
+        self.drop_unchecked()
         if self.origin == "ours" and not self._has_its_cells():
             self.origin = "unknown"
+
+    def accept(self, token: int, logits: Logits) -> None:
+        """Of a token whose cell the context has already."""
+        self.tokens = np.append(self.tokens, token)
+        self._handle.list_next_token(token, logits)
+
+    def drop_unchecked(self) -> None:
+        if self.unchecked:
+            if self.memory.length() != len(self.tokens) + len(self.unchecked):
+                self.origin = "unknown"
+            self.memory.take_back(len(self.tokens))
+            self.unchecked.clear()
 
     def _has_its_cells(self) -> bool:
         """A shorter sequence may have lost its end or had its middle shifted out, and nothing tells which."""

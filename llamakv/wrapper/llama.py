@@ -136,7 +136,7 @@ class CachedLlama(Llama):
     @_like(Llama.save_state)
     def save_state(self) -> Any:
         self._complete_scores()
-        return self._llamakv.locked(super().save_state)
+        return self._llamakv.without_draft(super().save_state)
 
     @_like(Llama.load_state)
     def load_state(self, state: Any) -> None:
@@ -221,6 +221,7 @@ def wrap(
     read_only: bool | None = None,
     namespace: str | None = None,
     results: bool | None = None,
+    drafts: bool | None = None,
 ) -> CachedLlama:
     """Give `llm` a prefix cache, in place, and return it. Wrapping again changes only the settings that are given.
 
@@ -231,6 +232,7 @@ def wrap(
         read_only: Write nothing to the directory.
         namespace: Keeps entries apart that differ in something llamakv cannot see, such as a control vector.
         results: Answer repeated deterministic requests and embeddings without decoding.
+        drafts: Speed up replies that repeat earlier text. By default only `Engine` and `batch` do.
     """
     if namespace is not None and not isinstance(namespace, str):
         raise LlamaKVError(f"namespace is {namespace!r}; give a string")
@@ -241,6 +243,7 @@ def wrap(
         "read_only": read_only,
         "namespace": namespace,
         "results": results,
+        "drafts": drafts,
     }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
     return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))

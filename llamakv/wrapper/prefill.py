@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from llamakv.llama.handle import overrides_eval
+from llamakv.llama.handle import keeps_all_logits, overrides_eval
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix, Policy
@@ -11,6 +11,7 @@ from llamakv.prefix.restoring import RestorePlan
 from llamakv.prefix.tokens import Tokens
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
+from llamakv.wrapper.lookahead import Lookahead
 
 # A prefill that is watched, or can be stopped, starts with small steps and doubles them while they are this quick.
 _WATCHED_STEP = (64, 0.5)
@@ -22,6 +23,7 @@ class Prefiller:
         self.report_progress: Callable[[int, int], None] | None = None
         self._model = model
         self._live = live
+        self._lookahead = Lookahead(model, live)
 
     def prepare(self, call: Call, prompt: Prompt, limit: int) -> RestorePlan:
         """Make the context hold `prompt`, reusing at most `limit` tokens of it."""
@@ -40,6 +42,8 @@ class Prefiller:
             if call.prefix:
                 call.prefix.report(stats)
             call.has_begun = True
+            if self._can_draft() and not call.is_warming:
+                call.drafter = self._model.new_drafter(stats, self._model.identity(False), is_private=call.private)
         self._decode_to(call, prompt)
         return plan
 
@@ -49,14 +53,19 @@ class Prefiller:
         llm = self._model.llm
         if llm.n_tokens == call.accepted_length < len(live.tokens):
             live.follow_rewind()
-        if not llm.n_tokens == live.memory.length() == len(live.tokens):
+        if not llm.n_tokens == live.memory.length() - len(live.unchecked) == len(live.tokens):
             call.is_edited = True
             live.sync()
         before = live.tokens
         self.save_due(call)
         if len(live.tokens) < len(before):
             self._decode_to(call, call.prompt_for(before))
-        live.decode(tokens, evaluate)
+        if call.drafter and len(tokens) == 1 and live.origin == "ours" and not call.is_edited:
+            most = call.max_tokens - call.stats.completion_tokens - 1
+            self._lookahead.append(call.drafter, tokens[0], most, lambda: live.decode(tokens, evaluate))
+        else:
+            live.drop_unchecked()
+            live.decode(tokens, evaluate)
 
     def save_due(self, call: Call, *, may_be_edited: bool = True) -> None:
         if call.may_save and call.prefix and call.prefix.is_due(len(self._live.tokens)):
@@ -69,6 +78,12 @@ class Prefiller:
         if call.may_save and call.prefix and (wait or self._model.identities.is_worth_waiting_for):
             self._save(call, call.prefix.close)
             call.may_save = False
+
+    def _can_draft(self) -> bool:
+        """A `Llama` that keeps every token's logits or embedding needs its own `eval` for each."""
+        llm = self._model.llm
+        needs_own_eval = keeps_all_logits(llm) or llm.context_params.embeddings
+        return bool(self._model.settings.drafts) and self._live.memory.family.rewinds and not needs_own_eval
 
     def _open(self, call: Call, prompt: Tokens, limit: int) -> OpenPrefix:
         policy = Policy(

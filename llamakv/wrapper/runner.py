@@ -145,6 +145,16 @@ class CallRunner:
         else:
             self.between_calls(lambda: self._evaluate_for_user(live, tokens, evaluate))
 
+    def without_draft(self, action: Callable[[], _Result]) -> _Result:
+        """Run something that reads the whole context."""
+
+        def run() -> _Result:
+            if self.live:
+                self.live.drop_unchecked()
+            return action()
+
+        return self.locked(run)
+
     def ensure_logits(self) -> None:
         """A restored prefix has no logits, and llama.cpp aborts when asked to sample without any."""
         live, prefiller = self.live, self.prefiller
@@ -291,12 +301,14 @@ class CallRunner:
 
     def _conclude(self, call: Call, *, wait: bool) -> None:
         """Save what the active call left in the context, and count it."""
-        if self.live and (call.may_save or not call.is_counted):
+        if self.live and (call.may_save or not call.is_counted or self.live.unchecked):
             self.live.sync()
         if self.prefiller:
             self.prefiller.save_rest(call, wait=wait)
         if not call.is_open and not call.is_counted and (wait or self.model.identities.is_worth_waiting_for):
             call.is_counted = True
+            if call.drafter and self.live and self.live.can_be_saved and not call.private:
+                call.drafter.remember(self.live.tokens, stores=True)
             if call.stats.prompt_tokens and not call.private and (identity := self.model.identity()):
                 self.model.cache.count(identity.key, call.counters())
         self.model.store.start_writing()

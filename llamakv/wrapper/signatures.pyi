@@ -11,7 +11,12 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
+class CompletionTokensDetails(TypedDict):
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
 class Usage(stock.CompletionUsage):
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
     prompt_tokens_details: PromptTokensDetails
 
 class _Result(TypedDict):
