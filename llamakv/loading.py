@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
     """The arguments of `Llama` for these settings, without the adapters and the projector."""
     if model.flash_attention is False and model.value_type not in _UNQUANTIZED_TYPES:
         raise LlamaKVError(f"-ctv {model.value_type} needs flash attention; drop `-fa off` or use -ctv f16")
+    if model.exact and model.value_type not in _UNQUANTIZED_TYPES:
+        raise LlamaKVError(f"-ctv {model.value_type} needs flash attention, which --exact turns off; use -ctv f16")
     header = read_header(path)
     default_context = min(DEFAULT_CONTEXT_TOKENS, header.trained_context or DEFAULT_CONTEXT_TOKENS)
     gpu_layers = -1 if llama_cpp.llama_supports_gpu_offload() else 0
@@ -50,7 +53,9 @@ def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
         "n_gpu_layers": gpu_layers if model.gpu_layers is None else model.gpu_layers,
         "n_threads": model.threads or _default_threads(),
         "n_threads_batch": model.threads or _usable_cores(),
-        "flash_attn": header.supports_flash_attention if model.flash_attention is None else model.flash_attention,
+        "flash_attn": header.supports_flash_attention and not model.exact
+        if model.flash_attention is None
+        else model.flash_attention,
         "type_k": ggml_type(model.key_type),
         "type_v": ggml_type(model.value_type),
         "verbose": False,
@@ -108,10 +113,10 @@ def _load(
     arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
     try:
         with logged_errors() as reason:
-            plain = Llama(**arguments, swa_full=model.full_window, chat_handler=handler)
+            plain = Llama(**arguments, swa_full=model.full_window or model.exact, chat_handler=handler)
     except ValueError as error:
         raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
-    llm = wrap_with(plain, cache, size)
+    llm = wrap_with(plain, replace(cache, exact=model.exact), size)
     if files.name:
         model_of(llm).rename(files.name)
     model_of(llm).template = model_of(llm).engine_template = model.template

@@ -32,6 +32,7 @@ class CacheSettings:
     results: bool = False
     drafts: bool | None = None
     """None: an engine drafts, and the `Llama`'s own methods do not."""
+    exact: bool = False
 
 
 ReasoningMode = Literal["on", "off", "auto"]
@@ -83,6 +84,7 @@ class ModelSettings:
     ollama_name: str | None = None
     finds_projector: bool = True
     """Without a `projector`, whether to use one that comes with the model."""
+    exact: bool = False
 
     @property
     def is_chosen(self) -> bool:

@@ -37,3 +37,24 @@ def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, lo
     assert bool(seen["preempted"]) == (family not in ("mamba", "lfm2-swa"))
     assert bool(seen["accepted"]) == bool(seen["rejected"]) == (family not in ("mamba", "lfm2-swa"))
     assert not caplog.records
+
+
+@pytest.mark.usefixtures("eager_drafts")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_exact_mode_every_row_is_identical(models, adapters, family, long_mode, tmp_path):
+    seen = Counter()
+    for seed in range(24 if long_mode else 2):
+        tiers = [{"ram_bytes": 0}, {"ram_bytes": "1MB", "disk_bytes": 0}, {}, NO_TIERS][seed % 4]
+        traffic = run_traffic(
+            models[family],
+            seed=seed,
+            requests=20 if long_mode or family in ("dense", "swa") else 5,
+            adapters=adapters.values() if family == "dense" and seed % 2 else (),
+            exact=True,
+            cache_dir=tmp_path / str(seed),
+            **tiers,
+        )
+        assert traffic.worst_gap == 0, seed
+        seen += traffic.seen
+    assert all(seen[kind] for kind in ("length", "stored", "rows of logits"))
+    assert bool(seen["accepted"]) == bool(seen["rejected"]) == (family in ("dense", "swa"))

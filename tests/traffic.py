@@ -1,4 +1,4 @@
-"""Seeded random traffic through the engine, with every row of logits checked against a plain decode."""
+"""Seeded random traffic through the engine, with every row of logits checked against one uncached decode."""
 
 import random
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+import llamakv
 from llamakv.api.bodies import parse_body
 from llamakv.api.requests import prepare
 from llamakv.engine.scheduler import Scheduler
@@ -35,13 +36,14 @@ class Traffic:
     seen: Counter = field(default_factory=Counter)
 
 
-def run_traffic(path, *, seed, requests, llama=None, adapters=(), **settings):
+def run_traffic(path, *, seed, requests, llama=None, adapters=(), exact=False, **settings):
     rng, traffic = random.Random(seed), Traffic()
     llama = {"n_ctx": CONTEXT_TOKENS, "n_ubatch": rng.choice([64, 128, 512])} | (llama or {})
-    with closing(cached(path, llama, **settings)) as llm:
+    with closing(cached(path, llama, exact=exact, **settings)) as llm:
         sent = _send(model_of(llm), rng, requests, [None, *adapters], traffic.seen)
     for adapter in {each.adapter for each in sent}:
-        with closing(plain(path, **llama | {"logits_all": True, "lora_path": adapter})) as reference:
+        reference = plain(path, **llama | {"logits_all": True, "lora_path": adapter})
+        with closing(llamakv.wrap(reference, ram_bytes=0, disk_bytes=0, exact=True) if exact else reference):
             for each in sent:
                 if each.adapter == adapter:
                     traffic.worst_gap = max(traffic.worst_gap, _gap(reference, each, traffic.seen))

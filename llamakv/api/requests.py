@@ -151,6 +151,7 @@ def _request(
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")
     prompt.check_fits(model.context_tokens)
+    model.check_takes(prompt)
     model.vocabulary.check([max(0, int(prompt.tokens.max()))])
     if grammar:
         grammar.check(model.vocabulary)

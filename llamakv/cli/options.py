@@ -46,7 +46,7 @@ def model_options(callback: Callback) -> Callback:
         adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
         flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
         names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
-        plain = {name: flags.pop(name) for name in (*names, "full_window", "hf_file", "finds_projector")}
+        plain = {name: flags.pop(name) for name in (*names, "full_window", "exact", "hf_file", "finds_projector")}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
         if plain["hf_file"] is not None and not (plain["hf_file"] and plain["hf_repo"]):
@@ -87,6 +87,7 @@ def model_options(callback: Callback) -> Callback:
         click.option(
             "--swa-full", "full_window", is_flag=True, help="Keep a full-size cache for sliding-window layers."
         ),
+        click.option("--exact", is_flag=True, help="Give the same logits to the bit, cached or not. It is slower."),
         click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
         click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
         click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),

@@ -91,6 +91,8 @@ class Recall:
         self._head, self._found = (len(head), _digest(head)), []
 
     def remember(self, tokens: Tokens, reply_format: ReplyFormat, template_source: str, *, is_whole: bool) -> None:
+        if self._model.padding:  # In exact mode, a prompt's tokens must not depend on what the cache holds.
+            return
         text = self._text_of(tokens, reply_format, template_source)
         parsed = parse(reply_format, text or "")
         if text is None or not (parsed.content.strip() or parsed.calls) or (parsed.calls and not is_whole):

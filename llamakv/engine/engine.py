@@ -26,6 +26,7 @@ class Engine:
         chat_template_kwargs: Variables for the chat template. A request's own win over these.
         chat_template: Jinja in place of the model's own template.
         date: The day that the template takes for today.
+        exact: Put `llm` in exact mode, as `wrap` does. Requests then decode one at a time.
     """
 
     def __init__(
@@ -37,10 +38,11 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         date: datetime.date | None = None,
+        exact: bool = False,
     ) -> None:
         parallel = check_parallel(parallel)
         template = checked(TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date))
-        wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+        wrapped = llm if isinstance(llm, CachedLlama) and not exact else wrap(llm, exact=exact)
         self._responder = Responder(wrapped, parallel, template)
         self._responder.start()
         model_of(wrapped).engine_template = template

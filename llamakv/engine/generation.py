@@ -177,10 +177,11 @@ class Generation:
             ahead = () if self.slot.memory.family.name == "dense" else (b for b in self.branches if b > start)
             end = self.sequence.text_end(start, min(end, self._prefix.next_stop(start), *ahead))
         outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
-        return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs)
+        return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
 
     def drafted_span(self, draft: list[int]) -> Span:
-        return Span(self.slot.memory.sequence, self.position, as_tokens([self.tokens[-1], *draft]), 1 + len(draft))
+        tokens = as_tokens([self.tokens[-1], *draft])
+        return Span(self.slot.memory.sequence, self.position, tokens, len(tokens), self.slot.tokens)
 
     def check_draft(
         self, batch: Batch, span: Span, first_output: int, extra_seconds: float, token_seconds: float

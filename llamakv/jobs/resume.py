@@ -46,6 +46,7 @@ class ModelFingerprints:
             "projector": self.extras[full_path(model.projector)] if model.projector else None,
             "model's own adapters": list(self.own_adapters) or None,
             "KV cache types": [model.key_type, model.value_type],
+            "exact mode (--exact)": model.exact or None,
             "reasoning (--reasoning)": None if model.template.reasoning == "auto" else model.template.reasoning,
             "chat template's variables": model.template.variables or None,
             "chat template": model.template.source and _digest(model.template.source),

@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llama_cpp
+import numpy as np
+import numpy.typing as npt
 
 from llamakv.llama.handle import Logits, logits_at
-from llamakv.prefix.tokens import Tokens
+from llamakv.prefix.tokens import NO_TOKENS, Tokens
 
 _NO_FREE_CELLS = 1
 
@@ -19,6 +21,8 @@ class Span(NamedTuple):
     position: int
     tokens: Tokens
     outputs: int
+    before: npt.NDArray[np.signedinteger[Any]] = NO_TOKENS
+    """What the sequence holds. Exact mode pads with its end."""
 
 
 class Batch:

@@ -5,7 +5,6 @@ from llama_cpp import _internals
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import Adapter, apply_adapters
-from llamakv.llama.batch import Batch
 from llamakv.llama.family import recurrent_bytes
 from llamakv.llama.log import logged_errors
 from llamakv.llama.memory import SharedMemory, SoleMemory
@@ -22,7 +21,7 @@ _LEAST_ROLLBACK_BUDGET = 256 * 2**20
 
 class BatchContext:
     def __init__(self, model: Model, sequences: int) -> None:
-        """It may have fewer sequences than asked for. Unfamiliar memory gets one, since copying there can abort."""
+        """It may have fewer sequences than asked for. Exact mode has one, and so has unfamiliar memory."""
         llm = model.llm
         if llama_cpp.llama_model_has_encoder(llm.model) or not llama_cpp.llama_get_memory(llm.ctx):
             raise LlamaKVError("this model is no text generator that llamakv can run; use it for embeddings")
@@ -30,16 +29,16 @@ class BatchContext:
         params = llama_cpp.llama_context_params.from_buffer_copy(model.context_params)
         params.embeddings, params.n_ctx, params.n_rs_seq = False, model.context_tokens, 0
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.
-        params.n_ubatch = self.step_tokens = max(int(params.n_ubatch), _MIN_STEP_TOKENS)
+        params.n_ubatch = max(int(params.n_ubatch), _MIN_STEP_TOKENS)
         params.n_batch = max(params.n_batch, params.n_ubatch)
-        if family.name == "snapshot":
+        if family.name == "snapshot" or model.padding:
             params.n_seq_max = 1
         else:
             # llama.cpp reserves its graph for one token of every sequence in a micro-batch.
-            most = min(llama_cpp.llama_max_parallel_sequences(), self.step_tokens // 2)
+            most = min(llama_cpp.llama_max_parallel_sequences(), params.n_ubatch // 2)
             params.n_seq_max, params.kv_unified = min(sequences + SharedMemory.SPARE_SEQUENCES, most), True
             params.n_outputs_max = min(params.n_batch, params.n_seq_max + MAX_SCORED_TOKENS)
-        if family.name == "hybrid" and model.settings.drafts is not False:
+        if family.name == "hybrid" and model.settings.drafts is not False and not model.padding:
             budget = max(_LEAST_ROLLBACK_BUDGET, llama_cpp.llama_model_size(llm.model) // 2)
             params.n_rs_seq = min(_MOST_ROLLBACK_TOKENS, budget // (params.n_seq_max * recurrent_bytes(llm)))
         try:
@@ -60,13 +59,16 @@ class BatchContext:
             SharedMemory(self.pointer, family, sequence)
             for sequence in range(params.n_seq_max - SharedMemory.SPARE_SEQUENCES)
         ] or [SoleMemory(self.pointer, family)]
-        self.batch = Batch(self.pointer, self.step_tokens, model.vocabulary.size)
-        self.rollback_tokens = self.step_tokens if family.rewinds else llama_cpp.llama_n_rs_seq(self.pointer)
+        self.batch = model.new_batch(self.pointer, params.n_ubatch)
+        self.step_tokens = self.batch.size
+        self.rollback_tokens = self.step_tokens - 1 if family.rewinds else llama_cpp.llama_n_rs_seq(self.pointer)
         """How many of a step's tokens a sequence can give back."""
+        self._open_contexts = model.contexts
         model.contexts.add(self)
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
         apply_adapters(self.pointer, adapters)
 
     def close(self) -> None:
+        self._open_contexts.discard(self)
         self._context.close()

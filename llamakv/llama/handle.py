@@ -99,19 +99,15 @@ class LlamaHandle:
             llm.input_ids[: len(tokens)] = np.maximum(tokens, 0)
             llm.n_tokens = len(tokens)
 
-    def list_next_token(self, token: int, logits: Logits) -> None:
-        """Tell the `Llama` of a token that its context holds already, as if it had just decoded that."""
+    def list_decoded(self, tokens: Tokens, logits: Logits) -> None:
+        """Tell the `Llama` of tokens that its context holds already, as if it had just decoded them."""
         llm = self.llm
-        llm.input_ids[llm.n_tokens] = token
-        llm.n_tokens += 1
-        self.show_logits(logits)
-
-    def show_logits(self, logits: Logits) -> None:
-        """After a step with several outputs. A sampler reads the last of them, and other code the first."""
-        context = self.llm.ctx
-        logits_at(context, -1, len(logits))[:] = logits
-        _floats_at(ctypes.addressof(llama_cpp.llama_get_logits(context).contents), len(logits))[:] = logits
-        self.llm._requires_eval = False
+        llm.input_ids[llm.n_tokens : llm.n_tokens + len(tokens)] = tokens
+        llm.n_tokens += len(tokens)
+        # The step may have had several outputs. A sampler reads the last of them, and other code the first.
+        logits_at(llm.ctx, -1, len(logits))[:] = logits
+        _floats_at(ctypes.addressof(llama_cpp.llama_get_logits(llm.ctx).contents), len(logits))[:] = logits
+        llm._requires_eval = False
 
     def wait_for_device(self) -> None:
         llama_cpp.llama_synchronize(self.llm.ctx)

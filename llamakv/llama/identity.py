@@ -88,6 +88,11 @@ class ModelIdentity:
     def is_worth_waiting_for(self) -> bool:
         return self._weights is None or self._weights.is_worth_waiting_for
 
+    def mark_exact(self, how: object) -> None:
+        """None takes the mark away. Other identities lack the setting altogether, as they always have."""
+        self.settings.pop("exact", None)
+        self.settings |= {"exact": how} if how else {}
+
     def under(self, adapters: list[Adapter], namespace: str = "") -> Identity | None:
         """Waits for the weights' hash if that is still running."""
         weights, known = self._weights, self._known

@@ -20,9 +20,12 @@ from llamakv.files import default_cache_dir
 from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, AdapterLibrary
 from llamakv.llama.batch import Batch
+from llamakv.llama.exact import ExactBatch, Padding
+from llamakv.llama.exact_proof import device_of, proven_padding
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity
 from llamakv.llama.media import Projector, has_stock_media_handler
+from llamakv.llama.prompts import Prompt
 from llamakv.llama.revision import trusted_family
 from llamakv.llama.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llama.vocabulary import Vocabulary
@@ -34,7 +37,7 @@ from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
-_NOT_OF_THE_STORE = ("namespace", "results", "drafts")
+_NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact")
 
 
 class Closable(Protocol):
@@ -57,7 +60,7 @@ class Model:
         self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
         if size:
             params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
-            params.swa_full = size.full_window
+            params.swa_full = size.full_window or settings.exact
             params.n_batch = min(size.batch_tokens, params.n_ctx)
             params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
         self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
@@ -90,6 +93,9 @@ class Model:
         self._users: Counter[int] = Counter()
         self._lock = threading.RLock()
         self._projector: Projector | None = None
+        self.padding: Padding | None = None
+        """Only in exact mode."""
+        self._set_exact(settings.exact)
         restart_after_fork(self)
 
     @property
@@ -145,7 +151,15 @@ class Model:
     def own_batch(self) -> Batch:
         """For the `Llama`'s own context."""
         context = self.llm.ctx
-        return Batch(context, min(llama_cpp.llama_n_ubatch(context), self.llm.n_batch), self.vocabulary.size)
+        return self.new_batch(context, min(llama_cpp.llama_n_ubatch(context), self.llm.n_batch))
+
+    def new_batch(self, context: llama_cpp.llama_context_p, size: int) -> Batch:
+        tokens = self.vocabulary.size
+        return ExactBatch(context, size, tokens, self.padding) if self.padding else Batch(context, size, tokens)
+
+    def check_takes(self, prompt: Prompt) -> None:
+        if self.padding and prompt.media:
+            raise LlamaKVError("exact mode cannot be had with images or audio; leave out one or the other")
 
     def new_drafter(self, stats: CallStats, identity: Identity | None, *, is_private: bool) -> Drafter:
         history = self._histories.of(self.store, identity) if identity else None
@@ -175,10 +189,21 @@ class Model:
 
     def reconfigure(self, settings: CacheSettings) -> None:
         """Settings that do not concern the store leave its RAM tier as it is."""
+        self._set_exact(settings.exact)
         if replace(settings, **{name: getattr(self.settings, name) for name in _NOT_OF_THE_STORE}) != self.settings:
             self.store.flush()
             self.cache.store = open_store(settings)
         self.settings = settings
+
+    def _set_exact(self, is_exact: bool) -> None:
+        if is_exact == bool(self.padding):
+            return
+        if self.contexts:
+            raise LlamaKVError("exact mode cannot change while an Engine or a batch is open on this Llama; close that")
+        identity = self.identities.under([]) if is_exact else None
+        self.padding = proven_padding(self.llm, self.family, identity, self.store) if is_exact else None
+        self.identities.mark_exact(self.padding and [*self.padding, device_of(self.llm)])
+        vars(self).pop("own_batch", None)
 
     def restart_in_child(self) -> None:
         self._users = Counter(thread for thread in self._users.elements() if thread == threading.get_ident())

@@ -9,7 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -81,13 +81,20 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
         config.models = config.models or [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling)]
         # llama-cpp-python's server, whose config files these are, gives a vector for each token.
         pooling: Pooling = "none" if flags.config_file else "mean"
-        settings = LoadSettings(cache, model.adapters, flags.parallel, model.full_window, model.template, pooling)
+        settings = LoadSettings(
+            replace(cache, exact=model.exact),
+            model.adapters,
+            flags.parallel,
+            model.full_window,
+            model.template,
+            pooling,
+        )
         with closing(ModelPool(config.models, settings)) as pool:
             deliveries = Deliveries(pings=not config.disable_ping_events)
             routes = Routes(
                 pool,
                 deliveries,
-                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
+                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling, model.exact),
             )
             visits = Visits(flags.parallel + flags.max_queue, pool.current_store)
             app = create_app(routes, _access(flags, config, listener), visits, config.root_path)
@@ -102,7 +109,9 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
 
 
 def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
-    if flags.config_file and model != ModelSettings(full_window=model.full_window, template=model.template):
+    if flags.config_file and model != ModelSettings(
+        full_window=model.full_window, template=model.template, exact=model.exact
+    ):
         raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
     config = read_config(flags.config_file) if flags.config_file else Config()
     given = {"host": flags.host, "port": flags.port}

@@ -62,6 +62,8 @@ class Limits:
     """A new request cuts off the streams in progress."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """For requests that do not give their own."""
+    is_exact: bool = False
+    """A request then gets the defaults that it would get from chat and batch, and so the same reply."""
 
 
 class Routes:
@@ -160,7 +162,7 @@ class Routes:
         usual = {name: value for name, value in self._limits.sampling.items() if fields.get(name) is None}
         if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
             usual.pop("grammar", None)
-        body, cap = parse_body(fields | usual, defaults), self._limits.max_tokens
+        body, cap = parse_body(fields | usual, None if self._limits.is_exact else defaults), self._limits.max_tokens
         if body.adapters is not None:
             raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
         if isinstance(body, ChatBody):

@@ -81,7 +81,7 @@ class LiveContext:
     def accept(self, token: int, logits: Logits) -> None:
         """Of a token whose cell the context has already."""
         self.tokens = np.append(self.tokens, token)
-        self._handle.list_next_token(token, logits)
+        self._handle.list_decoded(self.tokens[-1:], logits)
 
     def drop_unchecked(self) -> None:
         if self.unchecked:

@@ -222,6 +222,7 @@ def wrap(
     namespace: str | None = None,
     results: bool | None = None,
     drafts: bool | None = None,
+    exact: bool | None = None,
 ) -> CachedLlama:
     """Give `llm` a prefix cache, in place, and return it. Wrapping again changes only the settings that are given.
 
@@ -233,6 +234,7 @@ def wrap(
         namespace: Keeps entries apart that differ in something llamakv cannot see, such as a control vector.
         results: Answer repeated deterministic requests and embeddings without decoding.
         drafts: Speed up replies that repeat earlier text. By default only `Engine` and `batch` do.
+        exact: Give the same logits to the bit, cached or not. It is slower, and needs flash attention off.
     """
     if namespace is not None and not isinstance(namespace, str):
         raise LlamaKVError(f"namespace is {namespace!r}; give a string")
@@ -244,6 +246,7 @@ def wrap(
         "namespace": namespace,
         "results": results,
         "drafts": drafts,
+        "exact": exact,
     }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
     return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))

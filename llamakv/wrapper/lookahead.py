@@ -36,7 +36,7 @@ class Lookahead:
         (draft,) = self._policy.choose([(drafter, tokens, min(most_tokens, llm.n_ctx() - len(tokens)))], batch.size, 1)
         started = time.perf_counter()
         if draft:
-            span = Span(0, len(live.tokens), as_tokens([token, *draft]), 1 + len(draft))
+            span = Span(0, len(live.tokens), as_tokens([token, *draft]), 1 + len(draft), live.tokens)
             if not live.guarded(lambda: batch.decode([span])):
                 raise RuntimeError(f"llama_decode found no room for {len(span.tokens)} tokens")
         else:

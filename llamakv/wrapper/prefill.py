@@ -28,6 +28,9 @@ class Prefiller:
     def prepare(self, call: Call, prompt: Prompt, limit: int) -> RestorePlan:
         """Make the context hold `prompt`, reusing at most `limit` tokens of it."""
         live, stats = self._live, call.stats
+        self._model.check_takes(prompt)
+        if self._model.padding and live.origin == "loaded":  # Nothing says how that state was computed.
+            live.clear()
         call.prefix, call.may_save = None, False
         limit = min(limit, live.scored if call.needs_prompt_logits else self._model.llm.n_ctx())
         if live.keeps_foreign_state(prompt.tokens, limit, continues=call.continues):

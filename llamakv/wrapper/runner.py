@@ -14,6 +14,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, apply_adapters
+from llamakv.llama.exact import evaluate_exactly
 from llamakv.llama.handle import on_close
 from llamakv.llama.memory import main_memory
 from llamakv.llama.model import Model
@@ -47,6 +48,8 @@ class CallRunner:
         self.this_thread = threading.local()
         self._active: Call | None = None
         self._stepping: Call | None = None
+        if model.padding:
+            self.forget_context()
         on_close(model.llm, self.close)
         _runners.add(self)
         restart_after_fork(self)
@@ -131,6 +134,8 @@ class CallRunner:
         if self.before_eval and self.lock.is_inside:
             self.before_eval()
         live, call = self.live, self.stepping
+        if live and self.model.padding:
+            evaluate = partial(self._evaluate_exactly, live, evaluate)
         evaluate = partial(live.evaluate, evaluate) if live else evaluate
         if live is None:
             if call and not call.has_begun:
@@ -197,7 +202,7 @@ class CallRunner:
 
     def reconfigure(self, settings: CacheSettings) -> None:
         def switch() -> None:
-            if settings.namespace != self.model.settings.namespace:
+            if (settings.namespace, settings.exact) != (self.model.settings.namespace, self.model.settings.exact):
                 self.forget_context()
             self.model.reconfigure(settings)
 
@@ -316,6 +321,12 @@ class CallRunner:
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.model.is_closed and self._stepping is None:
             self._take_over(None)
+
+    def _evaluate_exactly(
+        self, live: LiveContext, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]
+    ) -> None:
+        """Padding decodes earlier tokens again, which would change a context that someone else has made."""
+        evaluate_exactly(self.model.handle, self.model.own_batch, tokens) if live.origin == "ours" else stock(tokens)
 
     def _evaluate_for_user(
         self, live: LiveContext, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]

@@ -1,0 +1,111 @@
+"""Whether a model can be exact on this build and device, and with which padding."""
+
+import json
+import logging
+import platform
+from contextlib import closing
+from itertools import cycle
+
+import llama_cpp
+import numpy as np
+from llama_cpp import Llama, _internals
+
+from llamakv.errors import LlamaKVError
+from llamakv.llama.batch import Span
+from llamakv.llama.exact import ONE_BY_ONE, ExactBatch, Padding
+from llamakv.llama.family import architecture, model_setting
+from llamakv.llama.handle import Logits
+from llamakv.prefix import kinds
+from llamakv.prefix.identity import Identity
+from llamakv.prefix.memory import Family
+from llamakv.prefix.tokens import Tokens, as_tokens
+from llamakv.store.record import Entry, Record, make_key
+from llamakv.store.store import Store
+
+# Kernels change at 2 rows; at each 4 for weights that are repacked; and at 8 for K-quants.
+_PADDINGS = (Padding(2, 1), Padding(4, 4), Padding(8, 4), ONE_BY_ONE)
+# Quantizing can swallow a last-bit difference for a while, so no smaller padding is tried than a file's type calls for.
+_FIRST_PADDING_BY_FILE_TYPE = {None: 0, "0": 0, "1": 0, "7": 0, "32": 0, "2": 1, "3": 1, "8": 1, "9": 1}
+_CUTS = (1, 1, 2, 3, 5, 1, 9, 7, 1)
+# A GPU also picks kernels for long batches and long contexts.
+_CPU_TOKENS, _GPU_TOKENS, _ONE_BY_ONE_TOKENS = 48, 600, 12
+_COMPARED_TOKENS = 32
+_log = logging.getLogger("llamakv")
+
+
+def device_of(llm: Llama) -> str:
+    """All besides the model and its context that decides which kernels run."""
+    weights, context = llm.model_params, llm.context_params
+    offload = [weights.n_gpu_layers, weights.split_mode, context.offload_kqv, context.op_offload]
+    described = [llama_cpp.llama_print_system_info(), platform.machine(), weights.use_extra_bufts]
+    return make_key("", repr(described + offload * llama_cpp.llama_supports_gpu_offload()).encode())[1:]
+
+
+def proven_padding(llm: Llama, family: Family | None, identity: Identity | None, store: Store) -> Padding:
+    """Raises if there is none. The store remembers the verdict."""
+    if obstacle := _obstacle(llm, family):
+        raise LlamaKVError(f"exact mode cannot be had {obstacle}")
+    assert family
+    candidates = _candidates(llm, family)
+    key = identity and make_key(kinds.FILE, f"exact {identity.key} {device_of(llm)} {candidates}".encode())
+    if key and (remembered := store.first(key)):
+        store.touch([key])
+        verdict = json.loads(remembered.record.note)
+    else:
+        verdict = next((each for each in candidates if _gives_equal_logits(llm, each)), None)
+        if key:
+            store.put(Entry(Record(key, note=json.dumps(verdict).encode()), b""))
+        if verdict == ONE_BY_ONE:
+            _log.warning("in exact mode, %s reads a prompt one token at a time, which is slow", architecture(llm))
+    if verdict is None:
+        raise LlamaKVError("exact mode cannot be had with this model on this device: its self-test failed; try -ngl 0")
+    return Padding(*verdict)
+
+
+def _obstacle(llm: Llama, family: Family | None) -> str | None:
+    params = llm.context_params
+    if family is None or family.name == "snapshot":
+        return f"with {architecture(llm)}, whose memory does not keep its cells in order"
+    if params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED:
+        return "with flash attention, whose sums depend on the batch; turn that off (flash_attn=False, or -fa off)"
+    if family.window and not params.swa_full:
+        return "with swa_full=False, which reuses a window's cells out of order; leave that out"
+    if params.embeddings or llm.draft_model is not None:
+        return "with embedding=True or a draft_model; leave that out"
+    return None
+
+
+def _candidates(llm: Llama, family: Family) -> list[Padding]:
+    """Padding needs a rewind. And each expert has a batch of its own, whose size nobody can choose."""
+    if not family.rewinds or model_setting(llm, "expert_count") not in (None, "0"):
+        return [ONE_BY_ONE]
+    first = _FIRST_PADDING_BY_FILE_TYPE.get(llm.metadata.get("general.file_type"), 2)
+    return [each for each in _PADDINGS[first:] if each.least_rows <= min(llm.n_batch, llm.context_params.n_ubatch)]
+
+
+def _gives_equal_logits(llm: Llama, padding: Padding) -> bool:
+    """The same tokens in full batches, and in small ones on another number of threads."""
+    on_gpu = llama_cpp.llama_supports_gpu_offload()
+    length = _ONE_BY_ONE_TOKENS if padding == ONE_BY_ONE else _GPU_TOKENS if on_gpu else _CPU_TOKENS
+    tokens = as_tokens([(100 + 37 * position) % llm.n_vocab() for position in range(length)])
+    params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
+    params.n_ctx, params.n_batch, params.n_ubatch = length, 512, 512
+    with closing(_internals.LlamaContext(model=llm._model, params=params, verbose=False)) as context:
+        batch = ExactBatch(context.ctx, llama_cpp.llama_n_ubatch(context.ctx), llm.n_vocab(), padding)
+        whole = _last_logits(batch, tokens, (batch.size,))
+        threads = max(1, params.n_threads_batch // 2)
+        llama_cpp.llama_set_n_threads(context.ctx, threads, threads)
+        return bool(np.array_equal(whole, _last_logits(batch, tokens, _CUTS)))
+
+
+def _last_logits(batch: ExactBatch, tokens: Tokens, cuts: tuple[int, ...]) -> list[Logits]:
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(batch.context), True)
+    rows: list[Logits] = []
+    position, sizes = 0, cycle(cuts)
+    while position < len(tokens):
+        part = tokens[position : position + min(next(sizes), batch.size)]
+        outputs = min(len(part), max(0, position + len(part) - len(tokens) + _COMPARED_TOKENS))
+        batch.decode([Span(0, position, part, outputs, tokens[:position])])
+        rows += [batch.logits(output).copy() for output in range(len(part) - outputs, len(part))]
+        position += len(part)
+    return rows
