@@ -1,6 +1,7 @@
 """Users' text on its way in from files and out to a terminal."""
 
 import codecs
+import io
 import logging
 import re
 from pathlib import Path
@@ -15,7 +16,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_MAX_TEXT_BYTES = 16 * 2**20
+MAX_TEXT_BYTES = 16 * 2**20
+PDF_MARK = b"%PDF-"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,10 +47,31 @@ def note_assumed_encoding(source: str, text: str) -> None:
 
 
 def read_stream(file: BinaryIO, source: str, encoding: str | None = None) -> str:
-    data = file.read(_MAX_TEXT_BYTES + 1)
-    if len(data) > _MAX_TEXT_BYTES:
-        raise LlamaKVError(f"{source} has over {_MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
+    data = file.read(MAX_TEXT_BYTES + 1)
+    if data.startswith(PDF_MARK):
+        data, encoding = _pdf_text(data + file.read(), source).encode(errors="replace"), "utf-8"
+    if len(data) > MAX_TEXT_BYTES:
+        raise LlamaKVError(f"{source} has over {MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
     return decode_text(data, source, encoding, notes=True)
+
+
+def _pdf_text(data: bytes, source: str) -> str:
+    import pypdf
+
+    # It logs each flaw that it works around.
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+    try:
+        pages = [page.extract_text().replace("\0", "").strip() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
+    except pypdf.errors.FileNotDecryptedError:
+        raise LlamaKVError(f"{source} is a PDF with a password; save a copy without one") from None
+    except Exception as error:  # A damaged file can make it raise anything.
+        raise LlamaKVError(f"{source} is a PDF that cannot be read ({error!s:.80}); save it again") from error
+    if not any(pages):
+        raise LlamaKVError(f"{source} is a PDF without text, such as a scan; run OCR on it first")
+    if blank := pages.count(""):
+        note = f"{source} has no text on {blank:,} of its {len(pages):,} pages; pictures and scans are left out"
+        logging.getLogger("llamakv").warning("%s", printable(note))
+    return "\n\n".join(filter(None, pages))
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -1,0 +1,40 @@
+"""Folders and PDFs to attach."""
+
+import io
+import os
+import time
+
+import pypdf
+from pypdf.generic import ContentStream, DictionaryObject, NameObject
+
+from tests.support import random_text
+
+
+def write_folder(folder, count, length):
+    """Files that last changed long ago, in the order of their names."""
+    folder.mkdir()
+    paths = [folder / f"{number:02}.txt" for number in range(count)]
+    for number, path in enumerate(paths):
+        path.write_text(f"File {random_text(number, length - 5)}")
+        os.utime(path, (time.time() - 1000 + number,) * 2)
+    return paths
+
+
+def block(name, text):
+    return f'<file name="{name}">\n{text}\n</file>\n\n'
+
+
+def pdf(*pages, password=None):
+    """A page with "" has no text."""
+    writer, file = pypdf.PdfWriter(), io.BytesIO()
+    font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
+    fonts = {NameObject("/F"): DictionaryObject({NameObject(key): NameObject(value) for key, value in font.items()})}
+    for text in pages:
+        page, content = writer.add_blank_page(300, 300), ContentStream(None, None)
+        page[NameObject("/Resources")] = DictionaryObject({NameObject("/Font"): DictionaryObject(fonts)})
+        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
+        page.replace_contents(content)
+    if password is not None:
+        writer.encrypt(password, "owner", algorithm="AES-128")
+    writer.write(file)
+    return file.getvalue()
