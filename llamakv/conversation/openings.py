@@ -33,13 +33,13 @@ def render_opening(model: Model, prompt: Promptable, render_chat: ChatRenderer, 
         return prompt_of(model.llm, items, model.context_tokens)
     variants = [items]
     if continued:
-        variants = [[*items[:-1], _with_more_text(items[-1], probe)] for probe in _PROBES]
+        variants = [[*items[:-1], with_more_text(items[-1], probe)] for probe in _PROBES]
     elif items[-1].get("role") in ("system", "developer", "assistant"):
         variants = [[*items, {"role": "user", "content": probe}] for probe in _PROBES]
     return reduce(_common_part, map(render_chat, variants))
 
 
-def _with_more_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
+def with_more_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
     content = message.get("content") or ""
     longer = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
     return {**message, "content": longer}

@@ -2,15 +2,16 @@
 
 import datetime
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llama_cpp import Llama
 
 from llamakv.conversation.choosing import checked
+from llamakv.conversation.messages import Messages
 from llamakv.conversation.openings import Promptable
 from llamakv.directory.cache_directory import CacheDirectory
 from llamakv.directory.clearing import Cleared
@@ -19,10 +20,12 @@ from llamakv.prefix.stats import CallStats, Counters
 from llamakv.settings import ReasoningMode, TemplateSettings
 from llamakv.store.store import Store
 from llamakv.text import read_text
-from llamakv.wrapper import explaining, warming
+from llamakv.wrapper import explaining, ordering, warming
 from llamakv.wrapper.explaining import Explanation
 from llamakv.wrapper.previewing import Preview
 from llamakv.wrapper.runner import CallRunner
+
+_Document = TypeVar("_Document")
 
 
 class KVCache(CacheDirectory):
@@ -111,6 +114,34 @@ class KVCache(CacheDirectory):
         preview = Preview(self._model, _loaded(prompt), template, tools)
         self.flush()
         return runner.locked(lambda: explaining.explain(preview, runner.live))
+
+    def order(
+        self,
+        documents: Iterable[_Document],
+        after: str | Messages = (),
+        *,
+        separator: str = "\n\n",
+        key: Callable[[_Document], str] | None = None,
+        continued: bool = False,
+        tools: Sequence[Any] | None = None,
+        reasoning: ReasoningMode | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
+    ) -> list[_Document]:
+        """The documents with the longest run that is cached first, and the others as given. Nothing is decoded.
+
+        Args:
+            after: The text or the chat messages before them. They go on in a last message that is the user's, and
+                otherwise open a new one.
+            separator: What comes between two of them.
+            key: Gives a document's text, as the prompt will have it.
+            continued: They go on in the last message, whoever's it is.
+            tools, reasoning, chat_template_kwargs, chat_template, date: As for `warm`.
+        """
+        template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
+        preview = Preview(self._model, after, template, tools, continued)
+        return self._runner.between_calls(lambda: ordering.order(preview, documents, separator, key))
 
     def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
         """None if nothing says that the prompts will go through an engine, and not the `Llama`'s own handler."""
