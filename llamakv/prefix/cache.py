@@ -33,6 +33,8 @@ class Policy:
     is_warming: bool = False
     """No reply follows, so later prompts will go on from this one's very end."""
     is_pinning: bool = False
+    branches: tuple[int, ...] = ()
+    """Positions that get a checkpoint, beside the usual ones."""
 
 
 class PrefixCache:
@@ -75,6 +77,7 @@ class OpenPrefix:
                 start=self.plan.length,
                 diverged_at=matched_length(self.plan.pieces),
                 message_starts=self._reader.message_starts(self._prompt),
+                branches=policy.branches,
                 repeats=policy.store_limit == EVERYTHING,
             )
         self._restore_seconds = time.perf_counter() - started

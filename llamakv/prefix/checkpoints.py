@@ -22,6 +22,7 @@ class CheckpointSchedule:
         diverged_at: int,
         message_starts: Iterable[int],
         *,
+        branches: Iterable[int] = (),
         repeats: bool = True,
     ) -> None:
         """`repeats`: the prompt may come again just as it is, and must then resume before its last token."""
@@ -30,7 +31,7 @@ class CheckpointSchedule:
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
-        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at, len(prompt) - repeats}
+        wanted = {*messages[:1], *messages[-2:], *media_ends, *branches, diverged_at, len(prompt) - repeats}
         self._stops: list[int] = []
         for position in sorted(wanted):
             if position - (self._stops[-1] if self._stops else start) >= _MIN_GAP or start < position in messages[:1]:

@@ -44,6 +44,8 @@ class Call:
     should_stop: Callable[[], bool] | None = None
     max_tokens: int = sys.maxsize
     origin: Origin | None = None
+    branches: tuple[int, ...] = ()
+    """Positions at which later prompts will leave this one."""
 
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0

@@ -96,6 +96,7 @@ class Prefiller:
             is_private=call.private,
             is_warming=call.is_warming,
             is_pinning=call.is_pinning,
+            branches=call.branches,
         )
         call.prefix = self._model.cache.open(self._live.memory, self._live.tokens, prompt, policy)
         call.may_save = call.prefix.is_storing

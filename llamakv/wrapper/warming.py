@@ -26,7 +26,11 @@ _DATED_PIN = (
 
 
 def warm(
-    runner: CallRunner, preview: Preview, pin: str | None, should_stop: Callable[[], bool] | None
+    runner: CallRunner,
+    preview: Preview,
+    pin: str | None,
+    should_stop: Callable[[], bool] | None,
+    branches: tuple[int, ...] = (),
 ) -> tuple[Prompt, CallStats]:
     prompt = preview.render()
     live, prefiller, context_tokens = runner.live, runner.prefiller, runner.model.llm.n_ctx()
@@ -36,6 +40,7 @@ def warm(
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(context_tokens)
     call = Call(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
+    call.branches = branches
     if pin is None:
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
     else:
