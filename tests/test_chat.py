@@ -17,7 +17,7 @@ from llamakv.chat.chat import Chat
 from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
 from llamakv.chat.folder import ConversationFolder, Transcript
-from llamakv.chat.prompt import user_message, user_text
+from llamakv.chat.prompt import user_message
 from llamakv.cli.main import main
 from llamakv.request import Text
 from llamakv.text import printable
@@ -76,8 +76,7 @@ def write_image(path, rgb):
 
 def test_only_the_answer_goes_to_stdout_and_it_is_the_plain_models(models):
     result = invoke("-m", models["dense"], "--system", "Be brief.", "Why?", stdin="\n  A report.\r\n\r\n")
-    messages = chat_messages("Be brief.", user_text("  A report.", "Why?"))
-    assert messages[1] == {"role": "user", "content": "  A report.\n\nWhy?"}
+    messages = chat_messages("Be brief.", "  A report.\n\nWhy?")
     with closing(plain(models["dense"], flash_attn=True)) as llm:
         expected = llm.create_chat_completion(messages, max_tokens=8, temperature=0)
     assert result.stdout == printable(text_of(expected)) + "\n"
@@ -144,7 +143,10 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
     decoded.take()
     result = invoke("--continue", "--system", "New.", "Two?", stdin=random_text(1, 300))
     assert (result.exit_code, result.stdout, decoded.take(), file.read_bytes()) == (1, "", 0, before)
-    assert result.stderr == "Error: the prompt has 339 tokens and the context holds 256; shorten it or raise -c\n"
+    assert result.stderr == (
+        "Error: with what is attached, the prompt has 339 tokens, 84 too many for a context of 256; "
+        "-c 768 would hold it\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,7 +165,7 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
         (["--conversation", "", "Hi"], "", "cannot name"),
         (["--image", "empty", "Hi"], "", "--mmproj"),
         (["-n", "0", "Hi"], "", "-n 0"),
-        (["--temp", "nan", "Hi"], "", "no temperature"),
+        (["--temp", "nan", "Hi"], "", "no finite number"),
     ],
 )
 def test_bad_input_is_one_line(models, tmp_path, monkeypatch, arguments, stdin, words):

@@ -8,12 +8,14 @@ import stat
 import sys
 import time
 
+import click
 import pytest
 
 from llamakv.chat.folder import ConversationFolder
 from tests import tiny
+from tests.documents import block, write_folder
 from tests.support import random_text
-from tests.test_chat import TURN_OVERHEAD, answer, latest, reused, write_image
+from tests.test_chat import TURN_OVERHEAD, answer, invoke, latest, refusing, reused, write_image
 
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -203,3 +205,78 @@ def test_images_in_the_terminal(start, tmp_path):
     turns = latest().turns
     assert turns[0].assistant == completion["choices"][0]["message"]["content"]
     assert [turn.images for turn in turns] == [[tiny.image_uri((255, 0, 0))], [tiny.image_uri((0, 0, 255))], []]
+
+
+def test_files_are_completed_attached_and_decoded_while_typing(start, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = write_folder(tmp_path / "my notes", 2, 200)
+    (tmp_path / "long.txt").write_text("x" * 2000)
+    screen = start("-m", models["qwen35"], "-c", 1024, "-f", first.relative_to(tmp_path))
+    assert "next message: my notes/00.txt." in screen.greeting
+    screen.child.send("/file my n\t")
+    screen.child.expect_exact("otes/")
+    screen.child.send("01\t")
+    screen.child.expect_exact(".txt")
+    assert "next message: my notes/00.txt, my notes/01.txt." in screen.enter("")
+    assert "too many for a context of 1,024; -c 2816" in screen.enter("/file long.txt")
+    assert "cannot read gone" in screen.enter("/file gone")
+    files = "".join(block(path.relative_to(tmp_path), path.read_text()) for path in (first, second))
+    wait_until(lambda: f"decoded {len('<user.' + files)} while you typed" in screen.enter("/stats"))
+    shown = screen.enter("And long.txt?")
+    assert "/file long.txt attaches its text" in shown
+    assert int(re.search(REUSE, shown)[1]) == len("<user." + files)
+    assert "has that already" in screen.enter(r"/file my\ notes")
+    assert "next message: my notes/00.txt" in screen.enter("/undo")
+    screen.enter("Again?")
+    assert [turn.text for turn in latest().turns] == [files + "Again?"]
+    second.write_text("Edited")
+    assert "next message: my notes/01.txt." in screen.enter("/file 'my notes'")
+    screen.enter('/file ""')
+    assert "my notes/00.txt\r\nmy notes/01.txt\x1b" in screen.enter("/file")
+
+
+def test_set_and_model(start, models, tmp_path):
+    screen = start("-m", models["dense"], "-c", 512)
+    screen.enter("/set n 3")
+    for mistake, words in {
+        "/set temp hot": "not a valid",
+        "/set top-p 2": "not in the range",
+        "/set n 0": "no room",
+        "/set temp": "needs a value",
+        "/set colour red": "is no setting",
+        '/set stop "a': "not closed",
+        "/set schema {": "not valid JSON",
+        "/model gone.gguf": "does not exist",
+    }.items():
+        assert words in screen.enter(mistake)
+    screen.enter("One?")
+    screen.enter('/set n ""')
+    screen.enter('/set schema {"const": "**yes**"}')
+    screen.enter(r'/set --stop "a b" \n')
+    assert re.search(r'n-predict +default.*temp +0.0.*stop +\["a b", "\\n"\].*given', screen.enter("/set"), re.S)
+    screen.enter('/set stop ""')
+    assert '"**yes**"' in screen.enter("Two?")
+    first, second = latest().turns
+    assert (len(first.assistant), json.loads(second.assistant)) == (3, "**yes**")
+
+    refuses = tiny.write_model(tmp_path / "refuses.gguf", chat_template=refusing("true"))
+    assert "cannot render" in screen.enter(f"/model {refuses}")
+    assert "dense.gguf, with a context of 512" in screen.enter("/model")
+    assert re.search(REUSE, screen.enter("/retry"))[1] != "0"
+    assert "swa.gguf, with a context of 8,192" in screen.enter(f"/model {models['swa']}")
+    assert latest().model.path == models["swa"]
+    assert re.search(REUSE, screen.enter("Three?"))
+    screen.child.sendeof()
+    assert screen.wait_for_exit() == 0
+    assert newly_decoded(answer("--continue", "Four?")) <= len("x>\nFour?") + TURN_OVERHEAD
+
+
+def test_a_reply_is_markdown_on_a_terminal_and_plain_elsewhere(start, tmp_path):
+    pieces = [b"# Title", b"\n- A *", b"*bold", b"** <b>tag</b>", b" `open"]
+    model, text = tiny.write_scripted(tmp_path / "model.gguf", pieces), b"".join(pieces).decode()
+    shown = start("-m", model, "--quiet").enter("Hi")
+    assert "\x1b[1mbold\x1b[0m" in shown
+    assert "Title\r\n• A bold <b>tag</b> `open\r\n" in click.unstyle(shown)
+    assert "Reused" not in shown
+    assert latest().turns[0].assistant == text
+    assert invoke("-m", model, "Hi").stdout == text + "\n"

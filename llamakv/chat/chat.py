@@ -6,17 +6,19 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamakv.api.bodies import parse_body
 from llamakv.api.requests import prepare
-from llamakv.chat.conversation import Turn, now
+from llamakv.chat.arranging import Arranger
+from llamakv.chat.conversation import Turn, current_documents, now
 from llamakv.chat.display import Display
 from llamakv.chat.folder import Transcript
-from llamakv.chat.history import ChatFormat, ContextWindow, last_cut
+from llamakv.chat.history import ContextWindow, last_cut
+from llamakv.chat.prompt import Document, Message
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
 from llamakv.engine.loop import EngineLoop, Submission
@@ -24,8 +26,15 @@ from llamakv.errors import LlamaKVError
 from llamakv.loading import load_model
 from llamakv.prefix.stats import Counters
 from llamakv.request import Progress, Request
-from llamakv.settings import CacheSettings
+from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
+
+
+class _Plan(NamedTuple):
+    turn: Turn
+    """With its files in order, and its cut."""
+    messages: list[Message]
+    branches: tuple[int, ...]
 
 
 class Chat:
@@ -33,29 +42,44 @@ class Chat:
         """`sampling` holds completion arguments, with `max_tokens` positive or absent."""
         self.llm = llm
         self.transcript = transcript
+        self.sampling = sampling
         self.display = display
-        self._model = model_of(llm)
-        self._engine = EngineLoop(self._model, parallel=1)
-        self._template = ChatFormat(self._model, lambda: self.transcript.conversation.template)
-        self.window = ContextWindow(self._template, self._model.context_tokens, sampling.get("max_tokens"))
         self.counters = Counters()
         self.prepared_tokens = 0
-        self._sampling = sampling
+        self._window = self._window_on(llm, transcript.conversation.model)
+        self._engine: EngineLoop | None = None
         self._retries = 0
         self._has_told_of_cut = False
 
-    def ask(self, text: str, images: Sequence[str] = ()) -> StreamedReply:
+    @property
+    def context_tokens(self) -> int:
+        return model_of(self.llm).context_tokens
+
+    def ask(self, text: str, images: Sequence[str] = (), documents: Sequence[Document] = ()) -> StreamedReply:
         if added := self.transcript.refresh():
             self.display.note(f"Turns added in another terminal: {added}.")
         self._retries = 0
-        return self._answer(Turn(text, images=list(images)), self._sampling)
+        turn = Turn(text, images=list(images), documents=self.unseen(documents))
+        if documents and not (turn.text or images):
+            raise LlamaKVError("the conversation has these files already; give a PROMPT")
+        return self._answer(turn, self.sampling)
+
+    def unseen(self, documents: Sequence[Document]) -> list[Document]:
+        """Those that the conversation does not have already."""
+        seen = set(current_documents(self.transcript.conversation.turns))
+        return [document for document in documents if document not in seen]
+
+    def make_room(self, documents: Sequence[Document] = ()) -> None:
+        """Get a context for the conversation and these documents, or raise and change nothing."""
+        conversation = self.transcript.conversation
+        self._engine_of(self._window.size_for(conversation.system, conversation.turns, documents=documents))
 
     def retry(self) -> StreamedReply:
         turn = self._last_turn("retry")
         self.transcript.refresh()
         self._retries += 1
-        seed = {"seed": self._sampling["seed"] + self._retries} if "seed" in self._sampling else {}
-        return self._answer(turn, self._sampling | seed)
+        seed = {"seed": self.sampling["seed"] + self._retries} if "seed" in self.sampling else {}
+        return self._answer(turn, self.sampling | seed)
 
     def undo(self) -> Turn:
         turn = self._last_turn("undo")
@@ -63,9 +87,28 @@ class Chat:
         return turn
 
     def set_system(self, system: str | None) -> None:
-        self.window.check_system(system)
+        self._window.size_for(system, self.transcript.conversation.turns)
         self.transcript.use_system(system)
         if self.transcript.conversation.turns:
+            self.transcript.save()
+
+    def set_model(self, settings: ModelSettings, documents: Sequence[Document] = ()) -> None:
+        """The present model stays unless the other loads, and can take the conversation and these documents."""
+        conversation = self.transcript.conversation
+        llm = load_model(settings, model_of(self.llm).settings)
+        before = (self.llm, self._window, self._engine, conversation.model)
+        try:
+            if llm.chat_handler is None and any(turn.images for turn in conversation.turns):
+                raise LlamaKVError("this conversation has images, and that model has no projector; type /new first")
+            self.llm, self._window, self._engine = llm, self._window_on(llm, settings), None
+            conversation.model = settings
+            self.make_room(documents)
+        except BaseException:
+            self.llm, self._window, self._engine, conversation.model = before
+            llm.close()
+            raise
+        before[0].close()
+        if conversation.turns:
             self.transcript.save()
 
     def start_new(self, name: str | None) -> None:
@@ -79,14 +122,14 @@ class Chat:
         self.transcript, self._has_told_of_cut = new, False
 
     @contextmanager
-    def preparing(self, images: Sequence[str] = ()) -> Iterator[threading.Thread]:
+    def preparing(self, images: Sequence[str] = (), documents: Sequence[Document] = ()) -> Iterator[threading.Thread]:
         """Inside, the engine decodes the history as the next prompt will have it. The thread ends when that does."""
         submitted: Future[Submission | None] = Future()
 
         def follow() -> None:
             submission, counted = None, 0
             try:
-                submission = self._submit_opening(Turn("", images=list(images)))
+                submission = self._submit_opening(Turn("?", images=list(images), documents=list(documents)))
             finally:
                 submitted.set_result(submission)
             for _, event in submission or ():
@@ -101,16 +144,44 @@ class Chat:
             if submission := submitted.result():
                 submission.cancel()
 
-    def _submit_opening(self, turn: Turn) -> Submission | None:
-        conversation, model = self.transcript.conversation, self._model
+    def _window_on(self, llm: CachedLlama, settings: ModelSettings) -> ContextWindow:
+        may_grow = settings.context_tokens is None
+        return ContextWindow(llm, lambda: self.transcript.conversation.template, may_grow=may_grow)
+
+    def _engine_of(self, context_tokens: int) -> EngineLoop:
+        """A context cannot grow, so another takes its place and restores from the cache."""
+        model = model_of(self.llm)
+        if self._engine and context_tokens != model.context_tokens:
+            self._engine.close()
+            self._engine = None
+        if self._engine is None:
+            before, model.context_tokens = model.context_tokens, context_tokens
+            try:
+                self._engine = EngineLoop(model, parallel=1)
+            except LlamaKVError:
+                model.context_tokens = before
+                raise
+        return self._engine
+
+    def _plan(self, turn: Turn) -> _Plan:
+        conversation, template = self.transcript.conversation, self._window.template
+        system, history = conversation.system, conversation.turns[: conversation.index_of(turn)]
+        size, cut = self._window.fit(system, history, turn, self.sampling.get("max_tokens"))
+        arranger = Arranger(template, system, history, cut)
+        turn = replace(turn if turn.is_answered else arranger.ordered(turn), dropped_turns=cut, context_tokens=size)
+        return _Plan(turn, template.messages(system, history, turn, cut), arranger.branches(turn))
+
+    def _submit_opening(self, coming: Turn) -> Submission | None:
+        """Some templates refuse an empty message, so the `coming` one has a character in it."""
+        conversation, template, model = self.transcript.conversation, self._window.template, model_of(self.llm)
         try:
-            # Some templates refuse an empty message, so the coming one is measured with a character in it.
-            cut = self.window.fit(conversation.system, conversation.turns, replace(turn, user="?")).dropped_turns
-            messages = self._template.messages(conversation.system, conversation.turns[cut:], turn)
+            turn, _, branches = self._plan(coming)
+            text = turn.text.removesuffix(coming.user)
+            messages = template.messages(conversation.system, conversation.turns, turn, turn.dropped_turns, text=text)
             with model.in_use():
-                opening = render_opening(model, messages, self._template.render, continued=True)
-            request = Request(opening, 0, model.adapters, model.settings.namespace)
-            return self._engine.submit([request]) if len(opening.tokens) else None
+                opening = render_opening(model, messages, template.render, continued=True)
+            request = Request(opening, 0, model.adapters, model.settings.namespace, branches=branches)
+            return self._engine_of(turn.context_tokens).submit([request]) if len(opening.tokens) else None
         except LlamaKVError as error:
             # If it matters, the turn itself meets the same fault and reports it.
             logging.getLogger("llamakv").debug("could not prepare the next turn: %s", error)
@@ -122,26 +193,33 @@ class Chat:
             return turns[-1]
         raise LlamaKVError(f"there is no turn to {verb} yet; send a message first")
 
-    def _answer(self, turn: Turn, sampling: dict[str, Any]) -> StreamedReply:
-        conversation, context_tokens = self.transcript.conversation, self.window.context_tokens
-        history = conversation.turns[: conversation.index_of(turn)]
-        fitted = self.window.fit(conversation.system, history, turn)
+    def _answer(self, asked: Turn, sampling: dict[str, Any]) -> StreamedReply:
+        conversation = self.transcript.conversation
+        history = conversation.turns[: conversation.index_of(asked)]
+        turn, messages, branches = self._plan(asked)
+        engine = self._engine_of(turn.context_tokens)
         if not turn.is_answered:
             self.transcript.put(turn)
-        if fitted.dropped_turns > (last_cut(history, context_tokens) if self._has_told_of_cut else 0):
+        if turn.dropped_turns > (last_cut(history, turn.context_tokens) if self._has_told_of_cut else 0):
             self._has_told_of_cut = True
-            self.display.dropped(fitted.dropped_turns, len(history), context_tokens)
+            has_documents = any(each.documents for each in history[: turn.dropped_turns])
+            self.display.dropped(turn.dropped_turns, len(history), turn.context_tokens, has_documents=has_documents)
         reply = StreamedReply()
         try:
-            with self.display.prefill_progress() as report:
-                body = parse_body({"messages": fitted.messages, **sampling})
-                exchange = prepare(self._model, body, conversation.template)
-                reply.stream(self._engine, exchange, self.display.piece, report)
+            with (
+                self.display.replying(is_prose=not sampling.keys() & {"grammar", "response_format"}),
+                self.display.prefill_progress() as report,
+            ):
+                exchange = prepare(
+                    model_of(self.llm), parse_body({"messages": messages, **sampling}), conversation.template
+                )
+                requests = [replace(request, branches=branches) for request in exchange.requests]
+                reply.stream(engine, exchange._replace(requests=requests), self.display.piece, report)
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
         finally:
-            self._record(replace(turn, dropped_turns=fitted.dropped_turns, context_tokens=context_tokens), reply)
-        self.display.finished(reply, context_tokens)
+            self._record(turn, reply)
+        self.display.finished(reply, turn.context_tokens)
         return reply
 
     def _record(self, turn: Turn, reply: StreamedReply) -> None:
@@ -158,17 +236,16 @@ def open_chat(
     transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display
 ) -> Iterator[Chat]:
     """Inside, `kill` and a closed terminal unwind the stack, which saves the reply so far and the cache."""
-    with closing(load_model(transcript.conversation.model, cache)) as llm:
-        endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-        # One that is ignored, as under nohup, stays ignored.
-        caught = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
-        try:
-            for number in caught:
+    with ExitStack() as stack:
+        llm = stack.enter_context(closing(load_model(transcript.conversation.model, cache)))
+        chat = Chat(llm, transcript, sampling, display)
+        stack.callback(lambda: chat.llm.close())  # `/model` may have replaced the first.
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            # One that is ignored, as under nohup, stays ignored.
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.SIG_DFL)
                 signal.signal(number, _exit)
-            yield Chat(llm, transcript, sampling, display)
-        finally:
-            for number in caught:
-                signal.signal(number, signal.SIG_DFL)
+        yield chat
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

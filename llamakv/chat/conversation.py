@@ -2,11 +2,13 @@
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, message_text
 from llamakv.errors import LlamaKVError
 from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
 from llamakv.text import decode_text
@@ -34,10 +36,29 @@ class Turn:
     images: list[str] = field(default_factory=list)
     reasoning: str | None = None
     """None: it is within `assistant`, if there is any."""
+    documents: list[Document] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """The whole message: the documents, and then what the user typed."""
+        return message_text(self.documents, self.user)
 
     @property
     def is_answered(self) -> bool:
         return bool(self.assistant) or self.ending in ("stop", "length")
+
+
+def current_documents(turns: Iterable[Turn]) -> list[Document]:
+    """All that is attached to these turns, but of each file only its latest version."""
+    attached = [document for turn in turns for document in turn.documents]
+    return list({document.name or index: document for index, document in enumerate(attached)}.values())
+
+
+def new_turn(question: str, files: Sequence[Document], piped: str | None, *, is_first: bool = True) -> Turn:
+    """Without a question, piped text is the question, unless it is all that the conversation holds."""
+    if piped and not question and (files or not is_first):
+        return Turn(piped, documents=list(files))
+    return Turn(question, documents=[*files, *([Document(None, piped)] if piped else [])])
 
 
 @dataclass
@@ -96,8 +117,15 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
             **{name: value for name, value in template.items() if value and value != "auto"},
         },
         "system": conversation.system,
-        "turns": [{k: v for k, v in asdict(turn).items() if v is not None} for turn in conversation.turns],
+        "turns": [_turn_record(turn) for turn in conversation.turns],
     }
+
+
+def _turn_record(turn: Turn) -> dict[str, Any]:
+    """`user` has the whole message, so a release that knows nothing of documents sends the same and loses no text."""
+    documents = [{"name": document.name, "length": len(document.text)} for document in turn.documents]
+    record = vars(turn) | {"user": turn.text, "documents": documents or None}
+    return {name: value for name, value in record.items() if value is not None}
 
 
 def encode(conversation: Conversation) -> bytes:
@@ -175,8 +203,10 @@ def _turn(record: object) -> Turn:
     # The chat handler would fetch any other URL.
     if not all(isinstance(url, str) and url.startswith("data:") and ";base64," in url for url in images):
         raise ValueError("an image is not a base64 data URL")
+    documents, question = _split(_field(record, "user", str), _field(record, "documents", list, None) or [])
     return Turn(
-        user=_field(record, "user", str),
+        user=question,
+        documents=documents,
         assistant=_field(record, "assistant", str),
         ending=_field(record, "ending", str, allowed=get_args(Ending)),
         dropped_turns=_field(record, "dropped_turns", int),
@@ -186,3 +216,13 @@ def _turn(record: object) -> Turn:
         images=images,
         reasoning=_field(record, "reasoning", str, None),
     )
+
+
+def _split(message: str, records: list[object]) -> tuple[list[Document], str]:
+    """A message that was edited by hand, so that the lengths no longer fit, is kept whole."""
+    documents, start = [], 0
+    for record in records:
+        end = start + _field(record, "length", int)
+        documents.append(Document(_field(record, "name", str, None), message[start:end]))
+        start = end + len(DOCUMENT_SEPARATOR)
+    return (documents, message[start:]) if message_text(documents, message[start:]) == message else ([], message)

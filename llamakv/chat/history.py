@@ -1,42 +1,56 @@
 """Turns as messages, and which of them fit in the context.
 
 Dropping a turn changes every position after the system prompt, so what is kept must be decoded again. Turns are
-therefore dropped seldom and many at once, and each turn records its cut so that the next one starts from it.
+therefore dropped seldom and many at once, and each turn records its cut so that the next one starts from it. A dropped
+turn's documents open the next message that stays, so those of the first turn keep their positions.
 """
 
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from llamakv.chat.conversation import Turn
-from llamakv.chat.prompt import Message, system_messages, user_message
+from llamakv.chat.conversation import Turn, current_documents
+from llamakv.chat.prompt import Document, Message, message_text, system_messages, user_message
+from llamakv.chat.sizing import ContextSizer
 from llamakv.conversation.messages import Messages
 from llamakv.conversation.rendering import Chat, render_chat
+from llamakv.conversation.tools import Toolset
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.settings import TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, model_of
 
 _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
 _USUAL_REPLY_TOKENS = 1024
 _UNCOUNTED = sys.maxsize
-_SHORTEST_TURN = Turn("?")
 
 
 class ChatFormat:
-    def __init__(self, model: Model, settings: Callable[[], TemplateSettings]) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, settings: Callable[[], TemplateSettings], most_tokens: int, tools: Toolset
+    ) -> None:
+        self.model = model
+        self._tools = tools
         self._settings = settings
+        self._most_tokens = most_tokens
 
-    def messages(self, system: str | None, history: Sequence[Turn], turn: Turn) -> list[Message]:
-        """The prompt that asks for the reply to `turn`."""
-        messages = system_messages(system)
-        for each in (each for each in history if each.is_answered):
+    def messages(
+        self, system: str | None, history: Sequence[Turn], turn: Turn, cut: int = 0, *, text: str | None = None
+    ) -> list[Message]:
+        """The prompt that asks for the reply to `turn`, without the oldest `cut` turns. `text` replaces its own."""
+        messages, current = system_messages(system), set(map(id, current_documents([*history, turn])))
+        carried: list[Document] = []
+        for index, each in enumerate(history):
+            if index < cut or not each.is_answered:
+                carried += [document for document in each.documents if id(document) in current]
+                continue
             reply = {"role": "assistant", "content": each.assistant, "reasoning_content": each.reasoning}
-            messages += [user_message(each.user, each.images), reply]
-        return [*messages, user_message(turn.user, turn.images)]
+            messages += [user_message(each.text, each.images, message_text(carried, "")), reply]
+            carried = []
+        return [*messages, user_message(turn.text if text is None else text, turn.images, message_text(carried, ""))]
 
     def count_tokens(self, messages: list[Message]) -> int:
         try:
@@ -45,51 +59,75 @@ class ChatFormat:
             return _UNCOUNTED
 
     def render(self, messages: Messages) -> Prompt:
-        with self._model.in_use():
-            return render_chat(self._model, Chat(messages, self._settings())).prompt
+        chat = Chat(messages, self._settings(), self._tools, most_tokens=self._most_tokens)
+        with self.model.in_use():
+            return render_chat(self.model, chat).prompt
 
 
-@dataclass(frozen=True)
-class Fitted:
-    messages: list[Message]
+class Fitted(NamedTuple):
+    context_tokens: int
     dropped_turns: int
 
 
+def _shortest_turn(documents: Sequence[Document]) -> Turn:
+    return Turn("?", documents=list(documents))
+
+
+def _last_answered(history: Sequence[Turn]) -> Turn | None:
+    return next((turn for turn in reversed(history) if turn.is_answered), None)
+
+
 def last_cut(history: Sequence[Turn], context_tokens: int) -> int:
-    last = next((turn for turn in reversed(history) if turn.is_answered), None)
+    last = _last_answered(history)
     return min(last.dropped_turns, len(history)) if last and last.context_tokens == context_tokens else 0
 
 
 class ContextWindow:
-    def __init__(self, template: ChatFormat, context_tokens: int, reply_tokens: int | None) -> None:
-        self.context_tokens = context_tokens
-        self._template = template
-        self._reply_tokens = reply_tokens or _USUAL_REPLY_TOKENS
+    def __init__(
+        self,
+        llm: CachedLlama,
+        settings: Callable[[], TemplateSettings],
+        *,
+        may_grow: bool,
+        tools: Sequence[Any] | None = None,
+    ) -> None:
+        self._sizer = ContextSizer(llm, may_grow=may_grow)
+        self.template = ChatFormat(model_of(llm), settings, self._sizer.most_counted_tokens, Toolset.of(tools))
 
-    def fit(self, system: str | None, history: Sequence[Turn], turn: Turn) -> Fitted:
+    def fit(self, system: str | None, history: Sequence[Turn], turn: Turn, reply_tokens: int | None = None) -> Fitted:
+        """The context that the turn needs, and how many turns must go to make room in that."""
+
         def length(cut: int, last: Turn = turn) -> int:
-            return self._template.count_tokens(self._template.messages(system, history[cut:], last))
+            return self.template.count_tokens(self.template.messages(system, history, last, cut))
 
-        end, cut = len(history), last_cut(history, self.context_tokens)
-        self._require_room(length(end), "the prompt")
+        size = self._size_for(system, history, turn, "the prompt")
+        end, cut = len(history), last_cut(history, size)
         if cut < end:
-            fixed = length(end, _SHORTEST_TURN)
-            room = self.context_tokens - fixed
-            limit = self.context_tokens - max(1, min(self._reply_tokens, int(room * _MOST_REPLY_SHARE)))
+            shortest = _shortest_turn(turn.documents)
+            fixed = length(end, shortest)
+            room = size - fixed
+            limit = size - max(1, min(reply_tokens or _USUAL_REPLY_TOKENS, int(room * _MOST_REPLY_SHARE)))
             if length(cut) > limit:
                 # Measured without the new message, so that the cut can be prepared while the user types it.
                 kept = fixed + room * _KEPT_SHARE
-                cut = bisect_left(range(end - 1), True, lo=cut, key=lambda at: length(at, _SHORTEST_TURN) <= kept)
+                cut = bisect_left(range(end - 1), True, lo=cut, key=lambda at: length(at, shortest) <= kept)
                 cut = bisect_left(range(end), True, lo=cut, key=lambda at: length(at) <= limit)
-        return Fitted(self._template.messages(system, history[cut:], turn), cut)
+        return Fitted(size, cut)
 
-    def check_system(self, system: str | None) -> None:
-        length = self._template.count_tokens(self._template.messages(system, [], _SHORTEST_TURN))
-        self._require_room(length, "the system prompt")
+    def size_for(self, system: str | None, history: Sequence[Turn] = (), documents: Sequence[Document] = ()) -> int:
+        """The context for all that no cut can drop, before there is a question. It raises if there is none."""
+        return self._size_for(system, history, _shortest_turn(documents), "the system prompt")
 
-    def _require_room(self, length: int, subject: str) -> None:
-        if length >= self.context_tokens:
-            count = "too many" if length == _UNCOUNTED else f"{length:,}"
-            raise LlamaKVError(
-                f"{subject} has {count} tokens and the context holds {self.context_tokens:,}; shorten it or raise -c"
-            )
+    def _size_for(self, system: str | None, history: Sequence[Turn], turn: Turn, subject: str) -> int:
+        length = self.template.count_tokens(self.template.messages(system, history, turn, len(history)))
+        size, last = self.template.model.context_tokens, _last_answered(history)
+        has_documents = any(each.documents for each in (*history, turn))
+        earlier = last.context_tokens if last else 0
+        if length != _UNCOUNTED and (has_documents or length >= size or earlier > size):
+            size = self._sizer.size_for(length, at_least=earlier)
+        if length < size:
+            return size
+        if has_documents:
+            raise self._sizer.refusal("with what is attached, the prompt", length)
+        count = "too many" if length == _UNCOUNTED else f"{length:,}"
+        raise LlamaKVError(f"{subject} has {count} tokens and the context holds {size:,}; shorten it or raise -c")

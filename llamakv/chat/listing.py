@@ -40,7 +40,7 @@ def summaries(folder: ConversationFolder) -> Iterator[Summary]:
         file = str(folder.file_of(name))
         try:
             if found := folder.find(name):
-                opening = preview(found.turns[0].user) if found.turns else ""
+                opening = preview(found.turns[0].user or found.turns[0].text) if found.turns else ""
                 yield Summary(name, file, found.updated, len(found.turns), model_name(found.model), opening)
         except LlamaKVError as error:
             yield Summary(name, file, error=str(error))
@@ -51,7 +51,7 @@ def as_markdown(name: str, conversation: Conversation) -> str:
     if conversation.system:
         blocks += ["## System", conversation.system]
     for turn in conversation.turns:
-        blocks += [f"## You, {local_time(turn.time)}", " ".join("[image]" for _ in turn.images), turn.user]
+        blocks += [f"## You, {local_time(turn.time)}", " ".join("[image]" for _ in turn.images), turn.text]
         reasoning = textwrap.indent(turn.reasoning or "", "> ", lambda line: True)
         blocks += [f"## Assistant{_ENDINGS[turn.ending]}", reasoning, turn.assistant]
     return "\n\n".join(filter(None, blocks))

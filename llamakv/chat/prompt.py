@@ -1,9 +1,11 @@
 """The messages that chat sends. `warm` and `explain` build theirs here too, so that the tokens agree."""
 
 import base64
+import json
 import mimetypes
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,22 @@ from llamakv.text import read_stream
 DOCUMENT_SEPARATOR = "\n\n"
 
 Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file or piped text, which goes before a question and outlasts it in the context."""
+
+    name: str | None
+    text: str
+    """As the model reads it, with a file's name around it."""
+    changed_at: float = field(default=0.0, compare=False)
+
+
+def file_document(name: str, content: str, changed_at: float) -> Document:
+    return Document(
+        name, f"<file name={json.dumps(name, ensure_ascii=False)}>\n{document_text(content)}\n</file>", changed_at
+    )
 
 
 def document_text(text: str) -> str:
@@ -29,8 +47,8 @@ def piped_text(encoding: str | None) -> str | None:
     return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
 
 
-def user_text(document: str | None, question: str | None) -> str:
-    return DOCUMENT_SEPARATOR.join(part for part in (document_text(document or ""), question) if part)
+def message_text(documents: Sequence[Document], question: str) -> str:
+    return DOCUMENT_SEPARATOR.join(filter(None, [*(document.text for document in documents), question]))
 
 
 def image_url(path: Path) -> str:
@@ -45,12 +63,16 @@ def image_url(path: Path) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def user_message(text: str, image_urls: Sequence[str] = ()) -> Message:
-    """Images go first, so that another question about them reuses their KV."""
+def user_message(text: str, image_urls: Sequence[str] = (), carried: str = "") -> Message:
+    """Images go before the text, so that another question reuses their KV. So do documents `carried` past a cut."""
+    lead = carried and carried + DOCUMENT_SEPARATOR
     if not image_urls:
-        return {"role": "user", "content": text}
+        return {"role": "user", "content": lead + text}
     images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+    return {
+        "role": "user",
+        "content": [{"type": "text", "text": lead}] * bool(lead) + [*images, {"type": "text", "text": text}],
+    }
 
 
 def system_messages(system: str | None) -> list[Message]:

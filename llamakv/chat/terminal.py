@@ -7,20 +7,26 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.completion import Completer, WordCompleter
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from llamakv.chat.chat import Chat
+from llamakv.chat.completing import Commands, Paths
+from llamakv.chat.conversation import Turn, current_documents
+from llamakv.chat.files import listed, mentioned_files, read_files
 from llamakv.chat.history import last_cut
 from llamakv.chat.listing import preview
-from llamakv.chat.prompt import image_url
+from llamakv.chat.model_choice import choose_model
+from llamakv.chat.prompt import Document, image_url
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_data_dir, make_private_dir
+from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 
 QUOTES = '"""'
@@ -29,16 +35,29 @@ _OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")
 # A message can begin with a path, so only a bare word after the slash is a command, and pasted lines are none.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
 _HELP = '''\
-/new [NAME]     Start another conversation, with the same system prompt
-/retry          Answer the last message again
-/undo           Take back the last message and its reply
-/system [TEXT]  Show or set the system prompt; /system "" removes it
-/image FILE     Attach an image to the next message (needs --mmproj)
-/stats          Show what was reused, and the size of the cache
-/help           Show this
-/bye            Leave; so does Ctrl-D
+/new [NAME]        Start another conversation, with the same system prompt
+/retry             Answer the last message again
+/undo              Take back the last message and its reply
+/system [TEXT]     Show or set the system prompt; /system "" removes it
+/file [PATH]       Attach a file, a folder or a glob, or list the files; /file "" removes those not yet sent
+/image FILE        Attach an image to the next message (needs --mmproj)
+/set [NAME VALUE]  Show or set a sampling flag, as in /set temp 0.7; "" is its default
+/model [MODEL]     Show the model, or go on with another
+/stats             Show what was reused, and the size of the cache
+/help              Show this
+/bye               Leave; so does Ctrl-D
 
 Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """ and """.'''
+
+
+class Settings(Protocol):
+    """The command line's sampling flags."""
+
+    names: list[str]
+
+    def changed(self, sampling: dict[str, Any], name: str, value: str) -> dict[str, Any]: ...
+
+    def describe(self, sampling: dict[str, Any]) -> str: ...
 
 
 def unquoted(text: str) -> str:
@@ -46,6 +65,15 @@ def unquoted(text: str) -> str:
     block = text.strip()
     is_block = len(block) >= 2 * len(QUOTES) and block.startswith(QUOTES) and block.endswith(QUOTES)
     return block[len(QUOTES) : -len(QUOTES)].strip("\n") if is_block else text
+
+
+def _path_in(argument: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if os.path.lexists(os.path.expanduser(argument)):
+        return argument
+    if argument[0] == argument[-1] in "'\"":
+        return argument[1:-1]
+    return argument if os.sep == "\\" else re.sub(r"\\(.)", r"\1", argument)
 
 
 class _PrivateHistory(FileHistory):
@@ -82,14 +110,14 @@ def _key_bindings() -> KeyBindings:
     return keys
 
 
-def line_editor(history_file: Path | None, commands: Iterable[str]) -> PromptSession[str]:
+def line_editor(history_file: Path | None, completer: Completer) -> PromptSession[str]:
     screen = sys.stdout if sys.stdout.isatty() and not sys.stderr.isatty() else sys.stderr
     return PromptSession(
         ">>> ",
         multiline=True,
         prompt_continuation="... ",
         history=_PrivateHistory(history_file) if history_file else InMemoryHistory(),
-        completer=WordCompleter(list(commands), sentence=True),
+        completer=completer,
         complete_while_typing=False,
         reserve_space_for_menu=0,
         key_bindings=_key_bindings(),
@@ -99,9 +127,15 @@ def line_editor(history_file: Path | None, commands: Iterable[str]) -> PromptSes
 
 
 class Terminal:
-    def __init__(self, chat: Chat, images: Sequence[str] = ()) -> None:
+    def __init__(
+        self, chat: Chat, settings: Settings, encoding: str | None, images: Sequence[str], files: Sequence[Document]
+    ) -> None:
         self._chat = chat
+        self._settings = settings
+        self._encoding = encoding
         self._images = list(images)
+        self._files = chat.unseen(files)
+        """They go with the next message."""
         self._note = chat.display.note
         self._bare_commands: dict[str, Callable[[], object]] = {
             "/retry": chat.retry,
@@ -110,16 +144,27 @@ class Terminal:
             **dict.fromkeys(("/help", "/?"), lambda: self._note(_HELP)),
             **dict.fromkeys(("/bye", "/exit", "/quit"), _leave),
         }
-        self._text_commands = {"/new": self._new, "/system": self._system, "/image": self._image}
+        self._text_commands = {
+            "/new": self._new,
+            "/system": self._system,
+            "/file": self._file,
+            "/image": self._image,
+            "/set": self._set,
+            "/model": self._model,
+        }
         history = default_data_dir() / "history" if chat.transcript.saves else None
-        self._editor = line_editor(history, [*self._bare_commands, *self._text_commands])
+        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image", "/model"), Paths())
+        arguments["/set"] = WordCompleter(settings.names, sentence=True)
+        self._editor = line_editor(history, Commands([*self._bare_commands, *self._text_commands], arguments))
 
     def run(self) -> None:
-        self._chat.window.check_system(self._chat.transcript.conversation.system)
+        self._chat.make_room(self._files)
         self._greet()
+        if self._files:
+            self._tell_of_waiting_files()
         while True:
             try:
-                with self._chat.preparing(self._images):
+                with self._chat.preparing(self._images, self._files):
                     line = self._editor.prompt()
                 self._handle(line)
             except KeyboardInterrupt:
@@ -133,8 +178,7 @@ class Terminal:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
 
     def _greet(self) -> None:
-        transcript = self._chat.transcript
-        model = transcript.conversation.model.ollama_name or Path(self._chat.llm.model_path).name
+        transcript, model = self._chat.transcript, self._model_name()
         turns = transcript.conversation.turns
         opening = f"Resuming {transcript.name} after turn {len(turns)}" if turns else "New conversation"
         self._note(f"{opening}{'' if transcript.saves else ', not saved'}, with {model}. /help lists the commands.")
@@ -151,12 +195,17 @@ class Terminal:
 
     def _send(self, text: str) -> None:
         images, self._images = self._images, []
+        attached = [*current_documents(self._chat.transcript.conversation.turns), *self._files]
+        if names := mentioned_files([text], attached):
+            self._note(f"The model gets only the name of {listed(names)}; /file {names[0]} attaches its text.")
         try:
-            self._chat.ask(text, images)
+            self._chat.ask(text, images, self._files)
         except LlamaKVError as error:
             if not images:
                 raise
             raise LlamaKVError(f"{error}, then attach the images again with /image") from error
+        finally:
+            self._files = self._chat.unseen(self._files)
 
     def _run_command(self, name: str, argument: str) -> None:
         if name in self._text_commands:
@@ -170,11 +219,15 @@ class Terminal:
 
     def _new(self, name: str) -> None:
         self._chat.start_new(name or None)
-        self._images = []
+        self._images, self._files = [], []
         self._note("New conversation.")
 
     def _undo(self) -> None:
-        self._note(f"Took back: {preview(self._chat.undo().user)}")
+        turn = self._chat.undo()
+        self._note(f"Took back: {preview(turn.user or turn.text)}")
+        if turn.documents:
+            self._files = _with_newer(turn.documents, self._files)
+            self._tell_of_waiting_files()
 
     def _system(self, text: str) -> None:
         if not text:
@@ -184,17 +237,55 @@ class Terminal:
         self._chat.set_system(system)
         self._note("System prompt set." if system else "System prompt removed.")
 
+    def _file(self, argument: str) -> None:
+        chat = self._chat
+        if not argument:
+            sent = _names(current_documents(chat.transcript.conversation.turns))
+            waiting = [f"{name} (with the next message)" for name in _names(self._files)]
+            self._note("\n".join([*sent, *waiting]) or "No file is attached; type /file PATH.")
+        elif not (path := _path_in(argument)):
+            self._files = []
+            self._note("No file goes with the next message.")
+        else:
+            files = chat.unseen(_with_newer(self._files, read_files([path], self._encoding)))
+            chat.make_room(files)
+            self._files = files
+            self._tell_of_waiting_files()
+
+    def _tell_of_waiting_files(self) -> None:
+        names = listed(_names(self._files))
+        self._note(f"Attached to the next message: {names}." if names else "The conversation has that already.")
+
+    def _set(self, argument: str) -> None:
+        if argument:
+            name, *value = argument.split(maxsplit=1)
+            self._chat.sampling = self._settings.changed(self._chat.sampling, name, "".join(value))
+        self._note(f"Set {name}." if argument else self._settings.describe(self._chat.sampling))
+
+    def _model(self, argument: str) -> None:
+        chat = self._chat
+        if argument:
+            present = chat.transcript.conversation.model
+            flags = ModelSettings(Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers)
+            if (chosen := choose_model(present, flags, {"path"})) != present:
+                chat.set_model(chosen, self._files)
+                self._images = self._images if chat.llm.chat_handler else []
+        self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
+
+    def _model_name(self) -> str:
+        return self._chat.transcript.conversation.model.ollama_name or Path(self._chat.llm.model_path).name
+
     def _image(self, name: str) -> None:
         if self._chat.llm.chat_handler is None:
             raise LlamaKVError("images need the model's projector; start the chat with --mmproj FILE")
         if not name:
             raise LlamaKVError("/image needs a file; type /image FILE")
-        self._images.append(image_url(Path(name.strip("'\"")).expanduser()))
+        self._images.append(image_url(Path(_path_in(name)).expanduser()))
         self._note(f"Images attached to the next message: {len(self._images)}.")
 
     def _stats(self) -> None:
         chat, cache = self._chat, self._chat.llm.kv.stats()
-        counters, turns, context_tokens = chat.counters, chat.transcript.conversation.turns, chat.window.context_tokens
+        counters, turns, context_tokens = chat.counters, chat.transcript.conversation.turns, chat.context_tokens
         share = counters.cached_tokens / max(1, counters.prompt_tokens)
         ram, disk = (f"{format_size(t.used_bytes)} of {format_size(t.budget_bytes)}" for t in (cache.ram, cache.disk))
         self._note(
@@ -205,6 +296,14 @@ class Terminal:
             f"({share:.0%}); decoded {chat.prepared_tokens:,} while you typed\n"
             f"Cache: RAM {ram}, disk {disk}, in {cache.directory}"
         )
+
+
+def _names(documents: Iterable[Document]) -> list[str]:
+    return [document.name or "piped text" for document in documents]
+
+
+def _with_newer(documents: Sequence[Document], newer: Sequence[Document]) -> list[Document]:
+    return current_documents([Turn("", documents=[*documents, *newer])])
 
 
 def _leave() -> None:

@@ -1,5 +1,6 @@
 """`llamakv chat`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from llamakv.chat.conversation import current_documents, new_turn
+from llamakv.chat.files import listed, mentioned_files, read_files
 from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.model_choice import choose_model
-from llamakv.chat.prompt import image_url, piped_text, user_text
-from llamakv.cli.options import FILE, cache_options, model_options, system_options
+from llamakv.chat.prompt import image_url, piped_text
+from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
 from llamakv.cli.sampling import sampling_options
+from llamakv.cli.setting import SamplingFlags, chat_sampling, schema_option
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.text import printable
 
 _INTERRUPTED = 130
 _FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
@@ -21,18 +26,22 @@ _FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_sca
 
 @click.command("chat", short_help="Talk to a model, or ask it one question.")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
+@files_option
 @system_options
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
 @click.option("--continue", "resume", is_flag=True, help="Resume the most recent conversation.")
 @click.option("--conversation", "name", metavar="NAME", help="Resume the conversation of this name, or start it.")
 @click.option("--no-save", is_flag=True, help="Write neither the conversation nor the input history.")
 @click.option("--json", "as_json", is_flag=True, help="Print the completion object, with its usage.")
+@click.option("-q", "--quiet", is_flag=True, help="Leave out the reuse line, the progress bar and reasoning.")
+@schema_option
 @sampling_options
 @model_options
 @cache_options
 def chat_command(
     *,
     words: tuple[str, ...],
+    patterns: tuple[str, ...],
     system: str | None,
     encoding: str | None,
     images: tuple[Path, ...],
@@ -40,25 +49,28 @@ def chat_command(
     name: str | None,
     no_save: bool,
     as_json: bool,
+    quiet: bool,
+    schema: str | None,
     sampling: dict[str, Any],
     model: ModelSettings,
     cache: CacheSettings,
 ) -> None:
     """Talk to a model. With PROMPT or piped text, print one answer and leave.
 
-    Piped text goes before PROMPT, so another question about the same text reuses it. Every turn is saved, and a
-    resumed conversation keeps its system prompt and its model unless flags replace them.
+    Files and piped text go before PROMPT, so another question about them reuses them. Without -c, the context grows
+    to hold them. Every turn is saved, and a resumed conversation keeps its files, its system prompt and its model
+    unless flags replace them.
 
     \b
     Examples:
       llamakv chat
       llamakv chat -m model.gguf --system-file handbook.txt "How many days of leave do I get?"
+      llamakv chat -f report.pdf -f notes/ "What is still open?"
       cat report.txt | llamakv chat "What are the risks?"
       llamakv chat --continue "And the costs?"
       llamakv chat -m model.gguf --mmproj projector.gguf --image cat.jpg "What is this?"
     """
-    # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
-    sampling = {name: value for name, value in sampling.items() if not (isinstance(value, int) and value < 0)}
+    sampling = chat_sampling(sampling, schema)
     transcript = _open_transcript(name, resume=resume, saves=not no_save)
     if system is not None:
         transcript.use_system(_checked_argument(system, "--system"))
@@ -68,19 +80,23 @@ def chat_command(
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     urls = [image_url(path) for path in images]
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
-    text = user_text(piped_text(encoding), _checked_argument(" ".join(words), "the prompt"))
-    if not (is_interactive or text.strip() or urls):
+    question, files = _checked_argument(" ".join(words), "the prompt"), read_files(patterns, encoding)
+    turn = new_turn(question, files, piped_text(encoding), is_first=not conversation.turns)
+    if not (is_interactive or turn.text.strip() or urls):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
+    if names := mentioned_files(words, current_documents([*conversation.turns, turn])):
+        hint = f"The model gets only the name of {listed(names)}; -f {shlex.quote(names[0])} attaches its text."
+        click.secho(printable(hint + " Put a glob after -f in quotes." * bool(files)), err=True, dim=True)
 
     from llamakv.chat.chat import open_chat
     from llamakv.chat.display import Display
 
-    with open_chat(transcript, cache, sampling, Display(as_json=as_json)) as chat:
+    with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet)) as chat:
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 
-            Terminal(chat, urls).run()
-        elif chat.ask(text, urls).ending == "interrupted":
+            Terminal(chat, SamplingFlags(), encoding, urls, files).run()
+        elif chat.ask(turn.user, urls, turn.documents).ending == "interrupted":
             sys.exit(_INTERRUPTED)
 
 

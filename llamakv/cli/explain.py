@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.prompt import image_url, opening_messages, piped_text, user_text
+from llamakv.chat.conversation import Turn, new_turn
+from llamakv.chat.files import read_files
+from llamakv.chat.prompt import image_url, opening_messages, piped_text
 from llamakv.cli.options import (
     FILE,
     cache_dir_option,
+    files_option,
     json_option,
     model_options,
     print_json,
@@ -23,12 +26,14 @@ from llamakv.text import printable
 
 if TYPE_CHECKING:
     from llamakv.wrapper.explaining import Explanation
+    from llamakv.wrapper.llama import CachedLlama
 
 _LISTED_IDENTITIES = 3
 
 
 @click.command("explain")
 @click.argument("prompt", required=False)
+@files_option
 @system_options
 @tools_option
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
@@ -37,6 +42,7 @@ _LISTED_IDENTITIES = 3
 @cache_dir_option
 def explain_command(
     prompt: str | None,
+    patterns: tuple[str, ...],
     system: str | None,
     encoding: str | None,
     tools: list[Any] | None,
@@ -49,24 +55,42 @@ def explain_command(
 
     \b
     llamakv explain --system-file handbook.txt "What is the leave policy?"
+    llamakv explain -f notes/ "What is still open?"
     cat report.txt | llamakv explain "Who wrote this?"
     """
     from llamakv.loading import load_model
 
-    text, urls = user_text(piped_text(encoding), prompt), [image_url(path) for path in images]
-    if not (system or text or urls or tools):
-        raise LlamaKVError("there is nothing to explain; give a PROMPT, piped text or a system prompt")
+    turn = new_turn(prompt or "", read_files(patterns, encoding), piped_text(encoding))
+    turn.images = [image_url(path) for path in images]
+    if not (system or turn.text or images or tools):
+        raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     llm = load_model(model, CacheSettings(cache_dir, read_only=True), for_engine=False)
     try:
-        explanation = llm.kv.explain(opening_messages(system, text, urls), tools=tools)
+        text = _as_chat_sends(llm, model, system, tools, turn)
+        explanation = llm.kv.explain(opening_messages(system, text, turn.images), tools=tools)
     finally:
         llm.close()
     if as_json:
         print_json(asdict(explanation))
     else:
         click.echo(printable("\n".join(_lines(explanation))))
+
+
+def _as_chat_sends(
+    llm: "CachedLlama", settings: ModelSettings, system: str | None, tools: list[Any] | None, turn: Turn
+) -> str:
+    from llamakv.chat.arranging import Arranger
+    from llamakv.chat.history import ContextWindow
+    from llamakv.chat.sizing import trained_context
+    from llamakv.wrapper.llama import model_of
+
+    if settings.context_tokens is None:
+        # Chat's context may grow this far. Nothing is decoded here, so it need not exist.
+        model_of(llm).context_tokens = max(llm.n_ctx(), trained_context(llm))
+    window = ContextWindow(llm, lambda: settings.template, may_grow=False, tools=tools)
+    return Arranger(window.template, system).ordered(turn).text
 
 
 def _lines(found: "Explanation") -> list[str]:

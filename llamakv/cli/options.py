@@ -130,6 +130,16 @@ def _template(
     return TemplateSettings(reasoning, parsed, text, date.date() if date else None)
 
 
+files_option = click.option(
+    "-f",
+    "--file",
+    "patterns",
+    multiple=True,
+    metavar="PATH",
+    help="Attach a file, a folder or a glob, as text or PDF; may be repeated.",
+)
+
+
 def tools_option(callback: Callback) -> Callback:
     """Add --tools, and pass the list on as `tools`."""
 

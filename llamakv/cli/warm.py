@@ -2,17 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, document_text, opening_messages
+from llamakv.chat.conversation import Turn
+from llamakv.chat.files import listed, read_files
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, document_text, opening_messages
 from llamakv.cli.options import (
     FILE,
     cache_options,
+    files_option,
     json_option,
     model_options,
     print_json,
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 @click.command("warm")
 @click.argument("files", nargs=-1, type=FILE)
+@files_option
 @system_options
 @tools_option
 @click.option("--pin", metavar="NAME", help="Add the prefixes to this pin, which is never evicted.")
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 @cache_options
 def warm_command(
     files: tuple[Path, ...],
+    patterns: tuple[str, ...],
     system: str | None,
     encoding: str | None,
     tools: list[Any] | None,
@@ -46,22 +51,21 @@ def warm_command(
     model: ModelSettings,
     cache: CacheSettings,
 ) -> None:
-    """Compute a system prompt, or each of FILES after it, ahead of time.
+    """Compute a system prompt, or files after it, ahead of time.
 
-    A file is placed as chat places piped text: at the start of the user's message, then a blank line.
+    All that -f names makes one prompt, as in chat. Each of FILES makes one of its own, as if it were piped to chat.
     Later commands must use the same model flags and system prompt.
 
     \b
     llamakv warm --system-file handbook.txt --pin handbook
+    llamakv warm -f notes/ && llamakv chat -f notes/ "What is still open?"
     llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
-    from llamakv.loading import load_model
-
-    texts = _texts(files, encoding) if files or system or tools else []
-    if not texts:
-        raise LlamaKVError("there is nothing to warm; give FILES, --system, --system-file or --tools")
-    with closing(load_model(model, cache, for_engine=False)) as llm:
-        reports = _warm(llm, system, tools, texts, pin)
+    if not (files or patterns or system or tools):
+        raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file or --tools")
+    turns = _turns(files, patterns, encoding)
+    with closing(_load(model, cache, system, tools, turns)) as llm:
+        reports = _warm(llm, system, tools, turns, pin)
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
         return
@@ -72,21 +76,52 @@ def warm_command(
         )
 
 
+def _load(
+    settings: ModelSettings,
+    cache: CacheSettings,
+    system: str | None,
+    tools: list[Any] | None,
+    turns: list[tuple[str, Turn]],
+) -> "CachedLlama":
+    """With the context that chat would take. Only a loaded model counts tokens, so a larger one takes a second load."""
+    from llamakv.chat.history import ContextWindow
+    from llamakv.loading import load_model
+
+    llm = load_model(settings, cache, for_engine=False)
+    if settings.context_tokens is not None:
+        return llm
+    with ExitStack() as unused:
+        unused.callback(llm.close)
+        window = ContextWindow(llm, lambda: settings.template, may_grow=True, tools=tools)
+        size = max(window.size_for(system, documents=turn.documents) for _, turn in turns)
+        if size == llm.n_ctx():
+            unused.pop_all()
+            return llm
+    return load_model(replace(settings, context_tokens=size), cache, for_engine=False)
+
+
 def _warm(
-    llm: "CachedLlama", system: str | None, tools: list[Any] | None, texts: list[tuple[str, str]], pin: str | None
+    llm: "CachedLlama", system: str | None, tools: list[Any] | None, turns: list[tuple[str, Turn]], pin: str | None
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
+    from llamakv.chat.arranging import Arranger
+    from llamakv.chat.history import ContextWindow
     from llamakv.wrapper.llama import model_of, runner_of
     from llamakv.wrapper.previewing import Preview
     from llamakv.wrapper.warming import check_on_disk, warm
 
     runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
     model.store.transact(lambda transaction: None)
-    for label, text in texts:
-        messages = opening_messages(system, text)
+    window = ContextWindow(llm, lambda: model.template, may_grow=False, tools=tools)
+    for label, given in turns:
+        if any(document.name for document in given.documents):
+            window.size_for(system, documents=given.documents)
+        arranger = Arranger(window.template, system)
+        turn = arranger.ordered(given)
+        messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
         preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")
         with _progress_bar(label) as report, llm.kv.progress(report):
-            prompt, stats = warm(runner, preview, pin, should_stop=None)
+            prompt, stats = warm(runner, preview, pin, should_stop=None, branches=arranger.branches(turn))
         prompts.append(prompt)
         reports.append((label, stats))
     for prompt in prompts:
@@ -100,11 +135,14 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(100 * done // total - bar.pos)
 
 
-def _texts(files: tuple[Path, ...], encoding: str | None) -> list[tuple[str, str]]:
+def _turns(files: tuple[Path, ...], patterns: tuple[str, ...], encoding: str | None) -> list[tuple[str, Turn]]:
     """All files are read before the model loads, so that a bad one costs no time."""
-    texts = []
+    attached = read_files(patterns, encoding)
+    if attached and files:
+        raise LlamaKVError(f"{files[0]} has no -f before it; put a glob after -f in quotes, or warm FILES apart")
+    turns = [(listed(patterns), Turn("", documents=attached))] if attached else []
     for path in files:
-        if not (document := document_text(read_text(path, encoding))):
+        if not (text := document_text(read_text(path, encoding))):
             raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
-        texts.append((str(path), document + DOCUMENT_SEPARATOR))
-    return texts or [("system prompt", "")]
+        turns.append((str(path), Turn("", documents=[Document(None, text)])))
+    return turns or [("system prompt", Turn(""))]

@@ -1,0 +1,128 @@
+"""The files that `-f` and `/file` name, as documents."""
+
+import codecs
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from llamakv.chat.ignoring import IgnoreRules
+from llamakv.chat.prompt import Document, file_document
+from llamakv.errors import LlamaKVError
+from llamakv.text import MAX_TEXT_BYTES, PDF_MARK, printable, read_stream
+
+_WILDCARD = re.compile(r"[*?[]")
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_LISTED_NAMES = 5
+_AROUND_A_NAME = "\"'`()[]<>,;:?!"
+
+
+class _BinaryFileError(LlamaKVError):
+    pass
+
+
+def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
+    """Each file once. One that is named outright must be readable; one in a folder or a glob is skipped with a note."""
+    documents: dict[str, Document] = {}
+    characters = 0
+    for pattern in patterns:
+        for path, document in _read_all(pattern, encoding):
+            if documents.setdefault(os.path.realpath(path), document) is document:
+                characters += len(document.text)
+            if characters > MAX_TEXT_BYTES:
+                raise LlamaKVError(
+                    f"with {pattern}, the files have over {MAX_TEXT_BYTES >> 20} MiB of text, which no context holds; "
+                    "attach fewer"
+                )
+    return list(documents.values())
+
+
+def mentioned_files(words: Sequence[str], attached: Iterable[Document]) -> list[str]:
+    """The files whose names are in a prompt, and whose text is not. A word such as "docs" is taken for a word."""
+    known = {os.path.basename(document.name) for document in attached if document.name}
+    within = (word.strip(_AROUND_A_NAME).rstrip(".") for text in words for word in text.split())
+    names = [*words[1:], *(word for word in (*words[:1], *within) if re.search(r"\w\.\w|\w[/\\]", word))]
+    return [
+        name
+        for name in dict.fromkeys(names)
+        if os.path.isfile(os.path.expanduser(name)) and os.path.basename(name) not in known
+    ]
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _LISTED_NAMES
+    return ", ".join(names[:_LISTED_NAMES]) + f" and {more:,} more" * (more > 0)
+
+
+def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
+    if not pattern:
+        raise LlamaKVError("the path to attach is empty; give a file, a folder or a glob")
+    path = Path(os.path.expanduser(pattern))
+    is_glob = bool(_WILDCARD.search(pattern)) and not os.path.lexists(path)
+    if not (is_glob or os.path.isdir(path)):
+        yield path, _read(path, encoding, may_be_empty=False)
+        return
+    binaries, has_text = [], False
+    for file in _matches(path) if is_glob else _walk(path, IgnoreRules(path)):
+        try:
+            document = _read(file, encoding, may_be_empty=True)
+        except _BinaryFileError:
+            binaries.append(str(file))
+        except LlamaKVError as error:
+            _note(f"skipped a file: {error}")
+        else:
+            has_text = True
+            yield file, document
+    if not has_text:
+        found = "only binary files" if binaries else "no text files"
+        raise LlamaKVError(f"{pattern} has {found}, hidden and ignored ones aside; name a file outright to attach it")
+    if binaries:
+        _note(f"skipped as binary: {listed(binaries)}")
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+    rules = IgnoreRules(base)
+    for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
+        if not rules.excludes(match):
+            yield from _walk(match, rules) if os.path.isdir(match) else [match] * os.path.isfile(match)
+
+
+def _walk(top: Path, rules: IgnoreRules) -> Iterator[Path]:
+    def is_wanted(path: Path) -> bool:
+        return not path.name.startswith(".") and not rules.excludes(path)
+
+    def skip(error: OSError) -> None:
+        _note(f"skipped a folder: cannot read {error.filename}: {error.strerror}")
+
+    for folder, folders, names in os.walk(top, onerror=skip):
+        folders[:] = sorted(name for name in folders if is_wanted(Path(folder, name)))
+        # Opening a pipe would wait for its writer.
+        yield from filter(os.path.isfile, filter(is_wanted, (Path(folder, name) for name in sorted(names))))
+
+
+def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
+    name = Path(os.path.normpath(path)).as_posix().encode(errors="replace").decode()
+    try:
+        with path.open("rb") as file:
+            if _is_binary(file.peek(), encoding):
+                raise _BinaryFileError(f"{name} is binary; attach text or a PDF, or give an image with --image")
+            text, changed_at = read_stream(file, name, encoding), os.fstat(file.fileno()).st_mtime
+    except OSError as error:
+        raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
+    if not (may_be_empty or text.strip()):
+        raise LlamaKVError(f"{name} is empty; there is nothing in it to attach")
+    return file_document(name, text, changed_at)
+
+
+def _is_binary(start: bytes, encoding: str | None) -> bool:
+    """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
+    is_wide = start.startswith(_WIDE_MARKS) or b"\0" in "a".encode(encoding or "utf-8")
+    return b"\0" in start and not (is_wide or start.startswith(PDF_MARK))
+
+
+def _note(text: str) -> None:
+    logging.getLogger("llamakv").warning("%s", printable(text))

@@ -1,0 +1,93 @@
+"""The chat's flags that shape a reply, on the command line and after `/set`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llamakv.cli.sampling import sampling_options
+from llamakv.errors import LlamaKVError
+
+Sampling = dict[str, Any]
+
+schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
+_DOCUMENTS = {"response_format": "schema", "grammar": "grammar"}
+
+
+def chat_sampling(sampling: Sampling, schema: str | None) -> Sampling:
+    # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
+    sampling = {name: value for name, value in sampling.items() if not (isinstance(value, int) and value < 0)}
+    if schema is not None:
+        from llamakv.jobs.attachments import read_schema
+
+        given = schema if not schema or schema.lstrip().startswith("{") else Path(schema)
+        sampling["response_format"] = {"type": "json_object", "schema": read_schema(given)}
+    return _checked(sampling)
+
+
+def _checked(sampling: Sampling) -> Sampling:
+    if sampling.keys() >= _DOCUMENTS.keys():
+        raise LlamaKVError("--schema and --grammar-file cannot both shape the answer; give one")
+    return sampling
+
+
+@click.command(add_help_option=False)
+@sampling_options
+@schema_option
+def _flags(sampling: Sampling, schema: str | None) -> Sampling:
+    return chat_sampling(sampling, schema)
+
+
+class SamplingFlags:
+    """The same flags by name, checked by the same code."""
+
+    def __init__(self) -> None:
+        self._options = {option.opts[-1].lstrip("-"): option for option in _flags.params}
+        self.names = list(self._options)
+
+    def changed(self, sampling: Sampling, name: str, value: str) -> Sampling:
+        option = self._option(name)
+        if not value:
+            raise LlamaKVError(f'/set {name} needs a value; give one, or "" for the default')
+        others = {field: each for field, each in sampling.items() if field != _field_of(option)}
+        if value in ('""', "''"):
+            return others
+        arguments = [f"{option.opts[-1]}={each}" for each in _values(option, value)]
+        try:
+            with _flags.make_context("/set", arguments) as context:
+                return _checked(others | _flags.invoke(context))
+        except click.UsageError as error:
+            raise LlamaKVError(f"/set {name}: {error.message}") from None
+
+    def describe(self, sampling: Sampling) -> str:
+        lines = []
+        for name, option in self._options.items():
+            field = _field_of(option)
+            shown = json.dumps(sampling[field], ensure_ascii=False) if field in sampling else "default"
+            lines.append(f"{name:<16}{'given' if field in sampling and field in _DOCUMENTS else shown}")
+        return "\n".join(lines)
+
+    def _option(self, name: str) -> click.Parameter:
+        wanted = name.lower().lstrip("-").replace("_", "-")
+        for option in self._options.values():
+            if wanted in (each.lstrip("-").replace("_", "-") for each in (*option.opts, option.name or "")):
+                return option
+        raise LlamaKVError(f"{name} is no setting; choose from {', '.join(self.names)}")
+
+
+def _field_of(option: click.Parameter) -> str:
+    return "response_format" if option.name == "schema" else option.name or ""
+
+
+def _values(option: click.Parameter, text: str) -> list[str]:
+    """Quotes group words as in a shell. Backslashes stay, for `\\n` and for Windows."""
+    if not option.multiple:
+        return [text[1:-1] if text[0] == text[-1] in "'\"" else text]
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.escape, words.commenters = True, "", ""
+    try:
+        return list(words)
+    except ValueError:
+        raise LlamaKVError(f"{text} has a quote that is not closed; close it") from None
