@@ -1,5 +1,6 @@
 """Questions about files: after edits, with retrieved documents, and as a whole process."""
 
+import compileall
 import json
 import os
 import random
@@ -11,6 +12,7 @@ from unittest import mock
 
 import llama_cpp
 
+import llamakv
 from benchmarks.harness import Bench, document, parser, question, require, stopwatch
 
 _FILES, _FILE_TOKENS, _EDITED = 20, 150, 7
@@ -88,6 +90,7 @@ def rag(bench):
 def overhead(bench):
     """a whole `llamakv chat` on a hit, less importing llama_cpp, loading the model and decoding"""
     _write_notes(bench)
+    compileall.compile_dir(Path(llamakv.__file__).parent, quiet=1)  # As installing does.
 
     def side(*flags):
         def beyond(number):

@@ -18,15 +18,16 @@ def main():
         work = getattr(owner, name)
 
         def metered(*arguments, **keywords):
-            started = time.perf_counter()
+            # Making a `Llama` makes a context too, which must count once.
+            before, started = spent[account], time.perf_counter()
             result = work(*arguments, **keywords)
-            spent[account] += time.perf_counter() - started
+            spent[account] = before + time.perf_counter() - started
             spent["tokens"] += count_tokens(*arguments)
             return result
 
         setattr(owner, name, metered)
 
-    meter(_internals.LlamaModel, "__init__", "load")
+    meter(llama_cpp.Llama, "__init__", "load")
     meter(_internals.LlamaContext, "__init__", "load")
     meter(llama_cpp.llama_cpp, "llama_decode", "decode", lambda context, batch: batch.n_tokens)
     atexit.register(lambda: print(json.dumps(spent), file=sys.stderr))

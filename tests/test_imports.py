@@ -33,5 +33,15 @@ def test_commands_that_need_no_model_import_neither_the_servers_nor_the_tables_l
 
 
 def test_one_answer_imports_nothing_for_terminals_pdfs_or_downloads(models):
-    unused = {"prompt_toolkit", "rich", "pygments", "pypdf", "psutil", "huggingface_hub", "gguf"}
+    unused = {
+        "prompt_toolkit",
+        "rich",
+        "pygments",
+        "pathspec",
+        "llguidance",
+        "pypdf",
+        "psutil",
+        "huggingface_hub",
+        "gguf",
+    }
     assert not (SERVER | TABLES | unused) & imported_by({f"chat -m '{models['dense']}' -t 1 -n 1 Hi": 0})

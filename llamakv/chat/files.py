@@ -8,11 +8,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llamakv.chat.ignoring import IgnoreRules
 from llamakv.chat.prompt import Document, file_document
 from llamakv.errors import LlamaKVError
 from llamakv.text import MAX_TEXT_BYTES, PDF_MARK, printable, read_stream
+
+if TYPE_CHECKING:
+    from llamakv.chat.ignoring import IgnoreRules
 
 _WILDCARD = re.compile(r"[*?[]")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -66,7 +69,7 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
         yield path, _read(path, encoding, may_be_empty=False)
         return
     binaries, has_text = [], False
-    for file in _matches(path) if is_glob else _walk(path, IgnoreRules(path)):
+    for file in _files_of(path, is_glob=is_glob):
         try:
             document = _read(file, encoding, may_be_empty=True)
         except _BinaryFileError:
@@ -83,7 +86,12 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
         _note(f"skipped as binary: {listed(binaries)}")
 
 
-def _matches(pattern: Path) -> Iterator[Path]:
+def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
+    from llamakv.chat.ignoring import IgnoreRules
+
+    if not is_glob:
+        yield from _walk(pattern, IgnoreRules(pattern))
+        return
     base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     rules = IgnoreRules(base)
     for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
@@ -91,7 +99,7 @@ def _matches(pattern: Path) -> Iterator[Path]:
             yield from _walk(match, rules) if os.path.isdir(match) else [match] * os.path.isfile(match)
 
 
-def _walk(top: Path, rules: IgnoreRules) -> Iterator[Path]:
+def _walk(top: Path, rules: "IgnoreRules") -> Iterator[Path]:
     def is_wanted(path: Path) -> bool:
         return not path.name.startswith(".") and not rules.excludes(path)
 
@@ -105,11 +113,13 @@ def _walk(top: Path, rules: IgnoreRules) -> Iterator[Path]:
 
 
 def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
-    name = Path(os.path.normpath(path)).as_posix().encode(errors="replace").decode()
+    name = Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
     try:
         with path.open("rb") as file:
             if _is_binary(file.peek(), encoding):
-                raise _BinaryFileError(f"{name} is binary; attach text or a PDF, or give an image with --image")
+                raise _BinaryFileError(
+                    f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image"
+                )
             text, changed_at = read_stream(file, name, encoding), os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error

@@ -1,7 +1,12 @@
 """`llamakv chat`."""
 
+import atexit
+import gc
+import os
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +93,9 @@ def chat_command(
         hint = f"The model gets only the name of {listed(names)}; -f {shlex.quote(names[0])} attaches its text."
         click.secho(printable(hint + " Put a glob after -f in quotes." * bool(files)), err=True, dim=True)
 
-    from llamakv.chat.chat import open_chat
-    from llamakv.chat.display import Display
+    with _importing_quickly():
+        from llamakv.chat.chat import open_chat
+        from llamakv.chat.display import Display
 
     with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet)) as chat:
         if is_interactive:
@@ -98,6 +104,19 @@ def chat_command(
             Terminal(chat, SamplingFlags(), encoding, urls, files).run()
         elif chat.ask(turn.user, urls, turn.documents).ending == "interrupted":
             sys.exit(_INTERRUPTED)
+
+
+@contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """On a hit, imports are most of the wait. They leave no garbage worth collecting, then or at exit."""
+    # pydantic would otherwise read every installed package's metadata.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:

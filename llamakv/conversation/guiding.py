@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from llamakv.conversation.call_formats import ANYTHING, ID, NAME, NUMBER, PYTHON_QUOTES, CallFormat, units
 from llamakv.conversation.parsing import ReplyFormat
 from llamakv.conversation.schemas import is_spelled_out, json_rule, subschemas
@@ -200,6 +198,8 @@ class _Writer:
         return [(start, f"({' | '.join(values)})") for start, values in options.items()]
 
     def _raw_string(self, schema: Schema, end: str) -> str:
+        from llguidance import regex_to_lark
+
         if (choices := choices_in(schema)) is not None:
             return self.terminal(" | ".join(self.literal(each + end) for each in choices if isinstance(each, str)))
         ending = self.literal(end.rstrip())

@@ -4,19 +4,21 @@ import functools
 import re
 import threading
 import weakref
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import llguidance
 import numpy as np
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.handle import Logits
 from llamakv.llama.vocabulary import Vocabulary
 
+# Most replies are free text, and should not wait for its import.
+if TYPE_CHECKING:
+    import llguidance
+
 NO_LEGAL_TOKEN = "the grammar or schema allows no token that the model may give here"
 # The model chooses how to split the text that is forced, and so takes a marker's own token where it has one.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _PLACE_IN_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*", re.DOTALL)
 
 
@@ -28,7 +30,9 @@ class Guide(NamedTuple):
 
     def problem(self) -> str | None:
         """Why it cannot be followed. This needs no model."""
-        failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(_OPTIONS + self.lark, limits=_LIMITS)
+        import llguidance
+
+        failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(_OPTIONS + self.lark, limits=_limits())
         return _one_line(messages[0]) if failed else None
 
     def check(self, vocabulary: Vocabulary) -> None:
@@ -71,6 +75,8 @@ class _Tokenizer:
 
 class _Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
+        import llguidance
+
         endings = vocabulary.ending_tokens.tolist()
         if not endings:
             raise LlamaKVError("a schema needs a model with a token that ends a reply, and this has none")
@@ -78,10 +84,10 @@ class _Compiler:
         tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(pieces, endings)), eos_token=endings)
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(maxsize=16)(
-            functools.partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=_LIMITS)
+            functools.partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=_limits())
         )
 
-    def matcher(self, lark: str) -> llguidance.LLMatcher:
+    def matcher(self, lark: str) -> "llguidance.LLMatcher":
         with self._lock:
             matcher = self._compiled(_OPTIONS + lark).deep_copy()
         if matcher.is_error():
@@ -96,6 +102,12 @@ def _compiler_for(vocabulary: Vocabulary) -> _Compiler:
     if vocabulary not in _compilers:
         _compilers[vocabulary] = _Compiler(vocabulary)
     return _compilers[vocabulary]
+
+
+def _limits() -> "llguidance.LLParserLimits":
+    import llguidance
+
+    return llguidance.LLParserLimits(verbose_errors=False)
 
 
 def _one_line(message: str) -> str:

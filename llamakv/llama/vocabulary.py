@@ -12,6 +12,7 @@ from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamakv.errors import LlamaKVError
+from llamakv.llama.header import ggml_function
 from llamakv.prefix.tokens import Tokens
 
 # How far after the end of one message the next one's opening token may come: a newline or two.
@@ -56,7 +57,9 @@ class Vocabulary:
 
     @cached_property
     def _attributes(self) -> npt.NDArray[np.intc]:
-        return np.fromiter(map(llama_cpp.llama_vocab_get_attr, repeat(self.pointer), range(self.size)), np.intc)
+        # Without declared argument types, these many calls take half as long.
+        attribute_of = ggml_function("llama_vocab_get_attr", ctypes.c_int)
+        return np.fromiter(map(attribute_of, repeat(ctypes.c_void_p(self.pointer)), range(self.size)), np.intc)
 
     def infill_tokens(self) -> tuple[int, int, int] | None:
         """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""
