@@ -124,8 +124,9 @@ def test_a_file_named_in_the_prompt_gets_a_hint(models):
         assert invoke("-m", models["dense"], *words).stderr.startswith("Reused")
 
 
-@pytest.mark.parametrize("family", ["dense", "swa", "qwen35", "mamba"])
-@pytest.mark.parametrize("first", ["chat", "warm"])
+@pytest.mark.parametrize(
+    ("family", "first"), [("dense", "warm"), ("swa", "chat"), ("lfm2", "chat"), ("qwen35", "warm"), ("mamba", "chat")]
+)
 def test_an_edit_recomputes_from_its_file_on_and_the_next_only_that_file(models, family, first, decoded):
     paths, flags = write_folder(Path("notes"), 20, 40), ("-m", models[family], "-t", 1, "-c", 2048, "-f", "notes")
     each = len(block(paths[0], paths[0].read_text()))

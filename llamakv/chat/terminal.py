@@ -184,7 +184,7 @@ class Terminal:
         self._note(f"{opening}{'' if transcript.saves else ', not saved'}, with {model}. /help lists the commands.")
         if turns:
             reply = preview(turns[-1].assistant) if turns[-1].is_answered else "(none yet; /retry asks again)"
-            self._note(f"You: {preview(turns[-1].user)}\nReply: {reply}")
+            self._note(f"You: {preview(turns[-1].user or turns[-1].text)}\nReply: {reply}")
 
     def _handle(self, line: str) -> None:
         command = _COMMAND.fullmatch(line.strip())
@@ -269,7 +269,6 @@ class Terminal:
             flags = ModelSettings(Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers)
             if (chosen := choose_model(present, flags, {"path"})) != present:
                 chat.set_model(chosen, self._files)
-                self._images = self._images if chat.llm.chat_handler else []
         self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
 
     def _model_name(self) -> str:
