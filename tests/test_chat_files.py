@@ -225,6 +225,15 @@ def test_the_context_grows_for_files_and_shares_its_cache_with_any_other_size(mo
 
 
 @pytest.mark.usefixtures("small_default")
+def test_exact_mode_grows_and_resumes_after_each_file_too(models):
+    first, second = write_folder(Path("notes"), 2, 150)
+    flags = ("-m", models["lfm2"], "--exact", "-f", "notes", "Why?")
+    answer(*flags)
+    second.write_text("Edited")
+    assert reused(answer(*flags)) == len("<user." + block(first, first.read_text()))
+
+
+@pytest.mark.usefixtures("small_default")
 def test_without_files_the_context_grows_only_for_a_prompt_that_does_not_fit_at_all(models):
     answer("-m", models["dense"], "--system", random_text(0, 150), random_text(1, 60))
     answer("--continue", random_text(2, 60))

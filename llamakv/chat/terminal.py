@@ -266,7 +266,9 @@ class Terminal:
         chat = self._chat
         if argument:
             present = chat.transcript.conversation.model
-            flags = ModelSettings(Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers)
+            flags = ModelSettings(
+                Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers, exact=present.exact
+            )
             if (chosen := choose_model(present, flags, {"path"})) != present:
                 chat.set_model(chosen, self._files)
         self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
