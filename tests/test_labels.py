@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import llamakv
+from llamakv.api.labels import labels_after
+from llamakv.llama.prompts import prompt_of
 from llamakv.wrapper.llama import model_of
 from tests.agents import FAMILIES as AGENTS
 from tests.agents import PLAN
 from tests.support import cached, fresh_logits, plain, random_text
+from tests.templates import VOCABULARIES, vocabulary_file
 from tests.tiny import FAMILIES, IM_END, WINDOW
 
 LABELS = ["a", "ab", "abc", "ax", "b", "ca"]
@@ -120,3 +123,18 @@ def test_bad_labels_are_refused_by_name(models, fields, message):
     with closing(cached(models["dense"])) as llm:
         (result,) = llamakv.batch(llm, [{"prompt": "x"} | fields])
     assert message in result["error"]["message"]
+
+
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+def test_labels_are_tokenized_as_they_would_follow_the_prompt(vocabulary):
+    labels = ["billing", "billing dispute", "Посылка", "日本語"]
+    spaced, unspaced = ["Label:", "Great ->", "Great =>", '"Great"', "정답은"], ["Label:\n", "Label: (", "答案是"]
+    with closing(cached(vocabulary_file(vocabulary), {"vocab_only": True})) as llm:
+        model = model_of(llm)
+        model.context_tokens = 512
+        for text in spaced + unspaced:
+            found = labels_after(model, prompt_of(llm, text, 512), labels)
+            for label, tokens in found.tokens.items():
+                assert llm.detokenize(list(tokens)).decode() == " " * (text in spaced) + label, text
+        first, second = (labels_after(model, prompt_of(llm, f"{row} is:", 512), labels) for row in ("One", "Another"))
+        assert first is second
