@@ -239,3 +239,14 @@ def test_map_table_returns_the_same_kind_with_new_columns(models, kind, tmp_path
         assert set(shaped["rank"].to_pylist()) <= {1, 2}
         with pytest.raises(llamakv.LlamaKVError, match="no column 'text'"):
             llamakv.map_table(llm, table, template="{text}")
+
+
+def test_a_hidden_sheet_gives_way_to_one_that_is_shown(run):
+    with xlsxwriter.Workbook("in.xlsx") as workbook:
+        old, new = workbook.add_worksheet("old"), workbook.add_worksheet("new")
+        for sheet in (old, new):
+            sheet.write_column(0, 0, ["body", sheet.name])
+        new.activate()
+        old.hide()
+    assert json.loads(run("-i", "in.xlsx", *LABEL).stdout)["body"] == "new"
+    assert json.loads(run("-i", "in.xlsx", *LABEL, "--sheet", "old").stdout)["body"] == "old"

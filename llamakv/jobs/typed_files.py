@@ -53,7 +53,7 @@ class ParquetSource:
 
 
 class ExcelSource:
-    """The first sheet that has the needed columns."""
+    """The first sheet that has the needed columns, with hidden ones last."""
 
     format = "excel"
 
@@ -64,6 +64,11 @@ class ExcelSource:
             file.seek(0)
             workbook = calamine.CalamineWorkbook.from_filelike(file)
             titles = [title for title in workbook.sheet_names if sheet is None or fold(title) == fold(sheet)]
+            shown = {
+                each.name for each in workbook.sheets_metadata if each.visible == calamine.SheetVisibleEnum.Visible
+            }
+            # A hidden sheet is not the one that its user was looking at.
+            titles.sort(key=lambda title: title not in shown)
             if not titles:
                 raise LlamaKVError(f"{name} has no sheet {sheet!r}; give --sheet one of {workbook.sheet_names}")
             title = self._find_header(((title, workbook.get_sheet_by_name(title)) for title in titles), needed)
