@@ -250,3 +250,14 @@ def test_a_hidden_sheet_gives_way_to_one_that_is_shown(run):
         old.hide()
     assert json.loads(run("-i", "in.xlsx", *LABEL).stdout)["body"] == "new"
     assert json.loads(run("-i", "in.xlsx", *LABEL, "--sheet", "old").stdout)["body"] == "old"
+
+
+def test_odd_parquet_values_reach_the_prompt_and_json_or_are_named(run):
+    pq.write_table(pa.table({"body": [b"late", b"\xff"], "x": [[float("nan"), 1.5], [float("inf")]]}), "in.parquet")
+    assert "Sort: late" in run("-i", "in.parquet", *LABEL, "--dry-run", code=1).stdout
+    result = run("-i", "in.parquet", *LABEL, code=1)
+    assert [json.loads(line)["x"] for line in result.stdout.splitlines()] == [[None, 1.5], [None]]
+    assert "line 2: the row's 'body' is bytes" in result.stderr
+    for column in (pa.array([b"\xff"]).view(pa.string()), pa.array([[3_000_000]], pa.list_(pa.date32()))):
+        pq.write_table(pa.table({"body": ["a"], "odd": column}), "in.parquet")
+        assert "the column 'odd'" in run("-i", "in.parquet", *LABEL, code=1).stderr

@@ -51,8 +51,11 @@ def _value_at(name: str, record: Any) -> Any:
             record = json.loads(record)
     if isinstance(record, Iterable) and not isinstance(record, Mapping | str | bytes):
         record = {str(index): item for index, item in enumerate(record)}
-    column = column_of(name, record) if isinstance(record, Mapping) else None
-    if column is None:
+    if not isinstance(record, Mapping):
+        raise LookupError(name)
+    if not all(isinstance(key, str) for key in record):  # A data frame's cell may have any keys.
+        record = {str(key): value for key, value in record.items()}
+    if (column := column_of(name, record)) is None:
         raise LookupError(name)
     rest = name.split(".", column.count(".") + 1)[column.count(".") + 1 :]
     return _value_at(rest[0], record[column]) if rest and record[column] is not None else record[column]
@@ -103,7 +106,11 @@ class RowTemplate:
         values = {}
         for name in self.names:
             try:
-                values[name] = cell_text(_value_at(name, record))
+                value = _value_at(name, record)
+                # Some writers of Parquet store text as bytes, and no model could answer about their Base64.
+                values[name] = value.decode() if isinstance(value, bytes) else cell_text(value)
+            except UnicodeError:
+                raise LlamaKVError(f"the row's {name!r} is bytes that are not UTF-8; make it text") from None
             except LookupError:
                 raise missing_column(name, record, "the row") from None
         if not any(value.strip() for value in values.values()):

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -66,7 +67,9 @@ class OutputFormat:
         if self._delimiter:
             return self._table_line([*map(row.columns.get, self.columns), *map(values.get, self.names)])
         reasoning = {self.answers.reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
-        return _json_line(row.columns | {name: values.get(field) for field, name in self.names.items()} | reasoning)
+        return _json_line(
+            _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()} | reasoning
+        )
 
     def _table_line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
@@ -94,6 +97,15 @@ def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
 
         result = response_for(row.columns["body"], result)
     return shape | {"response": {"status_code": 200, "request_id": result["id"], "body": result}, "error": None}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity. Null is what pandas and polars write for them."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _json_line(value: dict[str, Any]) -> bytes:

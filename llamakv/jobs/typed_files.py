@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
@@ -38,15 +39,20 @@ class ParquetSource:
             raise self._damaged(error) from error
 
     def records(self) -> Iterator[InputRecord]:
-        rows = (row for batch in self.batches() for row in zip(*map(self._values, batch.columns), strict=True))
+        columns = (map(self._values, self.schema.names, batch.columns) for batch in self.batches())
+        rows = (row for batch in columns for row in zip(*batch, strict=True))
         for number, row in enumerate(rows, start=1):
             yield InputRecord(number, dict(zip(self.schema.names, row, strict=True)))
 
-    def _values(self, column: Any) -> list[Any]:
-        try:
+    def _values(self, name: str, column: Any) -> list[Any]:
+        with suppress(ValueError, OverflowError):  # Times that Python's types cannot hold.
             return list(column.to_pylist())
-        except (ValueError, OverflowError):  # Times that Python's types cannot hold.
+        try:
             return list(column.cast(self._arrow.string()).to_pylist())
+        except (ValueError, self._arrow.ArrowException) as error:
+            raise LlamaKVError(
+                f"{self.name}: the column {name!r} has text that is not UTF-8, or a time out of range; mend or drop it"
+            ) from error
 
     def _damaged(self, error: Exception) -> LlamaKVError:
         return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
