@@ -261,3 +261,18 @@ def test_odd_parquet_values_reach_the_prompt_and_json_or_are_named(run):
     for column in (pa.array([b"\xff"]).view(pa.string()), pa.array([[3_000_000]], pa.list_(pa.date32()))):
         pq.write_table(pa.table({"body": ["a"], "odd": column}), "in.parquet")
         assert "the column 'odd'" in run("-i", "in.parquet", *LABEL, code=1).stderr
+
+
+def test_a_column_keeps_its_values_across_formats_and_batches(run, monkeypatch):
+    monkeypatch.setattr("llamakv.jobs.assembling.BATCH_ROWS", 1)
+    times = [datetime.datetime(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)]
+    write_sheets("in.xlsx", sheet=[["body", "at"], *(["a", each] for each in times)])
+    run("-i", "in.xlsx", "-o", "times.parquet", *LABEL)
+    assert [row["at"] for row in read_any("times.parquet")] == times
+    columns = {"body": "ab", "long": [2**60 + 1, 0.5], "id": [1, 2**60 + 1], "share": [1, 0.1 + 0.2]}
+    write_rows(Path("in.jsonl"), [{name: values[row] for name, values in columns.items()} for row in range(2)])
+    run("-i", "in.jsonl", "-o", "out.parquet", *LABEL)
+    written = pq.read_table("out.parquet", columns=list(columns)).to_pydict()
+    assert written == columns | {"body": ["a", "b"], "long": [str(2**60 + 1), "0.5"]}
+    run("-i", "in.jsonl", "-o", "out.xlsx", *LABEL)
+    assert [row["share"] for row in read_any("out.xlsx")] == columns["share"]

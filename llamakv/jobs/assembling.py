@@ -17,6 +17,8 @@ from llamakv.jobs.rows import Input
 from llamakv.jobs.typed_files import BATCH_ROWS, ParquetSource
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_575, 32_767, 15
+# Excel's calendar is wrong in 1900, and has nothing earlier.
+_EXCEL_YEAR = 1901
 _EXCEL_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
@@ -24,6 +26,9 @@ _EXCEL_FORMATS = {
     datetime.timedelta: "[h]:mm:ss",
 }
 _ROW_GROUP_BATCHES = 64
+_LONG_INTEGER = "an integer that a float would round"
+# A workbook's times read as days where they fall on midnight.
+_DAYS_AND_TIMES = {datetime.date, datetime.datetime}
 
 
 def check_assembly(output: OutputFormat, source: Input, rows: int) -> None:
@@ -66,6 +71,13 @@ def _check_cells(values: Iterable[Any], line: int) -> None:
         )
 
 
+class _WholeFloat(float):
+    """XlsxWriter formats 16 digits, and a float can need 17."""
+
+    def __format__(self, style: str) -> str:
+        return repr(self).upper().removesuffix(".0")
+
+
 def _write_excel(file: Any, output: OutputFormat, source: Input, answers: Iterator[dict[str, Any]]) -> None:
     with table_library("xlsxwriter", "Excel").Workbook(file, {"constant_memory": True}) as workbook:
         sheet = workbook.add_worksheet()
@@ -78,8 +90,8 @@ def _write_excel(file: Any, output: OutputFormat, source: Input, answers: Iterat
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)
                 elif _fits_a_number(value):
-                    sheet.write_number(row, column, float(value))
-                elif kind and not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900:
+                    sheet.write_number(row, column, _WholeFloat(value))
+                elif kind and not getattr(value, "tzinfo", None) and getattr(value, "year", _EXCEL_YEAR) >= _EXCEL_YEAR:
                     sheet.write_datetime(row, column, value, formats[kind])
                 elif value is not None:
                     text = cell_text(value).encode(errors="backslashreplace").decode()
@@ -138,10 +150,19 @@ def _as_batches(arrow: Any, output: OutputFormat, source: Input) -> tuple[Any, I
             yield {name: [record.columns.get(name) for record in group] for name in output.columns}
 
     types: dict[str, Any] = dict.fromkeys(output.columns, arrow.null())
+    kinds: dict[str, set[object]] = {name: set() for name in output.columns}
     for name, values in (column for group in groups() for column in group.items()):
-        types[name] = None if types[name] is None else _common_type(arrow, types[name], values)
+        kinds[name] |= {_kind_of(value) for value in values if value is not None}
+        is_typed = types[name] is not None and _have_one_type(kinds[name])
+        types[name] = _common_type(arrow, types[name], values) if is_typed else None
+    types |= {name: arrow.timestamp("us") for name in types if kinds[name] == _DAYS_AND_TIMES}
 
     def array(name: str, values: list[Any]) -> Any:
+        if kinds[name] == _DAYS_AND_TIMES:
+            values = [
+                datetime.datetime.combine(each, datetime.time()) if type(each) is datetime.date else each
+                for each in values
+            ]
         if types[name] is not None:
             return arrow.array(values, types[name])
         texts = (None if value is None else cell_text(value).encode(errors="backslashreplace") for value in values)
@@ -153,11 +174,16 @@ def _as_batches(arrow: Any, output: OutputFormat, source: Input) -> tuple[Any, I
     )
 
 
+def _kind_of(value: Any) -> object:
+    return _LONG_INTEGER if type(value) is int and abs(value) > 2**53 else type(value)
+
+
+def _have_one_type(kinds: set[object]) -> bool:
+    """Arrow would turn other mixtures into one of their types, and nested values into records with every key."""
+    return kinds in ({int, float}, {int, _LONG_INTEGER}) or (len(kinds) < 2 and not kinds & {dict, list})
+
+
 def _common_type(arrow: Any, known: Any, values: list[Any]) -> Any:
-    kinds = {type(value) for value in values if value is not None}
-    # Arrow would turn such mixtures into one of their types, and nested values into records with every key.
-    if (len(kinds) > 1 and kinds != {int, float}) or kinds & {dict, list}:
-        return None
     try:
         schemas = [arrow.schema([("column", kind)]) for kind in (known, arrow.array(values).type)]
         return arrow.unify_schemas(schemas, promote_options="permissive").field(0).type
