@@ -276,3 +276,23 @@ def test_a_column_keeps_its_values_across_formats_and_batches(run, monkeypatch):
     assert written == columns | {"body": ["a", "b"], "long": [str(2**60 + 1), "0.5"]}
     run("-i", "in.jsonl", "-o", "out.xlsx", *LABEL)
     assert [row["share"] for row in read_any("out.xlsx")] == columns["share"]
+
+
+def test_optional_and_referred_properties_get_typed_columns(run):
+    properties = {"rank": {"$ref": "#/$defs/Rank"}, "sure": {"anyOf": [{"const": True}, {"type": "null"}]}}
+    properties |= {"late": {"type": ["boolean", "null"]}, "mixed": {"enum": [1, "x"]}}
+    ticket = {"type": "object", "properties": properties, "required": list(properties)}
+    schema = {"$ref": "#/$defs/Ticket", "$defs": {"Ticket": ticket, "Rank": {"enum": [1, 2]}}}
+    run("-i", "in.jsonl", "-o", "out.parquet", "--template", "{body}", "--schema", json.dumps(schema), "-n", 99)
+    written = pq.read_table("out.parquet")
+    assert [str(written[name].type) for name in properties] == ["int64", "bool", "bool", "string"]
+    assert all(row["rank"] == json.loads(row["answer"])["rank"] for row in written.to_pylist())
+
+
+def test_a_rows_own_labels_keep_their_scores_in_a_table(run):
+    request = {"prompt": "a", "labels": ["x", "y"]}
+    for number, row in enumerate((request, {"custom_id": "1", "body": request})):
+        write_rows(Path("in.jsonl"), [row])
+        run("-i", "in.jsonl", "-o", f"{number}.parquet", *["--labels", "a,b"] * (row is request))
+        (written,) = read_any(f"{number}.parquet")
+        assert json.loads(written["probabilities"])[written["answer"]] == written["confidence"]

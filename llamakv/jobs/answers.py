@@ -7,6 +7,7 @@ from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import cell_text, fold
+from llamakv.jobs.properties import property_types
 from llamakv.jobs.recipe import Recipe
 
 Result = dict[str, Any]
@@ -38,13 +39,20 @@ class Shape:
 
 class AnswerColumns:
     def __init__(
-        self, columns: Collection[str], recipe: Recipe, shape: Shape, answer_column: str | None = None
+        self,
+        columns: Collection[str],
+        recipe: Recipe,
+        shape: Shape,
+        answer_column: str | None = None,
+        *,
+        rows_have_labels: bool = False,
     ) -> None:
         self._shape = shape
         self._recipe = recipe
         schema = {} if recipe.is_first_edition else recipe.schema or {}
-        self._properties: dict[str, Any] = schema.get("properties", {})
-        has_labels = recipe.labels or ("labels" in columns and recipe.template is None and not recipe.is_first_edition)
+        self._properties = property_types(schema)
+        self._has_one_label_set = bool(recipe.labels) and not rows_have_labels
+        has_labels = recipe.labels or (rows_have_labels and not recipe.is_first_edition)
         fields = ["answer", *(_PROPERTY + name for name in self._properties)]
         fields += ["confidence", *["probabilities"] * (not shape.is_flat)] if has_labels else []
         fields += ["finish_reason", *(_COUNTS if shape.is_table else ["usage"]), "error"]
@@ -64,11 +72,9 @@ class AnswerColumns:
 
     def type_of(self, field: str) -> str:
         """As JSON schemas name it. What has no one plain type is JSON text, except for the labels' probabilities."""
-        schema = self._properties.get(field.removeprefix(_PROPERTY)) if field.startswith(_PROPERTY) else None
-        kind = schema.get("type") if isinstance(schema, dict) else _TYPES.get(field)
-        if field == "probabilities" and self._recipe.labels:
-            return "object"
-        return str(kind) if kind in ("integer", "number", "boolean") else "string"
+        if field.startswith(_PROPERTY):
+            return self._properties[field.removeprefix(_PROPERTY)]
+        return "object" if field == "probabilities" and self._has_one_label_set else _TYPES.get(field, "string")
 
     def values(self, result: Result, line: int) -> dict[str, Any]:
         """By field. `reasoning` is there too, without a column."""

@@ -132,7 +132,7 @@ class Job:
 
     def _plan(self) -> tuple[OutputFormat, dict[str, Any], JobTotals, int | None]:
         source = self.source
-        output_format = OutputFormat(source.columns, self.output, source.recipe, self.settings)
+        output_format = OutputFormat(source, self.output, self.settings)
         totals = JobTotals(rows=min(source.count, self.limit or source.count))
         limit = totals.rows if totals.rows < source.count else None
         return output_format, describe(source, output_format, self.model), totals, limit

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from typing import Any
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.answers import AnswerColumns, Result, Shape
 from llamakv.jobs.columns import cell_text, json_value
-from llamakv.jobs.recipe import Recipe, asks_for_response
-from llamakv.jobs.rows import Row
+from llamakv.jobs.recipe import asks_for_response
+from llamakv.jobs.rows import Input, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
@@ -36,7 +36,8 @@ class OutputSettings:
 class OutputFormat:
     """By default, the one that `path` is named for."""
 
-    def __init__(self, columns: Collection[str], path: Path | None, recipe: Recipe, settings: OutputSettings) -> None:
+    def __init__(self, source: Input, path: Path | None, settings: OutputSettings) -> None:
+        columns, recipe = source.columns, source.recipe
         name = path.name.lower() if path else ""
         self.is_compressed = name.endswith(".gz")
         suffix = Path(name.removesuffix(".gz")).suffix[1:]
@@ -50,7 +51,7 @@ class OutputFormat:
         self.settings = settings
         self._delimiter = _DELIMITERS.get(self.format)
         shape = Shape(not self.format.startswith("json"), bool(self._delimiter) or self.format == "xlsx")
-        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column)
+        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column, rows_have_labels=source.has_labels)
         self.names = self.answers.names
         self.header = b""
         if self._delimiter:

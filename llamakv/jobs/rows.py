@@ -50,6 +50,8 @@ class Input:
         self.count = 0
         self.columns: dict[str, None] = {}
         self.adapters: set[str] = set()
+        self.has_labels = False
+        """Some row brings its own."""
         self._openai_count = 0
         self.digest = self._survey()
         self._check_columns()
@@ -105,8 +107,10 @@ class Input:
             if len(self.columns) > MAX_COLUMNS:
                 raise LlamaKVError(f"{self.name} has over {MAX_COLUMNS:,} different columns; nest or drop some")
             arguments = record.columns.get("body") if is_openai else record.columns
-            if self._has_arguments() and isinstance(arguments, dict) and isinstance(arguments.get("adapters"), dict):
-                self.adapters.update(arguments["adapters"])
+            if self._has_arguments() and isinstance(arguments, dict):
+                self.has_labels |= isinstance(arguments.get("labels"), list)
+                if isinstance(arguments.get("adapters"), dict):
+                    self.adapters.update(arguments["adapters"])
         return digest.hexdigest()
 
     def _check_columns(self) -> None:
