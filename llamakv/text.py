@@ -19,10 +19,14 @@ _MAX_TEXT_BYTES = 16 * 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def marked_encoding(data: bytes) -> str | None:
+    return next((each for mark, each in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+
+
 def decode_text(data: bytes, source: str, encoding: str | None = None, *, notes: bool = False) -> str:
     """Text with plain newlines. A byte order mark decides; then `encoding`; then UTF-8, and last Windows-1252."""
-    marked = [each for mark, each in _BYTE_ORDER_MARKS if data.startswith(mark)]
-    for each in marked[:1] or ([encoding] if encoding else ["utf-8", "cp1252"]):
+    known = marked_encoding(data) or encoding
+    for each in [known] if known else ["utf-8", "cp1252"]:
         try:
             text = data.decode(each)
         except UnicodeError:

@@ -153,6 +153,13 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
         ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "'max_tokens', 'system': only copied"),
         ("in.csv", b'id,body\n1,"a\n2,b\n3,27"\n4,c\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", b'id,body\n1,"a\n2,27"\n3,"c\n4,27"\n', LABEL, 0, "line 4: a quote opens a cell"),
+        ("in.csv", b"id,body\n" + b'1,"a\n2,27"\n' * 7, LABEL, 0, "and 2 more such cells"),
+        ("in.csv", b'id,body,x\n1,"a,x\n2,b\n3,27",x\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", "body\na\n".encode("utf-8-sig"), (*LABEL, "--encoding", "cp1251"), 0, "1 answered"),
+        ("in.csv", b"body\na\n", (*LABEL, "--encoding", "idna"), 1, "not for files"),
+        ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a\nb"), 0, "1 answered"),
+        ("in.csv", b"body\na\n", (*LABEL, "-o", "out.xlsm"), 1, "cannot write .xlsm"),
         ("in.csv", b"body\n+44 20\n", (*LABEL, "-o", "out.csv"), 0, "runs them: 1; --no-formula-guard"),
         ("in.csv", b"body\na\n", (*LABEL, "-o", "out.json"), 0, "--output-format json"),
         ("in.csv", b"body\na\n", (*LABEL, "--schema", '{"type": "string"}'), 1, "cannot both"),
@@ -296,3 +303,9 @@ def test_a_rows_own_labels_keep_their_scores_in_a_table(run):
         run("-i", "in.jsonl", "-o", f"{number}.parquet", *["--labels", "a,b"] * (row is request))
         (written,) = read_any(f"{number}.parquet")
         assert json.loads(written["probabilities"])[written["answer"]] == written["confidence"]
+
+
+def test_a_folder_of_tables_gets_a_note(run, caplog):
+    Path("parts").mkdir()
+    Path("parts/1.csv").write_text("text\na\nb\n")
+    assert "run tables one at a time" in run("-i", "parts").stderr + caplog.text

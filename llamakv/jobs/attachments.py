@@ -68,7 +68,7 @@ def read_labels(listed: str | None, path: Path | None, encoding: str | None) -> 
     """From a list with commas, or a file with one on each line."""
     if listed is not None and path is not None:
         raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
-    lines = read_text(path, encoding).strip().splitlines() if path else [listed] if listed is not None else []
+    lines = (read_text(path, encoding) if path else listed or "").strip().splitlines()
     cells = next(csv.reader(lines, skipinitialspace=True)) if len(lines) == 1 else lines
     labels = tuple(filter(None, map(str.strip, cells)))
     if (path or listed is not None) and not 1 < len(labels) == len(set(labels)):

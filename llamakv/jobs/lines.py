@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import decode_text, note_assumed_encoding
+from llamakv.text import decode_text, marked_encoding, note_assumed_encoding
 
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000
@@ -32,10 +32,16 @@ class Lines:
         head = file.read(4096)
         if head.startswith(_WORKBOOK_SIGNATURES):
             raise LlamaKVError(f"{name} is a workbook or an archive, not text; leave out --format")
+        # A byte order mark decides, as it does for the job's other files.
+        encoding = None if marked_encoding(head) else encoding
         self._is_named = encoding is not None
         self._has_noted_encoding = False
         self._encoding = encoding or json.detect_encoding(head)
-        if "\0" in head.decode(self._encoding, "replace").partition("\n")[0]:
+        try:
+            first_line = head.decode(self._encoding, "replace").partition("\n")[0]
+        except UnicodeError as error:
+            raise LlamaKVError(f"--encoding {encoding} is not for files; give a name such as cp1251") from error
+        if "\0" in first_line:
             raise LlamaKVError(f"{name} is not text in a known encoding; save it as UTF-8")
 
     def __iter__(self) -> Iterator[Line]:

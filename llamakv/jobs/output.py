@@ -19,6 +19,7 @@ from llamakv.jobs.rows import Input, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
+_UNWRITABLE = ("xls", "xlsm", "xlsb", "ods", "feather", "arrow", "zip", "bz2", "xz", "zst")
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
@@ -41,7 +42,7 @@ class OutputFormat:
         name = path.name.lower() if path else ""
         self.is_compressed = name.endswith(".gz")
         suffix = Path(name.removesuffix(".gz")).suffix[1:]
-        if suffix in ("xls", "ods") and not settings.format:
+        if suffix in _UNWRITABLE and not settings.format and not recipe.is_first_edition:
             raise LlamaKVError(f"cannot write .{suffix} files; end the output's name in .xlsx, .csv or .jsonl")
         self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS and suffix != "json" else "jsonl")
         self.is_assembled = self.is_compressed or self.format in ("json", *TYPED_FORMATS)

@@ -20,6 +20,7 @@ from llamakv.jobs.typed_files import ExcelSource, ParquetSource
 from llamakv.text import printable, read_text
 
 _BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".gz")
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
@@ -68,7 +69,7 @@ class FilesSource:
     def __init__(self, paths: Sequence[Path], encoding: str | None) -> None:
         self.name = str(paths[0]) if len(paths) == 1 else "the input"
         self._encoding = encoding
-        self._files: dict[Path, str] = {}
+        self.files: dict[Path, str] = {}
         for path in paths:
             if not path.exists():
                 raise LlamaKVError(f"cannot read {path}: there is no such file or folder")
@@ -76,10 +77,10 @@ class FilesSource:
             for file in found:
                 name = file.relative_to(path) if path.is_dir() else file
                 if not (path.is_dir() and any(part.startswith(".") for part in name.parts)):
-                    self._files[file] = (name if len(paths) == 1 else file).as_posix()
+                    self.files[file] = (name if len(paths) == 1 else file).as_posix()
 
     def records(self) -> Iterator[InputRecord]:
-        for number, (file, name) in enumerate(self._files.items(), start=1):
+        for number, (file, name) in enumerate(self.files.items(), start=1):
             columns: dict[str, Any] = {"name": name, TEXT_COLUMN: ""}
             try:
                 yield InputRecord(number, columns | {TEXT_COLUMN: read_text(file, self._encoding).strip()})
@@ -103,11 +104,12 @@ def open_source(
             raise LlamaKVError(
                 "a folder or several files give one row for each file; give files, and no other --format"
             )
-        if tables := [path for path in paths if fold(path.suffix) in (".csv", ".tsv", ".jsonl") and not file_format]:
+        source = FilesSource(paths, encoding)
+        if tables := [path for path in source.files if fold(path.suffix) in _TABLE_SUFFIXES and not file_format]:
             _log.warning(
                 "%s is one row, as each of several files is; run tables one at a time", printable(str(tables[0]))
             )
-        yield FilesSource(paths, encoding)
+        yield source
         return
     with ExitStack() as stack:
         name = str(paths[0]) if paths else "standard input"

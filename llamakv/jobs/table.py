@@ -16,6 +16,7 @@ DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
 _NO_DELIMITER = "\x1f"
 HEADER_SEARCH_LINES = 50
+_MOST_WARNINGS = 5
 _STRAY_QUOTE = (
     "%s, line %d: a quote opens a cell that takes in %d more lines, which look like rows; "
     'if they are, quote that cell and write its quote as ""'
@@ -85,14 +86,16 @@ def table_records(
     names = unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
     fewest_cells = 1 + max(names.index(column_of(name, names) or name) for name in needed)
+    suspects = 0
     for line, text, cells, problem in _rows(lines, header):
         stripped = [cell.strip() for cell in cells]
         is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
         if problem is None and (is_blank or (stripped == header.cells and header.width > 1)):
             continue
         if warns and _may_hold_rows(text, header):
-            _log.warning(_STRAY_QUOTE, lines.name, line, text.count("\n", 0, -1))
-            warns = False
+            suspects += 1
+            if suspects <= _MOST_WARNINGS:
+                _log.warning(_STRAY_QUOTE, lines.name, line, text.count("\n", 0, -1))
         if is_exact and stripped != cells and '"' in text:
             quoted = chain(_quoted_cells(text, header), repeat(False))
             stripped = [cell if is_quoted else cell.strip() for cell, is_quoted in zip(cells, quoted, strict=False)]
@@ -106,6 +109,8 @@ def table_records(
         cells += [""] * (len(names) - len(cells))
         titled = zip(names, header.cells, cells, strict=False)
         yield InputRecord(line, {name: cell for name, title, cell in titled if title or cell}, problem)
+    if suspects > _MOST_WARNINGS:
+        _log.warning("%s: and %d more such cells", lines.name, suspects - _MOST_WARNINGS)
 
 
 def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
@@ -122,7 +127,11 @@ def _may_hold_rows(text: str, header: TableHeader) -> bool:
     inner = [line for line in text.splitlines()[1:] if line.strip()]
     if len(header.cells) == 1:
         return bool(inner) and bool(re.search(r'\d"\s*\Z', text))  # As in 27", for inches.
-    return bool(inner) and all(line.count(header.delimiter) >= len(header.cells) - 1 for line in inner)
+    if not inner:
+        return False
+    first, *widths = (line.count(header.delimiter) + 1 for line in (text.splitlines()[0], *inner))
+    # The rows between may be short, or be notes.
+    return min(widths) >= len(header.cells) or first == widths[-1] == len(header.cells)
 
 
 def unique_names(titles: list[str]) -> list[str]:
