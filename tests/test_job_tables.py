@@ -309,3 +309,24 @@ def test_a_folder_of_tables_gets_a_note(run, caplog):
     Path("parts").mkdir()
     Path("parts/1.csv").write_text("text\na\nb\n")
     assert "run tables one at a time" in run("-i", "parts").stderr + caplog.text
+
+
+def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path):
+    table, job = pd.DataFrame({"body": [{1: "a"}]}), {"template": "{body.1}", "progress": False}
+    with closing(cached(models["dense"])) as llm:
+        saved = job | {"resume": tmp_path / "saved", "ignore_eos": True}
+        for limit in (np.int64(2), 2, 3):
+            assert list(llamakv.map_table(llm, table, max_tokens=limit, **saved)["completion_tokens"]) == [limit]
+        for given, more, message in [
+            (table, saved | {"max_tokens": 2}, "token limit changed"),
+            (pd.concat([table, table], axis=1), {}, "several columns"),
+            (table, {"labels": []}, "labels is empty"),
+            (table, {"schema": "{}"}, "give a dict"),
+            (table, {"n": 2}, "one answer"),
+            (table, {"resume": tmp_path / "no" / "saved"}, "folder that exists"),
+        ]:
+            with pytest.raises(llamakv.LlamaKVError, match=message):
+                llamakv.map_table(llm, given, **job | more)
+        for kind in (pl.DataFrame, pa.table):
+            failed = llamakv.map_table(llm, kind({"body": [""]}), template="{body}", labels=["a", "b"], progress=False)
+            assert pa.types.is_struct(pa.table(failed)["probabilities"].type)

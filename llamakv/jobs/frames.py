@@ -14,13 +14,13 @@ from llamakv.engine.batch import run_unordered
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.answers import AnswerColumns, Shape
-from llamakv.jobs.columns import RowTemplate, column_of, missing_column
+from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
 from llamakv.jobs.extras import table_library
 from llamakv.jobs.job import JobTotals
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.progress import progress_display
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
-from llamakv.jobs.resume import recipe_parts
+from llamakv.jobs.resume import recipe_parts, token_limit
 from llamakv.jobs.rows import Row
 from llamakv.settings import BATCH_PARALLEL, Storing
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
@@ -55,18 +55,28 @@ def map_table(
         defaults: Request fields for every row, such as `temperature=0`.
     """
     narwhals = table_library("narwhals", "map_table")
-    frame = narwhals.from_native(table, eager_only=True, pass_through=True)
+    try:
+        frame = narwhals.from_native(table, eager_only=True, pass_through=True)
+    except narwhals.exceptions.DuplicateError as error:
+        raise LlamaKVError("the table has several columns of one name; rename all but one") from error
     if not isinstance(frame, narwhals.DataFrame):
         raise LlamaKVError(f"cannot map a {type(table).__name__}; give a pandas, polars or Arrow table")
     if isinstance(labels, str):
         raise LlamaKVError(f"labels is the text {labels!r:.80}; give a list of them")
+    if schema is not None and not isinstance(schema, Mapping):
+        raise LlamaKVError(f"schema is {schema!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
+    if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
+        raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
     row_template, limit = RowTemplate(template), defaults.pop("max_tokens", DEFAULT_MAX_TOKENS)
     shapes: Arguments = {
         "schema": None if schema is None else dict(schema),
         "labels": () if labels is None else tuple(labels),
     }
     recipe = Recipe(row_template, system, list(map(dict, examples)), max_tokens=limit, sampling=defaults, **shapes)
-    parse_body(recipe.from_text("?"))
+    if labels is not None and not recipe.labels:
+        raise LlamaKVError("labels is empty; give two or more, or leave it out")
+    if parse_body(recipe.from_text("?")).n > 1:
+        raise LlamaKVError("a table has room for one answer in each row; leave out `n`, or use llamakv.batch")
     json_rule(schema or {})
     names = {str(name): name for name in frame.columns}
     used = [column_of(name, names) or _refuse(name, names) for name in row_template.names]
@@ -95,7 +105,7 @@ def map_table(
                     report(totals)
         saved = [json.loads(entry.text) for entry, _ in zip(journal.run_from(0), range(len(frame)), strict=False)]
     new = (
-        _column(narwhals, frame, name, [row[name] for row in saved], answers.type_of(field))
+        _column(narwhals, frame, name, [row[name] for row in saved], answers.type_of(field), recipe.labels)
         for field, name in answers.names.items()
     )
     native: Table = frame.with_columns(*new).to_native()
@@ -109,14 +119,19 @@ def _refuse(name: str, columns: Mapping[str, Any]) -> str:
 def _begin(journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerColumns, path: StrPath | None) -> None:
     identity = model_of(llm).identity()
     model = identity and [identity.settings["weights"], identity.settings["adapters"]]
-    fixed = recipe_parts(recipe) | {"model": model, "token limit": recipe.max_tokens, "columns": answers.names}
-    now, before = json.loads(json.dumps({"fixed": fixed}, default=repr)), journal.description()
-    changes = [name for name, value in now["fixed"].items() if before and before["fixed"].get(name) != value]
+    fixed = recipe_parts(recipe) | {"model": model, "columns": answers.names}
+    limit = recipe.max_tokens if (recipe.max_tokens or 0) > 0 else None
+    now = json.loads(json.dumps({"fixed": fixed, "max_tokens": limit}, default=json_value))
+    before = journal.description() or now
+    changes = [name for name, value in now["fixed"].items() if before["fixed"].get(name) != value]
+    changes += ["token limit"] * (token_limit(now) < token_limit(before))
     if changes and journal.count(better_than=Outcome.FAILED):
         raise LlamaKVError(
             f"cannot resume {path}: the {changes[0]} changed since it was begun; undo that, or delete it"
         )
-    journal.begin(now, drop_from=Outcome.FAILED, limit=None)
+    journal.begin(
+        now, drop_from=Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED, limit=None
+    )
 
 
 def _run(
@@ -139,16 +154,17 @@ def _run(
             yield row, {"error": {"message": row.problem, "type": "invalid_request_error"}} if row.problem else result
 
 
-def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str) -> Any:
+def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str, labels: Sequence[str]) -> Any:
     types = {
         "integer": narwhals.Int64,
         "number": narwhals.Float64,
         "boolean": narwhals.Boolean,
         "string": narwhals.String,
+        "object": narwhals.Struct(dict.fromkeys(map(str, labels), narwhals.Float64())),
     }
     if frame.implementation.is_pandas_like():
         # Its usual types have no missing value.
         own = {"integer": "Int64", "number": "float64", "boolean": "boolean", "string": "string"}.get(kind, "object")
         series = frame.implementation.to_native_namespace().Series(values, frame.to_native().index, own, name)
         return narwhals.from_native(series, series_only=True)
-    return narwhals.new_series(name, values, types.get(kind), backend=frame.implementation)
+    return narwhals.new_series(name, values, types[kind], backend=frame.implementation)

@@ -146,7 +146,7 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
         )
     drop_from = Outcome.FAILED
     has_more_context = (now["context"] or math.inf) > (before.get("context", DEFAULT_CONTEXT_TOKENS) or math.inf)
-    if _token_limit(now) > _token_limit(before) or has_more_context or has_new_cut_rows:
+    if token_limit(now) > token_limit(before) or has_more_context or has_new_cut_rows:
         drop_from, limit = Outcome.CUT_OFF, None
     kept = (0, 0)
     if has_output and not before.get("is_assembled"):
@@ -160,15 +160,15 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
     return Start(drop_from, limit, *kept)
 
 
-def _token_limit(description: dict[str, Any]) -> float:
-    return float(description["max_tokens"] or math.inf)
+def token_limit(description: dict[str, Any]) -> float:
+    return float(description.get("max_tokens") or math.inf)
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     changes = [f"the {name}" for name, value in now["fixed"].items() if before["fixed"].get(name) != value]
     changes += ["the date (--date)"] * (before.get("date", now["date"]) != now["date"])
     changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
-    return changes + ["the token limit (-n)"] * (_token_limit(now) < _token_limit(before))
+    return changes + ["the token limit (-n)"] * (token_limit(now) < token_limit(before))
 
 
 def _input_changes(
