@@ -153,6 +153,13 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
         ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "'max_tokens', 'system': only copied"),
         ("in.csv", b'id,body\n1,"a\n2,b\n3,27"\n4,c\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", b'id,body\n1,"a\n2,27"\n3,"c\n4,27"\n', LABEL, 0, "line 4: a quote opens a cell"),
+        ("in.csv", b"id,body\n" + b'1,"a\n2,27"\n' * 7, LABEL, 0, "and 2 more such cells"),
+        ("in.csv", b'id,body,x\n1,"a,x\n2,b\n3,27",x\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", "body\na\n".encode("utf-8-sig"), (*LABEL, "--encoding", "cp1251"), 0, "1 answered"),
+        ("in.csv", b"body\na\n", (*LABEL, "--encoding", "idna"), 1, "not for files"),
+        ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a\nb"), 0, "1 answered"),
+        ("in.csv", b"body\na\n", (*LABEL, "-o", "out.xlsm"), 1, "cannot write .xlsm"),
         ("in.csv", b"body\n+44 20\n", (*LABEL, "-o", "out.csv"), 0, "runs them: 1; --no-formula-guard"),
         ("in.csv", b"body\na\n", (*LABEL, "-o", "out.json"), 0, "--output-format json"),
         ("in.csv", b"body\na\n", (*LABEL, "--schema", '{"type": "string"}'), 1, "cannot both"),
@@ -239,3 +246,87 @@ def test_map_table_returns_the_same_kind_with_new_columns(models, kind, tmp_path
         assert set(shaped["rank"].to_pylist()) <= {1, 2}
         with pytest.raises(llamakv.LlamaKVError, match="no column 'text'"):
             llamakv.map_table(llm, table, template="{text}")
+
+
+def test_a_hidden_sheet_gives_way_to_one_that_is_shown(run):
+    with xlsxwriter.Workbook("in.xlsx") as workbook:
+        old, new = workbook.add_worksheet("old"), workbook.add_worksheet("new")
+        for sheet in (old, new):
+            sheet.write_column(0, 0, ["body", sheet.name])
+        new.activate()
+        old.hide()
+    assert json.loads(run("-i", "in.xlsx", *LABEL).stdout)["body"] == "new"
+    assert json.loads(run("-i", "in.xlsx", *LABEL, "--sheet", "old").stdout)["body"] == "old"
+
+
+def test_odd_parquet_values_reach_the_prompt_and_json_or_are_named(run):
+    pq.write_table(pa.table({"body": [b"late", b"\xff"], "x": [[float("nan"), 1.5], [float("inf")]]}), "in.parquet")
+    assert "Sort: late" in run("-i", "in.parquet", *LABEL, "--dry-run", code=1).stdout
+    result = run("-i", "in.parquet", *LABEL, code=1)
+    assert [json.loads(line)["x"] for line in result.stdout.splitlines()] == [[None, 1.5], [None]]
+    assert "line 2: the row's 'body' is bytes" in result.stderr
+    for column in (pa.array([b"\xff"]).view(pa.string()), pa.array([[3_000_000]], pa.list_(pa.date32()))):
+        pq.write_table(pa.table({"body": ["a"], "odd": column}), "in.parquet")
+        assert "the column 'odd'" in run("-i", "in.parquet", *LABEL, code=1).stderr
+
+
+def test_a_column_keeps_its_values_across_formats_and_batches(run, monkeypatch):
+    monkeypatch.setattr("llamakv.jobs.assembling.BATCH_ROWS", 1)
+    times = [datetime.datetime(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)]
+    write_sheets("in.xlsx", sheet=[["body", "at"], *(["a", each] for each in times)])
+    run("-i", "in.xlsx", "-o", "times.parquet", *LABEL)
+    assert [row["at"] for row in read_any("times.parquet")] == times
+    columns = {"body": "ab", "long": [2**60 + 1, 0.5], "id": [1, 2**60 + 1], "share": [1, 0.1 + 0.2]}
+    write_rows(Path("in.jsonl"), [{name: values[row] for name, values in columns.items()} for row in range(2)])
+    run("-i", "in.jsonl", "-o", "out.parquet", *LABEL)
+    written = pq.read_table("out.parquet", columns=list(columns)).to_pydict()
+    assert written == columns | {"body": ["a", "b"], "long": [str(2**60 + 1), "0.5"]}
+    run("-i", "in.jsonl", "-o", "out.xlsx", *LABEL)
+    assert [row["share"] for row in read_any("out.xlsx")] == columns["share"]
+
+
+def test_optional_and_referred_properties_get_typed_columns(run):
+    properties = {"rank": {"$ref": "#/$defs/Rank"}, "sure": {"anyOf": [{"const": True}, {"type": "null"}]}}
+    properties |= {"late": {"type": ["boolean", "null"]}, "mixed": {"enum": [1, "x"]}}
+    ticket = {"type": "object", "properties": properties, "required": list(properties)}
+    schema = {"$ref": "#/$defs/Ticket", "$defs": {"Ticket": ticket, "Rank": {"enum": [1, 2]}}}
+    run("-i", "in.jsonl", "-o", "out.parquet", "--template", "{body}", "--schema", json.dumps(schema), "-n", 99)
+    written = pq.read_table("out.parquet")
+    assert [str(written[name].type) for name in properties] == ["int64", "bool", "bool", "string"]
+    assert all(row["rank"] == json.loads(row["answer"])["rank"] for row in written.to_pylist())
+
+
+def test_a_rows_own_labels_keep_their_scores_in_a_table(run):
+    request = {"prompt": "a", "labels": ["x", "y"]}
+    for number, row in enumerate((request, {"custom_id": "1", "body": request})):
+        write_rows(Path("in.jsonl"), [row])
+        run("-i", "in.jsonl", "-o", f"{number}.parquet", *["--labels", "a,b"] * (row is request))
+        (written,) = read_any(f"{number}.parquet")
+        assert json.loads(written["probabilities"])[written["answer"]] == written["confidence"]
+
+
+def test_a_folder_of_tables_gets_a_note(run, caplog):
+    Path("parts").mkdir()
+    Path("parts/1.csv").write_text("text\na\nb\n")
+    assert "run tables one at a time" in run("-i", "parts").stderr + caplog.text
+
+
+def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path):
+    table, job = pd.DataFrame({"body": [{1: "a"}]}), {"template": "{body.1}", "progress": False}
+    with closing(cached(models["dense"])) as llm:
+        saved = job | {"resume": tmp_path / "saved", "ignore_eos": True}
+        for limit in (np.int64(2), 2, 3):
+            assert list(llamakv.map_table(llm, table, max_tokens=limit, **saved)["completion_tokens"]) == [limit]
+        for given, more, message in [
+            (table, saved | {"max_tokens": 2}, "token limit changed"),
+            (pd.concat([table, table], axis=1), {}, "several columns"),
+            (table, {"labels": []}, "labels is empty"),
+            (table, {"schema": "{}"}, "give a dict"),
+            (table, {"n": 2}, "one answer"),
+            (table, {"resume": tmp_path / "no" / "saved"}, "folder that exists"),
+        ]:
+            with pytest.raises(llamakv.LlamaKVError, match=message):
+                llamakv.map_table(llm, given, **job | more)
+        for kind in (pl.DataFrame, pa.table):
+            failed = llamakv.map_table(llm, kind({"body": [""]}), template="{body}", labels=["a", "b"], progress=False)
+            assert pa.types.is_struct(pa.table(failed)["probabilities"].type)

@@ -4,8 +4,9 @@ import codecs
 import csv
 import io
 import json
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.answers import AnswerColumns, Result, Shape
 from llamakv.jobs.columns import cell_text, json_value
-from llamakv.jobs.recipe import Recipe, asks_for_response
-from llamakv.jobs.rows import Row
+from llamakv.jobs.recipe import asks_for_response
+from llamakv.jobs.rows import Input, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
+_UNWRITABLE = ("xls", "xlsm", "xlsb", "ods", "feather", "arrow", "zip", "bz2", "xz", "zst")
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
@@ -35,11 +37,12 @@ class OutputSettings:
 class OutputFormat:
     """By default, the one that `path` is named for."""
 
-    def __init__(self, columns: Collection[str], path: Path | None, recipe: Recipe, settings: OutputSettings) -> None:
+    def __init__(self, source: Input, path: Path | None, settings: OutputSettings) -> None:
+        columns, recipe = source.columns, source.recipe
         name = path.name.lower() if path else ""
         self.is_compressed = name.endswith(".gz")
         suffix = Path(name.removesuffix(".gz")).suffix[1:]
-        if suffix in ("xls", "ods") and not settings.format:
+        if suffix in _UNWRITABLE and not settings.format and not recipe.is_first_edition:
             raise LlamaKVError(f"cannot write .{suffix} files; end the output's name in .xlsx, .csv or .jsonl")
         self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS and suffix != "json" else "jsonl")
         self.is_assembled = self.is_compressed or self.format in ("json", *TYPED_FORMATS)
@@ -49,7 +52,7 @@ class OutputFormat:
         self.settings = settings
         self._delimiter = _DELIMITERS.get(self.format)
         shape = Shape(not self.format.startswith("json"), bool(self._delimiter) or self.format == "xlsx")
-        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column)
+        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column, rows_have_labels=source.has_labels)
         self.names = self.answers.names
         self.header = b""
         if self._delimiter:
@@ -66,7 +69,9 @@ class OutputFormat:
         if self._delimiter:
             return self._table_line([*map(row.columns.get, self.columns), *map(values.get, self.names)])
         reasoning = {self.answers.reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
-        return _json_line(row.columns | {name: values.get(field) for field, name in self.names.items()} | reasoning)
+        return _json_line(
+            _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()} | reasoning
+        )
 
     def _table_line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
@@ -94,6 +99,15 @@ def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
 
         result = response_for(row.columns["body"], result)
     return shape | {"response": {"status_code": 200, "request_id": result["id"], "body": result}, "error": None}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity. Null is what pandas and polars write for them."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _json_line(value: dict[str, Any]) -> bytes:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
@@ -38,22 +39,27 @@ class ParquetSource:
             raise self._damaged(error) from error
 
     def records(self) -> Iterator[InputRecord]:
-        rows = (row for batch in self.batches() for row in zip(*map(self._values, batch.columns), strict=True))
+        columns = (map(self._values, self.schema.names, batch.columns) for batch in self.batches())
+        rows = (row for batch in columns for row in zip(*batch, strict=True))
         for number, row in enumerate(rows, start=1):
             yield InputRecord(number, dict(zip(self.schema.names, row, strict=True)))
 
-    def _values(self, column: Any) -> list[Any]:
-        try:
+    def _values(self, name: str, column: Any) -> list[Any]:
+        with suppress(ValueError, OverflowError):  # Times that Python's types cannot hold.
             return list(column.to_pylist())
-        except (ValueError, OverflowError):  # Times that Python's types cannot hold.
+        try:
             return list(column.cast(self._arrow.string()).to_pylist())
+        except (ValueError, self._arrow.ArrowException) as error:
+            raise LlamaKVError(
+                f"{self.name}: the column {name!r} has text that is not UTF-8, or a time out of range; mend or drop it"
+            ) from error
 
     def _damaged(self, error: Exception) -> LlamaKVError:
         return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
 
 
 class ExcelSource:
-    """The first sheet that has the needed columns."""
+    """The first sheet that has the needed columns, with hidden ones last."""
 
     format = "excel"
 
@@ -64,6 +70,11 @@ class ExcelSource:
             file.seek(0)
             workbook = calamine.CalamineWorkbook.from_filelike(file)
             titles = [title for title in workbook.sheet_names if sheet is None or fold(title) == fold(sheet)]
+            shown = {
+                each.name for each in workbook.sheets_metadata if each.visible == calamine.SheetVisibleEnum.Visible
+            }
+            # A hidden sheet is not the one that its user was looking at.
+            titles.sort(key=lambda title: title not in shown)
             if not titles:
                 raise LlamaKVError(f"{name} has no sheet {sheet!r}; give --sheet one of {workbook.sheet_names}")
             title = self._find_header(((title, workbook.get_sheet_by_name(title)) for title in titles), needed)
