@@ -52,16 +52,19 @@ def batched(path, cache_dir, llama):
     return max(gap(spy.seen[0], fresh_logits(reference, prompt)) for spy, prompt in zip(spies, prompts, strict=True))
 
 
+def tiny_models(bench):
+    paths = {family: tiny.write_model(bench.folder / f"{family}.gguf", family) for family in tiny.FAMILIES}
+    # CUDA has no flash attention for the usual tiny heads, and would leave it to the CPU.
+    shape = {"layers": 2, "heads": 4, "kv_heads": 2, "head_size": 64, "width": 256, "feed_forward": 128}
+    return paths | {"dense, wide heads": tiny.write_dense(bench.folder / "wide.gguf", **shape)}
+
+
 def logits(bench):
     """the largest difference from an uncached run, on a tiny model of each family"""
     on_cpu = {"n_gpu_layers": 0, "offload_kqv": False, "op_offload": False, "flash_attn": bench.flash_attn}
     on_gpu = {"n_gpu_layers": bench.options.gpu_layers, "flash_attn": bench.flash_attn, "swa_full": False}
     results = []
-    paths = {family: tiny.write_model(bench.folder / f"{family}.gguf", family) for family in tiny.FAMILIES}
-    # CUDA has no flash attention for the usual tiny heads, and would leave it to the CPU.
-    shape = {"layers": 2, "heads": 4, "kv_heads": 2, "head_size": 64, "width": 256, "feed_forward": 128}
-    paths["dense, wide heads"] = tiny.write_dense(bench.folder / "wide.gguf", **shape)
-    for family, path in paths.items():
+    for family, path in tiny_models(bench).items():
         folder = bench.folder / family
         with counting_decodes() as counter:
             outcome = run_workload(path, counter, seed=1, steps=60, llama=on_gpu, cache_dir=folder / "workload")
@@ -80,6 +83,21 @@ def logits(bench):
         raise SystemExit("some logits are wrong")
 
 
+def exact(bench):
+    """random traffic in exact mode, which must be identical to the bit or else refused"""
+    on_gpu = {"n_gpu_layers": bench.options.gpu_layers, "flash_attn": False}
+    results = []
+    for family, path in tiny_models(bench).items():
+        try:
+            traffic = run_traffic(path, seed=0, requests=12, llama=on_gpu, exact=True, cache_dir=bench.folder / family)
+        except llamakv.LlamaKVError as error:
+            print(f"  {family}: {error}", flush=True)
+        else:
+            results.append(check(family, traffic.worst_gap, 0))
+    if not all(results):
+        raise SystemExit("exact mode was promised and did not hold")
+
+
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.set_defaults(gpu_layers=-1)
@@ -87,4 +105,4 @@ if __name__ == "__main__":
     if options.gpu_layers and not llama_cpp.llama_supports_gpu_offload():
         print("skipped: this build of llama-cpp-python sees no GPU; `--gpu-layers 0` runs the same steps on the CPU")
     else:
-        Bench(options).run(logits, restore.warm, restore.conversation, restore.large_model)
+        Bench(options).run(logits, exact, restore.warm, restore.conversation, restore.large_model)
