@@ -21,7 +21,7 @@ test-long: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict llamakv scripts/install.py
+	$(BIN)/mypy --strict llamakv scripts/install.py scripts/picture.py
 	$(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:

@@ -160,7 +160,20 @@ def labels(bench):
                 llm.eval(rest[start : start + llm.n_batch])
         return watch.seconds
 
-    sides = {"labels": ours, "prefill of the distinct tokens": floor}
+    def floor_with_labels(number):
+        """The same, and then as many tokens with logits as the scores need, in full batches too."""
+        with closing(bench.plain(n_ctx=CONTEXT_TOKENS, logits_all=True)) as llm:
+            spelled = [llm.tokenize(name.encode(), add_bos=False) for name in names]
+            tree = {tuple(each[: end + 1]) for each in spelled for end in range(len(each))}
+            rest = [path[-1] for path in tree] * len(rows)
+            llm.eval(ordered[0][:shared].tolist())
+            with stopwatch() as watch:
+                for start in range(0, len(rest), llm.n_batch):
+                    llm.n_tokens = shared
+                    llm.eval(rest[start : start + llm.n_batch])
+        return floor(number) + watch.seconds
+
+    sides = {"labels": ours, "prefill of the distinct tokens": floor, "those and the labels' tokens": floor_with_labels}
     for setting in bench.options.peer_setting if bench.options.peer else ():
         sides[f"llama-server -np {setting}"] = lambda number, setting=setting: server(setting)
     seconds = bench.interleave(sides, warm_up=0)

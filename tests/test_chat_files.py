@@ -233,6 +233,15 @@ def test_exact_mode_grows_and_resumes_after_each_file_too(models):
     assert reused(answer(*flags)) == len("<user." + block(first, first.read_text()))
 
 
+def test_exact_mode_orders_files_by_name_whatever_is_cached_or_older(models):
+    first, second = write_folder(Path("notes"), 2, 40)
+    flags = ("-m", models["dense"], "--exact", "Why?")
+    answer("-f", second, *flags)
+    os.utime(second, (0, 0))
+    answer("-f", second, "-f", first, *flags)
+    assert [each.name for each in latest().turns[-1].documents] == [str(first), str(second)]
+
+
 @pytest.mark.usefixtures("small_default")
 def test_without_files_the_context_grows_only_for_a_prompt_that_does_not_fit_at_all(models):
     answer("-m", models["dense"], "--system", random_text(0, 150), random_text(1, 60))

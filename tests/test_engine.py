@@ -132,7 +132,7 @@ def test_a_cancelled_prefill_keeps_what_it_computed(models, decoded, family):
 
 @pytest.mark.parametrize("family", ["dense", "swa", "lfm2", "qwen35"])
 def test_a_preempted_request_resumes_from_the_cache(models, decoded, family):
-    engine = Stepper(cached(models[family], {"n_ctx": 512, "swa_full": False}))
+    engine = Stepper(cached(models[family], {"n_ctx": 512, "swa_full": False}, drafts=False))
     prompts = [[65 + number, *random_tokens(number, 39)] for number in range(3)]
     requests = [engine.add(prompt=prompt, max_tokens=300) for prompt in prompts]
     engine.step(10)

@@ -25,9 +25,12 @@ class Arranger:
         files = sorted((each for each in turn.documents if each.name), key=lambda each: each.changed_at)
         if len(files) < 2:
             return turn
-        order = self._prompts_of(turn).cached_first(self._template.model, [each.text for each in files])
-        piped = [each for each in turn.documents if not each.name]
-        return replace(turn, documents=[*(files[index] for index in order), *piped])
+        if self._template.model.padding:  # In exact mode, the prompt must not depend on the cache or on clocks.
+            files.sort(key=lambda each: each.name or "")
+        else:
+            order = self._prompts_of(turn).cached_first(self._template.model, [each.text for each in files])
+            files = [files[index] for index in order]
+        return replace(turn, documents=[*files, *(each for each in turn.documents if not each.name)])
 
     def branches(self, turn: Turn) -> tuple[int, ...]:
         """The end of each document, for a model that can resume only where it has stopped before."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub import locate
-from llamakv.hub.local import find_model
+from llamakv.hub.local import model_file
 from llamakv.jobs.answers import Result
 from llamakv.jobs.cluster.backlog import Numbered
 from llamakv.jobs.job import Runner
@@ -26,9 +26,8 @@ def portable(settings: RunSettings) -> RunSettings:
 
     model, cache = settings.model, settings.cache
     adapters = {full_path(path): scale for path, scale in model.adapters.items()}
-    model = replace(
-        model, path=model.path and find_model(model.path), projector=absolute(model.projector), adapters=adapters
-    )
+    path = model.path and model_file(model.path).absolute()
+    model = replace(model, path=path, projector=absolute(model.projector), adapters=adapters)
     return replace(settings, model=model, cache=replace(cache, cache_dir=absolute(cache.cache_dir)))
 
 
