@@ -20,6 +20,7 @@ import xlsxwriter
 from python_calamine import CalamineWorkbook
 
 import llamakv
+from tests.documents import pdf
 from tests.support import cached
 from tests.test_job_cli import batch, read_rows, write_rows  # noqa: F401
 from tests.tiny import write_model
@@ -330,3 +331,11 @@ def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path
         for kind in (pl.DataFrame, pa.table):
             failed = llamakv.map_table(llm, kind({"body": [""]}), template="{body}", labels=["a", "b"], progress=False)
             assert pa.types.is_struct(pa.table(failed)["probabilities"].type)
+
+
+def test_a_pdf_is_one_row_and_an_empty_file_fails(run):
+    Path("one.PDF").write_bytes(pdf("late parcel"))
+    Path("empty.txt").touch()
+    assert json.loads(run("one.PDF").stdout)["text"] == "late parcel"
+    assert "is a PDF" in run(stdin=pdf("late parcel"), code=1).stderr
+    assert "line 2: the row has nothing in 'text'" in run("one.PDF", "empty.txt", code=1).stderr

@@ -11,12 +11,13 @@ from typing import Any
 import xxhash
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, column_of, fold, json_value, listed, missing_column
+from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN
 from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, is_openai_row
 from llamakv.jobs.sources import Source
 
 MAX_COLUMNS = 16_000
+_ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class Input:
         if self.recipe.template:
             return self.recipe.from_text(self.recipe.template.render(columns))
         if self._format in ("text", "files"):
-            return self.recipe.from_text(columns[TEXT_COLUMN])
+            return self.recipe.from_text(_ONLY_TEXT.render(columns))
         if is_openai:
             return self.recipe.from_openai(columns)
         return self.recipe.from_simple(columns, with_arguments=self._has_arguments())

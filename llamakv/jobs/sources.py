@@ -99,13 +99,13 @@ def open_source(
     is_first_edition: bool = False,
 ) -> Iterator[Source]:
     """With no paths, standard input."""
-    if file_format == "files" or len(paths) > 1 or (paths and paths[0].is_dir()):
+    if file_format == "files" or len(paths) > 1 or (paths and (paths[0].is_dir() or _suffix(paths[0]) == ".pdf")):
         if file_format not in (None, "files") or not paths:
             raise LlamaKVError(
-                "a folder or several files give one row for each file; give files, and no other --format"
+                "a folder, a PDF or several files give one row for each file; give files, and no other --format"
             )
         source = FilesSource(paths, encoding)
-        if tables := [path for path in source.files if fold(path.suffix) in _TABLE_SUFFIXES and not file_format]:
+        if tables := [path for path in source.files if _suffix(path) in _TABLE_SUFFIXES and not file_format]:
             _log.warning(
                 "%s is one row, as each of several files is; run tables one at a time", printable(str(tables[0]))
             )
@@ -123,6 +123,10 @@ def open_source(
             yield ExcelSource(file, name, template.names if template else ["prompt"], sheet)
         else:
             yield TextSource(Lines(file, name, encoding), template, file_format, is_first_edition=is_first_edition)
+
+
+def _suffix(path: Path) -> str:
+    return fold(path.suffix)
 
 
 def _start_of(file: IO[bytes]) -> bytes:
