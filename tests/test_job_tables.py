@@ -167,6 +167,9 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a"), 1, "two or more"),
         ("in.parquet", b"PAR1 and no more", LABEL, 1, "no readable Parquet"),
         ("in.gz", b"\x1f\x8b\x08", LABEL, 1, "cannot read in.gz"),
+        ("in.xls", b"<html>\n<td>text</td>\n", (), 1, "no .xls file, but text that starts '<html>'"),
+        ("in.xls", b"id\tbody\n1\ta\n", (*LABEL, "--format", "csv"), 0, "1 answered"),
+        ("in.csv.xz", b"\xfd7zXZ\0", LABEL, 1, "cannot read .xz files"),
     ],
 )
 def test_what_could_be_misread_is_named(run, caplog, name, content, more, code, said):

@@ -15,6 +15,8 @@ from llamakv.jobs.table import DELIMITERS, HEADER_SEARCH_LINES
 
 FORMATS = ("jsonl", "csv", "text", "parquet", "excel", "files")
 TEXT_COLUMN = "text"
+TYPED_SUFFIXES = (".parquet", ".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")
+UNSUPPORTED_SUFFIXES = (".feather", ".arrow", ".zip", ".bz2", ".xz", ".zst")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
@@ -31,9 +33,16 @@ def _first_line(lines: Lines) -> str:
 
 
 def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool) -> str:
-    if known := _BY_SUFFIX.get(Path(lines.name.lower().removesuffix(".gz")).suffix):
+    suffix = Path(lines.name.lower().removesuffix(".gz")).suffix
+    if known := _BY_SUFFIX.get(suffix):
         return known
     first = _first_line(lines)
+    # Web applications export HTML as .xls, and Git LFS leaves a pointer in a file's place.
+    if is_strict and first and suffix in TYPED_SUFFIXES:
+        raise LlamaKVError(
+            f"{lines.name} is no {suffix} file, but text that starts {first[:40]!r}; "
+            "save it again, or if it is a table of text, add --format csv"
+        )
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
     if template is None:

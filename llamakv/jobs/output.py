@@ -14,12 +14,13 @@ from typing import Any
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.answers import AnswerColumns, Result, Shape
 from llamakv.jobs.columns import cell_text, json_value
+from llamakv.jobs.formats import TYPED_SUFFIXES, UNSUPPORTED_SUFFIXES
 from llamakv.jobs.recipe import asks_for_response
 from llamakv.jobs.rows import Input, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
-_UNWRITABLE = ("xls", "xlsm", "xlsb", "ods", "feather", "arrow", "zip", "bz2", "xz", "zst")
+_UNWRITABLE = {suffix[1:] for suffix in (*TYPED_SUFFIXES, *UNSUPPORTED_SUFFIXES)} - {*TYPED_FORMATS}
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")

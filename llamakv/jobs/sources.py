@@ -13,14 +13,21 @@ from typing import IO, Any, Protocol
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, fold
-from llamakv.jobs.formats import TEXT_COLUMN, detect_format, json_records, text_records
+from llamakv.jobs.formats import (
+    TEXT_COLUMN,
+    TYPED_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    detect_format,
+    json_records,
+    text_records,
+)
 from llamakv.jobs.lines import Lines
 from llamakv.jobs.table import find_header, table_records
 from llamakv.jobs.typed_files import ExcelSource, ParquetSource
 from llamakv.text import printable, read_text
 
 _BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".gz")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
@@ -114,6 +121,8 @@ def open_source(
     with ExitStack() as stack:
         name = str(paths[0]) if paths else "standard input"
         file = _seekable(paths[0] if paths else None, name, stack)
+        if paths and not file_format and _suffix(paths[0]) in UNSUPPORTED_SUFFIXES:
+            raise LlamaKVError(f"cannot read {_suffix(paths[0])} files; unpack {name}, or save it as Parquet or CSV")
         file_format = file_format or _BY_SIGNATURE.get(_start_of(file))
         if sheet is not None and file_format != "excel":
             raise LlamaKVError(f"{name} is no workbook; leave out --sheet")
