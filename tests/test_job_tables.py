@@ -167,6 +167,7 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a"), 1, "two or more"),
         ("in.parquet", b"PAR1 and no more", LABEL, 1, "no readable Parquet"),
         ("in.gz", b"\x1f\x8b\x08", LABEL, 1, "cannot read in.gz"),
+        ("in.txt", b'Report\nid,body\n1,"a, b"\n2,c\n', (), 0, "looks like a table"),
         ("in.xls", b"<html>\n<td>text</td>\n", (), 1, "no .xls file, but text that starts '<html>'"),
         ("in.xls", b"id\tbody\n1\ta\n", (*LABEL, "--format", "csv"), 0, "1 answered"),
         ("in.csv.xz", b"\xfd7zXZ\0", LABEL, 1, "cannot read .xz files"),
@@ -342,3 +343,7 @@ def test_a_pdf_is_one_row_and_an_empty_file_fails(run):
     assert json.loads(run("one.PDF").stdout)["text"] == "late parcel"
     assert "is a PDF" in run(stdin=pdf("late parcel"), code=1).stderr
     assert "line 2: the row has nothing in 'text'" in run("one.PDF", "empty.txt", code=1).stderr
+
+
+def test_prose_with_commas_gets_no_note(run, caplog):
+    assert "table" not in run(stdin="Hello, Ann\nHello, Bo\n").stderr + caplog.text

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from itertools import dropwhile, islice
@@ -26,6 +27,7 @@ _MAX_DEPTH = 100
 _MOST_TITLE_LINES = 3
 _MAX_DOCUMENT_CHARS = 128 * 2**20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_log = logging.getLogger("llamakv")
 
 
 def _first_line(lines: Lines) -> str:
@@ -46,11 +48,15 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
     if template is None:
-        if is_strict and _looks_like_table(lines):
-            raise LlamaKVError(
-                f"{lines.name} looks like a table; give a --template that names its columns, "
-                "or --format text to make each line a prompt"
-            )
+        doubt = (
+            f"{lines.name} looks like a table; give a --template that names its columns, "
+            "or --format text to make each line a prompt"
+        )
+        if is_strict and _looks_like_table(lines, "\t"):
+            raise LlamaKVError(doubt)
+        # Prose has these too, but with a space after them. Numbers and code do not, so this is only a note.
+        if any(_looks_like_table(lines, f"[{each}](?! )") for each in DELIMITERS):
+            _log.warning("%s", doubt)
         return "text"
     head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)] if is_strict else []
     # A title may be above the header. A line of prose that is just the word is no header.
@@ -59,9 +65,10 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool
     return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
 
 
-def _looks_like_table(lines: Lines) -> bool:
-    """Apart from a title, every line has the same number of tabs. Prose has commas too, so those tell nothing."""
-    counts = [line.text.strip().count("\t") for line in islice(lines, HEADER_SEARCH_LINES) if line.text.strip()]
+def _looks_like_table(lines: Lines, separator: str) -> bool:
+    """Apart from a title, every line has the same number of matches for `separator`."""
+    texts = (line.text.strip() for line in islice(lines, HEADER_SEARCH_LINES))
+    counts = [len(re.findall(separator, text)) for text in texts if text]
     rows = list(dropwhile(lambda count: not count, counts))
     return len(rows) > 1 and len(set(rows)) == 1 and len(counts) - len(rows) <= _MOST_TITLE_LINES
 
