@@ -167,6 +167,7 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a"), 1, "two or more"),
         ("in.parquet", b"PAR1 and no more", LABEL, 1, "no readable Parquet"),
         ("in.gz", b"\x1f\x8b\x08", LABEL, 1, "cannot read in.gz"),
+        ("in.json", b'{"body":{"0":"a","1":"b"}}', LABEL, 0, 'orient="records"'),
         ("in.txt", b'Report\nid,body\n1,"a, b"\n2,c\n', (), 0, "looks like a table"),
         ("in.xls", b"<html>\n<td>text</td>\n", (), 1, "no .xls file, but text that starts '<html>'"),
         ("in.xls", b"id\tbody\n1\ta\n", (*LABEL, "--format", "csv"), 0, "1 answered"),

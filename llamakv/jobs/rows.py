@@ -40,6 +40,12 @@ def _digest(value: Any) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
 
 
+def _holds_columns(record: dict[str, Any]) -> bool:
+    """As pandas writes JSON by default."""
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in record.values()}
+    return len(sizes) == 1 and min(sizes) > 1
+
+
 class Input:
     """Reads the whole file once when made, so that a fault of the file as a whole stops a job before it starts."""
 
@@ -130,6 +136,11 @@ class Input:
         if self._format == "parquet" and not self.recipe.template and "prompt" not in map(fold, self.columns):
             raise missing_column("prompt", self.columns, self.name)
         if self.recipe.template:
+            if self.count == 1 and self._format == "jsonl" and _holds_columns(next(self.source.records()).columns):
+                _log.warning(
+                    '%s is one row, though it looks like a table by columns; if so, write it with orient="records"',
+                    self.name,
+                )
             for name in self.recipe.template.names:
                 if not column_of(fold(name), set(map(fold, self.columns))):
                     raise missing_column(name, self.columns, self.name)
