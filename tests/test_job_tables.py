@@ -348,3 +348,10 @@ def test_a_pdf_is_one_row_and_an_empty_file_fails(run):
 
 def test_prose_with_commas_gets_no_note(run, caplog):
     assert "table" not in run(stdin="Hello, Ann\nHello, Bo\n").stderr + caplog.text
+
+
+def test_a_workbook_without_the_column_says_whose_columns_it_lists(run):
+    write_sheets("in.xlsx", cover=[["a", "b", "c"]], tickets=[["id", "text"], [1, "x"]])
+    assert "'c' in the sheet 'cover'; --sheet lists" in run("-i", "in.xlsx", *LABEL, code=1).stderr
+    write_sheets("in.xlsx", blank=[])
+    assert "has no header" in run("-i", "in.xlsx", *LABEL, code=1).stderr

@@ -50,15 +50,19 @@ def find_header(lines: Lines, needed: Sequence[str]) -> TableHeader:
         absent = next(name for name in needed if not column_of(fold(name), set(map(fold, likely.cells))))
         raise missing_column(absent, list(filter(None, likely.cells)), lines.name)
     header = min(fitting, key=lambda header: (header.first_line, -len(header.cells)))
-    if header.widest_above >= max(2, header.width):
+    check_header(header.cells, needed, header.widest_above, lines.name, f"line {header.first_line}")
+    return header
+
+
+def check_header(cells: list[str], needed: Sequence[str], widest_above: int, source: str, place: str) -> None:
+    if widest_above >= max(2, sum(map(bool, cells))):
         raise LlamaKVError(
-            f"{lines.name}: line {header.first_line} has the template's columns, but a row above it could be the "
+            f"{source}: {place} has the template's columns, but a row above it could be the "
             "header too; delete what is above the header, or correct the template"
         )
     for name in needed:
-        if sum(fold(cell) == fold(name) for cell in header.cells) > 1 and header.cells.count(name) != 1:
-            raise LlamaKVError(f"{lines.name} has several columns called {name!r}; rename all but one")
-    return header
+        if sum(fold(cell) == fold(name) for cell in cells) > 1 and cells.count(name) != 1:
+            raise LlamaKVError(f"{source} has several columns called {name!r}; rename all but one")
 
 
 def _candidates(head: list[str], delimiter: str) -> Iterator[TableHeader]:

@@ -7,9 +7,9 @@ from itertools import islice
 from typing import IO, Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, cell_text, column_of, fold, missing_column
+from llamakv.jobs.columns import InputRecord, cell_text, column_of, fold, listed, missing_column
 from llamakv.jobs.extras import table_library
-from llamakv.jobs.table import HEADER_SEARCH_LINES, unique_names
+from llamakv.jobs.table import HEADER_SEARCH_LINES, check_header, unique_names
 from llamakv.text import printable
 
 BATCH_ROWS = 1024
@@ -96,30 +96,31 @@ class ExcelSource:
         return enumerate(([_value(cell) for cell in row] for row in rows), start=1)
 
     def _find_header(self, sheets: Iterator[tuple[str, Any]], needed: Sequence[str]) -> str:
-        widest_row: list[str] = []
+        widest_rows: dict[str, list[str]] = {}
         for title, self._sheet in sheets:
-            widest_above = 0
+            widest: list[str] = []
             for self._header_line, cells in islice(self._rows(), HEADER_SEARCH_LINES):  # noqa: B020
                 self._header = [cell_text(cell).strip() for cell in cells]
                 filled = list(filter(None, self._header))
-                if all(column_of(name, set(map(fold, filled))) for name in map(fold, needed)):
-                    self._check_header(needed, len(filled), widest_above)
+                if not _absent(needed, filled):
+                    check_header(self._header, needed, len(widest), self.name, f"row {self._header_line}")
+                    if widest:
+                        _log.warning(
+                            "%s: the header is in row %d; skipping what is above", self.name, self._header_line
+                        )
                     return title
-                widest_above, widest_row = max(widest_above, len(filled)), max(widest_row, filled, key=len)
-        absent = next(name for name in needed if not column_of(fold(name), set(map(fold, widest_row))))
-        raise missing_column(absent, widest_row, self.name)
+                widest = widest_rows[title] = max(widest, filled, key=len)
+        title, widest = max(widest_rows.items(), key=lambda sheet: len(sheet[1]), default=("", []))
+        if not widest:
+            raise LlamaKVError(f"{self.name} has no header in its first {HEADER_SEARCH_LINES} rows; put one at the top")
+        error = missing_column(_absent(needed, widest)[0], widest, self.name)
+        if len(widest_rows) == 1:
+            raise error
+        raise LlamaKVError(f"{error} in the sheet {title!r}; --sheet lists another's: {listed(widest_rows)}")
 
-    def _check_header(self, needed: Sequence[str], width: int, widest_above: int) -> None:
-        if widest_above >= max(2, width):
-            raise LlamaKVError(
-                f"{self.name}: row {self._header_line} has the template's columns, but a row above it could be the "
-                "header too; delete what is above the header, or correct the template"
-            )
-        for name in needed:
-            if sum(fold(cell) == fold(name) for cell in self._header) > 1 and self._header.count(name) != 1:
-                raise LlamaKVError(f"{self.name} has several columns called {name!r}; rename all but one")
-        if widest_above:
-            _log.warning("%s: the header is in row %d; skipping what is above", self.name, self._header_line)
+
+def _absent(needed: Sequence[str], cells: list[str]) -> list[str]:
+    return [name for name in needed if not column_of(fold(name), set(map(fold, cells)))]
 
 
 def _value(cell: Any) -> Any:
