@@ -355,3 +355,11 @@ def test_a_workbook_without_the_column_says_whose_columns_it_lists(run):
     assert "'c' in the sheet 'cover'; --sheet lists" in run("-i", "in.xlsx", *LABEL, code=1).stderr
     write_sheets("in.xlsx", blank=[])
     assert "has no header" in run("-i", "in.xlsx", *LABEL, code=1).stderr
+
+
+def test_decimals_with_many_places_stay_numbers(run):
+    prices = pa.array(map(decimal.Decimal, ["0", "-12.5", "1.000000000000000001"]), pa.decimal128(38, 18))
+    pq.write_table(pa.table({"body": prices}), "in.parquet")
+    assert "Sort: 0.000" in run("-i", "in.parquet", *LABEL, "--dry-run").stdout
+    run("-i", "in.parquet", "-o", "out.xlsx", *LABEL)
+    assert [row["body"] for row in read_any("out.xlsx")] == [0, -12.5, "1.000000000000000001"]

@@ -107,7 +107,8 @@ def _write_excel(file: Any, output: OutputFormat, source: Input, answers: Iterat
 def _fits_a_number(value: Any) -> bool:
     """Excel would round a long id."""
     if isinstance(value, int | decimal.Decimal):
-        return len(decimal.Decimal(value).as_tuple().digits) <= _EXCEL_DIGITS
+        whole, _, fraction = f"{decimal.Decimal(value):f}".partition(".")
+        return len((whole + fraction.rstrip("0")).lstrip("-0")) <= _EXCEL_DIGITS
     return isinstance(value, float) and math.isfinite(value)
 
 

@@ -1,6 +1,7 @@
 """A record's columns: matching their names as people type them, and putting their values into a template."""
 
 import base64
+import decimal
 import json
 import re
 import unicodedata
@@ -65,6 +66,8 @@ def json_value(value: Any) -> Any:
     """For the cells of typed tables: times, decimals, bytes and arrays."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"  # `str` writes a zero with 18 places as 0E-18.
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
