@@ -323,12 +323,14 @@ def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path
         saved = job | {"resume": tmp_path / "saved", "ignore_eos": True}
         for limit in (np.int64(2), 2, 3):
             assert list(llamakv.map_table(llm, table, max_tokens=limit, **saved)["completion_tokens"]) == [limit]
+        assert list(llamakv.map_table(llm, table, max_completion_tokens=4, **saved)["completion_tokens"]) == [4]
         for given, more, message in [
             (table, saved | {"max_tokens": 2}, "token limit changed"),
             (pd.concat([table, table], axis=1), {}, "several columns"),
             (table, {"labels": []}, "labels is empty"),
             (table, {"schema": "{}"}, "give a dict"),
             (table, {"n": 2}, "one answer"),
+            (table, {"examples": [("late", "shipping")]}, "must be messages"),
             (table, {"resume": tmp_path / "no" / "saved"}, "folder that exists"),
         ]:
             with pytest.raises(llamakv.LlamaKVError, match=message):

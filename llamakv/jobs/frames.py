@@ -67,7 +67,12 @@ def map_table(
         raise LlamaKVError(f"schema is {schema!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
     if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
         raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
-    row_template, limit = RowTemplate(template), defaults.pop("max_tokens", DEFAULT_MAX_TOKENS)
+    examples = list(examples)
+    if not all(isinstance(example, Mapping) for example in examples):
+        raise LlamaKVError('examples must be messages; write each as {"role": "user" or "assistant", "content": "..."}')
+    # Given both names, the request's own check says whether they agree.
+    limit = defaults.pop("max_tokens" if "max_tokens" in defaults else "max_completion_tokens", DEFAULT_MAX_TOKENS)
+    row_template = RowTemplate(template)
     shapes: Arguments = {
         "schema": None if schema is None else dict(schema),
         "labels": () if labels is None else tuple(labels),
