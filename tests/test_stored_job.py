@@ -30,3 +30,12 @@ def test_the_stored_job_resumes(models, tmp_path, monkeypatch, decoded):
     assert (finished.count("\n"), output.startswith(finished)) == (2, True)
     assert [row["word"] for row in rows] == ["one", "two", "three"]
     assert decoded.take() < rows[2]["usage"]["total_tokens"]
+
+
+def test_a_new_job_in_the_stored_ones_place_gets_the_present_columns(models, tmp_path):
+    with zipfile.ZipFile(FIXTURE) as archive:
+        archive.extractall(tmp_path)
+    (tmp_path / "out.jsonl").unlink()
+    schema = {"type": "object", "properties": {"kind": {"const": 1}}, "required": ["kind"]}
+    run_job(models["dense"], tmp_path, "--schema", json.dumps(schema), "-n", 99, "--limit", 1)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["kind"] == 1

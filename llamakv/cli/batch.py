@@ -115,7 +115,7 @@ def batch_command(
 ) -> None:
     from llamakv.jobs import local
     from llamakv.jobs.cluster.connection import require_ray
-    from llamakv.jobs.job import Job, check_output, earlier_description, with_first_date
+    from llamakv.jobs.job import Job, check_output, continues_first_edition, earlier_description, with_first_date
     from llamakv.jobs.progress import progress_display
     from llamakv.jobs.resume import identify_model
 
@@ -146,8 +146,8 @@ def batch_command(
     recipe = replace(
         _recipe(_template(template, template_file, encoding), system, examples, given_schema, sampling),
         labels=read_labels(labels, labels_file, encoding),
-        is_first_edition=earlier is not None and "edition" not in earlier,
     )
+    recipe = replace(recipe, is_first_edition=continues_first_edition(output, earlier, recipe))
     model = with_first_date(model, earlier)
     settings = local.RunSettings(model, cache, parallel, store)
     reading = {"encoding": encoding, "sheet": sheet}

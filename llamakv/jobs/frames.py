@@ -20,7 +20,7 @@ from llamakv.jobs.job import JobTotals
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.progress import progress_display
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
-from llamakv.jobs.resume import recipe_parts, token_limit
+from llamakv.jobs.resume import changed_parts, recipe_parts, token_limit
 from llamakv.jobs.rows import Row
 from llamakv.settings import BATCH_PARALLEL, Storing
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
@@ -128,7 +128,7 @@ def _begin(journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerCo
     limit = recipe.max_tokens if (recipe.max_tokens or 0) > 0 else None
     now = json.loads(json.dumps({"fixed": fixed, "max_tokens": limit}, default=json_value))
     before = journal.description() or now
-    changes = [name for name, value in now["fixed"].items() if before["fixed"].get(name) != value]
+    changes = changed_parts(before["fixed"], now["fixed"])
     changes += ["token limit"] * (token_limit(now) < token_limit(before))
     if changes and journal.count(better_than=Outcome.FAILED):
         raise LlamaKVError(

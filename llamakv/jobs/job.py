@@ -18,8 +18,8 @@ from llamakv.jobs.answers import Result, token_counts
 from llamakv.jobs.assembling import assemble, check_assembly
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings
-from llamakv.jobs.recipe import Arguments
-from llamakv.jobs.resume import ModelFingerprints, Start, describe, plan_start
+from llamakv.jobs.recipe import Arguments, Recipe
+from llamakv.jobs.resume import ModelFingerprints, Start, changed_parts, describe, plan_start, recipe_parts
 from llamakv.jobs.rows import Input, Row
 from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.settings import ModelSettings
@@ -183,6 +183,13 @@ def earlier_description(output: Path | None) -> dict[str, Any] | None:
         return None
     with open_journal(journal_path(output)) as journal:
         return journal.description()
+
+
+def continues_first_edition(output: Path | None, earlier: dict[str, Any] | None, recipe: Recipe) -> bool:
+    """Another job under the name of an output that is gone starts again, and owes that one nothing."""
+    if output is None or earlier is None or "edition" in earlier:
+        return False
+    return output.exists() or not changed_parts(earlier["fixed"], recipe_parts(recipe))
 
 
 def with_first_date(model: ModelSettings, earlier: dict[str, Any] | None) -> ModelSettings:

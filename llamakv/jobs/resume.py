@@ -165,8 +165,12 @@ def token_limit(description: dict[str, Any]) -> float:
     return float(description.get("max_tokens") or math.inf)
 
 
+def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [name for name, value in now.items() if before.get(name) != value]
+
+
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = [f"the {name}" for name, value in now["fixed"].items() if before["fixed"].get(name) != value]
+    changes = [f"the {name}" for name in changed_parts(before["fixed"], now["fixed"])]
     changes += ["the date (--date)"] * (before.get("date", now["date"]) != now["date"])
     changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
     return changes + ["the token limit (-n)"] * (token_limit(now) < token_limit(before))
