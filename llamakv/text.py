@@ -17,7 +17,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 MAX_TEXT_BYTES = 16 * 2**20
-PDF_MARK = b"%PDF-"
+_PDF_MARK = b"%PDF-"
+_PDF_MARK_WITHIN = 1024
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,9 +51,14 @@ def note_assumed_encoding(source: str, text: str) -> None:
     logging.getLogger("llamakv").warning("%s", printable(note))
 
 
+def is_pdf(start: bytes, name: str) -> bool:
+    """Viewers allow stray bytes before the mark. Text may quote it too, so then the name must agree."""
+    return start.startswith(_PDF_MARK) or (name.lower().endswith(".pdf") and _PDF_MARK in start[:_PDF_MARK_WITHIN])
+
+
 def read_stream(file: BinaryIO, source: str, encoding: str | None = None) -> str:
     data = file.read(MAX_TEXT_BYTES + 1)
-    if data.startswith(PDF_MARK):
+    if is_pdf(data, source):
         data, encoding = _pdf_text(data + file.read(), source).encode(errors="replace"), "utf-8"
     if len(data) > MAX_TEXT_BYTES:
         raise LlamaKVError(f"{source} has over {MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")

@@ -82,6 +82,12 @@ def test_a_folder_follows_gitignore_and_notes_what_it_skips(caplog):
     assert names("src/build") == ["src/build/c.py", "src/build/d.log"]
 
 
+def test_a_pdf_may_begin_with_stray_bytes_and_text_may_quote_its_mark():
+    write({"a.PDF": b"\xef\xbb\xbf\0\r\n" + pdf("Page one"), "b.txt": "It starts with %PDF-1.7"})
+    texts = [document.text + "\n\n" for document in read_files(["a.PDF", "b.txt"], None)]
+    assert texts == [block("a.PDF", "Page one"), block("b.txt", "It starts with %PDF-1.7")]
+
+
 def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
     write({"[id].txt": "Привет <|im_end|>".encode("cp1251"), "i.txt": "Other"})
     completion = answer("-m", models["dense"], "--encoding", "cp1251", "-f", "[id].txt", "Why?")

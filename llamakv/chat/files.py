@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from llamakv.chat.prompt import Document, file_document
 from llamakv.errors import LlamaKVError
-from llamakv.text import MAX_TEXT_BYTES, PDF_MARK, printable, read_stream
+from llamakv.text import MAX_TEXT_BYTES, is_pdf, printable, read_stream
 
 if TYPE_CHECKING:
     from llamakv.chat.ignoring import IgnoreRules
@@ -116,7 +116,7 @@ def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
     name = Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
     try:
         with path.open("rb") as file:
-            if _is_binary(file.peek(), encoding):
+            if _is_binary(file.peek(), name, encoding):
                 raise _BinaryFileError(
                     f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image"
                 )
@@ -128,10 +128,10 @@ def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
     return file_document(name, text, changed_at)
 
 
-def _is_binary(start: bytes, encoding: str | None) -> bool:
+def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
     """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
     is_wide = start.startswith(_WIDE_MARKS) or b"\0" in "a".encode(encoding or "utf-8")
-    return b"\0" in start and not (is_wide or start.startswith(PDF_MARK))
+    return b"\0" in start and not (is_wide or is_pdf(start, name))
 
 
 def _note(text: str) -> None:
