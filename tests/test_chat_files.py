@@ -51,12 +51,12 @@ def names(*patterns):
 def test_the_model_reads_each_file_under_its_name_then_piped_text_then_the_question(models):
     write({"a.txt": "\r\n  One <b>\r\n", "b.pdf": pdf("Page one", "Page two", password=""), "s1": "A.", "s2": "B."})
     os.utime("b.pdf", (1, 1))
-    system = ("--system", "C.", "--system-file", "s1", "--system-file", "s2")
+    system = ("--system", "C.", "--system-file", "s1", "--system-file", "s2", "--system", "D.")
     completion = answer("-m", models["dense"], *system, "-f", "./a.txt", "-f", "*.*", "Why?", stdin=pdf("Piped"))
     text = block("b.pdf", "Page one\n\nPage two") + block("a.txt", "  One <b>") + "Piped\n\nWhy?"
-    assert (latest().system, latest().turns[0].text) == ("A.\n\nB.\n\nC.", text)
+    assert (latest().system, latest().turns[0].text) == ("A.\n\nB.\n\nC.\n\nD.", text)
     with closing(plain(models["dense"], flash_attn=True)) as llm:
-        expected = llm.create_chat_completion(chat_messages("A.\n\nB.\n\nC.", text), max_tokens=8, temperature=0)
+        expected = llm.create_chat_completion(chat_messages(latest().system, text), max_tokens=8, temperature=0)
     assert (completion["choices"], completion["usage"]["prompt_tokens"]) == (
         expected["choices"],
         expected["usage"]["prompt_tokens"],

@@ -195,17 +195,19 @@ def system_options(callback: Callback) -> Callback:
     """Add --system, --system-file and --encoding, and pass on `system: str | None` and `encoding: str | None`."""
 
     @functools.wraps(callback)
-    def gather(*, system: str | None, system_files: tuple[Path, ...], encoding: str | None, **flags: Any) -> Any:
+    def gather(*, system: tuple[str, ...], system_files: tuple[Path, ...], encoding: str | None, **flags: Any) -> Any:
         texts = [read_text(path, encoding).strip() for path in system_files]
         if "" in texts:
             empty = system_files[texts.index("")]
             raise LlamaKVError(f"{empty} is empty; write the system prompt in it, or leave out --system-file")
-        system = "\n\n".join(filter(None, [*texts, system])) if texts else system
-        return callback(system=system, encoding=encoding, **flags)
+        whole = "\n\n".join(filter(None, [*texts, *system])) if texts or system else None
+        return callback(system=whole, encoding=encoding, **flags)
 
     return with_options(
         gather,
-        click.option("--system", metavar="TEXT", help="System prompt. It follows those from files."),
+        click.option(
+            "--system", multiple=True, metavar="TEXT", help="System prompt, after the files; may be repeated."
+        ),
         click.option(
             "--system-file",
             "system_files",
