@@ -126,7 +126,8 @@ def test_a_file_named_in_the_prompt_gets_a_hint(models):
     write({"notes.txt": "Text", "docs/a.txt": "Text", "it": "Text"})
     for words in (["Summarise", "notes.txt"], ["Summarise notes.txt."]):
         assert "-f notes.txt attaches its text" in invoke("-m", models["dense"], *words).stderr
-    for words in (["Summarise it and docs"], ["-f", "notes.txt", "Summarise notes.txt"]):
+    assert "-f docs/ attaches its text" in invoke("-m", models["dense"], "Summarise", "docs/").stderr
+    for words in (["Summarise it and", "docs", "/"], ["-f", "notes.txt", "-f", "docs", "Summarise notes.txt, docs/"]):
         assert invoke("-m", models["dense"], *words).stderr.startswith("Reused")
 
 

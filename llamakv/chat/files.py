@@ -44,15 +44,16 @@ def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
 
 
 def mentioned_files(words: Sequence[str], attached: Iterable[Document]) -> list[str]:
-    """The files whose names are in a prompt, and whose text is not. A word such as "docs" is taken for a word."""
-    known = {os.path.basename(document.name) for document in attached if document.name}
+    """The files and folders that a prompt names, and whose text it lacks. "docs" is a word, and "docs/" a folder."""
+    known = {part for document in attached if document.name for part in Path(document.name).parts}
     within = (word.strip(_AROUND_A_NAME).rstrip(".") for text in words for word in text.split())
     names = [*words[1:], *(word for word in (*words[:1], *within) if re.search(r"\w\.\w|\w[/\\]", word))]
-    return [
-        name
-        for name in dict.fromkeys(names)
-        if os.path.isfile(os.path.expanduser(name)) and os.path.basename(name) not in known
-    ]
+    return [name for name in dict.fromkeys(names) if _is_attachable(name) and Path(name).name not in known]
+
+
+def _is_attachable(name: str) -> bool:
+    path = os.path.expanduser(name)
+    return os.path.isfile(path) or (bool(re.search(r"\w[/\\]", name)) and os.path.isdir(path))
 
 
 def listed(names: Sequence[str]) -> str:
