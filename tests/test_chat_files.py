@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import llama_cpp
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
 from llamakv.chat.files import read_files
 from llamakv.chat.folder import ConversationFolder, Transcript
+from llamakv.cli.main import main
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, pdf, write_folder
@@ -100,7 +102,8 @@ def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
     [
         (["-f", "gone.txt"], "cannot read gone.txt: No such file"),
         (["-f", ""], "path to attach is empty"),
-        (["-f", "*.gone"], "no text files"),
+        (["-f", "*.gone"], "no file has or matches the name *.gone"),
+        (["-f", "https://example.invalid/a?b"], "https://example.invalid/a?b is a URL"),
         (["-f", "pictures"], "only binary files"),
         (["-f", "pictures/cat.png"], "--image"),
         (["-f", "blank"], "blank is empty"),
@@ -120,6 +123,16 @@ def test_bad_input_is_one_line_and_saves_nothing(models, arguments, words):
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert words in result.stderr
     assert ConversationFolder().names() == []
+
+
+def test_warm_and_explain_say_what_to_do_with_a_folder_that_they_cannot_take(models):
+    write({"notes/long.txt": "x" * 500})
+    for arguments, words in {
+        ("warm", "notes"): "notes is a folder; put -f before it",
+        ("explain", "-f", "notes"): "304 too many for a context of 256; -c 1024 would hold it",
+    }.items():
+        result = CliRunner().invoke(main, [*arguments, "-m", str(models["dense"]), "-t", "1", "-c", "256"])
+        assert (result.exit_code, words in result.stderr) == (1, True), result.stderr
 
 
 def test_a_file_named_in_the_prompt_gets_a_hint(models):

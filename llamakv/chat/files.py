@@ -64,6 +64,8 @@ def listed(names: Sequence[str]) -> str:
 def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
     if not pattern:
         raise LlamaKVError("the path to attach is empty; give a file, a folder or a glob")
+    if pattern.startswith(("http://", "https://")):
+        raise LlamaKVError(f"{pattern} is a URL, and only local files are read; download it first")
     path = Path(os.path.expanduser(pattern))
     is_glob = bool(_WILDCARD.search(pattern)) and not os.path.lexists(path)
     if not (is_glob or os.path.isdir(path)):
@@ -95,7 +97,9 @@ def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
         return
     base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     rules = IgnoreRules(base)
-    for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
+    if not (matches := sorted(glob.glob(str(pattern), recursive=True))):
+        raise LlamaKVError(f"no file has or matches the name {pattern}; check the path")
+    for match in map(Path, matches):
         if not rules.excludes(match):
             yield from _walk(match, rules) if os.path.isdir(match) else [match] * os.path.isfile(match)
 

@@ -90,6 +90,8 @@ def _as_chat_sends(
         # Chat's context may grow this far. Nothing is decoded here, so it need not exist.
         model_of(llm).context_tokens = max(llm.n_ctx(), trained_context(llm))
     window = ContextWindow(llm, lambda: settings.template, may_grow=False, tools=tools)
+    if turn.documents:
+        window.size_for(system, documents=turn.documents)
     return Arranger(window.template, system).ordered(turn).text
 
 

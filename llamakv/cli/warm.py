@@ -1,5 +1,6 @@
 """`llamakv warm`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -142,6 +143,8 @@ def _turns(files: tuple[Path, ...], patterns: tuple[str, ...], encoding: str | N
         raise LlamaKVError(f"{files[0]} has no -f before it; put a glob after -f in quotes, or warm FILES apart")
     turns = [(listed(patterns), Turn("", documents=attached))] if attached else []
     for path in files:
+        if os.path.isdir(path):
+            raise LlamaKVError(f"{path} is a folder; put -f before it to warm its files as one prompt")
         if not (text := document_text(read_text(path, encoding))):
             raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
         turns.append((str(path), Turn("", documents=[Document(None, text)])))
