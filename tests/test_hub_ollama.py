@@ -90,6 +90,15 @@ def test_the_name_is_shown_and_saved_and_the_store_is_left_alone(store, models):
     assert store.contents() == before
 
 
+def test_clearing_one_name_spares_another_that_ends_alike(store, models):
+    store.put("manifests/registry.ollama.ai/me/tiny/latest", store.manifest(model=models["mamba"]))
+    for name in ("tiny", "me/tiny"):
+        answer("-m", name, "Hi")
+    assert cli("ls", "--model", "TINY", "--json")
+    cli("clear", "--model", "me/tiny:latest")
+    assert {prefix["model"] for prefix in cli("ls", "--json")} == {"tiny:latest"}
+
+
 def test_a_conversation_follows_its_name_to_a_newer_pull(store, models):
     answer("-m", "tiny", "-c", 512, "Hi")
     shutil.rmtree(store.folder)

@@ -46,9 +46,15 @@ def model_names(store: Store) -> defaultdict[str, str]:
 
 
 def owners_named(store: Store, model: str) -> set[str]:
-    known, name = identities(store), Path(model).name
-    spellings = (name, f"{name}.gguf", model, f"{model}:latest")
-    owners = {key for key, each in known.items() if model == short_id(key) or each.name in spellings}
+    known, file = identities(store), Path(model).name
+    # Ollama ignores case, and its names have a tag. Its `me/model:4b` is no path to `model:4b`.
+    tagged = (model.lower(), f"{model.lower()}:latest")
+
+    def is_meant(name: str) -> bool:
+        is_tagged = ":" in name and not name.endswith(".gguf")
+        return name.lower() in tagged if is_tagged else name in (model, file, f"{file}.gguf")
+
+    owners = {key for key, each in known.items() if model == short_id(key) or is_meant(each.name)}
     if not owners:
         names = ", ".join(sorted({identity.name for identity in known.values()})) or "none"
         raise LlamaKVError(f"the cache holds nothing of the model {model!r}; it holds: {names}")
