@@ -90,6 +90,12 @@ def test_the_name_is_shown_and_saved_and_the_store_is_left_alone(store, models):
     assert store.contents() == before
 
 
+def test_a_repository_given_as_a_name_is_told_its_flag(store, monkeypatch):
+    assert "repository is -hf owner/repo-GGUF:Q8_0" in cli("chat", "-m", "owner/repo-GGUF:Q8_0", "Hi", code=1)
+    monkeypatch.setenv("LLAMAKV_MODEL", "owner/repo-GGUF")
+    assert "repository is hf:owner/repo-GGUF" in cli("chat", "Hi", code=1)
+
+
 def test_clearing_one_name_spares_another_that_ends_alike(store, models):
     store.put("manifests/registry.ollama.ai/me/tiny/latest", store.manifest(model=models["mamba"]))
     for name in ("tiny", "me/tiny"):

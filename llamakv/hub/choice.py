@@ -39,4 +39,8 @@ def chosen_file(path: Path) -> Path:
         raise LlamaKVError(f"Ollama has no {path}{origin}; choose one of {', '.join(tags)}")
     is_path = path.suffix == ".gguf" or model_file(path).is_absolute()
     problem = "does not exist" if is_path else ", and ".join(["is no file or Ollama model", *ollama.store_problems()])
-    raise LlamaKVError(f"model {path}{origin} {problem}; give a .gguf file, or one that `llamakv models` lists")
+    fix = "give a .gguf file, or one that `llamakv models` lists"
+    if not is_path and len(path.parts) == 2 and not os.path.isdir(path.parent):
+        repo = path.as_posix().removeprefix(_REPO_PREFIX)
+        fix += f"; a Hugging Face repository is {_REPO_PREFIX if is_default else '-hf '}{repo}"
+    raise LlamaKVError(f"model {path}{origin} {problem}; {fix}")
