@@ -12,6 +12,7 @@ import click
 import pytest
 
 from llamakv.chat.folder import ConversationFolder
+from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, write_folder
 from tests.support import random_text
@@ -247,6 +248,7 @@ def test_set_and_model(start, models, tmp_path):
         '/set stop "a': "not closed",
         "/set schema {": "not valid JSON",
         "/model gone.gguf": "does not exist",
+        "/model -c many": "Invalid value for '-c'",
     }.items():
         assert words in screen.enter(mistake)
     screen.enter("One?")
@@ -264,7 +266,9 @@ def test_set_and_model(start, models, tmp_path):
     assert "dense.gguf, with a context of 512" in screen.enter("/model")
     assert re.search(REUSE, screen.enter("/retry"))[1] != "0"
     assert "swa.gguf, with a context of 8,192" in screen.enter(f"/model {models['swa']}")
-    assert latest().model.path == models["swa"]
+    assert "swa.gguf, with a context of 1,024" in screen.enter("/model -c 1024")
+    assert "dense.gguf, with a context of 8,192" in screen.enter(f"/model -m '{models['dense']}' -fa off")
+    assert latest().model == ModelSettings(models["dense"], flash_attention=False)
     assert re.search(REUSE, screen.enter("Three?"))
     screen.child.sendeof()
     assert screen.wait_for_exit() == 0

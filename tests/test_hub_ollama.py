@@ -128,13 +128,15 @@ def test_its_projector_is_used_unless_declined(store, tmp_path):
     answer("--continue", "--mmproj-auto", *question)
 
 
-def test_the_terminal_greets_with_the_name_and_takes_an_image(store, tmp_path):
+def test_the_terminal_greets_with_the_name_takes_an_image_and_completes_names(store, tmp_path):
     model, projector = tiny.write_vision(tmp_path)
     store.pull("eyes:2b", model=model, projector=projector)
     screen = Screen(["-m", "eyes:2b"])
     try:
         assert "with eyes:2b." in screen.greeting
         assert "attached" in screen.enter(f"/image {write_image(tmp_path / 'red.png', (255, 0, 0))}")
+        screen.child.send("/model ti\t")
+        screen.child.expect_exact("ny:latest")
     finally:
         screen.child.close(force=True)
 

@@ -6,11 +6,12 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import Completer, WordCompleter
+from prompt_toolkit.completion import Completer, WordCompleter, merge_completers
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -26,6 +27,7 @@ from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import Document, image_url
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_data_dir, make_private_dir
+from llamakv.hub import ollama
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 
@@ -34,6 +36,7 @@ _OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")
 
 # A message can begin with a path, so only a bare word after the slash is a command, and pasted lines are none.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
+_KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "exact"}
 _HELP = '''\
 /new [NAME]        Start another conversation, with the same system prompt
 /retry             Answer the last message again
@@ -42,7 +45,7 @@ _HELP = '''\
 /file [PATH]       Attach a file, a folder or a glob, or list the files; /file "" removes those not yet sent
 /image FILE        Attach an image to the next message (needs --mmproj)
 /set [NAME VALUE]  Show or set a sampling flag, as in /set temp 0.7; "" is its default
-/model [MODEL]     Show the model, or go on with another
+/model [MODEL]     Show the model, or go on with another; it takes flags too, as in /model -c 16384
 /stats             Show what was reused, and the size of the cache
 /help              Show this
 /bye               Leave; so does Ctrl-D
@@ -51,13 +54,16 @@ Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put the
 
 
 class Settings(Protocol):
-    """The command line's sampling flags."""
+    """The command line's sampling and model flags."""
 
     names: list[str]
 
     def changed(self, sampling: dict[str, Any], name: str, value: str) -> dict[str, Any]: ...
 
     def describe(self, sampling: dict[str, Any]) -> str: ...
+
+    def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
+        """With the names of the fields that `flags` set."""
 
 
 def unquoted(text: str) -> str:
@@ -153,7 +159,9 @@ class Terminal:
             "/model": self._model,
         }
         history = default_data_dir() / "history" if chat.transcript.saves else None
-        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image", "/model"), Paths())
+        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), Paths())
+        ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
+        arguments["/model"] = merge_completers([ollama_names, Paths()])
         arguments["/set"] = WordCompleter(settings.names, sentence=True)
         self._editor = line_editor(history, Commands([*self._bare_commands, *self._text_commands], arguments))
 
@@ -266,10 +274,12 @@ class Terminal:
         chat = self._chat
         if argument:
             present = chat.transcript.conversation.model
-            flags = ModelSettings(
-                Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers, exact=present.exact
-            )
-            if (chosen := choose_model(present, flags, {"path"})) != present:
+            if argument.startswith("-"):
+                flags, given = self._settings.model(argument)
+            else:
+                flags, given = ModelSettings(Path(_path_in(argument))), {"path"}
+            flags = replace(flags, **{name: getattr(present, name) for name in _KEPT_ACROSS_MODELS - given})
+            if (chosen := choose_model(present, flags, given, is_new=False)) != present:
                 chat.set_model(chosen, self._files)
         self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from llamakv.chat.conversation import current_documents, new_turn
 from llamakv.chat.files import listed, mentioned_files, read_files
@@ -20,13 +19,12 @@ from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import image_url, piped_text
 from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
 from llamakv.cli.sampling import sampling_options
-from llamakv.cli.setting import SamplingFlags, chat_sampling, schema_option
+from llamakv.cli.setting import ChatFlags, chat_sampling, given_fields, schema_option
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable
 
 _INTERRUPTED = 130
-_FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
 
 
 @click.command("chat", short_help="Talk to a model, or ask it one question.")
@@ -80,7 +78,7 @@ def chat_command(
     if system is not None:
         transcript.use_system(_checked_argument(system, "--system"))
     conversation = transcript.conversation
-    conversation.model = choose_model(conversation.model, model, _given_fields(), is_new=not conversation.turns)
+    conversation.model = choose_model(conversation.model, model, given_fields(), is_new=not conversation.turns)
     if not conversation.model.may_have_projector and (images or any(turn.images for turn in conversation.turns)):
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     urls = [image_url(path) for path in images]
@@ -101,7 +99,7 @@ def chat_command(
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 
-            Terminal(chat, SamplingFlags(), encoding, urls, files).run()
+            Terminal(chat, ChatFlags(), encoding, urls, files).run()
         elif chat.ask(turn.user, urls, turn.documents).ending == "interrupted":
             sys.exit(_INTERRUPTED)
 
@@ -124,12 +122,6 @@ def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcri
         raise LlamaKVError("--continue and --conversation both choose a conversation; give one of them")
     folder = ConversationFolder()
     return Transcript(folder, folder.latest() if resume else name, saves=saves)
-
-
-def _given_fields() -> set[str]:
-    context = click.get_current_context()
-    given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
-    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
 
 
 def _checked_argument(text: str, subject: str) -> str:

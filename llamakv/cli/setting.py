@@ -1,19 +1,30 @@
-"""The chat's flags that shape a reply, on the command line and after `/set`."""
+"""The chat's flags that can change as it runs, on the command line and after `/set` and `/model`."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from llamakv.cli.options import model_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
+from llamakv.settings import ModelSettings
 
 Sampling = dict[str, Any]
 
 schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
 _DOCUMENTS = {"response_format": "schema", "grammar": "grammar"}
+_FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
+
+
+def given_fields() -> set[str]:
+    context = click.get_current_context()
+    given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
+    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
 
 
 def chat_sampling(sampling: Sampling, schema: str | None) -> Sampling:
@@ -40,8 +51,19 @@ def _flags(sampling: Sampling, schema: str | None) -> Sampling:
     return chat_sampling(sampling, schema)
 
 
-class SamplingFlags:
-    """The same flags by name, checked by the same code."""
+@click.command(add_help_option=False)
+@model_options
+def _model_flags(model: ModelSettings) -> tuple[ModelSettings, set[str]]:
+    return model, given_fields()
+
+
+def _parsed(command: click.Command, arguments: list[str]) -> Any:
+    with command.make_context(None, arguments) as context:
+        return command.invoke(context)
+
+
+class ChatFlags:
+    """The same flags as on the command line, checked by the same code."""
 
     def __init__(self) -> None:
         self._options = {option.opts[-1].lstrip("-"): option for option in _flags.params}
@@ -56,10 +78,16 @@ class SamplingFlags:
             return others
         arguments = [f"{option.opts[-1]}={each}" for each in _values(option, value)]
         try:
-            with _flags.make_context("/set", arguments) as context:
-                return _checked(others | _flags.invoke(context))
+            return _checked(others | _parsed(_flags, arguments))
         except click.UsageError as error:
             raise LlamaKVError(f"/set {name}: {error.message}") from None
+
+    def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
+        try:
+            model, given = _parsed(_model_flags, list(map(os.path.expanduser, _words(flags))))
+        except click.UsageError as error:
+            raise LlamaKVError(f"/model: {error.format_message()}") from None
+        return model, given
 
     def describe(self, sampling: Sampling) -> str:
         lines = []
@@ -82,9 +110,11 @@ def _field_of(option: click.Parameter) -> str:
 
 
 def _values(option: click.Parameter, text: str) -> list[str]:
+    return _words(text) if option.multiple else [text[1:-1] if text[0] == text[-1] in "'\"" else text]
+
+
+def _words(text: str) -> list[str]:
     """Quotes group words as in a shell. Backslashes stay, for `\\n` and for Windows."""
-    if not option.multiple:
-        return [text[1:-1] if text[0] == text[-1] in "'\"" else text]
     words = shlex.shlex(text, posix=True)
     words.whitespace_split, words.escape, words.commenters = True, "", ""
     try:
