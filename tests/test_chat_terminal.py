@@ -236,9 +236,11 @@ def test_files_are_completed_attached_and_decoded_while_typing(start, models, tm
     assert "my notes/00.txt\r\nmy notes/01.txt\x1b" in screen.enter("/file")
 
 
-def test_set_and_model(start, models, tmp_path):
+def test_set_and_model(start, models, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "schema.json").write_text('{"const": "**yes**"}')
     screen = start("-m", models["dense"], "-c", 512)
-    screen.enter("/set n 3")
+    screen.enter("/set parameter n 3")
     for mistake, words in {
         "/set temp hot": "not a valid",
         "/set top-p 2": "not in the range",
@@ -253,7 +255,8 @@ def test_set_and_model(start, models, tmp_path):
         assert words in screen.enter(mistake)
     screen.enter("One?")
     screen.enter('/set n ""')
-    screen.enter('/set schema {"const": "**yes**"}')
+    assert "Set schema" in screen.enter('/set schema {"const": "no"}')
+    screen.enter("/set schema ~/schema.json")
     screen.enter(r'/set --stop "a b" \n')
     assert re.search(r'n-predict +default.*temp +0.0.*stop +\["a b", "\\n"\].*given', screen.enter("/set"), re.S)
     screen.enter('/set stop ""')

@@ -266,7 +266,8 @@ class Terminal:
 
     def _set(self, argument: str) -> None:
         if argument:
-            name, *value = argument.split(maxsplit=1)
+            # Ollama spells it `/set parameter NAME VALUE`.
+            name, *value = argument.removeprefix("parameter ").split(maxsplit=1)
             self._chat.sampling = self._settings.changed(self._chat.sampling, name, "".join(value))
         self._note(f"Set {name}." if argument else self._settings.describe(self._chat.sampling))
 

@@ -76,7 +76,10 @@ class ChatFlags:
         others = {field: each for field, each in sampling.items() if field != _field_of(option)}
         if value in ('""', "''"):
             return others
-        arguments = [f"{option.opts[-1]}={each}" for each in _values(option, value)]
+        values = _values(option, value)
+        if _field_of(option) in _DOCUMENTS:
+            values = list(map(os.path.expanduser, values))
+        arguments = [f"{option.opts[-1]}={each}" for each in values]
         try:
             return _checked(others | _parsed(_flags, arguments))
         except click.UsageError as error:
@@ -102,7 +105,7 @@ class ChatFlags:
         for option in self._options.values():
             if wanted in (each.lstrip("-").replace("_", "-") for each in (*option.opts, option.name or "")):
                 return option
-        raise LlamaKVError(f"{name} is no setting; choose from {', '.join(self.names)}")
+        raise LlamaKVError(f"{name} is no setting; choose from {', '.join(self.names)}, or see /system and /model")
 
 
 def _field_of(option: click.Parameter) -> str:
