@@ -221,12 +221,14 @@ def test_files_are_completed_attached_and_decoded_while_typing(start, models, tm
     assert "next message: my notes/00.txt, my notes/01.txt." in screen.enter("")
     assert "too many for a context of 1,024; -c 2816" in screen.enter("/file long.txt")
     assert "cannot read gone" in screen.enter("/file gone")
+    assert 'cannot read "' in screen.enter('/file "')
     files = "".join(block(path.relative_to(tmp_path), path.read_text()) for path in (first, second))
     wait_until(lambda: f"decoded {len('<user.' + files)} while you typed" in screen.enter("/stats"))
     shown = screen.enter("And long.txt?")
     assert "/file long.txt attaches its text" in shown
     assert int(re.search(REUSE, shown)[1]) == len("<user." + files)
     assert "has that already" in screen.enter(r"/file my\ notes")
+    assert "has that already" in screen.enter(r"/file 'my notes/00.txt' my\ notes/01.txt")
     assert "next message: my notes/00.txt" in screen.enter("/undo")
     screen.enter("Again?")
     assert [turn.text for turn in latest().turns] == [files + "Again?"]

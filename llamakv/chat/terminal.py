@@ -77,9 +77,20 @@ def _path_in(argument: str) -> str:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     if os.path.lexists(os.path.expanduser(argument)):
         return argument
-    if argument[0] == argument[-1] in "'\"":
+    if len(argument) > 1 and argument[0] == argument[-1] in "'\"":
         return argument[1:-1]
     return argument if os.sep == "\\" else re.sub(r"\\(.)", r"\1", argument)
+
+
+def _paths_in(argument: str) -> list[str]:
+    """Several files that are dropped at once come as a shell's words. One name may hold spaces as it is."""
+    path = _path_in(argument)
+    with suppress(ValueError):
+        words = shlex.split(argument)
+        exist = [os.path.lexists(os.path.expanduser(each)) for each in (path, *words)]
+        if len(words) > 1 and not exist[0] and all(exist[1:]):
+            return words
+    return [path]
 
 
 class _PrivateHistory(FileHistory):
@@ -251,11 +262,11 @@ class Terminal:
             sent = _names(current_documents(chat.transcript.conversation.turns))
             waiting = [f"{name} (with the next message)" for name in _names(self._files)]
             self._note("\n".join([*sent, *waiting]) or "No file is attached; type /file PATH.")
-        elif not (path := _path_in(argument)):
+        elif not _path_in(argument):
             self._files = []
             self._note("No file goes with the next message.")
         else:
-            files = chat.unseen(_with_newer(self._files, read_files([path], self._encoding)))
+            files = chat.unseen(_with_newer(self._files, read_files(_paths_in(argument), self._encoding)))
             chat.make_room(files)
             self._files = files
             self._tell_of_waiting_files()
