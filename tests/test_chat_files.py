@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import llama_cpp
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
 from llamakv.chat.files import read_files
 from llamakv.chat.folder import ConversationFolder, Transcript
+from llamakv.cli.main import main
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, pdf, write_folder
@@ -51,12 +53,12 @@ def names(*patterns):
 def test_the_model_reads_each_file_under_its_name_then_piped_text_then_the_question(models):
     write({"a.txt": "\r\n  One <b>\r\n", "b.pdf": pdf("Page one", "Page two", password=""), "s1": "A.", "s2": "B."})
     os.utime("b.pdf", (1, 1))
-    system = ("--system", "C.", "--system-file", "s1", "--system-file", "s2")
+    system = ("--system", "C.", "--system-file", "s1", "--system-file", "s2", "--system", "D.")
     completion = answer("-m", models["dense"], *system, "-f", "./a.txt", "-f", "*.*", "Why?", stdin=pdf("Piped"))
     text = block("b.pdf", "Page one\n\nPage two") + block("a.txt", "  One <b>") + "Piped\n\nWhy?"
-    assert (latest().system, latest().turns[0].text) == ("A.\n\nB.\n\nC.", text)
+    assert (latest().system, latest().turns[0].text) == ("A.\n\nB.\n\nC.\n\nD.", text)
     with closing(plain(models["dense"], flash_attn=True)) as llm:
-        expected = llm.create_chat_completion(chat_messages("A.\n\nB.\n\nC.", text), max_tokens=8, temperature=0)
+        expected = llm.create_chat_completion(chat_messages(latest().system, text), max_tokens=8, temperature=0)
     assert (completion["choices"], completion["usage"]["prompt_tokens"]) == (
         expected["choices"],
         expected["usage"]["prompt_tokens"],
@@ -82,6 +84,12 @@ def test_a_folder_follows_gitignore_and_notes_what_it_skips(caplog):
     assert names("src/build") == ["src/build/c.py", "src/build/d.log"]
 
 
+def test_a_pdf_may_begin_with_stray_bytes_and_text_may_quote_its_mark():
+    write({"a.PDF": b"\xef\xbb\xbf\0\r\n" + pdf("Page one"), "b.txt": "It starts with %PDF-1.7"})
+    texts = [document.text + "\n\n" for document in read_files(["a.PDF", "b.txt"], None)]
+    assert texts == [block("a.PDF", "Page one"), block("b.txt", "It starts with %PDF-1.7")]
+
+
 def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
     write({"[id].txt": "Привет <|im_end|>".encode("cp1251"), "i.txt": "Other"})
     completion = answer("-m", models["dense"], "--encoding", "cp1251", "-f", "[id].txt", "Why?")
@@ -94,7 +102,8 @@ def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
     [
         (["-f", "gone.txt"], "cannot read gone.txt: No such file"),
         (["-f", ""], "path to attach is empty"),
-        (["-f", "*.gone"], "no text files"),
+        (["-f", "*.gone"], "no file has or matches the name *.gone"),
+        (["-f", "https://example.invalid/a?b"], "https://example.invalid/a?b is a URL"),
         (["-f", "pictures"], "only binary files"),
         (["-f", "pictures/cat.png"], "--image"),
         (["-f", "blank"], "blank is empty"),
@@ -116,11 +125,22 @@ def test_bad_input_is_one_line_and_saves_nothing(models, arguments, words):
     assert ConversationFolder().names() == []
 
 
+def test_warm_and_explain_say_what_to_do_with_a_folder_that_they_cannot_take(models):
+    write({"notes/long.txt": "x" * 500})
+    for arguments, words in {
+        ("warm", "notes"): "notes is a folder; put -f before it",
+        ("explain", "-f", "notes"): "304 too many for a context of 256; -c 1024 would hold it",
+    }.items():
+        result = CliRunner().invoke(main, [*arguments, "-m", str(models["dense"]), "-t", "1", "-c", "256"])
+        assert (result.exit_code, words in result.stderr) == (1, True), result.stderr
+
+
 def test_a_file_named_in_the_prompt_gets_a_hint(models):
     write({"notes.txt": "Text", "docs/a.txt": "Text", "it": "Text"})
     for words in (["Summarise", "notes.txt"], ["Summarise notes.txt."]):
         assert "-f notes.txt attaches its text" in invoke("-m", models["dense"], *words).stderr
-    for words in (["Summarise it and docs"], ["-f", "notes.txt", "Summarise notes.txt"]):
+    assert "-f docs/ attaches its text" in invoke("-m", models["dense"], "Summarise", "docs/").stderr
+    for words in (["Summarise it and", "docs", "/"], ["-f", "notes.txt", "-f", "docs", "Summarise notes.txt, docs/"]):
         assert invoke("-m", models["dense"], *words).stderr.startswith("Reused")
 
 

@@ -12,6 +12,7 @@ import click
 import pytest
 
 from llamakv.chat.folder import ConversationFolder
+from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, write_folder
 from tests.support import random_text
@@ -220,12 +221,14 @@ def test_files_are_completed_attached_and_decoded_while_typing(start, models, tm
     assert "next message: my notes/00.txt, my notes/01.txt." in screen.enter("")
     assert "too many for a context of 1,024; -c 2816" in screen.enter("/file long.txt")
     assert "cannot read gone" in screen.enter("/file gone")
+    assert 'cannot read "' in screen.enter('/file "')
     files = "".join(block(path.relative_to(tmp_path), path.read_text()) for path in (first, second))
     wait_until(lambda: f"decoded {len('<user.' + files)} while you typed" in screen.enter("/stats"))
     shown = screen.enter("And long.txt?")
     assert "/file long.txt attaches its text" in shown
     assert int(re.search(REUSE, shown)[1]) == len("<user." + files)
     assert "has that already" in screen.enter(r"/file my\ notes")
+    assert "has that already" in screen.enter(r"/file 'my notes/00.txt' my\ notes/01.txt")
     assert "next message: my notes/00.txt" in screen.enter("/undo")
     screen.enter("Again?")
     assert [turn.text for turn in latest().turns] == [files + "Again?"]
@@ -235,9 +238,11 @@ def test_files_are_completed_attached_and_decoded_while_typing(start, models, tm
     assert "my notes/00.txt\r\nmy notes/01.txt\x1b" in screen.enter("/file")
 
 
-def test_set_and_model(start, models, tmp_path):
+def test_set_and_model(start, models, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "schema.json").write_text('{"const": "**yes**"}')
     screen = start("-m", models["dense"], "-c", 512)
-    screen.enter("/set n 3")
+    screen.enter("/set parameter n 3")
     for mistake, words in {
         "/set temp hot": "not a valid",
         "/set top-p 2": "not in the range",
@@ -247,11 +252,13 @@ def test_set_and_model(start, models, tmp_path):
         '/set stop "a': "not closed",
         "/set schema {": "not valid JSON",
         "/model gone.gguf": "does not exist",
+        "/model -c many": "Invalid value for '-c'",
     }.items():
         assert words in screen.enter(mistake)
     screen.enter("One?")
     screen.enter('/set n ""')
-    screen.enter('/set schema {"const": "**yes**"}')
+    assert "Set schema" in screen.enter('/set schema {"const": "no"}')
+    screen.enter("/set schema ~/schema.json")
     screen.enter(r'/set --stop "a b" \n')
     assert re.search(r'n-predict +default.*temp +0.0.*stop +\["a b", "\\n"\].*given', screen.enter("/set"), re.S)
     screen.enter('/set stop ""')
@@ -264,7 +271,9 @@ def test_set_and_model(start, models, tmp_path):
     assert "dense.gguf, with a context of 512" in screen.enter("/model")
     assert re.search(REUSE, screen.enter("/retry"))[1] != "0"
     assert "swa.gguf, with a context of 8,192" in screen.enter(f"/model {models['swa']}")
-    assert latest().model.path == models["swa"]
+    assert "swa.gguf, with a context of 1,024" in screen.enter("/model -c 1024")
+    assert "dense.gguf, with a context of 8,192" in screen.enter(f"/model -m '{models['dense']}' -fa off")
+    assert latest().model == ModelSettings(models["dense"], flash_attention=False)
     assert re.search(REUSE, screen.enter("Three?"))
     screen.child.sendeof()
     assert screen.wait_for_exit() == 0

@@ -90,6 +90,21 @@ def test_the_name_is_shown_and_saved_and_the_store_is_left_alone(store, models):
     assert store.contents() == before
 
 
+def test_a_repository_given_as_a_name_is_told_its_flag(store, monkeypatch):
+    assert "repository is -hf owner/repo-GGUF:Q8_0" in cli("chat", "-m", "owner/repo-GGUF:Q8_0", "Hi", code=1)
+    monkeypatch.setenv("LLAMAKV_MODEL", "owner/repo-GGUF")
+    assert "repository is hf:owner/repo-GGUF" in cli("chat", "Hi", code=1)
+
+
+def test_clearing_one_name_spares_another_that_ends_alike(store, models):
+    store.put("manifests/registry.ollama.ai/me/tiny/latest", store.manifest(model=models["mamba"]))
+    for name in ("tiny", "me/tiny"):
+        answer("-m", name, "Hi")
+    assert cli("ls", "--model", "TINY", "--json")
+    cli("clear", "--model", "me/tiny:latest")
+    assert {prefix["model"] for prefix in cli("ls", "--json")} == {"tiny:latest"}
+
+
 def test_a_conversation_follows_its_name_to_a_newer_pull(store, models):
     answer("-m", "tiny", "-c", 512, "Hi")
     shutil.rmtree(store.folder)
@@ -113,13 +128,15 @@ def test_its_projector_is_used_unless_declined(store, tmp_path):
     answer("--continue", "--mmproj-auto", *question)
 
 
-def test_the_terminal_greets_with_the_name_and_takes_an_image(store, tmp_path):
+def test_the_terminal_greets_with_the_name_takes_an_image_and_completes_names(store, tmp_path):
     model, projector = tiny.write_vision(tmp_path)
     store.pull("eyes:2b", model=model, projector=projector)
     screen = Screen(["-m", "eyes:2b"])
     try:
         assert "with eyes:2b." in screen.greeting
         assert "attached" in screen.enter(f"/image {write_image(tmp_path / 'red.png', (255, 0, 0))}")
+        screen.child.send("/model ti\t")
+        screen.child.expect_exact("ny:latest")
     finally:
         screen.child.close(force=True)
 

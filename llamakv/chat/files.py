@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from llamakv.chat.prompt import Document, file_document
 from llamakv.errors import LlamaKVError
-from llamakv.text import MAX_TEXT_BYTES, PDF_MARK, printable, read_stream
+from llamakv.text import MAX_TEXT_BYTES, is_pdf, printable, read_stream
 
 if TYPE_CHECKING:
     from llamakv.chat.ignoring import IgnoreRules
@@ -44,15 +44,16 @@ def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
 
 
 def mentioned_files(words: Sequence[str], attached: Iterable[Document]) -> list[str]:
-    """The files whose names are in a prompt, and whose text is not. A word such as "docs" is taken for a word."""
-    known = {os.path.basename(document.name) for document in attached if document.name}
+    """The files and folders that a prompt names, and whose text it lacks. "docs" is a word, and "docs/" a folder."""
+    known = {part for document in attached if document.name for part in Path(document.name).parts}
     within = (word.strip(_AROUND_A_NAME).rstrip(".") for text in words for word in text.split())
     names = [*words[1:], *(word for word in (*words[:1], *within) if re.search(r"\w\.\w|\w[/\\]", word))]
-    return [
-        name
-        for name in dict.fromkeys(names)
-        if os.path.isfile(os.path.expanduser(name)) and os.path.basename(name) not in known
-    ]
+    return [name for name in dict.fromkeys(names) if _is_attachable(name) and Path(name).name not in known]
+
+
+def _is_attachable(name: str) -> bool:
+    path = os.path.expanduser(name)
+    return os.path.isfile(path) or (bool(re.search(r"\w[/\\]", name)) and os.path.isdir(path))
 
 
 def listed(names: Sequence[str]) -> str:
@@ -63,6 +64,8 @@ def listed(names: Sequence[str]) -> str:
 def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
     if not pattern:
         raise LlamaKVError("the path to attach is empty; give a file, a folder or a glob")
+    if pattern.startswith(("http://", "https://")):
+        raise LlamaKVError(f"{pattern} is a URL, and only local files are read; download it first")
     path = Path(os.path.expanduser(pattern))
     is_glob = bool(_WILDCARD.search(pattern)) and not os.path.lexists(path)
     if not (is_glob or os.path.isdir(path)):
@@ -94,7 +97,9 @@ def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
         return
     base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     rules = IgnoreRules(base)
-    for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
+    if not (matches := sorted(glob.glob(str(pattern), recursive=True))):
+        raise LlamaKVError(f"no file has or matches the name {pattern}; check the path")
+    for match in map(Path, matches):
         if not rules.excludes(match):
             yield from _walk(match, rules) if os.path.isdir(match) else [match] * os.path.isfile(match)
 
@@ -116,7 +121,7 @@ def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
     name = Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
     try:
         with path.open("rb") as file:
-            if _is_binary(file.peek(), encoding):
+            if _is_binary(file.peek(), name, encoding):
                 raise _BinaryFileError(
                     f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image"
                 )
@@ -128,10 +133,10 @@ def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
     return file_document(name, text, changed_at)
 
 
-def _is_binary(start: bytes, encoding: str | None) -> bool:
+def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
     """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
     is_wide = start.startswith(_WIDE_MARKS) or b"\0" in "a".encode(encoding or "utf-8")
-    return b"\0" in start and not (is_wide or start.startswith(PDF_MARK))
+    return b"\0" in start and not (is_wide or is_pdf(start, name))
 
 
 def _note(text: str) -> None:

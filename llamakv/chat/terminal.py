@@ -6,11 +6,12 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import Completer, WordCompleter
+from prompt_toolkit.completion import Completer, WordCompleter, merge_completers
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -26,6 +27,7 @@ from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import Document, image_url
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_data_dir, make_private_dir
+from llamakv.hub import ollama
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 
@@ -34,6 +36,7 @@ _OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")
 
 # A message can begin with a path, so only a bare word after the slash is a command, and pasted lines are none.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
+_KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "exact"}
 _HELP = '''\
 /new [NAME]        Start another conversation, with the same system prompt
 /retry             Answer the last message again
@@ -42,7 +45,7 @@ _HELP = '''\
 /file [PATH]       Attach a file, a folder or a glob, or list the files; /file "" removes those not yet sent
 /image FILE        Attach an image to the next message (needs --mmproj)
 /set [NAME VALUE]  Show or set a sampling flag, as in /set temp 0.7; "" is its default
-/model [MODEL]     Show the model, or go on with another
+/model [MODEL]     Show the model, or go on with another; it takes flags too, as in /model -c 16384
 /stats             Show what was reused, and the size of the cache
 /help              Show this
 /bye               Leave; so does Ctrl-D
@@ -51,13 +54,16 @@ Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put the
 
 
 class Settings(Protocol):
-    """The command line's sampling flags."""
+    """The command line's sampling and model flags."""
 
     names: list[str]
 
     def changed(self, sampling: dict[str, Any], name: str, value: str) -> dict[str, Any]: ...
 
     def describe(self, sampling: dict[str, Any]) -> str: ...
+
+    def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
+        """With the names of the fields that `flags` set."""
 
 
 def unquoted(text: str) -> str:
@@ -71,9 +77,20 @@ def _path_in(argument: str) -> str:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     if os.path.lexists(os.path.expanduser(argument)):
         return argument
-    if argument[0] == argument[-1] in "'\"":
+    if len(argument) > 1 and argument[0] == argument[-1] in "'\"":
         return argument[1:-1]
     return argument if os.sep == "\\" else re.sub(r"\\(.)", r"\1", argument)
+
+
+def _paths_in(argument: str) -> list[str]:
+    """Several files that are dropped at once come as a shell's words. One name may hold spaces as it is."""
+    path = _path_in(argument)
+    with suppress(ValueError):
+        words = shlex.split(argument)
+        exist = [os.path.lexists(os.path.expanduser(each)) for each in (path, *words)]
+        if len(words) > 1 and not exist[0] and all(exist[1:]):
+            return words
+    return [path]
 
 
 class _PrivateHistory(FileHistory):
@@ -153,7 +170,9 @@ class Terminal:
             "/model": self._model,
         }
         history = default_data_dir() / "history" if chat.transcript.saves else None
-        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image", "/model"), Paths())
+        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), Paths())
+        ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
+        arguments["/model"] = merge_completers([ollama_names, Paths()])
         arguments["/set"] = WordCompleter(settings.names, sentence=True)
         self._editor = line_editor(history, Commands([*self._bare_commands, *self._text_commands], arguments))
 
@@ -243,11 +262,11 @@ class Terminal:
             sent = _names(current_documents(chat.transcript.conversation.turns))
             waiting = [f"{name} (with the next message)" for name in _names(self._files)]
             self._note("\n".join([*sent, *waiting]) or "No file is attached; type /file PATH.")
-        elif not (path := _path_in(argument)):
+        elif not _path_in(argument):
             self._files = []
             self._note("No file goes with the next message.")
         else:
-            files = chat.unseen(_with_newer(self._files, read_files([path], self._encoding)))
+            files = chat.unseen(_with_newer(self._files, read_files(_paths_in(argument), self._encoding)))
             chat.make_room(files)
             self._files = files
             self._tell_of_waiting_files()
@@ -258,7 +277,8 @@ class Terminal:
 
     def _set(self, argument: str) -> None:
         if argument:
-            name, *value = argument.split(maxsplit=1)
+            # Ollama spells it `/set parameter NAME VALUE`.
+            name, *value = argument.removeprefix("parameter ").split(maxsplit=1)
             self._chat.sampling = self._settings.changed(self._chat.sampling, name, "".join(value))
         self._note(f"Set {name}." if argument else self._settings.describe(self._chat.sampling))
 
@@ -266,10 +286,12 @@ class Terminal:
         chat = self._chat
         if argument:
             present = chat.transcript.conversation.model
-            flags = ModelSettings(
-                Path(_path_in(argument)), threads=present.threads, gpu_layers=present.gpu_layers, exact=present.exact
-            )
-            if (chosen := choose_model(present, flags, {"path"})) != present:
+            if argument.startswith("-"):
+                flags, given = self._settings.model(argument)
+            else:
+                flags, given = ModelSettings(Path(_path_in(argument))), {"path"}
+            flags = replace(flags, **{name: getattr(present, name) for name in _KEPT_ACROSS_MODELS - given})
+            if (chosen := choose_model(present, flags, given, is_new=False)) != present:
                 chat.set_model(chosen, self._files)
         self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
 
