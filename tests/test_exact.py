@@ -17,6 +17,8 @@ import llamakv
 from llamakv.cli.main import main
 from llamakv.llama import exact_proof
 from llamakv.llama.exact import ONE_BY_ONE, Padding
+from llamakv.loading import load_model
+from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.serving import serving
@@ -122,6 +124,25 @@ def test_chat_batch_and_serve_give_the_same_seeded_reply(models, tmp_path):
         served = server.client.chat.completions.create(model="any", messages=[{"role": "user", "content": question}])
     assert chat["choices"][0]["message"]["content"] == row["answer"] == served.choices[0].message.content
     assert row["usage"]["prompt_tokens_details"]["cached_tokens"] > 90
+
+
+def test_the_commands_and_a_llama_of_any_batch_size_agree_and_share_entries(models, decoded):
+    prompt = random_text(3, 90)
+    with closing(cached(models["dense"], {"n_batch": 1}, exact=True)) as llm:
+        with pytest.raises(llamakv.LlamaKVError, match="n_batch or n_ubatch below 2"):
+            llm(prompt)
+    with closing(cached(models["dense"], exact=True)) as llm:
+        expected = rows_of(llm, prompt * 2, max_tokens=1)
+        llm.kv.clear()
+        llm.kv.warm(prompt)
+    settings = ModelSettings(models["dense"], threads=1, exact=True)
+    with closing(load_model(settings, CacheSettings())) as llm, llamakv.Engine(llm) as engine:
+        decoded.take()
+        assert np.array_equal(
+            rows_of(lambda text, **body: engine.create(prompt=text, **body), prompt * 2)[:1], expected
+        )
+        assert decoded.batches[0] == 64, "the prompt went in one token at a time"
+        assert llm.kv.stats().cached_tokens == 90
 
 
 def ways_that_differ(path, folder, count, reply_tokens, *, exact):

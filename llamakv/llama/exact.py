@@ -10,6 +10,7 @@ from typing import NamedTuple
 import llama_cpp
 import numpy as np
 
+from llamakv.errors import LlamaKVError
 from llamakv.llama.batch import Batch, Span
 from llamakv.llama.handle import LlamaHandle, keeps_all_logits
 from llamakv.prefix.tokens import as_tokens
@@ -31,6 +32,10 @@ class ExactBatch(Batch):
     """It pads with the tokens before a span, which come out the same again. At the start, fillers go after it."""
 
     def __init__(self, context: llama_cpp.llama_context_p, size: int, vocabulary_size: int, padding: Padding) -> None:
+        if size < padding.least_rows:
+            raise LlamaKVError(
+                f"exact mode cannot be had with n_batch or n_ubatch below {padding.least_rows}; raise it"
+            )
         super().__init__(context, 1 if padding == ONE_BY_ONE else size - size % padding.multiple, vocabulary_size)
         self._padding = padding
         self._lead = 0

@@ -42,7 +42,10 @@ def device_of(llm: Llama) -> str:
 
 
 def proven_padding(llm: Llama, family: Family | None, identity: Identity | None, store: Store) -> Padding:
-    """Raises if there is none. The store remembers the verdict."""
+    """Raises if there is none. The store remembers the verdict.
+
+    Each padding gives other logits, so the choice must not depend on the sizes of this `Llama`'s context.
+    """
     if obstacle := _obstacle(llm, family):
         raise LlamaKVError(f"exact mode cannot be had {obstacle}")
     assert family
@@ -79,8 +82,7 @@ def _candidates(llm: Llama, family: Family) -> list[Padding]:
     """Padding needs a rewind. And each expert has a batch of its own, whose size nobody can choose."""
     if not family.rewinds or model_setting(llm, "expert_count") not in (None, "0"):
         return [ONE_BY_ONE]
-    first = _FIRST_PADDING_BY_FILE_TYPE.get(llm.metadata.get("general.file_type"), 2)
-    return [each for each in _PADDINGS[first:] if each.least_rows <= min(llm.n_batch, llm.context_params.n_ubatch)]
+    return list(_PADDINGS[_FIRST_PADDING_BY_FILE_TYPE.get(llm.metadata.get("general.file_type"), 2) :])
 
 
 def _gives_equal_logits(llm: Llama, padding: Padding) -> bool:
