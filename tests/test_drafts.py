@@ -128,6 +128,29 @@ def test_earlier_replies_are_drafted_from_after_a_restart_but_only_in_their_name
         assert accepted(llm, cache_salt="first") == alone
 
 
+@pytest.mark.parametrize("when", ["between calls", "during the write", "while the history is closed"])
+def test_text_that_another_process_cleared_is_not_written_again(models, cache_dir, monkeypatch, when):
+    def stored_text():
+        return b"".join(page.read_bytes() for page in cache_dir.glob("*/entries/history/*")).replace(b"\0", b"")
+
+    def ask(llm, prompt):
+        llm(prompt, max_tokens=3)
+        llm.kv.flush()
+
+    with closing(cached(models["dense"], drafts=True)) as llm, closing(cached(models["dense"], drafts=True)) as other:
+        ask(llm, "secret")
+        assert b"secret" in stored_text()
+        if when == "during the write":
+            monkeypatch.setattr(history.History, "refresh", lambda self: None)
+        elif when == "while the history is closed":
+            model_of(llm)._histories.forget()
+        other.kv.clear()
+        ask(other, "second")
+        ask(llm, "third")
+        assert (b"secret" in stored_text(), b"second" in stored_text()) == (False, True)
+        assert when == "during the write" or b"third" in stored_text()
+
+
 def test_a_batch_drafts_from_its_own_rows_and_stores_none_of_them(models, cache_dir):
     rows = [{"prompt": PROMPT, "max_tokens": 60, **SETTINGS["seeded"]}] * 2
     with closing(cached(models["dense"])) as llm:

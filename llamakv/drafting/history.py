@@ -1,5 +1,6 @@
 """The latest prompts and replies of one identity, as tokens. They are kept in the store as a ring of pages."""
 
+import os
 import threading
 from contextlib import suppress
 
@@ -23,10 +24,14 @@ class History:
     _page: int
     """The number of the page that is being filled. Numbers only rise."""
     _page_tokens: int
+    _on_disk: tuple[str, Record | None]
+    """The key of the last page that was read or written, and what the disk had there."""
 
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
         self.is_forgotten = False
+        self.odds = Odds()
+        """What one namespace's text teaches must not show in another's drafts."""
         self._identity = identity
         self._lock = threading.Lock()
         self._load()
@@ -36,12 +41,13 @@ class History:
         return self._stored, self._unstored
 
     def refresh(self) -> None:
-        """Forget everything if another process has cleared the cache, or else the text would be written again."""
+        """Read the pages again if another process has written or cleared them. Cleared text must not come back."""
         with self._lock:
-            key = self._key(self._page)
-            if self._is_on_disk and not self.store.is_on_disk(key):
+            key, record = self._on_disk
+            if (found := self.store.record_on_disk(key)) != record:
                 self.store.remove_from_ram([self._key(page) for page in range(PAGES)])
                 self._load()
+                self.odds = self.odds if found else Odds()
 
     def add(self, tokens: Text, *, stores: bool) -> None:
         text = np.concatenate([tokens[-_UNSTORED_TOKENS:].clip(-1).astype(_TOKEN), _GAP])
@@ -59,26 +65,28 @@ class History:
         first, owner = self._page, self._identity.key
         for self._page, start in enumerate(range(0, len(unwritten), PAGE_TOKENS), first):
             page = unwritten[start : start + PAGE_TOKENS]
-            record = Record(self._key(self._page), owner, owner, b"%d" % self._page)
-            self.store.put(Entry(record, page.tobytes(), replace=True))
+            # The stamp tells this write from another process's of the same page.
+            record = Record(self._key(self._page), owner, owner, b"%d %s" % (self._page, os.urandom(4).hex().encode()))
+            self.store.put(Entry(record, page.tobytes(), replace=True, follows=self._on_disk[1]))
             self._page_tokens = len(page)
-        self._is_on_disk = self.store.writes_disk
+            if self.store.writes_disk:
+                self._on_disk = record.key, record
 
     def _load(self) -> None:
         pages: dict[int, Text] = {}
-        self._is_on_disk = False
-        for found in filter(None, map(self.store.first, map(self._key, range(PAGES)))):
+        # These come first, so that a write in between shows as a change.
+        records = {key: self.store.record_on_disk(key) for key in map(self._key, range(PAGES))}
+        if self.store.writes_disk:  # RAM may still hold what another process has replaced or cleared.
+            self.store.remove_from_ram(list(records))
+        for found in filter(None, map(self.store.first, records)):
             with suppress(ValueError):
-                pages[int(found.record.note)] = np.frombuffer(self.store.read(found) or b"", _TOKEN)[
-                    :PAGE_TOKENS
-                ].copy()
-                self._is_on_disk |= found.tier == "disk"
+                tokens = np.frombuffer(self.store.read(found) or b"", _TOKEN)
+                pages[int(found.record.note.partition(b" ")[0])] = tokens[:PAGE_TOKENS].copy()
         self._page = max(pages, default=0)
         self._page_tokens = len(pages.get(self._page, ()))
+        self._on_disk = self._key(self._page), records[self._key(self._page)]
         self._unstored = _GAP
         self._stored = np.concatenate([_GAP, *(pages[number] for number in sorted(pages))])
-        self.odds = Odds()
-        """What one namespace's text teaches must not show in another's drafts."""
 
     def _key(self, page: int) -> str:
         return make_key(kinds.HISTORY, f"{self._identity.key} {page % PAGES}".encode())

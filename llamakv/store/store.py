@@ -16,7 +16,7 @@ from llamakv.store.locking import BRIEF_TIMEOUT_SECONDS, DirectoryLock
 from llamakv.store.queue import Write, WriteQueue
 from llamakv.store.ram import RamTier
 from llamakv.store.reader import DiskReader, read_ahead
-from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
+from llamakv.store.record import Entry, Found, Payload, Record, Rules, is_key, kind_of
 from llamakv.store.transaction import Transaction
 
 _Result = TypeVar("_Result")
@@ -79,9 +79,10 @@ class Store:
     def first(self, key: str) -> Found | None:
         return next(self.find(key), None)
 
-    def is_on_disk(self, key: str) -> bool:
+    def record_on_disk(self, key: str) -> Record | None:
         """Or on its way there."""
-        return self._queue.pending(key) is not None or (self.reads_disk and self._reader.find(key) is not None)
+        held = self._queue.pending(key) or (self._reader.find(key) if self.reads_disk else None)
+        return held.record if held else None
 
     def read(self, found: Found) -> Payload | None:
         """The payload, checked if it comes from disk, or None if it is gone or damaged."""
@@ -175,6 +176,9 @@ class Store:
 
     def _write(self, entry: Entry, transaction: Transaction) -> None:
         key = entry.record.key
+        if entry.follows and transaction.stored_record(entry.follows.key) != entry.follows:
+            self._condemned.discard(key)
+            return
         self._remove_condemned(key, transaction)
         stored = transaction.add(entry)
         if stored is not None and stored.key != key:
