@@ -10,8 +10,11 @@ import pytest
 import llamakv
 from llamakv.drafting import history
 from llamakv.drafting.costs import StepCosts
+from llamakv.llama import handle
+from llamakv.llama.batch import Batch
+from llamakv.llama.handle import LlamaHandle
 from llamakv.wrapper.llama import model_of
-from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, run_cli
+from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, random_tokens, run_cli
 from tests.tiny import WINDOW
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
@@ -101,6 +104,26 @@ def test_a_drafting_stream_can_be_left_saved_and_taken_over(models):
         text += "".join(itertools.islice(stream, 10))
         assert_right(llm, reference, PROMPT + text + "?")
         assert text + "".join(stream) == expected
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "nth"), [(Batch, "logits", 0), (LlamaHandle, "list_decoded", 0), (handle, "logits_at", 1)]
+)
+def test_ctrl_c_around_a_draft_leaves_no_stale_logits(models, monkeypatch, owner, name, nth):
+    real, calls = getattr(owner, name), itertools.count()
+
+    def interrupt(*arguments):
+        if next(calls) == nth:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    prompt = random_tokens(0, 40)
+    with closing(cached(models["dense"], drafts=True)) as llm, closing(plain(models["dense"])) as reference:
+        llm(prompt, max_tokens=8, temperature=0)
+        monkeypatch.setattr(owner, name, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm(prompt, max_tokens=8, temperature=0)
+        assert_right(llm, reference, llm.input_ids[: llm.n_tokens].tolist() or prompt)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("qwen35", {}), ("mamba", {}), ("dense", {"logits_all": True})])

@@ -29,16 +29,14 @@ class Lookahead:
         drafter.learn(token)
         if live.unchecked and live.unchecked[0] == token:
             drafter.count_accepted(self._plain_seconds)
-            live.accept(live.unchecked.popleft(), self._logits.popleft())
+            live.guarded(lambda: live.accept(live.unchecked.popleft(), self._logits.popleft()))
             return
         live.drop_unchecked()
         tokens, batch = np.append(live.tokens, token), self._model.own_batch
         (draft,) = self._policy.choose([(drafter, tokens, min(most_tokens, llm.n_ctx() - len(tokens)))], batch.size, 1)
         started = time.perf_counter()
         if draft:
-            span = Span(0, len(live.tokens), as_tokens([token, *draft]), 1 + len(draft), live.tokens)
-            if not live.guarded(lambda: batch.decode([span])):
-                raise RuntimeError(f"llama_decode found no room for {len(span.tokens)} tokens")
+            live.guarded(lambda: self._decode(token, draft))
         else:
             decode_plainly()
             self._model.handle.wait_for_device()
@@ -46,6 +44,12 @@ class Lookahead:
         self._plain_seconds = self._policy.record(1, 1 + len(draft), seconds)
         if draft:
             drafter.count_draft(len(draft), seconds - self._plain_seconds)
-            self._logits = deque(batch.logits(output).copy() for output in range(1 + len(draft)))
-            live.unchecked = deque(draft)
-            live.accept(token, self._logits.popleft())
+
+    def _decode(self, token: int, draft: list[int]) -> None:
+        """Until this ends, the context has cells and logits of which the `Llama` knows nothing."""
+        live, batch, tokens = self._live, self._model.own_batch, as_tokens([token, *draft])
+        if not batch.decode([Span(0, len(live.tokens), tokens, len(tokens), live.tokens)]):
+            raise RuntimeError(f"llama_decode found no room for {len(tokens)} tokens")
+        self._logits = deque(batch.logits(output).copy() for output in range(len(tokens)))
+        live.unchecked = deque(draft)
+        live.accept(token, self._logits.popleft())
