@@ -62,7 +62,7 @@ def test_a_wrapped_llama_is_identical_on_any_hit_and_threads(models, kind, tmp_p
         assert np.array_equal(rows_of(llm, prompts[4], max_tokens=3), expected[4][:3])
 
 
-def test_the_last_cell_of_the_context_and_a_loaded_state_are_exact_too(models):
+def test_the_last_cell_of_the_context_and_a_loaded_state_are_exact_too(models, caplog):
     prompt = random_tokens(1, 250)
     with closing(cached(models["dense"], {"n_ctx": 256, "logits_all": True}, exact=True)) as llm:
         expected = rows_of(llm, prompt, max_tokens=None)
@@ -72,6 +72,9 @@ def test_the_last_cell_of_the_context_and_a_loaded_state_are_exact_too(models):
                 other.eval([token])
             assert not np.array_equal(first_logits(other, prompt), expected[0])
             llm.load_state(other.save_state())
+        assert not caplog.records
+        llm.eval(prompt[:1])
+        assert "is not exact" in caplog.text
         assert np.array_equal(rows_of(llm, prompt, max_tokens=None), expected)
 
 

@@ -148,6 +148,14 @@ def test_a_handler_that_the_cache_cannot_follow_runs_uncached_and_right(vision):
     assert llm.kv.stats().disk.entries == 0
 
 
+@pytest.mark.parametrize(("handler", "cause"), [(MTMDChatHandler, "images"), (OwnHandler, "chat handler")])
+def test_exact_mode_refuses_images_whoever_decodes_them(vision, handler, cause):
+    llm = llamakv.wrap(vision(handler=handler), exact=True)
+    with pytest.raises(llamakv.LlamaKVError, match=f"exact mode .* {cause}"):
+        first_logits(llm, ask(RED, "What?"))
+    assert llm("still usable", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
 def test_a_stream_about_an_image_goes_on_after_another_call(vision):
     def text(chunks):
         return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from llamakv.errors import LlamaKVError
 from llamakv.llama.handle import keeps_all_logits, overrides_eval
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
@@ -29,6 +30,9 @@ class Prefiller:
         """Make the context hold `prompt`, reusing at most `limit` tokens of it."""
         live, stats = self._live, call.stats
         self._model.check_takes(prompt)
+        if self._model.padding and call.handler_tokens is not None:
+            live.clear()
+            raise LlamaKVError("exact mode cannot be had with a chat handler that decodes its prompt itself")
         if self._model.padding and live.origin == "loaded":  # Nothing says how that state was computed.
             live.clear()
         call.prefix, call.may_save = None, False

@@ -29,6 +29,7 @@ from llamakv.wrapper.prefill import Prefiller
 
 _EXIT_WAIT_SECONDS = 1.0
 _TAKEN_OVER = "another call took over this Llama and the stream cannot go on; read streams in turn"
+_NOT_EXACT = "this context was loaded or edited, so what follows it is not exact; give the whole prompt again"
 _Result = TypeVar("_Result")
 _runners: "weakref.WeakSet[CallRunner]" = weakref.WeakSet()
 
@@ -326,7 +327,11 @@ class CallRunner:
         self, live: LiveContext, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]
     ) -> None:
         """Padding decodes earlier tokens again, which would change a context that someone else has made."""
-        evaluate_exactly(self.model.handle, self.model.own_batch, tokens) if live.origin == "ours" else stock(tokens)
+        if live.origin == "ours":
+            evaluate_exactly(self.model.handle, self.model.own_batch, tokens)
+        else:
+            self.model.store.faults.warn("exact", _NOT_EXACT)
+            stock(tokens)
 
     def _evaluate_for_user(
         self, live: LiveContext, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]
