@@ -41,6 +41,11 @@ def with_mistakes(text):
     return "".join("#" if index % 17 == 16 else character for index, character in enumerate(text))
 
 
+def history_in(cache_dir):
+    """A tiny model's tokens are bytes."""
+    return b"".join(page.read_bytes() for page in cache_dir.glob("*/entries/history/*")).replace(b"\0", b"")
+
+
 def accepted(llm, **arguments):
     with llamakv.Engine(llm) as engine:
         return answer(engine.create, **SETTINGS["seeded"] | arguments)[2][0]
@@ -151,18 +156,27 @@ def test_earlier_replies_are_drafted_from_after_a_restart_but_only_in_their_name
         assert accepted(llm, cache_salt="first") == alone
 
 
+def test_a_stream_that_cannot_go_on_stores_no_other_calls_text(models, adapters, cache_dir):
+    with closing(cached(models["dense"], drafts=True)) as llm:
+        stream = llm("public", max_tokens=9, stream=True)
+        next(stream)
+        llm.kv.set_adapters({adapters["a"]: 1.0})
+        with llm.kv.private():
+            llm(PROMPT + "secret", max_tokens=1)
+        with pytest.raises(llamakv.LlamaKVError, match="took over"):
+            list(stream)
+    assert b"secret" not in history_in(cache_dir)
+
+
 @pytest.mark.parametrize("when", ["between calls", "during the write", "while the history is closed"])
 def test_text_that_another_process_cleared_is_not_written_again(models, cache_dir, monkeypatch, when):
-    def stored_text():
-        return b"".join(page.read_bytes() for page in cache_dir.glob("*/entries/history/*")).replace(b"\0", b"")
-
     def ask(llm, prompt):
         llm(prompt, max_tokens=3)
         llm.kv.flush()
 
     with closing(cached(models["dense"], drafts=True)) as llm, closing(cached(models["dense"], drafts=True)) as other:
         ask(llm, "secret")
-        assert b"secret" in stored_text()
+        assert b"secret" in history_in(cache_dir)
         if when == "during the write":
             monkeypatch.setattr(history.History, "refresh", lambda self: None)
         elif when == "while the history is closed":
@@ -170,8 +184,8 @@ def test_text_that_another_process_cleared_is_not_written_again(models, cache_di
         other.kv.clear()
         ask(other, "second")
         ask(llm, "third")
-        assert (b"secret" in stored_text(), b"second" in stored_text()) == (False, True)
-        assert when == "during the write" or b"third" in stored_text()
+        assert (b"secret" in history_in(cache_dir), b"second" in history_in(cache_dir)) == (False, True)
+        assert when == "during the write" or b"third" in history_in(cache_dir)
 
 
 def test_a_batch_drafts_from_its_own_rows_and_stores_none_of_them(models, cache_dir):

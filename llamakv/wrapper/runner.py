@@ -289,7 +289,7 @@ class CallRunner:
             raise LlamaKVError(_TAKEN_OVER)
 
     def _resume(self, call: Call, suspension: Suspension) -> None:
-        prefiller, call.suspension = self.prefiller, None
+        prefiller = self.prefiller
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
         elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.model.applied_adapters:
@@ -298,6 +298,7 @@ class CallRunner:
         else:
             raise LlamaKVError(_TAKEN_OVER)
         self.model.handle.set_sampling_state(suspension.sampling)
+        call.suspension = None
 
     def _finish(self, call: Call) -> None:
         call.is_open = False
@@ -313,7 +314,8 @@ class CallRunner:
             self.prefiller.save_rest(call, wait=wait)
         if not call.is_open and not call.is_counted and (wait or self.model.identities.is_worth_waiting_for):
             call.is_counted = True
-            if call.drafter and self.live and self.live.can_be_saved and not call.private:
+            # After a stream has failed to resume, the context holds another call's text.
+            if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
                 call.drafter.remember(self.live.tokens, stores=True)
             if call.stats.prompt_tokens and not call.private and (identity := self.model.identity()):
                 self.model.cache.count(identity.key, call.counters())
