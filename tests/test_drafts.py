@@ -10,8 +10,11 @@ import pytest
 import llamakv
 from llamakv.drafting import history
 from llamakv.drafting.costs import StepCosts
+from llamakv.llama import handle
+from llamakv.llama.batch import Batch
+from llamakv.llama.handle import LlamaHandle
 from llamakv.wrapper.llama import model_of
-from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, run_cli
+from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, random_tokens, run_cli
 from tests.tiny import WINDOW
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
@@ -36,6 +39,11 @@ def answer(create, prompt=PROMPT, **arguments):
 
 def with_mistakes(text):
     return "".join("#" if index % 17 == 16 else character for index, character in enumerate(text))
+
+
+def history_in(cache_dir):
+    """A tiny model's tokens are bytes."""
+    return b"".join(page.read_bytes() for page in cache_dir.glob("*/entries/history/*")).replace(b"\0", b"")
 
 
 def accepted(llm, **arguments):
@@ -103,6 +111,26 @@ def test_a_drafting_stream_can_be_left_saved_and_taken_over(models):
         assert text + "".join(stream) == expected
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "nth"), [(Batch, "logits", 0), (LlamaHandle, "list_decoded", 0), (handle, "logits_at", 1)]
+)
+def test_ctrl_c_around_a_draft_leaves_no_stale_logits(models, monkeypatch, owner, name, nth):
+    real, calls = getattr(owner, name), itertools.count()
+
+    def interrupt(*arguments):
+        if next(calls) == nth:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    prompt = random_tokens(0, 40)
+    with closing(cached(models["dense"], drafts=True)) as llm, closing(plain(models["dense"])) as reference:
+        llm(prompt, max_tokens=8, temperature=0)
+        monkeypatch.setattr(owner, name, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm(prompt, max_tokens=8, temperature=0)
+        assert_right(llm, reference, llm.input_ids[: llm.n_tokens].tolist() or prompt)
+
+
 @pytest.mark.parametrize(("family", "settings"), [("qwen35", {}), ("mamba", {}), ("dense", {"logits_all": True})])
 def test_a_llama_that_cannot_draft_does_not(models, family, settings):
     with closing(cached(models[family], settings, drafts=True)) as llm:
@@ -126,6 +154,38 @@ def test_earlier_replies_are_drafted_from_after_a_restart_but_only_in_their_name
         llm.kv.flush()
         llamakv.CacheDirectory(cache_dir).clear()
         assert accepted(llm, cache_salt="first") == alone
+
+
+def test_a_stream_that_cannot_go_on_stores_no_other_calls_text(models, adapters, cache_dir):
+    with closing(cached(models["dense"], drafts=True)) as llm:
+        stream = llm("public", max_tokens=9, stream=True)
+        next(stream)
+        llm.kv.set_adapters({adapters["a"]: 1.0})
+        with llm.kv.private():
+            llm(PROMPT + "secret", max_tokens=1)
+        with pytest.raises(llamakv.LlamaKVError, match="took over"):
+            list(stream)
+    assert b"secret" not in history_in(cache_dir)
+
+
+@pytest.mark.parametrize("when", ["between calls", "during the write", "while the history is closed"])
+def test_text_that_another_process_cleared_is_not_written_again(models, cache_dir, monkeypatch, when):
+    def ask(llm, prompt):
+        llm(prompt, max_tokens=3)
+        llm.kv.flush()
+
+    with closing(cached(models["dense"], drafts=True)) as llm, closing(cached(models["dense"], drafts=True)) as other:
+        ask(llm, "secret")
+        assert b"secret" in history_in(cache_dir)
+        if when == "during the write":
+            monkeypatch.setattr(history.History, "refresh", lambda self: None)
+        elif when == "while the history is closed":
+            model_of(llm)._histories.forget()
+        other.kv.clear()
+        ask(other, "second")
+        ask(llm, "third")
+        assert (b"secret" in history_in(cache_dir), b"second" in history_in(cache_dir)) == (False, True)
+        assert when == "during the write" or b"third" in history_in(cache_dir)
 
 
 def test_a_batch_drafts_from_its_own_rows_and_stores_none_of_them(models, cache_dir):

@@ -29,6 +29,7 @@ from llamakv.wrapper.prefill import Prefiller
 
 _EXIT_WAIT_SECONDS = 1.0
 _TAKEN_OVER = "another call took over this Llama and the stream cannot go on; read streams in turn"
+_NOT_EXACT = "this context was loaded or edited, so what follows it is not exact; give the whole prompt again"
 _Result = TypeVar("_Result")
 _runners: "weakref.WeakSet[CallRunner]" = weakref.WeakSet()
 
@@ -288,7 +289,7 @@ class CallRunner:
             raise LlamaKVError(_TAKEN_OVER)
 
     def _resume(self, call: Call, suspension: Suspension) -> None:
-        prefiller, call.suspension = self.prefiller, None
+        prefiller = self.prefiller
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
         elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.model.applied_adapters:
@@ -297,6 +298,7 @@ class CallRunner:
         else:
             raise LlamaKVError(_TAKEN_OVER)
         self.model.handle.set_sampling_state(suspension.sampling)
+        call.suspension = None
 
     def _finish(self, call: Call) -> None:
         call.is_open = False
@@ -312,7 +314,8 @@ class CallRunner:
             self.prefiller.save_rest(call, wait=wait)
         if not call.is_open and not call.is_counted and (wait or self.model.identities.is_worth_waiting_for):
             call.is_counted = True
-            if call.drafter and self.live and self.live.can_be_saved and not call.private:
+            # After a stream has failed to resume, the context holds another call's text.
+            if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
                 call.drafter.remember(self.live.tokens, stores=True)
             if call.stats.prompt_tokens and not call.private and (identity := self.model.identity()):
                 self.model.cache.count(identity.key, call.counters())
@@ -326,7 +329,11 @@ class CallRunner:
         self, live: LiveContext, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]
     ) -> None:
         """Padding decodes earlier tokens again, which would change a context that someone else has made."""
-        evaluate_exactly(self.model.handle, self.model.own_batch, tokens) if live.origin == "ours" else stock(tokens)
+        if live.origin == "ours":
+            evaluate_exactly(self.model.handle, self.model.own_batch, tokens)
+        else:
+            self.model.store.faults.warn("exact", _NOT_EXACT)
+            stock(tokens)
 
     def _evaluate_for_user(
         self, live: LiveContext, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]
