@@ -93,6 +93,15 @@ def test_exact_entries_are_kept_apart_and_the_verdict_is_remembered(models, monk
         assert llm.kv.last.disk_tokens == 99
 
 
+def test_another_card_is_another_device(models, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "llama_supports_gpu_offload", lambda: True)
+    with closing(plain(models["dense"])) as llm:
+        before = exact_proof.device_of(llm)
+        assert exact_proof.device_of(llm) == before
+        monkeypatch.setattr(exact_proof, "ggml_function", lambda *arguments: lambda device: b"another card")
+        assert exact_proof.device_of(llm) != before
+
+
 def test_the_self_test_rejects_a_padding_that_does_not_hold(models, monkeypatch):
     monkeypatch.setattr(Padding, "rows_for", lambda self, count: count)
     with closing(cached(models["dense"], exact=True, **NO_TIERS)) as llm:

@@ -1,5 +1,6 @@
 """Whether a model can be exact on this build and device, and with which padding."""
 
+import ctypes
 import json
 import logging
 import platform
@@ -9,12 +10,14 @@ from itertools import cycle
 import llama_cpp
 import numpy as np
 from llama_cpp import Llama, _internals
+from llama_cpp._ggml import libggml
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.batch import Span
 from llamakv.llama.exact import ONE_BY_ONE, ExactBatch, Padding
 from llamakv.llama.family import architecture, model_setting
 from llamakv.llama.handle import Logits
+from llamakv.llama.header import ggml_function
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.memory import Family
@@ -36,9 +39,18 @@ _log = logging.getLogger("llamakv")
 def device_of(llm: Llama) -> str:
     """All besides the model and its context that decides which kernels run."""
     weights, context = llm.model_params, llm.context_params
-    offload = [weights.n_gpu_layers, weights.split_mode, context.offload_kqv, context.op_offload]
     described = [llama_cpp.llama_print_system_info(), platform.machine(), weights.use_extra_bufts]
-    return make_key("", repr(described + offload * llama_cpp.llama_supports_gpu_offload()).encode())[1:]
+    if llama_cpp.llama_supports_gpu_offload():
+        described += [weights.n_gpu_layers, weights.split_mode, weights.main_gpu, llm.tensor_split]
+        described += [context.offload_kqv, context.op_offload, _device_names()]
+    return make_key("", repr(described).encode())[1:]
+
+
+def _device_names() -> list[bytes]:
+    """The system info tells only how llama.cpp was built, and one build picks other kernels on another card."""
+    get = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("ggml_backend_dev_get", libggml))
+    describe = ggml_function("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)
+    return [describe(get(index)) for index in range(libggml.ggml_backend_dev_count())]
 
 
 def proven_padding(llm: Llama, family: Family | None, identity: Identity | None, store: Store) -> Padding:
