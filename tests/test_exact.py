@@ -140,9 +140,11 @@ def test_chat_batch_and_serve_give_the_same_seeded_reply(models, tmp_path):
 
 def test_the_commands_and_a_llama_of_any_batch_size_agree_and_share_entries(models, decoded):
     prompt = random_text(3, 90)
-    with closing(cached(models["dense"], {"n_batch": 1}, exact=True)) as llm:
-        with pytest.raises(llamakv.LlamaKVError, match="n_batch or n_ubatch below 2"):
-            llm(prompt)
+    with (
+        closing(cached(models["dense"], {"n_batch": 1}, exact=True)) as llm,
+        pytest.raises(llamakv.LlamaKVError, match="n_batch or n_ubatch below 2"),
+    ):
+        llm(prompt)
     with closing(cached(models["dense"], exact=True)) as llm:
         expected = rows_of(llm, prompt * 2, max_tokens=1)
         llm.kv.clear()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import PDF_MARK, decode_text, marked_encoding, note_assumed_encoding
+from llamakv.text import decode_text, is_pdf, marked_encoding, note_assumed_encoding
 
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000
@@ -32,7 +32,7 @@ class Lines:
         head = file.read(4096)
         if head.startswith(_WORKBOOK_SIGNATURES):
             raise LlamaKVError(f"{name} is a workbook or an archive, not text; leave out --format")
-        if head.startswith(PDF_MARK):
+        if is_pdf(head, name):
             raise LlamaKVError(f"{name} is a PDF, which has no rows; give its path with --format files")
         # A byte order mark decides, as it does for the job's other files.
         encoding = None if marked_encoding(head) else encoding
