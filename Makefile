@@ -30,7 +30,7 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(call require_python,$(BIN)/python,delete $(VENV) and run make again)
-	@$(BIN)/python scripts/install.py tables
+	@$(BIN)/python scripts/install.py serve,tables
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

@@ -165,6 +165,11 @@ def test_a_rows_own_arguments_win_and_other_keys_stay_out_of_the_request(read):
     }
 
 
+def test_a_rows_salt_isolates_it_and_a_prediction_is_its_own_column(read):
+    (row,) = read(jsonl({"prompt": "a", "cache_salt": "tenant", "prediction": "cat"}))
+    assert row.request == {"prompt": "a", "cache_salt": "tenant", "max_tokens": DEFAULT_MAX_TOKENS}
+
+
 def test_no_completion_argument_is_mistaken_for_a_column():
     names = {*inspect.signature(Llama.create_completion).parameters}
     names |= {*inspect.signature(Llama.create_chat_completion).parameters}

@@ -51,10 +51,9 @@ def _lines(stats: Stats) -> list[str]:
         f"Saved      about {stats.estimated_seconds_saved:,.1f} s",
     ]
     if drafted := stats.accepted_draft_tokens + stats.rejected_draft_tokens:
-        lines.append(
-            f"Drafts     {stats.accepted_draft_tokens:,} of {drafted:,} tokens accepted, "
-            f"which saved about {stats.draft_seconds_saved:,.1f} s more"
-        )
+        saved = stats.draft_seconds_saved
+        effect = f"saved about {saved:,.1f} s more" if saved >= 0 else f"cost about {-saved:,.1f} s"
+        lines.append(f"Drafts     {stats.accepted_draft_tokens:,} of {drafted:,} tokens accepted, which {effect}")
     lines += [
         f"Model      {model.name} [{model.id}]: {format_size(model.disk_bytes)}, "
         f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"

@@ -60,14 +60,12 @@ class Recipe:
     def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Arguments:
         given = {key: value for key, value in record.items() if value is not None}
         request = {key: value for key, value in given.items() if with_arguments and key in ARGUMENTS}
-        # Data sets also have a column of this name, for the right answers.
-        if (
-            with_arguments
-            and not self.is_first_edition
-            and isinstance(given.get("labels"), list)
-            and len(given["labels"]) > 1
-        ):
-            request["labels"] = given["labels"]
+        if with_arguments and not self.is_first_edition:
+            if "cache_salt" in given:
+                request["cache_salt"] = given["cache_salt"]
+            # Data sets also have a column of this name, for the right answers.
+            if isinstance(given.get("labels"), list) and len(given["labels"]) > 1:
+                request["labels"] = given["labels"]
         contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
         if len(contents) != 1:
             found = listed(given) or "nothing"

@@ -25,7 +25,7 @@ class SegmentNote(NamedTuple):
     preview: str = ""
     """The first tokens from where the writer's lookup entered the segment."""
     spelling: bytes = b""
-    """The text of each token. Segments of llamakv 0.1 have none."""
+    """The text of each token. Older segments have none."""
 
     @property
     def end(self) -> int:
