@@ -70,8 +70,10 @@ def smol():
 
 
 @pytest.fixture
-def decoded(monkeypatch):
-    """Counts tokens at `llama_decode`."""
+def decoded(monkeypatch, request):
+    """Counts tokens at `llama_decode`. Drafts that go by the clock would make the count vary, so none are made."""
+    if "eager_drafts" not in request.fixturenames:
+        monkeypatch.setattr("llamakv.drafting.costs.StepCosts.best_count", lambda self, chances: 0)
     counter = DecodeCounter(llama_cpp.llama_cpp.llama_decode)
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_decode", counter)
     return counter
