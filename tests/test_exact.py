@@ -2,9 +2,14 @@
 
 import ctypes
 import json
+import os
 import random
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -98,8 +103,22 @@ def test_another_card_is_another_device(models, monkeypatch):
     with closing(plain(models["dense"])) as llm:
         before = exact_proof.device_of(llm)
         assert exact_proof.device_of(llm) == before
-        monkeypatch.setattr(exact_proof, "ggml_function", lambda *arguments: lambda device: b"another card")
+        monkeypatch.setattr(exact_proof, "_device_names", lambda: [b"another card"])
         assert exact_proof.device_of(llm) != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_the_libraries_of_llama_cpp_lib_path_are_loaded(tmp_path):
+    bundled = Path(llama_cpp.llama_cpp._lib._name).parent
+    shutil.copytree(bundled, tmp_path / "lib")
+    script = (
+        "from llamakv.llama.exact_proof import _device_names; assert _device_names();"
+        "print(open('/proc/self/maps').read())"
+    )
+    swapped = os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path / "lib")}
+    mapped = subprocess.check_output([sys.executable, "-c", script], env=swapped, text=True)
+    assert f"{tmp_path}/lib/libggml" in mapped
+    assert f"{bundled}/libggml" not in mapped
 
 
 def test_the_self_test_rejects_a_padding_that_does_not_hold(models, monkeypatch):

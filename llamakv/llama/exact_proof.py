@@ -10,7 +10,6 @@ from itertools import cycle
 import llama_cpp
 import numpy as np
 from llama_cpp import Llama, _internals
-from llama_cpp._ggml import libggml
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.batch import Span
@@ -48,9 +47,10 @@ def device_of(llm: Llama) -> str:
 
 def _device_names() -> list[bytes]:
     """The system info tells only how llama.cpp was built, and one build picks other kernels on another card."""
-    get = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("ggml_backend_dev_get", libggml))
+    count = ggml_function("ggml_backend_dev_count", ctypes.c_size_t)
+    get = ggml_function("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
     describe = ggml_function("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)
-    return [describe(get(index)) for index in range(libggml.ggml_backend_dev_count())]
+    return [describe(get(index)) for index in range(count())]
 
 
 def proven_padding(llm: Llama, family: Family | None, identity: Identity | None, store: Store) -> Padding:

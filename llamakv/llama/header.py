@@ -22,10 +22,12 @@ class _InitParams(ctypes.Structure):
 
 @functools.cache
 def ggml_function(name: str, result_type: Any, *argument_types: Any) -> Any:
-    """A function of libggml-base, which llama-cpp-python does not bind."""
+    """A function of the ggml that libllama loaded. `llama_cpp._ggml` ignores LLAMA_CPP_LIB_PATH, so may be another."""
     library = llama_cpp.llama_cpp._lib
-    if not hasattr(library, name):  # Windows does not search a library's dependencies.
-        library = ctypes.CDLL(str(Path(library._name).with_name("ggml-base.dll")))
+    folder = Path(library._name).parent
+    for part in ("ggml-base.dll", "ggml.dll"):  # Windows does not search a library's dependencies.
+        if not hasattr(library, name):
+            library = ctypes.CDLL(str(folder / part))
     return ctypes.CFUNCTYPE(result_type, *argument_types)((name, library))
 
 
