@@ -1,4 +1,4 @@
-"""Runs a few commands for real, and draws what they print as docs/picture.svg."""
+"""Runs a few commands for real, and draws what they print as docs/picture.svg. Run `make chat` first."""
 
 import os
 import re
@@ -13,20 +13,20 @@ from rich.text import Text
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COMMANDS = [
-    'llamakv chat -f docs/drafts.md -f docs/exact.md --temp 0 -n 60 "What is exact mode for? One sentence."',
     'llamakv chat -f docs/drafts.md -f docs/exact.md --temp 0 -n 60 "Which flag turns drafts off?"',
-    "llamakv batch -i reviews.csv -o sorted.csv --template 'Is this review positive or negative? {review}'"
-    " --labels Positive,Negative",
+    'llamakv chat -f docs/drafts.md -f docs/exact.md --temp 0 -n 60 "Which flag turns exact mode on?"',
+    "llamakv batch -i tickets.csv -o sorted.csv --template 'Is this about billing or shipping? {body}'"
+    " --labels Billing,Shipping",
     "cut -d, -f1-3 sorted.csv",
 ]
-REVIEWS = "review\nIt broke on the first day.\nThe best kettle I have owned.\nSupport never answered.\n"
+TICKETS = "body\nI was charged twice this month.\nMy parcel has not arrived.\nThe invoice shows the wrong amount.\n"
 
 
 def main() -> None:
     console = Console(record=True, width=120)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "docs").symlink_to(DOCS)
-        Path(folder, "reviews.csv").write_text(REVIEWS)
+        Path(folder, "tickets.csv").write_text(TICKETS)
         own = {"LLAMAKV_CACHE_DIR": f"{folder}/cache", "LLAMAKV_DATA_DIR": f"{folder}/data"}
         own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         for command in COMMANDS:
