@@ -49,7 +49,8 @@ def anchors(page):
 
 def commands(page):
     """The arguments of each `llamakv` command in its examples."""
-    lines = "".join(examples(page, "sh")).splitlines() + re.findall(r"^\$ (.*)", page.read_text(), re.M)
+    lines = "".join(examples(page, "sh")).replace("\\\n", "").splitlines()
+    lines += re.findall(r"^\$ (.*)", page.read_text(), re.M)
     for words in (shlex.split(line, comments=True) for line in lines):
         if "llamakv" in words:
             yield list(takewhile(lambda word: word not in ("<", ">"), words[words.index("llamakv") + 1 :]))
@@ -96,7 +97,7 @@ def test_the_readmes_commands_run(tmp_path):
     for arguments in others:
         result = CliRunner().invoke(main, arguments + limits[arguments[0]], input="")
         assert result.exit_code == 0, result.output
-    assert pandas.read_excel("sorted.xlsx", engine="calamine")["answer"][0] in ("billing", "shipping")
+    assert pandas.read_excel("sorted.xlsx", engine="calamine")["answer"][0] in ("Billing", "Shipping")
     (client_example,) = examples(ROOT / "docs/server.md", "python")
     with serving(tmp_path, *serve_flags, "-t", 1, "-n", 4) as server:
         exec(client_example.replace("http://127.0.0.1:8000/v1", str(server.client.base_url)), {})

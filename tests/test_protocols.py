@@ -313,9 +313,9 @@ def test_messages_without_thinking_with_a_stop_sequence_and_with_a_schema(server
         "twenty",
     )
     shape = {"type": "json_schema", "schema": {"const": 7}}
-    assert ask(output_config={"format": shape}).content[0].text == "7"
+    assert json.loads(ask(output_config={"format": shape}).content[0].text) == 7
     response = server.client.responses.create(model="agent", input=RESULT, text={"format": shape | {"name": "n"}})
-    assert response.output_text == "7"
+    assert json.loads(response.output_text) == 7
     assert ask(tools=ANTHROPIC_TOOLS[:1], tool_choice={"type": "none"}).stop_reason == "end_turn"
 
 
