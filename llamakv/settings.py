@@ -9,6 +9,8 @@ from typing import Any, Literal
 from llamakv.errors import LlamaKVError
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+MOST_CONTEXT_TOKENS = 2**25
+"""Past any model's own. llama.cpp wraps a size at 32 bits, and fills memory with cells before it refuses a huge one."""
 SERVER_PARALLEL = 4
 SERVER_QUEUE = 256
 BATCH_PARALLEL = 16

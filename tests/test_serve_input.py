@@ -66,6 +66,12 @@ def test_an_empty_api_key(refusal, models):
     assert "API key is empty" in refusal("-m", models["dense"], "--api-key", "")
 
 
+def test_a_context_size_that_would_wrap_around(models):
+    result = CliRunner().invoke(main, ["explain", "-m", str(models["dense"]), "-c", str(2**32 + 512), "Hi"])
+    assert result.exit_code == 2
+    assert "'--ctx-size': 4294967808 is not in the range" in result.output
+
+
 def test_a_missing_config_file(refusal, tmp_path):
     assert "cannot read" in refusal("--config", tmp_path / "absent.json")
 
@@ -86,6 +92,8 @@ def test_a_config_file_with_model_flags(refusal, tmp_path):
         ("a.yaml", "models: [{}]", "models.0.model: Field required"),
         ("a.yaml", "models: [{model: MODEL, nctx: 5}]", "models.0.nctx: no such setting"),
         ("a.yaml", "models: [{model: MODEL, n_ctx: many}]", "models.0.n_ctx"),
+        ("a.yaml", "models: [{model: MODEL, n_ctx: 4294967808}]", "n_ctx: Input should be less than"),
+        ("a.yaml", "models: [{model: MODEL, lora_path: MODEL}]", "is not a LoRA adapter for this model"),
         ("a.yaml", "models: [{model: MODEL, 1: 2}]", "names no setting"),
         ("a.yaml", "{apikey: SECRET, models: [{model: MODEL}]}", "apikey: no such setting"),
         ("a.yaml", "{port: 70000, models: [{model: MODEL}]}", "port"),

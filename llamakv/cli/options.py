@@ -11,7 +11,14 @@ import click
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub.choice import interpreted, with_default
-from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings, ReasoningMode, TemplateSettings
+from llamakv.settings import (
+    KV_TYPES,
+    MOST_CONTEXT_TOKENS,
+    CacheSettings,
+    ModelSettings,
+    ReasoningMode,
+    TemplateSettings,
+)
 from llamakv.text import read_text
 from llamakv.units import parse_size
 
@@ -73,7 +80,7 @@ def model_options(callback: Callback) -> Callback:
             "-c",
             "--ctx-size",
             "context_tokens",
-            type=click.IntRange(0),
+            type=click.IntRange(0, MOST_CONTEXT_TOKENS),
             metavar="N",
             help="Context in tokens; 0 is the model's own [default: 8192, or the model's own if smaller].",
         ),

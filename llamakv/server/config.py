@@ -15,7 +15,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
 from llamakv.loading import llama_arguments
-from llamakv.settings import ModelSettings, Pooling
+from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings, Pooling
 from llamakv.text import read_text
 
 _log = logging.getLogger("llamakv")
@@ -37,6 +37,7 @@ class _WithoutEnvironment(BaseSettings):
 
 
 class ServedModel(_WithoutEnvironment, stock.ModelSettings):
+    n_ctx: int = Field(default=stock.ModelSettings.model_fields["n_ctx"].default, ge=0, le=MOST_CONTEXT_TOKENS)
     logits_all: bool = False
     verbose: bool = False
     pooling: Pooling | None = None

@@ -152,6 +152,11 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
         served.model_copy(update=changes | {"n_ctx": served.n_ctx if uses_own_context else NO_CONTEXT})
     )
     try:
+        # The stock check compares a null pointer with None, and so lets a failed load through.
+        if served.lora_path and not plain._lora_adapter:
+            raise LlamaKVError(
+                f"lora_path {served.lora_path} is not a LoRA adapter for this model; give one made for it"
+            )
         size = ContextSize(served.n_ctx, served.n_batch, served.n_ubatch, settings.full_window)
         llm = wrap_with(plain, settings.cache, size)
         if served._files and served._files.name:
