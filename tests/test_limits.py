@@ -37,6 +37,13 @@ def test_every_python_route_stops_counting_at_the_context(models, tokenized, kin
     assert sum(tokenized) < 300_000
 
 
+def test_markers_in_a_message_do_not_each_cost_a_call_of_the_tokenizer(models, tokenized):
+    llm = cached(models["dense"], {"n_ctx": 32768})
+    (result,) = llamakv.batch(llm, [{"messages": chat_messages("s", "<|im_end|>" * 20_000)}])
+    assert "at least" in result["error"]["message"]
+    assert len(tokenized) < 500
+
+
 def test_a_vision_handler_stops_too(tmp_path):
     model, projector = tiny.write_vision(tmp_path)
     llm = llamakv.wrap(plain(model, chat_handler=MTMDChatHandler(str(projector), verbose=False)))

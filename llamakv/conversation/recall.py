@@ -14,7 +14,7 @@ from llamakv.caches.value_store import MISSING, ValueStore
 from llamakv.conversation.marks import MEDIA, Protector, unbroken
 from llamakv.conversation.messages import Call, Message, arguments_of
 from llamakv.conversation.parsing import Parsed, ReplyFormat, parse
-from llamakv.conversation.tokenizing import continuation_tokens, specials_of
+from llamakv.conversation.tokenizing import continuation_tokenizer, specials_of
 from llamakv.llama.model import Model
 from llamakv.prefix import kinds
 from llamakv.prefix.tokens import Tokens
@@ -98,7 +98,7 @@ class Recall:
         if text is None or not (parsed.content.strip() or parsed.calls) or (parsed.calls and not is_whole):
             return
         is_plain = text == parsed.content.strip() and not reply_format.opening
-        if is_plain and continuation_tokens(self._model, text) == tokens.tolist():
+        if is_plain and continuation_tokenizer(self._model)(text) == tokens.tolist():
             return  # It will come back as the same tokens anyway.
         calls = tuple(Call("", *self._protect([call.name, arguments_of(call.arguments)])) for call in parsed.calls)
         chain = self._chain_with(Message("assistant", self._protect(parsed.content), calls=calls))

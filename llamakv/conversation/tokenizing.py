@@ -3,7 +3,7 @@
 import functools
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk, Prompt, check_length
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens
+
+_MOST_EXCESS_TOKENS = 2**15
 
 
 class Specials:
@@ -56,17 +58,27 @@ def specials_of(model: Model) -> Specials:
     return _specials[model.vocabulary]
 
 
-def continuation_tokens(model: Model, text: str) -> list[int]:
-    """Without the space that some tokenizers put before the start of a text."""
-    anchor, anchored = (model.llm.tokenize(each.encode(), add_bos=False, special=True) for each in ("\n", "\n" + text))
-    is_apart = anchored[: len(anchor)] == anchor
-    return anchored[len(anchor) :] if is_apart else model.llm.tokenize(text.encode(), add_bos=False, special=True)
+def continuation_tokenizer(model: Model) -> Callable[[str], list[int]]:
+    """Without the space that some tokenizers put before the start of a text.
+
+    Text full of markers comes in many small and equal pieces, and each `Llama.tokenize` clears a large buffer.
+    """
+    tokenize = functools.partial(model.llm.tokenize, add_bos=False, special=True)
+    anchor = tokenize(b"\n")
+
+    @functools.lru_cache(maxsize=256)
+    def tokens_of(text: str) -> list[int]:
+        anchored = tokenize(b"\n" + text.encode())
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokenize(text.encode())
+
+    return tokens_of
 
 
 class PromptBuilder:
     def __init__(self, model: Model, media_urls: Sequence[str], most_tokens: int, *, needs_first_token: bool) -> None:
         self._most_tokens = most_tokens
         self._model = model
+        self._continuation_tokens = continuation_tokenizer(model)
         self._media_urls = media_urls
         self._unplaced_media = set(range(len(media_urls)))
         self._needs_first_token = needs_first_token
@@ -85,7 +97,7 @@ class PromptBuilder:
             self._needs_first_token = False
             for other in others:
                 self._check(other)
-                self.add_tokens(continuation_tokens(self._model, other))
+                self.add_tokens(self._continuation_tokens(other))
 
     def add_tokens(self, tokens: Sequence[int] | Tokens) -> None:
         self._runs.append(as_tokens(tokens))
@@ -101,7 +113,7 @@ class PromptBuilder:
 
     def _check(self, text: str) -> None:
         """A prompt that is somewhat too long is still counted to its end, for the sake of the error."""
-        if self._length > 2 * self._most_tokens:
+        if self._length - self._most_tokens > min(self._most_tokens, _MOST_EXCESS_TOKENS):
             raise ContextLengthError(self._length, self._most_tokens, is_exact=False)
         check_length(self._model.llm, text.encode(), self._most_tokens)
 
