@@ -63,13 +63,14 @@ def continuation_tokenizer(model: Model) -> Callable[[str], list[int]]:
 
     Text full of markers comes in many small and equal pieces, and each `Llama.tokenize` clears a large buffer.
     """
-    tokenize = functools.partial(model.llm.tokenize, add_bos=False, special=True)
-    anchor = tokenize(b"\n")
 
     @functools.lru_cache(maxsize=256)
+    def tokenize(text: str) -> list[int]:
+        return model.llm.tokenize(text.encode(), add_bos=False, special=True)
+
     def tokens_of(text: str) -> list[int]:
-        anchored = tokenize(b"\n" + text.encode())
-        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokenize(text.encode())
+        anchor, anchored = tokenize("\n"), tokenize("\n" + text)
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokenize(text)
 
     return tokens_of
 
