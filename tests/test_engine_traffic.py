@@ -40,6 +40,15 @@ def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, lo
 
 
 @pytest.mark.usefixtures("eager_drafts")
+@pytest.mark.parametrize("family", ["lfm2", "qwen35"])
+def test_a_hybrid_takes_back_its_own_draft_beside_others(models, family, tmp_path):
+    """With this seed, one reply would draft less than the two whose recurrent states lie on either side of its own."""
+    traffic = run_traffic(models[family], seed=16, requests=20, llama={"flash_attn": True}, cache_dir=tmp_path)
+    assert traffic.seen["rejected"]
+    assert traffic.worst_gap <= tolerance(family)
+
+
+@pytest.mark.usefixtures("eager_drafts")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_exact_mode_every_row_is_identical(models, adapters, family, long_mode, tmp_path):
     seen = Counter()

@@ -107,19 +107,27 @@ class Drafter:
 class DraftPolicy:
     """For one context. It shares a step's rows among the replies, by expected tokens over measured cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_equal_drafts: bool = False) -> None:
+        self._needs_equal_drafts = needs_equal_drafts
         self._costs = {replies: StepCosts(replies) for replies in range(1, _MOST_REPLIES + 1)}
 
     def choose(self, replies: Sequence[tuple[Drafter, Tokens, int]], most_rows: int, in_step: int) -> list[list[int]]:
         """A draft for each reply, given its tokens so far and the most that may follow. The step has `in_step`."""
         counts = [0] * len(replies)
         if costs := self._costs.get(in_step):
-            proposals = (drafter.propose(tokens, most) for drafter, tokens, most in replies)
-            ranked = sorted(((chance, index) for index, each in enumerate(proposals) for chance in each), reverse=True)
+            ranked = self._ranked([drafter.propose(tokens, most) for drafter, tokens, most in replies])
             chances = [chance for chance, _ in ranked[: max(0, most_rows - in_step)]]
             for _, index in ranked[: costs.best_count(chances)]:
                 counts[index] += 1
+        if self._needs_equal_drafts:
+            counts = [min(counts) if len(replies) == in_step else 0 for _ in counts]
         return [drafter.draft(count) for (drafter, _, _), count in zip(replies, counts, strict=True)]
+
+    def _ranked(self, proposals: list[list[float]]) -> list[tuple[float, int]]:
+        """Each guess's chance and its reply's index, in the order in which they get rows."""
+        if self._needs_equal_drafts:
+            return [(chance, index) for level in zip(*proposals, strict=False) for index, chance in enumerate(level)]
+        return sorted(((chance, index) for index, each in enumerate(proposals) for chance in each), reverse=True)
 
     def record(self, replies: int, rows: int, seconds: float) -> float:
         """Note a step's time, and return what it would have been without drafts."""

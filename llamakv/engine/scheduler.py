@@ -70,7 +70,9 @@ class Scheduler:
         """At least this many are free. Counting them anew at every step would show in the speed of a stream."""
         self._slices = self._slices_in_a_row = 0
         self._tokens_per_second = 0.0
-        self._drafts = DraftPolicy()
+        # Unequal spans take several micro-batches on a hybrid. A later one can move an earlier one's recurrent state,
+        # which leaves its copies for rolling back behind, and llama.cpp then rolls back to another sequence's.
+        self._drafts = DraftPolicy(needs_equal_drafts=not self._context.family.rewinds)
 
     @property
     def has_work(self) -> bool:
