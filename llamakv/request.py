@@ -41,6 +41,8 @@ class Request:
     stopping_criteria: tuple[Callable[[TokenIds, Logits], bool], ...] = ()
     reading: "Reading | None" = None
     """Without one, the reply is plain text."""
+    new_check: "Callable[[], Check] | None" = None
+    """Makes what validates the reply, if the request has schemas for it."""
     logprobs: int | None = None
     """How many alternatives to give for each token. None: no log probabilities at all."""
     scores_prompt: bool = False
@@ -107,6 +109,8 @@ class ToolCall(NamedTuple):
 class Scores(NamedTuple):
     probabilities: dict[str, float]
     """Of each label. They add up to 1."""
+    confidence: float
+    """The probability of the best label among all that the model might have written, labels or not."""
 
 
 class Done(NamedTuple):
@@ -135,6 +139,14 @@ class GrowingReply(Protocol):
     def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> Sequence[Output]: ...
 
     def end(self, reason: FinishReason) -> Sequence[Output]: ...
+
+
+class Check(Protocol):
+    """Validates one reply. Both methods raise `LlamaKVError` if it breaks a schema."""
+
+    def take(self, event: "Event") -> None: ...
+
+    def finish(self, *, is_cut_off: bool, stop_string: str | None = None) -> None: ...
 
 
 class Reading(Protocol):

@@ -260,8 +260,7 @@ def test_an_ordinary_schema_is_followed(asker, models, route, name, kind):
     bias = {ord('"'): 12, ord("]"): 12, ord("}"): 12, ord(","): 8}
     body = QUESTIONS[1] | {"temperature": 1, "seed": 1, "max_tokens": 200, "logit_bias": bias}
     result = asker(models["dense"])(**body, response_format={"type": kind, "schema": ORDINARY[name]})
-    # A plain Llama's grammar lets control characters into a string.
-    answer = json.loads(replies(result)[0][0], strict=(route, kind) != ("wrap", "json_object"))
+    answer = json.loads(replies(result)[0][0])
     jsonschema.Draft202012Validator(ORDINARY[name]).validate(answer)
 
 
@@ -272,11 +271,10 @@ def test_a_schema_that_cannot_be_served_is_refused_by_its_keyword(asker, models,
         asker(models["dense"])(prompt="Hi", response_format={"type": "json_object", "schema": UNSERVABLE[keyword]})
 
 
-def test_a_wrapped_llama_keeps_the_stock_fallback_for_a_valid_schema(models, caplog):
-    shape = {"type": "json_object", "schema": UNSERVABLE["pattern"]}
-    result = cached(models["dense"]).create_chat_completion(**QUESTIONS[1], max_tokens=3, response_format=shape)
-    assert replies(result)[0][0].startswith("{")
-    assert caplog.text.count("any JSON") == 1
+def test_a_wrapped_llama_validates_the_stock_fallback_for_a_valid_schema(models):
+    body = QUESTIONS[1] | {"response_format": {"type": "json_object", "schema": UNSERVABLE["pattern"]}}
+    with pytest.raises(llamakv.LlamaKVError, match="breaks `required`"):
+        cached(models["dense"]).create_chat_completion(**body, logit_bias={ord("}"): 50, tiny.IM_END: 50})
 
 
 def test_a_bias_and_a_processor_both_apply_on_a_wrapped_llama(models):

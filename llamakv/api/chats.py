@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamakv.api.bodies import ChatBody
+from llamakv.conversation.checking import ReplySchemas, reply_schemas
 from llamakv.conversation.guiding import reasoning_grammar, reply_grammar
 from llamakv.conversation.reading import ChatReading
 from llamakv.conversation.rendering import Chat, RenderedChat, asks_for_reasoning, render_chat
@@ -30,6 +31,7 @@ class PlannedChat(NamedTuple):
     choice: ToolChoice
     guide: Guide | None
     banned_tokens: list[int]
+    schemas: ReplySchemas | None
 
 
 def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
@@ -54,6 +56,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     if body.grammar and (choice.is_required or schema is not None):
         other = "a chosen tool" if choice.is_required else "`response_format`"
         raise LlamaKVError(f"`grammar` and {other} cannot both shape the answer; give one")
+    schemas = reply_schemas(schema, tools if choice.names else None, choice.names if choice.is_required else ())
     chat, specials = render_chat(model, given), specials_of(model)
     call_formats = chat.reply_format.call_formats
     reply_format = replace(
@@ -83,7 +86,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     opener = specials.first_in(call_formats[0].start) if tools and not choice.names else None
     banned = [opener] if opener is not None and opener not in specials.in_text(reply_format.markers) else []
     reading = ChatReading(reply_format, markers, list(chat.rendered.stop), chat.recall, chat.dialect.template.source)
-    return PlannedChat(chat, reading, choice, guide, banned)
+    return PlannedChat(chat, reading, choice, guide, banned, schemas)
 
 
 def tool_choice_of(choice: object, tools: Toolset) -> ToolChoice:

@@ -11,6 +11,7 @@ from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.chats import chat_of, plan_chat
 from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, Response
 from llamakv.api.labels import labels_after
+from llamakv.conversation.checking import reply_schemas
 from llamakv.conversation.rendering import render_chat, render_infill
 from llamakv.conversation.schemas import guide_for, schema_of
 from llamakv.errors import ContextLengthError, LlamaKVError
@@ -90,6 +91,7 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
     llm, requests, choices = model.llm, [], []
     if len(body.prompts) * body.n > MAX_CHOICES:
         raise LlamaKVError(f"`prompt` and `n` ask for over {MAX_CHOICES} choices; send several requests")
+    schemas = reply_schemas(schema_of(body.response_format))
     for given in body.prompts:
         is_text = isinstance(given, str)
         if not is_text and len(given) >= model.context_tokens:
@@ -97,6 +99,8 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
         prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
         request = _request(model, body, namespace, prompt, _shape_of(body), body.logprobs)
+        if schemas:
+            request = replace(request, new_check=schemas.new_check)
         if body.labels:
             request = _labelled(model, request, labels_after(model, prompt, body.labels))
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
@@ -115,6 +119,7 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         request,
         sampling=replace(request.sampling, logit_bias=tuple(biases.items())),
         reading=planned.reading,
+        new_check=planned.schemas.new_check if planned.schemas else None,
         stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )
     if body.labels:

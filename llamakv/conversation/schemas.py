@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
@@ -13,13 +12,17 @@ from llamakv.errors import LlamaKVError
 from llamakv.llama.guides import Guide
 
 MAX_SCHEMA_BYTES = 2**20
-# No grammar here can hold to these, but pydantic writes them for every `set` and for a `dict` with typed keys.
-_UNENFORCED = ("uniqueItems", "propertyNames")
+# No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
+# pydantic writes them for every `set` and for a `dict` with typed keys.
+_LEFT_TO_VALIDATION = ("uniqueItems", "propertyNames")
 
-_ONE_SCHEMA = "additionalItems additionalProperties contains else if items not propertyNames then"
+_ONE_SCHEMA = """
+    additionalItems additionalProperties contains else if items not propertyNames then unevaluatedItems
+    unevaluatedProperties
+"""
 _SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
-_SCHEMA_MAPS = "$defs definitions patternProperties properties"
-_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+_SCHEMA_MAPS = "$defs definitions dependencies dependentSchemas patternProperties properties"
+FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 # Bounds beyond these never bind, and llguidance cannot count so far.
 _LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1) | dict.fromkeys(
     ("maximum", "exclusiveMaximum"), 2**62
@@ -57,16 +60,32 @@ def schema_of(response_format: Any) -> Mapping[str, Any] | None:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """A Lark expression for the JSON that fits `schema`. One that cannot be served is refused, with no model."""
+    rule, problem = _converted(schema_text(schema))
+    if problem:
+        raise UnservableSchemaError(problem)
+    return rule
+
+
+def schema_text(schema: Mapping[str, Any]) -> str:
+    """Return `schema` as JSON, which caches can use as a key. An empty schema stands for any object."""
     try:
         text = json.dumps(schema or {"type": "object"})
-        if len(text) > MAX_SCHEMA_BYTES:
-            raise LlamaKVError(f"the JSON schema is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
-        rule, problem = _converted(text)
     except (TypeError, RecursionError) as error:
         raise LlamaKVError(f"the JSON schema is not plain JSON, or is nested too deeply: {error}") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise LlamaKVError(f"the JSON schema is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
+    return text
+
+
+def checked_schema(text: str) -> tuple[dict[str, Any], Any]:
+    """Return a new copy of the schema without its annotations, and the jsonschema class of its draft.
+
+    An invalid schema raises `LlamaKVError`.
+    """
+    draft, problem = _draft_of(text)
     if problem:
-        raise (UnservableSchemaError if rule else LlamaKVError)(problem)
-    return rule
+        raise LlamaKVError(problem)
+    return _without_annotations(text), draft
 
 
 def guide_for(schema: Mapping[str, Any]) -> Guide:
@@ -88,21 +107,15 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 @functools.lru_cache(maxsize=64)
 def _converted(text: str) -> tuple[str, str | None]:
-    """The rule, which is empty for an invalid schema, and what is wrong."""
-    schema = json.loads(text)
-    parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
-    if len(parts) > _MOST_SUBSCHEMAS:
-        return "", f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it"
-    for part, name in product(parts, _ANNOTATIONS):
-        part.pop(name, None)
-    if problem := _invalidity(schema):
-        return "", problem
+    """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
+    schema, _ = checked_schema(text)
+    parts = list(subschemas(schema))
     merges_objects = any(len(part.get("allOf", ())) > 1 or _extends_another(part) for part in parts)
     for part in parts:
         _drop_what_says_nothing(part)
         _respell(part, schema, merges_objects=merges_objects)
-        for name in (name for name in _UNENFORCED if part.pop(name, False)):
-            logging.getLogger("llamakv").warning("a schema's `%s` is not enforced while sampling", name)
+        for name in _LEFT_TO_VALIDATION:
+            part.pop(name, None)
         # The standard allows any further keys, and a model would invent some.
         if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
             part.setdefault("additionalProperties", False)
@@ -122,8 +135,7 @@ def _extends_another(part: dict[str, Any]) -> bool:
 def _drop_what_says_nothing(part: dict[str, Any]) -> None:
     idle = [name for name, largest in _LARGEST.items() if part.get(name, 0) > largest >= part.get("minimum", 0)]
     idle += [name for name in _LOWER_BOUNDS if part.get(name, 0) < -_LARGEST["maximum"]]
-    idle += ["format"] * (part.get("format") not in _FORMATS)
-    idle += ["propertyNames"] * (part.get("propertyNames") in ({}, {"type": "string"}))
+    idle += ["format"] * (part.get("format") not in FORMATS)
     idle += ["required"] * isinstance(part.get("required"), bool)
     idle += ["pattern"] * is_spelled_out(part)
     for name in idle:
@@ -132,7 +144,7 @@ def _drop_what_says_nothing(part: dict[str, Any]) -> None:
 
 def is_spelled_out(part: dict[str, Any]) -> bool:
     """zod repeats a format as a pattern with look-around, which no grammar can follow."""
-    return part.get("format") in _FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
+    return part.get("format") in FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
 
 
 def _respell(part: dict[str, Any], root: dict[str, Any], *, merges_objects: bool) -> None:
@@ -160,18 +172,35 @@ def _explained(problem: str, parts: list[dict[str, Any]]) -> str:
     return f"{problem}; {keyword}"
 
 
-def _invalidity(schema: Any) -> str | None:
-    """Few schemas name their draft, so one that is valid under any common draft will do."""
+def _without_annotations(text: str) -> dict[str, Any]:
+    schema: dict[str, Any] = json.loads(text)
+    parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
+    if len(parts) > _MOST_SUBSCHEMAS:
+        raise LlamaKVError(f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it")
+    for part, name in product(parts, _ANNOTATIONS):
+        part.pop(name, None)
+    return schema
+
+
+@functools.lru_cache(maxsize=64)
+def _draft_of(text: str) -> tuple[Any, str | None]:
+    """Return the newest common draft that a schema is valid under, or else what is wrong. Few schemas name theirs."""
     import jsonschema  # It is slow to import, and most programs send no schema.
 
     problems = []
-    for draft in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
-        errors = draft(draft.META_SCHEMA).iter_errors(schema)
-        # Draft 3's `"required": true` is still written. That draft allows much else, so it excuses only this.
-        real = (
-            each for each in errors if not (isinstance(each.instance, bool) and each.json_path.endswith("required"))
-        )
-        problems.append(jsonschema.exceptions.best_match(real))
-        if problems[-1] is None:
-            return None
-    return f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}"
+    try:
+        schema = _without_annotations(text)
+        for draft in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
+            errors = draft(draft.META_SCHEMA).iter_errors(schema)
+            problem = jsonschema.exceptions.best_match(error for error in errors if not _is_required_flag(error))
+            if problem is None:
+                return draft, None
+            problems.append(problem)
+    except RecursionError:
+        return None, "the JSON schema is nested too deeply; flatten it"
+    return None, f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}"
+
+
+def _is_required_flag(error: Any) -> bool:
+    """Draft 3's `"required": true` is still written. That draft allows much else, so only this is excused."""
+    return isinstance(error.instance, bool) and bool(error.json_path.endswith("required"))

@@ -11,7 +11,7 @@ Schema = dict[str, Any]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 _DEEPEST_REFERENCE = 6
 _MOST_BRANCHES = 64
-# Tools' schemas are not validated unless a call is required, so keywords of another shape are passed over.
+# Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
 _SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
     ("allOf", "anyOf", "oneOf", "enum", "required"), list
 )
@@ -52,6 +52,10 @@ class Toolset:
     def parameters_of(self, name: str) -> Schema:
         parameters: Schema = self.functions[name]["parameters"] if name in self.functions else {}
         return parameters
+
+    def is_strict(self, name: str) -> bool:
+        """Return whether the request demands that every call of this tool fits its schema."""
+        return bool(self.functions.get(name, {}).get("strict"))
 
     def keys_of(self, name: str) -> list[str]:
         root = self.parameters_of(name)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from llamakv.caches.replay import StoredResult
+from llamakv.conversation.checking import checking
 from llamakv.conversation.reply import Reply, log_softmax, token_logprob
 from llamakv.drafting.drafter import Drafter
 from llamakv.engine.slots import Slot
@@ -64,7 +65,7 @@ class Generation:
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
-        self._send = emit
+        self._send = checking(request.new_check(), emit) if request.new_check else emit
         self._has_met_private_block = model.watch_privacy()
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)

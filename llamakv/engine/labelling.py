@@ -95,5 +95,6 @@ class Labelling(Generation):
         probabilities = dict(zip(self._scores, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
         self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
         reasoning = (output for output in self.reply.end("stop") if not isinstance(output, Text))
-        for event in (*reasoning, Text(max(probabilities, key=probabilities.__getitem__)), Scores(probabilities)):
+        scored = Scores(probabilities, float(np.exp(scores.max())))
+        for event in (*reasoning, Text(max(probabilities, key=probabilities.__getitem__)), scored):
             self._emit(event)

@@ -35,6 +35,11 @@ class Guide(NamedTuple):
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(_OPTIONS + self.lark, limits=_limits())
         return _one_line(messages[0]) if failed else None
 
+    def accepts(self, text: str) -> bool:
+        """Return whether `text` is a whole reply of this grammar. This needs no model."""
+        matcher = _byte_matcher(self.lark).deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
     def check(self, vocabulary: Vocabulary) -> None:
         _compiler_for(vocabulary).matcher(self.lark)
 
@@ -102,6 +107,13 @@ def _compiler_for(vocabulary: Vocabulary) -> _Compiler:
     if vocabulary not in _compilers:
         _compilers[vocabulary] = _Compiler(vocabulary)
     return _compilers[vocabulary]
+
+
+@functools.lru_cache(maxsize=16)
+def _byte_matcher(lark: str) -> "llguidance.LLMatcher":
+    import llguidance
+
+    return llguidance.LLMatcher(llguidance.LLTokenizer("byte"), _OPTIONS + lark, log_level=0, limits=_limits())
 
 
 def _limits() -> "llguidance.LLParserLimits":

@@ -1,14 +1,17 @@
-"""`response_format` on a wrapped `Llama`, which answers as a plain one does wherever that can follow the schema."""
+"""Schemas on a wrapped `Llama`, which answers as a plain one does wherever that follows the schema."""
 
 import functools
 import json
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llama_cpp.llama_grammar import json_schema_to_gbnf
+from llama_cpp.llama_grammar import PRIMITIVE_RULES, LlamaGrammar, json_schema_to_gbnf
 
+from llamakv.api.completions import Json
+from llamakv.api.translating import events_in
+from llamakv.conversation.checking import ReplyCheck, ReplySchemas, reply_schemas
 from llamakv.conversation.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
+from llamakv.conversation.tools import Toolset
 from llamakv.llama.prompts import Arguments
 from llamakv.llama.sampling import GuidedGrammar
 
@@ -26,28 +29,95 @@ _IGNORED = {
     "maxProperties",
     "propertyNames",
 }
+_STOCK_CHARACTER = f"char ::= {PRIMITIVE_RULES['char'].content}"
+_JSON_CHARACTER = _STOCK_CHARACTER.replace(r'[^"\\]', r'[^"\\\x00-\x1F]')
 
 
 def format_arguments(response_format: Any) -> Arguments:
-    """The stock handlers know only `json_object`, and give any JSON, or crash, for a schema that fails."""
-    if not isinstance(response_format, Mapping) or response_format.get("type") not in ("json_object", "json_schema"):
+    """Return the arguments that make the stock handlers follow `response_format`.
+
+    They know only `json_object`, and give any JSON, or crash, for a schema that their converter fails on.
+    """
+    schema = _schema_in(response_format)
+    if schema is None:
         return {}
-    schema = schema_of(response_format)
     if not schema:
         return {"response_format": {"type": "json_object"}}
     stock = {"response_format": {"type": "json_object", "schema": schema}}
     try:
         guide = guide_for(schema)
-    except UnservableSchemaError as error:
+    except UnservableSchemaError:
         if _suits_stock_converter(json.dumps(schema)):
             return stock
         if response_format["type"] == "json_schema":
             raise
-        logging.getLogger("llamakv").warning("%s; as on a plain Llama, the answer may be any JSON", error)
+        # As on a plain `Llama`, the model may write any object. It is then validated like every answer.
         return {"response_format": {"type": "json_object"}}
     # A plain `Llama` ignores `json_schema`, so there is nothing to stay alike to.
     is_stock = response_format["type"] == "json_object" and _suits_stock_converter(json.dumps(schema))
     return stock if is_stock else {"response_format": None, "grammar": GuidedGrammar(guide)}
+
+
+def with_valid_strings(grammar: LlamaGrammar) -> LlamaGrammar:
+    """Return `grammar` without the stock converter's fault of allowing raw control characters in JSON strings."""
+    if _STOCK_CHARACTER not in grammar._grammar:
+        return grammar
+    return LlamaGrammar(_grammar=grammar._grammar.replace(_STOCK_CHARACTER, _JSON_CHARACTER))
+
+
+def schemas_in(arguments: Arguments) -> ReplySchemas | None:
+    """Return the schemas that the reply to these arguments of `create_chat_completion` must fit, if there are any."""
+    choice = arguments["function_call"] or arguments["tool_choice"]
+    chosen = [_function_in(choice).get("name", "")] if isinstance(choice, Mapping) else []
+    # A handler may take tools of any shape, so only the named functions among them are read.
+    listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
+    functions = {each["name"]: each for each in listed if isinstance(each.get("name"), str)}
+    has_checked_calls = chosen or any(each.get("strict") for each in functions.values())
+    tools = Toolset.of(list(functions.values())) if has_checked_calls else None
+    return reply_schemas(_schema_in(arguments["response_format"]), tools, chosen)
+
+
+def validated(result: Any, schemas: ReplySchemas) -> Any:
+    """Return a chat completion, or a stream of its chunks, which raises `InvalidAnswerError` if it breaks a schema."""
+    if not isinstance(result, dict):
+        return _validated_chunks(result, schemas)
+    _follow(result, {}, schemas)
+    return result
+
+
+def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas) -> Iterator[Json]:
+    checks: dict[int, ReplyCheck] = {}
+    for chunk in chunks:
+        _follow(chunk, checks, schemas)
+        yield chunk
+    # A handler of the user's own may end its stream with no finish reason.
+    for check in checks.values():
+        check.finish(is_cut_off=False)
+
+
+def _follow(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) -> None:
+    """Check a completion or one chunk. `checks` holds those of the choices that have not ended."""
+    for choice in result["choices"]:
+        index, message = choice.get("index", 0), choice.get("message") or choice.get("delta") or {}
+        if index not in checks:
+            checks[index] = schemas.new_check()
+        if message.get("function_call") and not message.get("tool_calls"):
+            message = message | {"tool_calls": [{"function": message["function_call"]}]}
+        for event in events_in({"choices": [{"message": message}]}):
+            checks[index].take(event)
+        if choice.get("finish_reason") or "message" in choice:
+            checks.pop(index).finish(is_cut_off=choice.get("finish_reason") == "length")
+
+
+def _function_in(tool: Any) -> Mapping[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def _schema_in(response_format: Any) -> Mapping[str, Any] | None:
+    """Formats of other types are left to the handler, as on a plain `Llama`."""
+    is_json = isinstance(response_format, Mapping) and response_format.get("type") in ("json_object", "json_schema")
+    return schema_of(response_format) if is_json else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,6 +22,7 @@ from llamakv.units import parse_size
 from llamakv.wrapper import methods
 from llamakv.wrapper.completion import complete
 from llamakv.wrapper.controls import KVCache
+from llamakv.wrapper.formats import with_valid_strings
 from llamakv.wrapper.runner import CallRunner
 from llamakv.wrapper.signatures import Signatures
 
@@ -106,7 +107,8 @@ class CachedLlama(Llama):
             arguments["grammar"] = None
             return CheckedSampler(super()._init_sampler(**arguments), vocabulary, grammar.guide)
         Grammar.of(grammar).check(vocabulary)
-        return CheckedSampler(super()._init_sampler(*args, **kwargs), vocabulary)
+        arguments["grammar"] = with_valid_strings(grammar)
+        return CheckedSampler(super()._init_sampler(**arguments), vocabulary)
 
     @_like(Llama.set_seed)
     def set_seed(self, seed: int) -> None:

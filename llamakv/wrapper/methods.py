@@ -10,7 +10,7 @@ from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, check_length, stand_in_for
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.completion import check_prompt_length
-from llamakv.wrapper.formats import format_arguments
+from llamakv.wrapper.formats import format_arguments, schemas_in, validated
 from llamakv.wrapper.runner import CallRunner
 
 TokenStream = Generator[int, Sequence[int] | None, None]
@@ -53,8 +53,10 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
         check_prompt_length(runner.model.llm, text)
         return runner.model.llm.tokenize(text, **options)
 
+    schemas = schemas_in(arguments)
     arguments = arguments | format_arguments(arguments["response_format"])
-    return runner.locked(run)
+    result = runner.locked(run)
+    return validated(result, schemas) if schemas else result
 
 
 def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
