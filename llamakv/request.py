@@ -9,7 +9,6 @@ from llamakv.llama.handle import Logits
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.sampling import Sampling, TokenIds
 from llamakv.prefix.stats import CallStats
-from llamakv.prefix.tokens import Tokens
 from llamakv.settings import Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -159,6 +158,3 @@ class Reading(Protocol):
         """Plain data that differs wherever the same tokens would be read differently."""
 
     def new_reply(self, stop: Iterable[str], max_tokens: int) -> GrowingReply: ...
-
-    def remember(self, tokens: Tokens, *, is_whole: bool) -> None:
-        """`is_whole`: the model ended the reply itself."""

@@ -16,7 +16,7 @@ from llamakv.prefix.tokens import common_length
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
-from tests.agents import FAMILIES, QUESTION, RESULT, TOOLS
+from tests.agents import FAMILIES, QUESTION, TOOLS
 from tests.serving import KEY, serving
 from tests.support import cached, chat_messages, random_text
 
@@ -127,23 +127,6 @@ def test_each_key_and_salt_has_a_cache_of_its_own(keyed, model):
     files = list((keyed.log.parent / "cache").glob("*/entries/*/*"))
     assert not any(b"second-key" in path.read_bytes() for path in files)
     assert not image or sum(path.parent.name == "encoding" for path in files) == 4 * 5
-
-
-def test_a_reply_is_recalled_only_for_its_own_key(keyed):
-    def ask(key, messages):
-        return keyed.client.with_options(api_key=key).chat.completions.create(
-            model="agent", messages=messages, tools=TOOLS, temperature=0
-        )
-
-    (call,) = ask("second-key", QUESTION).choices[0].message.tool_calls
-    later = [
-        *QUESTION,
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call.id, "content": RESULT},
-    ]
-    own, *others = (ask(key, later).usage for key in ("second-key", "third-key", KEY))
-    assert [usage.prompt_tokens_details.cached_tokens for usage in others] == [0, 0]
-    assert own.prompt_tokens != others[0].prompt_tokens == others[1].prompt_tokens
 
 
 def test_the_first_key_keeps_the_cache_of_a_server_without_one(models, tmp_path):

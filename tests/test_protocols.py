@@ -235,7 +235,7 @@ def test_a_function_of_a_namespace_can_be_chosen(server):
 
 
 @pytest.mark.parametrize("tidied", [str, str.strip])
-def test_text_on_both_sides_of_a_call_stays_apart_and_is_recalled(server, tidied):
+def test_text_on_both_sides_of_a_call_stays_apart(server, tidied):
     body = {"model": "steps", "max_tokens": 99, "tools": ANTHROPIC_TOOLS}
     first = server.anthropic.messages.create(messages=[QUESTION], **body)
     before, call, after = first.content
@@ -243,7 +243,7 @@ def test_text_on_both_sides_of_a_call_stays_apart_and_is_recalled(server, tidied
     reply = {"role": "assistant", "content": [before, call, {"type": "text", "text": tidied(after.text)}]}
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Dry"}]}
     usage = server.anthropic.messages.create(messages=[QUESTION, reply, result], **body).usage
-    assert usage.cache_read_input_tokens >= prompt_tokens_of(first) + first.usage.output_tokens
+    assert usage.cache_read_input_tokens >= prompt_tokens_of(first)
 
     body = {"model": "steps", "tools": RESPONSE_TOOLS}
     first = server.client.responses.create(input=[QUESTION], **body)
@@ -251,7 +251,7 @@ def test_text_on_both_sides_of_a_call_stays_apart_and_is_recalled(server, tidied
     items = [QUESTION, before, call, {"role": "assistant", "content": tidied(after.content[0].text)}]
     items.append({"type": "function_call_output", "call_id": call.call_id, "output": "Wet"})
     usage = server.client.responses.create(input=items, **body).usage
-    assert usage.input_tokens_details.cached_tokens >= first.usage.total_tokens
+    assert usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
 
 
 def test_a_conversation_that_ends_with_a_reply_is_counted(server):

@@ -1,4 +1,4 @@
-"""The `openai` client runs a tool loop on each family, and no reply is decoded twice."""
+"""The `openai` client runs a tool loop on each family, and no step decodes the prompt before it again."""
 
 import json
 from contextlib import closing, contextmanager
@@ -11,8 +11,8 @@ from tests.agents import ANSWER, ARGUMENTS, FAMILIES, PLAN, QUESTION, RESULT, RE
 from tests.serving import serving
 from tests.support import cached
 
-# A template's own text around a result: the ends and starts of turns. These models take a token for each letter.
-MOST_FRAMING_TOKENS = 90
+# A template may write the opening of an earlier reply otherwise. These models take a token for each letter.
+MOST_OPENING_TOKENS = 12
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,7 @@ def test_the_openai_client_runs_a_loop_on_every_family_also_across_a_restart(age
             True,
         ), name
         assert thought == (REVIEW if FAMILIES[name].thinks else None), name
-        assert usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens, name
-        assert usage.prompt_tokens - first.usage.total_tokens <= len(RESULT) + MOST_FRAMING_TOKENS, name
+        assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - MOST_OPENING_TOKENS, name
 
     with serving(tmp_path, *flags) as server:
         for name in FAMILIES:
@@ -84,24 +83,25 @@ def engine_on(path, **settings):
         yield engine
 
 
-def reuses_reply(engine, path, *messages):
-    """These models' own tokens are longer than any that text is split into."""
-    body = {"messages": [*QUESTION, *messages], "tools": TOOLS, "max_tokens": 1}
-    with engine_on(path, ram_bytes=0, disk_bytes=0) as stranger:
-        return engine.create(**body)["usage"]["prompt_tokens"] != stranger.create(**body)["usage"]["prompt_tokens"]
+def prompt_of(engine, *messages):
+    seen = []
+
+    def keep_tokens(tokens, logits):
+        seen.append(tokens.tolist())
+        return logits
+
+    engine.create(messages=[*QUESTION, *messages], tools=TOOLS, max_tokens=1, logits_processor=[keep_tokens])
+    return seen[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_only_the_result_reaches_llama_decode(agents, decoded, name):
-    with engine_on(agents[name]) as engine:
+def test_the_next_prompt_does_not_depend_on_the_cache(agents, name):
+    """These models sample longer tokens than text is split into, and space their JSON unlike any template."""
+    with engine_on(agents[name]) as engine, engine_on(agents[name], ram_bytes=0, disk_bytes=0) as uncached:
         _, message, result = first_step(engine)
-    function = message["tool_calls"][0]["function"]
-    function["arguments"] = json.dumps(dict(reversed(ARGUMENTS.items())), indent=1)
-    message.pop("reasoning_content", None)
-    with engine_on(agents[name]) as engine:
-        decoded.take()
-        engine.create(messages=[*QUESTION, message, result], tools=TOOLS, max_tokens=1)
-        assert decoded.take() <= len(RESULT) + MOST_FRAMING_TOKENS
+        without_reasoning = {field: value for field, value in message.items() if field != "reasoning_content"}
+        for reply in (message, without_reasoning):
+            assert prompt_of(engine, reply, result) == prompt_of(uncached, reply, result)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -127,69 +127,7 @@ def test_a_required_call_may_follow_reasoning_and_streams_as_it_comes(agents, na
     assert "".join(part["function"]["arguments"] for part in parts) == function["arguments"]
 
 
-def test_an_edited_reply_is_rendered_as_sent(agents):
-    with engine_on(agents["Qwen 3.5"]) as engine:
-        _, message, result = first_step(engine)
-        call = message["tool_calls"][0]
-        other_city = call | {"function": {"name": "weather", "arguments": '{"city": "Olso", "days": 2}'}}
-        for edit in (
-            {"reasoning_content": "Other."},
-            {"reasoning_content": ""},
-            {"content": "Wait."},
-            {"tool_calls": [other_city]},
-        ):
-            assert not reuses_reply(engine, agents["Qwen 3.5"], message | edit, result), edit
-        assert reuses_reply(engine, agents["Qwen 3.5"], message, result)
-
-
-def test_reasoning_that_the_template_drops_stays_dropped(agents):
-    with engine_on(agents["Qwen 3.5"]) as engine:
-        _, message, result = first_step(engine)
-        assert not reuses_reply(engine, agents["Qwen 3.5"], message, result, {"role": "user", "content": "Thanks"})
-
-
-def test_reasoning_is_not_put_back_after_other_reasoning(agents):
-    with engine_on(agents["Qwen 3.5"]) as engine:
-        _, message, result = first_step(engine)
-        histories = [[*QUESTION, message | {"reasoning_content": thought}, result] for thought in ("Mine", "Your")]
-        answer = engine.create(messages=histories[0], tools=TOOLS, temperature=0)["choices"][0]["message"]
-        later = [{"role": "assistant", "content": answer["content"]}, result]
-        counts = [
-            engine.create(messages=each + later, tools=TOOLS, max_tokens=1)["usage"]["prompt_tokens"]
-            for each in histories
-        ]
-        with engine_on(agents["Qwen 3.5"], ram_bytes=0, disk_bytes=0) as stranger:
-            unaided = stranger.create(messages=histories[1] + later, tools=TOOLS, max_tokens=1)["usage"][
-                "prompt_tokens"
-            ]
-    assert counts[0] != counts[1] == unaided
-
-
-def test_a_models_own_call_id_must_come_back(agents):
+def test_a_models_own_call_id_comes_back(agents):
     with engine_on(agents["Mistral"]) as engine:
-        _, message, result = first_step(engine)
-        assert result["tool_call_id"] == "x7Kq2mPz9"
-        renamed = message | {"tool_calls": [message["tool_calls"][0] | {"id": "toolu_1"}]}
-        assert not reuses_reply(engine, agents["Mistral"], renamed, result | {"tool_call_id": "toolu_1"})
-
-
-def test_private_replies_and_other_namespaces_are_not_recalled(agents, cache_dir):
-    llm = cached(agents["Qwen 3.5"], {"n_ctx": 8192})
-    with llamakv.Engine(llm) as engine, llm.kv.private():
-        first_step(engine)
-    llm.kv.flush()
-    assert not list(cache_dir.glob("*/entries/reply/*"))
-    lengths = []
-    with engine_on(agents["Qwen 3.5"]) as engine:
-        _, message, result = first_step(engine)
-    del message["reasoning_content"]
-    for namespace in ("", "other"):
-        with engine_on(agents["Qwen 3.5"], namespace=namespace) as engine:
-            lengths.append(
-                engine.create(messages=[*QUESTION, message, result], tools=TOOLS, max_tokens=1)["usage"][
-                    "prompt_tokens"
-                ]
-            )
-    assert lengths[0] < lengths[1]
-    llm.kv.clear()
-    assert not list(cache_dir.glob("*/entries/reply/*"))
+        _, _, result = first_step(engine)
+    assert result["tool_call_id"] == "x7Kq2mPz9"

@@ -34,18 +34,16 @@ class PlannedChat(NamedTuple):
     schemas: ReplySchemas | None
 
 
-def chat_of(body: ChatBody, settings: TemplateSettings, namespace: str) -> Chat:
+def chat_of(body: ChatBody, settings: TemplateSettings) -> Chat:
     tools = Toolset.of(body.functions or body.tools)
-    chat = Chat(
-        body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar), namespace
-    )
+    chat = Chat(body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar))
     if body.labels and not asks_for_reasoning(chat):
         return replace(chat, variables={**chat.variables, "enable_thinking": False})
     return chat
 
 
-def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespace: str) -> PlannedChat:
-    given = chat_of(body, settings, namespace)
+def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> PlannedChat:
+    given = chat_of(body, settings)
     tools = given.tools
     choice = tool_choice_of(body.function_call or body.tool_choice, tools)
     if body.labels and choice.is_required:
@@ -85,7 +83,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings, namespac
     # Under "none" the tools stay in the prompt, which keeps its prefix, so the way into a call is closed instead.
     opener = specials.first_in(call_formats[0].start) if tools and not choice.names else None
     banned = [opener] if opener is not None and opener not in specials.in_text(reply_format.markers) else []
-    reading = ChatReading(reply_format, markers, list(chat.rendered.stop), chat.recall, chat.dialect.template.source)
+    reading = ChatReading(reply_format, markers, list(chat.rendered.stop))
     return PlannedChat(chat, reading, choice, guide, banned, schemas)
 
 

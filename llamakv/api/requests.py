@@ -58,9 +58,9 @@ def prepare(
         ) from None
 
 
-def count_tokens(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> int:
+def count_tokens(model: Model, body: ChatBody, template: TemplateSettings) -> int:
     """The prompt need not fit in the context, since clients count in order to find that out."""
-    chat = chat_of(body, template, salted(namespace or model.settings.namespace, body.cache_salt))
+    chat = chat_of(body, template)
     return render_chat(model, replace(chat, most_tokens=max(model.context_tokens, _MOST_COUNTED_TOKENS))).prompt.cells
 
 
@@ -111,7 +111,7 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
 
 
 def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> Exchange:
-    planned = plan_chat(model, body, template, namespace)
+    planned = plan_chat(model, body, template)
     logprobs = body.top_logprobs if body.logprobs else None
     request = _request(model, body, namespace, planned.chat.prompt, planned.guide or grammar_of(body), logprobs)
     biases = dict(request.sampling.logit_bias) | dict.fromkeys(planned.banned_tokens, -math.inf)

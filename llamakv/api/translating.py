@@ -54,7 +54,7 @@ def text_in(holder: Mapping[str, Any], name: str, place: str) -> str:
 def paragraphs(parts: list[Json]) -> list[Json]:
     """Agents send unrelated texts as neighbouring blocks.
 
-    The text that follows a call in our own reply starts with its blank line, and is recalled only if it gets no other.
+    The text that follows a call in our own reply already starts with a blank line, so it gets no second one.
     """
     spaced: list[Json] = []
     for part in (part for part in parts if part.get("text") != ""):

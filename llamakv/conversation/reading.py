@@ -1,13 +1,11 @@
-"""What a request knows about its reply's form: how to read it, and how to remember it."""
+"""Reading a chat's reply as reasoning, an answer and tool calls while it is generated."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llamakv.conversation.parsing import Part, ReplyFormat, ReplyParser
-from llamakv.conversation.recall import Recall
 from llamakv.conversation.reply import NO_LIMIT, Reply
-from llamakv.prefix.tokens import Tokens
 from llamakv.request import FinishReason, Output, Reasoning, Text, TokenLogprob
 
 
@@ -16,8 +14,6 @@ class ChatReading:
     reply_format: ReplyFormat
     markers: frozenset[int]
     format_stops: Sequence[str]
-    recall: Recall
-    template_source: str
 
     @property
     def key(self) -> object:
@@ -29,9 +25,6 @@ class ChatReading:
         if self.reply_format.is_plain:
             return Reply([*stop, *self.format_stops], max_tokens)
         return ParsedReply(self.reply_format, Reply(self.format_stops, max_tokens), stop)
-
-    def remember(self, tokens: Tokens, *, is_whole: bool) -> None:
-        self.recall.remember(tokens, self.reply_format, self.template_source, is_whole=is_whole)
 
 
 class ParsedReply:

@@ -2,7 +2,7 @@
 
 import binascii
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from llamakv.conversation.layouts import Layout
 from llamakv.conversation.locating import locate
 from llamakv.conversation.messages import Message, MessageReader, Messages, with_results_in_order
 from llamakv.conversation.parsing import ReplyFormat, parse
-from llamakv.conversation.recall import Recall
 from llamakv.conversation.template import Rendered
 from llamakv.conversation.tokenizing import PromptBuilder, specials_of
 from llamakv.conversation.tools import Toolset
@@ -36,7 +35,6 @@ class Chat:
     """A client's. Unlike those of `settings`, they are users' text."""
     answers_at_once: bool = False
     """The reply starts with its answer, even where the template would open a reasoning."""
-    namespace: str | None = None
     most_tokens: int | None = None
     """Rendering may give up past this many. By default, the context's."""
 
@@ -48,7 +46,6 @@ class RenderedChat:
     dialect: Dialect
     reply_format: ReplyFormat
     may_reason: bool
-    recall: Recall
     messages: list[Message]
     """One for each that was given."""
 
@@ -84,25 +81,18 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     messages = given = [reader.read(message) for message in chat.messages]
     if template.usual_system and all(message.role != "system" for message in messages):
         messages = [Message("system", template.usual_system), *given]
-    namespace = model.settings.namespace if chat.namespace is None else chat.namespace
-    recall = Recall(model, namespace, (template.source, chat.tools, variables), reader.media_urls, protect)
     tools = Toolset(protect(chat.tools.functions))
-    rendered = render_messages(
-        dialect, recall.complete(with_results_in_order(messages)), tools, variables, chat.settings.date
-    )
+    rendered = render_messages(dialect, with_results_in_order(messages), tools, variables, chat.settings.date)
 
     may_reason = variables.get("enable_thinking") is not False and not chat.answers_at_once
     text = rendered.text if may_reason else _with_reasoning_closed(rendered.text, dialect.layout, may_call=bool(tools))
     has_calls = bool(tools) or any(message.calls for message in messages)
-    reply_format = ReplyFormat(dialect.layout, "", dialect.call_formats if has_calls else (), chat.tools)
-    builder = PromptBuilder(model, reader.media_urls, most_tokens, needs_first_token=rendered.needs_first_token)
-    for piece in recall.pieces(text, reply_format):
-        builder.add_text(piece) if isinstance(piece, str) else builder.add_tokens(piece)
-    opening = dialect.layout.opening_in(text)
-    recall.await_reply_to(text.removesuffix(opening))
-    return RenderedChat(
-        builder.prompt(), rendered, dialect, replace(reply_format, opening=opening), may_reason, recall, given
+    reply_format = ReplyFormat(
+        dialect.layout, dialect.layout.opening_in(text), dialect.call_formats if has_calls else (), chat.tools
     )
+    builder = PromptBuilder(model, reader.media_urls, most_tokens, needs_first_token=rendered.needs_first_token)
+    builder.add_text(text)
+    return RenderedChat(builder.prompt(), rendered, dialect, reply_format, may_reason, given)
 
 
 def asks_for_reasoning(chat: Chat) -> bool:

@@ -60,7 +60,6 @@ class Generation:
         reading = request.reading
         self.reply: GrowingReply = (reading.new_reply if reading else Reply)(request.stop, request.max_tokens)
         self._markers = reading.markers if reading else frozenset()
-        self._has_met_ending = False
         self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
@@ -245,22 +244,9 @@ class Generation:
             self._stored.record(self._recorded, done)
         if self._has_started:
             self._count()
-            self._remember_reply(reason)
         if self.drafter and not self.leaves_no_trace:
             self.drafter.remember(self.tokens, stores=self.request.storing == "all")
         self._send(done)
-
-    def _remember_reply(self, reason: FinishReason) -> None:
-        """A stop string leaves tokens that the client never saw."""
-        request = self.request
-        is_seen_whole = (self._has_met_ending or reason != "stop") and not request.labels
-        if request.reading and is_seen_whole and request.storing == "all" and not self.is_private:
-            try:
-                request.reading.remember(self.tokens[self.stats.prompt_tokens :], is_whole=self._has_met_ending)
-            except Exception as error:
-                self._model.store.faults.warn(
-                    "reply", f"could not remember a reply ({error!r}); it will be decoded again"
-                )
 
     def _sample(self, batch: Batch, output: int) -> None:
         request, vocabulary, logits = self.request, self._model.vocabulary, batch.logits(output)
@@ -272,8 +258,7 @@ class Generation:
         if self.drafter:
             self.drafter.learn(token)
         self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
-        self._has_met_ending = vocabulary.ends_generation(token)
-        if self._has_met_ending or any(stops(input_ids, logits) for stops in request.stopping_criteria):
+        if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
             texts = self.reply.end("stop")
         else:
             self._append(token)

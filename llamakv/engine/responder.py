@@ -149,10 +149,10 @@ class Responder:
         self._chats.add(chat := HandlerChat(self.llm, body, namespace=namespace))
         return HandlerAnswer(chat, body.stream, other)
 
-    def count_tokens(self, body: ChatBody | CompletionBody, namespace: str) -> int:
+    def count_tokens(self, body: ChatBody | CompletionBody) -> int:
         if not isinstance(body, ChatBody) or needs_own_handler(self.llm, body, self._template):
             raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
-        return count_tokens(model_of(self.llm), body, self._template, namespace)
+        return count_tokens(model_of(self.llm), body, self._template)
 
     def close(self) -> None:
         self._is_closed = True

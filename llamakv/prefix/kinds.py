@@ -20,8 +20,6 @@ ENCODING = "encoding"
 STATE = "state"
 RESULT = "result"
 """A completion or an embedding, kept for replay."""
-REPLY = "reply"
-"""The tokens that were sampled for a chat's reply, keyed by the conversation up to its end."""
 HISTORY = "history"
 """A page of the latest prompts' and replies' tokens, for drafts."""
 VALUE = "value"
@@ -34,5 +32,4 @@ RULES = {
     VALUE: Rules(plain_lru=True),
     RESULT: Rules(max_share=0.25, plain_lru=True),
     HISTORY: Rules(max_share=0.1, plain_lru=True),
-    REPLY: Rules(max_share=0.1, plain_lru=True),
 }

@@ -95,9 +95,9 @@ class Routes:
     async def count_message_tokens(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_messages(fields, self._pool.settings.template.reasoning, awaits_reply=False)
-        body, namespace = self._body(translation.chat_fields(), _DEFAULTS), visit_in(request.scope).namespace
+        body = self._body(translation.chat_fields(), _DEFAULTS)
         return self._with_model(
-            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body, namespace)}, AnthropicWire()
+            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicWire()
         )
 
     async def response(self, request: Request) -> Response:
