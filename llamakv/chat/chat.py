@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from llamakv.api.bodies import parse_body
 from llamakv.api.requests import prepare
 from llamakv.chat.arranging import Arranger
-from llamakv.chat.conversation import Turn, current_documents, now
+from llamakv.chat.conversation import Turn, current_documents, latest_versions, now
 from llamakv.chat.display import Display
+from llamakv.chat.edits import EditFinder
+from llamakv.chat.files import listed
 from llamakv.chat.folder import Transcript
 from llamakv.chat.history import ContextWindow, last_cut
-from llamakv.chat.prompt import Document, Message
+from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, Message, message_text
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
 from llamakv.engine.loop import EngineLoop, Submission
@@ -38,8 +40,15 @@ class _Plan(NamedTuple):
 
 
 class Chat:
-    def __init__(self, llm: CachedLlama, transcript: Transcript, sampling: dict[str, Any], display: Display) -> None:
-        """`sampling` holds completion arguments, with `max_tokens` positive or absent."""
+    def __init__(
+        self,
+        llm: CachedLlama,
+        transcript: Transcript,
+        sampling: dict[str, Any],
+        display: Display,
+        encoding: str | None = None,
+    ) -> None:
+        """`sampling` holds completion arguments, with `max_tokens` positive or absent. `encoding` is that of files."""
         self.llm = llm
         self.transcript = transcript
         self.sampling = sampling
@@ -48,6 +57,7 @@ class Chat:
         self.prepared_tokens = 0
         self._window = self._window_on(llm, transcript.conversation.model)
         self._engine: EngineLoop | None = None
+        self._edits = EditFinder(encoding, display.note)
         self._retries = 0
         self._has_told_of_cut = False
 
@@ -59,10 +69,34 @@ class Chat:
         if added := self.transcript.refresh():
             self.display.note(f"Turns added in another terminal: {added}.")
         self._retries = 0
-        turn = Turn(text, images=list(images), documents=self.unseen(documents))
+        turn = Turn(text, images=list(images), documents=self.with_edits(documents))
         if documents and not (turn.text or images):
             raise LlamaKVError("the conversation has these files already; give a PROMPT")
         return self._answer(turn, self.sampling)
+
+    def with_edits(self, documents: Sequence[Document], history: Sequence[Turn] | None = None) -> list[Document]:
+        """Return the documents for the turn after `history`: these, and the new version of each file that was edited.
+
+        It also brings the system prompt up to date with its files, and tells the user what has changed.
+        """
+        self._update_system()
+        seen = current_documents(self.transcript.conversation.turns if history is None else history)
+        known = latest_versions([*seen, *documents])
+        edited = [new for old in known if (new := self._edits.attachment(old)) is not old]
+        if edited:
+            self.display.note(f"Changed on disk, so the new version is attached: {_names_of(edited)}.")
+        # Piped text has no name, and stays last.
+        attached = sorted(latest_versions([*documents, *edited]), key=lambda document: document.name is None)
+        return [document for document in attached if document not in seen]
+
+    def _update_system(self) -> None:
+        conversation = self.transcript.conversation
+        before = conversation.system_files
+        files = [self._edits.system_file(file) for file in before]
+        if edited := [new for old, new in zip(before, files, strict=True) if new is not old]:
+            typed = (conversation.system or "").removeprefix(message_text(before, "")).removeprefix(DOCUMENT_SEPARATOR)
+            self.transcript.use_system(message_text(files, typed), files)
+            self.display.note(f"Changed on disk, so the system prompt has the new version: {_names_of(edited)}.")
 
     def unseen(self, documents: Sequence[Document]) -> list[Document]:
         """Those that the conversation does not have already."""
@@ -77,6 +111,9 @@ class Chat:
     def retry(self) -> StreamedReply:
         turn = self._last_turn("retry")
         self.transcript.refresh()
+        conversation = self.transcript.conversation
+        documents = self.with_edits(turn.documents, conversation.turns[: conversation.index_of(turn)])
+        turn = replace(turn, documents=documents)
         self._retries += 1
         seed = {"seed": self.sampling["seed"] + self._retries} if "seed" in self.sampling else {}
         return self._answer(turn, self.sampling | seed)
@@ -118,7 +155,7 @@ class Chat:
             raise LlamaKVError(f"a conversation named {name!r} exists; choose another name")
         new = Transcript(old.folder, name, saves=old.saves)
         new.conversation.model = old.conversation.model
-        new.use_system(old.conversation.system)
+        new.use_system(old.conversation.system, old.conversation.system_files)
         self.transcript, self._has_told_of_cut = new, False
 
     @contextmanager
@@ -226,19 +263,19 @@ class Chat:
         if reply.stats:
             self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
         answered = replace(turn, assistant=reply.text, reasoning=reply.reasoning, ending=reply.ending, time=now())
-        # A retry that is stopped before its first word leaves the earlier reply.
+        # A retry that is stopped before its first word leaves the earlier reply, with the files that it was about.
         if answered.is_answered or not turn.is_answered:
             self.transcript.put(answered)
 
 
 @contextmanager
 def open_chat(
-    transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display
+    transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display, encoding: str | None
 ) -> Iterator[Chat]:
     """Inside, `kill` and a closed terminal unwind the stack, which saves the reply so far and the cache."""
     with ExitStack() as stack:
         llm = stack.enter_context(closing(load_model(transcript.conversation.model, cache)))
-        chat = Chat(llm, transcript, sampling, display)
+        chat = Chat(llm, transcript, sampling, display, encoding)
         stack.callback(lambda: chat.llm.close())  # `/model` may have replaced the first.
         for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
             # One that is ignored, as under nohup, stays ignored.
@@ -246,6 +283,10 @@ def open_chat(
                 stack.callback(signal.signal, number, signal.SIG_DFL)
                 signal.signal(number, _exit)
         yield chat
+
+
+def _names_of(documents: Sequence[Document]) -> str:
+    return listed([document.name for document in documents if document.name])
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

@@ -8,6 +8,7 @@ from datetime import date, datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from llamakv.chat.files import can_be_read_again
 from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, message_text
 from llamakv.errors import LlamaKVError
 from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
@@ -50,8 +51,17 @@ class Turn:
 
 def current_documents(turns: Iterable[Turn]) -> list[Document]:
     """All that is attached to these turns, but of each file only its latest version."""
-    attached = [document for turn in turns for document in turn.documents]
-    return list({document.name or index: document for index, document in enumerate(attached)}.values())
+    return latest_versions(document for turn in turns for document in turn.documents)
+
+
+def latest_versions(documents: Iterable[Document]) -> list[Document]:
+    """Keep the last version of each file. Files are told apart by their paths, or without those by their names."""
+    latest: dict[str | int, Document] = {}
+    for index, document in enumerate(documents):
+        if document.name and document.path and document.name != document.path:
+            latest.pop(document.name, None)
+        latest[document.path or document.name or index] = document
+    return list(latest.values())
 
 
 def new_turn(question: str, files: Sequence[Document], piped: str | None, *, is_first: bool = True) -> Turn:
@@ -68,6 +78,8 @@ class Conversation:
     created: str = field(default_factory=now)
     updated: str = field(default_factory=now)
     turns: list[Turn] = field(default_factory=list)
+    system_files: list[Document] = field(default_factory=list)
+    """The files whose text opens `system`."""
 
     @property
     def template(self) -> TemplateSettings:
@@ -117,15 +129,23 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
             **{name: value for name, value in template.items() if value and value != "auto"},
         },
         "system": conversation.system,
+        **({"system_files": _document_records(conversation.system_files)} if conversation.system_files else {}),
         "turns": [_turn_record(turn) for turn in conversation.turns],
     }
 
 
 def _turn_record(turn: Turn) -> dict[str, Any]:
     """`user` has the whole message, so a release that knows nothing of documents sends the same and loses no text."""
-    documents = [{"name": document.name, "length": len(document.text)} for document in turn.documents]
-    record = vars(turn) | {"user": turn.text, "documents": documents or None}
+    record = vars(turn) | {"user": turn.text, "documents": _document_records(turn.documents) or None}
     return {name: value for name, value in record.items() if value is not None}
+
+
+def _document_records(documents: Sequence[Document]) -> list[dict[str, Any]]:
+    records = []
+    for document in documents:
+        origin = {"path": document.path, "digest": document.digest} if document.digest else {}
+        records.append({"name": document.name, "length": len(document.text), **origin})
+    return records
 
 
 def encode(conversation: Conversation) -> bytes:
@@ -136,7 +156,7 @@ def encode(conversation: Conversation) -> bytes:
 
 def decode(content: bytes, source: Path) -> Conversation:
     try:
-        document = json.loads(decode_text(content, "it"))
+        document = json.loads(decode_text(content, source.name))
         _field(document, "format", str, allowed=(FORMAT,))
         version = _field(document, "version", int)
         if version <= VERSION:
@@ -162,8 +182,11 @@ def _time(record: object, name: str) -> str:
 
 
 def _conversation(document: object) -> Conversation:
+    system = _field(document, "system", str, None)
+    system_files, _ = _split(system or "", _field(document, "system_files", list, None) or [])
     return Conversation(
-        system=_field(document, "system", str, None),
+        system=system,
+        system_files=system_files,
         model=_model(_field(document, "model", dict)),
         created=_time(document, "created"),
         updated=_time(document, "updated"),
@@ -203,16 +226,17 @@ def _turn(record: object) -> Turn:
     # The chat handler would fetch any other URL.
     if not all(isinstance(url, str) and url.startswith("data:") and ";base64," in url for url in images):
         raise ValueError("an image is not a base64 data URL")
+    time = _time(record, "time")
     documents, question = _split(_field(record, "user", str), _field(record, "documents", list, None) or [])
     return Turn(
         user=question,
-        documents=documents,
+        documents=[replace(each, changed_at=datetime.fromisoformat(time).timestamp()) for each in documents],
         assistant=_field(record, "assistant", str),
         ending=_field(record, "ending", str, allowed=get_args(Ending)),
         dropped_turns=_field(record, "dropped_turns", int),
         context_tokens=_field(record, "context_tokens", int),
         id=_field(record, "id", str),
-        time=_time(record, "time"),
+        time=time,
         images=images,
         reasoning=_field(record, "reasoning", str, None),
     )
@@ -223,6 +247,9 @@ def _split(message: str, records: list[object]) -> tuple[list[Document], str]:
     documents, start = [], 0
     for record in records:
         end = start + _field(record, "length", int)
-        documents.append(Document(_field(record, "name", str, None), message[start:end]))
+        name, path, digest = (_field(record, key, str, None) for key in ("name", "path", "digest"))
+        if path is None and name and Path(name).is_absolute() and can_be_read_again(Path(name)):
+            path = name
+        documents.append(Document(name, message[start:end], path=path, digest=digest))
         start = end + len(DOCUMENT_SEPARATOR)
     return (documents, message[start:]) if message_text(documents, message[start:]) == message else ([], message)

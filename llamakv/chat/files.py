@@ -1,6 +1,5 @@
 """The files that `-f` and `/file` name, as documents."""
 
-import codecs
 import glob
 import logging
 import os
@@ -10,15 +9,18 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import xxhash
+
 from llamakv.chat.prompt import Document, file_document
 from llamakv.errors import LlamaKVError
-from llamakv.text import MAX_TEXT_BYTES, is_pdf, printable, read_stream
+from llamakv.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
 
 if TYPE_CHECKING:
     from llamakv.chat.ignoring import IgnoreRules
 
 _WILDCARD = re.compile(r"[*?[]")
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# A name such as /dev/stdin means something else in the next process.
+_DESCRIPTOR = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/\w+/fd/\d+")
 _LISTED_NAMES = 5
 _AROUND_A_NAME = "\"'`()[]<>,;:?!"
 
@@ -58,7 +60,8 @@ def _is_attachable(name: str) -> bool:
 
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + f" and {more:,} more" * (more > 0)
+    first = ", ".join(names[:_LISTED_NAMES])
+    return f"{first} and {more:,} more" if more > 0 else first
 
 
 def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
@@ -77,6 +80,8 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
             document = _read(file, encoding, may_be_empty=True)
         except _BinaryFileError:
             binaries.append(str(file))
+        except EncodingError:
+            raise  # It is text, and an answer without it could be wrong.
         except LlamaKVError as error:
             _note(f"skipped a file: {error}")
         else:
@@ -118,24 +123,48 @@ def _walk(top: Path, rules: "IgnoreRules") -> Iterator[Path]:
 
 
 def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
-    name = Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
+    content = read_file(path, name_of(path), encoding)
+    if not (may_be_empty or content.text.strip()):
+        raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
+    return file_document(content)
+
+
+def name_of(path: Path) -> str:
+    """Return the name that the model and the user see for a file."""
+    return Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
+
+
+def read_file(path: Path, name: str, encoding: str | None) -> Document:
+    """Return a file's plain text, with what is needed to tell later whether the file has changed."""
     try:
         with path.open("rb") as file:
             if _is_binary(file.peek(), name, encoding):
                 raise _BinaryFileError(
-                    f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image"
+                    f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image, "
+                    "or if it is UTF-16 text, add --encoding utf-16-le"
                 )
+            # The hash comes first, so that a save between the two reads counts as a later edit.
+            digest = file_digest(path) if can_be_read_again(path) else None
             text, changed_at = read_stream(file, name, encoding), os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
-    if not (may_be_empty or text.strip()):
-        raise LlamaKVError(f"{name} is empty; there is nothing in it to attach")
-    return file_document(name, text, changed_at)
+    return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
+
+
+def can_be_read_again(path: Path) -> bool:
+    return os.path.isfile(path) and not _DESCRIPTOR.fullmatch(str(path))
+
+
+def file_digest(path: Path) -> str:
+    """Hash a file's bytes. Text that is too long to attach is not read to its end."""
+    with path.open("rb") as file:
+        start = file.read(MAX_TEXT_BYTES + 1)
+        return xxhash.xxh3_128_hexdigest(start + file.read() if is_pdf(start, path.name) else start)
 
 
 def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
     """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
-    is_wide = start.startswith(_WIDE_MARKS) or b"\0" in "a".encode(encoding or "utf-8")
+    is_wide = b"\0" in "a".encode(codec_for(start, encoding))
     return b"\0" in start and not (is_wide or is_pdf(start, name))
 
 

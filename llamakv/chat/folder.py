@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llamakv.chat.conversation import Conversation, Turn, decode, encode, now
+from llamakv.chat.prompt import Document
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
 
@@ -114,12 +115,17 @@ class Transcript:
         if stored is None:
             return 0
         known = {turn.id for turn in self.conversation.turns}
-        system = self.conversation.system if self._has_unsaved_system else stored.system
-        self.conversation = replace(stored, system=system, model=self.conversation.model)
+        if self._has_unsaved_system:
+            stored = replace(stored, system=self.conversation.system, system_files=self.conversation.system_files)
+        self.conversation = replace(stored, model=self.conversation.model)
         return sum(turn.id not in known for turn in stored.turns)
 
-    def use_system(self, system: str | None) -> None:
-        """It is saved with the next change, so a command that fails before its turn alters nothing."""
+    def use_system(self, system: str | None, files: Sequence[Document] = ()) -> None:
+        """Set the system prompt, which opens with the text of `files`.
+
+        It is saved with the next change, so a command that fails before its turn alters nothing.
+        """
+        self.conversation.system_files = list(files)
         self.conversation.system, self._has_unsaved_system = system or None, True
 
     def put(self, turn: Turn) -> None:

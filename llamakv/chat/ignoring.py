@@ -9,7 +9,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import decode_text
+from llamakv.text import codec_for
 
 
 class IgnoreRules:
@@ -44,9 +44,11 @@ def _read_rules(folder: Path) -> GitIgnoreSpec:
     lines: list[str] = []
     for file in filter(os.path.isfile, (folder / ".git/info/exclude", folder / ".gitignore")):
         try:
-            lines += decode_text(file.read_bytes(), str(file)).split("\n")
+            data = file.read_bytes()
         except OSError as error:
             raise LlamaKVError(f"cannot read {file}: {error.strerror}; check its permissions") from error
+        # git compares bytes, so a comment or a name in another encoding does not spoil the other rules.
+        lines += data.decode(codec_for(data, None), "replace").splitlines()
     return GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
 
 

@@ -5,7 +5,7 @@ import json
 import mimetypes
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,17 @@ class Document:
     text: str
     """As the model reads it, with a file's name around it."""
     changed_at: float = field(default=0.0, compare=False)
+    """The file's modification time. In a conversation that was opened again, the time of its turn."""
+    path: str | None = field(default=None, compare=False)
+    """The absolute path at which the file can be read again, if there is one."""
+    digest: str | None = field(default=None, compare=False)
+    """A hash of the file's bytes when it was read."""
 
 
-def file_document(name: str, content: str, changed_at: float) -> Document:
-    return Document(
-        name, f"<file name={json.dumps(name, ensure_ascii=False)}>\n{document_text(content)}\n</file>", changed_at
-    )
+def file_document(content: Document) -> Document:
+    """Return a file's plain content with its name around it."""
+    name = json.dumps(content.name, ensure_ascii=False)
+    return replace(content, text=f"<file name={name}>\n{document_text(content.text)}\n</file>")
 
 
 def document_text(text: str) -> str:

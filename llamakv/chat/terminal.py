@@ -19,7 +19,7 @@ from prompt_toolkit.output import create_output
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.completing import Commands, Paths
-from llamakv.chat.conversation import Turn, current_documents
+from llamakv.chat.conversation import current_documents, latest_versions
 from llamakv.chat.files import listed, mentioned_files, read_files
 from llamakv.chat.history import last_cut
 from llamakv.chat.listing import preview
@@ -177,6 +177,7 @@ class Terminal:
         self._editor = line_editor(history, Commands([*self._bare_commands, *self._text_commands], arguments))
 
     def run(self) -> None:
+        self._files = self._chat.with_edits(self._files)
         self._chat.make_room(self._files)
         self._greet()
         if self._files:
@@ -218,6 +219,8 @@ class Terminal:
         if names := mentioned_files([text], attached):
             self._note(f"The model gets only the name of {listed(names)}; /file {names[0]} attaches its text.")
         try:
+            # A file may have been edited since /file, and then it is the new version that must stop waiting.
+            self._files = self._chat.with_edits(self._files)
             self._chat.ask(text, images, self._files)
         except LlamaKVError as error:
             if not images:
@@ -245,7 +248,7 @@ class Terminal:
         turn = self._chat.undo()
         self._note(f"Took back: {preview(turn.user or turn.text)}")
         if turn.documents:
-            self._files = _with_newer(turn.documents, self._files)
+            self._files = latest_versions([*turn.documents, *self._files])
             self._tell_of_waiting_files()
 
     def _system(self, text: str) -> None:
@@ -266,7 +269,7 @@ class Terminal:
             self._files = []
             self._note("No file goes with the next message.")
         else:
-            files = chat.unseen(_with_newer(self._files, read_files(_paths_in(argument), self._encoding)))
+            files = chat.unseen(latest_versions([*self._files, *read_files(_paths_in(argument), self._encoding)]))
             chat.make_room(files)
             self._files = files
             self._tell_of_waiting_files()
@@ -323,10 +326,6 @@ class Terminal:
 
 def _names(documents: Iterable[Document]) -> list[str]:
     return [document.name or "piped text" for document in documents]
-
-
-def _with_newer(documents: Sequence[Document], newer: Sequence[Document]) -> list[Document]:
-    return current_documents([Turn("", documents=[*documents, *newer])])
 
 
 def _leave() -> None:

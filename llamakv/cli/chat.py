@@ -7,16 +7,18 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import click
 
 from llamakv.chat.conversation import current_documents, new_turn
-from llamakv.chat.files import listed, mentioned_files, read_files
+from llamakv.chat.files import can_be_read_again, listed, mentioned_files, name_of, read_file, read_files
 from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.chat.model_choice import choose_model
-from llamakv.chat.prompt import image_url, piped_text
+from llamakv.chat.prompt import Document, image_url, message_text, piped_text
 from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.cli.setting import ChatFlags, chat_sampling, given_fields, schema_option
@@ -62,7 +64,7 @@ def chat_command(
 
     Files and piped text go before PROMPT, so another question about them reuses them. Without -c, the context grows
     to hold them. Every turn is saved, and a resumed conversation keeps its files, its system prompt and its model
-    unless flags replace them.
+    unless flags replace them. A file that was edited since is read again.
 
     \b
     Examples:
@@ -76,7 +78,7 @@ def chat_command(
     sampling = chat_sampling(sampling, schema)
     transcript = _open_transcript(name, resume=resume, saves=not no_save)
     if system is not None:
-        transcript.use_system(_checked_argument(system, "--system"))
+        transcript.use_system(_checked_argument(system, "--system"), _system_files(system, encoding))
     conversation = transcript.conversation
     conversation.model = choose_model(conversation.model, model, given_fields(), is_new=not conversation.turns)
     if not conversation.model.may_have_projector and (images or any(turn.images for turn in conversation.turns)):
@@ -89,13 +91,15 @@ def chat_command(
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
     if names := mentioned_files(words, current_documents([*conversation.turns, turn])):
         hint = f"The model gets only the name of {listed(names)}; -f {shlex.quote(names[0])} attaches its text."
-        click.secho(printable(hint + " Put a glob after -f in quotes." * bool(files)), err=True, dim=True)
+        if files:
+            hint += " Put a glob after -f in quotes."
+        click.secho(printable(hint), err=True, dim=True)
 
     with _importing_quickly():
         from llamakv.chat.chat import open_chat
         from llamakv.chat.display import Display
 
-    with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet)) as chat:
+    with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet), encoding) as chat:
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 
@@ -115,6 +119,16 @@ def _importing_quickly() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _system_files(system: str, encoding: str | None) -> list[Document]:
+    """Return the files of --system-file that open `system`, so that the conversation can follow their edits."""
+    paths = takewhile(can_be_read_again, click.get_current_context().params["system_files"])
+    contents = [read_file(path, name_of(path), encoding) for path in paths]
+    files = [replace(content, text=content.text.strip()) for content in contents]
+    if not system.startswith(message_text(files, "")):
+        raise LlamaKVError("a --system-file changed while it was read; run the command again")
+    return files
 
 
 def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:

@@ -1,18 +1,21 @@
 """An input file as numbered lines of text, readable several times in bounded memory."""
 
-import json
-import re
+import codecs
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from llamakv.errors import LlamaKVError
-from llamakv.text import decode_text, is_pdf, marked_encoding, note_assumed_encoding
+from llamakv.text import codec_for, encoding_error, is_pdf, nul_problem
 
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS:,} characters; split it"
 
-_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+# A file is decoded a block at a time, so an exception could not say which line was at fault. This mark can.
+_UNDECODABLE = "\udcff"
+_MARK_UNDECODABLE = "llamakv.mark"
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
+
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -34,52 +37,40 @@ class Lines:
             raise LlamaKVError(f"{name} is a workbook or an archive, not text; leave out --format")
         if is_pdf(head, name):
             raise LlamaKVError(f"{name} is a PDF, which has no rows; give its path with --format files")
-        # A byte order mark decides, as it does for the job's other files.
-        encoding = None if marked_encoding(head) else encoding
-        self._is_named = encoding is not None
-        self._has_noted_encoding = False
-        self._encoding = encoding or json.detect_encoding(head)
+        self._encoding = encoding
+        self._codec = codec_for(head, encoding)
         try:
-            first_line = head.decode(self._encoding, "replace").partition("\n")[0]
+            first_line = head.decode(self._codec, "replace").partition("\n")[0]
         except UnicodeError as error:
             raise LlamaKVError(f"--encoding {encoding} is not for files; give a name such as cp1251") from error
         if "\0" in first_line:
-            raise LlamaKVError(f"{name} is not text in a known encoding; save it as UTF-8")
+            raise LlamaKVError(nul_problem(name, 1, encoding))
 
     def __iter__(self) -> Iterator[Line]:
         return self.read(MAX_ROW_CHARS)
 
     def read(self, most_chars: int) -> Iterator[Line]:
-        with open(self._file.fileno(), encoding=self._encoding, errors="surrogateescape", closefd=False) as file:
+        """Yield each line. One that is not in the file's encoding raises, since no other line can then be trusted."""
+        with open(self._file.fileno(), encoding=self._codec, errors=_MARK_UNDECODABLE, closefd=False) as file:
             file.seek(0)
             number = 0
             try:
                 while text := file.readline(most_chars + 1):
                     number += 1
                     if len(text) <= most_chars or text.endswith("\n"):
-                        yield self._decoded(number, text)
+                        yield self._checked(number, text)
                         continue
                     yield Line(number, text[:100], TOO_LONG)
                     while text and not text.endswith("\n"):
                         text = file.readline(MAX_ROW_CHARS)
-            except UnicodeError as error:
-                raise LlamaKVError(f"{self.name} is damaged {self._encoding} text; save it as UTF-8") from error
+            except UnicodeError:  # Such as --encoding utf-16 for a file without a byte order mark.
+                raise encoding_error(self.name, number + 1, self._codec, self._encoding) from None
 
-    def _decoded(self, number: int, text: str) -> Line:
+    def _checked(self, number: int, text: str) -> Line:
+        if _UNDECODABLE in text:
+            raise encoding_error(self.name, number, self._codec, self._encoding)
         # Joined files have byte order marks in the middle, and DOS tools end a file with Ctrl-Z.
         text = text.removeprefix("\ufeff").removesuffix("\x1a")
-        if not _NOT_UTF8.search(text):
-            return Line(number, text)
-        if self._is_named:
-            return Line(
-                number, _NOT_UTF8.sub("\ufffd", text), f"the row is not {self._encoding} text; check --encoding"
-            )
-        # Falling back line by line keeps one stray byte from garbling the rest of a UTF-8 file.
-        try:
-            text = decode_text(text.encode("utf-8", "surrogateescape"), "the row")
-        except LlamaKVError as error:
-            return Line(number, _NOT_UTF8.sub("\ufffd", text), str(error))
-        if not self._has_noted_encoding:
-            self._has_noted_encoding = True
-            note_assumed_encoding(f"{self.name}, line {number},", text)
+        if "\0" in text:
+            return Line(number, text.replace("\0", "\ufffd"), "the row is not text: it holds NUL bytes; remove them")
         return Line(number, text)
