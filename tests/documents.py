@@ -38,3 +38,18 @@ def pdf(*pages, password=None):
         writer.encrypt(password, "owner", algorithm="AES-128")
     writer.write(file)
     return file.getvalue()
+
+
+def raw_pdf(content, annotations, *others, catalog=""):
+    """A page in PDF's own syntax. `others` are the objects numbered from 5, and the font is /F."""
+    resources = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
+    page = f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]{resources}/Contents 4 0 R/Annots[{''.join(annotations)}]>>"
+    objects = [f"<</Type/Catalog/Pages 2 0 R{catalog}>>", "<</Type/Pages/Count 1/Kids[3 0 R]>>", page]
+    for body in (content, *others):
+        is_drawing = not body.startswith("<<")
+        objects.append(f"<<{resources}/Length {len(body)}>>\nstream\n{body}\nendstream" if is_drawing else body)
+    text, table = "%PDF-1.7\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
+    for number, body in enumerate(objects, start=1):
+        table += f"{len(text):010} 00000 n \n"
+        text += f"{number} 0 obj\n{body}\nendobj\n"
+    return f"{text}{table}trailer<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{len(text)}\n%%EOF\n".encode()

@@ -156,7 +156,7 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
         (["-m", "empty", "Hi"], "", "not a GGUF"),
         (["--ram", "lots", "Hi"], "", "not a size"),
         ([], " \n", "nothing to ask"),
-        (["Hi"], b"\x89PNG\0", "standard input is not text: it holds NUL"),
+        (["Hi"], b"\x89PNG\0", "standard input, line 1: not text, since it holds NUL"),
         (["\udcff"], "", "not valid UTF-8"),
         (["--system-file", "empty", "Hi"], "", "is empty"),
         (["--continue", "Hi"], "", "no conversation"),

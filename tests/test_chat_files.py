@@ -107,6 +107,8 @@ def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
         (["-f", "pictures"], "only binary files"),
         (["-f", "pictures/cat.png"], "--image"),
         (["-f", "blank"], "blank is empty"),
+        (["-f", "mixed"], "mixed/b.txt, line 2: not UTF-8 text; save it as UTF-8, or name its encoding, as in --enc"),
+        (["--system-file", "mixed/b.txt"], "mixed/b.txt, line 2: not UTF-8"),
         (["-f", "cut.pdf"], "cut.pdf is a PDF that cannot be read"),
         (["-f", "locked.pdf"], "password"),
         (["-f", "long.txt", "-c", 256], "has 554 tokens, 299 too many for a context of 256; -c 1024 would hold it"),
@@ -118,6 +120,7 @@ def test_a_name_is_tried_before_a_glob_and_text_stays_text(models):
 )
 def test_bad_input_is_one_line_and_saves_nothing(models, arguments, words):
     write({"pictures/cat.png": b"\x89PNG\0", "blank": " \n", "long.txt": "x" * 500, "longer.txt": "x" * 40_000})
+    write({"mixed/a.txt": "Text", "mixed/b.txt": "Menu\nCafé".encode("cp1252"), "mixed/.gitignore": b"# caf\xe9"})
     write({"cut.pdf": pdf("Text")[:200], "locked.pdf": pdf("Text", password="secret")})
     result = invoke("-m", models["dense"], *arguments, "Hi")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)

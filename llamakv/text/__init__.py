@@ -1,6 +1,5 @@
 """Users' text on its way in from files and out to a terminal."""
 
-import io
 import json
 import logging
 import re
@@ -49,6 +48,8 @@ def decode_text(data: bytes, source: str, encoding: str | None = "utf-8") -> str
     try:
         text = _plain_newlines(data.decode(codec))
     except UnicodeDecodeError as error:
+        if codec == "utf-8" and b"\0" in data:
+            raise LlamaKVError(nul_problem(source, data.count(b"\n", 0, data.index(b"\0")) + 1, encoding)) from None
         before = _plain_newlines(error.object[: error.start].decode(codec, "ignore"))
         raise encoding_error(source, before.count("\n") + 1, codec, encoding) from None
     except UnicodeError:  # Codecs that are not for files, such as punycode, give no position.
@@ -79,27 +80,29 @@ def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8") -> 
     if is_pdf(data, source):
         data, encoding = _pdf_text(data + file.read(), source).encode(errors="replace"), "utf-8"
     if len(data) > MAX_TEXT_BYTES:
-        raise LlamaKVError(f"{source} has over {MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
+        raise _too_long(source)
     return decode_text(data, source, encoding)
 
 
 def _pdf_text(data: bytes, source: str) -> str:
-    import pypdf
+    from llamakv.text.pdf import page_texts  # pypdf is slow to import.
 
-    # It logs each flaw that it works around.
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
-    try:
-        pages = [page.extract_text().replace("\0", "").strip() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
-    except pypdf.errors.FileNotDecryptedError:
-        raise LlamaKVError(f"{source} is a PDF with a password; save a copy without one") from None
-    except Exception as error:  # A damaged file can make it raise anything.
-        raise LlamaKVError(f"{source} is a PDF that cannot be read ({error!s:.80}); save it again") from error
+    pages, characters = [], 0
+    for text in page_texts(data, source):
+        pages.append(text)
+        characters += len(text)
+        if characters > MAX_TEXT_BYTES:
+            raise _too_long(source)
     if not any(pages):
         raise LlamaKVError(f"{source} is a PDF without text, such as a scan; run OCR on it first")
     if blank := pages.count(""):
         note = f"{source} has no text on {blank:,} of its {len(pages):,} pages; pictures and scans are left out"
         logging.getLogger("llamakv").warning("%s", printable(note))
     return "\n\n".join(filter(None, pages))
+
+
+def _too_long(source: str) -> LlamaKVError:
+    return LlamaKVError(f"{source} has over {MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
 
 
 def read_text(path: Path, encoding: str | None = "utf-8") -> str:
