@@ -81,7 +81,7 @@ def test_standard_input_to_standard_output_matches_the_plain_model(batch, models
 
 
 def test_a_table_is_labelled_under_a_schema(batch, tmp_path):
-    (tmp_path / "in.csv").write_bytes("Reviews\nid;The Review\n1;Café\n2;=bad\n".encode("cp1252"))
+    (tmp_path / "in.csv").write_bytes("Reviews\nid;The Review\n1;Café\n2;=bad\n".encode("utf-16"))
     (tmp_path / "schema.json").write_text('{"enum": ["good", "bad"]}')
     write_rows(tmp_path / "shots.jsonl", [{"role": "user", "content": "x"}, {"role": "assistant", "content": '"bad"'}])
     job = ["-i", "in.csv", "-o", "out.csv", "--template", "R: {the review}", "--examples", "shots.jsonl"]
@@ -127,15 +127,15 @@ def test_a_changed_model_adapter_input_or_template_is_named(batch, tmp_path):
     write_lora(tmp_path / "lora.gguf")
     (tmp_path / "in.csv").write_text("q\na\nb\n")
 
-    def run(*more, model=model):
-        return batch("-i", "in.csv", "-o", "out", "--template", "{q}", "--labels", "x,y", *more, model=model)
+    def run(*more, model=model, template="{q}"):
+        return batch("-i", "in.csv", "-o", "out", "--template", template, "--labels", "x,y", *more, model=model)
 
     assert run("--limit", 1).exit_code == 0
     before = (tmp_path / "out").read_bytes()
     write_model(tmp_path / "other.gguf", seed=1)
     assert "the model changed" in run(model="other.gguf").stderr
     assert "the adapters changed" in run("--lora", "lora.gguf").stderr
-    assert "the template changed" in run("--template", "{q}!").stderr
+    assert "the template changed" in run(template="{q}!").stderr
     (tmp_path / "in.csv").write_text("q\nA\nb\n")
     assert "the input (in.csv, line 2) changed" in run().stderr
     assert (tmp_path / "out").read_bytes() == before
@@ -150,6 +150,15 @@ def test_a_changed_model_adapter_input_or_template_is_named(batch, tmp_path):
         (["-i", "absent"], "cannot read absent"),
         (["-o", "in", "--overwrite"], "also read by this job"),
         (["--system-file", "notes", "-o", "notes", "--overwrite"], "also read by this job"),
+        (["--grammar-file", "notes", "-o", "notes", "--overwrite"], "also read by this job"),
+        (["--chat-template-file", "notes", "-o", "./notes", "--overwrite"], "also read by this job"),
+        (["--schema", "notes", "-o", "notes", "--overwrite"], "also read by this job"),
+        (["--template", "A {text}", "--template=B {text}"], "--template is given 2 times"),
+        (["--labels", "a,b", "--labels", "c,d"], "--labels is given 2 times"),
+        (["--examples", "notes", "--examples", "in"], "--examples is given 2 times"),
+        (["-o", "a.csv", "--output", "b.csv"], "--output is given 2 times"),
+        (["-o", "out.yaml"], "cannot write .yaml"),
+        (["-o", "out.HTML.gz"], "cannot write .html"),
         (["-o", "notes"], "--overwrite"),
         (["-o", "nowhere/out"], "folder that exists"),
         (["-o", "out.xls"], ".xlsx"),
@@ -166,6 +175,34 @@ def test_a_bad_command_says_why_and_changes_nothing(batch, tmp_path, more, messa
     assert message in result.stderr
     assert (tmp_path / "in").read_text() == (tmp_path / "notes").read_text() == "text\n"
     assert not list(tmp_path.glob("*.resume"))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["chat", "--schema", "{}", "--schema", "{}"],
+        ["chat", "--grammar-file", "a", "--grammar-file", "b"],
+        ["chat", "--chat-template-kwargs", '{"a": 1}', "--chat-template-kwargs", '{"b": 1}'],
+        ["warm", "--tools", "a", "--tools", "b"],
+        ["warm", "--pin", "a", "--pin", "b"],
+    ],
+)
+def test_no_command_drops_the_text_of_a_repeated_flag(arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert (result.exit_code, f"{arguments[1]} is given 2 times" in result.stderr) == (1, True)
+
+
+def test_the_input_is_never_written_through_a_redirection(batch, models, tmp_path):
+    path, content = tmp_path / "in.csv", "id,body\n1,first\n2,second\n"
+    path.write_text(content)
+    job = ["--template", "{body}", "--overwrite", "--limit", 1]
+    command = [sys.executable, "-m", "llamakv", *flags(models["dense"], *job)]
+    with path.open("rb") as read, path.open("ab") as appended:
+        for more, streams in ((["-o", "in.csv"], {"stdin": read}), (["-i", "in.csv"], {"stdout": appended})):
+            result = subprocess.run([*command, *more], stderr=subprocess.PIPE, text=True, **streams)
+            assert (result.returncode, "also read by this job" in result.stderr) == (1, True)
+    assert "also read by this job" in batch(*job, "-o", "in.csv", stdin=content).stderr
+    assert path.read_text() == content
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")

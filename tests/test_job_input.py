@@ -1,6 +1,8 @@
 """Reading rows: every format, as people save it."""
 
+import csv
 import inspect
+import io
 import json
 import re
 
@@ -14,6 +16,7 @@ from llamakv.jobs.lines import MAX_ROW_CHARS
 from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
 from llamakv.jobs.sources import open_source
+from llamakv.text import read_text
 
 CSV = 'id,Product Name,review\n1,Café,"Nice, but small"\n2,Lamp,"Said ""wow""\ntwice"\n'
 TEMPLATE = "{Product Name}: {review}"
@@ -22,11 +25,11 @@ RENDERED = ["Café: Nice, but small", 'Lamp: Said "wow"\ntwice']
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="in.jsonl", template=None, **recipe):
+    def read(content, name="in.jsonl", template=None, encoding=None, quoting=None, **recipe):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         template = RowTemplate(template) if template else None
-        with open_source([path], template) as source:
+        with open_source([path], template, encoding=encoding, quoting=quoting) as source:
             return list(Input(source, Recipe(template, **recipe)))
 
     return read
@@ -51,8 +54,7 @@ SAVED_AS = {
     "crlf": CSV.replace("\n", "\r\n"),
     "cr": CSV.replace("\n", "\r"),
     "utf-16": CSV.encode("utf-16"),
-    "utf-16 without a mark": CSV.encode("utf-16-be"),
-    "windows-1252": CSV.encode("cp1252"),
+    "utf-32": CSV.encode("utf-32"),
     "semicolons": SEMICOLONS,
     "tabs": SEMICOLONS.replace(";", "\t"),
     "sep line": "sep=;\n" + SEMICOLONS,
@@ -75,8 +77,81 @@ def test_a_single_column_keeps_unquoted_delimiters(read):
     assert texts(read('Title\nreview\na, b; c\n"d\ne"\n', "in.csv", "{review}")) == ["a, b; c", "d\ne"]
 
 
-def test_one_windows_line_does_not_garble_the_utf8_lines(read):
-    assert texts(read("né\n".encode() + "né\n".encode("cp1252"), "in.txt")) == ["né", "né"]
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "Café"), ("cp1251", "Посылка"), ("shift_jis", "荷物")])
+def test_text_that_is_not_unicode_is_read_only_once_its_encoding_is_named(read, tmp_path, encoding, word):
+    content = ("plain\r\n" * 3000 + word).encode(encoding)
+    message = r"in.txt, line 3001: not UTF-8 text; .* --encoding"
+    with pytest.raises(LlamaKVError, match=message):
+        read(content, "in.txt")
+    with pytest.raises(LlamaKVError, match=message):
+        read_text(tmp_path / "in.txt", None)
+    with pytest.raises(LlamaKVError, match=r"line 3001: not ascii text; .* correct --encoding"):
+        read(content, "in.txt", encoding="ascii")
+    assert texts(read(content, "in.txt", encoding=encoding))[-1] == word
+    assert read_text(tmp_path / "in.txt", encoding).endswith(f"plain\n{word}")
+
+
+def test_a_file_that_encoding_does_not_apply_to_is_not_told_to_use_it(tmp_path):
+    (tmp_path / "f").write_bytes('{\n"const": "é"}'.encode("cp1252"))
+    with pytest.raises(LlamaKVError, match=r"line 2: not UTF-8 text; save it as UTF-8$"):
+        read_schema(tmp_path / "f")
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id|text\n2|"it broke\n3|fine\n4|screen is 27"\n5|ok\n',
+        'id|text\n2|"it broke\n4|he said so"\n',
+        'who|text\nAnn|"it broke\nMary Lou|27"\n',
+        'id|text|note\n1|"a|\n2|27"|\n',
+        'text|id\n"it broke|2\n27"|3\n',
+        'id|text|day\n1|"a|Mon\n2|b\n3|27"|Tue\n',
+        'id|text|note\n1|"a\n2|b|c\n3|27"\n',
+        'id|text|note\n1|"a|x\n2|b|27"\n',
+        'text\n"it broke\nfine\nscreen is 27"\nok\n',
+    ],
+)
+def test_a_quote_that_would_swallow_rows_stops_the_job_until_the_user_says_what_it_is(read, table, delimiter):
+    content = table.replace("|", delimiter)
+    with pytest.raises(LlamaKVError, match=r"line 2: a quote opens a cell .* --quoting none"):
+        read(content, "in.csv", "{text}")
+    header, *rows = (line.split("|") for line in table.splitlines())
+    assert texts(read(content, "in.csv", "{text}", quoting="none")) == [row[header.index("text")] for row in rows]
+    assert "\n" in read(content, "in.csv", "{text}", quoting="csv")[0].columns["text"]
+
+
+MULTI_LINE_CELLS = [
+    "Hello,\nthanks, Bob",
+    "Dear Bob,\n\nFirst, it broke.\nThen, it burned.\n\nRegards,\nAnn",
+    "Dear Bob,\nthe price of it is 1,000",
+    "Steps:\n1. Open it; then wait\n2. Call 555 1234",
+    "def f(a, b):\n\tc = a\n\treturn c",
+    'name,size\n"x",1\n"y",2',
+]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("columns", ["id text", "who text", "text id", "id text who", "text"])
+def test_ordinary_multi_line_cells_pass_in_silence(read, caplog, columns, delimiter):
+    writer = csv.DictWriter(file := io.StringIO(), columns.split(), extrasaction="ignore", delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows({"id": number, "who": "Ann", "text": text} for number, text in enumerate(MULTI_LINE_CELLS))
+    assert (texts(read(file.getvalue(), "in.csv", "{text}")), caplog.text) == (MULTI_LINE_CELLS, "")
+
+
+def test_a_tables_request_columns_apply_as_they_do_in_jsonl(read):
+    fields = {"system": "Be brief.", "max_tokens": 2, "temperature": 0.5, "stop": "1", "ignore_eos": True}
+    expected = [row.request for row in read(jsonl({"prompt": "a"} | fields, {"prompt": "b"}), seed=1)]
+    table = "prompt,System,Max_Tokens,temperature,stop,ignore_eos\na,Be brief.,2,0.5,1,TRUE\nb,,,,,\n"
+    assert [row.request for row in read(table, "in.csv", seed=1)] == expected
+    assert expected[0]["messages"] == [{"role": "system", "content": "Be brief."}, user("a")]
+    (row,) = read(jsonl({"system": "One", "messages": [{"role": "system", "content": "Two"}]}))
+    assert "no system message" in row.problem
+
+
+def test_lines_with_thousands_are_no_table(read):
+    assert len(read("What is 1,000 + 1?\nWhat is 2,000 + 1?\n", "in.txt")) == 2
 
 
 def test_repeated_and_unnamed_columns_are_all_kept(read):
@@ -105,6 +180,7 @@ def test_bad_table_rows_fail_alone_with_their_line(read):
         ("a,b\n", "in.csv", "{b}", "no rows"),
         (b"PK\x03\x04\x14\0", "in.xlsx", "{b}", "no readable workbook"),
         (b"\x7fELF\x02\0\0", "in.txt", None, "not text"),
+        (CSV.encode("utf-16-le"), "in.csv", TEMPLATE, "line 1: .* --encoding utf-16-le"),
         ("abc\n".encode("utf-16")[:-1], "in.txt", None, "damaged"),
         (jsonl({"question": "x"}), "in.jsonl", None, "--template.*'question'"),
         (jsonl({"question": "x"}), "in.jsonl", "{qeustion}", "no column 'qeustion'.*'question'"),

@@ -7,6 +7,7 @@ import tracemalloc
 from contextlib import closing, contextmanager
 from itertools import islice
 
+import pyarrow.parquet as pq
 import pytest
 
 from llamakv.errors import LlamaKVError
@@ -34,7 +35,9 @@ class Bench:
     def write(self, *records):
         self.input.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in records))
 
-    def run(self, *, stop_after=None, failing=(), cut=(), model=MODEL, limit=None, overwrite=False, **recipe):
+    def run(
+        self, *, meanwhile=None, stop_after=None, failing=(), cut=(), model=MODEL, limit=None, overwrite=False, **recipe
+    ):
         self.ran = []
 
         def runner(requests):
@@ -43,8 +46,10 @@ class Bench:
                 for index, request in reversed(window):
                     if len(self.ran) == stop_after:
                         raise KeyboardInterrupt
+                    if meanwhile and len(self.ran) == 1:
+                        meanwhile()
                     self.ran.append(index)
-                    text = request.get("prompt") or request["messages"][-1]["content"]
+                    text = request.get("prompt") or str(request["messages"][-1]["content"])
                     choice = {"text": text, "finish_reason": "length" if index in cut else "stop"}
                     error = {"error": {"message": "no luck", "type": "server_error"}}
                     yield index, error if index in failing else {"id": "cmpl", "choices": [choice], "usage": USAGE}
@@ -206,6 +211,68 @@ def test_only_unfinished_rows_of_the_input_may_change(bench, caplog):
     bench.run()
     assert (sorted(bench.ran), bench.answers()) == ([1, 3], list("abcd"))
     assert "in.jsonl changed" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_an_input_saved_during_the_job_changes_none_of_its_rows(bench, suffix, is_folder):
+    texts = [f"{number} {'x' * 5000}" for number in range(10)]
+    bench.output = bench.output.with_suffix(suffix)
+    if is_folder:
+        bench.input = bench.input.with_name("in")
+        bench.input.mkdir()
+
+    def save(texts):
+        if not is_folder:
+            bench.write(*({"text": text} for text in texts))
+            return
+        for number, text in enumerate(texts):
+            (bench.input / f"{number}.txt").write_text(text)
+
+    save(texts)
+    bench.run(template=RowTemplate("{text}"), meanwhile=lambda: save(texts[::-1]))
+    rows = pq.read_table(bench.output).to_pylist() if suffix == ".parquet" else bench.rows()
+    assert [row["text"] for row in rows] == [row["answer"] for row in rows] == texts
+    bench.refused("the input .* changed", template=RowTemplate("{text}"))
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json"])
+def test_an_output_saved_during_the_job_is_reported_and_kept(bench, suffix):
+    bench.output = bench.output.with_suffix(suffix)
+
+    def save():
+        bench.output.with_name("draft").write_text("precious\n")
+        bench.output.with_name("draft").replace(bench.output)
+
+    with pytest.raises(LlamaKVError, match="edited or replaced"):
+        bench.run(meanwhile=save)
+    assert bench.output.read_text() == "precious\n"
+    bench.output.unlink()
+    assert bench.run().kept == 10
+
+
+def test_only_the_images_of_unfinished_rows_may_change(bench, tmp_path):
+    images = [tmp_path / name for name in ("a cat.png", "b.png")]
+    for image in images:
+        image.write_bytes(b"first")
+    parts = [{"type": "image_url", "image_url": {"url": image.as_uri()}} for image in images]
+    bench.write(*({"messages": [{"role": "user", "content": [part]}]} for part in parts))
+    bench.run(limit=1)
+    images[0].write_bytes(b"other")
+    bench.refused(r"an image of the input \(.*line 1\) changed")
+    images[0].write_bytes(b"first")
+    images[1].write_bytes(b"other")
+    assert (bench.run().kept, bench.ran) == (1, [1])
+
+
+def test_of_a_job_under_older_rules_only_the_rows_that_those_got_wrong_run_again(bench, caplog):
+    bench.write({"prompt": "a"}, {"prompt": "b", "labels": ["x", "y"]}, {"prompt": "c"}, {"prompt": "d", "system": "s"})
+    bench.run()
+    with open_journal(journal_path(bench.output)) as journal:
+        journal.describe({key: value for key, value in journal.description().items() if key != "rules"})
+    assert (bench.run(limit=2).kept, bench.ran, bench.answers()) == (1, [1], list("abc"))
+    assert "finished rows that run again: 2" in caplog.text
+    assert (bench.run().kept, bench.ran, bench.answers()) == (3, [3], list("abcd"))
 
 
 def test_a_job_with_no_answer_yet_may_change_freely(bench):

@@ -8,6 +8,7 @@ import json
 import sys
 import zipfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +21,15 @@ import xlsxwriter
 from python_calamine import CalamineWorkbook
 
 import llamakv
+from llamakv.wrapper.llama import model_of
 from tests.documents import pdf
 from tests.support import cached
 from tests.test_job_cli import batch, read_rows, write_rows  # noqa: F401
-from tests.tiny import write_model
+from tests.tiny import CHATML_TEMPLATE, write_model
 
 TEXTS = ["late parcel", "=1+1", "Посылка"]
 CYRILLIC = f"body\n{TEXTS[2]}\n".encode("cp1251")
+STRAY_QUOTE = b'id\tbody\n1\t"a\n2\tb\n3\t27"\n4\tc\n'
 LABEL = ("--template", "Sort: {body}", "--labels", "a,ab,b")
 SCHEMA = {
     "type": "object",
@@ -84,23 +87,23 @@ def test_every_input_format_gives_the_same_answers(run):
     for name, text in zip(("1.txt", "2.md", "3", ".git/HEAD"), [*TEXTS, "hidden"], strict=True):
         Path("folder", name).write_text(text + "\n", "utf-8")
 
-    def scores(*more, **options):
-        return [json.loads(line)["probabilities"]["ab"] for line in run(*LABEL, *more, **options).stdout.splitlines()]
+    def scores(*more, template="Sort: {body}", **options):
+        result = run("--template", template, "--labels", "a,ab,b", *more, **options)
+        return [json.loads(line)["probabilities"]["ab"] for line in result.stdout.splitlines()]
 
     expected = pytest.approx(scores("-i", "in.jsonl"), rel=0.02)
     for name in ("in.parquet", "in.xlsx", "in.csv.gz", "in.json"):
         assert scores("-i", name) == expected, name
     assert scores(stdin=Path("in.parquet").read_bytes()) == expected
     assert scores("-i", "cyrillic.csv", "--encoding", "cp1251") == expected
-    assert scores("-i", "nested.jsonl", "--template", "Sort: {ticket.body}") == expected
-    assert scores("-i", "folder", "--template", "Sort: {text}") == expected
-    assert scores("folder/1.txt", "folder/2.md", "folder/3", "--template", "Sort: {text}") == expected
+    assert scores("-i", "nested.jsonl", template="Sort: {ticket.body}") == expected
+    assert scores("-i", "folder", template="Sort: {text}") == expected
+    assert scores("folder/1.txt", "folder/2.md", "folder/3", template="Sort: {text}") == expected
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.xlsx", "out.csv.gz", "out.jsonl.gz", "out.json", "out.csv"])
 def test_every_output_format_resumes(run, name):
     job = ["-i", "in.jsonl", "-o", name, *LABEL, "--answer-column", "topic", "--no-formula-guard"]
-    job += ["--output-format", "json"] * name.endswith(".json")
     run(*job, "--limit", 2)
     assert "Rows: 1, of which 0 would fail; 2 more are done already" in run(*job, "--dry-run").stdout
     assert "1 answered, 2 kept" in run(*job).stderr
@@ -147,28 +150,28 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
 @pytest.mark.parametrize(
     ("name", "content", "more", "code", "said"),
     [
-        ("in.csv", CYRILLIC, LABEL, 0, "'Ïîñûëêà'; if that is wrong, give --encoding"),
-        ("in.csv", CYRILLIC, (*LABEL, "--encoding", "ascii"), 1, "check --encoding"),
+        ("in.csv", CYRILLIC, LABEL, 1, "in.csv, line 2: not UTF-8 text"),
+        ("in.csv", CYRILLIC, (*LABEL, "--encoding", "ascii"), 1, "correct --encoding"),
         ("in.csv", b"body\na\n", (*LABEL, "--encoding", "klingon"), 1, "--encoding klingon is unknown"),
         ("in.csv", b'body\na\n""\nb\n', LABEL, 1, "2 answered, 1 failed"),
         ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
-        ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "'max_tokens', 'system': only copied"),
-        ("in.csv", b'id,body\n1,"a\n2,b\n3,27"\n4,c\n', LABEL, 0, "line 2: a quote opens a cell"),
-        ("in.csv", b'id,body\n1,"a\n2,27"\n3,"c\n4,27"\n', LABEL, 0, "line 4: a quote opens a cell"),
-        ("in.csv", b"id,body\n" + b'1,"a\n2,27"\n' * 7, LABEL, 0, "and 2 more such cells"),
-        ("in.csv", b'id,body,x\n1,"a,x\n2,b\n3,27",x\n', LABEL, 0, "line 2: a quote opens a cell"),
+        ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "request takes its 'max_tokens', 'system'"),
+        ("in.tsv", STRAY_QUOTE, LABEL, 1, "line 2: a quote opens a cell that ends on line 4"),
+        ("in.tsv", STRAY_QUOTE, (*LABEL, "--quoting", "none"), 0, "4 answered"),
+        ("in.tsv", STRAY_QUOTE, (*LABEL, "--quoting", "csv"), 0, "2 answered"),
         ("in.csv", "body\na\n".encode("utf-8-sig"), (*LABEL, "--encoding", "cp1251"), 0, "1 answered"),
         ("in.csv", b"body\na\n", (*LABEL, "--encoding", "idna"), 1, "not for files"),
         ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a\nb"), 0, "1 answered"),
         ("in.csv", b"body\na\n", (*LABEL, "-o", "out.xlsm"), 1, "cannot write .xlsm"),
         ("in.csv", b"body\n+44 20\n", (*LABEL, "-o", "out.csv"), 0, "runs them: 1; --no-formula-guard"),
-        ("in.csv", b"body\na\n", (*LABEL, "-o", "out.json"), 0, "--output-format json"),
+        ("in.csv", b"body\na\n", (*LABEL, "-o", "out.md", "--output-format", "csv"), 0, "1 answered"),
         ("in.csv", b"body\na\n", (*LABEL, "--schema", '{"type": "string"}'), 1, "cannot both"),
         ("in.csv", b"body\na\n", ("--template", "{body}", "--labels", "a"), 1, "two or more"),
         ("in.parquet", b"PAR1 and no more", LABEL, 1, "no readable Parquet"),
         ("in.gz", b"\x1f\x8b\x08", LABEL, 1, "cannot read in.gz"),
-        ("in.json", b'{"body":{"0":"a","1":"b"}}', LABEL, 0, 'orient="records"'),
-        ("in.txt", b'Report\nid,body\n1,"a, b"\n2,c\n', (), 0, "looks like a table"),
+        ("in.json", b'{"body":{"0":"a","1":"b"}}', LABEL, 1, 'orient="records"'),
+        ("in.json", b'{"body":{"0":"a","1":"b"}}', (*LABEL, "--format", "jsonl"), 0, "1 answered"),
+        ("in.txt", b'Report\nid,body\n1,"a, b"\n2,c\n', (), 1, "looks like a table"),
         ("in.xls", b"<html>\n<td>text</td>\n", (), 1, "no .xls file, but text that starts '<html>'"),
         ("in.xls", b"id\tbody\n1\ta\n", (*LABEL, "--format", "csv"), 0, "1 answered"),
         ("in.csv.xz", b"\xfd7zXZ\0", LABEL, 1, "cannot read .xz files"),
@@ -311,10 +314,29 @@ def test_a_rows_own_labels_keep_their_scores_in_a_table(run):
         assert json.loads(written["probabilities"])[written["answer"]] == written["confidence"]
 
 
-def test_a_folder_of_tables_gets_a_note(run, caplog):
-    Path("parts").mkdir()
-    Path("parts/1.csv").write_text("text\na\nb\n")
-    assert "run tables one at a time" in run("-i", "parts").stderr + caplog.text
+def test_several_tables_are_one_row_each_only_on_request(run):
+    Path("tables").mkdir()
+    Path("tables/a.csv").write_text("text\nx\ny\n")
+    assert "run tables one at a time" in run("-i", "tables", code=1).stderr
+    assert "1 answered" in run("-i", "tables", "--format", "files").stderr
+
+
+def test_a_resumed_map_table_keeps_its_date(tmp_path):
+    path = write_model(tmp_path / "dated.gguf", chat_template="{{ strftime_now('%B') }}" + CHATML_TEMPLATE)
+    job = {"template": "{body}", "resume": tmp_path / "job.resume", "progress": False, "max_tokens": 1}
+    # This month's name has another length than today's.
+    month = 9 if datetime.date.today().month == 5 else 5
+    with closing(cached(path)) as llm:
+        undated = model_of(llm).template
+        model_of(llm).template = replace(undated, date=datetime.date(2020, month, 1))
+        llamakv.map_table(llm, pd.DataFrame({"body": ["a"]}), **job)
+        model_of(llm).template = undated
+        table = llamakv.map_table(llm, pd.DataFrame({"body": ["a", "b"]}), **job)
+        assert (table["prompt_tokens"].nunique(), model_of(llm).template) == (1, undated)
+        for name, change in {"date": {"date": datetime.date(2021, 1, 1)}, "reasoning": {"reasoning": "off"}}.items():
+            model_of(llm).template = replace(undated, **change)
+            with pytest.raises(ValueError, match=f"the {name}.* changed"):
+                llamakv.map_table(llm, table[["body"]], **job)
 
 
 def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+from llamakv.cli.flags import typed_paths
 from llamakv.cli.options import FILE, cache_options, model_options, system_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
@@ -53,6 +54,11 @@ _COUNT = click.IntRange(1)
 @click.option("-o", "--output", type=FILE, metavar="FILE", help="Answers [default: standard output].")
 @click.option("--format", "file_format", type=click.Choice(FORMATS), help="Input format [default: detected].")
 @click.option("--sheet", metavar="NAME", help="Of a workbook [default: the first with the template's columns].")
+@click.option(
+    "--quoting",
+    type=click.Choice(["csv", "none"]),
+    help="Whether quotes enclose a table's cells, or are text [default: csv, but stop at a quote that hides rows].",
+)
 @click.option("--output-format", type=click.Choice(OUTPUT_FORMATS), help="[default: by the output's name, else jsonl]")
 @click.option("--answer-column", metavar="NAME", help="[default: answer]")
 @click.option("--no-formula-guard", is_flag=True, help="In CSV, put no ' before a cell that looks like a formula.")
@@ -89,6 +95,7 @@ def batch_command(
     output: Path | None,
     file_format: str | None,
     sheet: str | None,
+    quoting: Literal["csv", "none"] | None,
     output_format: str | None,
     answer_column: str | None,
     no_formula_guard: bool,
@@ -126,22 +133,9 @@ def batch_command(
         require_ray()
     elif (workers, cpus_per_worker, gpus_per_worker) != (None, None, None):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
-    system_files = click.get_current_context().params["system_files"]
     given_schema = schema if schema is None or schema.lstrip().startswith("{") else Path(schema)
-    if output:
-        read = [
-            *paths,
-            *system_files,
-            template_file,
-            examples,
-            labels_file,
-            model.path,
-            model.projector,
-            *model.adapters,
-        ]
-        check_output(output, [*read, given_schema if isinstance(given_schema, Path) else None])
-        if output.suffix.lower() == ".json" and not output_format:
-            _note(f"{output} gets one JSON object on each line; for an array, add --output-format json")
+    read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, schema]
+    check_output(output, read, reads_stdin=not paths)
     earlier = None if overwrite else earlier_description(output)
     recipe = replace(
         _recipe(_template(template, template_file, encoding), system, examples, given_schema, sampling),
@@ -150,7 +144,7 @@ def batch_command(
     recipe = replace(recipe, is_first_edition=continues_first_edition(output, earlier, recipe))
     model = with_first_date(model, earlier)
     settings = local.RunSettings(model, cache, parallel, store)
-    reading = {"encoding": encoding, "sheet": sheet}
+    reading: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "quoting": quoting, "output": output}
     with open_source(
         paths, recipe.template, file_format, is_first_edition=recipe.is_first_edition, **reading
     ) as opened:

@@ -9,6 +9,7 @@ from typing import Any, cast
 import click
 
 from llamakv import __version__
+from llamakv.cli.flags import check_flags
 from llamakv.errors import LlamaKVError
 from llamakv.text import printable
 
@@ -42,6 +43,14 @@ class _Commands(click.Group):
         module = importlib.import_module(f"llamakv.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            check_flags(command, arguments, ctx)
+        return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

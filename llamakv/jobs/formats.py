@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
 from itertools import dropwhile, islice
@@ -27,7 +26,7 @@ _MAX_DEPTH = 100
 _MOST_TITLE_LINES = 3
 _MAX_DOCUMENT_CHARS = 128 * 2**20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_log = logging.getLogger("llamakv")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
 
 
 def _first_line(lines: Lines) -> str:
@@ -48,15 +47,13 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
     if template is None:
-        doubt = (
-            f"{lines.name} looks like a table; give a --template that names its columns, "
-            "or --format text to make each line a prompt"
-        )
-        if is_strict and _looks_like_table(lines, "\t"):
-            raise LlamaKVError(doubt)
-        # Prose has these too, but with a space after them. Numbers and code do not, so this is only a note.
-        if any(_looks_like_table(lines, f"[{each}](?! )") for each in DELIMITERS):
-            _log.warning("%s", doubt)
+        # Prose has these too, but with a space after them.
+        separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
+        if is_strict and any(_looks_like_table(lines, separator) for separator in separators):
+            raise LlamaKVError(
+                f"{lines.name} looks like a table; give a --template that names its columns, "
+                "or --format text to make each line a prompt"
+            )
         return "text"
     head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)] if is_strict else []
     # A title may be above the header. A line of prose that is just the word is no header.
@@ -67,10 +64,26 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool
 
 def _looks_like_table(lines: Lines, separator: str) -> bool:
     """Apart from a title, every line has the same number of matches for `separator`."""
-    texts = (line.text.strip() for line in islice(lines, HEADER_SEARCH_LINES))
-    counts = [len(re.findall(separator, text)) for text in texts if text]
-    rows = list(dropwhile(lambda count: not count, counts))
-    return len(rows) > 1 and len(set(rows)) == 1 and len(counts) - len(rows) <= _MOST_TITLE_LINES
+    texts = [text for line in islice(lines, HEADER_SEARCH_LINES) if (text := line.text.strip())]
+    rows = list(dropwhile(lambda text: not re.search(separator, text), texts))
+    counts = {len(re.findall(separator, text)) for text in rows}
+    if len(rows) < 2 or len(counts) > 1 or len(texts) - len(rows) > _MOST_TITLE_LINES:
+        return False
+    # The comma of "What is 1,000 + 1?" is in no header.
+    return bool(re.search(separator, _THOUSANDS.sub("", rows[0])))
+
+
+def check_not_by_columns(lines: Lines) -> None:
+    """Refuse a file that is one JSON object with a list or a mapping for each column, as pandas writes by default."""
+    records = list(islice(json_records(lines), 2))
+    if len(records) != 1:
+        return
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in records[0].columns.values()}
+    if len(sizes) == 1 and min(sizes) > 1:
+        raise LlamaKVError(
+            f'{lines.name} looks like a table by columns; write it with orient="records", '
+            "or if it is a single row, add --format jsonl"
+        )
 
 
 def text_records(lines: Lines) -> Iterator[InputRecord]:

@@ -1,8 +1,10 @@
 """`llamakv.map_table`."""
 
+import datetime
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from llamakv.jobs.job import JobTotals
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.progress import progress_display
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
-from llamakv.jobs.resume import changed_parts, recipe_parts, token_limit
+from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
 from llamakv.jobs.rows import Row
 from llamakv.settings import BATCH_PARALLEL, Storing
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
@@ -100,13 +102,13 @@ def map_table(
                 yield Row(index, index, record, False, {}, str(error))
 
     with open_journal(None if resume is None else Path(resume)) as journal:
-        _begin(journal, wrapped, recipe, answers, resume)
-        with progress_display(shown=progress) as report:
+        date = _begin(journal, wrapped, recipe, answers, resume)
+        with _dated(wrapped, date), progress_display(shown=progress) as report:
             totals = JobTotals(len(frame))
             with closing(_run(wrapped, journal, rows(), totals, parallel, store)) as results:
-                for row, result in results:
+                for row, digest, result in results:
                     text = json.dumps(answers.typed(answers.values(result, row.line))).encode()
-                    journal.put(row.index, SavedRow(totals.add(row, result), row.digest, text))
+                    journal.put(row.index, SavedRow(totals.add(row, result), digest, text))
                     report(totals)
         saved = [json.loads(entry.text) for entry, _ in zip(journal.run_from(0), range(len(frame)), strict=False)]
     new = (
@@ -121,42 +123,82 @@ def _refuse(name: str, columns: Mapping[str, Any]) -> str:
     raise missing_column(name, columns, "the table")
 
 
-def _begin(journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerColumns, path: StrPath | None) -> None:
-    identity = model_of(llm).identity()
-    model = identity and [identity.settings["weights"], identity.settings["adapters"]]
-    fixed = recipe_parts(recipe) | {"model": model, "columns": answers.names}
+def _begin(
+    journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerColumns, path: StrPath | None
+) -> datetime.date:
+    """Refuse a job that has changed, forget the rows that must run again, and return the day that the job is dated."""
+    identity, template = model_of(llm).identity(), model_of(llm).template
+    settings = identity.settings if identity else {}
+    model = identity and [settings["weights"], settings["adapters"]]
     limit = recipe.max_tokens if (recipe.max_tokens or 0) > 0 else None
-    now = json.loads(json.dumps({"fixed": fixed, "max_tokens": limit}, default=json_value))
-    before = journal.description() or now
+    earlier = journal.description()
+    has_answers = journal.count(better_than=Outcome.FAILED)
+    first_date = earlier.get("model", {}).get("date") if earlier and has_answers else None
+    description = {
+        "fixed": recipe_parts(recipe) | {"model": model, "columns": answers.names},
+        "model": {
+            "date": str(template.date or first_date or template.dated().date),
+            "KV cache types": [settings.get("key type"), settings.get("value type")],
+            "exact mode": "exact" in settings,
+            **template_parts(template),
+        },
+        "max_tokens": limit,
+        "rules": ANSWER_RULES,
+    }
+    now = json.loads(json.dumps(description, default=json_value))
+    before = earlier or now
     changes = changed_parts(before["fixed"], now["fixed"])
-    changes += ["token limit"] * (token_limit(now) < token_limit(before))
-    if changes and journal.count(better_than=Outcome.FAILED):
+    if "model" in before:
+        changes += changed_parts(before["model"], now["model"])
+    if token_limit(now) < token_limit(before):
+        changes.append("token limit")
+    if changes and has_answers:
         raise LlamaKVError(
             f"cannot resume {path}: the {changes[0]} changed since it was begun; undo that, or delete it"
         )
-    journal.begin(
-        now, drop_from=Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED, limit=None
-    )
+    drop_from = Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED
+    if recipe.labels and "rules" not in before:
+        note_outdated(has_answers)
+        drop_from = Outcome.ANSWERED
+    journal.begin(now, drop_from=drop_from, limit=None)
+    return datetime.date.fromisoformat(now["model"]["date"])
+
+
+@contextmanager
+def _dated(llm: CachedLlama, date: datetime.date) -> Iterator[None]:
+    """Inside, the model's chat template takes `date` for today."""
+    model = model_of(llm)
+    template = model.template
+    if template.dated().date == date:
+        yield
+        return
+    model.template = replace(template, date=date)
+    try:
+        yield
+    finally:
+        model.template = template
 
 
 def _run(
     llm: CachedLlama, journal: Journal, rows: Iterator[Row], totals: JobTotals, parallel: int, store: Storing
-) -> Generator[tuple[Row, Arguments], None, None]:
+) -> Generator[tuple[Row, bytes, Arguments], None, None]:
     """The results of the rows that the journal lacks, or has for other values."""
-    running: dict[int, Row] = {}
+    running: dict[int, tuple[Row, bytes]] = {}
 
     def requests() -> Iterator[tuple[int, object]]:
         for row in rows:
-            if (entry := journal.get(row.index)) and entry.digest == row.digest:
+            if (entry := journal.get(row.index)) and row.has_digest(entry.digest):
                 totals.kept += 1
             else:
-                running[row.index] = row
+                running[row.index] = row, row.digest
                 yield row.index, row.request
 
     with closing(run_unordered(llm, requests(), parallel=parallel, store=store)) as results:
         for index, result in results:
-            row = running.pop(index)
-            yield row, {"error": {"message": row.problem, "type": "invalid_request_error"}} if row.problem else result
+            row, digest = running.pop(index)
+            if row.problem:
+                result = {"error": {"message": row.problem, "type": "invalid_request_error"}}
+            yield row, digest, result
 
 
 def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str, labels: Sequence[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -19,7 +20,16 @@ from llamakv.jobs.assembling import assemble, check_assembly
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings
 from llamakv.jobs.recipe import Arguments, Recipe
-from llamakv.jobs.resume import ModelFingerprints, Start, changed_parts, describe, plan_start, recipe_parts
+from llamakv.jobs.resume import (
+    ModelFingerprints,
+    Start,
+    changed_parts,
+    describe,
+    edited_output,
+    is_whole_output,
+    plan_start,
+    recipe_parts,
+)
 from llamakv.jobs.rows import Input, Row
 from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.settings import ModelSettings
@@ -92,6 +102,7 @@ class Job:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
             start = self._start(journal, description, limit)
             totals.kept = journal.count(better_than=start.drop_from, stop=limit)
+            totals.kept -= sum(index < totals.rows for index in start.outdated)
             runner = stack.enter_context(engine) if totals.kept < totals.rows else None
             file = None
             if not output_format.is_assembled:
@@ -101,7 +112,7 @@ class Job:
                     file.truncate(start.kept_bytes)
             elif path and path.exists():
                 description["written"] = [fingerprint_model(path)]
-            journal.begin(description, drop_from=start.drop_from, limit=start.drop_before)
+            journal.begin(description, drop_from=start.drop_from, limit=start.drop_before, outdated=start.outdated)
             if file and not start.kept_bytes:
                 file.write(output_format.header)
             run = _Run(journal, output_format, file, start.kept_rows, totals, report)
@@ -110,9 +121,11 @@ class Job:
                 run.answer(islice(self.source, totals.rows), runner)
             if file is None and totals.done == totals.rows:
                 self._assemble(journal, output_format, description, stdout.buffer)
+            elif file and path and not is_whole_output(path, journal, output_format.header):
+                raise edited_output(path)
         totals.guarded_cells = output_format.guarded_cells
         if totals.done != totals.rows:
-            raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; leave the input alone and run again")
+            raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; run the same command again")
         return totals
 
     def rows_left(self) -> Iterator[Row]:
@@ -123,7 +136,7 @@ class Job:
             start = self._start(journal, description, limit) if is_begun else Start()
             for row in islice(self.source, totals.rows):
                 entry = journal.get(row.index) if is_begun else None
-                if entry is None or entry.outcome >= start.drop_from:
+                if entry is None or entry.outcome >= start.drop_from or row.index in start.outdated:
                     yield row
 
     @property
@@ -150,6 +163,9 @@ class Job:
             with self.output.open("ab") if self.output else nullcontext(stdout) as stream:
                 assemble(stream, output, self.source, texts)
             return
+        # Someone may have saved their own work under this name while the job ran.
+        if path.exists() and fingerprint_model(path) not in description.get("written", ()):
+            raise edited_output(path)
         with atomic_writer(path.resolve()) as file:
             assemble(file, output, self.source, texts)
             file.flush()
@@ -200,14 +216,28 @@ def with_first_date(model: ModelSettings, earlier: dict[str, Any] | None) -> Mod
     return replace(model, template=template.dated())
 
 
-def check_output(output: Path, inputs: Sequence[Path | str | None]) -> None:
-    """Refuse an output that cannot be written, or that is one of the job's own `inputs`."""
+def check_output(output: Path | None, inputs: Sequence[Path | str | None], *, reads_stdin: bool) -> None:
+    """Refuse an output that cannot be written, or that is one of the job's own `inputs`. None is standard output."""
+    read = [_status(path) for path in inputs if path]
+    if reads_stdin:
+        read.append(_status(sys.stdin))
+    written = _status(output or sys.stdout)
+    if written and stat.S_ISREG(written.st_mode) and any(each and os.path.samestat(each, written) for each in read):
+        raise LlamaKVError(f"{output or 'standard output'} is also read by this job; choose another output")
+    if output is None:
+        return
     if output.is_dir() or not output.resolve().parent.is_dir():
         raise LlamaKVError(f"cannot write {output}; give -o a file in a folder that exists")
     if any(path and Path(path).is_dir() and output.resolve().is_relative_to(Path(path).resolve()) for path in inputs):
         raise LlamaKVError(f"{output} is in a folder that this job reads; choose an output outside it")
-    if output.is_file() and any(path and Path(path).exists() and output.samefile(path) for path in inputs):
-        raise LlamaKVError(f"{output} is also read by this job; choose another output")
+
+
+def _status(file: Path | str | IO[str] | None) -> os.stat_result | None:
+    """Return the status of a path or of an open stream's file, or None if there is no such file."""
+    try:
+        return None if file is None else os.stat(file if isinstance(file, Path | str) else file.fileno())
+    except (OSError, ValueError):
+        return None
 
 
 @dataclass
@@ -220,24 +250,25 @@ class _Run:
     report: Callable[[JobTotals], None]
 
     def answer(self, rows: Iterable[Row], runner: Runner) -> None:
-        running: dict[int, Row] = {}
+        running: dict[int, tuple[Row, bytes]] = {}
 
         def requests() -> Iterator[tuple[int, Arguments]]:
             for row in rows:
                 if self.journal.get(row.index):
                     continue
                 if row.problem:
-                    self._finish(row, {"error": {"message": row.problem, "type": "invalid_request_error"}})
+                    self._finish(row, row.digest, {"error": {"message": row.problem, "type": "invalid_request_error"}})
                 else:
-                    running[row.index] = row
+                    # Its images are hashed before the engine reads them, so no later edit can pass for them.
+                    running[row.index] = row, row.digest
                     yield row.index, row.request
 
         for index, result in runner(requests()):
-            self._finish(running.pop(index), result)
+            self._finish(*running.pop(index), result)
 
-    def _finish(self, row: Row, result: Result) -> None:
+    def _finish(self, row: Row, digest: bytes, result: Result) -> None:
         self.journal.put(
-            row.index, SavedRow(self.totals.add(row, result), row.digest, self.output_format.render(row, result))
+            row.index, SavedRow(self.totals.add(row, result), digest, self.output_format.render(row, result))
         )
         self.publish()
 

@@ -5,7 +5,7 @@ The output is only ever a copy of the journal's first rows, so a kill at any mom
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from llamakv.errors import LlamaKVError
 
 FORMAT_VERSION = 1
+DIGEST_BYTES = 16
+"""Of the hash of a row's columns. A row that names image files has a second hash after it."""
 _APPLICATION_ID = int.from_bytes(b"lkvj", "big")
 _SCHEMA = f"""
 BEGIN;
@@ -45,9 +47,15 @@ class Journal:
         found = self._database.execute("SELECT description FROM job").fetchone()
         return dict(json.loads(found[0])) if found else None
 
-    def begin(self, description: dict[str, Any], *, drop_from: Outcome, limit: int | None) -> None:
-        """In one step, describe the job anew and forget rows before `limit` that ended as `drop_from` or worse."""
+    def begin(
+        self, description: dict[str, Any], *, drop_from: Outcome, limit: int | None, outdated: Iterable[int] = ()
+    ) -> None:
+        """Describe the job anew, and in the same step forget the rows that must run again.
+
+        Those are the `outdated` ones, and any before `limit` that ended as `drop_from` or worse.
+        """
         with self._database:
+            self._database.executemany("DELETE FROM rows WHERE position = ?", ((index,) for index in outdated))
             self._database.execute("REPLACE INTO job VALUES (1, ?)", (json.dumps(description),))
             self._database.execute(
                 "DELETE FROM rows WHERE outcome >= :outcome AND (:limit IS NULL OR position < :limit)",
@@ -72,6 +80,11 @@ class Journal:
         while entry := self.get(index):
             yield entry
             index += 1
+
+    def has_media(self) -> bool:
+        """Say whether any saved row names an image file."""
+        query = "SELECT 1 FROM rows WHERE length(digest) > ?"
+        return self._database.execute(query, (DIGEST_BYTES,)).fetchone() is not None
 
     def count(self, *, better_than: Outcome, start: int = 0, stop: int | None = None) -> int:
         query = "SELECT count(*) FROM rows WHERE outcome < ? AND position >= ? AND position < ?"

@@ -20,7 +20,15 @@ from llamakv.jobs.rows import Input, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
-_UNWRITABLE = {suffix[1:] for suffix in (*TYPED_SUFFIXES, *UNSUPPORTED_SUFFIXES)} - {*TYPED_FORMATS}
+# Names that promise another format. Any name that promises none, such as `out` or `out.txt`, gets JSONL.
+_UNWRITABLE = {
+    *(suffix[1:] for suffix in (*TYPED_SUFFIXES, *UNSUPPORTED_SUFFIXES) if suffix[1:] not in TYPED_FORMATS),
+    *"""
+    7z avro br db dbf doc docx dta duckdb geojson gzip h5 hdf5 htm html ini ipc json5 lz4 lzma markdown md mat msgpack
+    npy npz numbers odt orc parq pdf pickle pkl pq psv rar rds rtf sav sql sqlite sqlite3 tab tar tex tgz toml xlt xltx
+    xml yaml yml zstd
+    """.split(),  # noqa: SIM905
+}
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
@@ -44,8 +52,11 @@ class OutputFormat:
         self.is_compressed = name.endswith(".gz")
         suffix = Path(name.removesuffix(".gz")).suffix[1:]
         if suffix in _UNWRITABLE and not settings.format and not recipe.is_first_edition:
-            raise LlamaKVError(f"cannot write .{suffix} files; end the output's name in .xlsx, .csv or .jsonl")
-        self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS and suffix != "json" else "jsonl")
+            raise LlamaKVError(
+                f"cannot write .{suffix} files; end the output's name in .xlsx, .csv, .tsv, .parquet, .json or .jsonl, "
+                "or keep the name and choose with --output-format"
+            )
+        self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS else "jsonl")
         self.is_assembled = self.is_compressed or self.format in ("json", *TYPED_FORMATS)
         """It cannot be appended to, so it is written whole when the job ends."""
         self.columns = list(columns)

@@ -1,6 +1,8 @@
 """How a record becomes a request."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,7 @@ ARGUMENTS = frozenset(
     seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
+_TEXT_FIELDS = ("grammar", "stop", "suffix")
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -57,10 +60,11 @@ class Recipe:
     def from_text(self, text: str) -> Arguments:
         return self._completed({"messages": [{"role": "user", "content": text}]})
 
-    def from_simple(self, record: dict[str, Any], *, with_arguments: bool) -> Arguments:
+    def from_simple(self, record: dict[str, Any], *, is_json: bool) -> Arguments:
+        """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
         given = {key: value for key, value in record.items() if value is not None}
-        request = {key: value for key, value in given.items() if with_arguments and key in ARGUMENTS}
-        if with_arguments and not self.is_first_edition:
+        request = {key: value for key, value in given.items() if key in ARGUMENTS} if is_json else _table_fields(given)
+        if is_json and not self.is_first_edition:
             if "cache_salt" in given:
                 request["cache_salt"] = given["cache_salt"]
             # Data sets also have a column of this name, for the right answers.
@@ -72,8 +76,14 @@ class Recipe:
             raise LlamaKVError(f"the row has {found}; give it either 'prompt' or 'messages', or use --template")
         if contents.get("prompt") == "":
             raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
-        if isinstance(contents.get("prompt"), str) and (self.system or self.examples or self.labels):
+        system = given.get(find_column("system", given) or "system")
+        if isinstance(contents.get("prompt"), str) and (system or self.system or self.examples or self.labels):
             contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
+        if system:
+            messages = contents.get("messages")
+            if not isinstance(messages, list) or any(map(_is_system, messages[:1])):
+                raise LlamaKVError("the row's 'system' needs a text prompt, or messages with no system message")
+            contents = {"messages": [{"role": "system", "content": system}, *messages]}
         return self._completed(request | contents)
 
     def from_openai(self, record: dict[str, Any]) -> Arguments:
@@ -121,6 +131,17 @@ class Recipe:
             return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
         system = [{"role": "system", "content": self.system}] if self.system else []
         return system + self.examples + messages
+
+
+def _table_fields(record: dict[str, Any]) -> Arguments:
+    """Return the request fields among a table's cells. A cell of text may spell a number, a truth value or JSON."""
+    fields = {fold(name): value for name, value in record.items() if fold(name) in ARGUMENTS and value != ""}
+    for name, value in fields.items():
+        if isinstance(value, str) and (name not in _TEXT_FIELDS or value.startswith("[")):
+            # What is no JSON stays text, and the engine names the field if it cannot be that.
+            with suppress(ValueError, RecursionError):
+                fields[name] = json.loads(value.lower() if value.isalpha() else value)
+    return fields
 
 
 def full_path(path: StrPath) -> str:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,17 @@ import xxhash
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
 from llamakv.jobs.columns import json_value
-from llamakv.jobs.journal import Journal, Outcome
+from llamakv.jobs.journal import DIGEST_BYTES, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.recipe import Recipe, full_path
 from llamakv.jobs.rows import Input
 from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
 from llamakv.llama.model import open_store
 from llamakv.loading import DEFAULT_CONTEXT_TOKENS
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
 
+# Raised when a release finds that earlier ones answered some kind of row wrongly, so that such rows run again.
+ANSWER_RULES = 2
 _log = logging.getLogger(__name__)
 
 
@@ -47,10 +49,16 @@ class ModelFingerprints:
             "model's own adapters": list(self.own_adapters) or None,
             "KV cache types": [model.key_type, model.value_type],
             "exact mode (--exact)": model.exact or None,
-            "reasoning (--reasoning)": None if model.template.reasoning == "auto" else model.template.reasoning,
-            "chat template's variables": model.template.variables or None,
-            "chat template": model.template.source and _digest(model.template.source),
+            **template_parts(model.template),
         }
+
+
+def template_parts(template: TemplateSettings) -> dict[str, Any]:
+    return {
+        "reasoning (--reasoning)": None if template.reasoning == "auto" else template.reasoning,
+        "chat template's variables": template.variables or None,
+        "chat template": template.source and _digest(template.source),
+    }
 
 
 def identify_model(
@@ -99,21 +107,26 @@ def _digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Start:
-    """Rows before `drop_before` that ended as `drop_from` or worse run again. The output keeps its first bytes."""
+    """What a run keeps of an earlier one.
+
+    Rows before `drop_before` that ended as `drop_from` or worse run again, and so do the `outdated` ones. The output
+    keeps its first `kept_rows`, which end at `kept_bytes`.
+    """
 
     drop_from: Outcome = Outcome.ANSWERED
     drop_before: int | None = None
     kept_rows: int = 0
     kept_bytes: int = 0
+    outdated: frozenset[int] = frozenset()
 
 
 def describe(source: Input, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
     settings, context = output_format.settings, model.settings.context_tokens
-    chosen = {"--output-format": settings.format, "--no-formula-guard": not settings.guards_formulas or None}
     return {
         "fixed": model.parts()
         | recipe_parts(source.recipe)
-        | {f"flag {name}": value for name, value in chosen.items()},
+        | {"flag --no-formula-guard": not settings.guards_formulas or None},
+        "rules": ANSWER_RULES,
         **({} if source.recipe.is_first_edition else {"edition": 2}),
         "context": DEFAULT_CONTEXT_TOKENS if context is None else context,
         "is_assembled": output_format.is_assembled,
@@ -149,16 +162,34 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
     has_more_context = (now["context"] or math.inf) > (before.get("context", DEFAULT_CONTEXT_TOKENS) or math.inf)
     if token_limit(now) > token_limit(before) or has_more_context or has_new_cut_rows:
         drop_from, limit = Outcome.CUT_OFF, None
-    kept = (0, 0)
+    outdated = frozenset() if changes or "rules" in before else _outdated_rows(journal, source, drop_from)
+    start = Start(drop_from, limit, outdated=outdated)
     if has_output and not before.get("is_assembled"):
-        kept = _intact_part(path, journal, before["header"].encode(), drop_from, limit)
+        kept_rows, kept_bytes = _intact_part(path, journal, before["header"].encode(), start)
+        start = replace(start, kept_rows=kept_rows, kept_bytes=kept_bytes)
     elif has_output and fingerprint_model(path) not in before.get("written", ()):
-        raise _edited(path)
+        raise edited_output(path)
     if changes:
         return Start()
     if before["input"] != now["input"]:
         _log.warning("the input %s changed since the last run, but not in any finished row", source.name)
-    return Start(drop_from, limit, *kept)
+    note_outdated(len(outdated))
+    return start
+
+
+def _outdated_rows(journal: Journal, source: Input, drop_from: Outcome) -> frozenset[int]:
+    """Return the rows that would be kept, but for the way in which an earlier release answered them."""
+    saved = ((row, journal.get(row.index)) for row in source if source.has_outdated_answer(row))
+    return frozenset(row.index for row, entry in saved if entry and entry.outcome < drop_from)
+
+
+def note_outdated(count: int) -> None:
+    if count:
+        _log.warning(
+            "finished rows that run again: %s; the llamakv that answered them scored labels less accurately, "
+            "and did not apply a table's request columns",
+            f"{count:,}",
+        )
 
 
 def token_limit(description: dict[str, Any]) -> float:
@@ -171,9 +202,12 @@ def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     changes = [f"the {name}" for name in changed_parts(before["fixed"], now["fixed"])]
-    changes += ["the date (--date)"] * (before.get("date", now["date"]) != now["date"])
+    if before.get("date", now["date"]) != now["date"]:
+        changes.append("the date (--date)")
     changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
-    return changes + ["the token limit (-n)"] * (token_limit(now) < token_limit(before))
+    if token_limit(now) < token_limit(before):
+        changes.append("the token limit (-n)")
+    return changes
 
 
 def _input_changes(
@@ -181,21 +215,24 @@ def _input_changes(
 ) -> tuple[list[str], bool]:
     """Rows may be added at the end, and any but an answered one corrected. The flag: one that was cut off was."""
     if (before["header"], before["fields"]) != (now["header"], now["fields"]):
-        return ["the input's columns or the new ones"], False
+        return ["the input's columns, the new ones or the output's format"], False
     has_new_cut_rows = False
-    for row in () if before["input"] == now["input"] else source:
+    for row in source if before["input"] != now["input"] or journal.has_media() else ():
         entry = journal.get(row.index)
-        if entry and entry.outcome != Outcome.FAILED and (entry.digest != row.digest or row.problem):
+        if entry and entry.outcome != Outcome.FAILED and (not row.has_digest(entry.digest) or row.problem):
             if entry.outcome == Outcome.ANSWERED:
-                return [f"the input ({source.name}, line {row.line})"], False
+                has_same_columns = row.has_digest(entry.digest[:DIGEST_BYTES]) and not row.problem
+                subject = "an image of the input" if has_same_columns else "the input"
+                return [f"{subject} ({source.name}, line {row.line})"], False
             has_new_cut_rows = True
-    has_fewer = journal.count(better_than=Outcome.FAILED, start=source.count)
-    return [f"the input ({source.name} has fewer rows)"] * bool(has_fewer), has_new_cut_rows
+    if journal.count(better_than=Outcome.FAILED, start=source.count):
+        return [f"the input ({source.name} has fewer rows)"], has_new_cut_rows
+    return [], has_new_cut_rows
 
 
-def _intact_part(path: Path, journal: Journal, header: bytes, drop_from: Outcome, limit: int | None) -> tuple[int, int]:
+def _intact_part(path: Path, journal: Journal, header: bytes, start: Start) -> tuple[int, int]:
     """The rows and bytes before the first row that is torn or must run again. Raises if the file is not our copy."""
-    entries = ((entry.text, entry.outcome >= drop_from) for entry in journal.run_from(0))
+    entries = ((entry.text, entry.outcome >= start.drop_from) for entry in journal.run_from(0))
     kept, keeping, matched_bytes = (0, 0), True, 0
     with path.open("rb") as file:
         for index, (text, is_redone) in enumerate(chain([(header, False)], entries), start=-1):
@@ -205,17 +242,27 @@ def _intact_part(path: Path, journal: Journal, header: bytes, drop_from: Outcome
                     return kept
                 break
             matched_bytes += len(text)
-            keeping = keeping and not (is_redone and (limit is None or index < limit))
+            if index in start.outdated or (is_redone and (start.drop_before is None or index < start.drop_before)):
+                keeping = False
             if keeping:
                 kept = index + 1, matched_bytes
         file.seek(matched_bytes)
         # Whatever follows our rows without ever ending its line is a torn write.
         if matched_bytes and not any(b"\n" in block for block in iter(lambda: file.read(1 << 20), b"")):
             return kept
-    raise _edited(path)
+    raise edited_output(path)
 
 
-def _edited(path: Path) -> LlamaKVError:
+def is_whole_output(path: Path, journal: Journal, header: bytes) -> bool:
+    """Say whether the file holds the saved rows and nothing else. An editor may have saved it while the job ran."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        texts = chain([header], (entry.text for entry in journal.run_from(0)))
+        return all(file.read(len(text)) == text for text in texts) and not file.read(1)
+
+
+def edited_output(path: Path) -> LlamaKVError:
     return LlamaKVError(
         f"{path} was edited or replaced since the job wrote it; move it away and the finished rows are written "
         "again, or start again with --overwrite"

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import xxhash
@@ -13,6 +14,7 @@ import xxhash
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN
+from llamakv.jobs.media import media_digest
 from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, is_openai_row
 from llamakv.jobs.sources import Source
 
@@ -31,19 +33,18 @@ class Row:
     request: Arguments
     problem: str | None
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
-        return _digest(self.columns)
+        """A hash of the columns, and after it one of the image files, if the request names any."""
+        return _digest(self.columns) + media_digest(self.request.get("messages"))
+
+    def has_digest(self, saved: bytes) -> bool:
+        """Say whether this is the row that was saved. Some saved rows have no hash of their images."""
+        return self.digest.startswith(saved)
 
 
 def _digest(value: Any) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
-
-
-def _holds_columns(record: dict[str, Any]) -> bool:
-    """As pandas writes JSON by default."""
-    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in record.values()}
-    return len(sizes) == 1 and min(sizes) > 1
 
 
 class Input:
@@ -78,6 +79,19 @@ class Input:
                         problem = str(error)
                 yield Row(index, record.line, record.columns, is_openai, request, problem)
 
+    def has_outdated_answer(self, row: Row) -> bool:
+        """Say whether a job whose description has no `rules` answered this row wrongly."""
+        if "labels" in row.request:
+            return True
+        if self.recipe.template or row.is_openai:
+            return False
+        # These were copied to the output, and not applied.
+        return any(self._is_field_column(name) and value not in (None, "") for name, value in row.columns.items())
+
+    def _is_field_column(self, name: str) -> bool:
+        """Say whether a column is a row's system prompt, or a request field of a table's row."""
+        return fold(name) == "system" or (not self._has_arguments() and fold(name) in ARGUMENTS)
+
     def _has_arguments(self) -> bool:
         return self._format == "jsonl" and self.recipe.template is None
 
@@ -91,7 +105,7 @@ class Input:
             return self.recipe.from_text(_ONLY_TEXT.render(columns))
         if is_openai:
             return self.recipe.from_openai(columns)
-        return self.recipe.from_simple(columns, with_arguments=self._has_arguments())
+        return self.recipe.from_simple(columns, is_json=self._has_arguments())
 
     def _claim_id(self, record: InputRecord, ids: sqlite3.Connection) -> None:
         # In records for a template, "id" is the user's data and may well repeat.
@@ -125,22 +139,17 @@ class Input:
             raise LlamaKVError(f"{self.name} has no rows; add some, or name another file with -i")
         if not self.columns:
             return
-        if self.recipe.template is None and not self._openai_count:
-            unread = {"system"} | (set() if self._has_arguments() else ARGUMENTS)
-            if ignored := [name for name in self.columns if fold(name) in unread]:
-                _log.warning(
-                    "%s: %s: only copied to the output; use flags, or JSONL with request fields",
-                    self.name,
-                    listed(ignored),
-                )
+        # In JSONL a request field is expected. In a table it may be a surprise.
+        applied = [name for name in self.columns if self._is_field_column(name)]
+        if applied and self.recipe.template is None and not self._openai_count:
+            _log.warning(
+                "%s: each row's request takes its %s; to keep that as data only, rename it or use --template",
+                self.name,
+                listed(applied),
+            )
         if self._format == "parquet" and not self.recipe.template and "prompt" not in map(fold, self.columns):
             raise missing_column("prompt", self.columns, self.name)
         if self.recipe.template:
-            if self.count == 1 and self._format == "jsonl" and _holds_columns(next(self.source.records()).columns):
-                _log.warning(
-                    '%s is one row, though it looks like a table by columns; if so, write it with orient="records"',
-                    self.name,
-                )
             for name in self.recipe.template.names:
                 if not column_of(fold(name), set(map(fold, self.columns))):
                     raise missing_column(name, self.columns, self.name)

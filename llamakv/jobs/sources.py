@@ -1,12 +1,15 @@
 """A job's input as records, whatever kind of file it is."""
 
 import gzip
+import json
 import logging
+import os
 import shutil
+import stat
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -17,14 +20,15 @@ from llamakv.jobs.formats import (
     TEXT_COLUMN,
     TYPED_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
+    check_not_by_columns,
     detect_format,
     json_records,
     text_records,
 )
 from llamakv.jobs.lines import Lines
-from llamakv.jobs.table import find_header, table_records
+from llamakv.jobs.table import Quoting, find_header, table_records
 from llamakv.jobs.typed_files import ExcelSource, ParquetSource
-from llamakv.text import printable, read_text
+from llamakv.text import read_text
 
 _BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
@@ -47,52 +51,46 @@ class TextSource:
         template: RowTemplate | None,
         file_format: str | None = None,
         *,
+        quoting: Quoting | None = None,
         is_first_edition: bool = False,
     ) -> None:
         self.name = lines.name
         self.format = file_format or detect_format(lines, template, is_strict=not is_first_edition)
         self._lines = lines
-        self._template = template
         self._is_first_edition = is_first_edition
-        self._has_been_read = False
         if self.format == "csv":
             self._needed = template.names if template else ["prompt"]
-            self._header = find_header(lines, self._needed)
+            self._header = find_header(lines, self._needed, quoting)
             if self._header.widest_above:
                 _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
+        if self.format == "jsonl" and template and not file_format:
+            check_not_by_columns(lines)
 
     def records(self) -> Iterator[InputRecord]:
-        warns, self._has_been_read = not self._has_been_read, True
         if self.format == "csv":
-            return table_records(
-                self._lines, self._header, self._needed, is_exact=not self._is_first_edition, warns=warns
-            )
+            return table_records(self._lines, self._header, self._needed, is_exact=not self._is_first_edition)
         return text_records(self._lines) if self.format == "text" else json_records(self._lines)
 
 
 class FilesSource:
+    """One row for each file. Each is read once, into `copy`, so that later edits cannot change the job's rows."""
+
     format = "files"
 
-    def __init__(self, paths: Sequence[Path], encoding: str | None) -> None:
-        self.name = str(paths[0]) if len(paths) == 1 else "the input"
-        self._encoding = encoding
-        self.files: dict[Path, str] = {}
-        for path in paths:
-            if not path.exists():
-                raise LlamaKVError(f"cannot read {path}: there is no such file or folder")
-            found = sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
-            for file in found:
-                name = file.relative_to(path) if path.is_dir() else file
-                if not (path.is_dir() and any(part.startswith(".") for part in name.parts)):
-                    self.files[file] = (name if len(paths) == 1 else file).as_posix()
+    def __init__(self, name: str, files: Mapping[Path, str], encoding: str | None, copy: IO[bytes]) -> None:
+        self.name = name
+        self._copy = copy
+        for number, (file, title) in enumerate(files.items(), start=1):
+            try:
+                text, problem = read_text(file, encoding).strip(), None
+            except LlamaKVError as error:
+                text, problem = "", str(error)
+            copy.write(json.dumps([number, {"name": title, TEXT_COLUMN: text}, problem]).encode() + b"\n")
+        copy.flush()
 
     def records(self) -> Iterator[InputRecord]:
-        for number, (file, name) in enumerate(self.files.items(), start=1):
-            columns: dict[str, Any] = {"name": name, TEXT_COLUMN: ""}
-            try:
-                yield InputRecord(number, columns | {TEXT_COLUMN: read_text(file, self._encoding).strip()})
-            except LlamaKVError as error:
-                yield InputRecord(number, columns, str(error))
+        self._copy.seek(0)
+        return (InputRecord(*json.loads(line)) for line in self._copy)
 
 
 @contextmanager
@@ -103,26 +101,28 @@ def open_source(
     *,
     encoding: str | None = None,
     sheet: str | None = None,
+    quoting: Quoting | None = None,
+    output: Path | None = None,
     is_first_edition: bool = False,
 ) -> Iterator[Source]:
-    """With no paths, standard input."""
-    if file_format == "files" or len(paths) > 1 or (paths and (paths[0].is_dir() or _suffix(paths[0]) == ".pdf")):
-        if file_format not in (None, "files") or not paths:
-            raise LlamaKVError(
-                "a folder, a PDF or several files give one row for each file; give files, and no other --format"
-            )
-        source = FilesSource(paths, encoding)
-        if tables := [path for path in source.files if _suffix(path) in _TABLE_SUFFIXES and not file_format]:
-            _log.warning(
-                "%s is one row, as each of several files is; run tables one at a time", printable(str(tables[0]))
-            )
-        yield source
-        return
+    """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
+
+    With no paths it is standard input, which must not be the content of `output`.
+    """
     with ExitStack() as stack:
-        name = str(paths[0]) if paths else "standard input"
-        file = _seekable(paths[0] if paths else None, name, stack)
-        if paths and not file_format and _suffix(paths[0]) in UNSUPPORTED_SUFFIXES:
-            raise LlamaKVError(f"cannot read {_suffix(paths[0])} files; unpack {name}, or save it as Parquet or CSV")
+        if file_format == "files" or len(paths) > 1 or (paths and (paths[0].is_dir() or _suffix(paths[0]) == ".pdf")):
+            yield _open_files(paths, file_format, encoding, stack)
+            return
+        path = paths[0] if paths else None
+        name = str(path or "standard input")
+        if path and not file_format and _suffix(path) in UNSUPPORTED_SUFFIXES:
+            raise LlamaKVError(f"cannot read {_suffix(path)} files; unpack {name}, or save it as Parquet or CSV")
+        file = _copy_of_input(path, name, stack)
+        if path is None and output and _has_same_bytes(file, output):
+            raise LlamaKVError(f"{output} is also read by this job, as its standard input; choose another output")
+        if _start_of(file).startswith(_GZIP_SIGNATURE):
+            file.seek(0)
+            file = _copied(gzip.GzipFile(fileobj=file), name, stack)
         file_format = file_format or _BY_SIGNATURE.get(_start_of(file))
         if sheet is not None and file_format != "excel":
             raise LlamaKVError(f"{name} is no workbook; leave out --sheet")
@@ -131,7 +131,35 @@ def open_source(
         elif file_format == "excel":
             yield ExcelSource(file, name, template.names if template else ["prompt"], sheet)
         else:
-            yield TextSource(Lines(file, name, encoding), template, file_format, is_first_edition=is_first_edition)
+            lines = Lines(file, name, encoding)
+            yield TextSource(lines, template, file_format, quoting=quoting, is_first_edition=is_first_edition)
+
+
+def _open_files(paths: Sequence[Path], file_format: str | None, encoding: str | None, stack: ExitStack) -> FilesSource:
+    if file_format not in (None, "files") or not paths:
+        raise LlamaKVError(
+            "a folder, a PDF or several files give one row for each file; give files, and no other --format"
+        )
+    files: dict[Path, str] = {}
+    for path in paths:
+        if not path.exists():
+            raise LlamaKVError(f"cannot read {path}: there is no such file or folder")
+        found = sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
+        for file in found:
+            name = file.relative_to(path) if path.is_dir() else file
+            if not (path.is_dir() and any(part.startswith(".") for part in name.parts)):
+                files[file] = (name if len(paths) == 1 else file).as_posix()
+    tables = [file for file in files if _suffix(file) in _TABLE_SUFFIXES]
+    if not file_format and tables and 2 * len(tables) >= len(files):
+        raise LlamaKVError(
+            f"{tables[0]} is a table, but each of several files would be a single row; "
+            "run tables one at a time, or if that is what you want, add --format files"
+        )
+    source = str(paths[0]) if len(paths) == 1 else "the input"
+    try:
+        return FilesSource(source, files, encoding, stack.enter_context(tempfile.TemporaryFile()))
+    except OSError as error:
+        raise _cannot_copy(source, error) from error
 
 
 def _suffix(path: Path) -> str:
@@ -143,19 +171,43 @@ def _start_of(file: IO[bytes]) -> bytes:
     return file.read(4)
 
 
-def _seekable(path: Path | None, name: str, stack: ExitStack) -> IO[bytes]:
-    """The input is read more than once, so a pipe or compressed data goes to a temporary file."""
-
-    def copied(stream: Any) -> IO[bytes]:
-        shutil.copyfileobj(stream, copy := stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
-        return copy
-
+def _copy_of_input(path: Path | None, name: str, stack: ExitStack) -> IO[bytes]:
+    if path is None:
+        return _copied(sys.stdin.buffer, name, stack)
     try:
-        file: IO[bytes] = sys.stdin.buffer if path is None else stack.enter_context(path.open("rb"))
-        file = file if path and path.is_file() else copied(file)
-        if _start_of(file).startswith(_GZIP_SIGNATURE):
-            file.seek(0)
-            file = copied(gzip.GzipFile(fileobj=file))
-    except (OSError, EOFError, zlib.error) as error:
-        raise LlamaKVError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
-    return file
+        with path.open("rb") as file:
+            before = os.fstat(file.fileno())
+            copy = _copied(file, name, stack)
+            after = os.fstat(file.fileno())
+    except OSError as error:
+        raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
+    if stat.S_ISREG(before.st_mode) and (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise LlamaKVError(f"{name} changed while it was read; run the command again once it is saved")
+    return copy
+
+
+def _copied(stream: Any, name: str, stack: ExitStack) -> IO[bytes]:
+    try:
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise LlamaKVError(f"cannot read {name}: {error}") from error
+    except OSError as error:
+        raise _cannot_copy(name, error) from error
+    return copy
+
+
+def _cannot_copy(name: str, error: OSError) -> LlamaKVError:
+    return LlamaKVError(
+        f"cannot copy {name} to a temporary file: {error.strerror}; set TMPDIR to a folder that has room for it"
+    )
+
+
+def _has_same_bytes(file: IO[bytes], path: Path) -> bool:
+    """A pipe does not say which file it comes from, but its content does."""
+    if not path.is_file() or not 0 < path.stat().st_size == os.fstat(file.fileno()).st_size:
+        return False
+    file.seek(0)
+    with path.open("rb") as other:
+        return all(block == other.read(len(block)) for block in iter(lambda: file.read(2**20), b""))

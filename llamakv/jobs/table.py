@@ -1,27 +1,24 @@
 """CSV files as spreadsheets save them."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
+from typing import Literal
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, column_of, fold, missing_column
 from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
+from llamakv.jobs.quotes import may_hold_rows
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
 _NO_DELIMITER = "\x1f"
 HEADER_SEARCH_LINES = 50
-_MOST_WARNINGS = 5
-_STRAY_QUOTE = (
-    "%s, line %d: a quote opens a cell that takes in %d more lines, which look like rows; "
-    'if they are, quote that cell and write its quote as ""'
-)
-_log = logging.getLogger("llamakv")
+Quoting = Literal["csv", "none"]
+"""Whether quotes enclose cells, or are text like any other."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +28,18 @@ class TableHeader:
     cells: list[str]
     delimiter: str
     widest_above: int
+    quoting: Quoting | None
+    """None: quotes enclose cells, but one that may have swallowed rows is an error."""
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.cells))
 
 
-def find_header(lines: Lines, needed: Sequence[str]) -> TableHeader:
+def find_header(lines: Lines, needed: Sequence[str], quoting: Quoting | None) -> TableHeader:
     """The first row that has all the `needed` columns, under whichever delimiter gives it them."""
     head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)]
-    candidates = [header for delimiter in DELIMITERS for header in _candidates(head, delimiter)]
+    candidates = [header for delimiter in DELIMITERS for header in _candidates(head, delimiter, quoting)]
     if not candidates:
         raise LlamaKVError(f"{lines.name} has no header in its first {HEADER_SEARCH_LINES} lines; put one at the top")
     wanted = set(map(fold, needed))
@@ -65,15 +64,21 @@ def check_header(cells: list[str], needed: Sequence[str], widest_above: int, sou
             raise LlamaKVError(f"{source} has several columns called {name!r}; rename all but one")
 
 
-def _candidates(head: list[str], delimiter: str) -> Iterator[TableHeader]:
-    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+def _candidates(head: list[str], delimiter: str, quoting: Quoting | None) -> Iterator[TableHeader]:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True, quotechar=_quote_of(quoting))
     first_line, widest = 1, 0
     with suppress(csv.Error):
         for cells in reader:
-            header = TableHeader(first_line, reader.line_num, [cell.strip() for cell in cells], delimiter, widest)
+            header = TableHeader(
+                first_line, reader.line_num, [cell.strip() for cell in cells], delimiter, widest, quoting
+            )
             if header.width:
                 yield header
             first_line, widest = reader.line_num + 1, max(widest, header.width)
+
+
+def _quote_of(quoting: Quoting | None) -> str | None:
+    return None if quoting == "none" else '"'
 
 
 def _likelihood(header: TableHeader, candidates: list[TableHeader], wanted: set[str]) -> tuple[int, bool, int, int]:
@@ -83,24 +88,26 @@ def _likelihood(header: TableHeader, candidates: list[TableHeader], wanted: set[
     return len(wanted & set(map(fold, header.cells))), splits_all, header.width * splits_all, -header.first_line
 
 
-def table_records(
-    lines: Lines, header: TableHeader, needed: Sequence[str], *, is_exact: bool, warns: bool
-) -> Iterator[InputRecord]:
+def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, is_exact: bool) -> Iterator[InputRecord]:
     """`is_exact`: quoted cells keep their spaces, and a quoted empty cell alone is a row."""
     names = unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
     fewest_cells = 1 + max(names.index(column_of(name, names) or name) for name in needed)
-    suspects = 0
+    quoted_rows, doubtful_rows, first_doubt = 0, 0, None
     for line, text, cells, problem in _rows(lines, header):
         stripped = [cell.strip() for cell in cells]
         is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
         if problem is None and (is_blank or (stripped == header.cells and header.width > 1)):
             continue
-        if warns and _may_hold_rows(text, header):
-            suspects += 1
-            if suspects <= _MOST_WARNINGS:
-                _log.warning(_STRAY_QUOTE, lines.name, line, text.count("\n", 0, -1))
-        if is_exact and stripped != cells and '"' in text:
+        if header.quoting is None and '"' in text:
+            if may_hold_rows(text, cells, header.delimiter, len(names)):
+                doubtful_rows += 1
+                first_doubt = first_doubt or _stray_quote(lines.name, line, text)
+                if len(names) > 1:
+                    raise first_doubt
+            elif text.lstrip().startswith('"'):
+                quoted_rows += 1
+        if is_exact and stripped != cells and '"' in text and header.quoting != "none":
             quoted = chain(_quoted_cells(text, header), repeat(False))
             stripped = [cell if is_quoted else cell.strip() for cell, is_quoted in zip(cells, quoted, strict=False)]
         cells = stripped
@@ -113,8 +120,17 @@ def table_records(
         cells += [""] * (len(names) - len(cells))
         titled = zip(names, header.cells, cells, strict=False)
         yield InputRecord(line, {name: cell for name, title, cell in titled if title or cell}, problem)
-    if suspects > _MOST_WARNINGS:
-        _log.warning("%s: and %d more such cells", lines.name, suspects - _MOST_WARNINGS)
+    # In a single column any line could be a row. Other quoted cells show that the file's writer meant its quotes.
+    if first_doubt and quoted_rows < doubtful_rows:
+        raise first_doubt
+
+
+def _stray_quote(source: str, line: int, text: str) -> LlamaKVError:
+    last = line + text.count("\n", 0, -1)
+    return LlamaKVError(
+        f"{source}, line {line}: a quote opens a cell that ends on line {last}, but those lines look like rows; "
+        "if they are rows, add --quoting none, and if they are one cell, add --quoting csv"
+    )
 
 
 def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
@@ -124,18 +140,6 @@ def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
         bool(cell[1])
         for cell in re.finditer(rf'(?:( *"[^"]*(?:""[^"]*)*")|[^{delimiter}]*)(?:{delimiter}|\s*\Z)', text)
     )
-
-
-def _may_hold_rows(text: str, header: TableHeader) -> bool:
-    """A quote that opens a cell by accident is closed by one in some later row."""
-    inner = [line for line in text.splitlines()[1:] if line.strip()]
-    if len(header.cells) == 1:
-        return bool(inner) and bool(re.search(r'\d"\s*\Z', text))  # As in 27", for inches.
-    if not inner:
-        return False
-    first, *widths = (line.count(header.delimiter) + 1 for line in (text.splitlines()[0], *inner))
-    # The rows between may be short, or be notes.
-    return min(widths) >= len(header.cells) or first == widths[-1] == len(header.cells)
 
 
 def unique_names(titles: list[str]) -> list[str]:
@@ -166,13 +170,18 @@ def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, str, list[st
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
-    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        feed(), delimiter=delimiter, skipinitialspace=True, strict=True, quotechar=_quote_of(header.quoting)
+    )
     while True:
         taken.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            problem = 'a quoted cell does not end in a quote; close it, and write quotes inside it as ""'
+            problem = (
+                'a quoted cell does not end in a quote; close it and write quotes inside it as "", '
+                "or if this file's quotes are all text, add --quoting none"
+            )
             if len(taken) > 1:
                 raise LlamaKVError(f"{lines.name}, line {taken[0].number}: {problem}") from error
             yield taken[0].number, "", [], problem
