@@ -56,7 +56,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
     return {
         "object": "list",
         "data": data,
-        "model": body.model,
+        "model": model.name,
         "usage": {"prompt_tokens": count, "total_tokens": count},
     }
 

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from llamakv.engine.mailbox import Mailbox
@@ -15,7 +16,12 @@ from llamakv.request import Done, Event, Failed, Output, Request
 
 # Long enough to prefill at full speed, and short enough for streams, arrivals and cancellations.
 _STEP_SECONDS = 0.5
+_RESTART_SECONDS = 2.0
 STOPPED = "the engine stopped before the answer was complete; send the request again"
+_FAILED = "the engine failed before the answer was complete (the log says why); send the request again"
+_NOT_RESTARTED = "the engine failed and cannot start again yet (the log says why); try again later"
+
+_log = logging.getLogger("llamakv")
 
 
 class Submission(Mailbox[tuple[int, Event]]):
@@ -40,8 +46,19 @@ class Submission(Mailbox[tuple[int, Event]]):
 
 
 class EngineLoop:
+    """Steps a scheduler until it is closed.
+
+    An unexpected exception fails the requests that the scheduler had taken. A new scheduler, with a new context,
+    then takes its place. If none can be made, this is tried again for each request and every few seconds.
+    """
+
     def __init__(self, model: Model, parallel: int) -> None:
-        self._scheduler = Scheduler(model, parallel, step_seconds=_STEP_SECONDS)
+        self._model = model
+        self._new_scheduler = partial(Scheduler, model, parallel, step_seconds=_STEP_SECONDS)
+        self._scheduler: Scheduler | None = self._new_scheduler()
+        self._taken: set[Request] = set()
+        """The requests that have left the inbox and have not ended."""
+        self._has_logged_failed_start = False
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._readers: dict[Request, tuple[Submission, int]] = {}
         self._lock = threading.Lock()
@@ -53,10 +70,14 @@ class EngineLoop:
         model.engines.add(self)
         restart_after_fork(self)
 
+    @property
+    def is_running(self) -> bool:
+        return self._scheduler is not None and not self._is_closed
+
     def submit(self, requests: Sequence[Request]) -> Submission:
         if threading.current_thread() is self._thread:
             raise LlamaKVError("a request's own callback cannot wait for its engine; use another engine there")
-        submission = Submission(requests, self._cancel)
+        submission = Submission(requests, self._ask_to_cancel)
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("this engine is closed, or was made before a fork; make a new one")
@@ -79,35 +100,80 @@ class EngineLoop:
         self._has_ended = threading.Event()
         self._has_ended.set()
 
-    def _cancel(self, request: Request) -> None:
+    def _ask_to_cancel(self, request: Request) -> None:
         # It takes no lock, since the collector can close a stream on any thread at any moment.
-        self._inbox.put(partial(self._scheduler.cancel, request))
+        self._inbox.put(partial(self._cancel, request))
+
+    def _cancel(self, request: Request) -> None:
+        if self._scheduler:
+            self._scheduler.cancel(request)
 
     def _add(self, requests: Sequence[Request]) -> None:
+        self._taken.update(requests)
+        if self._scheduler is None:
+            self._fail(requests, _NOT_RESTARTED)
+            return
         for request in requests:
             self._scheduler.add(request)
 
     def _run(self, llm: object) -> None:
-        scheduler, ending = self._scheduler, UnavailableError(STOPPED)
         try:
-            while not self._is_closed:
-                if not (scheduler.has_work and self._inbox.empty()):
-                    self._inbox.get()()
-                    continue
-                for request, event in scheduler.step():
-                    self._deliver(request, event)
-        except BaseException as error:
-            logging.getLogger("llamakv").exception("the engine failed")
-            ending = UnavailableError(f"the engine failed ({error!r}); make a new one")
-        try:
-            scheduler.close()
+            while not (self._is_closed or self._model.is_closing):
+                try:
+                    self._do_next()
+                except BaseException:
+                    _log.exception("the engine failed; starting a new one")
+                    self._close_scheduler()
+                    self._restart()
+                    self._fail(list(self._taken), _FAILED)
+            self._close_scheduler()
         finally:
             with self._lock:
                 self._is_closed = True
-            for request in list(self._readers):
-                self._deliver(request, Failed(ending))
+            self._fail(list(self._readers), STOPPED)
             self._has_ended.set()
 
+    def _do_next(self) -> None:
+        """Run one step, or one message from the inbox. Messages come first."""
+        if self._scheduler is None:
+            message = None
+            with suppress(queue.Empty):
+                message = self._inbox.get(timeout=_RESTART_SECONDS)
+            self._restart()
+            if message:
+                message()
+        elif self._scheduler.has_work and self._inbox.empty():
+            for request, event in self._scheduler.step():
+                self._deliver(request, event)
+        else:
+            self._inbox.get()()
+
+    def _close_scheduler(self) -> None:
+        scheduler, self._scheduler = self._scheduler, None
+        try:
+            if scheduler:
+                scheduler.close()
+        except Exception:
+            _log.exception("the engine did not close cleanly")
+
+    def _restart(self) -> None:
+        if self._is_closed:
+            return
+        try:
+            self._scheduler = self._new_scheduler()
+            self._has_logged_failed_start = False
+        except Exception as error:
+            if not self._has_logged_failed_start:
+                _log.error("cannot start a new engine, and will keep trying: %s", error)
+            self._has_logged_failed_start = True
+
+    def _fail(self, requests: Sequence[Request], reason: str) -> None:
+        for request in requests:
+            self._deliver(request, Failed(UnavailableError(reason)))
+
     def _deliver(self, request: Request, event: Event) -> None:
-        submission, index = self._readers.pop(request) if isinstance(event, Done | Failed) else self._readers[request]
+        submission, index = self._readers[request]
+        if isinstance(event, Done | Failed):
+            del self._readers[request]
+            self._taken.discard(request)
         submission.deliver(index, event)

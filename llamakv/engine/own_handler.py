@@ -6,6 +6,7 @@ Such a handler expects a real `Llama`, so these chats take turns on the wrapped 
 import inspect
 import json
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -29,7 +30,8 @@ from llamakv.prefix.identity import salted
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
-_PASSED_ON = inspect.signature(Llama.create_chat_completion).parameters.keys() & ChatBody.model_fields.keys()
+_PARAMETERS = inspect.signature(Llama.create_chat_completion).parameters.keys() - {"model"}
+_PASSED_ON = _PARAMETERS & ChatBody.model_fields.keys()
 _REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs", "labels")
 
 
@@ -49,9 +51,10 @@ class HandlerChat:
         self._namespace = own if (own := salted(namespace or usual, body.cache_salt)) != usual else None
         self._is_closed = False
         self._is_private = model_of(llm).watch_privacy()
+        body = body.with_defaults(model_of(llm).usual_sampling)
         with model_of(llm).in_use():
             self._adapters = adapters_of(model_of(llm), body)
-            self._arguments = _arguments(llm, body.with_defaults(model_of(llm).usual_sampling))
+            self._arguments = _arguments(llm, body)
         self._seed = model_of(llm).next_seed() if body.seed is None else body.seed
 
     def run(self, deliver: Callable[[Json], None]) -> None:
@@ -75,11 +78,13 @@ class HandlerChat:
                 Llama.set_seed(llm, self._seed)
                 result = create(**self._arguments)
                 for each in [result] if isinstance(result, dict) else result:
-                    deliver(each)
+                    deliver(each | {"model": runner.model.name})
 
         try:
             runner.locked(answer)
-        except (AssertionError, TypeError, LookupError, jinja2.TemplateError) as error:
+        except (AssertionError, TypeError, ValueError, LookupError, jinja2.TemplateError) as error:
+            if _was_raised_by_llamakv(error):
+                raise
             raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
 
     def start(self) -> Mailbox[Json | Exception]:
@@ -105,6 +110,14 @@ class HandlerChat:
     def _check_open(self) -> None:
         if self._is_closed:
             raise UnavailableError(STOPPED)
+
+
+def _was_raised_by_llamakv(error: Exception) -> bool:
+    """Tell our own faults from a handler's refusals, for which it uses the same built-in exceptions."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    # Arguments that a subclass's override does not take fail here, in the call itself.
+    return isinstance(error, LlamaKVError) or (module.startswith("llamakv.") and module != __name__)
 
 
 def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:

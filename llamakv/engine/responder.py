@@ -119,6 +119,11 @@ class Responder:
         self._lock = threading.Lock()
         self._is_closed = False
 
+    @property
+    def has_lost_engine(self) -> bool:
+        """Whether the engine has failed, and no new one could be started yet."""
+        return self._loop is not None and not self._loop.is_running
+
     def start(self) -> EngineLoop:
         """Make the engine's context now. Otherwise the first request that needs it does."""
         with self._lock:
@@ -136,8 +141,10 @@ class Responder:
         """
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
+        name = model_of(self.llm).name
+        body = body.model_copy(update={"model": name})
         if other:
-            other.model_name = body.model or ""
+            other.model_name = name
         if not needs_own_handler(self.llm, body, self._template):
             exchange = prepare(model_of(self.llm), body, self._template, namespace)
             return Answer(self, self.start().submit(exchange.requests), exchange, body, other)

@@ -107,6 +107,11 @@ class Model:
         return self.cache.store
 
     @property
+    def name(self) -> str:
+        """The name that responses give, whichever model their request asked for."""
+        return self.alias or self.llm.model_path
+
+    @property
     def is_private(self) -> bool:
         return bool(self.private_blocks)
 

@@ -1,9 +1,11 @@
 """The application: its paths, and the layers that a request passes on its way to them."""
 
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
@@ -18,7 +20,24 @@ from llamakv.server.errors import RefusalError
 from llamakv.server.guards import Access, CallerGuard
 from llamakv.server.routes import DetokenizeBody, ModelBody, Routes, TokenizeBody
 from llamakv.server.visits import CLIENT_LEFT, VisitRecorder, Visits
-from llamakv.server.wire import json_response, wire_for
+from llamakv.server.wire import wire_for
+
+
+class _Route(APIRoute):
+    """Reports any error of its handler in the shape of the route's protocol."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_or_refuse(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except ClientDisconnect:
+                return Response(status_code=CLIENT_LEFT)
+            except Exception as error:
+                return await _refuse(request, error)
+
+        return handle_or_refuse
 
 
 def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -> FastAPI:
@@ -27,14 +46,12 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
         if request.method == "POST":
             visits.admit(request.state.visit)
 
-    async def health() -> Response:
-        return json_response({"status": "ok"})
-
     def metrics() -> Response:
         return Response(visits.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     # The bearer scheme is only for /docs, which then asks for the key.
-    router = APIRouter(dependencies=[Depends(let_in), *[Depends(HTTPBearer(auto_error=False))] * bool(access.keys)])
+    bearer = [Depends(HTTPBearer(auto_error=False))] if access.keys else []
+    router = APIRouter(dependencies=[Depends(let_in), *bearer], route_class=_Route)
     for path, handler, body in (
         ("/v1/chat/completions", routes.chat, ChatBody),
         ("/v1/completions", routes.complete, CompletionBody),
@@ -54,12 +71,10 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
 
     app = FastAPI(title="llamakv", version=__version__)
     app.include_router(router)
-    app.add_api_route("/health", health)
+    app.add_api_route("/health", routes.health)
     app.openapi().setdefault("components", {})["schemas"] = {"StreamOptions": StreamOptions.model_json_schema()}
     app.root_path = root_path
-    for kind in (LlamaKVError, HTTPException, RecursionError):
-        app.add_exception_handler(kind, _refuse)
-    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=CLIENT_LEFT))
+    app.add_exception_handler(HTTPException, _refuse)  # For a path or a method that no route takes.
     # The last is the outermost, so only callers that the guard accepts get these headers.
     everything = ["*"]
     app.add_middleware(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from llamakv.errors import ContextLengthError, LlamaKVError, UnavailableError
 
+_log = logging.getLogger("llamakv")
 # As `Llama` words it, for a chat that runs on the model's own handler.
 _TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
 
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
 
 
 def describe(error: BaseException) -> Problem:
+    """Choose the status and message for an error, and log it if it is the server's own fault."""
     if too_long := _TOO_LONG.search(str(error)):
         error = ContextLengthError(int(too_long[1]), int(too_long[2]), is_exact=False)
     if isinstance(error, ContextLengthError):
@@ -36,7 +38,11 @@ def describe(error: BaseException) -> Problem:
     message = str(error).encode(errors="backslashreplace").decode()
     if isinstance(error, RefusalError):
         return Problem(error.status, message, error.code)
-    if isinstance(error, ValueError) and not isinstance(error, UnavailableError):
+    if isinstance(error, UnavailableError):
+        _log.error("%s", error)
+        return Problem(500, message)
+    if isinstance(error, LlamaKVError):
         return Problem(400, message)
-    logging.getLogger("llamakv").error("%s", error, exc_info=None if isinstance(error, UnavailableError) else error)
-    return Problem(500, message)
+    # Such an error's text can name the server's files, so only the log gets it.
+    _log.error("a request failed unexpectedly", exc_info=error)
+    return Problem(500, f"the server failed with {type(error).__name__}; its log says why")

@@ -94,7 +94,7 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
             routes = Routes(
                 pool,
                 deliveries,
-                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling, model.exact),
+                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
             )
             visits = Visits(flags.parallel + flags.max_queue, pool.current_store)
             app = create_app(routes, _access(flags, config, listener), visits, config.root_path)

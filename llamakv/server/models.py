@@ -65,9 +65,11 @@ class ModelPool:
     def named(self, name: str | None) -> ServedModel:
         return self.find(name) or self.models[0]
 
-    def shown_name(self, name: str | None) -> str:
-        """Clients expect their own word back, even for a model that is not here."""
-        return name if name and not self.find(name) else self.named(name).name
+    @property
+    def has_lost_engine(self) -> bool:
+        """Whether the loaded model's engine has failed, and no new one could be started yet."""
+        loaded = self._loaded
+        return loaded is not None and loaded.responder.has_lost_engine
 
     def described(self, model: ServedModel) -> Json:
         """With the fields of both OpenAI's and Anthropic's lists."""
@@ -161,6 +163,7 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
         llm = wrap_with(plain, settings.cache, size)
         if served._files and served._files.name:
             model_of(llm).rename(served._files.name)
+        model_of(llm).alias = served.name
         variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
         template = checked(replace(settings.template, variables=variables))
         if served.clip_model_path and llm.chat_handler is None:

@@ -27,9 +27,8 @@ from llamakv.server.visits import visit_in
 from llamakv.server.wire import AnthropicWire, ResponsesWire, Wire, json_response
 from llamakv.wrapper.llama import CachedLlama, model_of
 
+# With this temperature, every sampling default is that of llama.cpp's server.
 _DEFAULTS = {"temperature": 0.8}
-# On its own routes, llama-cpp-python's server also has a penalty.
-_STOCK_DEFAULTS = _DEFAULTS | {"repeat_penalty": 1.1}
 _MAX_BODY_BYTES = 32 * 2**20
 # Parsed, each value takes about a hundred bytes.
 _MAX_BODY_VALUES = 1_000_000
@@ -62,8 +61,6 @@ class Limits:
     """A new request cuts off the streams in progress."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """For requests that do not give their own."""
-    is_exact: bool = False
-    """A request then gets the defaults that it would get from chat and batch, and so the same reply."""
 
 
 class Routes:
@@ -77,25 +74,25 @@ class Routes:
         fields = await _fields(request)
         if fields.get("messages") is None:
             raise LlamaKVError("`messages` is missing; give a list of one or more objects, each with a role")
-        return self._respond(request, self._body(fields, _STOCK_DEFAULTS), Wire())
+        return self._respond(request, self._body(fields), Wire())
 
     async def complete(self, request: Request) -> Response:
         fields = await _fields(request)
         if fields.pop("messages", None):
             raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
         fields = fields if fields.get("prompt") is not None else fields | {"prompt": ""}
-        return self._respond(request, self._body(fields, _STOCK_DEFAULTS), Wire())
+        return self._respond(request, self._body(fields), Wire())
 
     async def message(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_messages(fields, self._pool.settings.template.reasoning)
-        body = self._body(translation.chat_fields(), _DEFAULTS)
+        body = self._body(translation.chat_fields())
         return self._respond(request, body, AnthropicWire(), MessageResponse(translation, fields), translation)
 
     async def count_message_tokens(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_messages(fields, self._pool.settings.template.reasoning, awaits_reply=False)
-        body = self._body(translation.chat_fields(), _DEFAULTS)
+        body = self._body(translation.chat_fields())
         return self._with_model(
             body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicWire()
         )
@@ -103,7 +100,7 @@ class Routes:
     async def response(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_response(fields)
-        body, response = self._body(translation.chat_fields(), _DEFAULTS), ItemResponse(translation, fields)
+        body, response = self._body(translation.chat_fields()), ItemResponse(translation, fields)
         return self._respond(request, body, ResponsesWire(response), response, translation)
 
     async def embed(self, request: Request) -> Response:
@@ -111,7 +108,6 @@ class Routes:
         if not (served := self._pool.named(body.model)).embedding:
             fix = "serve with --embeddings, or set `embedding: true` in a --config file"
             raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
-        named = body.model_copy(update={"model": self._pool.shown_name(body.model)})
 
         def compute(loaded: Loaded) -> Json:
             assert loaded.embedder
@@ -119,7 +115,7 @@ class Routes:
             with model.in_use():
                 _check_input(loaded.llm, "".join(each for each in body.inputs if isinstance(each, str)))
                 return embed(
-                    model, loaded.embedder, named, salted(visit.namespace, body.cache_salt), lambda: visit.is_running
+                    model, loaded.embedder, body, salted(visit.namespace, body.cache_salt), lambda: visit.is_running
                 )
 
         async def result() -> Results:
@@ -148,6 +144,12 @@ class Routes:
             body.model, lambda loaded: {"text": loaded.llm.detokenize(body.tokens).decode(errors="replace")}, Wire()
         )
 
+    async def health(self) -> Response:
+        """Answer 503 while the engine has failed and no new one has started."""
+        if self._pool.has_lost_engine:
+            return json_response({"status": "unavailable"}, 503)
+        return json_response({"status": "ok"})
+
     async def list_models(self) -> Response:
         data = [self._pool.described(model) for model in self._pool.models]
         paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
@@ -158,11 +160,11 @@ class Routes:
             raise RefusalError(404, f"there is no model named {name!r:.100}; /v1/models lists them", "model_not_found")
         return json_response(self._pool.described(served))
 
-    def _body(self, fields: Json, defaults: Json) -> ChatBody | CompletionBody:
+    def _body(self, fields: Json) -> ChatBody | CompletionBody:
         usual = {name: value for name, value in self._limits.sampling.items() if fields.get(name) is None}
         if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
             usual.pop("grammar", None)
-        body, cap = parse_body(fields | usual, None if self._limits.is_exact else defaults), self._limits.max_tokens
+        body, cap = parse_body(fields | usual, _DEFAULTS), self._limits.max_tokens
         if body.adapters is not None:
             raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
         if isinstance(body, ChatBody):
@@ -181,11 +183,10 @@ class Routes:
     ) -> Response:
         visit = visit_in(request.scope)
         visit.model_name, visit.choices_per_prompt = self._pool.named(body.model).name, body.n
-        named = body.model_copy(update={"model": self._pool.shown_name(body.model)})
 
         async def results() -> Results:
             async with self._pool.using(body.model) as loaded:
-                answer = await asyncio.to_thread(loaded.responder.answer, named, visit.namespace, response)
+                answer = await asyncio.to_thread(loaded.responder.answer, body, visit.namespace, response)
                 async with aclosing(answer.steps()) as steps:
                     async for index, event, chunks in steps:
                         visit.observe(index, event)
@@ -264,5 +265,7 @@ def _check_input(llm: CachedLlama, text: str) -> None:
     limit = max(_MAX_INPUT_TOKENS, model_of(llm).context_tokens)
     try:
         check_length(llm, text.encode(), limit)
+    except UnicodeEncodeError:
+        raise LlamaKVError("`input` holds half of a surrogate pair, which is not text; remove or complete it") from None
     except ContextLengthError:
         raise RefusalError(413, f"`input` has over {limit:,} tokens; send it in parts") from None
