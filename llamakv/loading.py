@@ -2,16 +2,16 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 from llama_cpp import Llama
-from llama_cpp.llama_chat_format import MTMDChatHandler
+from llama_cpp.llama_chat_format import MTMDChatHandler, get_chat_completion_handler
 
-from llamakv.conversation.choosing import checked
+from llamakv.conversation.choosing import check_template, checked
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
@@ -19,7 +19,9 @@ from llamakv.hub.local import ModelFiles
 from llamakv.llama.header import ggml_type, read_header
 from llamakv.llama.log import LoggedErrors, logged_errors, spell_out_control_characters
 from llamakv.llama.model import ContextSize
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.llama.prompts import tolerating_bad_templates
+from llamakv.llama.sampling import penalty_tokens_in
+from llamakv.settings import CacheSettings, Modelfile, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
 
 DEFAULT_CONTEXT_TOKENS = 8192
@@ -38,27 +40,33 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def llama_arguments(model: ModelSettings, path: Path) -> dict[str, Any]:
+def llama_arguments(model: ModelSettings, files: ModelFiles) -> dict[str, Any]:
     """The arguments of `Llama` for these settings, without the adapters and the projector."""
     if model.flash_attention is False and model.value_type not in _UNQUANTIZED_TYPES:
         raise LlamaKVError(f"-ctv {model.value_type} needs flash attention; drop `-fa off` or use -ctv f16")
     if model.exact and model.value_type not in _UNQUANTIZED_TYPES:
         raise LlamaKVError(f"-ctv {model.value_type} needs flash attention, which --exact turns off; use -ctv f16")
-    header = read_header(path)
-    default_context = min(DEFAULT_CONTEXT_TOKENS, header.trained_context or DEFAULT_CONTEXT_TOKENS)
-    gpu_layers = -1 if llama_cpp.llama_supports_gpu_offload() else 0
+    header, modelfile = read_header(files.weights), files.modelfile
+    default_context = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
+    default_context = min(default_context, header.trained_context or default_context)
+    gpu_layers = 0
+    if llama_cpp.llama_supports_gpu_offload():
+        gpu_layers = -1 if modelfile.gpu_layers is None else modelfile.gpu_layers
+    # A Modelfile may have been written for a larger machine.
+    threads = model.threads or min(modelfile.threads or 0, _usable_cores())
     return {
-        "model_path": str(path),
+        "model_path": str(files.weights),
         "n_ctx": default_context if model.context_tokens is None else model.context_tokens or header.trained_context,
         "n_gpu_layers": gpu_layers if model.gpu_layers is None else model.gpu_layers,
-        "n_threads": model.threads or _default_threads(),
-        "n_threads_batch": model.threads or _usable_cores(),
+        "n_threads": threads or _default_threads(),
+        "n_threads_batch": threads or _usable_cores(),
         "flash_attn": header.supports_flash_attention and not model.exact
         if model.flash_attention is None
         else model.flash_attention,
         "type_k": ggml_type(model.key_type),
         "type_v": ggml_type(model.value_type),
         "verbose": False,
+        **header.yarn_arguments,
     }
 
 
@@ -80,6 +88,26 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
 
 def with_own_adapters(files: ModelFiles | None, adapters: Mapping[str, float]) -> dict[StrPath, float]:
     return dict([*((path, 1.0) for path in (files.adapters if files else ())), *adapters.items()])
+
+
+def use_models_own_defaults(llm: CachedLlama, files: ModelFiles | None, chosen: Collection[str] = ()) -> None:
+    """Replace the fallbacks of `Llama` with what the GGUF and the Modelfile say.
+
+    `chosen` names the arguments of `Llama` that the user gave, which stay as they are.
+    """
+    model, modelfile = model_of(llm), files.modelfile if files else Modelfile()
+    if files and files.name:
+        model.rename(files.name)
+    model.use_modelfile(modelfile)
+    if llm.chat_format == "llama-2" and llm.chat_handler is None:
+        if "chat_format" in chosen:
+            llm.chat_handler = get_chat_completion_handler(llm.chat_format)
+        else:
+            llm.chat_format = None
+    penalty_tokens = penalty_tokens_in(llm.metadata) if modelfile.penalty_tokens is None else modelfile.penalty_tokens
+    if penalty_tokens is not None and "last_n_tokens_size" not in chosen:
+        most = max(model.context_tokens, llama_cpp.llama_model_n_ctx_train(llm.model))
+        llm.last_n_tokens_size = most if penalty_tokens < 0 else min(penalty_tokens, most)
 
 
 def warn_of_unusable_projector(error: ProjectorError) -> None:
@@ -108,21 +136,21 @@ def _load(
     model: ModelSettings, files: ModelFiles, projector: Path | None, cache: CacheSettings, for_engine: bool
 ) -> CachedLlama:
     handler = MTMDChatHandler(str(projector), verbose=False) if projector else None
-    arguments = llama_arguments(model, files.weights)
+    arguments = llama_arguments(model, files)
     size = ContextSize(arguments["n_ctx"], full_window=model.full_window) if for_engine else None
     arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
     try:
-        with logged_errors() as reason:
+        with logged_errors() as reason, tolerating_bad_templates():
             plain = Llama(**arguments, swa_full=model.full_window or model.exact, chat_handler=handler)
     except ValueError as error:
         raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
     llm = wrap_with(plain, replace(cache, exact=model.exact), size)
-    if files.name:
-        model_of(llm).rename(files.name)
+    use_models_own_defaults(llm, files)
     model_of(llm).template = model_of(llm).engine_template = model.template
     try:
         llm.kv.set_adapters(with_own_adapters(files, model.adapters))
         model_of(llm).projector()
+        check_template(model_of(llm), model.template)
     except BaseException:
         llm.close()
         raise

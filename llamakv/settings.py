@@ -67,6 +67,24 @@ class TemplateSettings:
 
 
 @dataclass(frozen=True)
+class Modelfile:
+    """The defaults that come with a model of Ollama's. Flags and the fields of a request win over them."""
+
+    system: str | None = None
+    messages: tuple[tuple[str, str], ...] = ()
+    """The role and the text of each example that opens a conversation."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """As fields of a request."""
+    penalty_tokens: int | None = None
+    """How many of the latest tokens the penalties count. A negative number is the whole context."""
+    context_tokens: int | None = None
+    gpu_layers: int | None = None
+    threads: int | None = None
+    has_template: bool = False
+    """Whether Ollama formats its chats with a Go template or a renderer, which llamakv cannot run."""
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     """The model flags of the command line. None leaves a choice to the model and the installed build."""
 

@@ -17,8 +17,9 @@ class OllamaStore:
         return {"digest": f"sha256:{digest}", "size": len(content)}
 
     def manifest(self, **files):
-        """`files` are by the kind of layer: model, projector, adapter."""
-        contents = {kind: Path(path).read_bytes() for kind, path in files.items()} | {"license": b"Free."}
+        """`files` are by the kind of layer: model, projector, adapter, system, params. Each is a path or bytes."""
+        contents = {kind: file if isinstance(file, bytes) else Path(file).read_bytes() for kind, file in files.items()}
+        contents["license"] = b"Free."
         layers = [
             {"mediaType": f"application/vnd.ollama.image.{kind}", **self.blob(content)}
             for kind, content in contents.items()

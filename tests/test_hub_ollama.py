@@ -157,8 +157,7 @@ def test_the_server_has_the_name_and_outlives_a_projector_that_does_not_fit(stor
     with serving(tmp_path, "-t", 1, LLAMAKV_MODEL="odd:1b") as server:
         assert [model.id for model in server.client.models.list()] == ["odd:1b"]
         messages = [{"role": "user", "content": "Hi"}]
-        as_in_chat = {"max_tokens": 8, "temperature": 0, "extra_body": {"repeat_penalty": 1.0}}
-        reply = server.client.chat.completions.create(model="odd:1b", messages=messages, **as_in_chat)
+        reply = server.client.chat.completions.create(model="odd:1b", messages=messages, max_tokens=8, temperature=0)
         assert server.line_for("going on without images")
         server.stop()
     stats = cli("stats", "--json", "--cache-dir", tmp_path / "cache")

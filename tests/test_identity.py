@@ -107,6 +107,21 @@ def test_a_file_replaced_between_loading_and_wrapping_runs_uncached(tmp_path, ca
     assert reused(path) == 0
 
 
+@pytest.mark.parametrize("embedding", [False, True])
+def test_a_verbose_llama_that_answered_after_its_file_was_replaced_runs_uncached(tmp_path, caplog, embedding):
+    """Each of its calls resets the clock that says when it was loaded."""
+    path = tiny.write_model(tmp_path / "model.gguf")
+    llm = plain(path, embedding=embedding)
+    llm.verbose = True
+    os.replace(tiny.write_model(tmp_path / "other.gguf", seed=1), path)
+    time.sleep(0.05)
+    llm.embed("Hi") if embedding else llm("Hi", max_tokens=1)
+    first_logits(llamakv.wrap(llm), PROMPT)
+    llm.close()
+    assert "runs uncached" in caplog.text
+    assert reused(path) == 0
+
+
 def test_a_file_overwritten_under_a_running_model_stops_the_caching(tmp_path, caplog):
     path = tiny.write_model(tmp_path / "a.gguf")
     original, llm = path.read_bytes(), cached(path)

@@ -14,6 +14,7 @@ from tests.support import LogitSpy, first_logits, gap, plain, random_text
 
 RED, BLUE = tiny.image_uri((255, 0, 0), size=(64, 64)), tiny.image_uri((0, 0, 255), size=(64, 64))
 OPENING = random_text(0, 235)  # The first image then lies across a grid line.
+WHOLE = {"n_batch": 576, "n_ubatch": 576}  # Room for the 529 tokens of a long image.
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,9 @@ def test_media_is_encoded_once_and_its_kv_reused_in_place(vision, encoded, kind)
 @pytest.mark.parametrize("route", ["wrap", "engine"])
 def test_an_image_longer_than_the_window_is_reused_with_all_around_it(vision, llama, route):
     llama = llama | {"n_ctx": 2048, "n_batch": llama.get("n_ubatch", 512)}
-    reference, later = vision("long", **llama), random_text(1, 150)
+    reference, later = vision("long", **llama | WHOLE), random_text(1, 150)
+    if route == "wrap":  # An engine sizes its own micro-batch.
+        llama |= WHOLE
 
     def uncached_tokens(*parts):
         llm, spy = llamakv.wrap(vision("long", **llama)), LogitSpy()
@@ -99,7 +102,7 @@ def test_an_image_longer_than_the_window_is_reused_with_all_around_it(vision, ll
 
 
 def test_a_long_image_survives_a_lost_part_and_a_pin(vision, cache_dir, tmp_path):
-    llama, messages = {"swa_full": False, "n_ctx": 2048}, ask(OPENING, RED, "Look. What?")
+    llama, messages = {"swa_full": False, "n_ctx": 2048} | WHOLE, ask(OPENING, RED, "Look. What?")
     reference, llm = vision("long", **llama), llamakv.wrap(vision("long", **llama))
     llm.kv.warm(ask(OPENING, RED, "Look."), pin="picture", continued=True)
     llm.kv.export_pin("picture", tmp_path / "pin")
@@ -114,6 +117,36 @@ def test_a_long_image_survives_a_lost_part_and_a_pin(vision, cache_dir, tmp_path
         for _ in range(2):
             last = check(llamakv.wrap(vision("long", **llama)), reference, messages)
         assert last.cached_tokens == last.prompt_tokens - 1
+
+
+def test_a_wrapped_llama_refuses_to_split_an_image_that_attends_both_ways(vision):
+    llm = llamakv.wrap(vision("long"))
+    with pytest.raises(llamakv.LlamaKVError, match="n_ubatch of at least 529"):
+        first_logits(llm, ask(RED, "What?"))
+    check(llm, vision("long"), ask("What?"))
+
+
+@pytest.mark.parametrize("size", [(400, 400), (512, 256)], ids=str)
+@pytest.mark.parametrize("route", ["wrap", "engine"])
+def test_a_large_image_that_attends_both_ways_is_scaled_down_to_one_micro_batch(vision, monkeypatch, route, size):
+    messages, roomy = ask(tiny.image_uri((200, 30, 0), size), "What?"), {"n_ctx": 2048, "n_batch": 2048}
+
+    def answer(**llama):
+        llm, spy = llamakv.wrap(vision("scalable", **roomy | llama), disk_bytes=0), LogitSpy()
+        create = llamakv.Engine(llm).create if route == "engine" else llm.create_chat_completion
+        usage = create(messages=messages, max_tokens=1, logits_processor=spy.processors)["usage"]
+        llm.close()
+        return spy.seen[0], usage["prompt_tokens"]
+
+    logits, scaled_tokens = answer()
+    whole_logits, whole_tokens = answer(n_ubatch=2048)
+    assert 450 < scaled_tokens < 560 < 1050 < whole_tokens < 1160
+    assert gap(whole_logits, first_logits(vision("scalable", **roomy, n_ubatch=2048), messages)) <= 0.01
+    # The reference has the same limit on an image, as llama-server sets it, and ample room.
+    params = mtmd_cpp.mtmd_context_params_default()
+    params.image_max_tokens = 512
+    monkeypatch.setattr(mtmd_cpp, "mtmd_context_params_default", lambda: params)
+    assert gap(logits, first_logits(vision("scalable", **roomy, n_ubatch=2048), messages)) <= 0.01
 
 
 @pytest.mark.parametrize("handler", [Llava15ChatHandler, Qwen25VLChatHandler])

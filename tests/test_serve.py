@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import signal
 import socket
 import threading
@@ -54,10 +55,9 @@ def ask(client, prompt, stream=False, **arguments):
 
 def expected(reference, prompt):
     reference.reset()
-    arguments = GREEDY | {"repeat_penalty": 1.1}  # The server's default.
     if isinstance(prompt, str):
-        return reference.create_completion(prompt, **arguments)["choices"][0]["text"]
-    return reference.create_chat_completion(prompt, **arguments)["choices"][0]["message"]["content"]
+        return reference.create_completion(prompt, **GREEDY)["choices"][0]["text"]
+    return reference.create_chat_completion(prompt, **GREEDY)["choices"][0]["message"]["content"]
 
 
 def cached_share(usage):
@@ -325,6 +325,43 @@ def test_interrupt_requests_ends_the_stream_in_progress(models, tmp_path):
         assert "interrupt_requests" in list(response)[-1].response.error.message
 
 
+def names_in(server, route, body):
+    """Every model's name in a response, whole or streamed."""
+    response = server.http.post(f"{server.url}/{route}", json=body, headers={"x-api-key": KEY})
+    assert response.status_code == 200, response.text
+    return set(re.findall(r'"model": ?"([^"]*)"', response.text))
+
+
+HI = chat_messages("Be brief.", "Hi")
+SHORT_BODIES = {
+    "chat/completions": {"messages": HI, "max_tokens": 12, "stream_options": {"include_usage": True}},
+    "completions": {"prompt": "Hi", "max_tokens": 12},
+    "messages": {"messages": HI, "max_tokens": 12},
+    "responses": {"input": HI, "max_output_tokens": 12},
+}
+
+
+@pytest.mark.parametrize("route", SHORT_BODIES)
+def test_a_response_names_the_model_that_answered(server, route):
+    for name, stream in product(["qwen3:32b", None], [False, True]):
+        assert names_in(server, route, SHORT_BODIES[route] | {"model": name, "stream": stream}) == {"dense"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]], ids=str)
+def test_every_route_samples_as_llama_cpp_does_by_default(models, reference, tmp_path, flags):
+    def text_of(prompt, **sampling):
+        reference.reset()
+        create = reference.create_completion if prompt == "Hi" else reference.create_chat_completion
+        choice = create(prompt, max_tokens=12, seed=5, **{"temperature": 0.8} | sampling)["choices"][0]
+        return choice["text"] if prompt == "Hi" else choice["message"]["content"]
+
+    assert text_of(HI, temperature=0.2) != text_of(HI) != text_of(HI, repeat_penalty=1.1)
+    with serving(tmp_path, "-m", models["dense"], "-t", 1, *flags) as server:
+        for route, body in SHORT_BODIES.items():
+            response = server.http.post(f"{server.url}/{route}", json=body | {"seed": 5})
+            assert json.dumps(text_of(body.get("prompt", HI))) in response.text
+
+
 def test_the_stock_routes_remain(server):
     assert [model.id for model in server.client.models.list()] == ["dense"]
     assert "/v1/chat/completions" in server.http.get(server.url.replace("v1", "openapi.json")).json()["paths"]
@@ -431,6 +468,15 @@ def test_a_chat_format_with_a_handler_of_its_own(configured, models, stream):
     assert ask(configured.client, prompt, stream, model="functions")[0] == expected(stock, prompt)
 
 
+def test_a_handlers_chats_and_embeddings_name_their_model(models, tmp_path):
+    entry = {"model": str(models["dense"]), "chat_format": "chatml-function-calling", "embedding": True, "n_threads": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"models": [entry]}))
+    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+        for (route, body), stream in product(SHORT_BODIES.items(), [False, True]):
+            assert names_in(server, route, body | {"model": "qwen3:32b", "stream": stream}) == {"dense"}
+        assert names_in(server, "embeddings", {"model": "qwen3:32b", "input": "Hi"}) == {"dense"}
+
+
 def test_embeddings(configured):
     with pytest.raises(openai.BadRequestError, match="embedding: true"):
         configured.client.embeddings.create(model="dense", input="Hi")
@@ -460,6 +506,12 @@ def test_fetched_images_are_answered_as_by_the_stock_loaders_model(configured, t
         assert usage.prompt_tokens == stock.n_tokens - (GREEDY["max_tokens"] - 1)
         is_repeat = stream
         assert (cached_share(usage) > 0.9) == is_repeat
+
+
+@pytest.mark.parametrize("url", ["no-scheme.png", "data:image/png;base64,A", "data:image/png;base64,\u00e9"])
+def test_an_image_url_that_cannot_be_read_is_a_bad_request(configured, url):
+    with pytest.raises(openai.BadRequestError, match="cannot read an image"):
+        send(configured.client, about_image(url), model="vision")
 
 
 def test_a_model_that_fails_to_load_leaves_the_others_working(configured, models):

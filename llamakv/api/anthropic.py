@@ -87,6 +87,7 @@ def _tool_fields(fields: Json) -> Json:
                 "name": tool.get("name"),
                 "description": tool.get("description"),
                 "parameters": tool.get("input_schema"),
+                "strict": tool.get("strict") or None,
             }
             tools.append({"type": "function", "function": function})
         else:

@@ -78,6 +78,7 @@ def translate_response(fields: Json) -> Translation:
             "name": name,
             "description": tool.given.get("description"),
             "parameters": _FREE_TEXT if tool.given["type"] == "custom" else tool.given.get("parameters"),
+            "strict": tool.given.get("strict") or None,
         }
         for name, tool in tools
     ]

@@ -82,7 +82,7 @@ def model_options(callback: Callback) -> Callback:
             "context_tokens",
             type=click.IntRange(0, MOST_CONTEXT_TOKENS),
             metavar="N",
-            help="Context in tokens; 0 is the model's own [default: 8192, or the model's own if smaller].",
+            help="Context in tokens; 0 is the model's own [default: a Modelfile's or 8192, if the model has that].",
         ),
         click.option("-ngl", "--gpu-layers", type=int, metavar="N", help="Layers on the GPU [default: all, if any]."),
         click.option("-t", "--threads", type=click.IntRange(1), metavar="N", help="CPU threads."),
@@ -227,6 +227,6 @@ def system_options(callback: Callback) -> Callback:
             "--encoding",
             callback=_encoding,
             metavar="NAME",
-            help="Of text files and piped text [default: UTF-8, else Windows-1252].",
+            help="Of text files and piped text [default: UTF-8, or as a byte order mark says].",
         ),
     )

@@ -1,20 +1,28 @@
 """Which chat template a model's conversations go through."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, cast
 
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter, MTMDChatHandler
 
-from llamakv.conversation.template import ChatTemplate
+from llamakv.conversation.template import ChatTemplate, TemplateError
 from llamakv.errors import LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import chat_formatter_of
 from llamakv.settings import TemplateSettings
+from llamakv.text import printable
 
 # A template is compiled once for each object.
 _template = functools.lru_cache(maxsize=16)(ChatTemplate)
 _TOOL_USE_TEMPLATE = "tokenizer.chat_template.tool_use"
+_CHATML_END = "<|im_end|>"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_GIVE_ONE = "give a Jinja template with --chat-template-file (chat_template=)"
 # What the template is called with, which variables must not replace.
 _RESERVED_VARIABLES = frozenset(
     "llama self messages tools add_generation_prompt bos_token eos_token raise_exception strftime_now".split()  # noqa: SIM905
@@ -29,35 +37,76 @@ def check_variables(variables: Mapping[str, Any]) -> None:
 def checked(settings: TemplateSettings) -> TemplateSettings:
     """So that a mistake in them is reported once, and not for every request."""
     check_variables(settings.variables)
-    if settings.source is not None:
-        ChatTemplate(settings.source).check()
+    if settings.source is not None and (problem := ChatTemplate(settings.source).syntax_problem):
+        raise TemplateError(f"the chat template is not valid Jinja: {problem}")
     return settings
 
 
 def has_template(model: Model, settings: TemplateSettings) -> bool:
     """Whether a chat is just its rendered prompt. Other handlers make several completions, or decode by themselves."""
-    return settings.source is not None or chat_formatter_of(model.llm) is not None or model.projector() is not None
+    if settings.source is not None or _follows_gguf(model):
+        return True
+    return chat_formatter_of(model.llm) is not None or model.projector() is not None
+
+
+def check_template(model: Model, settings: TemplateSettings) -> None:
+    """Raise now if every chat with this model would fail for want of a usable template."""
+    if has_template(model, settings):
+        template_of(model, settings, has_tools=False)
 
 
 def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) -> ChatTemplate:
+    """Choose the template: that of the settings, else that of the `Llama`'s chat format, else the GGUF's own."""
     llm, projector = model.llm, model.projector()
-    first, last = (model.vocabulary.text_of(token) for token in (llm.token_bos(), llm.token_eos()))
-    if projector:
-        # As under the stock handlers, the tokenizer begins the text, and not the template.
-        adds_first = bool(llm.tokenize(b"", add_bos=True))
-        source, is_llava = (
-            settings.source or projector.template_source(llm),
-            not isinstance(projector.handler, MTMDChatHandler),
-        )
-        is_own_format = is_llava and not settings.source
-        system = projector.handler.DEFAULT_SYSTEM_MESSAGE if is_own_format else None
-        return _template(source, "" if adds_first else first, last, None, adds_first, True, is_own_format, system)
+    bos, eos = (model.vocabulary.text_of(token) for token in (llm.token_bos(), llm.token_eos()))
     if settings.source is not None:
-        return _template(settings.source, first, last)
+        return _template(settings.source, bos, eos)
+    if projector and not isinstance(projector.handler, MTMDChatHandler):
+        source, system = str(projector.handler.CHAT_FORMAT), projector.handler.DEFAULT_SYSTEM_MESSAGE
+        return _template(source, bos, eos, shows_image_urls=True, usual_system=system)
+    if projector or _follows_gguf(model):
+        return _gguf_template(model, bos, eos, has_tools=has_tools)
     formatter = cast(Any, chat_formatter_of(llm))
     if type(formatter) is not Jinja2ChatFormatter or formatter.stop_token_ids not in (None, {llm.token_eos()}):
         return ChatTemplate(formatter=formatter)
-    source = formatter.template
-    if has_tools and llm.chat_format == "chat_template.default":
-        source = llm.metadata.get(_TOOL_USE_TEMPLATE, source)
-    return _template(source, formatter.bos_token, formatter.eos_token, None, False, formatter.add_generation_prompt)
+    return _template(
+        formatter.template, formatter.bos_token, formatter.eos_token, opens_reply=formatter.add_generation_prompt
+    )
+
+
+def _follows_gguf(model: Model) -> bool:
+    """Whether nobody has chosen a chat format or a handler, so that the GGUF decides."""
+    llm, vocabulary = model.llm, model.vocabulary
+    if llm.chat_handler is not None:
+        return False
+    if llm.chat_format == "llama-2" and not vocabulary.chat_template:
+        # `Llama` falls back on this format without a trace, so a user may have chosen it or not. It ends turns with
+        # this token, and nobody would choose it for a model that ends them otherwise.
+        return vocabulary.text_of(llm.token_eos()) != "</s>"
+    return llm.chat_format in (None, "chat_template.default")
+
+
+def _gguf_template(model: Model, bos: str, eos: str, *, has_tools: bool) -> ChatTemplate:
+    """Choose among the GGUF's templates as llama.cpp does, which uses ChatML where there is none."""
+    usual, for_tools = model.vocabulary.chat_template, model.llm.metadata.get(_TOOL_USE_TEMPLATE)
+    has_usual = usual.strip() not in ("", "chatml")
+    if has_usual or for_tools:
+        template = _template(for_tools if for_tools and (has_tools or not has_usual) else usual, bos, eos)
+        if problem := template.syntax_problem:
+            raise TemplateError(f"the model's chat template is not valid Jinja ({problem}); {_GIVE_ONE}")
+        return template
+    if usual.strip() != "chatml":
+        if model.modelfile.has_template:
+            raise TemplateError(
+                f"the only chat template of {model.name} is in Ollama's own format, which llamakv cannot read; "
+                f"{_GIVE_ONE}, or get the model with -hf"
+            )
+        _warn_of_chatml(model.name)
+    # A model that has no token for the end of a turn writes it as text.
+    return _template(_CHATML, bos, eos, stop=(_CHATML_END,))
+
+
+@functools.cache
+def _warn_of_chatml(name: str) -> None:
+    message = "%s has no chat template, so chats use ChatML, as in llama.cpp; if it was trained on another format, %s"
+    logging.getLogger("llamakv").warning(message, printable(name), _GIVE_ONE)

@@ -20,7 +20,7 @@ from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt, check_length
 from llamakv.prefix.tokens import as_tokens
-from llamakv.settings import TemplateSettings
+from llamakv.settings import Modelfile, TemplateSettings
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,9 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     dialect = dialect_of(template, variables)
     reader = MessageReader(protect, partial(_split_reasoning, dialect, is_raw=chat.settings.has_raw_replies))
     messages = given = [reader.read(message) for message in chat.messages]
+    messages = _with_modelfile(model.modelfile, reader, messages)
     if template.usual_system and all(message.role != "system" for message in messages):
-        messages = [Message("system", template.usual_system), *given]
+        messages = [Message("system", template.usual_system), *messages]
     tools = Toolset(protect(chat.tools.functions))
     rendered = render_messages(dialect, with_results_in_order(messages), tools, variables, chat.settings.date)
 
@@ -90,9 +91,19 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     reply_format = ReplyFormat(
         dialect.layout, dialect.layout.opening_in(text), dialect.call_formats if has_calls else (), chat.tools
     )
-    builder = PromptBuilder(model, reader.media_urls, most_tokens, needs_first_token=rendered.needs_first_token)
+    builder = PromptBuilder(model, reader.media_urls, most_tokens)
     builder.add_text(text)
     return RenderedChat(builder.prompt(), rendered, dialect, reply_format, may_reason, given)
+
+
+def _with_modelfile(modelfile: Modelfile, reader: MessageReader, messages: list[Message]) -> list[Message]:
+    """Put a Modelfile's system message and examples first. A conversation's own system message replaces the former."""
+    examples = [reader.read({"role": role, "content": content}) for role, content in modelfile.messages]
+    if messages and messages[0].role == "system":
+        return [messages[0], *examples, *messages[1:]]
+    if modelfile.system:
+        return [reader.read({"role": "system", "content": modelfile.system}), *examples, *messages]
+    return [*examples, *messages]
 
 
 def asks_for_reasoning(chat: Chat) -> bool:

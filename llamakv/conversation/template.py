@@ -23,8 +23,6 @@ class TemplateError(LlamaKVError):
 
 class Rendered(NamedTuple):
     text: str
-    needs_first_token: bool = False
-    """The tokenizer must add the token that begins a text."""
     stop: Sequence[str] = ()
     """What ends a reply, besides the model's end tokens."""
     stopping_criteria: Sequence[Callable[..., bool]] = ()
@@ -67,11 +65,12 @@ class ChatTemplate:
     eos_token: str = ""
     formatter: ChatFormatter | None = None
     """In place of the three above."""
-    needs_first_token: bool = False
     opens_reply: bool = True
     shows_image_urls: bool = False
     """As LLaVA's handlers do, which put each image where its URL is."""
     usual_system: str | None = None
+    stop: tuple[str, ...] = ()
+    """Text that ends a reply, besides the model's end tokens."""
 
     def render(
         self,
@@ -104,13 +103,18 @@ class ChatTemplate:
             if tools is None and isinstance(error, TypeError):  # Those made for tools expect a list.
                 return self.render(messages, [], variables, date, awaits_reply=awaits_reply)
             raise TemplateError(f"the model's chat template cannot render these messages: {error}") from error
-        return Rendered(text, self.needs_first_token)
+        return Rendered(text, self.stop)
 
-    def check(self) -> None:
+    @cached_property
+    def syntax_problem(self) -> str | None:
+        """Why Jinja cannot compile the source, or None if it can."""
         try:
             self._compiled  # noqa: B018
         except jinja2.TemplateSyntaxError as error:
-            raise TemplateError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+            return f"line {error.lineno}: {error.message}"
+        except (SyntaxError, RecursionError):  # Jinja compiles to Python, which has limits of its own.
+            return "it is nested too deeply"
+        return None
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -121,4 +125,4 @@ class ChatTemplate:
         chat = formatter(**arguments)
         stop = [chat.stop] if isinstance(chat.stop, str) else chat.stop or []
         criteria = chat.stopping_criteria if is_users_criteria(chat.stopping_criteria) else None
-        return Rendered(chat.prompt, not chat.added_special, stop, criteria or ())
+        return Rendered(chat.prompt, stop, criteria or ())

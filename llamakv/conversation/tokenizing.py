@@ -23,7 +23,7 @@ class Specials:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.controls, self._added = vocabulary.special_texts()
-        endings = [text for text, token in self.controls.items() if text and vocabulary.ends_generation(token)]
+        endings = [text for text, token in self.controls.items() if text and vocabulary.ends_turn(token)]
         self.ending = re.compile("|".join(map(re.escape, endings)) or "(?!)")
         self.protector = functools.lru_cache(maxsize=8)(self._protector)
         self.controls_in = functools.lru_cache(maxsize=32)(self._controls_in)
@@ -76,13 +76,12 @@ def continuation_tokenizer(model: Model) -> Callable[[str], list[int]]:
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, media_urls: Sequence[str], most_tokens: int, *, needs_first_token: bool) -> None:
+    def __init__(self, model: Model, media_urls: Sequence[str], most_tokens: int) -> None:
         self._most_tokens = most_tokens
         self._model = model
         self._continuation_tokens = continuation_tokenizer(model)
         self._media_urls = media_urls
         self._unplaced_media = set(range(len(media_urls)))
-        self._needs_first_token = needs_first_token
         self._runs: list[Tokens] = [NO_TOKENS]
         self._media: dict[int, MediaChunk] = {}
         self._length = 0
@@ -94,8 +93,8 @@ class PromptBuilder:
                 continue
             first, *others = part.split(BREAK)
             self._check(first)
-            self.add_tokens(self._model.llm.tokenize(first.encode(), add_bos=self._needs_first_token, special=True))
-            self._needs_first_token = False
+            tokens = self._model.llm.tokenize(first.encode(), add_bos=False, special=True)
+            self.add_tokens(tokens if self._length else self._model.vocabulary.with_bos(tokens))
             for other in others:
                 self._check(other)
                 self.add_tokens(self._continuation_tokens(other))

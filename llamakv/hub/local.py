@@ -2,12 +2,13 @@
 
 import os
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_data_dir
 from llamakv.hub.names import shard_names
+from llamakv.settings import Modelfile
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _LFS_POINTER = b"version https://git-lfs"
@@ -22,6 +23,7 @@ class ModelFiles:
     adapters: tuple[Path, ...] = ()
     name: str | None = None
     """What to call a model whose file's name is only a hash."""
+    modelfile: Modelfile = field(default_factory=Modelfile)
 
 
 def models_dir() -> Path:

@@ -9,6 +9,8 @@ from typing import Any
 from llamakv.errors import LlamaKVError
 from llamakv.files import absolute_path
 from llamakv.hub.local import ModelFiles, check_gguf, subfolders
+from llamakv.hub.modelfile import LAYER_KINDS, read_modelfile
+from llamakv.settings import Modelfile
 
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 """That of the Linux service, which runs as a user of its own."""
@@ -70,11 +72,15 @@ def read_model(name: str, manifest: Path | None = None) -> ModelFiles:
         raise LlamaKVError(f"{name} is not in Ollama's store; run `ollama pull {name}`, or give -m another model")
     blobs = manifest.parents[4] / "blobs"
     try:
-        layers = _layers(json.loads(manifest.read_bytes()), blobs)
+        variant = _variant(json.loads(manifest.read_bytes()), blobs)
+        layers = variant.get("layers") or []
         weights, projectors, adapters = (
             [_blob(blobs, layer) for layer in layers if layer["mediaType"] == _LAYER_TYPE + kind]
             for kind in ("model", "projector", "adapter")
         )
+        modelfile = _modelfile(variant, blobs)
+    except FileNotFoundError as error:
+        raise LlamaKVError(f"a file of {name} is missing from {blobs}; run `ollama pull {name}`") from error
     except OSError as error:
         raise LlamaKVError(f"cannot read Ollama's manifest of {name}: {error.strerror}; check {manifest}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -84,18 +90,25 @@ def read_model(name: str, manifest: Path | None = None) -> ModelFiles:
         raise LlamaKVError(f"Ollama's {name} {problem}; choose one that `llamakv models` lists, or use -hf")
     if not all(map(os.path.exists, [*weights, *projectors, *adapters])):
         raise LlamaKVError(f"a file of {name} is missing from {blobs}; run `ollama pull {name}`")
-    return ModelFiles(check_gguf(weights[0]), next(iter(projectors), None), tuple(adapters), name)
+    return ModelFiles(check_gguf(weights[0]), next(iter(projectors), None), tuple(adapters), name, modelfile)
 
 
-def _layers(manifest: Any, blobs: Path) -> list[Any]:
-    """A manifest may list a variant for each of Ollama's runners, of which only some were pulled."""
+def _variant(manifest: Any, blobs: Path) -> Any:
+    """Return the manifest that has the layers. One may list a variant for each runner, of which some were pulled."""
     for variant in sorted(manifest.get("manifests") or [], key=lambda each: each.get("runner") != "llamacpp"):
         if variant.get("format", "gguf") == "gguf":
             if variant.get("layers"):
-                return list(variant["layers"])
+                return variant
             if _blob(blobs, variant).exists():
-                return _layers(json.loads(_blob(blobs, variant).read_bytes()), blobs)
-    return list(manifest.get("layers") or [])
+                return _variant(json.loads(_blob(blobs, variant).read_bytes()), blobs)
+    return manifest
+
+
+def _modelfile(manifest: Any, blobs: Path) -> Modelfile:
+    layers = {layer["mediaType"].removeprefix(_LAYER_TYPE): layer for layer in manifest.get("layers") or []}
+    contents = {kind: _blob(blobs, layer).read_bytes() for kind, layer in layers.items() if kind in LAYER_KINDS}
+    config = manifest.get("config") or {}
+    return read_modelfile(contents, json.loads(_blob(blobs, config).read_bytes()) if config.get("digest") else {})
 
 
 def _blob(blobs: Path, reference: Any) -> Path:

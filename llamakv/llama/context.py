@@ -30,6 +30,8 @@ class BatchContext:
         params.embeddings, params.n_ctx, params.n_rs_seq = False, model.context_tokens, 0
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.
         params.n_ubatch = max(int(params.n_ubatch), _MIN_STEP_TOKENS)
+        if projector := model.projector():
+            params.n_ubatch = max(params.n_ubatch, projector.whole_image_tokens)
         params.n_batch = max(params.n_batch, params.n_ubatch)
         if family.name == "snapshot" or model.padding:
             params.n_seq_max = 1

@@ -11,9 +11,10 @@ import llama_cpp
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.log import logged_errors
+from llamakv.llama.yarn import yarn_arguments
 from llamakv.settings import KV_TYPES
 
-_GGUF_UINT32, _GGUF_STRING = 4, 8
+_GGUF_UINT32, _GGUF_FLOAT32, _GGUF_STRING = 4, 6, 8
 
 
 class _InitParams(ctypes.Structure):
@@ -44,6 +45,8 @@ def ggml_type(name: str) -> int:
 class ModelHeader(NamedTuple):
     architecture: str
     trained_context: int
+    yarn_arguments: dict[str, float]
+    """What `Llama` must be given to leave the model's YaRN settings as they are."""
 
     @property
     def supports_flash_attention(self) -> bool:
@@ -75,8 +78,10 @@ def read_header(path: Path) -> ModelHeader:
         name = (value("general.architecture", _GGUF_STRING, "gguf_get_val_str", ctypes.c_char_p) or b"").decode(
             errors="replace"
         )
-        return ModelHeader(
-            name, value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32) or 0
+        trained_context = value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32)
+        yarn = yarn_arguments(
+            name, lambda key: value(f"{name}.{key}", _GGUF_FLOAT32, "gguf_get_val_f32", ctypes.c_float)
         )
+        return ModelHeader(name, trained_context or 0, yarn)
     finally:
         ggml_function("gguf_free", None, pointer)(file)

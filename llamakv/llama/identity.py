@@ -32,7 +32,12 @@ _ROPE_FIELDS = (
 
 
 def _loaded_at(llm: Llama) -> float:
-    """When llama.cpp began to load the model. A verbose `Llama` moves this to its latest call."""
+    """Return a time that is no later than when llama.cpp began to load the model."""
+    if llm.verbose and (llm._sampler is not None or llm.context_params.embeddings):
+        # A verbose `Llama` resets llama.cpp's clock for each completion and embedding.
+        import psutil
+
+        return float(psutil.Process().create_time())
     age_us = ggml_function("ggml_time_us", ctypes.c_int64)() - llama_cpp.llama_perf_context(llm.ctx).t_start_ms * 1000
     return float(time.time() - age_us / 1e6)
 
@@ -79,7 +84,7 @@ class ModelIdentity:
                 self.initial_adapters = [Adapter(files[1].path, files[1].value(), llm.lora_scale, llm._lora_adapter)]
             for file in files:
                 if not llm.model_params.vocab_only and _loaded_at(llm) < file.changed_at <= time.time():
-                    raise OSError(f"{file.path} changed after it was loaded")
+                    raise OSError(f"{file.path} may have changed after it was loaded")
             self._weights = files[0]
         except OSError as error:
             self._give_up(error)

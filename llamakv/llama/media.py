@@ -7,12 +7,14 @@ that only note the chunks, so that the cache can decide which of them need decod
 import copy
 import ctypes
 import hashlib
+import math
 import sys
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -34,6 +36,10 @@ from llamakv.store.store import Store
 
 _STOCK_HANDLERS = (llama_chat_format.Llava15ChatHandler, llama_chat_format.MTMDChatHandler)
 _FLOAT_BYTES = 4
+# llama.cpp's default. Images are never scaled down to fewer tokens, so that a small `n_ubatch` costs no detail.
+_USUAL_MICRO_BATCH = 512
+# No projector makes one token of a larger square.
+_MOST_TOKEN_PIXELS = 64
 
 
 def _quiet_projector_log() -> None:
@@ -55,19 +61,18 @@ class Projector:
     def __init__(self, llm: Llama, store: Store, params: llama_cpp.llama_context_params) -> None:
         self.handler = cast(Any, llm.chat_handler)
         _quiet_projector_log()
-        try:
-            with logged_errors() as reason:
-                self.handler._init_mtmd_context(llm)
-        except ValueError as error:
-            path = self.handler.clip_model_path
-            raise ProjectorError(
-                f"{path} is no vision projector for this model{reason}; give the mmproj file made for it"
-            ) from error
         self.mtmd = self.handler._mtmd_cpp
-        self.context = self.handler.mtmd_ctx
+        self._load(llm)
+        most_tokens = max(int(params.n_ubatch), _USUAL_MICRO_BATCH)
+        self.whole_image_tokens = self._whole_image_tokens(most_tokens)
+        """The size of a large image if its tokens attend both ways, and so must share a micro-batch. Otherwise 0."""
+        if self.whole_image_tokens > most_tokens:
+            self._load(llm, most_image_tokens=most_tokens)
+            self.whole_image_tokens = self._whole_image_tokens(most_tokens)
+        if self.whole_image_tokens:  # An image of another shape can come closer to the limit than a square does.
+            self.whole_image_tokens = max(self.whole_image_tokens, most_tokens)
         self.store = store
         self.batch_tokens = int(params.n_batch)
-        self.micro_batch_tokens = int(params.n_ubatch)
         self.chunks: weakref.WeakValueDictionary[str, _Chunk] = weakref.WeakValueDictionary()
         """A chunk holds its pixels, so the prompts that have one image share it."""
         self._encoder_lock = threading.Lock()
@@ -75,6 +80,47 @@ class Projector:
         # The stock handlers leave preprocessing to the projector's own header.
         content = Fingerprint(Path(self.handler.clip_model_path), store).value()
         self.identity = f"{content} {llama_cpp_revision()} {llm.context_params.flash_attn_type}"
+
+    def _load(self, llm: Llama, most_image_tokens: int | None = None) -> None:
+        """Have the handler load its projector. With a limit, it loads again and scales larger images down to that."""
+        handler = self.handler
+        if most_image_tokens:
+            params = self.mtmd.mtmd_context_params_default()
+            params.image_max_tokens = most_image_tokens
+            self.mtmd.mtmd_free(handler.mtmd_ctx)
+            handler.mtmd_ctx = None
+            handler._mtmd_cpp = stand_in_for(self.mtmd, mtmd_context_params_default=lambda: params)
+        try:
+            with logged_errors() as reason:
+                handler._init_mtmd_context(llm)
+        except ValueError as error:
+            raise ProjectorError(
+                f"{handler.clip_model_path} is no vision projector for this model{reason}; "
+                "give the mmproj file made for it"
+            ) from error
+        finally:
+            handler._mtmd_cpp = self.mtmd
+        self.context = handler.mtmd_ctx
+
+    def _whole_image_tokens(self, most_tokens: int) -> int:
+        """Count the tokens of a blank image that has the pixels for over `most_tokens`. 0 if attention is causal.
+
+        mtmd's C API does not tell a projector's limit.
+        """
+        mtmd = self.mtmd
+        if not mtmd.mtmd_decode_use_non_causal(self.context, None):
+            return 0
+        side = (math.isqrt(most_tokens) + 1) * _MOST_TOKEN_PIXELS
+        bitmap = mtmd.mtmd_bitmap_init(side, side, (ctypes.c_uint8 * (3 * side * side))())
+        chunks, marker = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
+        try:
+            text = mtmd.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
+            mtmd.mtmd_tokenize(self.context, chunks, ctypes.byref(text), (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), 1)
+            found = (mtmd.mtmd_input_chunks_get(chunks, index) for index in range(mtmd.mtmd_input_chunks_size(chunks)))
+            return int(max(map(mtmd.mtmd_input_chunk_get_n_tokens, found), default=0))
+        finally:
+            mtmd.mtmd_input_chunks_free(chunks)
+            mtmd.mtmd_bitmap_free(bitmap)
 
     def serves(self, llm: Llama, store: Store) -> bool:
         is_loaded = self.handler.mtmd_ctx == self.context
@@ -126,24 +172,15 @@ class Projector:
         finally:
             vars(notes).clear()
 
-    def template_source(self, llm: Llama) -> str:
-        if not isinstance(self.handler, llama_chat_format.MTMDChatHandler):
-            return str(self.handler.CHAT_FORMAT)
-        try:
-            return self.handler._get_chat_template(llm)
-        except ValueError as error:
-            raise LlamaKVError("the model has no chat template; give one with --chat-template-file") from error
-
 
 class _Chunk:
     def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
         mtmd = projector.mtmd
         self.cells = int(mtmd.mtmd_input_chunk_get_n_tokens(chunk))
         positions = mtmd.mtmd_input_chunk_get_n_pos(chunk)
-        # A non-causal chunk attends to the rest of its micro-batch, so its KV depends on how it is split.
-        is_non_causal = mtmd.mtmd_decode_use_non_causal(projector.context, chunk)
-        self._batch_tokens = projector.micro_batch_tokens if is_non_causal else projector.batch_tokens
-        self.tokens = media_tokens(f"{key} {min(self._batch_tokens, self.cells) if is_non_causal else 0}", positions)
+        self._attends_both_ways = mtmd.mtmd_decode_use_non_causal(projector.context, chunk)
+        # The number says how many tokens attended to each other, which the KV depends on.
+        self.tokens = media_tokens(f"{key} {self.cells if self._attends_both_ways else 0}", positions)
         self._projector = projector
         self._key = key
         self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
@@ -154,7 +191,12 @@ class _Chunk:
         return self._projector.encode(self._chunk, key, is_private=is_private)
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
-        projector = self._projector
+        projector, micro_batch = self._projector, llama_cpp.llama_n_ubatch(context)
+        if self._attends_both_ways and self.cells > micro_batch:
+            raise LlamaKVError(
+                f"this model must decode an image's {self.cells:,} tokens at once, and a micro-batch holds "
+                f"{micro_batch:,}; load it with n_batch and n_ubatch of at least {self.cells}"
+            )
         failed = projector.mtmd.mtmd_helper_decode_image_chunk(
             projector.context,
             context,
@@ -162,7 +204,7 @@ class _Chunk:
             np.frombuffer(encoding, np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             position,
             sequence,
-            self._batch_tokens,
+            self.cells if self._attends_both_ways else projector.batch_tokens,
             ctypes.byref(llama_cpp.llama_pos()),
             projector.mtmd.mtmd_helper_post_decode_callback(),
             None,
@@ -180,11 +222,13 @@ class _ChunkNotes:
         self._check_length = partial(check_length, llm, context_tokens=context_tokens)
         self._projector = projector
         self._create_completion = create_completion
+        self._bos = llm.token_bos()
         self.prompt = Prompt(NO_TOKENS)
         self.begins_text = True
         self._chunks_seen: Counter[bytes] = Counter()
         handler = copy.copy(projector.handler)
         handler._create_bitmap_from_bytes = self._read_bitmap
+        handler.load_image = self._read_url
         handler._mtmd_cpp = stand_in_for(
             projector.mtmd, mtmd_tokenize=self._tokenize, mtmd_helper_eval_chunk_single=self._note_media
         )
@@ -199,6 +243,13 @@ class _ChunkNotes:
             eval=self._note_text,
             create_completion=self._complete,
         )
+
+    def _read_url(self, url: str) -> bytes:
+        try:
+            content: bytes = self._projector.handler.load_image(url)
+        except (ValueError, IndexError, HTTPException) as error:
+            raise LlamaKVError(f"cannot read an image: {error!s:.200}; check its URL") from error
+        return content
 
     def _read_bitmap(self, content: bytes) -> Any:
         """The stock method points the whole process's output at the null device, which threads can make lasting."""
@@ -223,9 +274,13 @@ class _ChunkNotes:
             hasher = hashlib.sha256(repr(shape).encode())
             hasher.update(ctypes.string_at(mtmd.mtmd_bitmap_get_data(bitmap), mtmd.mtmd_bitmap_get_n_bytes(bitmap)))
             mtmd.mtmd_bitmap_set_id(bitmap, f"{hasher.hexdigest()} {ordinal}".encode())
-        return mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count)
+        if code := mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count):
+            raise LlamaKVError(f"the projector cannot take these images or audio clips (code {code}); give others")
+        return 0
 
     def _note_text(self, tokens: list[int]) -> None:
+        if not len(self.prompt.tokens) and tokens[:2] == [self._bos, self._bos]:
+            tokens = tokens[1:]  # The stock handlers add BOS even where the template has written it.
         self.prompt.tokens = np.concatenate([self.prompt.tokens, as_tokens(tokens)])
         self.llama.n_tokens = len(self.prompt.tokens)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import llama_cpp
 from llama_cpp import Llama
@@ -29,11 +29,12 @@ from llamakv.llama.prompts import Prompt
 from llamakv.llama.revision import trusted_family
 from llamakv.llama.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llama.vocabulary import Vocabulary
+from llamakv.llama.yarn import warn_of_overridden_yarn
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.stats import CallStats
-from llamakv.settings import CacheSettings, TemplateSettings
+from llamakv.settings import CacheSettings, Modelfile, TemplateSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
@@ -57,6 +58,7 @@ class Model:
     def __init__(self, llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> None:
         self.handle = LlamaHandle(llm)
         self.vocabulary = Vocabulary(llm)
+        warn_of_overridden_yarn(llm)
         self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
         if size:
             params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
@@ -75,7 +77,9 @@ class Model:
         self.applied_namespace: str | None = None
         """Likewise, in place of that of the settings."""
         self.adapter_library = AdapterLibrary(llm.model)
-        self.usual_sampling = sampling_in(llm.metadata)
+        self.usual_sampling: dict[str, Any] = sampling_in(llm.metadata)
+        """The fields that a request gets unless it gives its own."""
+        self.modelfile = Modelfile()
         self.template = TemplateSettings()
         """Those of the command line."""
         self.engine_template: TemplateSettings | None = None
@@ -118,6 +122,13 @@ class Model:
     def rename(self, alias: str) -> None:
         """Before its first use, which writes its name into the cache."""
         self.alias = self.identities.name = alias
+
+    def use_modelfile(self, modelfile: Modelfile) -> None:
+        """Make a Modelfile's messages and sampling the model's defaults, above those of its GGUF."""
+        self.modelfile = modelfile
+        self.usual_sampling |= modelfile.sampling
+        if "stop" in modelfile.sampling:
+            self.vocabulary.stop_at_control_tokens(modelfile.sampling["stop"])
 
     def watch_privacy(self) -> Callable[[], bool]:
         """The function says whether a `private()` block has been open at any time since now."""

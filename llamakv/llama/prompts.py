@@ -1,10 +1,13 @@
 """Prompts, and what llama-cpp-python would decode for a request, learned by running its own code on a stand-in."""
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
+import jinja2
 import llama_cpp
 from llama_cpp import Llama, llama_chat_format
 
@@ -22,6 +25,7 @@ _COUNTED_BYTES = 16 * 1024
 _USUAL_TOKEN_BYTES = 4
 _TOKENS_ADDED_BY_A_CUT = 64
 _TOKENS_ADDED_AT_AN_EDGE = 4
+_formatter_lock = threading.Lock()
 
 
 class MediaChunk(Protocol):
@@ -97,6 +101,27 @@ def first_call(run: Callable[[Callable[..., Any]], object], first_parameter: str
     except _Reached as reached:
         return reached.arguments
     raise ValueError("the chat handler answered without asking the model for a completion")
+
+
+@contextmanager
+def tolerating_bad_templates() -> Iterator[None]:
+    """Let a `Llama` that is made inside load a GGUF whose chat templates Jinja cannot compile.
+
+    `Llama` compiles them all, used or not, and has no argument to skip that. llamakv compiles the one that it uses.
+    """
+    formatter_class: Any = llama_chat_format.Jinja2ChatFormatter
+    with _formatter_lock:
+        stock = formatter_class.__init__
+
+        def tolerant(*arguments: Any, **options: Any) -> None:
+            with suppress(jinja2.TemplateSyntaxError, SyntaxError, RecursionError):
+                stock(*arguments, **options)
+
+        formatter_class.__init__ = tolerant
+        try:
+            yield
+        finally:
+            formatter_class.__init__ = stock
 
 
 def chat_handler_of(llm: Llama) -> Any:

@@ -51,6 +51,13 @@ def sampling_in(metadata: Mapping[str, str]) -> dict[str, float]:
     }
 
 
+def penalty_tokens_in(metadata: Mapping[str, str]) -> int | None:
+    """Return how many of the latest tokens a GGUF's makers want the penalties to count, if they say."""
+    with suppress(KeyError, ValueError):
+        return int(metadata["general.sampling.penalty_last_n"])
+    return None
+
+
 def fixed_seed(seed: object) -> int | None:
     """As llama.cpp reads it. None if it leaves the choice to chance."""
     return seed % 2**32 if isinstance(seed, int) and seed % 2**32 != SEEDS else None
@@ -130,6 +137,7 @@ class Sampler:
             logits[:] = processor(input_ids, logits)
         if len(self._biases):
             logits[self._biased_tokens] += self._biases
+        self._vocabulary.suppress(input_ids, logits)
         if self._sampled < self._sampling.min_tokens:
             logits[self._vocabulary.ending_tokens] = -np.inf
         self._sampled += 1

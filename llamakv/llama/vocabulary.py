@@ -25,6 +25,7 @@ class Vocabulary:
         self.pointer = llm._model.vocab
         self.size = llm.n_vocab()
         self.chat_template: str = llm.metadata.get("tokenizer.chat_template", "")
+        self._stop_tokens: set[int] = set()
 
     def contains(self, token: int) -> bool:
         return 0 <= token < self.size
@@ -38,6 +39,26 @@ class Vocabulary:
     @cached_property
     def ending_tokens(self) -> npt.NDArray[np.intp]:
         return np.fromiter(filter(self.ends_generation, range(self.size)), np.intp)
+
+    @cached_property
+    def suppressed_tokens(self) -> npt.NDArray[np.intp]:
+        """The tokens that the GGUF says must never be sampled."""
+        count = ctypes.c_int32()
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(self.pointer, ctypes.pointer(count))
+        return np.array(tokens[: count.value] if tokens else [], np.intp)
+
+    def suppress(self, input_ids: object, logits: npt.NDArray[np.single]) -> npt.NDArray[np.single]:
+        """Rule out the suppressed tokens, in place. This has the signature of a logits processor."""
+        if len(self.suppressed_tokens):
+            logits[self.suppressed_tokens] = -np.inf
+        return logits
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """Put BOS before the tokens of a rendered chat, if the model wants one and the template wrote none."""
+        bos = llama_cpp.llama_vocab_bos(self.pointer)
+        if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(self.pointer) and tokens[:1] != [bos]:
+            return [bos, *tokens]
+        return tokens
 
     @cached_property
     def control_tokens(self) -> npt.NDArray[np.intp]:
@@ -68,7 +89,17 @@ class Vocabulary:
         return (prefix, suffix, middle) if min(prefix, suffix, middle) >= 0 else None
 
     def ends_generation(self, token: int) -> bool:
+        return token in self._stop_tokens or self.ends_turn(token)
+
+    def ends_turn(self, token: int) -> bool:
+        """Whether llama.cpp knows it as an end token."""
         return self.contains(token) and llama_cpp.llama_vocab_is_eog(self.pointer, token)
+
+    def stop_at_control_tokens(self, stop_strings: Iterable[str]) -> None:
+        """End replies at the control tokens that these strings name, which a reply's text never shows."""
+        controls, _ = self.special_texts()
+        self._stop_tokens = {controls[text] for text in stop_strings if text in controls}
+        vars(self).pop("ending_tokens", None)
 
     def piece(self, token_id: int, *, special: bool = False) -> bytes:
         """Unlike `Llama.detokenize`, this takes pieces of any length."""
@@ -90,7 +121,7 @@ class Vocabulary:
 
     def message_starts(self, tokens: Tokens) -> list[int]:
         """Where chat messages after the first begin. Templates close each message with an end-of-turn token."""
-        closers = [token for token in np.unique(tokens).tolist() if self.ends_generation(token)]
+        closers = [token for token in np.unique(tokens).tolist() if self.ends_turn(token)]
         starts = []
         for end in np.flatnonzero(np.isin(tokens, closers)).tolist():
             following = enumerate(tokens[end + 1 : end + 1 + _MESSAGE_GAP].tolist(), end + 1)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class _WithoutEnvironment(BaseSettings):
 class ServedModel(_WithoutEnvironment, stock.ModelSettings):
     n_ctx: int = Field(default=stock.ModelSettings.model_fields["n_ctx"].default, ge=0, le=MOST_CONTEXT_TOKENS)
     logits_all: bool = False
+    use_mlock: bool = False
     verbose: bool = False
     pooling: Pooling | None = None
     _given_path: str | None = None
@@ -60,14 +62,19 @@ class Config(_WithoutEnvironment, stock.ServerSettings):
     models: list[ServedModel] = Field(default_factory=list)
 
 
-def model_from_flags(model: ModelSettings, *, embeds: bool, pooling: Pooling | None) -> ServedModel:
+def model_from_flags(
+    model: ModelSettings, *, embeds: bool, pooling: Pooling | None, has_token_cap: bool
+) -> ServedModel:
     """The adapters are only checked: the stock settings hold one, without a scale."""
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
     given_projector = model.projector and check_gguf(model.projector, "projector")
     files = locate(model)
+    if has_token_cap:  # The flag -n wins over the Modelfile's limit.
+        sampling = {name: value for name, value in files.modelfile.sampling.items() if name != "max_tokens"}
+        files = replace(files, modelfile=replace(files.modelfile, sampling=sampling))
     projector = str(given_projector or files.projector or "") or None
-    arguments = llama_arguments(model, files.weights)
+    arguments = llama_arguments(model, files)
     arguments["model"] = arguments.pop("model_path")
     arguments["n_gpu_layers"] = max(arguments["n_gpu_layers"], -1)
     chat_format = "mtmd" if projector else None

@@ -78,7 +78,9 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     config = _configure(flags, model)
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
-        config.models = config.models or [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling)]
+        if not config.models:
+            has_cap = flags.max_tokens is not None
+            config.models = [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling, has_token_cap=has_cap)]
         # llama-cpp-python's server, whose config files these are, gives a vector for each token.
         pooling: Pooling = "none" if flags.config_file else "mean"
         settings = LoadSettings(

@@ -9,16 +9,25 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import NamedTuple
 
+from llama_cpp import Llama
 from llama_cpp.server.model import LlamaProxy
 
 from llamakv.api.completions import Json
-from llamakv.conversation.choosing import checked
+from llamakv.conversation.choosing import check_template, checked
 from llamakv.engine.responder import Responder
 from llamakv.errors import LlamaKVError, ProjectorError, UnavailableError
 from llamakv.llama.embedding import Embedder, own_pooling
 from llamakv.llama.log import logged_errors
 from llamakv.llama.model import ContextSize
-from llamakv.loading import NO_CONTEXT, load_failure, warn_of_unusable_projector, with_own_adapters
+from llamakv.llama.prompts import tolerating_bad_templates
+from llamakv.llama.yarn import overridden_yarn
+from llamakv.loading import (
+    NO_CONTEXT,
+    load_failure,
+    use_models_own_defaults,
+    warn_of_unusable_projector,
+    with_own_adapters,
+)
 from llamakv.server.config import ServedModel
 from llamakv.server.errors import RefusalError
 from llamakv.settings import CacheSettings, Pooling, TemplateSettings
@@ -146,13 +155,22 @@ class ModelPool:
         return self._loaded
 
 
-def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
-    """The stock loader gives every key of a config file its stock meaning."""
-    uses_own_context = (served.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
+def _load_llama(served: ServedModel, context_tokens: int) -> Llama:
+    """Load with llama-cpp-python's own loader, which gives every key of a config file its stock meaning."""
     changes = {"chat_template_kwargs": None, "logits_all": False, "draft_model": None, "embedding": False}
-    plain = LlamaProxy.load_llama_from_model_settings(
-        served.model_copy(update=changes | {"n_ctx": served.n_ctx if uses_own_context else NO_CONTEXT})
-    )
+    with tolerating_bad_templates():
+        plain = LlamaProxy.load_llama_from_model_settings(served.model_copy(update=changes | {"n_ctx": context_tokens}))
+    # That loader may download the model, so its own YaRN settings cannot be read beforehand.
+    yarn = {name: value for name, value in overridden_yarn(plain).items() if name not in served.model_fields_set}
+    if not yarn:
+        return plain
+    plain.close()
+    return _load_llama(served.model_copy(update=yarn), context_tokens)
+
+
+def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
+    uses_own_context = (served.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
+    plain = _load_llama(served, served.n_ctx if uses_own_context else NO_CONTEXT)
     try:
         # The stock check compares a null pointer with None, and so lets a failed load through.
         if served.lora_path and not plain._lora_adapter:
@@ -161,13 +179,12 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
             )
         size = ContextSize(served.n_ctx, served.n_batch, served.n_ubatch, settings.full_window)
         llm = wrap_with(plain, settings.cache, size)
-        if served._files and served._files.name:
-            model_of(llm).rename(served._files.name)
+        if served.clip_model_path and llm.chat_handler is None:
+            raise LlamaKVError(f"chat_format {served.chat_format} would ignore the projector; use mtmd")
+        use_models_own_defaults(llm, served._files, chosen=served.model_dump(exclude_unset=True, exclude_none=True))
         model_of(llm).alias = served.name
         variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
         template = checked(replace(settings.template, variables=variables))
-        if served.clip_model_path and llm.chat_handler is None:
-            raise LlamaKVError(f"chat_format {served.chat_format} would ignore the projector; use mtmd")
         if adapters := with_own_adapters(served._files, settings.adapters):
             llm.kv.set_adapters(adapters)
         model_of(llm).projector()  # A projector of another model fails now, not at every request.
@@ -176,6 +193,7 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
         if served.embedding:
             embedder = Embedder(model_of(llm), served.pooling or own_pooling(model_of(llm)) or settings.usual_pooling)
         elif not uses_own_context and model_of(llm).family:
+            check_template(model_of(llm), template)
             responder.start()
     except BaseException:
         plain.close()

@@ -101,8 +101,10 @@ class CachedLlama(Llama):
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
         arguments = arguments_for(Llama._init_sampler, args, kwargs)
         grammar, vocabulary = arguments["grammar"], self._llamakv.model.vocabulary
+        if len(vocabulary.suppressed_tokens):
+            arguments["logits_processor"] = [*(arguments["logits_processor"] or ()), vocabulary.suppress]
         if grammar is None:
-            return super()._init_sampler(*args, **kwargs)
+            return super()._init_sampler(**arguments)
         if isinstance(grammar, GuidedGrammar):
             arguments["grammar"] = None
             return CheckedSampler(super()._init_sampler(**arguments), vocabulary, grammar.guide)

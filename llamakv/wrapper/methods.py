@@ -44,14 +44,14 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
         llm, projector = runner.model.llm, runner.model.projector()
         if projector:
             return projector.run_handler(llm, arguments, llm.n_ctx(), llm.create_completion)
-        # A subclass, or a handler that is more than a template, may shorten a prompt that is too long.
-        if is_subclassed or chat_formatter_of(llm) is None:
+        if chat_formatter_of(llm) is None:
             return stock(**arguments)
-        return chat_handler_of(llm)(llama=stand_in_for(llm, tokenize=tokenize_if_it_fits), **arguments)
+        return chat_handler_of(llm)(llama=stand_in_for(llm, tokenize=tokenize), **arguments)
 
-    def tokenize_if_it_fits(text: bytes, **options: bool) -> list[int]:
-        check_prompt_length(runner.model.llm, text)
-        return runner.model.llm.tokenize(text, **options)
+    def tokenize(text: bytes, **options: bool) -> list[int]:
+        if not is_subclassed:  # A subclass may shorten a prompt that is too long.
+            check_prompt_length(runner.model.llm, text)
+        return runner.model.vocabulary.with_bos(runner.model.llm.tokenize(text, add_bos=False, special=True))
 
     schemas = schemas_in(arguments)
     arguments = arguments | format_arguments(arguments["response_format"])

@@ -80,7 +80,8 @@ def _stock_prompt(model: Model, arguments: dict[str, Any]) -> Prompt:
     if formatter := chat_formatter_of(llm):
         chat = formatter(**arguments)
         check_length(llm, chat.prompt.encode(), model.context_tokens)
-        return Prompt(as_tokens(llm.tokenize(chat.prompt.encode(), add_bos=not chat.added_special, special=True)))
+        tokens = llm.tokenize(chat.prompt.encode(), add_bos=False, special=True)
+        return Prompt(as_tokens(model.vocabulary.with_bos(tokens)))
 
     def run_handler(create_completion: Callable[..., Any]) -> object:
         return chat_handler_of(llm)(llama=stand_in_for(llm, create_completion=create_completion), **arguments)

@@ -36,6 +36,16 @@ def _longrope(seed):
     return file
 
 
+def _yarn(seed):
+    """Its header has a YaRN setting that differs from `Llama`'s default."""
+    file = _dense(seed, architecture="mistral3")
+    file.writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    file.writer.add_rope_scaling_factor(32.0)
+    file.writer.add_rope_scaling_orig_ctx_len(256)
+    file.writer.add_float32("mistral3.rope.scaling.yarn_beta_fast", 4.0)
+    return file
+
+
 def _mrope(seed):
     file = _dense(seed, architecture="qwen2vl")
     file.writer.add_rope_dimension_sections(_MROPE_SECTIONS)
@@ -110,18 +120,22 @@ _BUILDERS = {
     "lfm2-swa": partial(_lfm2, window=WINDOW),
     "longrope": _longrope,
     "mrope": _mrope,
+    "yarn": _yarn,
 }
 
 
-def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, markers=(), floats=None):
+def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, markers=(), floats=None, edit=None):
     """Write a model and return its path, or its first shard's. `chat_template=""` leaves the template out.
 
     `markers` are further tokens, for a projector to put around its media. `floats` are further header values.
+    `edit` gets the `GGUFWriter`, for any other change to the header.
     """
     file = _BUILDERS[family](seed)
     add_vocabulary(file.writer, chat_template, markers)
     for key, value in (floats or {}).items():
         file.writer.add_float32(key, value)
+    if edit:
+        edit(file.writer)
     embeddings, output = file.tensors["token_embd.weight"], file.tensors["output.weight"]
     # A negated embedding is a new one of the right size.
     file.tensors["token_embd.weight"] = np.vstack([embeddings, -embeddings[: len(markers)]])
@@ -136,14 +150,15 @@ def write_dense(path, *, layers, heads, kv_heads, head_size, width, feed_forward
     return file.save(path)
 
 
-def write_scripted(path, pieces):
+def write_scripted(path, pieces, chat_template=None):
     """A model that answers any prompt with these pieces of bytes, a token for each, and then ends its reply.
 
-    Its layers do nothing, so each token alone decides the next. No piece may come twice, or end a prompt.
+    Its layers do nothing, so each token alone decides the next. No piece may come twice, or end a prompt. A tuple of
+    one token id stands for that token.
     """
     long_pieces = [piece for piece in pieces if len(piece) > 1]
     file = _dense(0, Shape(layers=1))
-    add_vocabulary(file.writer, pieces=long_pieces)
+    add_vocabulary(file.writer, chat_template, pieces=long_pieces)
     script = [VOCABULARY_SIZE + long_pieces.index(piece) if len(piece) > 1 else piece[0] for piece in pieces]
     places = np.zeros(VOCABULARY_SIZE + len(long_pieces), int)
     places[script] = range(1, len(script) + 1)

@@ -80,6 +80,18 @@ def _gemma3(file, side=4):
     file.matrix("mm.input_projection.weight", _WIDTH, SHAPE.width, 2.0, np.float32)
 
 
+def _gemma4(file):
+    """One chunk with a token per 8 x 8 pixels, from 70 to 1,120 of them."""
+    _add_encoder(file, "vision", "gemma4uv")
+    _add_patches(file, kernels=(), learned_positions=False)
+    _add_linear(file, "v.patch_embd", _WIDTH, 3 * _PIXELS_PER_TOKEN)
+    file.floats("v.position_embd.weight", file.normal(2, 1120, _WIDTH))
+    for number, size in enumerate((3 * _PIXELS_PER_TOKEN, _WIDTH, _WIDTH), 1):
+        file.norm(f"v.patch_norm.{number}.weight", size)
+        file.floats(f"v.patch_norm.{number}.bias", np.zeros(size))
+    file.matrix("mm.input_projection.weight", SHAPE.width, _WIDTH)
+
+
 def _qwen2vl(file):
     """One chunk with a token per 8 x 8 pixels, 256 at most, and as many positions as its longer side has tokens."""
     _add_encoder(file, "vision", "qwen2vl_merger")
@@ -129,6 +141,7 @@ _KINDS = {
 VISION_KINDS = tuple(_KINDS)
 # Longer than the window, and than all of a window's cache.
 _KINDS["long"] = _KINDS["non-causal"]._replace(add_projector=partial(_gemma3, side=23))
+_KINDS["scalable"] = _Kind("swa", _gemma4, ("<|image>", "<image|>"))
 
 
 def write_vision(folder, kind="plain", seed=0):
