@@ -77,7 +77,7 @@ class Response(ABC):
             first, *others = event.logprobs[choice.hides_first_token :] or event.logprobs
             choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
         elif isinstance(event, Scores):
-            choice.scores = {"confidence": max(event.probabilities.values()), "probabilities": event.probabilities}
+            choice.scores = {"confidence": event.confidence, "probabilities": event.probabilities}
         elif isinstance(event, Done):
             choice.done = event
 

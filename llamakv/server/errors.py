@@ -4,6 +4,7 @@ import logging
 import re
 from typing import NamedTuple
 
+from llamakv.conversation.checking import InvalidAnswerError
 from llamakv.errors import ContextLengthError, LlamaKVError, UnavailableError
 
 _log = logging.getLogger("llamakv")
@@ -41,6 +42,8 @@ def describe(error: BaseException) -> Problem:
     if isinstance(error, UnavailableError):
         _log.error("%s", error)
         return Problem(500, message)
+    if isinstance(error, InvalidAnswerError):
+        return Problem(400, message, "invalid_answer")
     if isinstance(error, LlamaKVError):
         return Problem(400, message)
     # Such an error's text can name the server's files, so only the log gets it.
