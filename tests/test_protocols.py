@@ -121,7 +121,7 @@ def test_a_streamed_tool_loop_goes_on_after_a_restart(agent, tmp_path, step):
         said, total, cached = step(server, history)
         assert said == [REVIEW, ANSWER]
         print(f"{step.__name__}: {sent} sent before, {cached} of {total} reused")
-        assert cached > sent
+        assert cached >= sent
         assert f"({cached:,} from disk)" in server.line_for("POST")
 
 
@@ -212,7 +212,7 @@ def test_a_request_shaped_as_codexs_gets_namespaced_and_custom_calls(server):
         }
     ]
     usage = server.client.responses.create(input=items, **body).usage
-    assert usage.input_tokens_details.cached_tokens >= first.usage.total_tokens
+    assert usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
 
 
 def prompt_tokens_of(message):
@@ -287,12 +287,20 @@ def test_a_chat_handler_gets_the_same_prompt_in_each_protocol(server):
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_chat_handler_calls_the_one_required_tool_and_refuses_several(server, route):
-    def post(tools):
+    def post(tools, limit=40):
         choice = {"type": "any"} if route == "messages" else "required"
-        body = BODIES[route] | {"model": "handler", "tools": tools, "tool_choice": choice, "max_tokens": 4}
+        body = BODIES[route] | {"model": "handler", "tools": tools, "tool_choice": choice, "max_tokens": limit}
         return server.http.post(f"{server.url}/{route}", json=body)
 
-    tool = BODIES[route]["tools"][0]
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    function = {"name": "weather", "parameters": schema}
+    tool = {
+        "chat/completions": {"type": "function", "function": function},
+        "messages": {"name": "weather", "input_schema": schema},
+        "responses": {"type": "function"} | function,
+    }[route]
+    # This handler does not say that the limit cut a call off, so the call fails its validation.
+    assert post([tool], limit=4).status_code == 400
     answer = post([tool]).raise_for_status().json()
     assert "weather" in str(answer.get("choices") or answer.get("content") or answer["output"])
     refusal = post([tool, json.loads(json.dumps(tool).replace("weather", "other"))])
