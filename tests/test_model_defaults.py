@@ -75,9 +75,11 @@ def test_a_chat_has_bos_once_whether_the_template_or_the_tokenizer_gives_it(tmp_
     assert wrapped_prompt(cached(path)) == expected + CHATML_HI
 
 
-def test_a_wrapped_llama_with_a_projector_does_not_double_bos(tmp_path):
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("opening", ["<bos>", "{{ bos_token }}"])
+def test_a_wrapped_llama_with_a_projector_has_bos_once(tmp_path, opening, adds_bos):
     handler = MTMDChatHandler(str(tiny.write_vision(tmp_path)[1]), verbose=False)
-    path = with_bos(tmp_path / "m.gguf", "<bos>" + tiny.CHATML_TEMPLATE)
+    path = with_bos(tmp_path / "m.gguf", opening + tiny.CHATML_TEMPLATE, adds_bos=adds_bos)
     assert wrapped_prompt(cached(path, {"chat_handler": handler})) == [BOS, *CHATML_HI]
 
 
@@ -89,6 +91,14 @@ def test_bos_on_a_real_tokenizer_is_as_llama_cpp_puts_it(template):
     formatter = llama_cpp.llama_chat_format.Jinja2ChatFormatter(template_source(template), "</s>", "<s>")
     text = formatter(messages=HI).prompt.removeprefix("<s>")
     assert tokens_of(llm, HI, template) == llm.tokenize(text.encode(), add_bos=True, special=True)
+
+
+def test_a_raw_prompt_does_not_end_with_the_separator_token(tmp_path):
+    llm = cached(tiny.write_model(tmp_path / "m.gguf", edit=lambda writer: writer.add_sep_token_id(tiny.IM_END)))
+    as_llama_cpp = llm.tokenize(b"Hi", add_bos=True, special=True)
+    assert llm("Hi", max_tokens=1)["usage"]["prompt_tokens"] == len(as_llama_cpp)
+    with llamakv.Engine(llm) as engine:
+        assert prompt_of(engine, prompt="Hi") == as_llama_cpp
 
 
 def test_what_warm_stores_with_bos_serves_a_wrapped_llama(tmp_path):

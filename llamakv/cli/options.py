@@ -227,6 +227,6 @@ def system_options(callback: Callback) -> Callback:
             "--encoding",
             callback=_encoding,
             metavar="NAME",
-            help="Of text files and piped text [default: UTF-8, or as a byte order mark says].",
+            help="Of text files and piped text that have no byte order mark [default: UTF-8].",
         ),
     )

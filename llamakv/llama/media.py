@@ -243,6 +243,9 @@ class _ChunkNotes:
             eval=self._note_text,
             create_completion=self._complete,
         )
+        if isinstance(handler, llama_chat_format.MTMDChatHandler):
+            # Otherwise the handler gives its template an empty `bos_token` and `eos_token`.
+            self.llama.detokenize = partial(llm.detokenize, special=True)
 
     def _read_url(self, url: str) -> bytes:
         try:

@@ -144,7 +144,11 @@ def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
 
     def run(generate: Callable[..., Any]) -> object:
         unchecked = {"_logits_all": True, "_n_ctx": 2**31}
-        stand_in = stand_in_for(llm, generate=generate, set_seed=int, cache=None, verbose=False, **unchecked)
+        # `Llama` would end a text prompt with the separator token of any model that has one. llama.cpp does not.
+        model = stand_in_for(llm._model, token_sep=lambda: -1)
+        stand_in = stand_in_for(
+            llm, generate=generate, set_seed=int, cache=None, verbose=False, _model=model, **unchecked
+        )
         return next(Llama._create_completion(stand_in, **arguments))
 
     return first_call(run, "tokens")
