@@ -63,6 +63,7 @@ SAVED_AS = {
     "header case and spaces": CSV.replace("Product Name,review", " PRODUCT  NAME , Review "),
     "spaces around cells": CSV.replace(",Café,", ", Café , "),
     "repeated header": CSV.replace("\n2,", "\n\ufeffid,Product Name,review\n2,"),
+    "markdown fence": f"```csv\n{CSV}```\n",
     "no last newline": CSV.rstrip(),
 }
 
@@ -148,6 +149,12 @@ def test_a_tables_request_columns_apply_as_they_do_in_jsonl(read):
     assert expected[0]["messages"] == [{"role": "system", "content": "Be brief."}, user("a")]
     (row,) = read(jsonl({"system": "One", "messages": [{"role": "system", "content": "Two"}]}))
     assert "no system message" in row.problem
+
+
+@pytest.mark.parametrize("cells", ["1000;0.5", "1,000;0.5", "1.000;0,5", "1\xa0000;0,500"])
+def test_a_request_column_reads_numbers_as_spreadsheets_write_them(read, cells):
+    (row,) = read(f"prompt;Max Tokens;temperature\na;{cells}\n", "in.csv")
+    assert row.request == {"prompt": "a", "max_tokens": 1000, "temperature": 0.5}
 
 
 def test_lines_with_thousands_are_no_table(read):

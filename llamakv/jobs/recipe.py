@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import suppress
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ ARGUMENTS = frozenset(
     """.split()  # noqa: SIM905
 )
 _TEXT_FIELDS = ("grammar", "stop", "suffix")
+_LARGE_INTEGER_FIELDS = ("max_completion_tokens", "max_tokens", "min_tokens", "seed", "top_k")
+_GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -133,15 +136,32 @@ class Recipe:
         return system + self.examples + messages
 
 
+def field_name(column: str) -> str:
+    """Return a table's column as a request spells it, so that `Max Tokens` is `max_tokens`."""
+    return re.sub("[ -]", "_", fold(column))
+
+
 def _table_fields(record: dict[str, Any]) -> Arguments:
-    """Return the request fields among a table's cells. A cell of text may spell a number, a truth value or JSON."""
-    fields = {fold(name): value for name, value in record.items() if fold(name) in ARGUMENTS and value != ""}
-    for name, value in fields.items():
-        if isinstance(value, str) and (name not in _TEXT_FIELDS or value.startswith("[")):
-            # What is no JSON stays text, and the engine names the field if it cannot be that.
-            with suppress(ValueError, RecursionError):
-                fields[name] = json.loads(value.lower() if value.isalpha() else value)
-    return fields
+    """Return the request fields among a table's cells."""
+    cells = {field_name(column): cell for column, cell in record.items() if cell != ""}
+    return {name: _cell_value(name, cell) for name, cell in cells.items() if name in ARGUMENTS}
+
+
+def _cell_value(name: str, cell: Any) -> Any:
+    """Return the number, truth value or JSON that a cell spells. Other text stays, for the engine to check."""
+    if not isinstance(cell, str) or (name in _TEXT_FIELDS and not cell.startswith("[")):
+        return cell
+    text = cell
+    if name in _LARGE_INTEGER_FIELDS and _GROUPED_THOUSANDS.fullmatch(cell):
+        text = re.sub(r"\D", "", cell)
+    elif _DECIMAL_COMMA.fullmatch(cell):
+        text = cell.replace(",", ".")
+    elif cell.isalpha():
+        text = cell.lower()  # Spreadsheets write TRUE.
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return cell
 
 
 def full_path(path: StrPath) -> str:

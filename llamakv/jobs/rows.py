@@ -15,7 +15,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN
 from llamakv.jobs.media import media_digest
-from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, is_openai_row
+from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, field_name, is_openai_row
 from llamakv.jobs.sources import Source
 
 MAX_COLUMNS = 16_000
@@ -90,7 +90,7 @@ class Input:
 
     def _is_field_column(self, name: str) -> bool:
         """Say whether a column is a row's system prompt, or a request field of a table's row."""
-        return fold(name) == "system" or (not self._has_arguments() and fold(name) in ARGUMENTS)
+        return fold(name) == "system" or (not self._has_arguments() and field_name(name) in ARGUMENTS)
 
     def _has_arguments(self) -> bool:
         return self._format == "jsonl" and self.recipe.template is None

@@ -99,6 +99,8 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, i
         is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
         if problem is None and (is_blank or (stripped == header.cells and header.width > 1)):
             continue
+        if header.widest_above and text.strip() == "```":  # The end of the Markdown fence that is above the header.
+            continue
         if header.quoting is None and '"' in text:
             if may_hold_rows(text, cells, header.delimiter, len(names)):
                 doubtful_rows += 1
