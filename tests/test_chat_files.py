@@ -295,5 +295,7 @@ def test_a_schema_shapes_the_reply_and_quiet_leaves_only_that(models):
     for given in (schema, "schema.json"):
         result = invoke("-m", models["dense"], "-n", 100, "--schema", given, "--quiet", "Hi")
         assert (json.loads(result.stdout)["a"] in "xy", result.stdout[-1], result.stderr) == (True, "\n", "")
+    cut = invoke("-m", models["dense"], "-n", 3, "--schema", schema, "--quiet", "Hi")
+    assert (cut.exit_code, "cut off before its schema" in cut.stderr) == (1, True)
     assert re.search(r" s, then [\d,.]+ tokens/s; cut off by -n\n", invoke("-m", models["dense"], "Hi").stderr)
     assert "end of the context" in invoke("-m", models["dense"], "-q", "-c", 256, "x" * 230).stderr

@@ -104,8 +104,12 @@ def chat_command(
             from llamakv.chat.terminal import Terminal
 
             Terminal(chat, ChatFlags(), encoding, urls, files).run()
-        elif chat.ask(turn.user, urls, turn.documents).ending == "interrupted":
-            sys.exit(_INTERRUPTED)
+            return
+        ending = chat.ask(turn.user, urls, turn.documents).ending
+    if ending == "interrupted":
+        sys.exit(_INTERRUPTED)
+    if ending == "length" and sampling.keys() & {"response_format", "grammar"}:
+        raise LlamaKVError("the reply was cut off before its schema or grammar was complete; raise -n or -c")
 
 
 @contextmanager

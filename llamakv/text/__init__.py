@@ -30,7 +30,10 @@ def encoding_error(source: str, line: int, codec: str, encoding: str | None) -> 
     if codec in _MARKED_ENCODINGS and codec != encoding:
         problem = f"damaged {codec.removesuffix('-sig').upper()} text; correct it"
     elif encoding is None:
-        problem = "not UTF-8 text; save it as UTF-8, or name its encoding, as in --encoding cp1252"
+        problem = (
+            "not UTF-8 text; save it as UTF-8, or name its encoding, as in --encoding cp1252 for Western European text "
+            "or --encoding cp1251 for Cyrillic"
+        )
     elif encoding == "utf-8":
         problem = "not UTF-8 text; save it as UTF-8"
     else:
