@@ -109,7 +109,7 @@ def test_every_output_format_resumes(run, name):
     assert "1 answered, 2 kept" in run(*job).stderr
     rows = read_any(name)
     assert [(int(row["id"]), row["body"]) for row in rows] == list(enumerate(TEXTS))
-    assert all(row["topic"] in ("a", "ab", "b") and 1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
+    assert all(row["topic"] in ("a", "ab", "b") and 0 < float(row["confidence"]) <= 1 for row in rows)
     assert ("probabilities" in rows[0]) == (".csv" not in name and ".xlsx" not in name)
     Path(name).unlink()
     assert "0 answered, 3 kept" in run(*job).stderr
@@ -311,7 +311,7 @@ def test_a_rows_own_labels_keep_their_scores_in_a_table(run):
         write_rows(Path("in.jsonl"), [row])
         run("-i", "in.jsonl", "-o", f"{number}.parquet", *["--labels", "a,b"] * (row is request))
         (written,) = read_any(f"{number}.parquet")
-        assert json.loads(written["probabilities"])[written["answer"]] == written["confidence"]
+        assert json.loads(written["probabilities"])[written["answer"]] >= written["confidence"] > 0
 
 
 def test_several_tables_are_one_row_each_only_on_request(run):

@@ -19,12 +19,15 @@ import llamakv
 from llamakv.chat.folder import ConversationFolder
 from llamakv.cli.main import main
 from llamakv.llama.fingerprint import fingerprint_model
+from llamakv.llama.revision import llama_cpp_revision
 from tests.documents import block
 from tests.support import cached
-from tests.test_chat import answer, invoke, text_of
+from tests.test_chat import answer, invoke, reused, text_of
 from tests.test_job_tables import read_any
+from tests.test_stored_fixture import REVISION
 
 FIXTURES = Path(__file__).parent / "fixtures"
+PINNED_TOKENS = 25
 each_release = pytest.mark.parametrize("release", ["6d09ff9", "c3d0abd"], indirect=True)
 with_labels_and_files = pytest.mark.parametrize("release", ["c3d0abd"], indirect=True)
 
@@ -60,10 +63,13 @@ def resume(models):
 
 
 def assert_answers_as_without_a_cache(*arguments):
+    """The prompt starts with the pinned system prompt."""
     expected = answer(*arguments, "--no-save", "--disk", 0, "--ram", 0, "--cache-dir", "unused")
     completion = answer(*arguments)
     assert text_of(completion) == text_of(expected)
     assert completion["usage"]["prompt_tokens"] == expected["usage"]["prompt_tokens"]
+    # KV from another llama.cpp revision misses.
+    assert (reused(completion) >= PINNED_TOKENS) == (llama_cpp_revision() == REVISION)
 
 
 @each_release
