@@ -2,28 +2,46 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
 
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import Logits
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.sampling import Sampling, TokenIds
 from llamakv.prefix.stats import CallStats
+from llamakv.prefix.tokens import as_tokens, common_length
 from llamakv.settings import Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Labels:
     """The only answers that a reply may have."""
 
-    tokens: dict[str, tuple[int, ...]]
-    endings: tuple[int, ...]
-    """The tokens that may close one."""
+    names: tuple[str, ...]
+    spellings: dict[tuple[int, ...], str]
+    """The tokens of each way to write a label, with that label."""
+    closers: npt.NDArray[np.intp]
+    """The tokens that may follow a complete label."""
+    opener: tuple[int, ...] = ()
+    """Tokens to put between the reasoning and the label."""
+    probes: tuple[Prompt, ...] = ()
+    """Prompts that hold nothing of the row, and whose mean answer is the model's bias among the labels."""
 
     @property
     def longest(self) -> int:
-        return max(map(len, self.tokens.values()))
+        return len(self.opener) + max(map(len, self.spellings))
+
+    @property
+    def decoded_tokens(self) -> int:
+        """How many tokens scoring decodes. Spellings share those that they begin with."""
+        ordered = [as_tokens(spelling) for spelling in sorted(self.spellings)]
+        return len(self.opener) + sum(map(len, ordered)) - sum(common_length(*pair) for pair in pairwise(ordered))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +127,7 @@ class Scores(NamedTuple):
     probabilities: dict[str, float]
     """Of each label. They add up to 1."""
     confidence: float
-    """The probability of the best label among all that the model might have written, labels or not."""
+    """The best label's probability, times the probability that the model would write any label at all."""
 
 
 class Done(NamedTuple):

@@ -219,7 +219,7 @@ def server(repeater, tmp_path_factory):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("model", "keyword"), [("repeater", "uniqueItems")])
+@pytest.mark.parametrize(("model", "keyword"), [("repeater", "uniqueItems"), ("agent", "minimum")])
 def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, stream):
     function = {"name": "weather", "strict": True}
     if model == "repeater":

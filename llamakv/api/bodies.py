@@ -174,6 +174,7 @@ class ChatBody(Body):
     top_logprobs: Count = 0
     reasoning_effort: str | None = Field(None, description="a word such as low or high")
     chat_template_kwargs: dict[str, Any] = Field({}, description="an object")
+    label_template: str | None = Field(None, pattern=r"\{\}", description="the last message with {} for the row's text")
 
     def media_parts(self) -> list[dict[str, Any]]:
         contents = (message.get("content") for message in self.messages)

@@ -1,4 +1,4 @@
-"""A body's `labels` as tokens."""
+"""A body's `labels` as tokens: each way to spell one, and what may come before and after it."""
 
 import functools
 import re
@@ -6,28 +6,65 @@ import unicodedata
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
+
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
+from llamakv.llama.vocabulary import Vocabulary
 from llamakv.request import Labels
+
+OPENER = 'The answer is "'
+"""A chat model means to write a sentence, so a bare label is improbable. After these words, a label is natural."""
 
 _LEADING_TOKENS = 4
 _REMEMBERED_SETS = 16
 # What a template's markers end with. An arrow is none.
 _MARKER_END = re.compile(r"((?<![-=])>|\])\Z")
 _OPENING = re.compile(r"""([(\[{“«]|[\s:=](["'`]|\*\*))\Z""")
+# A comma closes nothing within quotes, where the model may be repeating the whole list of labels.
+_CLOSES_QUOTE = re.compile(r'[.,!]?["”]')
+_CLOSES_WORD = re.compile(r""" ?[\r\n]|[.,;:!)\]}"'`*”»\u3001\u3002\uff0c\uff01\uff09]""")
+
+_closers: weakref.WeakKeyDictionary[Vocabulary, dict[bool, npt.NDArray[np.intp]]] = weakref.WeakKeyDictionary()
 
 
-def labels_after(model: Model, prompt: Prompt, labels: Sequence[str], lead: str | None = None, end: str = "") -> Labels:
-    """Each as it would be tokenized at the prompt's end, or after `lead`. `end` closes an answer too."""
+def labels_after(
+    model: Model,
+    prompt: Prompt,
+    labels: Sequence[str],
+    lead: str | None = None,
+    end: str = "",
+    *,
+    opener: str = "",
+    has_examples: bool = False,
+) -> Labels:
+    """Tokenize `labels` as they would follow the prompt, and check that they fit in the context.
+
+    Args:
+        lead: The text that they follow, if that is not the prompt's end.
+        end: A marker that closes an answer.
+        opener: Text to write between the lead and the label.
+        has_examples: The prompt shows how to spell the labels, so no other letter case is tried.
+    """
     lead = model.vocabulary.describe(prompt.tokens[-_LEADING_TOKENS:]) if lead is None else lead
-    is_marker = bool(_MARKER_END.search(lead))
-    # A tokenizer starts afresh after a marker. Elsewhere, a line break stands for the text before.
-    anchor, space = (b"", "") if is_marker else (b"\n", " " * _takes_a_space(lead))
-    found = _tokenized(weakref.ref(model), tuple(labels), anchor, space, end)
+    opener_tokens: tuple[int, ...] = ()
+    if opener:
+        opener_tokens = _opener_tokens(weakref.ref(model), _anchor_after(lead), opener)
+    lead += opener
+    anchor = _anchor_after(lead)
+    space = " " if anchor and _takes_a_space(lead) else ""
+    is_quoted = lead.endswith(OPENER)
+    found = _tokenized(weakref.ref(model), tuple(labels), anchor, space, end, opener_tokens, is_quoted, has_examples)
     if prompt.cells + found.longest >= model.context_tokens:
         raise ContextLengthError(prompt.cells + found.longest, model.context_tokens)
     return found
+
+
+def _anchor_after(lead: str) -> bytes:
+    """A tokenizer starts afresh after a marker. Elsewhere, a line break stands for the text before."""
+    return b"" if _MARKER_END.search(lead) else b"\n"
 
 
 def _takes_a_space(lead: str) -> bool:
@@ -38,21 +75,58 @@ def _takes_a_space(lead: str) -> bool:
 
 
 @functools.lru_cache(_REMEMBERED_SETS)
-def _tokenized(owner: weakref.ref[Model], labels: tuple[str, ...], anchor: bytes, space: str, end: str) -> Labels:
+def _opener_tokens(owner: weakref.ref[Model], anchor: bytes, opener: str) -> tuple[int, ...]:
+    model = owner()
+    assert model
+    return _tokens_after(model, anchor, opener, special=True)
+
+
+@functools.lru_cache(_REMEMBERED_SETS)
+def _tokenized(
+    owner: weakref.ref[Model],
+    labels: tuple[str, ...],
+    anchor: bytes,
+    space: str,
+    end: str,
+    opener: tuple[int, ...],
+    is_quoted: bool,
+    has_examples: bool,
+) -> Labels:
     """A job's rows share their labels. The reference is weak, so that remembering them keeps no model loaded."""
     model = owner()
     assert model
-    llm = model.llm
-    skipped = len(llm.tokenize(anchor, add_bos=False))
-    tokens = {}
-    for label in labels:
-        text = (label if label[0].isspace() else space + label).encode()
-        anchored = llm.tokenize(anchor + text, add_bos=False)
-        is_apart = llm.detokenize(anchored[skipped:]) == text
-        tokens[label] = tuple(anchored[skipped:] if is_apart else llm.tokenize(text, add_bos=False))
-    if len(set(tokens.values())) < len(tokens) or not all(tokens.values()):
+
+    def tokens_of(text: str) -> tuple[int, ...]:
+        return _tokens_after(model, anchor, text if text[0].isspace() else space + text)
+
+    spellings = {tokens_of(label): label for label in labels}
+    if len(spellings) < len(labels) or () in spellings:
         raise LlamaKVError("this model cannot tell two of the `labels` apart; reword one")
-    endings = {*model.vocabulary.ending_tokens.tolist(), *llm.tokenize(end.encode(), add_bos=False, special=True)[:1]}
-    if not endings:
+    # Where labels differ only in their case, the case is part of the answer.
+    if not has_examples and len({label.lower() for label in labels}) == len(labels):
+        for label in labels:
+            other_case = label.lower() if label.isupper() else label[0].swapcase() + label[1:]
+            spellings.setdefault(tokens_of(other_case), label)
+    if not len(model.vocabulary.ending_tokens):
         raise LlamaKVError("`labels` need a model with a token that ends a reply, and this has none")
-    return Labels(tokens, tuple(sorted(endings)))
+    marker = np.array(model.llm.tokenize(end.encode(), add_bos=False, special=True)[:1], np.intp)
+    return Labels(labels, spellings, np.union1d(_closing_tokens(model.vocabulary, is_quoted), marker), opener)
+
+
+def _tokens_after(model: Model, anchor: bytes, text: str, *, special: bool = False) -> tuple[int, ...]:
+    llm, encoded = model.llm, text.encode()
+    skipped = len(llm.tokenize(anchor, add_bos=False))
+    anchored = llm.tokenize(anchor + encoded, add_bos=False, special=special)[skipped:]
+    if llm.detokenize(anchored, special=special) == encoded:
+        return tuple(anchored)
+    return tuple(llm.tokenize(encoded, add_bos=False, special=special))
+
+
+def _closing_tokens(vocabulary: Vocabulary, is_quoted: bool) -> npt.NDArray[np.intp]:
+    """Return the tokens which show that a label is complete: punctuation, and those that end a reply."""
+    known = _closers.setdefault(vocabulary, {})
+    if is_quoted not in known:
+        closes = (_CLOSES_QUOTE if is_quoted else _CLOSES_WORD).match
+        tokens = [token for token in range(vocabulary.size) if closes(vocabulary.piece(token).decode(errors="replace"))]
+        known[is_quoted] = np.union1d(np.array(tokens, np.intp), vocabulary.ending_tokens)
+    return known[is_quoted]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.chats import chat_of, plan_chat
 from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, Response
+from llamakv.api.label_chats import labelled_chat
 from llamakv.api.labels import labels_after
 from llamakv.conversation.checking import reply_schemas
 from llamakv.conversation.rendering import render_chat, render_infill
@@ -123,10 +124,8 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )
     if body.labels:
-        dialect = planned.chat.dialect
-        lead = dialect.layout.reasoning_end + dialect.before_answer if planned.guide else None
-        labels = labels_after(model, request.prompt, body.labels, lead, dialect.layout.answer_end)
-        request = _labelled(model, request, labels)
+        prompt, labels = labelled_chat(model, body, planned, template)
+        request = _labelled(model, replace(request, prompt=prompt), labels)
     choices = [Choice() for _ in range(body.n)]
     name = body.model or model.alias or model.llm.model_path
     response = ChatResponse(name, choices, per_prompt=body.n, has_logprobs=body.logprobs)

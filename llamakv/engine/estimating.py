@@ -59,8 +59,7 @@ def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
             total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
             total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
             for _, _, request in group:
-                labels = request.labels.tokens.values() if request.labels else ()
-                total.label_tokens += len({each[:end] for each in labels for end in range(1, len(each) + 1)})
+                total.label_tokens += request.labels.decoded_tokens if request.labels else 0
                 total.sampled_rows += not request.labels or request.sampling.grammar is not None
             for namespace in {request.namespace for request in requests}:
                 alike = [request for request in requests if request.namespace == namespace]

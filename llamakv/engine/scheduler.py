@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from numbers import Integral
 
 from llamakv.drafting.drafter import MOST_ROWS, DraftPolicy
+from llamakv.engine.calibrating import Bias, Calibrator
 from llamakv.engine.generation import Generation
 from llamakv.engine.labelling import Labelling
 from llamakv.engine.slots import Slots, Source
@@ -61,6 +63,7 @@ class Scheduler:
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._events: list[tuple[Request, Event]] = []
+        self._calibrator = Calibrator(self._enqueue)
         self._counts: dict[str, Counters] = {}
         self._is_crowded = False
         """A request was preempted, and none has ended since."""
@@ -79,7 +82,10 @@ class Scheduler:
         return bool(self._generations or self._events)
 
     def add(self, request: Request) -> None:
-        kind = Labelling if request.labels else Generation
+        self._calibrator.add(request)
+
+    def _enqueue(self, request: Request, bias: Bias | None) -> None:
+        kind = partial(Labelling, bias=bias) if request.labels else Generation
         generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
         self._waiting.append(generation)
@@ -89,6 +95,7 @@ class Scheduler:
 
     def cancel(self, request: Request) -> None:
         """What it has computed stays cached."""
+        self._calibrator.release(request)
         if generation := self._generations.get(request):
             with self._model.in_use(), self._failing_alone(generation):
                 self._finish(generation, "cancelled")
@@ -108,7 +115,7 @@ class Scheduler:
         if not self._generations:
             self._model.store.start_writing()
         events, self._events = self._events, []
-        return events
+        return self._calibrator.take(events)
 
     def close(self) -> None:
         """Store what the requests have computed, and free the context."""
