@@ -74,6 +74,22 @@ class Request:
     """Positions at which requests still to come will leave this prompt."""
     shared_tokens: int = 0
     """How much of the prompt is stored under "shared"."""
+    is_repeatable: bool = False
+    """It must give the same text when it is run again, so no clock and no earlier request may shape its steps."""
+    staging: "Staging | None" = None
+
+
+class Staging(NamedTuple):
+    """Makes a miss compute the same logits as the hit that follows it.
+
+    Rounding depends on how a prompt is split into batches, and on where its cells lie. So the requests of a group
+    first see that a prefix of each is stored. Then they all start from the store, in an empty context, as on a hit.
+    """
+
+    group: object
+    """Any object that the requests which start together have in common."""
+    tokens: int
+    """The length of this request's prefix."""
 
 
 class TokenLogprob(NamedTuple):

@@ -28,6 +28,12 @@ SETTINGS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def seeds_only_fix_the_sampling(monkeypatch):
+    """A seeded reply takes no guesses from the history, which these tests need. `test_seeded` covers its drafts."""
+    monkeypatch.setattr("llamakv.llama.model.Model.must_repeat", lambda self, seed: False)
+
+
 def answer(create, prompt=PROMPT, **arguments):
     """The text, every row of logits, and how many draft tokens were accepted and rejected."""
     spy = LogitSpy()

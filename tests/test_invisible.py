@@ -357,3 +357,23 @@ def test_a_prompt_over_a_small_context_costs_no_entry(models):
     with pytest.raises(RuntimeError, match="llama_decode"):
         next(cached(models["dense"], {"n_ctx": 256}).generate(long))
     assert cached(models["dense"]).kv.warm(long).disk_tokens == 900
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("processor", "error"),
+    [
+        (lambda ids, scores: {}["no such state"], KeyError),
+        (lambda ids, scores: scores[:5], ValueError),
+        (lambda ids, scores: None, llamakv.LlamaKVError),
+        (lambda ids, scores: scores - np.inf, llamakv.LlamaKVError),
+    ],
+    ids=["raises", "gives too few", "gives nothing", "allows nothing"],
+)
+def test_a_logits_processor_that_fails_ends_the_call(models, processor, error, stream):
+    llm, processors = cached(models["dense"]), llama_cpp.LogitsProcessorList([processor])
+    with pytest.raises(error):
+        list(llm("Digits only:", max_tokens=4, logits_processor=processors, stream=stream))
+    with pytest.raises(error):
+        next(llm.generate([65, 66], logits_processor=processors))
+    assert_right(llm, plain(models["dense"]), "Digits only: 1")

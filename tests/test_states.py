@@ -11,7 +11,7 @@ import llamakv
 from llamakv import LlamaCacheKey
 from llamakv.store import entryfile
 from tests import tiny
-from tests.support import assert_right, cached, first_logits, plain, random_tokens
+from tests.support import LogitSpy, assert_right, cached, first_logits, gap, plain, random_tokens
 
 PROMPT = random_tokens(0, 300)
 
@@ -135,27 +135,79 @@ def test_under_set_cache(models, make, decoded, family, is_bound):
     llm = plain(models[family])
     llm.set_cache(make(model=llm if is_bound else None))
     first_logits(llm, PROMPT)
-    if is_bound:
-        assert llm.cache.cache_size <= 1.2 * llm.save_state().llama_state_size
+    assert llm.cache.cache_size <= 1.2 * llm.save_state().llama_state_size
     first_logits(llm, [65] * 20)
     decoded.take()
     assert_right(llm, plain(models[family]), [*PROMPT, 66, 67])
     assert decoded.batches[0] == 2
 
 
-def with_disk_cache(path, directory, **llama):
-    llm = plain(path, **llama)
-    llm.set_cache(llamakv.LlamaDiskCache(directory, model=llm))
-    return llm
+@pytest.fixture(params=["with model=", "as the stock class is made"])
+def with_disk_cache(request):
+    def load(path, directory, **llama):
+        llm = plain(path, **llama)
+        llm.set_cache(llamakv.LlamaDiskCache(directory, model=llm if "=" in request.param else None))
+        return llm
+
+    return load
 
 
-def test_a_bound_cache_keeps_models_and_adapters_apart(models, adapters, tmp_path):
+def test_models_and_adapters_are_kept_apart(models, adapters, tmp_path, with_disk_cache, decoded):
     other = tiny.write_model(tmp_path / "other.gguf", seed=1)
     for path, llama in ((models["dense"], {}), (other, {}), (models["dense"], {"lora_path": adapters["a"]})):
         llm = with_disk_cache(path, tmp_path / "cache", **llama)
-        assert PROMPT not in llm.cache
+        decoded.take()
         assert_right(llm, plain(path, **llama), PROMPT)
-        assert PROMPT in llm.cache
+        assert (decoded.batches[0], PROMPT in llm.cache) == (300, True)
+
+
+def test_one_cache_serves_each_of_several_models_its_own_states(models, tmp_path, make, decoded):
+    paths, cache = (models["dense"], tiny.write_model(tmp_path / "other.gguf", seed=1)), make()
+
+    class Counting(llamakv.BaseLlamaCache):
+        """A program's own class between the Llama and the cache."""
+
+        cache_size = 0
+
+        def __getitem__(self, key):
+            return cache[key]
+
+        def __contains__(self, key):
+            return key in cache
+
+        def __setitem__(self, key, value):
+            cache[key] = value
+
+    for expected in (301, 1):
+        for path in paths:
+            llm = plain(path)
+            llm.cache = Counting()
+            decoded.take()
+            assert_right(llm, plain(path), [*PROMPT, 65 + expected % 7])
+            assert decoded.batches[0] == expected
+
+
+def test_a_llama_is_never_given_a_state_of_unknown_origin(models, tmp_path, make):
+    other, cache = plain(tiny.write_model(tmp_path / "other.gguf", seed=1)), make()
+    other.eval(PROMPT)
+    cache[PROMPT] = other.save_state()
+    for llm in (plain(models["dense"]), cached(models["dense"], disk_bytes=0)):
+        llm.set_cache(cache)
+        spy = LogitSpy()
+        list(llm([*PROMPT, 65], max_tokens=1, stream=True, logits_processor=spy.processors))
+        assert gap(spy.seen[0], first_logits(plain(models["dense"]), [*PROMPT, 65])) < 0.01
+
+
+def test_a_direct_lookup_finds_what_a_llama_stored(models, tmp_path):
+    llm = plain(models["dense"])
+    llm.set_cache(llamakv.LlamaDiskCache(tmp_path))
+    first_logits(llm, PROMPT)
+    cache, fresh = llamakv.LlamaDiskCache(tmp_path), plain(models["dense"])
+    cache[PROMPT[:5]] = state_of(PROMPT[:5])
+    assert (matched(cache, PROMPT), matched(cache, PROMPT[:5])) == (300, 5)
+    assert LlamaCacheKey({"a.gguf": 1}, PROMPT) not in cache
+    fresh.load_state(cache[PROMPT])
+    assert_right(fresh, plain(models["dense"]), [*PROMPT, 65, 66])
 
 
 def test_a_bound_cache_follows_a_wrapped_models_adapters(models, adapters):
@@ -166,7 +218,7 @@ def test_a_bound_cache_follows_a_wrapped_models_adapters(models, adapters):
     assert_right(llm, plain(models["dense"], lora_path=adapters["a"]), PROMPT)
 
 
-def test_a_hit_does_not_replay_the_stored_seed(models, tmp_path):
+def test_a_hit_does_not_replay_the_stored_seed(models, tmp_path, with_disk_cache):
     llm, reference = with_disk_cache(models["dense"], tmp_path, seed=3), plain(models["dense"], seed=3)
 
     def texts(model):
@@ -175,7 +227,7 @@ def test_a_hit_does_not_replay_the_stored_seed(models, tmp_path):
     assert texts(llm) == texts(reference)
 
 
-def test_a_state_from_another_context_size_is_safe(models, tmp_path, decoded):
+def test_a_state_from_another_context_size_is_safe(models, tmp_path, decoded, with_disk_cache):
     long = random_tokens(0, 900)
     first_logits(with_disk_cache(models["dense"], tmp_path, n_ctx=512), PROMPT)
     assert_right(with_disk_cache(models["dense"], tmp_path, n_ctx=2048), plain(models["dense"]), long)
@@ -185,7 +237,7 @@ def test_a_state_from_another_context_size_is_safe(models, tmp_path, decoded):
 
 
 @pytest.mark.parametrize("swa_full", [True, False])
-def test_a_bound_cache_keeps_nothing_for_a_sliding_window_model(models, tmp_path, caplog, swa_full):
+def test_nothing_is_kept_for_a_sliding_window_model(models, tmp_path, caplog, swa_full, with_disk_cache):
     llm = with_disk_cache(models["swa"], tmp_path, swa_full=swa_full)
     first_logits(llm, PROMPT)
     assert (PROMPT in llm.cache, llm.cache.cache_size) == (False, 0)

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -64,6 +64,8 @@ def _send(model, rng, count, adapters, seen):
             if rng.random() < 0.5:  # The reply to an earlier request with this seed and prompt makes good drafts.
                 body["seed"], body["temperature"] = 0, rng.choice([0, 0.8])
             (request,) = prepare(model, parse_body(body), model.template).requests
+            if not body["seed"]:  # A repeatable request would take no drafts from the history.
+                request = replace(request, is_repeatable=False, staging=None)
             sent[request] = each
             scheduler.add(request)
             history.append(prompt)

@@ -22,7 +22,7 @@ from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
 from llamakv.prefix.identity import salted
-from llamakv.request import Labels, Request
+from llamakv.request import Labels, Request, Staging
 from llamakv.settings import TemplateSettings
 
 _MOST_COUNTED_TOKENS = 2**18
@@ -48,15 +48,15 @@ def prepare(
     body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use():
-            return (
-                _chat(model, body, template, namespace)
-                if isinstance(body, ChatBody)
-                else _completion(model, body, namespace)
-            )
+            if isinstance(body, ChatBody):
+                exchange = _chat(model, body, template, namespace)
+            else:
+                exchange = _completion(model, body, namespace)
     except UnicodeEncodeError:
         raise LlamaKVError(
             "the request holds half of a surrogate pair, which is not text; remove or complete it"
         ) from None
+    return exchange._replace(requests=_staged(exchange.requests))
 
 
 def count_tokens(model: Model, body: ChatBody, template: TemplateSettings) -> int:
@@ -181,6 +181,7 @@ def _request(
         logprobs=logprobs,
         prediction=_tokens_of_prediction(model, body.prediction.text) if body.prediction else (),
         is_seeded=seed is not None,
+        is_repeatable=model.must_repeat(seed),
         is_private=model.is_private,
     )
 
@@ -188,6 +189,16 @@ def _request(
 def _tokens_of_prediction(model: Model, text: str) -> tuple[int, ...]:
     start = text[: _USUAL_MOST_TOKEN_CHARS * model.context_tokens]
     return tuple(model.llm.tokenize(start.encode(errors="replace"), add_bos=False))
+
+
+def _staged(requests: list[Request]) -> list[Request]:
+    """Makes a seeded body's requests start together from the store, with only the last token left to decode."""
+    if not all(request.is_repeatable and request.max_tokens for request in requests):
+        return requests
+    group = object()
+    # A prompt that is scored needs the logits of every token, and so starts from nothing.
+    lengths = (0 if request.scores_prompt else len(request.prompt.tokens) - 1 for request in requests)
+    return [replace(each, staging=Staging(group, length)) for each, length in zip(requests, lengths, strict=True)]
 
 
 def _for_each_choice(request: Request, count: int) -> list[Request]:

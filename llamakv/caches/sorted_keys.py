@@ -2,7 +2,7 @@
 
 import os
 import time
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -40,9 +40,16 @@ class SortedKeys:
         if (name := self._names.pop(key, None)) is not None:
             del self._ordered[bisect_left(self._ordered, (name, key))]
 
-    def closest(self, name: bytes, min_common: int) -> Iterator[str]:
-        """Keys that share at least `min_common` bytes with `name`, most first."""
-        self.refresh()
+    def beginnings(self, start: bytes, length: int) -> Iterator[bytes]:
+        """Yields the distinct first `length` bytes of the names that begin with `start`."""
+        index = bisect_left(self._ordered, (start, ""))
+        while index < len(self._ordered) and self._ordered[index][0].startswith(start):
+            beginning = self._ordered[index][0][:length]
+            yield beginning
+            index = bisect_right(self._ordered, beginning, key=lambda item: item[0][:length])
+
+    def closest(self, name: bytes, min_common: int) -> Iterator[tuple[int, str]]:
+        """Yields the keys that share at least `min_common` bytes with `name`, each after that number, most first."""
         ordered = self._ordered
         above = bisect_left(ordered, (name, ""))
         below = above - 1
@@ -51,7 +58,7 @@ class SortedKeys:
             down = _common_bytes(name, ordered[below][0]) if below >= 0 else -1
             if max(up, down) < min_common:
                 return
-            yield ordered[above if up >= down else below][1]
+            yield max(up, down), ordered[above if up >= down else below][1]
             above, below = (above + 1, below) if up >= down else (above, below - 1)
 
     def refresh(self) -> None:

@@ -18,8 +18,10 @@ _USUAL_ROW_COST, _LEAST_ROW_COST, _HOPE = 0.35, 0.01, 0.85
 class StepCosts:
     """For steps that have one number of replies."""
 
-    def __init__(self, replies: int) -> None:
+    def __init__(self, replies: int, *, is_measured: bool = True) -> None:
+        """Costs that are not measured stay at their first estimates, and so choose alike in every run."""
         self._replies = replies
+        self._is_measured = is_measured
         self._unit_seconds = 1.0
         self._samples: dict[int, deque[float]] = {}
         self._costs = self._estimates()
@@ -42,7 +44,7 @@ class StepCosts:
     def best_count(self, chances: Sequence[float]) -> int:
         """How many draft tokens give the most tokens a second. `chances` are those of each being kept, falling."""
         replies = self._replies
-        if len(self._samples.get(replies, ())) < _TRUSTED_FROM:
+        if self._is_measured and len(self._samples.get(replies, ())) < _TRUSTED_FROM:
             return 0
         rates = {0: _MARGIN * replies / self._costs[replies]}
         for rows, cost in self._costs.items():

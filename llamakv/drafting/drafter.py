@@ -50,11 +50,22 @@ class Histories:
 class Drafter:
     """The real sampler chooses every token. A draft only decides which tokens are decoded in case it chooses them."""
 
-    def __init__(self, stats: CallStats, history: History | None, vocabulary_size: int, *, is_private: bool) -> None:
+    def __init__(
+        self,
+        stats: CallStats,
+        history: History | None,
+        vocabulary_size: int,
+        *,
+        is_private: bool,
+        is_repeatable: bool = False,
+    ) -> None:
+        """A repeatable reply adds to the history, but takes no guesses from it: the next run would find another."""
         self.stats = stats
+        self.is_repeatable = is_repeatable
         self._history = history
+        self._source = source = None if is_repeatable else history
         self._vocabulary_size = vocabulary_size
-        self._odds = history.odds if history and not is_private else Odds(history.odds if history else None)
+        self._odds = source.odds if source and not is_private else Odds(source.odds if source else None)
         self._prediction: Text = NO_TOKENS
         self._untested: deque[Guess] = deque()
 
@@ -66,7 +77,7 @@ class Drafter:
         """For each of the next tokens that it can guess, the chance that all up to there come true."""
         suffix, most = tokens[-LONGEST_MATCH:].clip(-1), max(0, min(most, MOST_ROWS - 1))
         sources = [(tokens, True), (self._prediction, True)]
-        sources += [(text, False) for text in (self._history.texts if self._history else ())]
+        sources += [(text, False) for text in (self._source.texts if self._source else ())]
         found = (matches_in(text, suffix, most, is_own=is_own) for text, is_own in sources if len(text) >= len(suffix))
         chances, chance = [], 1.0
         self._untested.clear()
@@ -115,6 +126,8 @@ class DraftPolicy:
         """A draft for each reply, given its tokens so far and the most that may follow. The step has `in_step`."""
         counts = [0] * len(replies)
         if costs := self._costs.get(in_step):
+            if any(drafter.is_repeatable for drafter, _, _ in replies):
+                costs = StepCosts(in_step, is_measured=False)
             ranked = self._ranked([drafter.propose(tokens, most) for drafter, tokens, most in replies])
             chances = [chance for chance, _ in ranked[: max(0, most_rows - in_step)]]
             for _, index in ranked[: costs.best_count(chances)]:

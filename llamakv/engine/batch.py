@@ -12,11 +12,15 @@ from llamakv.conversation.schemas import schema_of
 from llamakv.engine.own_handler import HandlerChat
 from llamakv.engine.planning import plan
 from llamakv.engine.scheduler import Scheduler, check_parallel
+from llamakv.engine.waves import staged_waves
 from llamakv.engine.windows import PreparedRow, Rows, Window, error_result, read_windows
 from llamakv.errors import LlamaKVError
 from llamakv.request import Done, Failed, Request
 from llamakv.settings import BATCH_PARALLEL, Storing
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+
+_Choices = dict[Request, tuple[PreparedRow, int]]
+"""Each request's row, and the number of its choice there."""
 
 
 def batch(
@@ -93,6 +97,20 @@ class _Batch:
         # A recurrent model's state is allocated for every sequence, so a small job asks for few.
         parallel = self._parallel if window.is_full else min(self._parallel, len(choices))
         self._scheduler = scheduler = self._scheduler or Scheduler(self._model, parallel)
+        for wave in self._waves(choices, is_last_window=not window.is_full):
+            yield from self._run_wave(scheduler, wave)
+
+    def _waves(self, choices: _Choices, *, is_last_window: bool) -> Iterator[_Choices]:
+        """Splits a window into runs of requests that start together. Only a seeded window needs more than one."""
+        stores = self._storing != "none" and not self._is_private() and self._model.store.accepts_entries
+        # Where nothing is stored, every run meets the same cache, and so repeats without any staging.
+        if not (stores and all(request.is_repeatable for request in choices)):
+            yield choices
+            return
+        for wave in staged_waves(self._model, list(choices), is_last_window=is_last_window):
+            yield {replace(request, staging=staging): choices[request] for request, staging in wave}
+
+    def _run_wave(self, scheduler: Scheduler, choices: _Choices) -> Iterator[tuple[int, Json]]:
         for request in choices:
             scheduler.add(request)
         while scheduler.has_work:
@@ -110,12 +128,16 @@ class _Batch:
                 if isinstance(event, Done) and row.exchange.response.is_complete:
                     yield row.index, _checked(row, row.exchange.response.whole())
 
-    def _planned(self, window: Window) -> dict[Request, tuple[PreparedRow, int]]:
+    def _planned(self, window: Window) -> _Choices:
         planned = {}
         for group in window.by_adapters():
             for placed in plan([request.prompt.tokens for _, _, request in group]):
                 row, choice, request = group[placed.prompt]
-                hints: dict[str, Any] = {"branches": placed.branches, "shared_tokens": placed.shared_tokens}
+                hints: dict[str, Any] = {
+                    "branches": placed.branches,
+                    "shared_tokens": placed.shared_tokens,
+                    "staging": None,
+                }
                 planned[replace(request, storing=self._storing, is_private=self._is_private(), **hints)] = row, choice
         return planned
 
@@ -136,8 +158,9 @@ def _checked(row: PreparedRow, result: Json) -> Json:
     cut_off = next((choice for choice in result["choices"] if wants_json and not _is_whole_json(choice)), None)
     if cut_off is None:
         return result
-    cause = "the token limit; raise max_tokens" if cut_off["finish_reason"] == "length" else "a stop string"
-    message = f"the JSON was cut off after {result['usage']['completion_tokens']} tokens by {cause}"
+    message = (
+        f"the JSON was cut off after {result['usage']['completion_tokens']} tokens by the token limit; raise max_tokens"
+    )
     return {"error": {"message": message, "type": "incomplete_json"}}
 
 

@@ -57,6 +57,8 @@ class Generation:
         """The prompt and the reply so far."""
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.times_cleared)
         self.branches = set(request.branches)
+        self.is_staging = request.staging is not None
+        """It has yet to see that its prefix is stored, and to wait for the rest of its group."""
         reading = request.reading
         self.reply: GrowingReply = (reading.new_reply if reading else Reply)(request.stop, request.max_tokens)
         self._markers = reading.markers if reading else frozenset()
@@ -69,7 +71,7 @@ class Generation:
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
-        self._has_started = False
+        self.has_started = False
         self._decoded_tokens = self._reasoning_tokens = 0
         self._stored: StoredResult | None = None
         self._recorded: list[Event] = []
@@ -97,6 +99,10 @@ class Generation:
     @property
     def reuse_limit(self) -> int:
         """KV has no logits, so decoding starts at the first token whose logits are needed."""
+        staging = self.request.staging
+        # By the next run, later rows of a batch will have stored more of this prompt.
+        if staging and (self.is_staging or self.request.storing == "shared"):
+            return staging.tokens
         return len(self._scored) - 1 if self.is_scoring else len(self.tokens) - bool(self.request.max_tokens)
 
     @property
@@ -122,6 +128,17 @@ class Generation:
     def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
         """For the tokens that it has, and for at most `reply_tokens` more."""
         return self.sequence.cells - held_cells + min(reply_tokens, self.tokens_left)
+
+    def is_staged(self) -> bool:
+        """Returns whether the store holds all of the prefix that it is to start from."""
+        staging, family = self.request.staging, self._model.family
+        assert staging
+        if family is None:
+            return False
+        return (
+            self._model.cache.stored_length(self._identity(False), family, self.tokens, staging.tokens)
+            == staging.tokens
+        )
 
     def replay(self) -> bool:
         """Answer from the result cache, if that has this very request."""
@@ -158,13 +175,16 @@ class Generation:
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
         slot.inherit(slot, self.sequence.cells_before(self._prefix.plan.kept))
         self._hold(self._prefix.plan.length)
-        if not self._has_started:
-            self._has_started = True
+        if not self.has_started:
+            self.has_started = True
             self._sampler = Sampler(request.sampling, self._model.vocabulary)
             self._prefix.report(self.stats)
             if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
                 self.drafter = self._model.new_drafter(
-                    self.stats, self._identity(False), is_private=self.leaves_no_trace
+                    self.stats,
+                    self._identity(False),
+                    is_private=self.leaves_no_trace,
+                    is_repeatable=request.is_repeatable,
                 )
                 self.drafter.expect(self.tokens, request.prediction)
             self._send(Started(self.stats, self._prefix.divergence()))
@@ -176,6 +196,8 @@ class Generation:
         if end - start > 1:
             ahead = () if self.slot.memory.family.name == "dense" else (b for b in self.branches if b > start)
             end = self.sequence.text_end(start, min(end, self._prefix.next_stop(start), *ahead))
+        if self.is_staging:
+            end = min(end, self.reuse_limit)
         outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
         return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
 
@@ -242,7 +264,7 @@ class Generation:
         done = Done(reason, self.stats, self.reply.stop_string, self._reasoning_tokens)
         if self._stored and reason != "cancelled" and not self.leaves_no_trace:
             self._stored.record(self._recorded, done)
-        if self._has_started:
+        if self.has_started:
             self._count()
         if self.drafter and not self.leaves_no_trace:
             self.drafter.remember(self.tokens, stores=self.request.storing == "all")

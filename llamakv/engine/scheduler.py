@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from llamakv.engine.slots import Slots, Source
 from llamakv.errors import LlamaKVError
 from llamakv.llama.batch import Span
 from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext
+from llamakv.llama.log import FailedStepError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
 from llamakv.prefix.stats import Counters
@@ -46,14 +47,19 @@ def check_parallel(parallel: object) -> int:
     return int(parallel)
 
 
+def _group_of(request: Request) -> object:
+    return request.staging.group if request.staging else None
+
+
 class Scheduler:
     """Requests in, events out. One thread at a time may use it."""
 
     def __init__(self, model: Model, parallel: int, *, step_seconds: float | None = None) -> None:
         """`step_seconds` is how long a step should take at most. Without it nobody is waiting, so steps are full."""
         idle_slots = max(parallel // 2, min(parallel, _USUAL_IDLE_SLOTS) if step_seconds else _USUAL_IDLE_SLOTS)
+        self._sequences = parallel + idle_slots
         with model.in_use():
-            self._context = BatchContext(model, parallel + idle_slots)
+            self._context = BatchContext(model, self._sequences)
         self._model = model
         self._slots = Slots(self._context)
         self._parallel = max(1, min(parallel, len(self._slots) - 1))
@@ -62,6 +68,9 @@ class Scheduler:
         self._generations: dict[Request, Generation] = {}
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
+        self._staged: list[Generation] = []
+        """Requests whose prefix is ready, and which wait for the rest of their group. See `Staging`."""
+        self._groups: Counter[object] = Counter()
         self._events: list[tuple[Request, Event]] = []
         self._calibrator = Calibrator(self._enqueue)
         self._counts: dict[str, Counters] = {}
@@ -81,6 +90,11 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._generations or self._events)
 
+    @property
+    def _has_overlap(self) -> bool:
+        """Whether requests of several groups are open. Their batches then depend on timing, so none can repeat."""
+        return len(self._groups) > 1
+
     def add(self, request: Request) -> None:
         self._calibrator.add(request)
 
@@ -88,6 +102,7 @@ class Scheduler:
         kind = partial(Labelling, bias=bias) if request.labels else Generation
         generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
+        self._groups[_group_of(request)] += 1
         self._waiting.append(generation)
         with self._failing_alone(generation):
             if generation.replay():
@@ -106,6 +121,8 @@ class Scheduler:
             self._is_mid_step = True
             if self._waiting:
                 self._admit()
+            if self._staged and (self._has_overlap or len(self._staged) == len(self._generations)):
+                self._start_staged()
             if any(generation.sequence.media for generation in self._running):
                 self._decode_media()
             self._decode_text()
@@ -142,11 +159,38 @@ class Scheduler:
                 places = 0
             if not (places or prefilling):
                 return
+            if self._has_overlap:
+                generation.is_staging = False
+            elif places and generation.is_staging and generation.is_staged():
+                self._waiting.remove(generation)
+                self._staged.append(generation)
+                continue
             source = self._slots.best_source(generation.tokens, generation.reuse_limit, generation.scope)
             awaits_prefix = self._note_branches(generation, source, prefilling)
             if places and not awaits_prefix and not self._start(generation, source):
                 places = 0
             places = max(0, places - 1)
+
+    def _start_staged(self) -> None:
+        """Starts a group from the store, in a context that earlier work has left no mark on."""
+        waiting_for_group, self._staged = set(self._staged), []
+        group = [each for each in self._generations.values() if each in waiting_for_group]
+        first, is_alone = group[0], len(self._generations) == 1
+        is_stored = not self._has_overlap and all(each.is_staged() for each in group)
+        if is_stored:
+            source = self._slots.best_source(first.tokens, first.reuse_limit, first.scope) if is_alone else None
+            kept = self._context.family.reloaded_from(source.slot.restored, source.length) if source else 0
+            self._slots.clear_all_but(source and source.slot, kept)
+        elif is_alone and first.has_started:
+            # The prompt is private, or too large for the cache, so its slot has the only copy.
+            self._slots.clear_all_but(first.slot, first.position)
+        for generation in reversed(group):
+            generation.is_staging, generation.branches = False, set(generation.request.branches)
+            self._waiting.appendleft(generation)
+        self._is_crowded = False
+        self._admit()
+        if is_stored and is_alone and first in self._running and not first.sequence.media:
+            first.slot.restored = first.position
 
     def _note_branches(self, generation: Generation, source: Source | None, prefilling: list[Generation]) -> bool:
         """Tell running requests where this one leaves their prompts. True if one has yet to get there."""
@@ -226,6 +270,9 @@ class Scheduler:
         generation.encoding, self._free_cells = None, 0
         try:
             chunk.decode(encoding, self._context.pointer, slot.memory.sequence, generation.position)
+        except FailedStepError as error:
+            self._fail_step([generation], error)
+            return
         except LlamaKVError:
             if len(self._running) == 1 and not self._slots.evict(()):
                 raise
@@ -277,8 +324,7 @@ class Scheduler:
         try:
             has_room = has_room and self._context.batch.decode(list(batch.values()))
         except RuntimeError as error:
-            for generation in batch:
-                self._fail(generation, error)
+            self._fail_step(list(batch), error)
             return
         if not has_room:
             self._make_room()
@@ -305,6 +351,11 @@ class Scheduler:
     def _slice_tokens(self, *, has_replies: bool) -> int:
         if self._step_seconds is None:
             return self._context.step_tokens
+        if not self._has_overlap and self._running[0].request.is_repeatable:
+            # The clock must not decide where its prompt is split. A GPU needs large batches, and is quick with them.
+            return (
+                self._context.step_tokens if self._model.is_offloaded else min(self._context.step_tokens, _TILE_TOKENS)
+            )
         tokens = int(self._tokens_per_second * self._step_seconds)
         if has_replies and 0 < tokens < _TILE_TOKENS:
             return max(tokens, _MIN_SLICE_TOKENS)
@@ -331,6 +382,15 @@ class Scheduler:
         if generation.reply.finish_reason or not generation.remaining:
             self._finish(generation, generation.reply.finish_reason or "length")
             return
+        if generation.is_staging and generation.position >= generation.reuse_limit:
+            if not self._has_overlap:
+                generation.save(everything=True)
+                self._running.remove(generation)
+                self._slots.release(generation.slot, keep=True)
+                self._staged.append(generation)
+                self._is_crowded = False
+                return
+            generation.is_staging = False
         generation.save(at_branch=self._keep_branch(generation))
 
     def _keep_branch(self, generation: Generation) -> bool:
@@ -371,12 +431,28 @@ class Scheduler:
         self._events.append((generation.request, Failed(error)))
         self._remove(generation, keep=False)
 
+    def _fail_step(self, generations: list[Generation], error: Exception) -> None:
+        """Fails the requests of a step that could not be computed. The others go on in a new context.
+
+        After one failed step, Metal refuses every later one in that context.
+        """
+        for generation in generations:
+            self._fail(generation, error)
+        for generation in reversed(self._running.copy()):
+            self._requeue(generation)
+        self._context.close()
+        self._context = BatchContext(self._model, self._sequences)
+        self._slots, self._free_cells, self._is_crowded = Slots(self._context), 0, False
+
     def _remove(self, generation: Generation, *, keep: bool) -> None:
         del self._generations[generation.request]
+        self._groups -= Counter([_group_of(generation.request)])
         if generation in self._running:
             self._running.remove(generation)
             self._slots.release(generation.slot, keep=keep)
             self._is_crowded, self._stuck_at = False, None
+        elif generation in self._staged:
+            self._staged.remove(generation)
         else:
             self._waiting.remove(generation)
 

@@ -33,6 +33,8 @@ class Slot:
         self.is_branch = False
         """It holds a prefix that several requests go on from."""
         self.used_at = 0
+        self.restored = 0
+        """How many of its first cells were loaded from the store into an empty context."""
         self.inherited: list[_Extent] = []
         self.writer = next(_numbers)
 
@@ -48,6 +50,7 @@ class Slot:
     def inherit(self, source: "Slot", cells: int) -> None:
         """Note that it now holds the first `cells` of `source`, which may be itself."""
         self.inherited, self.writer, self.cells = source.extents(cells), next(_numbers), cells
+        self.restored = min(source.restored, cells)
 
     def clear(self) -> None:
         self.memory.clear()
@@ -135,6 +138,18 @@ class Slots:
         while (free := self._free_cells(self._slots)) < cells and self.evict(prompts):
             pass
         return free
+
+    def clear_all_but(self, kept: Slot | None, length: int) -> None:
+        """Empties the context, except for the first `length` tokens of `kept`, and forgets which slot was used when."""
+        for slot in self._slots:
+            slot.used_at = 0
+            if slot is not kept or not length:
+                slot.clear()
+            elif length < len(slot.tokens):
+                slot.memory.cut(length)
+                slot.inherit(slot, length)
+                slot.tokens = slot.tokens[:length]
+            slot.is_branch = False
 
     def evict_unrelated(self, prompts: Sequence[Tokens]) -> None:
         for slot in self._idle():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from llamakv.api.bodies import ChatBody, CompletionBody, parse_body
 from llamakv.api.completions import Json
 from llamakv.api.requests import Exchange, prepare
+from llamakv.conversation.checking import InvalidAnswerError
 from llamakv.engine.own_handler import needs_own_handler
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import adapter_settings
@@ -59,6 +60,8 @@ class Window:
 
 def error_result(error: Exception) -> Json:
     kind = "invalid_request_error" if isinstance(error, ValueError) else "server_error"
+    if isinstance(error, InvalidAnswerError):
+        kind = "invalid_answer"
     message = str(error) if isinstance(error, LlamaKVError) else f"{type(error).__name__}: {error}"
     return {"error": {"message": message, "type": kind}}
 

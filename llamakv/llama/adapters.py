@@ -30,7 +30,9 @@ def adapter_settings(adapters: list[Adapter]) -> list[list[object]]:
 
 
 def apply_adapters(context: llama_cpp.llama_context_p, adapters: list[Adapter]) -> None:
-    handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))(*(adapter.handle for adapter in adapters))
+    handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))()
+    for index, adapter in enumerate(adapters):
+        handles[index] = ctypes.cast(adapter.handle, llama_cpp.llama_adapter_lora_p_ctypes)
     scales = (ctypes.c_float * len(adapters))(*(adapter.scale for adapter in adapters))
     if llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales):
         raise RuntimeError("llama.cpp refused the adapters")

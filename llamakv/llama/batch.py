@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llamakv.llama.handle import Logits, logits_at
+from llamakv.llama.log import checked_step
 from llamakv.prefix.tokens import NO_TOKENS, Tokens
 
 _NO_FREE_CELLS = 1
@@ -56,11 +57,10 @@ class Batch:
                 self._wants_logits[row] = index >= len(span.tokens) - span.outputs
                 row += 1
         self._batch.n_tokens = row
-        code = llama_cpp.llama_cpp.llama_decode(self.context, self._batch)
+        with checked_step(self.context):
+            code = llama_cpp.llama_cpp.llama_decode(self.context, self._batch)
         if code not in (0, _NO_FREE_CELLS):
             raise RuntimeError(f"llama_decode returned {code}")
-        # A GPU is still at work when that returns, and the caller times its steps.
-        llama_cpp.llama_synchronize(self.context)
         return not code
 
     def row(self, output: int) -> int:

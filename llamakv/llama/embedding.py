@@ -11,6 +11,7 @@ from llama_cpp import _internals
 from llamakv.errors import LlamaKVError
 from llamakv.llama.adapters import apply_adapters
 from llamakv.llama.family import model_setting
+from llamakv.llama.log import checked_step
 from llamakv.llama.model import Model
 
 Vectors = npt.NDArray[np.float32]
@@ -71,7 +72,8 @@ class Embedder:
                 for sequence, tokens in enumerate(group):
                     batch.add_sequence(tokens, sequence, True)
                 context.kv_cache_clear()
-                context.decode(batch)
+                with checked_step(context.ctx):
+                    context.decode(batch)
             finally:
                 batch.close()
             if self.pooling != "none":

@@ -16,7 +16,7 @@ from llamakv.llama.vocabulary import Vocabulary
 if TYPE_CHECKING:
     import llguidance
 
-NO_LEGAL_TOKEN = "the grammar or schema allows no token that the model may give here"
+NO_LEGAL_TOKEN = "the grammar, schema or logits processor allows no token that the model may give here"
 # The model chooses how to split the text that is forced, and so takes a marker's own token where it has one.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _PLACE_IN_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*", re.DOTALL)

@@ -109,9 +109,6 @@ class LlamaHandle:
         _floats_at(ctypes.addressof(llama_cpp.llama_get_logits(llm.ctx).contents), len(logits))[:] = logits
         llm._requires_eval = False
 
-    def wait_for_device(self) -> None:
-        llama_cpp.llama_synchronize(self.llm.ctx)
-
     def sampling_state(self) -> SamplingState:
         return SamplingState(self.llm._sampler, self.llm._seed)
 

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from llamakv.llama.adapters import Adapter, adapter_settings
 from llamakv.llama.family import architecture, model_setting
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.header import ggml_function, ggml_type_name
+from llamakv.llama.probe import computes_like_new_context
 from llamakv.llama.revision import llama_cpp_revision
+from llamakv.llama.watch import AdapterFile, WatchedAdapter, address_of, watch_of
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.memory import Family
 from llamakv.store.store import Store
@@ -78,6 +81,10 @@ class ModelIdentity:
         self.initial_adapters: list[Adapter] = []
         self._weights: Fingerprint | None = None
         self._known: Identity | None = None
+        self.watch = watch_of(llm.ctx)
+        self._is_causal = family is not None
+        self._store = store
+        self._adapter_hashes: dict[AdapterFile, str] = {}
         try:
             files = [Fingerprint(Path(path), store) for path in (llm.model_path, llm.lora_path) if path]
             if llm.lora_path and llm._lora_adapter:
@@ -114,6 +121,62 @@ class ModelIdentity:
         if known is None or known.settings != self.settings | chosen:
             known = self._known = Identity(self.name, self.settings | chosen, weights.entries())
         return known
+
+    def of_own_context(self, applied: list[Adapter], namespace: str = "") -> Identity | None:
+        """Returns the identity of the `Llama`'s context, with whatever was set on it through the C API.
+
+        `applied` are the adapters that llamakv last gave it. None means that the context must not use the cache now.
+        """
+        watch = self.watch
+        if watch.has_known_past is False or watch.is_causal not in (None, self._is_causal):
+            return None
+        try:
+            adapters = applied if watch.adapters is None else [self._adapter(each, applied) for each in watch.adapters]
+        except OSError as error:
+            self._store.faults.warn("adapter", f"{self.name} runs uncached under its present adapters: {error}")
+            return None
+        identity = self.under(adapters, namespace)
+        if identity and watch.control_vector:
+            return replace(identity, settings=identity.settings | {"control vector": watch.control_vector})
+        return identity
+
+    def probe_once(self, llm: Llama) -> None:
+        """Checks a context that is older than the watch on it for adapters and control vectors that went unseen.
+
+        This decodes, so it waits for the first call: a process that has decoded on several threads cannot fork.
+        """
+        watch = self.watch
+        if watch.has_known_past is not None or llm.model_params.vocab_only:
+            return
+        if watch.adapters is None:
+            adapters = self.initial_adapters
+        else:
+            adapters = [Adapter(Path(), "", each.scale, each.handle) for each in watch.adapters]
+        problem = "an adapter or a control vector was set on it before llamakv could see that; set it after wrap()"
+        try:
+            with watch.own_calls():
+                watch.has_known_past = computes_like_new_context(
+                    llm, adapters, uses_long_rope=self.settings["long context"]
+                )
+        except (ValueError, RuntimeError) as error:
+            watch.has_known_past, problem = False, f"it could not be checked for adapters ({error})"
+        if not watch.has_known_past:
+            logging.getLogger("llamakv").warning("%s runs uncached until it is loaded again: %s", self.name, problem)
+
+    def _adapter(self, watched: WatchedAdapter, applied: list[Adapter]) -> Adapter:
+        """Finds out which file an adapter of the context came from. Raises OSError if that cannot be told."""
+        for adapter in (*applied, *self.initial_adapters):
+            if address_of(adapter.handle) == watched.handle:
+                return adapter._replace(scale=watched.scale)
+        file = watched.file
+        if file is None:
+            raise OSError("the file of one is unknown; load it after wrap(), or use llm.kv.set_adapters")
+        if file not in self._adapter_hashes:
+            fingerprint = Fingerprint(file.path, self._store)
+            if fingerprint.changed_at > file.loaded_at:
+                raise OSError(f"{file.path} changed after it was loaded")
+            self._adapter_hashes[file] = fingerprint.value()
+        return Adapter(file.path, self._adapter_hashes[file], watched.scale, watched.handle)
 
     def _give_up(self, error: OSError) -> None:
         self._weights = None

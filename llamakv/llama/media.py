@@ -25,7 +25,7 @@ from llama_cpp import Llama, llama_chat_format
 
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.llama.fingerprint import Fingerprint
-from llamakv.llama.log import logged_errors, printable_log
+from llamakv.llama.log import checked_step, logged_errors, printable_log
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
@@ -134,7 +134,9 @@ class Projector:
                 if not is_private:
                     self.store.touch([key])
                 return stored
-            if self.mtmd.mtmd_encode_chunk(self.context, chunk):
+            with checked_step():
+                failed = self.mtmd.mtmd_encode_chunk(self.context, chunk)
+            if failed:
                 raise RuntimeError("the projector could not encode an image or audio clip")
             encoding = allocate(size)
             target = np.frombuffer(encoding, np.uint8).ctypes.data
@@ -197,18 +199,19 @@ class _Chunk:
                 f"this model must decode an image's {self.cells:,} tokens at once, and a micro-batch holds "
                 f"{micro_batch:,}; load it with n_batch and n_ubatch of at least {self.cells}"
             )
-        failed = projector.mtmd.mtmd_helper_decode_image_chunk(
-            projector.context,
-            context,
-            self._chunk,
-            np.frombuffer(encoding, np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-            position,
-            sequence,
-            self.cells if self._attends_both_ways else projector.batch_tokens,
-            ctypes.byref(llama_cpp.llama_pos()),
-            projector.mtmd.mtmd_helper_post_decode_callback(),
-            None,
-        )
+        with checked_step(context):
+            failed = projector.mtmd.mtmd_helper_decode_image_chunk(
+                projector.context,
+                context,
+                self._chunk,
+                np.frombuffer(encoding, np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+                position,
+                sequence,
+                self.cells if self._attends_both_ways else projector.batch_tokens,
+                ctypes.byref(llama_cpp.llama_pos()),
+                projector.mtmd.mtmd_helper_post_decode_callback(),
+                None,
+            )
         if failed:
             raise LlamaKVError(f"llama.cpp could not decode an image or audio clip (code {failed}); raise n_ctx")
 

@@ -119,6 +119,11 @@ class Model:
     def is_private(self) -> bool:
         return bool(self.private_blocks)
 
+    @cached_property
+    def is_offloaded(self) -> bool:
+        """Whether any of its layers run on a GPU."""
+        return bool(self.llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload())
+
     def rename(self, alias: str) -> None:
         """Before its first use, which writes its name into the cache."""
         self.alias = self.identities.name = alias
@@ -156,12 +161,17 @@ class Model:
     def identity(
         self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
     ) -> Identity | None:
-        """Without `wait`, None while new weights are being hashed."""
+        """Returns the identity under `adapters`, or by default that of the `Llama`'s own context as it is now.
+
+        It is None if the model runs uncached, and without `wait` also while new weights are being hashed.
+        """
         if not (wait or self.identities.is_worth_waiting_for):
             return None
-        adapters = self.applied_adapters if adapters is None else adapters
-        usual = self.applied_namespace or self.settings.namespace
-        return self.identities.under(adapters, usual if namespace is None else namespace)
+        if namespace is None:
+            namespace = self.applied_namespace or self.settings.namespace
+        if adapters is None:
+            return self.identities.of_own_context(self.applied_adapters, namespace)
+        return self.identities.under(adapters, namespace)
 
     @cached_property
     def own_batch(self) -> Batch:
@@ -177,9 +187,11 @@ class Model:
         if self.padding and prompt.media:
             raise LlamaKVError("exact mode cannot be had with images or audio; leave out one or the other")
 
-    def new_drafter(self, stats: CallStats, identity: Identity | None, *, is_private: bool) -> Drafter:
+    def new_drafter(
+        self, stats: CallStats, identity: Identity | None, *, is_private: bool, is_repeatable: bool
+    ) -> Drafter:
         history = self._histories.of(self.store, identity) if identity else None
-        return Drafter(stats, history, self.vocabulary.size, is_private=is_private)
+        return Drafter(stats, history, self.vocabulary.size, is_private=is_private, is_repeatable=is_repeatable)
 
     def note_cleared(self) -> None:
         """Whatever is in memory from before now must not be reused."""
@@ -192,6 +204,10 @@ class Model:
     def reseed(self, seed: int) -> None:
         """A `Llama` that was given a seed repeats its run of unseeded requests. Any other does not."""
         self._seeds, self._is_unseeded = random.Random(fixed_seed(seed)), fixed_seed(seed) is None
+
+    def must_repeat(self, seed: object) -> bool:
+        """Returns whether a call with this seed needs care to give the same text again. Exact mode needs none."""
+        return not self.padding and (fixed_seed(seed) is not None or not self._is_unseeded)
 
     def projector(self) -> Projector | None:
         """None unless the chat handler is a multimodal one that the cache can follow."""

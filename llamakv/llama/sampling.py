@@ -3,7 +3,7 @@
 import ctypes
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ _MIROSTAT_CANDIDATES = 100
 _GRAMMAR_PART = re.compile(r""""(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#[^\r\n]*|[^"[#]+""", re.DOTALL)
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 TokenIds = npt.NDArray[np.intc]
+LogitsProcessor = Callable[[TokenIds, Logits], Logits]
 SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
 """Seeds lie below this one, which asks llama.cpp for a random seed."""
 _FIELD_OF_KEY: dict[str, tuple[str, Callable[[str], float]]] = {
@@ -110,7 +111,18 @@ class Sampling:
     """No token that ends the reply may come before this many others."""
     grammar: Grammar | Guide | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
-    logits_processors: tuple[Callable[[TokenIds, Logits], Logits], ...] = ()
+    logits_processors: tuple[LogitsProcessor, ...] = ()
+
+
+def apply_processors(processors: Iterable[LogitsProcessor], input_ids: TokenIds, logits: Logits) -> None:
+    """Runs the user's logits processors in turn, and leaves their result in `logits`."""
+    for processor in processors:
+        result = processor(input_ids, logits)
+        if result is None:  # numpy would take that for a row of NaN.
+            raise LlamaKVError(
+                "a logits processor returned None; return the scores, even if they were changed in place"
+            )
+        logits[:] = result
 
 
 class Sampler:
@@ -133,8 +145,7 @@ class Sampler:
 
     def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
         """`logits` are the context's at `output`, and are changed in place."""
-        for processor in self._sampling.logits_processors:
-            logits[:] = processor(input_ids, logits)
+        apply_processors(self._sampling.logits_processors, input_ids, logits)
         if len(self._biases):
             logits[self._biased_tokens] += self._biases
         self._vocabulary.suppress(input_ids, logits)
@@ -156,19 +167,33 @@ class Sampler:
 
 
 class CheckedSampler:
-    """Takes the place of a `Llama`'s own chain when that has a grammar."""
+    """Takes the place of a `Llama`'s own chain when a call has a grammar or logits processors.
 
-    def __init__(self, chain: _internals.LlamaSampler, vocabulary: Vocabulary, guide: Guide | None = None) -> None:
+    The stock chain aborts when a grammar allows no token. It also runs processors inside a C callback, which swallows
+    their exceptions, so that the reply would go on without them.
+    """
+
+    def __init__(
+        self,
+        chain: _internals.LlamaSampler,
+        vocabulary: Vocabulary,
+        guide: Guide | None,
+        process: Callable[[Logits], None],
+    ) -> None:
+        """`process` applies the logits processors in place. `chain` has neither those nor the guide."""
         self._chain = chain
         self._guide = GuideState(guide, vocabulary) if guide else None
+        self._process = process
         self._vocabulary_size = vocabulary.size
 
     def sample(self, ctx: _internals.LlamaContext, idx: int = -1) -> int:
-        logits = logits_at(ctx.ctx, idx, self._vocabulary_size)
-        if self._guide is None:
-            return _sample_legal(self._chain, logits)
-        self._guide.mask(logits := logits.copy())
-        self._guide.accept(token := _sample_legal(self._chain, logits))
+        logits = logits_at(ctx.ctx, idx, self._vocabulary_size).copy()
+        self._process(logits)
+        if self._guide:
+            self._guide.mask(logits)
+        token = _sample_legal(self._chain, logits)
+        if self._guide:
+            self._guide.accept(token)
         return token
 
     def __getattr__(self, name: str) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import PrefixKeys, matched_length
-from llamakv.prefix.memory import MAX_GRID, SequenceMemory
+from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
+from llamakv.prefix.memory import MAX_GRID, Family, SequenceMemory
 from llamakv.prefix.recording import Recorder
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
 from llamakv.prefix.spelling import TokenReader
@@ -46,6 +46,12 @@ class PrefixCache:
     def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: Policy) -> "OpenPrefix":
         """Bring a sequence that holds `held` to the longest prefix of `prompt` that needs no decoding."""
         return OpenPrefix(self, memory, held, prompt, policy)
+
+    def stored_length(self, identity: Identity | None, family: Family, prompt: Tokens, at_most: int) -> int:
+        """Returns how many tokens of `prompt` could be restored into an empty sequence. Nothing is read but headers."""
+        if identity is None:
+            return 0
+        return Matcher(self.store, PrefixKeys(identity.key, prompt)).resumable_length(family, at_most)
 
     def count(self, identity_key: str, counters: Counters) -> None:
         self.counters_by_identity.setdefault(identity_key, Counters()).add(counters)

@@ -29,6 +29,14 @@ class Family:
         """A saved range loses whatever lies outside its last token's window, so the grid fits in the window."""
         return min(MAX_GRID, 1 << self.window.bit_length() - 1) if self.window else MAX_GRID
 
+    def reloaded_from(self, restored: int, wanted: int) -> int:
+        """Returns how much of a sequence can stay when it is to be just what a restore of `wanted` tokens gives.
+
+        Its first `restored` tokens came from the store into an empty context. Only a dense model leaves their cells
+        as they were loaded, and only whole blocks are the same entries for every prompt that begins with them.
+        """
+        return min(restored, wanted) // self.grid * self.grid if self.name == "dense" else 0
+
 
 class SequenceMemory(Protocol):
     """A sequence that holds positions [0, n). If a method raises, the sequence is in no known state: clear it."""

@@ -39,6 +39,8 @@ class Call:
     continues: bool = False
     """The tokens go after whatever the context holds."""
     needs_prompt_logits: bool = False
+    is_repeatable: bool = False
+    """It has a seed, so it must give the same text on a hit as on a miss."""
     is_warming: bool = False
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from llama_cpp import Llama, LogitsProcessorList
 
 from llamakv.api.completions import Choice, CompletionResponse, Json
+from llamakv.caches.bindings import used_by
 from llamakv.caches.replay import StoredResult
 from llamakv.conversation.reply import Reply, log_softmax, token_logprob
 from llamakv.errors import ContextLengthError
@@ -29,6 +30,7 @@ def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
     prompt = arguments["prompt"]
     call = Call(
         private=runner.model.is_private,
+        is_repeatable=runner.model.must_repeat(arguments["seed"]),
         media_prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
         needs_prompt_logits=arguments["logprobs"] is not None and bool(arguments["echo"]) and not arguments["stream"],
     )
@@ -137,7 +139,8 @@ class _Completion:
         if not reply.finish_reason:
             yield from reply.end("stop", text.rest())
         if llm.cache:
-            llm.cache[tokens] = llm.save_state()
+            with used_by(llm):
+                llm.cache[tokens] = llm.save_state()
         stats = replace(self._call.stats, prompt_tokens=len(self._prompt), completion_tokens=reply.token_count)
         yield Done(reply.finish_reason or "stop", stats)
 
@@ -145,7 +148,8 @@ class _Completion:
         """From a cache that was set after `wrap`."""
         llm = self._llm
         try:
-            state = llm.cache[self._prompt] if llm.cache else None
+            with used_by(llm):
+                state = llm.cache[self._prompt] if llm.cache else None
         except KeyError:
             return
         held = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), self._prompt) if state else 0

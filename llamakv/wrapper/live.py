@@ -7,8 +7,10 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from llamakv.llama.handle import LlamaHandle, Logits
+from llamakv.llama.log import FailedStepError
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.prompts import Prompt
+from llamakv.llama.watch import watch_of
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
 from llamakv.wrapper.cell_count import CellCount
@@ -17,8 +19,12 @@ from llamakv.wrapper.cell_count import CellCount
 _WORTH_KEEPING_TOKENS = 32
 _Result = TypeVar("_Result")
 
-Origin = Literal["ours", "loaded", "unknown"]
-"""Only "ours" is ever saved. "loaded" has true tokens from an unknown model. "unknown" has not even those."""
+Origin = Literal["ours", "loaded", "unknown", "stale"]
+"""Where the context's KV came from. Only "ours" is ever saved.
+
+"loaded" has true tokens from an unknown model, and "unknown" has not even those. "stale" was computed before the
+program changed the context's adapters or positions, so it serves only a call that asks to continue it.
+"""
 
 
 class LiveContext:
@@ -30,25 +36,32 @@ class LiveContext:
         self.origin: Origin = "ours"
         self.scored = 0
         """How many leading rows of `Llama.scores` were really computed."""
+        self.restored = 0
+        """How many leading tokens were loaded from the store into an empty context."""
         self.holds_private_tokens = False
         self.is_decoding = False
         self._is_unsettled = False
         self._handle = handle
         self._cells = CellCount(memory)
+        self._watch = watch_of(handle.llm.ctx)
+        self._known_calls = self._watch.counts
         if handle.llm.n_tokens:
             self.adopt("unknown")
 
     def adopt(self, origin: Origin) -> None:
         """Take the `Llama`'s word for its tokens."""
         self.tokens, self.origin, self.scored = self._handle.listed_tokens(), origin, 0
+        self._known_calls = self._watch.counts
 
     def clear(self) -> None:
         self._is_unsettled = True
         self.unchecked.clear()
         self._handle.list_tokens(NO_TOKENS)
         self.tokens, self.origin, self.scored, self.holds_private_tokens = NO_TOKENS, "ours", 0, False
+        self.restored = 0
         self.memory.clear()
         self._cells.trust(0)
+        self._known_calls = self._watch.counts
         self._is_unsettled = False
 
     def abandon(self) -> None:
@@ -57,7 +70,7 @@ class LiveContext:
 
     @property
     def can_be_saved(self) -> bool:
-        return self.origin == "ours" and not self._is_unsettled
+        return self.origin == "ours" and not self._is_unsettled and self._watch.counts == self._known_calls
 
     def sync(self) -> None:
         """Catch up with whatever was done to the `Llama` or its context behind the cache's back."""
@@ -66,6 +79,8 @@ class LiveContext:
         expected = known.clip(0) if self.origin == "ours" else known
         if self._is_unsettled or not len(listed):
             self.clear()
+        elif self._was_only_reconfigured() and np.array_equal(listed, expected):
+            self.adopt("loaded" if self.origin == "loaded" else "stale")
         elif not (np.array_equal(listed, expected[: len(listed)]) and self._has_its_cells()):
             self.adopt("unknown")
         elif len(listed) < len(known):
@@ -90,9 +105,16 @@ class LiveContext:
             self.memory.take_back(len(self.tokens))
             self.unchecked.clear()
 
+    def _was_only_reconfigured(self) -> bool:
+        """Whether the program has changed the context through the C API, and has put nothing new into it."""
+        now, known = self._watch.counts, self._known_calls
+        return now != known and now._replace(changes=known.changes) == known
+
     def _has_its_cells(self) -> bool:
         """A shorter sequence may have lost its end or had its middle shifted out, and nothing tells which."""
         tokens = self.tokens
+        if self._watch.counts != self._known_calls:
+            return False
         if len(tokens) and tokens[-1] < 0:  # Under M-RoPE, a media chunk uses only its first position.
             has_its_end = edge_before(tokens, len(tokens) - 1) < self.memory.length() <= len(tokens)
         else:
@@ -130,6 +152,7 @@ class LiveContext:
         if self.memory.family.rewinds and self.memory.can_rewind(length) and edge_after(self.tokens, length) == length:
             self.memory.cut(length)
             self.tokens, self.scored = self.tokens[:length], min(self.scored, length)
+            self.restored = min(self.restored, length)
         else:
             self.adopt("unknown")
 
@@ -140,6 +163,8 @@ class LiveContext:
         length, held = reusable_length(self.memory, self.tokens, prompt, limit), len(self.tokens)
         if self.origin == "loaded":
             is_useful = length >= min(held - 1, _WORTH_KEEPING_TOKENS)
+        elif self.origin == "stale":
+            is_useful = length == held and continues
         else:
             # A custom vision handler decodes its prompt itself, then passes stale ids where the images are.
             is_useful = length == held and (continues or len(prompt) == held)
@@ -153,7 +178,8 @@ class LiveContext:
         """Run something that relabels cells. Half of that leaves the context in no known state."""
         try:
             self._is_unsettled = True
-            result = action()
+            with self._watch.own_calls():
+                result = action()
         except BaseException:
             self.clear()
             raise
@@ -165,6 +191,7 @@ class LiveContext:
 
         def move_and_note() -> RestorePlan:
             plan = move()
+            self.restored = min(self.restored, plan.kept)
             if not plan.kept == plan.length == len(self.tokens):
                 self.tokens, self.scored = prompt[: plan.length], min(self.scored, plan.kept)
                 self._handle.list_tokens(self.tokens)
@@ -179,6 +206,9 @@ class LiveContext:
         try:
             self.is_decoding = True
             (evaluate or self._handle.llm.eval)(tokens)
+        except FailedStepError:
+            self.clear()
+            raise
         except BaseException:
             # Ctrl-C surfaces just after llama_decode returns, before `Llama` has counted that batch.
             finished = self.memory.length()
@@ -194,7 +224,8 @@ class LiveContext:
         self.scored = len(wanted) if self.scored == start else self.scored
 
     def evaluate(self, stock_eval: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
-        self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
+        with self._watch.own_calls():
+            self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
 
     def decode_media(self, prompt: Prompt, *, is_private: bool) -> None:
         start = len(self.tokens)

@@ -12,10 +12,10 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, absolute_path
-from llamakv.llama.handle import CLOSED, is_closed, keeps_all_logits
+from llamakv.llama.handle import CLOSED, Logits, is_closed, keeps_all_logits
 from llamakv.llama.model import ContextSize, Model
 from llamakv.llama.prompts import Arguments
-from llamakv.llama.sampling import CheckedSampler, Grammar, GuidedGrammar
+from llamakv.llama.sampling import CheckedSampler, Grammar, GuidedGrammar, apply_processors
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
@@ -100,17 +100,23 @@ class CachedLlama(Llama):
     @_like(Llama._init_sampler)
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
         arguments = arguments_for(Llama._init_sampler, args, kwargs)
-        grammar, vocabulary = arguments["grammar"], self._llamakv.model.vocabulary
-        if len(vocabulary.suppressed_tokens):
-            arguments["logits_processor"] = [*(arguments["logits_processor"] or ()), vocabulary.suppress]
-        if grammar is None:
+        grammar, processors, model = arguments["grammar"], arguments["logits_processor"], self._llamakv.model
+        if len(model.vocabulary.suppressed_tokens):
+            processors = [*(processors or ()), model.vocabulary.suppress]
+        if grammar is None and processors is None:
             return super()._init_sampler(**arguments)
+        guide = None
         if isinstance(grammar, GuidedGrammar):
-            arguments["grammar"] = None
-            return CheckedSampler(super()._init_sampler(**arguments), vocabulary, grammar.guide)
-        Grammar.of(grammar).check(vocabulary)
-        arguments["grammar"] = with_valid_strings(grammar)
-        return CheckedSampler(super()._init_sampler(**arguments), vocabulary)
+            guide, grammar = grammar.guide, None
+        elif grammar is not None:
+            Grammar.of(grammar).check(model.vocabulary)
+            grammar = with_valid_strings(grammar)
+
+        def process(logits: Logits) -> None:
+            apply_processors(processors or (), model.llm._input_ids, logits)
+
+        arguments.update(grammar=grammar, logits_processor=None)
+        return CheckedSampler(super()._init_sampler(**arguments), model.vocabulary, guide, process)
 
     @_like(Llama.set_seed)
     def set_seed(self, seed: int) -> None:
@@ -235,7 +241,7 @@ def wrap(
         ram_bytes: This process's RAM budget, such as "2GiB". 0 turns the tier off.
         disk_bytes: The directory's budget, which it keeps for later users. 0 turns the tier off for this model.
         read_only: Write nothing to the directory.
-        namespace: Keeps entries apart that differ in something llamakv cannot see, such as a control vector.
+        namespace: Keeps entries apart from those of other namespaces, for example one for each user.
         results: Answer repeated deterministic requests and embeddings without decoding.
         drafts: Speed up replies that repeat earlier text. By default only `Engine` and `batch` do.
         exact: Give the same logits to the bit, cached or not. It is slower, and needs flash attention off.

@@ -39,7 +39,6 @@ class Lookahead:
             live.guarded(lambda: self._decode(token, draft))
         else:
             decode_plainly()
-            self._model.handle.wait_for_device()
         seconds = time.perf_counter() - started
         self._plain_seconds = self._policy.record(1, 1 + len(draft), seconds)
         if draft:

@@ -7,6 +7,7 @@ from llamakv.api.completions import usage_chunk, usage_of
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
 from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.log import checked_step
 from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, check_length, stand_in_for
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.completion import check_prompt_length
@@ -19,7 +20,7 @@ TokenStream = Generator[int, Sequence[int] | None, None]
 def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
     if call := runner.stepping:
         return _generate(runner, call, arguments, stock)
-    call = Call(private=runner.model.is_private)
+    call = Call(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
     return runner.stream(call, _generate(runner, call, arguments, stock))
 
 
@@ -68,12 +69,14 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
         except ContextLengthError as error:  # In a plain `Llama`'s words.
             raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
+    runner.model.identities.probe_once(llm)
     stored = StoredResult.of(runner.model, arguments | {"embedding": settings})
     if stored and (result := stored.get(is_private=is_private)) is not MISSING:
         return result
     if runner.live and llm.context_params.embeddings:
         runner.forget_context()
-    result = stock(**arguments)
+    with checked_step():
+        result = stock(**arguments)
     if stored and not is_private:
         stored.put(result)
     return result

@@ -8,8 +8,8 @@ from llamakv.llama.handle import keeps_all_logits, overrides_eval
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix, Policy
-from llamakv.prefix.restoring import RestorePlan
-from llamakv.prefix.tokens import Tokens
+from llamakv.prefix.restoring import RestorePlan, rewind
+from llamakv.prefix.tokens import Tokens, common_length
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.lookahead import Lookahead
@@ -26,8 +26,8 @@ class Prefiller:
         self._live = live
         self._lookahead = Lookahead(model, live)
 
-    def prepare(self, call: Call, prompt: Prompt, limit: int) -> RestorePlan:
-        """Make the context hold `prompt`, reusing at most `limit` tokens of it."""
+    def prepare(self, call: Call, prompt: Prompt, limit: int, *, end: int | None = None) -> RestorePlan:
+        """Make the context hold `prompt`, or its tokens up to `end`, reusing at most `limit` of them."""
         live, stats = self._live, call.stats
         self._model.check_takes(prompt)
         if self._model.padding and call.handler_tokens is not None:
@@ -50,9 +50,42 @@ class Prefiller:
                 call.prefix.report(stats)
             call.has_begun = True
             if self._can_draft() and not call.is_warming:
-                call.drafter = self._model.new_drafter(stats, self._model.identity(False), is_private=call.private)
-        self._decode_to(call, prompt)
+                call.drafter = self._model.new_drafter(
+                    stats, self._model.identity(False), is_private=call.private, is_repeatable=call.is_repeatable
+                )
+        self._decode_to(call, prompt, end=end)
         return plan
+
+    def prepare_repeatably(self, call: Call, prompt: Prompt) -> None:
+        """Makes the context hold `prompt` with the same logits as the next call with it will get.
+
+        Rounding depends on how a prompt is split into batches, and on where its cells lie. So a miss first stores all
+        but the last token, and then goes on just as a hit does: it loads them, and decodes the last token alone.
+        """
+        live, last = self._live, len(prompt.tokens) - 1
+        is_stored = self._make_way_for_restore(call, prompt.tokens)
+        plan = self.prepare(call, prompt, last, end=last)
+        reused = plan.length
+        if plan.length < last:
+            self.save_rest(call, wait=True)
+            scored, is_stored = live.scored, False
+            if live.can_be_saved and len(live.tokens) == last:
+                is_stored = self._make_way_for_restore(call, prompt.tokens)
+                plan = live.move_to(prompt.tokens, lambda: self._open(call, prompt.tokens, last).plan)
+                live.scored = min(scored, plan.length)  # The rows of `Llama.scores` are still there.
+        if is_stored and not prompt.media:
+            live.restored = plan.length
+        self._decode_to(call, prompt, reused=reused)
+
+    def _make_way_for_restore(self, call: Call, prompt: Tokens) -> bool:
+        """If the store has all but the last token, drops whatever a restore might give otherwise, and returns True."""
+        live, model, last = self._live, self._model, len(prompt) - 1
+        family = live.memory.family
+        if call.needs_prompt_logits or model.cache.stored_length(model.identity(False), family, prompt, last) < last:
+            return False
+        kept = family.reloaded_from(live.restored, min(common_length(live.tokens, prompt), last))
+        live.move_to(prompt, lambda: rewind(live.memory, live.tokens, kept))
+        return True
 
     def extend(self, call: Call, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Decode generated tokens. They stay in one batch, because a draft needs the logits of each."""
@@ -106,15 +139,21 @@ class Prefiller:
         call.may_save = call.prefix.is_storing
         return call.prefix
 
-    def _decode_to(self, call: Call, prompt: Prompt) -> None:
-        """Saves come before decodes: a sliding window recycles cells, and a failed save empties the context."""
+    def _decode_to(self, call: Call, prompt: Prompt, *, end: int | None = None, reused: int | None = None) -> None:
+        """Decodes the rest of `prompt`, or up to `end`. Progress counts from `reused`, by default what is held now.
+
+        Saves come before decodes: a sliding window recycles cells, and a failed save empties the context.
+        """
         live, llm, report = self._live, self._model.llm, self.report_progress
         batch = llm.context_params.n_ubatch if live.memory.family.window else llm.n_batch
         step, quick_seconds = _STOPPABLE_STEP if call.should_stop else _WATCHED_STEP if report else (batch, 0)
         step = min(step, batch)
         runs_users_code = bool(report or call.should_stop) or overrides_eval(llm)
-        first, length = len(live.tokens), len(prompt.tokens)
-        while len(live.tokens) < length and not (call.should_stop and call.should_stop()):
+        if call.is_repeatable:
+            quick_seconds = 0  # The clock must not decide where the prompt is split.
+        first, length = len(live.tokens) if reused is None else reused, len(prompt.tokens)
+        end = length if end is None else end
+        while len(live.tokens) < end and not (call.should_stop and call.should_stop()):
             self.save_due(call, may_be_edited=runs_users_code)
             start, started = len(live.tokens), time.perf_counter()
             if report:
@@ -122,13 +161,13 @@ class Prefiller:
             if start in prompt.media:
                 live.decode_media(prompt, is_private=call.private)
             else:
-                end = min(start + step, call.prefix.next_stop(start) if call.prefix else length)
-                live.decode(prompt.tokens[start : prompt.text_end(start, end)].tolist())
+                stop = min(start + step, end, call.prefix.next_stop(start) if call.prefix else end)
+                live.decode(prompt.tokens[start : prompt.text_end(start, stop)].tolist())
             seconds = time.perf_counter() - started
             call.stats.prefill_seconds += seconds
             call.decoded_tokens += len(live.tokens) - start
             step = min(batch, step * 2) if seconds < quick_seconds else step
-        if report and len(live.tokens) > first:
+        if report and len(live.tokens) > first and end == length:
             report(len(live.tokens) - first, length - first)
 
     def _save(self, call: Call, save: Callable[[Tokens], bool]) -> None:

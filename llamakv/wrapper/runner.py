@@ -16,6 +16,7 @@ from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, apply_adapters
 from llamakv.llama.exact import evaluate_exactly
 from llamakv.llama.handle import on_close
+from llamakv.llama.log import checked_step
 from llamakv.llama.memory import main_memory
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
@@ -127,7 +128,12 @@ class CallRunner:
         )
         has_logits = self.model.handle.has_fresh_logits and np.array_equal(live.tokens, prompt.tokens)
         has_logits &= not call.needs_prompt_logits or live.scored == len(prompt.tokens)
-        prefiller.prepare(call, prompt, len(prompt.tokens) - (not has_logits))
+        is_foreign = live.keeps_foreign_state(prompt.tokens, len(prompt.tokens) - (not has_logits), continues=not reset)
+        if call.is_repeatable and reset and not is_foreign:
+            prefiller.prepare_repeatably(call, prompt)
+        else:
+            has_logits &= self.model.handle.has_fresh_logits  # They go with a foreign state that is dropped.
+            prefiller.prepare(call, prompt, len(prompt.tokens) - (not has_logits))
         return True
 
     def evaluate(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
@@ -135,6 +141,7 @@ class CallRunner:
         if self.before_eval and self.lock.is_inside:
             self.before_eval()
         live, call = self.live, self.stepping
+        evaluate = partial(self._evaluate_checked, evaluate)
         if live and self.model.padding:
             evaluate = partial(self._evaluate_exactly, live, evaluate)
         evaluate = partial(live.evaluate, evaluate) if live else evaluate
@@ -174,6 +181,8 @@ class CallRunner:
         def choose() -> None:
             self.use_adapters(self.model.adapter_library.load(scales, self.model.store))
             self.model.adapters = self.model.applied_adapters
+            # They also take the place of any that were set through the C API.
+            apply_adapters(self.model.llm.ctx, self.model.adapters)
 
         self.locked(choose)
 
@@ -251,6 +260,7 @@ class CallRunner:
             self.last_calls.record_start(call.stats)
             if self._active is not call:
                 self._take_over(call)
+                self.model.identities.probe_once(self.model.llm)
             result = action()
         except BaseException:
             self._finish(call)
@@ -324,6 +334,10 @@ class CallRunner:
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.model.is_closed and self._stepping is None:
             self._take_over(None)
+
+    def _evaluate_checked(self, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
+        with checked_step(self.model.llm.ctx):
+            stock(tokens)
 
     def _evaluate_exactly(
         self, live: LiveContext, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]

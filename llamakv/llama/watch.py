@@ -1,0 +1,203 @@
+"""Notices what a program does to a context through llama.cpp's C API.
+
+ctypes runs a function's `errcheck` attribute after every call, however the caller imported that function. Importing
+this module sets one on each function that changes a context's KV, or the way in which KV is computed.
+"""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llama_cpp
+import xxhash
+
+_STATE_LOADERS = (
+    "llama_state_set_data",
+    "llama_state_load_file",
+    "llama_state_seq_set_data",
+    "llama_state_seq_set_data_ext",
+    "llama_state_seq_load_file",
+)
+
+
+class AdapterFile(NamedTuple):
+    path: Path
+    loaded_at: float
+
+
+class WatchedAdapter(NamedTuple):
+    handle: int
+    scale: float
+    file: AdapterFile | None
+    """None if the adapter was loaded before this module was imported, or not from a path."""
+
+
+class Counts(NamedTuple):
+    """These stay the same for as long as nobody but the cache changes a context or decodes in it."""
+
+    changes: int = 0
+    """Calls that moved positions, or changed the adapters, the control vector or the attention."""
+    loaded_states: int = 0
+    decodes: int = 0
+
+
+@dataclass
+class ContextWatch:
+    """What has been done to one context through the C API."""
+
+    has_known_past: bool | None = None
+    """Whether it is free of adapters and control vectors that were set unseen. None until a probe has told."""
+    adapters: frozenset[WatchedAdapter] | None = None
+    """The LoRA adapters that were set last. None if no call was seen."""
+    control_hashes: dict[int, str] = field(default_factory=dict)
+    """A hash of the control vector of each layer. llama.cpp keeps a layer's vector until a call replaces it."""
+    controlled_layers: range = range(0)
+    is_causal: bool | None = None
+    """The attention that was set last. None if no call was seen."""
+    counts: Counts = field(default_factory=Counts)
+    _is_counting: bool = True
+
+    @property
+    def control_vector(self) -> list[list[object]]:
+        """The layers that a control vector applies to, each with the hash of its values."""
+        return [
+            [layer, value] for layer, value in sorted(self.control_hashes.items()) if layer in self.controlled_layers
+        ]
+
+    @contextmanager
+    def own_calls(self) -> Iterator[None]:
+        """Leaves the calls made inside the block out of the counts, since the cache makes them itself."""
+        was_counting, self._is_counting = self._is_counting, False
+        try:
+            yield
+        finally:
+            self._is_counting = was_counting
+
+    def count(self, kind: str) -> None:
+        """Adds one call to the field of `counts` that has this name."""
+        if self._is_counting:
+            self.counts = self.counts._replace(**{kind: getattr(self.counts, kind) + 1})
+
+
+_by_context: dict[int, ContextWatch] = {}
+_by_memory: dict[int, ContextWatch] = {}
+_adapter_files: dict[int, AdapterFile] = {}
+
+
+def watch_of(context: llama_cpp.llama_context_p) -> ContextWatch:
+    """Returns the watch on a context. One that is older than this module is watched from now on."""
+    watch = _by_context.setdefault(address_of(context), ContextWatch())
+    _by_memory[address_of(llama_cpp.llama_get_memory(context))] = watch
+    return watch
+
+
+def address_of(pointer: Any) -> int:
+    """Returns the address in any of the forms that ctypes takes for a pointer, or 0 for a null one."""
+    return pointer if isinstance(pointer, int) else ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def _value(number: Any) -> Any:
+    """Returns the Python value of an argument, which a caller may have wrapped in a ctypes type."""
+    return getattr(number, "value", number)
+
+
+def _note_new_context(context: int | None, *arguments: Any) -> None:
+    if context:
+        _by_context[context] = ContextWatch(has_known_past=True, adapters=frozenset())
+
+
+def _note_adapter_file(handle: Any, model: Any, path: Any) -> None:
+    if handle:
+        _adapter_files[address_of(handle)] = AdapterFile(Path(os.fsdecode(_value(path))).absolute(), time.time())
+
+
+def _note_adapter_without_path(handle: Any, *arguments: Any) -> None:
+    # An adapter that has been freed may have had the same address.
+    _adapter_files.pop(address_of(handle), None)
+
+
+def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: Any) -> None:
+    handles = ctypes.cast(handles, ctypes.POINTER(ctypes.c_void_p))
+    scales = ctypes.cast(scales, ctypes.POINTER(ctypes.c_float))
+    adapters: dict[int, WatchedAdapter] = {}
+    for index in range(_value(count)):
+        # llama.cpp skips a scale of zero, and keeps the first scale of an adapter that is listed twice.
+        if scales[index]:
+            handle = handles[index]
+            adapters.setdefault(handle, WatchedAdapter(handle, scales[index], _adapter_files.get(handle)))
+    watch = watch_of(context)
+    if watch.adapters != frozenset(adapters.values()):
+        watch.adapters = frozenset(adapters.values())
+        watch.count("changes")
+
+
+def _note_control_vector(failed: int, context: Any, data: Any, *numbers: Any) -> None:
+    if failed:
+        return
+    length, width, first_layer, last_layer = map(_value, numbers)
+    watch = watch_of(context)
+    before = watch.control_vector
+    if isinstance(data, ctypes.c_float):  # ctypes passes it by reference.
+        data = ctypes.byref(data)
+    if address := address_of(data):
+        watch.controlled_layers = range(first_layer, last_layer + 1)
+        row_bytes = width * ctypes.sizeof(ctypes.c_float)
+        for row in range(length // width):
+            values = ctypes.string_at(address + row * row_bytes, row_bytes)
+            watch.control_hashes[row + 1] = xxhash.xxh3_128_hexdigest(values)  # Layer 0 has no vector.
+    else:
+        watch.controlled_layers = range(0)
+    if watch.control_vector != before:
+        watch.count("changes")
+
+
+def _note_attention(result: None, context: Any, is_causal: Any) -> None:
+    watch = watch_of(context)
+    watch.is_causal = bool(_value(is_causal))
+    watch.count("changes")
+
+
+def _note_loaded_state(result: Any, context: Any, *arguments: Any) -> None:
+    if watch := _by_context.get(address_of(context)):
+        watch.count("loaded_states")
+
+
+def _note_moved_positions(result: None, memory: Any, *arguments: Any) -> None:
+    if watch := _by_memory.get(address_of(memory)):
+        watch.count("changes")
+
+
+def _note_decode(result: int, context: Any, *arguments: Any) -> None:
+    if watch := _by_context.get(address_of(context)):
+        watch.count("decodes")
+
+
+def _observe(name: str, observer: Callable[..., None]) -> None:
+    """Calls `observer` with the result and the arguments of every later call of a llama.cpp function."""
+
+    def after_call(result: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+        observer(result, *arguments)
+        return result
+
+    # The module's own names may have been replaced by Python functions, which end up in these.
+    getattr(llama_cpp.llama_cpp._lib, name).errcheck = after_call
+
+
+_OBSERVERS: dict[str, Callable[..., None]] = {
+    "llama_init_from_model": _note_new_context,
+    "llama_adapter_lora_init": _note_adapter_file,
+    "llama_adapter_lora_init_from_file_ptr": _note_adapter_without_path,
+    "llama_set_adapters_lora": _note_adapters,
+    "llama_set_adapter_cvec": _note_control_vector,
+    "llama_set_causal_attn": _note_attention,
+    **dict.fromkeys(_STATE_LOADERS, _note_loaded_state),
+    **dict.fromkeys(("llama_memory_seq_add", "llama_memory_seq_div"), _note_moved_positions),
+    **dict.fromkeys(("llama_decode", "llama_process"), _note_decode),
+}
+for _name, _observer in _OBSERVERS.items():
+    _observe(_name, _observer)
