@@ -69,6 +69,20 @@ def test_batch_has_them_below_a_rows_fields(store, expected):
     assert "context holds 512" in third
 
 
+def test_a_job_does_not_go_on_under_another_modelfile(store, models):
+    job = ["batch", "-m", "persona", "-t", 1, "-n", 2, "-o", "out.jsonl"]
+    cli(*job, stdin="Hi\n")
+    store.pull("persona:latest", model=models["dense"], system=b"Someone else.")
+    assert "Modelfile changed" in cli(*job, stdin="Hi\nMore\n", code=1)
+
+
+def test_a_batchs_results_name_the_model_that_answered(store):
+    bodies = {"chat/completions": {"messages": HI}, "completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}
+    rows = [{"custom_id": url, "url": f"/v1/{url}", "body": body | {"model": "other"}} for url, body in bodies.items()]
+    lines = cli("batch", "-m", "persona", "-t", 1, "-n", 2, stdin="\n".join(map(json.dumps, rows))).splitlines()
+    assert [json.loads(line)["response"]["body"]["model"] for line in lines] == ["persona:latest"] * 3
+
+
 def test_warm_and_explain_see_the_prompt_that_chat_sends(store, tmp_path):
     (tmp_path / "notes.txt").write_text("Some notes.")
     cli("warm", "-m", "persona", "-t", 1, "-f", "notes.txt")

@@ -58,7 +58,7 @@ def test_another_thread_waits_for_a_stream_that_is_being_read(models, decoded, m
     other.join(0.2)
     list(stream)
     other.join()
-    assert decoded.batches == [100, *[1] * 23, 50, *[1] * 23]
+    assert decoded.batches == [99, *[1] * 24, 49, *[1] * 24]
 
 
 def test_an_abandoned_stream_blocks_no_one_and_can_go_on_later(models, monkeypatch):

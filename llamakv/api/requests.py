@@ -107,8 +107,8 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
         requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
-    name, has_logprobs = body.model or model.alias or llm.model_path, body.logprobs is not None
-    return Exchange(requests, CompletionResponse(name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
+    has_logprobs = body.logprobs is not None
+    return Exchange(requests, CompletionResponse(model.name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
 
 
 def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> Exchange:
@@ -127,8 +127,7 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         prompt, labels = labelled_chat(model, body, planned, template)
         request = _labelled(model, replace(request, prompt=prompt), labels)
     choices = [Choice() for _ in range(body.n)]
-    name = body.model or model.alias or model.llm.model_path
-    response = ChatResponse(name, choices, per_prompt=body.n, has_logprobs=body.logprobs)
+    response = ChatResponse(model.name, choices, per_prompt=body.n, has_logprobs=body.logprobs)
     response.repeats_call = bool(body.functions) or (planned.choice.is_required and len(planned.choice.names) == 1)
     response.used_ids = {
         message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)

@@ -24,6 +24,8 @@ class StoredResult:
     def __init__(self, model: Model, identity: Identity, request: Arguments) -> None:
         self._identity = identity
         self._values = ValueStore(model.store, kinds.RESULT)
+        if len(suppressed := model.vocabulary.suppressed_tokens):
+            request = request | {"suppressed": suppressed}
         key = make_key(kinds.RESULT, values.encode([identity.key, request], canonical=True))
         self._record = Record(key, owner=identity.key)
 

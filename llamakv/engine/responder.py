@@ -141,10 +141,8 @@ class Responder:
         """
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
-        name = model_of(self.llm).name
-        body = body.model_copy(update={"model": name})
         if other:
-            other.model_name = name
+            other.model_name = model_of(self.llm).name
         if not needs_own_handler(self.llm, body, self._template):
             exchange = prepare(model_of(self.llm), body, self._template, namespace)
             return Answer(self, self.start().submit(exchange.requests), exchange, body, other)

@@ -59,7 +59,7 @@ class Window:
 
 
 def error_result(error: Exception) -> Json:
-    kind = "invalid_request_error" if isinstance(error, ValueError) else "server_error"
+    kind = "invalid_request_error" if isinstance(error, LlamaKVError) else "server_error"
     if isinstance(error, InvalidAnswerError):
         kind = "invalid_answer"
     message = str(error) if isinstance(error, LlamaKVError) else f"{type(error).__name__}: {error}"

@@ -117,6 +117,8 @@ class Recipe:
             defaults["response_format"] = {"type": "json_object", "schema": self.schema}
         elif self.labels:
             defaults["labels"] = list(self.labels)
+            if self.template:
+                defaults["label_template"] = self.template.render(dict.fromkeys(self.template.names, "{}"))
         defaults = {key: value for key, value in defaults.items() if value is not None}
         if "max_completion_tokens" not in request:
             defaults["max_tokens"] = self.max_tokens

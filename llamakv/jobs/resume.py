@@ -39,6 +39,8 @@ class ModelFingerprints:
     own_adapters: tuple[str, ...] = ()
     own_projector: str | None = None
     """Of the one that came with the model. It is no fixed part, because older jobs began without it."""
+    modelfile: str | None = None
+    """A digest of the messages and sampling of an Ollama model's Modelfile. Older jobs began without it too."""
 
     def parts(self) -> dict[str, Any]:
         model = self.settings
@@ -75,7 +77,9 @@ def identify_model(
         with suppress(OSError, ValueError):
             extras[full_path(adapter)] = fingerprint_model(check_gguf(Path(adapter)))
     own_projector = remembered_hash(files.projector, cache) if files.projector else None
-    return ModelFingerprints(weights, extras, model, tuple(map(fingerprint_model, files.adapters)), own_projector)
+    own_adapters, lines = tuple(map(fingerprint_model, files.adapters)), files.modelfile
+    modelfile = _digest([lines.system, lines.messages, lines.sampling, lines.penalty_tokens]) if files.name else None
+    return ModelFingerprints(weights, extras, model, own_adapters, own_projector, modelfile)
 
 
 def remembered_hash(path: Path, cache: CacheSettings) -> str:
@@ -131,6 +135,7 @@ def describe(source: Input, output_format: OutputFormat, model: ModelFingerprint
         "context": DEFAULT_CONTEXT_TOKENS if context is None else context,
         "is_assembled": output_format.is_assembled,
         "files": model.extras | ({"of the model's projector": model.own_projector} if model.own_projector else {}),
+        "modelfile": model.modelfile,
         "date": str(model.settings.template.dated().date),
         "max_tokens": source.recipe.max_tokens,
         "input": source.digest,
@@ -202,6 +207,8 @@ def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     changes = [f"the {name}" for name in changed_parts(before["fixed"], now["fixed"])]
+    if before.get("modelfile") not in (None, now.get("modelfile")):
+        changes.append("the model's Modelfile")
     if before.get("date", now["date"]) != now["date"]:
         changes.append("the date (--date)")
     changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
