@@ -104,6 +104,13 @@ def test_long_labels_in_a_crowded_context(models, family):
     assert np.log(list(results[3]["choices"][0]["probabilities"].values())) == pytest.approx(scores, abs=0.1)
 
 
+def test_a_space_at_the_end_of_a_raw_prompt_goes_with_the_label(smol):
+    rows = [{"prompt": f"The capital of France is:{space}"} for space in ("", " ")]
+    with closing(cached(smol)) as llm:
+        plainly, spaced = (each["choices"][0] for each in llamakv.batch(llm, rows, labels=["Paris", "Rome"]))
+    assert (spaced["text"], spaced["confidence"]) == ("Paris", pytest.approx(plainly["confidence"], rel=0.2))
+
+
 @pytest.mark.parametrize("labels", [["3", "3.5", "35"], ["a", "A"]])
 def test_a_label_gets_no_share_of_another_that_starts_like_it_or_differs_in_case(models, labels):
     with closing(cached(models["dense"])) as llm, closing(plain(models["dense"])) as reference:
@@ -257,6 +264,7 @@ def test_the_opener_comes_where_the_answer_begins(name, fields, ending, tmp_path
         ({"labels": ["a", "b", "a"]}, "'a' twice"),
         ({"labels": ["a", "b" * 900], "prompt": "x" * 200}, "context"),
         ({"labels": LABELS, "grammar": 'root ::= "a"'}, "`grammar`"),
+        ({"labels": LABELS, "prompt": None, **asking(("user", "x")), "label_template": "{text}"}, "with {} for"),
         ({"labels": LABELS, "logprobs": 0}, "`logprobs`"),
         ({"labels": LABELS, "response_format": {"type": "json_object"}}, "`response_format`"),
     ],

@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
+from llamakv.api.bodies import parse_body
 from llamakv.cli.main import main
 from llamakv.conversation import validating
 from llamakv.conversation.validating import validator_for
@@ -244,3 +245,24 @@ def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, s
     else:
         with pytest.raises(openai.BadRequestError, match=keyword):
             send(server.client.responses.create, input="Hi", **responses)
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "demanding"),
+    [
+        ("format", "", SET),
+        ("guided_whitespace_pattern", "", " "),
+        ("json_schema", None, {}),
+        ("bad_words", [], ["no"]),
+        ("system", "", "Be brief."),
+        ("images", [], ["aGk="]),
+        ("continue_final_message", False, True),
+        ("add_generation_prompt", True, False),
+        ("functions", [], [{"name": "clock"}]),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_never_ignored(name, neutral, demanding):
+    body = {"messages": HI, "tools": [tool(PARAMETERS)]}
+    assert parse_body(body | {name: neutral}).messages == HI
+    with pytest.raises(llamakv.LlamaKVError, match=f"`{name}`"):
+        parse_body(body | {name: demanding})

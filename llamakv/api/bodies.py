@@ -32,10 +32,14 @@ IGNORED = frozenset(
 )
 """Labels for the caller's own records, and hints that an answer is right without."""
 
-# They would change the answer, so each is taken only with the value that asks for nothing.
-_UNSUPPORTED: dict[str, object] = {"tfs_z": 1, "modalities": ["text"], "use_beam_search": False} | dict.fromkeys(
+# Other servers' fields that would change the prompt, the model or the answers that are allowed. Each is taken only with
+# a value that asks for nothing: the one here, or else an empty one.
+_NEUTRAL_VALUES: dict[str, object] = {"tfs_z": 1, "modalities": ["text"], "add_generation_prompt": True}
+_UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     """
-    audio guided_choice guided_grammar guided_json guided_regex json_schema structured_outputs web_search_options
+    allowed_token_ids audio bad_words banned_strings banned_tokens chat_template continue_final_message documents ebnf
+    format grammar_string image_data images json_schema lora regex stop_token_ids structured_outputs system
+    truncate_prompt_tokens use_beam_search web_search_options
     """.split()  # noqa: SIM905
 )
 
@@ -243,8 +247,9 @@ def _check_labels(body: Body, labels: list[str]) -> None:
 
 
 def _check_other_field(name: str, value: object) -> None:
-    if name in _UNSUPPORTED:
-        if value != _UNSUPPORTED[name]:
+    if name in _UNSUPPORTED or name.startswith("guided_"):
+        # An empty object does ask for something: any JSON, or a search with the usual options.
+        if value not in ([_NEUTRAL_VALUES[name]] if name in _NEUTRAL_VALUES else [False, "", []]):
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
     elif name in _KNOWN:
         if value and name not in ("reasoning_effort", "parallel_tool_calls"):
@@ -264,6 +269,8 @@ def _misspelling_of(name: str) -> str | None:
 
 
 def _check_chat(body: ChatBody) -> None:
+    if body.functions and body.tools:
+        raise LlamaKVError("`functions` and `tools` both list the tools; put them all in `tools`")
     for message in body.messages:
         role, content = message.get("role"), message.get("content")
         if not isinstance(role, str) or role != role.strip().lower() or not role:

@@ -95,6 +95,8 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
     schemas = reply_schemas(schema_of(body.response_format))
     for given in body.prompts:
         is_text = isinstance(given, str)
+        if is_text and body.labels and given.endswith(" ") and given[-2:-1].strip():
+            given = given[:-1]  # Most tokenizers join a space to the next word, so the labels bring their own.
         if not is_text and len(given) >= model.context_tokens:
             raise ContextLengthError(len(given), model.context_tokens)
         text = given if is_text else llm.detokenize(given).decode(errors="ignore")
