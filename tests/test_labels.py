@@ -154,6 +154,16 @@ def test_a_rows_answer_depends_on_neither_other_rows_nor_the_cache(models):
     assert together["choices"] == alone["choices"]
 
 
+def test_a_seeded_request_gives_the_same_probabilities_when_its_prefix_hits(smol):
+    template, system = "Is this about weather or food?\n{}", ("system", "You sort notes for a small office. " * 12)
+    body = asking(system, ("user", template.format("It rains.")), label_template=template, seed=1)
+    runs = []
+    for _ in range(2):
+        with closing(cached(smol, {"flash_attn": True})) as llm, llamakv.Engine(llm) as engine:
+            runs.append(engine.create(**body, labels=["weather", "food"])["choices"])
+    assert runs[0] == runs[1]
+
+
 def test_the_probes_run_once_and_leave_nothing_in_the_cache(models, decoded, cache_dir):
     body = asking(("user", "Hi"), labels=["a", "b"])
     with closing(cached(models["dense"])) as llm, llamakv.Engine(llm) as engine:

@@ -12,7 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from llamakv.llama.adapters import adapter_settings
-from llamakv.request import Done, Event, Failed, Request, Scores
+from llamakv.prefix.identity import salted
+from llamakv.request import Done, Event, Failed, Request, Scores, Staging
 
 Bias = npt.NDArray[np.float64]
 """For each label, the number that its probability is divided by."""
@@ -89,6 +90,14 @@ class Calibrator:
             Request(prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
             for prompt in request.labels.probes
         ]
+        if request.staging:
+            # A seeded request must repeat to the bit. So its probes start in an empty context, and under a namespace
+            # in which nothing is ever stored, since a hit would split their prompts in another way.
+            namespace, staging = salted(request.namespace, "label probes"), Staging(object(), 0)
+            probes = [
+                replace(probe, namespace=namespace, staging=staging, storing="none", is_repeatable=True)
+                for probe in probes
+            ]
         self._running[key] = measurement = _Measurement(key, {probe: [] for probe in probes}, len(probes))
         for probe in probes:
             self._probes[probe] = measurement
@@ -109,4 +118,4 @@ class Calibrator:
 
 
 def _key_of(request: Request) -> Hashable:
-    return request.labels, repr(adapter_settings(request.adapters)), request.namespace
+    return request.labels, repr(adapter_settings(request.adapters)), request.namespace, request.staging is None
