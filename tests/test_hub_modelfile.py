@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import openai
 import pytest
@@ -62,7 +63,7 @@ def test_batch_has_them_below_a_rows_fields(store, expected):
     rows = [{"messages": HI}, {"messages": chat_messages("Be brief.", "Hi"), "seed": 8}, {"prompt": "x" * 600}]
     with open("in.jsonl", "w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
-    result = CliRunner().invoke(main, ["batch", "-m", "persona", "-t", "1", "-n", "24", "in.jsonl"])
+    result = CliRunner().invoke(main, ["batch", "-m", "persona", "-t", "1", "in.jsonl"])
     first, second, third = result.stdout.splitlines()
     assert json.dumps(expected(chat_messages(PERSONA, "Hi"))) in first
     assert json.dumps(expected(chat_messages("Be brief.", "Hi"), seed=8)) in second
@@ -81,6 +82,20 @@ def test_a_batchs_results_name_the_model_that_answered(store):
     rows = [{"custom_id": url, "url": f"/v1/{url}", "body": body | {"model": "other"}} for url, body in bodies.items()]
     lines = cli("batch", "-m", "persona", "-t", 1, "-n", 2, stdin="\n".join(map(json.dumps, rows))).splitlines()
     assert [json.loads(line)["response"]["body"]["model"] for line in lines] == ["persona:latest"] * 3
+
+
+def test_its_token_limit_gives_way_to_the_flag_and_to_a_job_that_was_begun_without_it(store, tmp_path):
+    def generated(*flags):
+        result = CliRunner().invoke(main, ["batch", "-m", "persona", "-t", "1", "in.jsonl", "-o", "out.jsonl", *flags])
+        assert result.exit_code == 0, result.output
+        return int(re.search(r"(\d+) generated", result.stderr)[1])
+
+    row = json.dumps({"prompt": "Hi", "ignore_eos": True}) + "\n"
+    (tmp_path / "in.jsonl").write_text(row)
+    assert [generated(), generated("-n", "30")] == [24, 30]
+    to_the_contexts_end = generated("-n", "1024", "--overwrite")
+    (tmp_path / "in.jsonl").write_text(2 * row)
+    assert generated() == to_the_contexts_end > 500
 
 
 def test_warm_and_explain_see_the_prompt_that_chat_sends(store, tmp_path):

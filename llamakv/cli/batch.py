@@ -12,6 +12,7 @@ from llamakv.cli.flags import typed_paths
 from llamakv.cli.options import FILE, cache_options, model_options, system_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
+from llamakv.hub import locate
 from llamakv.jobs.attachments import read_examples, read_labels, read_schema
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.formats import FORMATS
@@ -37,7 +38,8 @@ _COUNT = click.IntRange(1)
     The input is a table with a template (CSV, Excel, Parquet, JSON or JSONL), OpenAI Batch JSONL, JSONL with "prompt"
     or "messages", lines of text, or a folder or several FILES with a row for each. The output is in input order, in the
     format that its name says. Run the same command again to resume a job and to retry its failed rows. An answer has at
-    most {DEFAULT_MAX_TOKENS} tokens unless its row or -n says otherwise; -n -1 lifts the limit.
+    most {DEFAULT_MAX_TOKENS} tokens unless its row, -n or the model's Modelfile says otherwise; -n -1 lifts the
+    limit.
 
     \b
     Examples:
@@ -137,6 +139,7 @@ def batch_command(
     read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, schema]
     check_output(output, read, reads_stdin=not paths)
     earlier = None if overwrite else earlier_description(output)
+    sampling = {"max_tokens": _default_token_limit(model, earlier)} | sampling
     recipe = replace(
         _recipe(_template(template, template_file, encoding), system, examples, given_schema, sampling),
         labels=read_labels(labels, labels_file, encoding),
@@ -177,6 +180,13 @@ def _template(text: str | None, path: Path | None, encoding: str | None) -> RowT
     return None if text is None else RowTemplate(text)
 
 
+def _default_token_limit(model: ModelSettings, earlier: dict[str, Any] | None) -> int:
+    """Return the limit without -n: a Modelfile's `num_predict`, unless the job was begun with the usual limit."""
+    if model.ollama_name is None or (earlier and earlier.get("max_tokens") == DEFAULT_MAX_TOKENS):
+        return DEFAULT_MAX_TOKENS
+    return int(locate(model).modelfile.sampling.get("max_tokens", DEFAULT_MAX_TOKENS))
+
+
 def _recipe(
     template: RowTemplate | None,
     system: str | None,
@@ -184,7 +194,7 @@ def _recipe(
     schema: Path | str | None,
     sampling: dict[str, Any],
 ) -> Recipe:
-    max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
+    max_tokens = sampling["max_tokens"]
     return Recipe(
         template=template,
         system=system,
