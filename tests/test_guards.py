@@ -78,6 +78,43 @@ def test_foreign_origins_and_hosts_are_refused_without_a_key(open_server, header
     assert ("access-control-allow-origin" in response.headers) == ("origin" in headers and not flag)
 
 
+def from_page(site, mode="no-cors", destination="image", **headers):
+    return {"sec-fetch-site": site, "sec-fetch-mode": mode, "sec-fetch-dest": destination} | headers
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (from_page("cross-site"), 403),
+        (from_page("cross-site", referer=f"{SITE}/https://friend.example/"), 403),
+        (from_page("cross-site", "navigate", "iframe"), 403),
+        (from_page("cross-site", "navigate", "object"), 403),
+        (from_page("same-site", host="box.example", referer="http://other.box.example/"), 403),
+        (from_page("cross-site", "navigate", "document", referer=f"{SITE}/"), 200),
+        (from_page("none", "navigate", "document"), 200),
+        (from_page("same-origin", "cors", "empty"), 200),
+        (from_page("same-site"), 200),
+        (from_page("cross-site", referer="http://localhost:3000/page"), 200),
+        (from_page("cross-site", referer="https://friend.example/"), 200),
+        (from_page("cross-site", "cors", "empty", origin="https://friend.example"), 200),
+        ({"sec-fetch-mode": "cors"}, 200),  # As Node's `fetch` sends it.
+    ],
+    ids=str,
+)
+def test_a_page_that_sends_no_origin_is_judged_by_its_fetch_metadata(open_server, headers, status):
+    for path in ("docs", "health", "metrics", "v1/models"):
+        assert open_server.http.get(f"{open_server.root}/{path}", headers=headers).status_code == status
+
+
+def test_only_a_get_passes_for_a_link(open_server):
+    headers = from_page("cross-site", "navigate", "document")
+    assert open_server.http.post(f"{open_server.url}/completions", json=SHORT, headers=headers).status_code == 403
+
+
+def test_with_several_keys_nobody_sees_the_totals_by_default(keyed):
+    assert not any(name[0].startswith(("cache_bytes", "process_")) for name in metrics(keyed))
+
+
 def test_a_valid_key_lets_any_page_in(keyed):
     url, foreign = f"{keyed.url}/completions", {"origin": SITE, "host": "site.example"}
     assert keyed.http.options(url, headers=foreign | {"access-control-request-method": "POST"}).status_code == 200
@@ -129,14 +166,6 @@ def test_each_key_and_salt_has_a_cache_of_its_own(keyed, model):
     assert not image or sum(path.parent.name == "encoding" for path in files) == 4 * 5
 
 
-def test_the_first_key_keeps_the_cache_of_a_server_without_one(models, tmp_path):
-    for flags, expected in (([], 0), (["--api-key", KEY, "--api-key", "other"], 299)):
-        with serving(tmp_path, "-m", models["dense"], "-t", 1, *flags) as server:
-            usage = server.client.completions.create(model="m", prompt=random_text(1, 300), max_tokens=1).usage
-            assert usage.prompt_tokens_details.cached_tokens == expected
-            server.stop()
-
-
 def test_no_path_is_shown_as_the_model_and_a_reply_is_capped(keyed, models):
     assert [model.id for model in keyed.client.models.list()] == ["dense", "handler", "vision", "agent"]
     for name in (None, str(models["dense"])):
@@ -145,8 +174,9 @@ def test_no_path_is_shown_as_the_model_and_a_reply_is_capped(keyed, models):
         assert (result["model"], result["usage"]["completion_tokens"]) == ("dense", 40)
 
 
-def metrics(server):
-    families = text_string_to_metric_families(server.http.get(f"{server.root}/metrics").text)
+def metrics(server, key=KEY):
+    response = server.http.get(f"{server.root}/metrics", headers={"x-api-key": key}).raise_for_status()
+    families = text_string_to_metric_families(response.text)
     return {
         (each.name.removeprefix("llamakv_"), *each.labels.values()): each.value for f in families for each in f.samples
     }

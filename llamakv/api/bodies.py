@@ -5,7 +5,6 @@ means no limit. Each field's description finishes the sentence "give ...".
 """
 
 import difflib
-import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -16,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError,
 from pydantic.json_schema import SkipJsonSchema
 
 from llamakv.errors import LlamaKVError
+from llamakv.llama.memos import memoized
 from llamakv.text import printable
 
 MAX_CHOICES = 128
@@ -259,7 +259,7 @@ def _check_other_field(name: str, value: object) -> None:
         raise LlamaKVError(f"`{name:.80}` is no field of a request; write `{meant}`")
 
 
-@functools.lru_cache(maxsize=256)
+@memoized(256)
 def _misspelling_of(name: str) -> str | None:
     """Clients gain fields all the time, so one that is like none of ours gets a single warning and no error."""
     meant = difflib.get_close_matches(name.lower(), _KNOWN, n=1, cutoff=0.88)

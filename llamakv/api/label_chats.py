@@ -1,20 +1,21 @@
 """How a chat is asked for a label: the words that open its reply, and the probes that measure the model's bias."""
 
-import functools
-import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import regex
 
 from llamakv.api.bodies import ChatBody
 from llamakv.api.chats import PlannedChat, chat_of
 from llamakv.api.labels import OPENER, labels_after
 from llamakv.conversation.messages import Messages
+from llamakv.conversation.patterns import compiled
 from llamakv.conversation.rendering import Chat, RenderedChat, render_chat
 from llamakv.conversation.tools import Toolset
 from llamakv.errors import LlamaKVError
+from llamakv.llama.memos import memoized
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.tokens import as_tokens
@@ -67,7 +68,7 @@ def _question_of(body: ChatBody, chat: Chat, names: Sequence[str]) -> Chat:
     if body.label_template and not body.media_parts():
         messages: Messages = [*body.messages[:-1], {"role": "user", "content": body.label_template}]
         text = " ".join(str(message.get("content")) for message in messages)
-        if all(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE) for name in names):
+        if all(compiled(rf"(?<!\w){regex.escape(name)}(?!\w)", regex.IGNORECASE).search(text) for name in names):
             return replace(chat, messages=messages)
     content = f"Which is it: {', '.join(names)}?\n{{}}"
     return replace(chat, messages=[{"role": "user", "content": content}], tools=Toolset())
@@ -81,7 +82,7 @@ class _Keyed:
     chat: Chat = field(compare=False)
 
 
-@functools.lru_cache(maxsize=16)
+@memoized(16)
 def _with_probes(owner: weakref.ref[Model], labels: Labels, question: _Keyed) -> Labels:
     """Add a probe with each label as the text, and one with no content. A fair model favours no label over them all.
 

@@ -1,6 +1,5 @@
 """A body's `labels` as tokens: each way to spell one, and what may come before and after it."""
 
-import functools
 import re
 import unicodedata
 import weakref
@@ -10,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.memos import memoized
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.vocabulary import Vocabulary
@@ -74,14 +74,14 @@ def _takes_a_space(lead: str) -> bool:
     return not (last.isspace() or is_unspaced or _OPENING.search(lead))
 
 
-@functools.lru_cache(_REMEMBERED_SETS)
+@memoized(_REMEMBERED_SETS)
 def _opener_tokens(owner: weakref.ref[Model], anchor: bytes, opener: str) -> tuple[int, ...]:
     model = owner()
     assert model
     return _tokens_after(model, anchor, opener, special=True)
 
 
-@functools.lru_cache(_REMEMBERED_SETS)
+@memoized(_REMEMBERED_SETS)
 def _tokenized(
     owner: weakref.ref[Model],
     labels: tuple[str, ...],

@@ -18,6 +18,7 @@ from llamakv.conversation.schemas import guide_for, schema_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.adapters import Adapter
 from llamakv.llama.guides import Guide
+from llamakv.llama.memos import memos_of
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt, prompt_of
 from llamakv.llama.sampling import SEEDS, Grammar, Sampling, fixed_seed
@@ -47,7 +48,7 @@ def prepare(
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
     body = body.with_defaults(model.usual_sampling)
     try:
-        with model.in_use():
+        with model.in_use(), memos_of(namespace):
             if isinstance(body, ChatBody):
                 exchange = _chat(model, body, template, namespace)
             else:

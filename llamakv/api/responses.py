@@ -20,6 +20,7 @@ from llamakv.api.translating import (
     warn_of_hosted_tool,
 )
 from llamakv.conversation.messages import arguments_of
+from llamakv.conversation.tools import INPUT_GRAMMAR
 from llamakv.errors import LlamaKVError
 from llamakv.request import Done
 
@@ -73,15 +74,7 @@ def translate_response(fields: Json) -> Translation:
         reply["content"] = paragraphs(reply["content"])
         reply["reasoning_content"] = joined_paragraphs(reply["reasoning_content"]) or None
     tools = list(_tools(fields.get("tools")))
-    functions = [
-        {
-            "name": name,
-            "description": tool.given.get("description"),
-            "parameters": _FREE_TEXT if tool.given["type"] == "custom" else tool.given.get("parameters"),
-            "strict": tool.given.get("strict") or None,
-        }
-        for name, tool in tools
-    ]
+    functions = [_function_for(name, tool.given) for name, tool in tools]
     translated = {
         "tools": [{"type": "function", "function": function} for function in functions],
         "tool_choice": _tool_choice(fields.get("tool_choice"), dict(tools)),
@@ -91,6 +84,40 @@ def translate_response(fields: Json) -> Translation:
     }
     translation.fields |= {name: value for name, value in translated.items() if value}
     return translation
+
+
+def _function_for(name: str, tool: Json) -> Json:
+    """Return a function or a custom tool as a function of a chat request."""
+    function = {"name": name, "description": tool.get("description")}
+    if tool["type"] != "custom":
+        return function | {"parameters": tool.get("parameters"), "strict": tool.get("strict") or None}
+    function["parameters"] = _FREE_TEXT
+    shape = object_in(tool, "format")
+    if shape.get("type", "text") == "text":
+        return function
+    syntax, definition = shape.get("syntax"), shape.get("definition")
+    if shape["type"] != "grammar" or syntax not in ("lark", "regex") or not isinstance(definition, str):
+        raise LlamaKVError(
+            f"the `format` of the tool {name!r:.80} must be text, or a grammar with a `syntax` of lark or regex "
+            "and a `definition`"
+        )
+    try:
+        definition.encode()
+    except UnicodeEncodeError:
+        raise LlamaKVError(f"the grammar of the tool {name!r:.80} holds half of a surrogate pair; remove it") from None
+    # Codex explains its patch format nowhere but in the grammar, so the model must see that.
+    kind = "Lark grammar" if syntax == "lark" else "regular expression"
+    rule = f"The text of `input` must follow this {kind}:\n{definition}"
+    return function | {
+        "description": joined_paragraphs([str(tool.get("description") or ""), rule]),
+        INPUT_GRAMMAR: definition if syntax == "lark" else _regex_as_lark(definition),
+    }
+
+
+def _regex_as_lark(pattern: str) -> str:
+    from llguidance import regex_to_lark  # It is slow to import, and most requests have no such tool.
+
+    return f"start: /{regex_to_lark(pattern, '')}/"
 
 
 def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:

@@ -1,6 +1,5 @@
 """What the Anthropic and Responses protocols share: each is a chat body going in, and a list of blocks coming out."""
 
-import functools
 import logging
 import uuid
 from abc import ABC, abstractmethod
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from llamakv.api.completions import Json
 from llamakv.errors import LlamaKVError
+from llamakv.llama.memos import memoized
 from llamakv.prefix.stats import CallStats
 from llamakv.request import Done, Event, Failed, Output, Reasoning, Started, Text, ToolCall
 from llamakv.text import printable
@@ -69,7 +69,7 @@ def joined_paragraphs(texts: list[str]) -> str:
     return "".join(part["text"] for part in paragraphs([{"type": "text", "text": text} for text in texts]))
 
 
-@functools.lru_cache(maxsize=64)
+@memoized(64)
 def warn_of_hosted_tool(kind: str) -> None:
     logging.getLogger("llamakv").warning("tools of type %s run on a provider's side, and are left out", printable(kind))
 

@@ -10,6 +10,7 @@ import click
 from llamakv.chat.conversation import Turn, new_turn
 from llamakv.chat.files import read_files
 from llamakv.chat.prompt import image_url, opening_messages, piped_text
+from llamakv.cli.keys import key_namespace_options
 from llamakv.cli.options import (
     FILE,
     cache_dir_option,
@@ -40,6 +41,7 @@ _LISTED_IDENTITIES = 3
 @json_option
 @model_options
 @cache_dir_option
+@key_namespace_options
 def explain_command(
     prompt: str | None,
     patterns: tuple[str, ...],
@@ -50,6 +52,7 @@ def explain_command(
     as_json: bool,
     model: ModelSettings,
     cache_dir: Path | None,
+    namespace: str,
 ) -> None:
     """Say how much of a chat prompt would be reused, and why not more. Nothing is decoded or stored.
 
@@ -66,7 +69,7 @@ def explain_command(
         raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
-    llm = load_model(model, CacheSettings(cache_dir, read_only=True), for_engine=False)
+    llm = load_model(model, CacheSettings(cache_dir, read_only=True, namespace=namespace), for_engine=False)
     try:
         text = _as_chat_sends(llm, model, system, tools, turn)
         explanation = llm.kv.explain(opening_messages(system, text, turn.images), tools=tools)
@@ -121,4 +124,6 @@ def _lines(found: "Explanation") -> list[str]:
             f"  {name}: {json.dumps(here)} here, {json.dumps(stored)} there"
             for name, (here, stored) in other.settings.items()
         ]
+        if any(str(each).startswith("key ") for each in other.settings.get("namespace", ())):
+            lines.append("  Each API key has a cache of its own; --api-key or $LLAMAKV_API_KEY chooses one.")
     return lines

@@ -1,26 +1,27 @@
 """`llamakv serve`."""
 
-import os
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from llamakv.cli.keys import server_key_options
 from llamakv.cli.options import FILE, cache_options, model_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
+from llamakv.server.keys import checked_keys
 from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 
 
 @click.command("serve", short_help="Run an OpenAI- and Anthropic-compatible server.")
 @click.option("--host", metavar="HOST", help="Address to listen on [default: 127.0.0.1].")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Port; 0 picks a free one [default: 8000].")
+@server_key_options
 @click.option(
-    "--api-key",
-    "api_keys",
-    multiple=True,
+    "--metrics-key",
+    envvar="LLAMAKV_METRICS_KEY",
     metavar="KEY",
-    help="Require a key. Each further one has a cache of its own [default: $LLAMAKV_API_KEY].",
+    help="The key that sees the /metrics of all API keys [default: $LLAMAKV_METRICS_KEY].",
 )
 @click.option("--allow-origin", "origins", multiple=True, metavar="URL", help="Let this site's pages in without a key.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer under this name without a key.")
@@ -56,7 +57,8 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
 def serve_command(
     host: str | None,
     port: int | None,
-    api_keys: tuple[str, ...],
+    api_keys: list[str],
+    metrics_key: str | None,
     origins: tuple[str, ...],
     hosts: tuple[str, ...],
     config_file: Path | None,
@@ -90,8 +92,7 @@ def serve_command(
         config_file,
         host,
         port,
-        # Click would split the variable at spaces.
-        api_keys or [key for key in [os.environ.get("LLAMAKV_API_KEY")] if key],
+        api_keys,
         parallel,
         fetch_images,
         max_queue,
@@ -101,5 +102,6 @@ def serve_command(
         embeds or pooling is not None,
         pooling,
         sampling,
+        None if metrics_key is None else checked_keys([metrics_key])[0],
     )
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

@@ -13,6 +13,7 @@ import click
 from llamakv.chat.conversation import Turn
 from llamakv.chat.files import listed, read_files
 from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, document_text, opening_messages
+from llamakv.cli.keys import key_namespace_options
 from llamakv.cli.options import (
     FILE,
     cache_options,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 @json_option
 @model_options
 @cache_options
+@key_namespace_options
 def warm_command(
     files: tuple[Path, ...],
     patterns: tuple[str, ...],
@@ -51,6 +53,7 @@ def warm_command(
     as_json: bool,
     model: ModelSettings,
     cache: CacheSettings,
+    namespace: str,
 ) -> None:
     """Compute a system prompt, or files after it, ahead of time.
 
@@ -64,6 +67,7 @@ def warm_command(
     """
     if not (files or patterns or system or tools):
         raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file or --tools")
+    cache = replace(cache, namespace=namespace)
     turns = _turns(files, patterns, encoding)
     with closing(_load(model, cache, system, tools, turns)) as llm:
         reports = _warm(llm, system, tools, turns, pin)

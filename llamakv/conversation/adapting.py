@@ -13,6 +13,7 @@ from llamakv.conversation.call_formats import pattern
 from llamakv.conversation.dialect import Dialect
 from llamakv.conversation.marks import ASIDE, aside_mark
 from llamakv.conversation.messages import Call, Message
+from llamakv.conversation.patterns import compiled
 from llamakv.conversation.template import Rendered, TemplateError
 from llamakv.conversation.tools import Toolset
 
@@ -117,7 +118,7 @@ def _with_asides(dialect: Dialect, text: str, asides: list[str]) -> str:
     """Put the text that came before a call, which this template has no place for, where the model wrote it."""
     layout, calls = dialect.layout, dialect.own_call_format or dialect.call_formats[0]
     # Under a joiner, a space before the call belongs to its header.
-    start = regex.compile(" ?" * bool(layout.joiner) + rf"{pattern(calls.start)}\s*", regex.REVERSE)
+    start = compiled(" ?" * bool(layout.joiner) + rf"{pattern(calls.start)}\s*", regex.REVERSE)
     before, after = "", "\n" * calls.is_bare
     if layout.answer_starts:
         before, after = layout.answer_starts[-1], layout.answer_end + layout.joiner

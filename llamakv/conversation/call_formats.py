@@ -1,6 +1,5 @@
 """How a model writes tool calls: the fixed text, or gap, between one name, key or value and the next."""
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Literal
 import regex
 
 from llamakv.conversation.messages import Call
+from llamakv.llama.memos import memoized
 
 # Private-use characters stand for what varies within a gap.
 ID, NAME, NUMBER, ANYTHING = "\ue000", "\ue001", "\ue002", "\ue003"
@@ -95,7 +95,7 @@ def units(text: str) -> list[str]:
     return _UNIT.findall(text)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def pattern(gap: str) -> str:
     """Models stray from their templates in white space, so any amount of it may come between two units."""
     return r"\s*".join(_WILDCARDS.get(unit) or regex.escape(unit) for unit in units(gap) if not unit.isspace())

@@ -1,6 +1,5 @@
 """Reading one tool call from a reply that may still be growing."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,16 +7,12 @@ import regex
 
 from llamakv.conversation.call_formats import PYTHON_QUOTES, CallFormat, ValueStyle, pattern
 from llamakv.conversation.literals import IncompleteError, MalformedError, dumps, loads, python_string, read_literal
+from llamakv.conversation.patterns import compiled
 from llamakv.conversation.tools import Toolset
 
 _NAME = r"[\w.\-]++"
 _KEY = r"""[^\s<>"'=(){}[\],:]++"""
 _ARGUMENT_FIELDS = ("arguments", "parameters", "args")
-
-
-@functools.lru_cache(maxsize=1024)
-def compiled(source: str) -> regex.Pattern[str]:
-    return regex.compile(source, regex.DOTALL)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 from llamakv.conversation.literals import MalformedError, loads
 from llamakv.conversation.tools import Toolset
-from llamakv.conversation.validating import Validator, validator_for
+from llamakv.conversation.validating import InputValidator, Validator, input_validator_for, validator_for
 from llamakv.errors import LlamaKVError
 from llamakv.request import Check, Done, Event, Failed, Text, ToolCall
 
@@ -20,7 +20,7 @@ class ReplySchemas:
     """The schemas that a reply must fit."""
 
     answer: Validator | None = None
-    calls: Mapping[str, Validator] = field(default_factory=dict)
+    calls: Mapping[str, Validator | InputValidator] = field(default_factory=dict)
     """By the tool's name. Calls of other tools are passed on as the model wrote them."""
     tools: Toolset = field(default_factory=Toolset)
 
@@ -31,14 +31,20 @@ class ReplySchemas:
 def reply_schemas(
     answer: Mapping[str, Any] | None, tools: Toolset | None = None, required_tools: Collection[str] = ()
 ) -> ReplySchemas | None:
-    """Return the schemas of the answer, of strict tools and of `required_tools`, or None if there are none."""
-    tools, calls = tools or Toolset(), {}
+    """Return what the answer and the calls must fit, or None if they are free.
+
+    Calls are checked for strict tools, tools that have a grammar, and `required_tools`.
+    """
+    tools = tools or Toolset()
+    calls: dict[str, Validator | InputValidator] = {}
     for name in tools.names:
-        if tools.is_strict(name) or name in required_tools:
-            try:
+        try:
+            if (grammar := tools.input_grammar_of(name)) is not None:
+                calls[name] = input_validator_for(grammar)
+            elif tools.is_strict(name) or name in required_tools:
                 calls[name] = validator_for(tools.parameters_of(name))
-            except LlamaKVError as error:
-                raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
+        except LlamaKVError as error:
+            raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
     if answer is None and not calls:
         return None
     return ReplySchemas(None if answer is None else validator_for(answer), calls, tools)
@@ -123,7 +129,7 @@ def checking(check: Check, send: Callable[[Event], None]) -> Callable[[Event], N
     return check_and_send
 
 
-def _check(subject: str, text: str, validator: Validator) -> None:
+def _check(subject: str, text: str, validator: Validator | InputValidator) -> None:
     try:
         value = loads(text)
     except MalformedError:

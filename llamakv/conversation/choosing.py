@@ -14,7 +14,7 @@ from llamakv.llama.prompts import chat_formatter_of
 from llamakv.settings import TemplateSettings
 from llamakv.text import printable
 
-# A template is compiled once for each object.
+# A template is compiled once for each object. No request can give one, so all namespaces share them.
 _template = functools.lru_cache(maxsize=16)(ChatTemplate)
 _TOOL_USE_TEMPLATE = "tokenizer.chat_template.tool_use"
 _CHATML_END = "<|im_end|>"

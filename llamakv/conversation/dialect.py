@@ -1,6 +1,5 @@
 """What one template can show, and how its model replies. Each fact is found when first needed, by rendering samples."""
 
-import functools
 import hashlib
 import json
 import re
@@ -16,6 +15,7 @@ from llamakv.conversation.marks import MEDIA
 from llamakv.conversation.messages import REASONING_FIELDS, Call, Message
 from llamakv.conversation.template import ChatTemplate, Json, TemplateError
 from llamakv.conversation.tools import Toolset
+from llamakv.llama.memos import memoized
 
 _THINKING_PART = "a part of the content"
 _SHORT_ID = 9
@@ -98,7 +98,7 @@ def dialect_of(template: ChatTemplate, variables: Mapping[str, Any]) -> "Dialect
     return _dialect(template, json.dumps(variables, sort_keys=True, default=lambda value: None))
 
 
-@functools.lru_cache(maxsize=32)
+@memoized(32)
 def _dialect(template: ChatTemplate, variables: str) -> "Dialect":
     return Dialect(template, json.loads(variables))
 
@@ -107,7 +107,7 @@ class Dialect:
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
         self.template = template
         self._variables = variables
-        self._left_out_of = functools.lru_cache(maxsize=256)(self._left_out)
+        self._left_out_of = memoized(256)(self._left_out)
 
     def sample(
         self,

@@ -1,12 +1,13 @@
 """A value as a model writes it, in JSON, in Python or with quote tokens, as JSON text."""
 
 import ast
-import functools
 import json
 import warnings
 from typing import Any
 
 import regex
+
+from llamakv.llama.memos import memoized
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -52,7 +53,7 @@ def python_string(body: str) -> str:
         return body
 
 
-@functools.cache
+@memoized(16)
 def _token(quote: str) -> regex.Pattern[str]:
     marker = regex.escape(quote) if len(quote) > 1 else "(?!)"
     return regex.compile(

@@ -7,8 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from llamakv.conversation.call_formats import CallFormat, pattern, units
-from llamakv.conversation.calls import ReadCall, compiled, read_call
+from llamakv.conversation.calls import ReadCall, read_call
 from llamakv.conversation.layouts import Layout
+from llamakv.conversation.patterns import compiled
 from llamakv.conversation.tools import Toolset
 from llamakv.request import Reasoning, Text, ToolCall
 

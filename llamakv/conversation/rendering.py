@@ -82,7 +82,7 @@ def _render_chat(model: Model, chat: Chat) -> RenderedChat:
     messages = _with_modelfile(model.modelfile, reader, messages)
     if template.usual_system and all(message.role != "system" for message in messages):
         messages = [Message("system", template.usual_system), *messages]
-    tools = Toolset(protect(chat.tools.functions))
+    tools = Toolset(protect(chat.tools.for_prompt()))
     rendered = render_messages(dialect, with_results_in_order(messages), tools, variables, chat.settings.date)
 
     may_reason = variables.get("enable_thinking") is not False and not chat.answers_at_once

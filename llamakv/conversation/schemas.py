@@ -1,6 +1,5 @@
 """`response_format` and tools' parameters as grammars."""
 
-import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any
 from llamakv.conversation.tools import branches, choices_in
 from llamakv.errors import LlamaKVError
 from llamakv.llama.guides import Guide
+from llamakv.llama.memos import memoized
 
 MAX_SCHEMA_BYTES = 2**20
 # No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
@@ -105,7 +105,7 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             yield from subschemas(each)
 
 
-@functools.lru_cache(maxsize=64)
+@memoized(64)
 def _converted(text: str) -> tuple[str, str | None]:
     """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
     schema, _ = checked_schema(text)
@@ -182,7 +182,7 @@ def _without_annotations(text: str) -> dict[str, Any]:
     return schema
 
 
-@functools.lru_cache(maxsize=64)
+@memoized(64)
 def _draft_of(text: str) -> tuple[Any, str | None]:
     """Return the newest common draft that a schema is valid under, or else what is wrong. Few schemas name theirs."""
     import jsonschema  # It is slow to import, and most programs send no schema.

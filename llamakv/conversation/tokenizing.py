@@ -10,6 +10,7 @@ import numpy as np
 from llamakv.conversation.layouts import THINKING_TAG
 from llamakv.conversation.marks import BREAK, MEDIA, Protector
 from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.memos import memoized
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk, Prompt, check_length
 from llamakv.llama.vocabulary import Vocabulary
@@ -26,7 +27,7 @@ class Specials:
         endings = [text for text, token in self.controls.items() if text and vocabulary.ends_turn(token)]
         self.ending = re.compile("|".join(map(re.escape, endings)) or "(?!)")
         self.protector = functools.lru_cache(maxsize=8)(self._protector)
-        self.controls_in = functools.lru_cache(maxsize=32)(self._controls_in)
+        self.controls_in = memoized(32)(self._controls_in)
 
     def before_ending(self, text: str) -> str:
         return self.ending.split(text, maxsplit=1)[0]

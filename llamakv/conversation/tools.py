@@ -9,6 +9,8 @@ from llamakv.errors import LlamaKVError
 
 Schema = dict[str, Any]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
+INPUT_GRAMMAR = "input_grammar"
+"""A function's field with the Lark grammar that its argument `input` must follow. It stands for a custom tool's."""
 _DEEPEST_REFERENCE = 6
 _MOST_BRANCHES = 64
 # Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
@@ -56,6 +58,17 @@ class Toolset:
     def is_strict(self, name: str) -> bool:
         """Return whether the request demands that every call of this tool fits its schema."""
         return bool(self.functions.get(name, {}).get("strict"))
+
+    def input_grammar_of(self, name: str) -> str | None:
+        grammar = self.functions[name].get(INPUT_GRAMMAR)
+        return None if grammar is None else str(grammar)
+
+    def for_prompt(self) -> dict[str, dict[str, Any]]:
+        """Return the functions without their grammars, which their descriptions already show."""
+        return {
+            name: {key: value for key, value in function.items() if key != INPUT_GRAMMAR}
+            for name, function in self.functions.items()
+        }
 
     def keys_of(self, name: str) -> list[str]:
         root = self.parameters_of(name)

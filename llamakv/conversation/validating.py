@@ -11,9 +11,11 @@ from typing import Any
 
 import regex
 
-from llamakv.conversation.schemas import FORMATS, checked_schema, json_rule, schema_text, subschemas
+from llamakv.conversation.patterns import compiled
+from llamakv.conversation.schemas import FORMATS, MAX_SCHEMA_BYTES, checked_schema, json_rule, schema_text, subschemas
 from llamakv.errors import LlamaKVError
 from llamakv.llama.guides import Guide
+from llamakv.llama.memos import memoized
 
 # Patterns can backtrack and references can multiply without end, and validation runs on the engine's thread.
 _MOST_SECONDS = 5.0
@@ -60,12 +62,36 @@ class Validator:
         return f"breaks {keyword} at {error.json_path:.200}: {_shortened(error.message)}"
 
 
+class InputValidator:
+    """Checks the arguments of a custom tool, whose `input` must follow a Lark grammar."""
+
+    def __init__(self, lark: str) -> None:
+        """A grammar that cannot be used raises `LlamaKVError`."""
+        if len(lark) > MAX_SCHEMA_BYTES:
+            raise LlamaKVError(f"its grammar is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
+        self._guide = Guide(lark)
+        if problem := self._guide.problem():
+            raise LlamaKVError(f"its grammar cannot be used ({problem}); correct it")
+
+    def problem_with(self, arguments: Any) -> str | None:
+        """Return how `arguments` break the grammar, or None if they follow it."""
+        text = arguments.get("input") if isinstance(arguments, dict) else None
+        if not isinstance(text, str):
+            return "has no text under `input`"
+        if self._guide.accepts(text):
+            return None
+        return f"has an input that does not follow the tool's grammar: {_shortened(repr(text))}"
+
+
+input_validator_for = memoized(64)(InputValidator)
+
+
 def validator_for(schema: Mapping[str, Any]) -> Validator:
     """Return the validator of `schema`. As in a `response_format`, an empty schema stands for any object."""
     return _validator_of(schema_text(schema))
 
 
-_validator_of = functools.lru_cache(maxsize=256)(Validator)
+_validator_of = memoized(256)(Validator)
 
 
 def _shortened(message: str) -> str:
@@ -113,7 +139,7 @@ def _error(message: str) -> Exception:
 def _matches(pattern: str, text: str) -> bool:
     r"""Search with `regex`, which unlike `re` has a time limit and the `\p{...}` classes of JSON Schema's patterns."""
     spelled = _BRACED_CODE_POINT.sub(lambda found: rf"\U{found[1]:0>8}" if found[1] else found[0], pattern)
-    return regex.search(spelled, text, timeout=_seconds_left()) is not None
+    return compiled(spelled, 0).search(text, timeout=_seconds_left()) is not None
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:

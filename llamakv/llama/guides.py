@@ -10,6 +10,7 @@ import numpy as np
 
 from llamakv.errors import LlamaKVError
 from llamakv.llama.handle import Logits
+from llamakv.llama.memos import memoized
 from llamakv.llama.vocabulary import Vocabulary
 
 # Most replies are free text, and should not wait for its import.
@@ -38,7 +39,7 @@ class Guide(NamedTuple):
     def accepts(self, text: str) -> bool:
         """Return whether `text` is a whole reply of this grammar. This needs no model."""
         matcher = _byte_matcher(self.lark).deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+        return matcher.consume_tokens(list(text.encode(errors="surrogatepass"))) and matcher.is_accepting()
 
     def check(self, vocabulary: Vocabulary) -> None:
         _compiler_for(vocabulary).matcher(self.lark)
@@ -88,9 +89,7 @@ class _Compiler:
         pieces = [vocabulary.piece(token, special=True) for token in range(vocabulary.size)]
         tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(pieces, endings)), eos_token=endings)
         self._lock = threading.Lock()
-        self._compiled = functools.lru_cache(maxsize=16)(
-            functools.partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=_limits())
-        )
+        self._compiled = memoized(16)(functools.partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=_limits()))
 
     def matcher(self, lark: str) -> "llguidance.LLMatcher":
         with self._lock:
@@ -109,7 +108,7 @@ def _compiler_for(vocabulary: Vocabulary) -> _Compiler:
     return _compilers[vocabulary]
 
 
-@functools.lru_cache(maxsize=16)
+@memoized(16)
 def _byte_matcher(lark: str) -> "llguidance.LLMatcher":
     import llguidance
 

@@ -26,6 +26,7 @@ from llama_cpp import Llama, llama_chat_format
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.log import checked_step, logged_errors, printable_log
+from llamakv.llama.memos import namespace_digest
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
@@ -298,8 +299,9 @@ class _ChunkNotes:
         self._chunks_seen[name] += 1
         shape = (self._chunks_seen[name], mtmd.mtmd_input_chunk_get_n_tokens(chunk))
         key = make_key(kinds.ENCODING, repr((self._projector.identity, name.split()[0], shape)).encode())
-        noted = self._projector.chunks.get(key) or _Chunk(self._projector, chunk, key)
-        self._projector.chunks[key] = self.prompt.media[len(self.prompt.tokens)] = noted
+        own_key = f"{namespace_digest()} {key}"
+        noted = self._projector.chunks.get(own_key) or _Chunk(self._projector, chunk, key)
+        self._projector.chunks[own_key] = self.prompt.media[len(self.prompt.tokens)] = noted
         self.prompt.tokens = np.concatenate([self.prompt.tokens, noted.tokens])
         new_position = rest[-1]._obj
         new_position.value = len(self.prompt.tokens)

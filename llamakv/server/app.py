@@ -46,11 +46,12 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
         if request.method == "POST":
             visits.admit(request.state.visit)
 
-    def metrics() -> Response:
-        return Response(visits.metrics(), media_type=CONTENT_TYPE_LATEST)
+    def metrics(request: Request) -> Response:
+        namespace = None if access.sees_all_metrics(request.headers) else access.namespace_of(request.headers)
+        return Response(visits.metrics(namespace), media_type=CONTENT_TYPE_LATEST)
 
     # The bearer scheme is only for /docs, which then asks for the key.
-    bearer = [Depends(HTTPBearer(auto_error=False))] if access.keys else []
+    bearer = [Depends(HTTPBearer(auto_error=False))] if access.keys or access.metrics_key else []
     router = APIRouter(dependencies=[Depends(let_in), *bearer], route_class=_Route)
     for path, handler, body in (
         ("/v1/chat/completions", routes.chat, ChatBody),
@@ -67,10 +68,12 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
         router.add_api_route(path, handler, methods=["POST"], openapi_extra=_described(body))
     router.add_api_route("/v1/models", routes.list_models)
     router.add_api_route("/v1/models/{name:path}", routes.one_model)
-    router.add_api_route("/metrics", metrics)
+    with_own_guard = APIRouter(dependencies=bearer, route_class=_Route)
+    with_own_guard.add_api_route("/metrics", metrics)
 
     app = FastAPI(title="llamakv", version=__version__)
     app.include_router(router)
+    app.include_router(with_own_guard)
     app.add_api_route("/health", routes.health)
     app.openapi().setdefault("components", {})["schemas"] = {"StreamOptions": StreamOptions.model_json_schema()}
     app.root_path = root_path

@@ -28,13 +28,15 @@ class Deliveries:
 
     def __init__(self, *, pings: bool) -> None:
         self.pings = pings
-        self.streams: set[EventStream] = set()
+        self.streams: dict[EventStream, str] = {}
+        """Each with the namespace of its key."""
         self.unstreamed = 0
         self.is_stopping = False
 
-    def interrupt_streams(self) -> None:
-        for stream in self.streams:
-            stream.interrupt()
+    def interrupt_streams(self, namespace: str) -> None:
+        for stream, owner in self.streams.items():
+            if owner == namespace:
+                stream.interrupt()
 
     def stop(self) -> None:
         """A stream that just stopped would pass for a whole answer, so each ends with an error."""
@@ -89,7 +91,7 @@ class EventStream(Response):
         self._generating = asyncio.create_task(self._generate())
         leaving = asyncio.create_task(_client_leaves(receive))
         leaving.add_done_callback(lambda _: self.end())
-        self._deliveries.streams.add(self)
+        self._deliveries.streams[self] = visit_in(scope).namespace
         if self._deliveries.is_stopping:
             self._deliveries.stop()
         try:
@@ -97,7 +99,7 @@ class EventStream(Response):
         finally:
             if leaving.done() and not (self._has_answered or self._error or self._is_interrupted):
                 visit_in(scope).status = CLIENT_LEFT  # Also where a ping took a status line with it.
-            self._deliveries.streams.discard(self)
+            del self._deliveries.streams[self]
             self.end()
             leaving.cancel()
 

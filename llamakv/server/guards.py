@@ -1,6 +1,5 @@
 """Who may use the server. All of this is decided from the headers, before a body is read."""
 
-import hashlib
 import ipaddress
 import secrets
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamakv.server.errors import RefusalError
+from llamakv.server.keys import key_namespace
 from llamakv.server.wire import wire_for
 
 _ANY = "*"
@@ -42,24 +42,39 @@ class Access:
     origins: Sequence[str] = ()
     hosts: Sequence[str] | None = None
     """Besides loopback. None for a server that listens beyond it, and may go by any name."""
+    metrics_key: str | None = None
 
     def namespace_of(self, headers: Headers) -> str:
-        """That of the request's key. Raises unless it has a valid one, or needs none."""
-        index = self._key_index(headers)
-        if index is None and self.keys:
-            raise RefusalError(401, "Invalid API key", "invalid_api_key")
-        # A namespace is written into the cache directory, and a key must not be.
-        return f"key {hashlib.sha256(b'llamakv ' + self.keys[index].encode()).hexdigest()[:32]}" if index else ""
+        """Return the namespace of the request's key. Raises unless it has a valid one, or needs none."""
+        if not self.keys:
+            return ""
+        if (key := _key_in(headers, self.keys)) is None:
+            raise _invalid_key()
+        return key_namespace(key)
 
-    def check_caller(self, method: str, headers: Headers) -> None:
+    def sees_all_metrics(self, headers: Headers) -> bool:
+        """Return whether the caller may see everyone's metrics, which tell the lengths and hits of their prompts."""
+        if self.metrics_key is None:
+            self.namespace_of(headers)
+            return len(self.keys) <= 1
+        if _key_in(headers, [self.metrics_key]):
+            return True
+        if not _key_in(headers, self.keys):
+            raise _invalid_key()
+        return False
+
+    def check_caller(self, method: str, path: str, headers: Headers) -> None:
         """A web page can reach a local server directly, or under a name that its owner has pointed at loopback."""
         # A browser asks before it sends a key, and that question carries none.
         is_asking = method == "OPTIONS" and "access-control-request-method" in headers and self.keys
-        if is_asking or self._key_index(headers) is not None:
+        if is_asking or _key_in(headers, self.keys):
             return
-        host, origin = headers.get("host"), headers.get("origin")
+        if path.endswith("/metrics") and self.metrics_key and _key_in(headers, [self.metrics_key]):
+            return
+        host = headers.get("host")
         if host is not None and not self._is_own_host(host_in(host)):
             raise RefusalError(403, f"the host {host!r:.100} is not this server's; serve with --allow-host NAME")
+        origin = _calling_origin(method, headers)
         if origin is not None and not self._is_welcome(origin, host):
             raise RefusalError(
                 403, f"pages from {origin!r:.100} may not use this server; serve with --allow-origin URL"
@@ -74,11 +89,42 @@ class Access:
         listed = {each.lower().rstrip("/") for each in self.origins}
         return is_own_page or is_loopback(host_in(origin)) or bool(listed & {_ANY, origin.lower()})
 
-    def _key_index(self, headers: Headers) -> int | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = [token.strip()] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")
-        pairs = ((index, key.encode(), each.encode()) for each in given for index, key in enumerate(self.keys))
-        return next((index for index, key, each in pairs if secrets.compare_digest(key, each)), None)
+
+def _invalid_key() -> RefusalError:
+    return RefusalError(401, "Invalid API key", "invalid_api_key")
+
+
+def _key_in(headers: Headers, keys: Sequence[str]) -> str | None:
+    """Return the one of `keys` that the request carries, if any."""
+    given = headers.getlist("x-api-key")
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        given.insert(0, token.strip())
+    for each in given:
+        for key in keys:
+            if secrets.compare_digest(key.encode(errors="surrogateescape"), each.encode()):
+                return key
+    return None
+
+
+def _calling_origin(method: str, headers: Headers) -> str | None:
+    """Return the origin of the page that makes this request: "null" if the page hides it, and None if no page does.
+
+    Browsers send no `Origin` for an image, a script, a frame or a `no-cors` GET, but they do send `Sec-Fetch-Site`.
+    """
+    if "origin" in headers:
+        return headers["origin"]
+    site = headers.get("sec-fetch-site")
+    if site in (None, "none", "same-origin"):
+        return None
+    if site == "same-site" and is_loopback(host_in(headers.get("host", ""))):
+        return None
+    # Following a link shows the answer to the user, and never to the page that had the link.
+    if method == "GET" and (headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")) == ("navigate", "document"):
+        return None
+    # A page can leave out its `Referer`, but it cannot give that of another site.
+    scheme, _, rest = headers.get("referer", "").partition("://")
+    return f"{scheme}://{rest.partition('/')[0]}" if rest else "null"
 
 
 class CallerGuard:
@@ -90,7 +136,7 @@ class CallerGuard:
         answer: ASGIApp = self._app
         try:
             if scope["type"] == "http":
-                self._access.check_caller(scope["method"], Headers(scope=scope))
+                self._access.check_caller(scope["method"], scope["path"], Headers(scope=scope))
         except RefusalError as error:
             answer = wire_for(scope).error_response(error)
         await answer(scope, receive, send)

@@ -22,6 +22,7 @@ from llamakv.server.app import create_app
 from llamakv.server.config import Config, model_from_flags, read_config
 from llamakv.server.delivery import Deliveries
 from llamakv.server.guards import Access, host_in
+from llamakv.server.keys import checked_keys, key_namespace
 from llamakv.server.models import LoadSettings, ModelPool
 from llamakv.server.routes import Limits, Routes
 from llamakv.server.visits import LOG, Visits
@@ -29,6 +30,10 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
 
 # At a stop, how long clients get to read the last of their answers.
 _GRACE_SECONDS = 2.0
+_NOT_WARMED_FOR_KEYS = (
+    "each API key has a cache of its own, so what was stored without a key is not used; "
+    "to fill a key's cache, give `llamakv warm` that key"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class ServerFlags:
     embeds: bool = False
     pooling: Pooling | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    metrics_key: str | None = None
 
 
 class _Server(uvicorn.Server):
@@ -76,6 +82,8 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     """Serve until SIGTERM or Ctrl-C. `on_ready` hears the base URL once the first model is loaded."""
     spell_out_control_characters()
     config = _configure(flags, model)
+    keys = checked_keys(flags.api_keys or ([] if config.api_key is None else [config.api_key]))
+    namespaces = [key_namespace(key) for key in keys]
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
         if not config.models:
@@ -92,14 +100,16 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
             pooling,
         )
         with closing(ModelPool(config.models, settings)) as pool:
+            if keys and pool.is_cached("") and not any(map(pool.is_cached, namespaces)):
+                logging.getLogger("llamakv").warning(_NOT_WARMED_FOR_KEYS)
             deliveries = Deliveries(pings=not config.disable_ping_events)
             routes = Routes(
                 pool,
                 deliveries,
                 Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
             )
-            visits = Visits(flags.parallel + flags.max_queue, pool.current_store)
-            app = create_app(routes, _access(flags, config, listener), visits, config.root_path)
+            visits = Visits(flags.parallel + flags.max_queue, pool.current_store, namespaces)
+            app = create_app(routes, _access(flags, keys, config, listener), visits, config.root_path)
             certificate = {"ssl_certfile": config.ssl_certfile, "ssl_keyfile": config.ssl_keyfile}
             server = _Server(uvicorn.Config(app, access_log=False, **certificate), deliveries)  # type: ignore[arg-type]
             LOG.setLevel(logging.INFO)
@@ -124,8 +134,6 @@ def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
         (each for each in flags.origins if each not in ("*", "null") and not ("://" in each and host_in(each))), None
     ):
         raise LlamaKVError(f"--allow-origin {bad} is no origin; give one such as https://example.com, or *")
-    if not all(key.strip() for key in flags.api_keys or ([] if config.api_key is None else [config.api_key])):
-        raise LlamaKVError("the API key is empty; give a key, or leave it out to serve without one")
     if config.ssl_certfile or config.ssl_keyfile:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile or "", config.ssl_keyfile)
@@ -151,12 +159,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _access(flags: ServerFlags, config: Config, listener: socket.socket) -> Access:
-    keys = flags.api_keys or ([config.api_key] if config.api_key else [])
+def _access(flags: ServerFlags, keys: list[str], config: Config, listener: socket.socket) -> Access:
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     if not (keys or is_local):
         logging.getLogger("llamakv").warning("anyone who can reach %s can use this server; set --api-key", config.host)
-    return Access(keys, flags.origins, [config.host, *flags.hosts] if is_local else None)
+    return Access(keys, flags.origins, [config.host, *flags.hosts] if is_local else None, flags.metrics_key)
 
 
 def _base_url(config: Config, listener: socket.socket) -> str:

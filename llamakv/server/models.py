@@ -96,6 +96,14 @@ class ModelPool:
         loaded = self._loaded
         return model_of(loaded.llm).store if loaded else None
 
+    def is_cached(self, namespace: str) -> bool:
+        """Return whether anything is stored for the loaded model in this namespace."""
+        if self._loaded is None:
+            return False
+        model = model_of(self._loaded.llm)
+        identity = model.identity(False, namespace=namespace)
+        return identity is not None and model.store.first(identity.key) is not None
+
     @asynccontextmanager
     async def using(self, name: str | None) -> AsyncIterator[Loaded]:
         """A switch waits for the loaded model's requests to end, and later requests wait for the switch."""

@@ -17,6 +17,7 @@ from llamakv.api.embeddings import EmbeddingBody, embed
 from llamakv.api.responses import ItemResponse, translate_response
 from llamakv.api.translating import BlockResponse, Translation
 from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llama.memos import use_memos_of
 from llamakv.llama.prompts import check_length
 from llamakv.prefix.identity import salted
 from llamakv.request import Started
@@ -58,7 +59,7 @@ class Limits:
     fetch_images: bool = False
     max_tokens: int | None = None
     interrupts: bool = False
-    """A new request cuts off the streams in progress."""
+    """A new request cuts off the streams in progress that have the same key."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """For requests that do not give their own."""
 
@@ -199,7 +200,7 @@ class Routes:
                             visit.divergence = f"left a stored prompt at token {event.diverged_at:,}, in {place}"
 
         if self._limits.interrupts:
-            self._deliveries.interrupt_streams()
+            self._deliveries.interrupt_streams(visit.namespace)
         return (EventStream if body.stream else WholeAnswer)(results(), self._deliveries, wire)
 
     def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: Wire) -> Response:
@@ -229,6 +230,7 @@ class Routes:
 
 
 async def _fields(request: Request) -> Json:
+    """Read the request's body, and go on with the memos of its key and salt."""
     if int(request.headers.get("content-length") or 0) > _MAX_BODY_BYTES:
         raise RefusalError(413, _TOO_LARGE)
     body, parts = bytearray(), request.stream()
@@ -244,6 +246,9 @@ async def _fields(request: Request) -> Json:
         fields = None
     if not isinstance(fields, dict):
         raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
+    # Checking the body already uses memos. That check refuses a salt that is not text.
+    salt = fields.get("cache_salt")
+    use_memos_of(salted(visit_in(request.scope).namespace, salt if isinstance(salt, str) else None))
     return fields
 
 

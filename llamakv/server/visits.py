@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,14 +83,12 @@ def visit_in(scope: Scope) -> Visit:
     return visit
 
 
-class Visits:
-    def __init__(self, most_at_once: int, current_store: Callable[[], Store | None]) -> None:
-        self._most_at_once = most_at_once
-        self._admitted: set[Visit] = set()
-        self._current_store = current_store
-        self._registry = registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=registry)
-        named: dict[str, Any] = {"namespace": "llamakv", "registry": registry}
+class _Metrics:
+    """The metrics of some requests: those of one key, or all."""
+
+    def __init__(self) -> None:
+        self.registry = prometheus.CollectorRegistry()
+        named: dict[str, Any] = {"namespace": "llamakv", "registry": self.registry}
         self._requests = prometheus.Counter("requests", "Requests that have ended", ["route", "status"], **named)
         self._open = prometheus.Gauge("open_requests", "Requests that are running or waiting", ["state"], **named)
         self._prompt_tokens = prometheus.Counter("prompt_tokens", "Prompt tokens, by source", ["source"], **named)
@@ -98,7 +96,35 @@ class Visits:
         self._first_token = prometheus.Histogram(
             "time_to_first_token_seconds", "From entering the queue", buckets=_FIRST_TOKEN_BUCKETS, **named
         )
-        self._cache_bytes = prometheus.Gauge("cache_bytes", "The size of the cache's entries", ["tier"], **named)
+
+    def count(self, visit: Visit, route: str) -> None:
+        self._requests.labels(route, visit.status).inc()
+        for source, count in visit.prompt_tokens_by_source().items():
+            self._prompt_tokens.labels(source.lower()).inc(count)
+        self._completion_tokens.inc(visit.completion_tokens)
+        for stats in (stats for stats in visit.prompts if stats.first_token_seconds):
+            self._first_token.observe(stats.first_token_seconds)
+
+    def report(self, open_visits: list[Visit]) -> bytes:
+        running = sum(visit.is_running for visit in open_visits)
+        self._open.labels("running").set(running)
+        self._open.labels("waiting").set(len(open_visits) - running)
+        return prometheus.generate_latest(self.registry)
+
+
+class Visits:
+    def __init__(self, most_at_once: int, current_store: Callable[[], Store | None], namespaces: Iterable[str]) -> None:
+        """`namespaces` are those of the API keys, each of which gets metrics of its own besides the totals."""
+        self._most_at_once = most_at_once
+        self._admitted: set[Visit] = set()
+        self._current_store = current_store
+        self._by_namespace = {namespace: _Metrics() for namespace in namespaces}
+        self._totals = _Metrics()
+        registry = self._totals.registry
+        prometheus.ProcessCollector(registry=registry)
+        self._cache_bytes = prometheus.Gauge(
+            "cache_bytes", "The size of the cache's entries", ["tier"], namespace="llamakv", registry=registry
+        )
 
     def admit(self, visit: Visit) -> None:
         if len(self._admitted) >= self._most_at_once:
@@ -110,22 +136,22 @@ class Visits:
 
     def end(self, visit: Visit, route: str) -> None:
         self._admitted.discard(visit)
-        self._requests.labels(route, visit.status).inc()
-        for source, count in visit.prompt_tokens_by_source().items():
-            self._prompt_tokens.labels(source.lower()).inc(count)
-        self._completion_tokens.inc(visit.completion_tokens)
-        for stats in (stats for stats in visit.prompts if stats.first_token_seconds):
-            self._first_token.observe(stats.first_token_seconds)
+        self._totals.count(visit, route)
+        if own := self._by_namespace.get(visit.namespace):
+            own.count(visit, route)
 
-    def metrics(self) -> bytes:
-        """This lists the cache's files, so it belongs on a thread. It takes none of the cache's locks."""
-        running = [visit.is_running for visit in list(self._admitted)]
-        self._open.labels("running").set(sum(running))
-        self._open.labels("waiting").set(len(running) - sum(running))
+    def metrics(self, namespace: str | None) -> bytes:
+        """Report the metrics of one key's namespace, or with None the totals.
+
+        This lists the cache's files, so it belongs on a thread. It takes none of the cache's locks.
+        """
+        admitted = list(self._admitted)
+        if namespace is not None:
+            return self._by_namespace[namespace].report([each for each in admitted if each.namespace == namespace])
         if store := self._current_store():
             self._cache_bytes.labels("ram").set(store.ram.accounts.bytes_used())
             self._cache_bytes.labels("disk").set(_bytes_on_disk(store) if store.reads_disk else 0)
-        return prometheus.generate_latest(self._registry)
+        return self._totals.report(admitted)
 
 
 def _bytes_on_disk(store: Store) -> int:

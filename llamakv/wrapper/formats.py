@@ -1,6 +1,6 @@
 """Schemas on a wrapped `Llama`, which answers as a plain one does wherever that follows the schema."""
 
-import functools
+import contextvars
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,8 @@ from llamakv.api.completions import Json
 from llamakv.api.translating import events_in
 from llamakv.conversation.checking import ReplyCheck, ReplySchemas, reply_schemas
 from llamakv.conversation.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
-from llamakv.conversation.tools import Toolset
+from llamakv.conversation.tools import INPUT_GRAMMAR, Toolset
+from llamakv.llama.memos import memoized
 from llamakv.llama.prompts import Arguments
 from llamakv.llama.sampling import GuidedGrammar
 
@@ -72,7 +73,7 @@ def schemas_in(arguments: Arguments) -> ReplySchemas | None:
     # A handler may take tools of any shape, so only the named functions among them are read.
     listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
     functions = {each["name"]: each for each in listed if isinstance(each.get("name"), str)}
-    has_checked_calls = chosen or any(each.get("strict") for each in functions.values())
+    has_checked_calls = chosen or any(each.get("strict") or INPUT_GRAMMAR in each for each in functions.values())
     tools = Toolset.of(list(functions.values())) if has_checked_calls else None
     return reply_schemas(_schema_in(arguments["response_format"]), tools, chosen)
 
@@ -80,19 +81,20 @@ def schemas_in(arguments: Arguments) -> ReplySchemas | None:
 def validated(result: Any, schemas: ReplySchemas) -> Any:
     """Return a chat completion, or a stream of its chunks, which raises `InvalidAnswerError` if it breaks a schema."""
     if not isinstance(result, dict):
-        return _validated_chunks(result, schemas)
+        return _validated_chunks(result, schemas, contextvars.copy_context())
     _follow(result, {}, schemas)
     return result
 
 
-def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas) -> Iterator[Json]:
+def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas, context: contextvars.Context) -> Iterator[Json]:
+    """The checks run in `context`, which has the memos of the call that made the stream."""
     checks: dict[int, ReplyCheck] = {}
     for chunk in chunks:
-        _follow(chunk, checks, schemas)
+        context.run(_follow, chunk, checks, schemas)
         yield chunk
     # A handler of the user's own may end its stream with no finish reason.
     for check in checks.values():
-        check.finish(is_cut_off=False)
+        context.run(check.finish, is_cut_off=False)
 
 
 def _follow(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) -> None:
@@ -120,7 +122,7 @@ def _schema_in(response_format: Any) -> Mapping[str, Any] | None:
     return schema_of(response_format) if is_json else None
 
 
-@functools.lru_cache(maxsize=64)
+@memoized(64)
 def _suits_stock_converter(schema: str) -> bool:
     for part in subschemas(json.loads(schema)):
         repetitions = max(part.get(name, 0) for name in _COUNTS)
