@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from llamakv import CacheDirectory, LlamaKVError
-from llamakv.chat.conversation import Turn, encode
-from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.cli.main import main
+from llamakv.saved.conversation import Turn, encode
+from llamakv.saved.folder import ConversationFolder, Transcript
 
 VERSION_1 = (Path(__file__).parent / "fixtures" / "conversation-v1.json").read_bytes()
 

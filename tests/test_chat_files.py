@@ -13,11 +13,11 @@ import pytest
 from click.testing import CliRunner
 
 from llamakv.chat.chat import Chat
-from llamakv.chat.conversation import Turn
 from llamakv.chat.display import Display
 from llamakv.chat.files import read_files
-from llamakv.chat.folder import ConversationFolder, Transcript
 from llamakv.cli.main import main
+from llamakv.saved.conversation import Turn
+from llamakv.saved.folder import ConversationFolder, Transcript
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, pdf, write_folder

@@ -11,7 +11,7 @@ import time
 import click
 import pytest
 
-from llamakv.chat.folder import ConversationFolder
+from llamakv.saved.folder import ConversationFolder
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, write_folder

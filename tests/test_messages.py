@@ -9,10 +9,10 @@ from click.testing import CliRunner
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
-from llamakv.chat.folder import ConversationFolder
 from llamakv.cli.main import main
 from llamakv.conversation.rendering import Chat, render_chat
 from llamakv.conversation.tools import Toolset
+from llamakv.saved.folder import ConversationFolder
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

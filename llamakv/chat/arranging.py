@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llamakv.chat.conversation import Turn
 from llamakv.chat.history import ChatFormat
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, user_message
+from llamakv.chat.prompt import user_message
+from llamakv.saved.conversation import Turn
+from llamakv.saved.documents import DOCUMENT_SEPARATOR
 from llamakv.wrapper.ordering import DocumentPrompts
 
 # A checkpoint is tens of MB on a real model. The last files are the ones that changed last, and will again.

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 from llamakv.api.bodies import parse_body
 from llamakv.api.requests import prepare
 from llamakv.chat.arranging import Arranger
-from llamakv.chat.conversation import Turn, current_documents, latest_versions, now
 from llamakv.chat.display import Display
 from llamakv.chat.edits import EditFinder
 from llamakv.chat.files import listed
-from llamakv.chat.folder import Transcript
 from llamakv.chat.history import ContextWindow, last_cut
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, Message, message_text
+from llamakv.chat.prompt import Message
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
 from llamakv.engine.loop import EngineLoop, Submission
@@ -28,6 +26,9 @@ from llamakv.errors import LlamaKVError
 from llamakv.loading import load_model
 from llamakv.prefix.stats import Counters
 from llamakv.request import Progress, Request
+from llamakv.saved.conversation import Turn, current_documents, latest_versions, now
+from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, message_text
+from llamakv.saved.folder import Transcript
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from llamakv.chat.files import file_digest, read_file
-from llamakv.chat.prompt import Document, file_document
+from llamakv.chat.prompt import file_document
 from llamakv.errors import LlamaKVError
+from llamakv.saved.documents import Document
 
 
 class EditFinder:

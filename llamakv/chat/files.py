@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from llamakv.chat.prompt import Document, file_document
+from llamakv.chat.prompt import file_document
 from llamakv.errors import LlamaKVError
+from llamakv.saved.documents import Document, can_be_read_again
 from llamakv.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
 
 if TYPE_CHECKING:
     from llamakv.chat.ignoring import IgnoreRules
 
 _WILDCARD = re.compile(r"[*?[]")
-# A name such as /dev/stdin means something else in the next process.
-_DESCRIPTOR = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/\w+/fd/\d+")
 _LISTED_NAMES = 5
 _AROUND_A_NAME = "\"'`()[]<>,;:?!"
 
@@ -149,10 +148,6 @@ def read_file(path: Path, name: str, encoding: str | None) -> Document:
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
     return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
-
-
-def can_be_read_again(path: Path) -> bool:
-    return os.path.isfile(path) and not _DESCRIPTOR.fullmatch(str(path))
 
 
 def file_digest(path: Path) -> str:

@@ -10,8 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from llamakv.chat.conversation import Turn, current_documents
-from llamakv.chat.prompt import Document, Message, message_text, system_messages, user_message
+from llamakv.chat.prompt import Message, system_messages, user_message
 from llamakv.chat.sizing import ContextSizer
 from llamakv.conversation.messages import Messages
 from llamakv.conversation.rendering import Chat, render_chat
@@ -19,6 +18,8 @@ from llamakv.conversation.tools import Toolset
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
+from llamakv.saved.conversation import Turn, current_documents
+from llamakv.saved.documents import Document, message_text
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, model_of
 

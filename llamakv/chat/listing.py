@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from llamakv.chat.conversation import Conversation
-from llamakv.chat.folder import ConversationFolder
 from llamakv.chat.model_choice import model_name
 from llamakv.errors import LlamaKVError
+from llamakv.saved.conversation import Conversation
+from llamakv.saved.folder import ConversationFolder
 
 _ENDINGS = {"stop": "", "length": " (cut off)", "interrupted": " (stopped)", "pending": " (no reply)"}
 

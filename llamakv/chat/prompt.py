@@ -5,31 +5,15 @@ import json
 import mimetypes
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
+from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document
 from llamakv.text import read_stream
 
-DOCUMENT_SEPARATOR = "\n\n"
-
 Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Document:
-    """A file or piped text, which goes before a question and outlasts it in the context."""
-
-    name: str | None
-    text: str
-    """As the model reads it, with a file's name around it."""
-    changed_at: float = field(default=0.0, compare=False)
-    """The file's modification time. In a conversation that was opened again, the time of its turn."""
-    path: str | None = field(default=None, compare=False)
-    """The absolute path at which the file can be read again, if there is one."""
-    digest: str | None = field(default=None, compare=False)
-    """A hash of the file's bytes when it was read."""
 
 
 def file_document(content: Document) -> Document:
@@ -50,10 +34,6 @@ def piped_text(encoding: str | None) -> str | None:
     if sys.stdin is None or sys.stdin.isatty():
         return None
     return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
-
-
-def message_text(documents: Sequence[Document], question: str) -> str:
-    return DOCUMENT_SEPARATOR.join(filter(None, [*(document.text for document in documents), question]))
 
 
 def image_url(path: Path) -> str:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from llamakv.api.completions import Json, usage_of
 from llamakv.api.requests import Exchange
-from llamakv.chat.conversation import Ending
 from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
 from llamakv.prefix.stats import CallStats
 from llamakv.request import Done, Failed, Progress, Reasoning, Text
+from llamakv.saved.conversation import Ending
 
 
 @dataclass

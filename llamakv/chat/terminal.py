@@ -19,15 +19,16 @@ from prompt_toolkit.output import create_output
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.completing import Commands, Paths
-from llamakv.chat.conversation import current_documents, latest_versions
 from llamakv.chat.files import listed, mentioned_files, read_files
 from llamakv.chat.history import last_cut
 from llamakv.chat.listing import preview
 from llamakv.chat.model_choice import choose_model
-from llamakv.chat.prompt import Document, image_url
+from llamakv.chat.prompt import image_url
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_data_dir, make_private_dir
 from llamakv.hub import ollama
+from llamakv.saved.conversation import current_documents, latest_versions
+from llamakv.saved.documents import Document
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 import click
 
-from llamakv.chat.conversation import as_document
-from llamakv.chat.folder import ConversationFolder
 from llamakv.chat.listing import Summary, as_markdown, local_time, preview, summaries
 from llamakv.cli.options import json_option, print_json
+from llamakv.saved.conversation import as_document
+from llamakv.saved.folder import ConversationFolder
 from llamakv.text import printable
 
 

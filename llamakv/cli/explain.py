@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.conversation import Turn, new_turn
 from llamakv.chat.files import read_files
 from llamakv.chat.prompt import image_url, opening_messages, piped_text
 from llamakv.cli.keys import key_namespace_options
@@ -22,6 +21,7 @@ from llamakv.cli.options import (
     tools_option,
 )
 from llamakv.errors import LlamaKVError
+from llamakv.saved.conversation import Turn, new_turn
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable
 

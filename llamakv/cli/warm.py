@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from llamakv.chat.conversation import Turn
 from llamakv.chat.files import listed, read_files
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, document_text, opening_messages
+from llamakv.chat.prompt import document_text, opening_messages
 from llamakv.cli.keys import key_namespace_options
 from llamakv.cli.options import (
     FILE,
@@ -25,6 +24,8 @@ from llamakv.cli.options import (
     tools_option,
 )
 from llamakv.errors import LlamaKVError
+from llamakv.saved.conversation import Turn
+from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.text import printable, read_text
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llamakv.chat.conversation import Conversation, Turn, decode, encode, now
-from llamakv.chat.prompt import Document
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
+from llamakv.saved.conversation import Conversation, Turn, decode, encode, now
+from llamakv.saved.documents import Document
 
 _NAME = re.compile(r'[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|.\s-][^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]*')
 _MOST_NAME_BYTES = 200

@@ -8,9 +8,8 @@ from datetime import date, datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from llamakv.chat.files import can_be_read_again
-from llamakv.chat.prompt import DOCUMENT_SEPARATOR, Document, message_text
 from llamakv.errors import LlamaKVError
+from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, can_be_read_again, message_text
 from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
 from llamakv.text import decode_text
 
