@@ -136,7 +136,7 @@ def conversations(bench):
         # As if they had been served before, which would take hours. Only drafts read this text.
         drafter = model_of(llm).new_drafter(CallStats(), model_of(llm).identity(), is_private=False)
         for messages in recorded[:TRAINING_CONVERSATIONS]:
-            drafter.remember(as_tokens(tokenize("".join(chatml(*each.values()) for each in messages[1:]))), stores=True)
+            drafter.remember(as_tokens(tokenize("".join(chatml(*each.values()) for each in messages[1:]))), ())
         for messages in recorded[TRAINING_CONVERSATIONS:][: bench.options.sample]:
             prompt = []
             for number, message in enumerate(messages):

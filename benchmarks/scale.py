@@ -1,5 +1,6 @@
 """What must not slow down as the cache or the model grows."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
+from llamakv.prefix.segment_note import pack_spelling
 from llamakv.prefix.tokens import as_tokens
 from llamakv.store.record import Entry, Record
 from llamakv.store.store import Store
@@ -25,13 +27,16 @@ def prompt(number):
     return as_tokens([number, *np.random.default_rng(number).integers(49152, size=256 * PROMPT_SEGMENTS - 1)])
 
 
-def filled_store(directory, segments, payload):
+def filled_store(directory, segments, payload, vocabulary=None):
+    """With the text of each token in `vocabulary`, the segments get spellings."""
     store = Store(directory, ram_bytes=0)
     IDENTITY.register(store)
     for number in range(-(-segments // PROMPT_SEGMENTS)):
         keys, parent = PrefixKeys(IDENTITY.key, prompt(number)), IDENTITY.key
         for start in range(0, len(keys.tokens), 256):
-            note = Segment(start, keys.tokens[start : start + 256], "filler").pack()
+            tokens = keys.tokens[start : start + 256]
+            spelling = pack_spelling(vocabulary[token] for token in tokens) if vocabulary else b""
+            note = Segment(start, tokens, "" if vocabulary else "filler", spelling).pack()
             record = Record(keys.key(kinds.SEGMENT, start + 1), parent, IDENTITY.key, note)
             require(store.put(Entry(record, payload)), "the store refused an entry")
             parent = record.key
@@ -89,6 +94,37 @@ def large_cache(bench):
     bench.ratio(seconds, "wrap", "load")
 
 
+def forgetting(bench):
+    """`llamakv forget` on 1 GB, on 10 GB, and on 10 GB in ten times as many entries, with Python's start"""
+    llm, secret = bench.plain(), "The safe code is 7391."
+    vocabulary = [llm.detokenize([token]) for token in range(llm.n_vocab())]
+
+    def side(segments, payload_bytes):
+        directory = bench.folder / str(segments)
+        filled_store(directory, segments, bytes(payload_bytes), vocabulary)
+        cached = llamakv.wrap(bench.plain(), directory, ram_bytes=0)
+        print(f"  {segments:,} segments: {bytes_in(directory) / 1e9:.1f} GB")
+
+        def forget(number):
+            cached(f"{document(llm, 1, 300)} {secret} {document(llm, 2, 300)}", max_tokens=1)
+            cached.kv.flush()
+            line = [sys.executable, "-m", "llamakv", "forget", secret, "--yes", "--json", "--cache-dir", directory]
+            environment = os.environ | {"LLAMAKV_DATA_DIR": str(bench.folder / "data")}
+            with stopwatch() as watch:
+                report = json.loads(subprocess.run(line, env=environment, capture_output=True, check=True).stdout)
+            require(
+                report["entries"] >= 2 and not report["unsearchable"], "the text was not found, or not all was searched"
+            )
+            return watch.seconds
+
+        return forget
+
+    sizes = {170: 5_900_000, 1700: 5_900_000, 17_000: 590_000}
+    seconds = bench.interleave({f"{segments:,} segments": side(segments, size) for segments, size in sizes.items()}, 5)
+    bench.ratio(seconds, "1,700 segments", "170 segments")
+    bench.ratio(seconds, "17,000 segments", "1,700 segments")
+
+
 def first_use(bench):
     """wrapping and a first 2,000-token call, on a model file padded to 4 GB that was never hashed"""
     padded = bench.folder / "padded.gguf"
@@ -124,4 +160,4 @@ def first_use(bench):
 
 
 if __name__ == "__main__":
-    Bench(parser(__doc__).parse_args()).run(lookup, large_cache, first_use)
+    Bench(parser(__doc__).parse_args()).run(lookup, large_cache, forgetting, first_use)

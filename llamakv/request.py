@@ -14,7 +14,7 @@ from llamakv.llama.prompts import Prompt
 from llamakv.llama.sampling import Sampling, TokenIds
 from llamakv.prefix.stats import CallStats
 from llamakv.prefix.tokens import as_tokens, common_length
-from llamakv.settings import Storing
+from llamakv.settings import PromptSource, Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -67,6 +67,8 @@ class Request:
     """They are scored, not sampled. With them, the sampling's grammar is that of the reasoning alone."""
     prediction: tuple[int, ...] = ()
     """What the client expects the reply to be like."""
+    source: PromptSource | None = None
+    """None means that of the model's settings."""
     is_seeded: bool = False
     is_private: bool = False
     storing: Storing = "all"

@@ -1,10 +1,12 @@
 """What a user chooses about a model and its cache, as plain values that can travel to a worker."""
 
 import datetime
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llamakv.errors import LlamaKVError
 
@@ -22,6 +24,20 @@ Storing = Literal["shared", "all", "none"]
 """What goes into the cache: the prefixes that requests share, all of each request, or nothing."""
 
 
+class PromptSource(NamedTuple):
+    """Where a prompt came from. It is kept with the prompt's entries, for `ls` and for deleting a conversation."""
+
+    kind: Literal["conversation", "files", "job", "server", "program"]
+    name: str = ""
+    """For a conversation this is its id."""
+    turn: str = ""
+    """The id of a conversation's turn. It is empty for what comes before the first."""
+
+
+def _this_program() -> PromptSource:
+    return PromptSource("program", os.path.basename(sys.argv[0]) if sys.argv else "")
+
+
 @dataclass(frozen=True)
 class CacheSettings:
     """The arguments of `wrap`. None leaves a choice to the cache directory, then to the default."""
@@ -35,6 +51,7 @@ class CacheSettings:
     drafts: bool | None = None
     """None: an engine drafts, and the `Llama`'s own methods do not."""
     exact: bool = False
+    source: PromptSource = field(default_factory=_this_program)
 
 
 ReasoningMode = Literal["on", "off", "auto"]

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import llamakv
 from llamakv.cli.main import main
 from llamakv.prefix import recording
+from llamakv.prefix.matching import Segment
 from tests import tiny
 from tests.support import cached, chat_messages, disk_use, first_logits, random_text, run_cli
 from tests.templates import template_source
@@ -181,7 +182,7 @@ def test_ls_is_a_tree_with_previews_and_pins(filled, models):
     ]
     assert sum(p["size_bytes"] for p in cli("ls", "--json")) == sum(m.disk_bytes for m in llm.kv.stats().models)
     assert "\x1b" not in cli("ls")
-    assert "pinned: mine" in cli("ls")
+    assert "pin mine" in cli("ls")
 
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct"])
@@ -189,13 +190,17 @@ def test_previews_leave_out_what_the_template_wrote(tmp_path, name):
     llm = cached(write_agent(tmp_path / "m.gguf", template_source(name), "Certainly<|im_end|>"))
     for question in ("Où est Oslo, and how do I get there?", "Où est Paris?", "你好"):
         llm.kv.warm([{"role": "user", "content": question}])
-    assert [prefix.preview for prefix in llm.kv.ls()] == ["Où est Oslo, and how do I get there?", "你好", "Paris?"]
+    assert [prefix.preview for prefix in llm.kv.ls()] == ["", "Où est Oslo, and how do I get there?", "Paris?", "你好"]
 
 
 @pytest.mark.parametrize(("is_spelled", "shared"), [(True, 20), (True, 100), (False, 20), (False, 100)])
 def test_an_imported_prefix_is_previewed_from_its_own_range(models, tmp_path, monkeypatch, is_spelled, shared):
     if not is_spelled:  # As the first release wrote them.
-        monkeypatch.setattr(recording, "spell", lambda *arguments: b"")
+
+        def with_only_a_preview(start, tokens, **fields):
+            return Segment(start, tokens, bytes(tokens[:48].tolist()).decode())
+
+        monkeypatch.setattr(recording, "Segment", with_only_a_preview)
     source, target = cached(models["dense"], cache_dir=tmp_path / "source"), cached(models["dense"])
     opening = random_text(3, shared)
     source.kv.warm(opening + "Imported".ljust(256 - shared, ".") + "Next block", pin="mine")
@@ -214,14 +219,14 @@ def test_ls_shows_hits_and_last_use(models, disk_bytes):
     for prompt in ("Often", "Once", "Often", "Often"):
         llm.reset()
         first_logits(llm, prompt[::-1])
-    once, often = llm.kv.ls()
+    often, once = llm.kv.ls(sort="used")
     assert (once.hits, often.hits) == (0, 2)
     assert started < once.last_used <= often.last_used <= time.time()
 
 
 def test_ls_of_one_model(filled):
     assert {prefix["model"] for prefix in cli("ls", "--model", "lfm2", "--json")} == {"lfm2.gguf"}
-    assert re.search(r"kB  1 hit  \d{4}-\d\d-\d\d \d\d:\d\d  '", cli("ls", "-m", "dense"))
+    assert re.search(r"kB  0-450  1 hit  \d{4}-\d\d-\d\d \d\d:\d\d  program \S*  '", cli("ls", "-m", "dense"))
 
 
 def test_a_dry_run_says_just_what_clear_then_removes(filled, cache_dir):

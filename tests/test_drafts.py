@@ -16,6 +16,7 @@ from llamakv.llama.handle import LlamaHandle
 from llamakv.wrapper.llama import model_of
 from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, random_tokens, run_cli
 from tests.tiny import WINDOW
+from tests.traces import holders
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
 
@@ -45,11 +46,6 @@ def answer(create, prompt=PROMPT, **arguments):
 
 def with_mistakes(text):
     return "".join("#" if index % 17 == 16 else character for index, character in enumerate(text))
-
-
-def history_in(cache_dir):
-    """A tiny model's tokens are bytes."""
-    return b"".join(page.read_bytes() for page in cache_dir.glob("*/entries/history/*")).replace(b"\0", b"")
 
 
 def accepted(llm, **arguments):
@@ -171,27 +167,21 @@ def test_a_stream_that_cannot_go_on_stores_no_other_calls_text(models, adapters,
             llm(PROMPT + "secret", max_tokens=1)
         with pytest.raises(llamakv.LlamaKVError, match="took over"):
             list(stream)
-    assert b"secret" not in history_in(cache_dir)
+        model = model_of(llm)
+        texts = [model._histories.of(model.store, model.identity(adapters=each)).text for each in ([], model.adapters)]
+    assert (holders(cache_dir, "secret"), any(b"secret" in bytes(text.clip(0).tolist()) for text in texts)) == (
+        [],
+        False,
+    )
 
 
-@pytest.mark.parametrize("when", ["between calls", "during the write", "while the history is closed"])
-def test_text_that_another_process_cleared_is_not_written_again(models, cache_dir, monkeypatch, when):
-    def ask(llm, prompt):
-        llm(prompt, max_tokens=3)
+def test_text_that_another_process_removed_gives_no_more_drafts(models):
+    with closing(cached(models["dense"])) as llm:
+        alone = accepted(llm)
+        accepted(llm, prompt=PROMPT[::-1])
         llm.kv.flush()
-
-    with closing(cached(models["dense"], drafts=True)) as llm, closing(cached(models["dense"], drafts=True)) as other:
-        ask(llm, "secret")
-        assert b"secret" in history_in(cache_dir)
-        if when == "during the write":
-            monkeypatch.setattr(history.History, "refresh", lambda self: None)
-        elif when == "while the history is closed":
-            model_of(llm)._histories.forget()
-        other.kv.clear()
-        ask(other, "second")
-        ask(llm, "third")
-        assert (b"secret" in history_in(cache_dir), b"second" in history_in(cache_dir)) == (False, True)
-        assert when == "during the write" or b"third" in history_in(cache_dir)
+        llamakv.CacheDirectory().forget(PROMPT[10:30])
+        assert accepted(llm) < alone + 20 < 120 < accepted(llm, prompt=PROMPT[::-1])
 
 
 def test_a_batch_drafts_from_its_own_rows_and_stores_none_of_them(models, cache_dir):
@@ -200,24 +190,20 @@ def test_a_batch_drafts_from_its_own_rows_and_stores_none_of_them(models, cache_
         first, second = llamakv.batch(llm, rows, parallel=1)
     assert first["choices"] == second["choices"]
     assert second["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 40
-    assert not list(cache_dir.glob("*/entries/history/*"))
+    assert holders(cache_dir, first["choices"][0]["text"][:20]) == []
 
 
-def test_the_history_keeps_to_its_pages_and_survives_damage(models, cache_dir, monkeypatch):
-    monkeypatch.setattr(history, "PAGE_TOKENS", 100)
-    monkeypatch.setattr(history, "PAGES", 4)
+def test_the_history_keeps_to_its_latest_segments_and_survives_damage(models, cache_dir, monkeypatch):
+    monkeypatch.setattr(history, "MOST_SEGMENTS", 2)
     with closing(cached(models["dense"])) as llm:
         for seed in range(4):
             accepted(llm, seed=seed)
-    pages = list(cache_dir.glob("*/entries/history/*"))
     with closing(cached(models["dense"])) as llm:
-        model = model_of(llm)
-        assert (len(pages), len(history.History(model.store, model.identity()).texts[0]) <= 401) == (4, True)
         assert accepted(llm, seed=3) > 120 > 70 > accepted(llm, seed=0)
-    for page in pages:
-        page.write_bytes(page.read_bytes()[:-9])
+    (listing,) = cache_dir.glob("*/entries/recent/*")
+    listing.write_bytes(listing.read_bytes()[:-9])
     with closing(cached(models["dense"])) as llm:
-        assert accepted(llm, seed=0) < 70
+        assert accepted(llm, seed=3) < 70
 
 
 @pytest.mark.parametrize(

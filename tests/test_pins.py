@@ -58,7 +58,7 @@ def test_a_pin_survives_traffic_then_export_and_import(models, tmp_path, cache_d
 def test_a_pin_collects_prefixes_and_can_be_removed(models):
     llm, texts = cached(models["dense"]), [random_text(seed, 300) for seed in range(2)]
     for text in texts:
-        llm.kv.warm(text, pin="both")
+        llm.kv.warm(text, pin="both", add=True)
     llm.kv.clear()
     assert [llm.kv.explain(text + "?").disk_tokens for text in texts] == [300, 300]
     llm.kv.unpin("both")

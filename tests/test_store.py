@@ -12,9 +12,10 @@ import pytest
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
 from llamakv.prefix.memory import Family
-from llamakv.prefix.recording import Recorder
+from llamakv.prefix.recording import Recorder, Writer
 from llamakv.prefix.restoring import restore
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
+from llamakv.settings import PromptSource
 from llamakv.store import queue
 from llamakv.store.accounts import Accounts
 from llamakv.store.eviction import Evictor
@@ -74,7 +75,8 @@ def cells_of(tokens):
 
 def save(store, tokens):
     IDENTITY.register(store)
-    Recorder(ListMemory(tokens), store, IDENTITY, NO_TEXT).save(tokens, tail=True)
+    writer = Writer.beginning_now(store, PromptSource("program"))
+    Recorder(ListMemory(tokens), store, IDENTITY, NO_TEXT, writer).save(tokens, tail=True)
 
 
 def random_prompt(rng, earlier):

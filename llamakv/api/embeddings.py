@@ -15,6 +15,8 @@ from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.embedding import Embedder, Vectors
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import check_length
+from llamakv.prefix.recording import Writer
+from llamakv.prefix.tokens import as_tokens
 
 MAX_INPUTS = 2048
 
@@ -41,7 +43,9 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
     if (body.dimensions or 0) > embedder.width:
         raise LlamaKVError(f"`dimensions` is {body.dimensions}, and this model's vectors have {embedder.width}")
     texts = [_tokens(model, embedder, each) for each in body.inputs]
-    stored = StoredResult.of(model, {"embedded": texts, "pooling": embedder.pooling}, namespace=namespace)
+    writer = Writer.beginning_now(model.store, model.settings.source)
+    request = {"embedded": texts, "pooling": embedder.pooling}
+    stored = StoredResult.of(model, request, adapters=model.adapters, namespace=namespace)
     vectors = stored.get(is_private=False) if stored else MISSING
     if vectors is MISSING:
         vectors = []
@@ -50,7 +54,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
                 return {}
             vectors.append(vector)
         if stored:
-            stored.put(vectors)
+            stored.put(vectors, (_text_of(model, each) for each in body.inputs), writer)
     data = [{"object": "embedding", "index": at, "embedding": _written(each, body)} for at, each in enumerate(vectors)]
     count = sum(map(len, texts))
     return {
@@ -71,6 +75,10 @@ def _tokens(model: Model, embedder: Embedder, given: str | list[int]) -> list[in
         raise ContextLengthError(len(given), embedder.most_tokens)
     model.vocabulary.check(given)
     return given
+
+
+def _text_of(model: Model, given: str | list[int]) -> str:
+    return given if isinstance(given, str) else model.vocabulary.describe(as_tokens(given))
 
 
 def _written(vectors: Vectors, body: EmbeddingBody) -> object:

@@ -1,6 +1,7 @@
 """Answering a repeated deterministic request from the store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llama_cpp.llama_tokenizer import LlamaTokenizer
@@ -13,7 +14,10 @@ from llamakv.llama.prompts import Arguments
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
+from llamakv.prefix.recording import Writer
+from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.stats import CallStats
+from llamakv.prefix.tokens import Tokens
 from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
 from llamakv.store.record import Record, make_key
 
@@ -23,6 +27,7 @@ class StoredResult:
 
     def __init__(self, model: Model, identity: Identity, request: Arguments) -> None:
         self._identity = identity
+        self._vocabulary = model.vocabulary
         self._values = ValueStore(model.store, kinds.RESULT)
         if len(suppressed := model.vocabulary.suppressed_tokens):
             request = request | {"suppressed": suppressed}
@@ -44,9 +49,11 @@ class StoredResult:
     def get(self, *, is_private: bool) -> Any:
         return self._values.get(self._record.key, touch=not is_private)
 
-    def put(self, result: object) -> None:
+    def put(self, result: object, texts: Iterable[str], writer: Writer) -> None:
+        """Stores the result. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
         self._identity.register(self._values.store)
-        self._values.put(self._record, result)
+        note = with_source("\n".join(texts).encode(errors="replace"), writer.source)
+        self._values.put(replace(self._record, note=note), result, since=writer.since)
 
     def replay(self, stats: CallStats, *, is_private: bool) -> list[Event]:
         """The stored events, which end with `stats` filled in, or none."""
@@ -60,23 +67,24 @@ class StoredResult:
         texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
         return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
 
-    def record(self, events: Sequence[Event], done: Done) -> None:
+    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: Writer) -> None:
         texts = [event for event in events if isinstance(event, Text)]
         prompts = [event for event in events if isinstance(event, PromptLogprobs)]
-        self.put(
-            {
-                "prompt": [tuple(each) for event in prompts for each in event.logprobs],
-                "text": "".join(event.text for event in texts),
-                "logprobs": [tuple(each) for event in texts for each in event.logprobs],
-                "reasoning": "".join(event.text for event in events if isinstance(event, Reasoning)),
-                "calls": [
-                    [*call[:-1], list(map(tuple, call.logprobs))] for call in events if isinstance(call, ToolCall)
-                ],
-                "finish_reason": done.finish_reason,
-                "ending": [done.stop_string, done.reasoning_tokens],
-                "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
-            }
-        )
+        calls = [event for event in events if isinstance(event, ToolCall)]
+        answer = "".join(event.text for event in texts)
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        result = {
+            "prompt": [tuple(each) for event in prompts for each in event.logprobs],
+            "text": answer,
+            "logprobs": [tuple(each) for event in texts for each in event.logprobs],
+            "reasoning": reasoning,
+            "calls": [[*call[:-1], list(map(tuple, call.logprobs))] for call in calls],
+            "finish_reason": done.finish_reason,
+            "ending": [done.stop_string, done.reasoning_tokens],
+            "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
+        }
+        arguments = "".join(call.arguments for call in calls)
+        self.put(result, [self._vocabulary.describe(prompt) + answer, reasoning, arguments], writer)
 
 
 def _unpacked(rows: list[Any]) -> tuple[TokenLogprob, ...]:

@@ -43,8 +43,8 @@ class ValueStore:
             self.store.start_writing()
         return value
 
-    def put(self, record: Record, value: object) -> None:
-        self.store.put(Entry(record, values.encode(value), replace=True))
+    def put(self, record: Record, value: object, *, since: int | None = None) -> None:
+        self.store.put(Entry(record, values.encode(value), replace=True, since=since))
 
 
 class BoundedValueStore(ValueStore):
@@ -65,9 +65,9 @@ class BoundedValueStore(ValueStore):
         self._rules[self.kind] = replace(self._rules[self.kind], max_bytes=capacity_bytes)
         self.store.ram.budget = 0 if self._is_on_disk else capacity_bytes
 
-    def put(self, record: Record, value: object) -> None:
+    def put(self, record: Record, value: object, *, since: int | None = None) -> None:
         """Returns once other processes can see the value, as the stock disk cache does."""
-        super().put(record, value)
+        super().put(record, value, since=since)
         self.store.flush()
 
     def totals(self) -> tuple[int, int]:

@@ -21,15 +21,19 @@ from llamakv.chat.history import ContextWindow, last_cut
 from llamakv.chat.prompt import Message
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
+from llamakv.directory.deleting import remove_traces, remove_turn_traces
+from llamakv.directory.pinning import disk_view
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
+from llamakv.llama.prompts import Prompt
 from llamakv.loading import load_model
+from llamakv.prefix.matching import Matcher, PrefixKeys
 from llamakv.prefix.stats import Counters
 from llamakv.request import Progress, Request
 from llamakv.saved.conversation import Turn, current_documents, latest_versions, now
 from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, message_text
-from llamakv.saved.folder import Transcript
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.saved.folder import DeletedError, Transcript
+from llamakv.settings import CacheSettings, ModelSettings, PromptSource
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 
@@ -52,6 +56,7 @@ class Chat:
         """`sampling` holds completion arguments, with `max_tokens` positive or absent. `encoding` is that of files."""
         self.llm = llm
         self.transcript = transcript
+        transcript.cache_dir = model_of(llm).store.layout.root
         self.sampling = sampling
         self.display = display
         self.counters = Counters()
@@ -66,9 +71,14 @@ class Chat:
     def context_tokens(self) -> int:
         return model_of(self.llm).context_tokens
 
+    def catch_up(self) -> None:
+        """Takes in what other terminals have added, undone or forgotten. Raises if one has deleted the conversation."""
+        with self._cleaning_up_if_deleted():
+            if added := self.transcript.refresh():
+                self.display.note(f"Turns added in another terminal: {added}.")
+
     def ask(self, text: str, images: Sequence[str] = (), documents: Sequence[Document] = ()) -> StreamedReply:
-        if added := self.transcript.refresh():
-            self.display.note(f"Turns added in another terminal: {added}.")
+        self.catch_up()
         self._retries = 0
         turn = Turn(text, images=list(images), documents=self.with_edits(documents))
         if documents and not (turn.text or images):
@@ -111,17 +121,35 @@ class Chat:
 
     def retry(self) -> StreamedReply:
         turn = self._last_turn("retry")
-        self.transcript.refresh()
+        self.catch_up()
         conversation = self.transcript.conversation
+        turn = self._as_saved(turn)
         documents = self.with_edits(turn.documents, conversation.turns[: conversation.index_of(turn)])
         turn = replace(turn, documents=documents)
         self._retries += 1
         seed = {"seed": self.sampling["seed"] + self._retries} if "seed" in self.sampling else {}
         return self._answer(turn, self.sampling | seed)
 
-    def undo(self) -> Turn:
+    def undo(self, waiting: Sequence[Document] | None = None) -> Turn:
+        """Takes back the last turn, with what only it had stored.
+
+        With `waiting`, its files go with the next message, before those, and so they stay in the cache.
+        """
         turn = self._last_turn("undo")
-        self.transcript.remove(turn)
+        self.catch_up()
+        turn, transcript, store = self._as_saved(turn), self.transcript, model_of(self.llm).store
+        if transcript.saves:
+            conversation = transcript.conversation
+            rest = replace(conversation, turns=[each for each in conversation.turns if each.id != turn.id])
+            others = [each for name, each in transcript.folder.readable().items() if name != transcript.name]
+            documents = [] if waiting is None else latest_versions([*turn.documents, *waiting])
+            kept = self._keys_of_opening(conversation.turns[: conversation.index_of(turn)], documents)
+            try:
+                remove_turn_traces(conversation, turn, [rest, *others], store, kept)
+            except OSError as error:
+                raise LlamaKVError(f"the turn cannot be removed from the cache ({error}); try again") from error
+        with self._cleaning_up_if_deleted():
+            transcript.remove(turn)
         return turn
 
     def set_system(self, system: str | None) -> None:
@@ -155,19 +183,20 @@ class Chat:
         if name is not None and old.folder.file_of(name).exists():
             raise LlamaKVError(f"a conversation named {name!r} exists; choose another name")
         new = Transcript(old.folder, name, saves=old.saves)
-        new.conversation.model = old.conversation.model
+        new.conversation.model, new.cache_dir = old.conversation.model, old.cache_dir
         new.use_system(old.conversation.system, old.conversation.system_files)
         self.transcript, self._has_told_of_cut = new, False
 
     @contextmanager
     def preparing(self, images: Sequence[str] = (), documents: Sequence[Document] = ()) -> Iterator[threading.Thread]:
         """Inside, the engine decodes the history as the next prompt will have it. The thread ends when that does."""
+        self.catch_up()  # The history must not be stored again with a text that has been forgotten since.
         submitted: Future[Submission | None] = Future()
 
         def follow() -> None:
             submission, counted = None, 0
             try:
-                submission = self._submit_opening(Turn("?", images=list(images), documents=list(documents)))
+                submission = self._submit_opening(images, documents)
             finally:
                 submitted.set_result(submission)
             for _, event in submission or ():
@@ -201,29 +230,77 @@ class Chat:
                 raise
         return self._engine
 
-    def _plan(self, turn: Turn) -> _Plan:
-        conversation, template = self.transcript.conversation, self._window.template
-        system, history = conversation.system, conversation.turns[: conversation.index_of(turn)]
+    def _plan(self, turn: Turn, history: Sequence[Turn]) -> _Plan:
+        system, template = self.transcript.conversation.system, self._window.template
         size, cut = self._window.fit(system, history, turn, self.sampling.get("max_tokens"))
         arranger = Arranger(template, system, history, cut)
         turn = replace(turn if turn.is_answered else arranger.ordered(turn), dropped_turns=cut, context_tokens=size)
         return _Plan(turn, template.messages(system, history, turn, cut), arranger.branches(turn))
 
-    def _submit_opening(self, coming: Turn) -> Submission | None:
-        """Some templates refuse an empty message, so the `coming` one has a character in it."""
-        conversation, template, model = self.transcript.conversation, self._window.template, model_of(self.llm)
+    def _opening(
+        self, history: Sequence[Turn], images: Sequence[str], documents: Sequence[Document]
+    ) -> tuple[_Plan, Prompt]:
+        """Returns the prompt of the turn after `history`, up to where the user's words will start."""
+        system, template, model = self.transcript.conversation.system, self._window.template, model_of(self.llm)
+        # Some templates refuse an empty message.
+        plan = self._plan(Turn("?", images=list(images), documents=list(documents)), history)
+        turn = plan.turn
+        messages = template.messages(system, history, turn, turn.dropped_turns, text=turn.text.removesuffix("?"))
+        with model.in_use():
+            return plan, render_opening(model, messages, template.render, continued=True)
+
+    def _submit_opening(self, images: Sequence[str], documents: Sequence[Document]) -> Submission | None:
+        conversation, model = self.transcript.conversation, model_of(self.llm)
         try:
-            turn, _, branches = self._plan(coming)
-            text = turn.text.removesuffix(coming.user)
-            messages = template.messages(conversation.system, conversation.turns, turn, turn.dropped_turns, text=text)
-            with model.in_use():
-                opening = render_opening(model, messages, template.render, continued=True)
-            request = Request(opening, 0, model.adapters, model.settings.namespace, branches=branches)
+            (turn, _, branches), opening = self._opening(conversation.turns, images, documents)
+            # The opening holds the last turn's text, and so must go when that is undone.
+            source = PromptSource(
+                "conversation", conversation.id, conversation.turns[-1].id if conversation.turns else ""
+            )
+            request = Request(opening, 0, model.adapters, model.settings.namespace, source=source, branches=branches)
             return self._engine_of(turn.context_tokens).submit([request]) if len(opening.tokens) else None
         except LlamaKVError as error:
             # If it matters, the turn itself meets the same fault and reports it.
             logging.getLogger("llamakv").debug("could not prepare the next turn: %s", error)
             return None
+
+    def _keys_of_opening(self, history: Sequence[Turn], documents: Sequence[Document]) -> dict[str, int]:
+        """Returns the segments that hold the next turn's opening, each with the position up to which it does."""
+        model = model_of(self.llm)
+        if self._engine:  # What it is still preparing must be stored before it can be removed.
+            self._engine.close()
+            self._engine = None
+        model.store.flush()
+        identity = model.identity()
+        if identity is None or model.family is None:
+            return {}
+        try:
+            tokens = self._opening(history, (), documents)[1].tokens
+        except LlamaKVError:
+            return {}
+        pieces = Matcher(disk_view(model.store), PrefixKeys(identity.key, tokens)).match(model.family.grid)
+        return {piece.key: piece.end for piece in pieces}
+
+    @contextmanager
+    def _cleaning_up_if_deleted(self) -> Iterator[None]:
+        """This chat may have stored more of a conversation after another terminal deleted it."""
+        try:
+            yield
+        except DeletedError as error:
+            if self._engine:
+                self._engine.close()
+                self._engine = None
+            store = model_of(self.llm).store
+            store.flush()
+            remove_traces([error.conversation], list(self.transcript.folder.readable().values()), [store.layout.root])
+            raise
+
+    def _as_saved(self, turn: Turn) -> Turn:
+        """Returns the turn as the conversation has it now, since part of it may have been forgotten."""
+        for saved in self.transcript.conversation.turns:
+            if saved.id == turn.id:
+                return saved
+        raise LlamaKVError("another terminal has taken that turn back")
 
     def _last_turn(self, verb: str) -> Turn:
         """The last that this terminal has seen: one that another terminal added since is not ours to change."""
@@ -234,10 +311,13 @@ class Chat:
     def _answer(self, asked: Turn, sampling: dict[str, Any]) -> StreamedReply:
         conversation = self.transcript.conversation
         history = conversation.turns[: conversation.index_of(asked)]
-        turn, messages, branches = self._plan(asked)
+        turn, messages, branches = self._plan(asked, history)
         engine = self._engine_of(turn.context_tokens)
         if not turn.is_answered:
-            self.transcript.put(turn)
+            with self._cleaning_up_if_deleted():
+                self.transcript.put(turn)
+        saved_text = self._as_saved(turn).text
+        source = PromptSource("conversation", self.transcript.conversation.id, turn.id)
         if turn.dropped_turns > (last_cut(history, turn.context_tokens) if self._has_told_of_cut else 0):
             self._has_told_of_cut = True
             has_documents = any(each.documents for each in history[: turn.dropped_turns])
@@ -251,22 +331,23 @@ class Chat:
                 exchange = prepare(
                     model_of(self.llm), parse_body({"messages": messages, **sampling}), conversation.template
                 )
-                requests = [replace(request, branches=branches) for request in exchange.requests]
+                requests = [replace(request, source=source, branches=branches) for request in exchange.requests]
                 reply.stream(engine, exchange._replace(requests=requests), self.display.piece, report)
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
         finally:
-            self._record(turn, reply)
+            self._record(turn, reply, saved_text)
         self.display.finished(reply, turn.context_tokens)
         return reply
 
-    def _record(self, turn: Turn, reply: StreamedReply) -> None:
+    def _record(self, turn: Turn, reply: StreamedReply, saved_text: str) -> None:
         if reply.stats:
             self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
         answered = replace(turn, assistant=reply.text, reasoning=reply.reasoning, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply, with the files that it was about.
         if answered.is_answered or not turn.is_answered:
-            self.transcript.put(answered)
+            with self._cleaning_up_if_deleted():
+                self.transcript.put_reply(answered, saved_text)
 
 
 @contextmanager
@@ -274,6 +355,8 @@ def open_chat(
     transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display, encoding: str | None
 ) -> Iterator[Chat]:
     """Inside, `kill` and a closed terminal unwind the stack, which saves the reply so far and the cache."""
+    if not transcript.saves:
+        cache = replace(cache, read_only=True)
     with ExitStack() as stack:
         llm = stack.enter_context(closing(load_model(transcript.conversation.model, cache)))
         chat = Chat(llm, transcript, sampling, display, encoding)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer, WordCompleter, merge_completers
 from prompt_toolkit.filters import is_searching
-from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
@@ -25,10 +25,10 @@ from llamakv.chat.listing import preview
 from llamakv.chat.model_choice import choose_model
 from llamakv.chat.prompt import image_url
 from llamakv.errors import LlamaKVError
-from llamakv.files import default_data_dir, make_private_dir
 from llamakv.hub import ollama
 from llamakv.saved.conversation import current_documents, latest_versions
 from llamakv.saved.documents import Document
+from llamakv.saved.input_history import InputHistory
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 
@@ -41,7 +41,7 @@ _KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "exact"}
 _HELP = '''\
 /new [NAME]        Start another conversation, with the same system prompt
 /retry             Answer the last message again
-/undo              Take back the last message and its reply
+/undo              Take back the last message and its reply, also from the cache
 /system [TEXT]     Show or set the system prompt; /system "" removes it
 /file [PATH]       Attach a file, a folder or a glob, or list the files; /file "" removes those not yet sent
 /image FILE        Attach an image to the next message (needs --mmproj)
@@ -94,19 +94,21 @@ def _paths_in(argument: str) -> list[str]:
     return [path]
 
 
-class _PrivateHistory(FileHistory):
-    """A history that cannot be read or written costs only the history."""
+class _SavedHistory(History):
+    """Gives the line editor the saved inputs. A history that cannot be read or written costs only the history."""
+
+    def __init__(self, conversation_id: Callable[[], str]) -> None:
+        super().__init__()
+        self._conversation_id = conversation_id
 
     def load_history_strings(self) -> Iterable[str]:
         with suppress(OSError):
-            return super().load_history_strings()
+            return [each.text for each in reversed(InputHistory().read())]
         return []
 
     def store_string(self, string: str) -> None:
-        with suppress(OSError, UnicodeError):
-            make_private_dir(Path(os.fsdecode(self.filename)).parent)
-            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
-            super().store_string(string)
+        with suppress(OSError):
+            InputHistory().add(string, self._conversation_id())
 
 
 def _key_bindings() -> KeyBindings:
@@ -128,13 +130,13 @@ def _key_bindings() -> KeyBindings:
     return keys
 
 
-def line_editor(history_file: Path | None, completer: Completer) -> PromptSession[str]:
+def line_editor(history: History, completer: Completer) -> PromptSession[str]:
     screen = sys.stdout if sys.stdout.isatty() and not sys.stderr.isatty() else sys.stderr
     return PromptSession(
         ">>> ",
         multiline=True,
         prompt_continuation="... ",
-        history=_PrivateHistory(history_file) if history_file else InMemoryHistory(),
+        history=history,
         completer=completer,
         complete_while_typing=False,
         reserve_space_for_menu=0,
@@ -170,7 +172,7 @@ class Terminal:
             "/set": self._set,
             "/model": self._model,
         }
-        history = default_data_dir() / "history" if chat.transcript.saves else None
+        history = _SavedHistory(lambda: chat.transcript.conversation.id) if chat.transcript.saves else InMemoryHistory()
         arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), Paths())
         ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
         arguments["/model"] = merge_completers([ollama_names, Paths()])
@@ -194,6 +196,7 @@ class Terminal:
                 self._chat.display.error(error)
             except EOFError:
                 break
+        self._chat.catch_up()
         transcript = self._chat.transcript
         if transcript.saves and transcript.conversation.turns:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
@@ -246,7 +249,7 @@ class Terminal:
         self._note("New conversation.")
 
     def _undo(self) -> None:
-        turn = self._chat.undo()
+        turn = self._chat.undo(self._files)
         self._note(f"Took back: {preview(turn.user or turn.text)}")
         if turn.documents:
             self._files = latest_versions([*turn.documents, *self._files])

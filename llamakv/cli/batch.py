@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+from llamakv.chat.files import listed
 from llamakv.cli.flags import typed_paths
 from llamakv.cli.options import FILE, cache_options, model_options, system_options
 from llamakv.cli.sampling import sampling_options
@@ -20,7 +21,7 @@ from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
 from llamakv.jobs.sources import open_source
-from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings
+from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
 from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
@@ -146,6 +147,7 @@ def batch_command(
     )
     recipe = replace(recipe, is_first_edition=continues_first_edition(output, earlier, recipe))
     model = with_first_date(model, earlier)
+    cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
     settings = local.RunSettings(model, cache, parallel, store)
     reading: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "quoting": quoting, "output": output}
     with open_source(

@@ -37,7 +37,7 @@ _INTERRUPTED = 130
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
 @click.option("--continue", "resume", is_flag=True, help="Resume the most recent conversation.")
 @click.option("--conversation", "name", metavar="NAME", help="Resume the conversation of this name, or start it.")
-@click.option("--no-save", is_flag=True, help="Write neither the conversation nor the input history.")
+@click.option("--no-save", is_flag=True, help="Write nothing: no conversation, no input history and no cache entry.")
 @click.option("--json", "as_json", is_flag=True, help="Print the completion object, with its usage.")
 @click.option("-q", "--quiet", is_flag=True, help="Leave out the reuse line, the progress bar and reasoning.")
 @schema_option

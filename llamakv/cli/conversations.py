@@ -1,11 +1,13 @@
 """`llamakv conversations`."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
 from llamakv.chat.listing import Summary, as_markdown, local_time, preview, summaries
-from llamakv.cli.options import json_option, print_json
+from llamakv.cli.options import cache_dir_option, json_option, print_json
+from llamakv.directory.deleting import delete_conversations
 from llamakv.saved.conversation import as_document
 from llamakv.saved.folder import ConversationFolder
 from llamakv.text import printable
@@ -72,14 +74,15 @@ def show(name: str | None, as_json: bool) -> None:
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Also delete a file that is damaged or from a newer llamakv.")
 @json_option
-def delete(names: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Delete conversations. What the cache holds of them stays until `llamakv clear`.
+@cache_dir_option
+def delete(names: tuple[str, ...], force: bool, as_json: bool, cache_dir: Path | None) -> None:
+    """Delete conversations, with what only they have put in the cache and the input history.
 
     \b
     Example:
       llamakv conversations delete taxes recipes
     """
-    ConversationFolder().delete(names, force=force)
+    delete_conversations(ConversationFolder(), names, cache_dir, force=force)
     if as_json:
         print_json({"deleted": list(names)})
     else:

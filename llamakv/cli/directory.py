@@ -12,12 +12,13 @@ import click
 from llamakv.cli.options import cache_dir_option, json_option, optional_size, print_json
 from llamakv.directory.cache_directory import CacheDirectory
 from llamakv.directory.clearing import Cleared
-from llamakv.directory.listing import StoredPrefix
+from llamakv.directory.listing import Order, StoredPrefix
 from llamakv.directory.stats import Stats
 from llamakv.files import default_cache_dir
 from llamakv.text import printable
 from llamakv.units import format_size, parse_age
 
+_NAMED_SOURCES = 2
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
@@ -64,19 +65,25 @@ def _lines(stats: Stats) -> list[str]:
 
 @click.command("ls")
 @_model_option
+@click.option(
+    "--sort",
+    type=click.Choice(["size", "used"], case_sensitive=False),
+    default="size",
+    help="Put the largest branches first, or those that were used last.  [default: size]",
+)
 @json_option
 @cache_dir_option
-def ls_command(model: str | None, as_json: bool, cache_dir: Path | None) -> None:
-    """List the stored prefixes as a tree: token range, size, hits, last use, a preview, and pins.
+def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | None) -> None:
+    """List the stored prefixes as a tree, with where each came from.
 
-    An indented line leaves the line above it at the first token of its range. A preview leaves out the chat
-    template's own text, and skips ahead to where others branch off.
+    A line has an id for `llamakv clear`, its size with the lines below it, its tokens, its hits, its last use, its
+    sources and a preview. An indented line leaves the line above it at the first token of its range.
 
     \b
     llamakv ls
-    llamakv ls --model model.gguf
+    llamakv ls --sort used --model model.gguf
     """
-    prefixes = CacheDirectory(cache_dir).ls(model=model)
+    prefixes = CacheDirectory(cache_dir).ls(model=model, sort=sort)
     if as_json:
         print_json([asdict(prefix) for prefix in prefixes])
         return
@@ -87,15 +94,21 @@ def ls_command(model: str | None, as_json: bool, cache_dir: Path | None) -> None
 
 
 def _line(prefix: StoredPrefix) -> str:
-    columns = [f"{prefix.start}-{prefix.end}", format_size(prefix.size_bytes)]
+    columns = [prefix.id, format_size(prefix.total_bytes), f"{prefix.start}-{prefix.end}"]
     if prefix.last_used is not None:
-        hits = f"{prefix.hits:,} hit{'s' * (prefix.hits != 1)}"
+        hits = "1 hit" if prefix.hits == 1 else f"{prefix.hits:,} hits"
         columns += [hits, f"{datetime.fromtimestamp(prefix.last_used):%Y-%m-%d %H:%M}"]
-    pins = f"  pinned: {', '.join(prefix.pins)}" if prefix.pins else ""
-    return f"{'  ' * prefix.depth}- {'  '.join(columns)}  {prefix.preview!r}{pins}"
+    sources = [*(f"pin {name}" for name in prefix.pins), *prefix.sources]
+    if len(sources) > _NAMED_SOURCES + 1:
+        sources[_NAMED_SOURCES:] = [f"{len(sources) - _NAMED_SOURCES:,} more"]
+    if sources:
+        columns.append(printable("; ".join(sources)).replace("\n", " "))
+    columns.append(repr(prefix.preview) if prefix.preview else "(the chat template's own text)")
+    return f"{'  ' * prefix.depth}- {'  '.join(columns)}"
 
 
 @click.command("clear")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
 @_model_option
 @click.option("--older-than", metavar="AGE", help="Only entries unused for this long, such as 12h or 30d.")
 @click.option("--to-size", metavar="SIZE", help="Evict until the directory takes at most this much.")
@@ -104,6 +117,7 @@ def _line(prefix: StoredPrefix) -> str:
 @json_option
 @cache_dir_option
 def clear_command(
+    ids: tuple[str, ...],
     model: str | None,
     older_than: str | None,
     to_size: str | None,
@@ -114,16 +128,19 @@ def clear_command(
 ) -> None:
     """Remove cache entries. Pins, budgets and conversations stay. On a terminal it asks first.
 
+    An ID from `llamakv ls` removes that line and the lines below it.
+
     \b
     llamakv clear
+    llamakv clear 3fa85c0d21
     llamakv clear --model old-model.gguf
     llamakv clear --older-than 30d --to-size 5GB --dry-run
     """
     max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
-    clear = partial(CacheDirectory(cache_dir).clear, model=model, older_than=max_idle, to_size=target)
+    clear = partial(CacheDirectory(cache_dir).clear, *ids, model=model, older_than=max_idle, to_size=target)
     if not (yes or dry_run) and sys.stdin is not None and sys.stdin.isatty():
         click.echo(_account_of(clear(dry_run=True), dry_run=True), err=True)
-        limits = {"of {}": model, "unused for {}": older_than, "down to {}": to_size}
+        limits = {"at {}": ", ".join(ids) or None, "of {}": model, "unused for {}": older_than, "down to {}": to_size}
         which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
         question = (
             f"Remove {f'entries {which}' if which else 'all unpinned entries'} from {cache_dir or default_cache_dir()}?"

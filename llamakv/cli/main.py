@@ -26,6 +26,7 @@ _MODULES = {
     "stats": "directory",
     "ls": "directory",
     "clear": "directory",
+    "forget": "forget",
     "budget": "directory",
     "verify": "directory",
     "export": "pins",

@@ -41,7 +41,7 @@ def export_command(name: str, file: Path, overwrite: bool, cache_dir: Path | Non
 @click.argument("file", type=FILE)
 @cache_dir_option
 def import_command(file: Path, cache_dir: Path | None) -> None:
-    """Add a pin from a file that `llamakv export` wrote. A damaged file changes nothing.
+    """Add a pin from a file that `llamakv export` wrote, in place of any of its name. A damaged file changes nothing.
 
     It serves the same weights, model flags and llama.cpp revision as those it was made with.
 

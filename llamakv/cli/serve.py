@@ -1,5 +1,6 @@
 """`llamakv serve`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +11,7 @@ from llamakv.cli.options import FILE, cache_options, model_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
 from llamakv.server.keys import checked_keys
-from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
+from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
 
 
 @click.command("serve", short_help="Run an OpenAI- and Anthropic-compatible server.")
@@ -104,4 +105,5 @@ def serve_command(
         sampling,
         None if metrics_key is None else checked_keys([metrics_key])[0],
     )
+    cache = replace(cache, source=PromptSource("server"))
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

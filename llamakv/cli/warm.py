@@ -26,7 +26,7 @@ from llamakv.cli.options import (
 from llamakv.errors import LlamaKVError
 from llamakv.saved.conversation import Turn
 from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import CacheSettings, ModelSettings, PromptSource
 from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ if TYPE_CHECKING:
 @files_option
 @system_options
 @tools_option
-@click.option("--pin", metavar="NAME", help="Add the prefixes to this pin, which is never evicted.")
+@click.option("--pin", metavar="NAME", help="Keep the prefixes from eviction under this name, in place of what it had.")
+@click.option("--add", is_flag=True, help="Add the prefixes to the pin, and keep what it had.")
 @json_option
 @model_options
 @cache_options
@@ -51,6 +52,7 @@ def warm_command(
     encoding: str | None,
     tools: list[Any] | None,
     pin: str | None,
+    add: bool,
     as_json: bool,
     model: ModelSettings,
     cache: CacheSettings,
@@ -68,10 +70,12 @@ def warm_command(
     """
     if not (files or patterns or system or tools):
         raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file or --tools")
+    if add and not pin:
+        raise LlamaKVError("--add adds to a pin; name one with --pin")
     cache = replace(cache, namespace=namespace)
     turns = _turns(files, patterns, encoding)
     with closing(_load(model, cache, system, tools, turns)) as llm:
-        reports = _warm(llm, system, tools, turns, pin)
+        reports = _warm(llm, system, tools, turns, pin, add=add)
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
         return
@@ -107,7 +111,13 @@ def _load(
 
 
 def _warm(
-    llm: "CachedLlama", system: str | None, tools: list[Any] | None, turns: list[tuple[str, Turn]], pin: str | None
+    llm: "CachedLlama",
+    system: str | None,
+    tools: list[Any] | None,
+    turns: list[tuple[str, Turn]],
+    pin: str | None,
+    *,
+    add: bool,
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
     from llamakv.chat.arranging import Arranger
@@ -119,15 +129,18 @@ def _warm(
     runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
     model.store.transact(lambda transaction: None)
     window = ContextWindow(llm, lambda: model.template, may_grow=False, tools=tools)
-    for label, given in turns:
+    for number, (label, given) in enumerate(turns):
         if any(document.name for document in given.documents):
             window.size_for(system, documents=given.documents)
         arranger = Arranger(window.template, system)
         turn = arranger.ordered(given)
         messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
         preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")
+        source = PromptSource("files", label if given.documents else "(a system prompt)")
         with _progress_bar(label) as report, llm.kv.progress(report):
-            prompt, stats = warm(runner, preview, pin, should_stop=None, branches=arranger.branches(turn))
+            prompt, stats = warm(
+                runner, preview, pin, None, add=add or number > 0, branches=arranger.branches(turn), source=source
+            )
         prompts.append(prompt)
         reports.append((label, stats))
     for prompt in prompts:

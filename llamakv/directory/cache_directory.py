@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from llamakv.directory import clearing
+from llamakv.directory import clearing, forgetting
 from llamakv.directory.clearing import Cleared, Selection
+from llamakv.directory.forgetting import Forgotten
 from llamakv.directory.inventory import current_pins, owners_named
-from llamakv.directory.listing import StoredPrefix, list_prefixes
+from llamakv.directory.listing import Order, StoredPrefix, list_prefixes
 from llamakv.directory.stats import Stats, gather_stats
 from llamakv.directory.verifying import Verification, verify
 from llamakv.errors import LlamaKVError
@@ -38,14 +39,19 @@ class CacheDirectory:
     def stats(self) -> Stats:
         return gather_stats(self._open(), self._own_counters())
 
-    def ls(self, *, model: str | None = None) -> list[StoredPrefix]:
-        """The stored prefixes, as a tree in depth-first order. `model` is as for `clear`."""
+    def ls(self, *, model: str | None = None, sort: Order = "size") -> list[StoredPrefix]:
+        """Returns the stored prefixes, as a tree in depth-first order.
+
+        Args:
+            model: As for `clear`.
+            sort: Puts the largest branches first, or with "used", those that were used last.
+        """
         store = self._open()
-        return list_prefixes(store, None if model is None else owners_named(store, str(model)))
+        return list_prefixes(store, None if model is None else owners_named(store, str(model)), sort)
 
     def clear(
         self,
-        *,
+        *ids: str,
         model: str | None = None,
         older_than: float | str | None = None,
         to_size: int | str | None = None,
@@ -54,6 +60,7 @@ class CacheDirectory:
         """Remove all entries but pinned ones, or only some.
 
         Args:
+            ids: Only the lines of `ls` that have these ids, with their branches.
             model: Only those of this model, by file name or by the id that `stats` gives.
             older_than: Only those unused for this long: seconds, or text such as "30d".
             to_size: Evict until the directory takes at most this much.
@@ -62,8 +69,15 @@ class CacheDirectory:
         store = self._open()
         owners = None if model is None else owners_named(store, str(model))
         max_idle = None if older_than is None else parse_age(older_than)
-        selection = Selection(owners, max_idle, None if to_size is None else parse_size(to_size))
+        selection = Selection(owners, max_idle, None if to_size is None else parse_size(to_size), ids)
         return clearing.clear(store, selection, dry_run=dry_run)
+
+    def forget(self, text: str, *, dry_run: bool = False) -> Forgotten:
+        """Removes a text, and all that was computed after it, from the cache, conversations and the input history.
+
+        What came before the text stays cached. The result's `unsearchable` names whatever may still hold it.
+        """
+        return forgetting.forget(self._open(), text, dry_run=dry_run)
 
     def budget(self, *, ram_bytes: int | str | None = None, disk_bytes: int | str | None = None) -> Budgets:
         """Set the budgets that users of this directory get unless they ask for others, and return them."""

@@ -1,22 +1,21 @@
-"""Removing entries on request."""
+"""`clear`: removes entries by model, by age, by their line in the listing, or down to a size."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import filterfalse
 
 from llamakv.directory.inventory import is_bookkeeping, model_names
+from llamakv.directory.listing import limits_of_lines
+from llamakv.directory.removing import Claims, Limits, Removal, Remover, with_remover
 from llamakv.store.accounts import Accounts, Usage
 from llamakv.store.eviction import Evictor
 from llamakv.store.store import Store
-from llamakv.store.transaction import Transaction
 
 
 @dataclass(frozen=True)
 class Cleared:
-    """What left the disk, or in a dry run, what would."""
+    """What left the disk, or in a dry run, what would. An entry that is cut short counts as one."""
 
     entries: int = 0
     size_bytes: int = 0
@@ -30,69 +29,80 @@ class Selection:
     owners: set[str] | None = None
     max_idle_seconds: float | None = None
     to_bytes: int | None = None
+    line_ids: tuple[str, ...] = ()
 
     @property
     def is_only_a_size(self) -> bool:
         return self.to_bytes is not None and self == Selection(to_bytes=self.to_bytes)
 
-    def doomed(self, rows: dict[str, Usage], pinned: Iterable[str] = ()) -> list[str]:
-        """The selected keys, except pinned ones and those that a surviving entry extends."""
-        cutoff = time.time() - self.max_idle_seconds if self.max_idle_seconds is not None else float("inf")
-        selected = {
-            key
-            for key, usage in rows.items()
-            if usage.used_at <= cutoff and (self.owners is None or usage.owner in self.owners)
-        }.difference(pinned)
-        for key in rows.keys() - selected:
-            parent = rows[key].parent
-            while parent in selected:
-                selected.remove(parent)
-                parent = rows[parent].parent
-        return sorted(selected)
+    @property
+    def is_purge(self) -> bool:
+        """Whether it also means the prompts that are being answered just now."""
+        return self == Selection(self.owners)
 
 
 def clear(store: Store, selection: Selection, *, dry_run: bool) -> Cleared:
-    def change(transaction: Transaction) -> Cleared:
-        before, pins = transaction.accounts.snapshot(), transaction.pins
-        keys = _victims(transaction, selection, before, transaction.pinned_keys())
-        spared = _victims(transaction, selection, before, set()) if pins else []
+    def change(remover: Remover) -> Cleared:
+        transaction = remover.transaction
+        rows, pins = transaction.accounts.snapshot(), dict(transaction.pins)
+        limits = _selected(remover, selection, rows)
+        removal = _plan(remover, selection, rows, limits, remover.pin_claims())
+        freed = sum(removal.freed_bytes.values())
         # Where other entries can go in their place, pins stand in nobody's way.
-        is_met = selection.is_only_a_size and _size(keys, before) >= _excess(transaction, selection, before)
-        held = set() if is_met else set(filterfalse(is_bookkeeping, spared)).difference(keys)
+        excess = sum(usage.size for usage in rows.values()) + transaction.overhead_bytes - (selection.to_bytes or 0)
+        held = set()
+        if pins and not (selection.is_only_a_size and freed >= excess):
+            unpinned = _plan(remover, selection, rows, limits, {})
+            held = {node.record.key for node, end in unpinned.ends.items() if removal.ends.get(node, -1) != end}
         if not dry_run:
-            transaction.remove(keys)
-            keys = [key for key in keys if key not in transaction.accounts.rows]
+            remover.carry_out(removal, is_purge=selection.is_purge)
             if selection == Selection():
                 transaction.accounts.write_json("counters", {})
                 transaction.accounts.write_history(b"")
-        content, by_model = list(filterfalse(is_bookkeeping, keys)), Counter[str]()
-        for key in content:
-            by_model[names[before[key].owner]] += before[key].size
+        content, by_model = [], Counter[str]()
+        for node, size in removal.freed_bytes.items():
+            # Windows cannot delete a file that is mapped.
+            if not dry_run and removal.removes(node) and transaction.has(node.record.key):
+                freed -= size
+            elif not is_bookkeeping(node.record.key):
+                content.append(node)
+                by_model[names[node.record.owner]] += size
+        held = {key for key in held if not is_bookkeeping(key)}
         holders = sorted(name for name, pin in pins.items() if held.intersection(pin.keys))
-        return Cleared(len(content), _size(keys, before), dict(by_model.most_common()), holders)
+        return Cleared(len(content), freed, dict(by_model.most_common()), holders)
 
     store.flush()
     names = model_names(store)
-    if not (dry_run or selection.is_only_a_size):
-        store.remove_from_ram(selection.doomed(store.ram.accounts.snapshot()))
-    return store.free_room(change) if store.writes_disk and store.layout.home.is_dir() else Cleared()
+    return with_remover(store, change) or Cleared()
 
 
-def _victims(transaction: Transaction, selection: Selection, rows: dict[str, Usage], pinned: set[str]) -> list[str]:
-    """Worked out on a copy of the accounts, so that a dry run names just what a real one removes."""
-    doomed = [] if selection.is_only_a_size else selection.doomed(rows, pinned)
+def _selected(remover: Remover, selection: Selection, rows: dict[str, Usage]) -> Limits:
+    if selection.is_only_a_size:
+        return {}
+    tree = remover.tree
+    limits = limits_of_lines(remover, selection.line_ids) if selection.line_ids else dict.fromkeys(tree.top_down, 0)
+    if selection.owners is not None:
+        limits = {node: limit for node, limit in limits.items() if node.record.owner in selection.owners}
+    if selection.max_idle_seconds is not None:
+        cutoff = time.time() - selection.max_idle_seconds
+        recent = {key for key, usage in rows.items() if usage.used_at > cutoff}
+        limits = {node: limit for node, limit in limits.items() if node.record.key not in recent}
+    return limits
+
+
+def _plan(remover: Remover, selection: Selection, rows: dict[str, Usage], limits: Limits, claims: Claims) -> Removal:
+    """Evicts from a copy of the accounts, so that a dry run names just what a real one removes."""
+    removal = remover.plan(limits, claims)
     if selection.to_bytes is None:
-        return doomed
+        return removal
+    transaction = remover.transaction
     accounts = Accounts(dict(rows), deepcopy(transaction.accounts.totals))
     accounts.write_history(transaction.accounts.read_history())
-    for key in doomed:
-        accounts.remove(key)
-    return doomed + Evictor().shrink(accounts, selection.to_bytes - transaction.overhead_bytes, pinned)
-
-
-def _excess(transaction: Transaction, selection: Selection, rows: dict[str, Usage]) -> int:
-    return _size(rows, rows) + transaction.overhead_bytes - (selection.to_bytes or 0)
-
-
-def _size(keys: Iterable[str], rows: dict[str, Usage]) -> int:
-    return sum(rows[key].size for key in keys)
+    room = selection.to_bytes - transaction.overhead_bytes
+    for node, end in removal.ends.items():
+        if end is None:
+            accounts.remove(node.record.key)
+        else:
+            room += removal.freed_bytes[node]
+    evicted = Evictor().shrink(accounts, room, {node.record.key for node in claims})
+    return remover.plan(limits | dict.fromkeys(filter(None, map(remover.tree.nodes.get, evicted)), 0), claims)

@@ -12,7 +12,9 @@ _GAP, _BAR = " ... ", " | "
 _MARKER = re.compile(r"(?:<\|[^|<>\s]+\|>|<\w+_of_turn>|<bos>|</?s>)(?:(?:system|user|assistant|model)(?=[\n<]))?")
 
 
-def preview_of(run: Sequence[SegmentNote], start: int, branches: Sequence[int], parent: SegmentNote | None) -> str:
+def preview_of(
+    run: Sequence[SegmentNote], start: int, end: int, branches: Sequence[int], parent: SegmentNote | None
+) -> str:
     """The run's first words, and those with which it goes on where the first and the last of its branches leave."""
     if not run[0].spelling:
         # Its first message may be the template's own, and must leave room for the next.
@@ -20,7 +22,7 @@ def preview_of(run: Sequence[SegmentNote], start: int, branches: Sequence[int], 
         if rest and branches and len(first) > _PREVIEW_CHARACTERS // 2:
             first, bar = first[: _PREVIEW_CHARACTERS // 2 - len(_GAP)].rstrip(), _GAP
         return (first + bar + rest)[:_PREVIEW_CHARACTERS]
-    end, preview = run[-1].end, ""
+    preview = ""
     later = [
         position for position in sorted(set(branches)) if _text(run, start, position) and _text(run, position, end)
     ]
@@ -38,7 +40,8 @@ def _text(run: Sequence[SegmentNote], start: int, end: int) -> str:
     for segment in (segment for segment in run if segment.end > start):
         if start >= end or not segment.spelling or len(text) > _PREVIEW_CHARACTERS:
             break
-        spelled += b"".join(segment.pieces_from(start)[: end - start])
+        pieces = segment.pieces_from(start)[: end - start]
+        spelled += b"".join(BOILERPLATE if piece.startswith(BOILERPLATE) else piece for piece in pieces)
         text, start = _tidy(spelled.decode(errors="ignore")), segment.end
     return text
 

@@ -1,6 +1,7 @@
 """What a store holds, read from the entries' own headers."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,9 +26,13 @@ class Holding(NamedTuple):
     disk_bytes: int
 
 
-def holdings(store: Store) -> dict[str, Holding]:
+def holdings(store: Store, known: Mapping[str, Holding] | None = None) -> dict[str, Holding]:
+    """Returns what both tiers hold. The files whose keys are in `known` are not read again."""
     held = {key: Holding(entry.record, bytes_in_ram(entry), 0) for key, entry in list(store.ram.entries.items())}
     for key in filter(is_key, store.layout.stored_keys() if store.reads_disk else ()):
+        if known and key in known:
+            held[key] = known[key]
+            continue
         for found in store.find(key):
             if found.tier == "disk":
                 ram_bytes = held[key].ram_bytes if key in held else 0

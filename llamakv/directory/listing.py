@@ -1,16 +1,31 @@
-"""The stored prefixes as a tree."""
+"""The stored prefixes as lines of a tree, each with where it came from."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Literal
 
 from llamakv.directory.excerpts import preview_of
 from llamakv.directory.inventory import current_pins, holdings, model_names, short_id, usages
+from llamakv.directory.removing import Limits, Remover, pin_reaches
+from llamakv.directory.tree import Node, Tree
+from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
-from llamakv.prefix.segment_note import SegmentNote
+from llamakv.prefix.segment_note import BOILERPLATE
+from llamakv.saved.conversation import current_documents
+from llamakv.saved.folder import ConversationFolder
+from llamakv.settings import PromptSource
 from llamakv.store.accounts import Usage
-from llamakv.store.record import kind_of
+from llamakv.store.pins import Pin
 from llamakv.store.store import Store
+
+Order = Literal["size", "used"]
+_ID_CHARACTERS = 10
+_NAMED_FILES = 3
+_DELETED = "a deleted conversation"
 
 
 @dataclass(frozen=True)
@@ -28,91 +43,224 @@ class StoredPrefix:
     hits: int = 0
     """How often a later call reused any of the range."""
     last_used: float | None = None
-    """In seconds since the epoch. None if the index cannot be read."""
+    """Of it or any of its branches, in seconds since the epoch. None if the index cannot be read."""
+    id: str = ""
+    """`clear` takes this, and then removes the line with its branches."""
+    total_bytes: int = 0
+    """With its branches."""
+    sources: list[str] = field(default_factory=list)
+    """The conversations, files, jobs, servers and programs whose prompts go through it."""
 
 
-@dataclass
-class _Node:
-    segment: SegmentNote
+@dataclass(eq=False)
+class _Part:
+    """The tokens of one entry between two positions at which prompts part or end."""
+
+    node: Node
+    start: int
+    end: int
     size_bytes: int
     pins: set[str]
-    usage: Usage | None
-    parent: SegmentNote | None = None
-    children: list["_Node"] = field(default_factory=list)
+    hits: int
+    last_used: float | None
+    sources: set[PromptSource] = field(default_factory=set)
+    children: list["_Part"] = field(default_factory=list)
     reach: int = 0
-    """The end of the longest prompt below."""
+    """The end of the longest prompt that goes through it."""
+    total_bytes: int = 0
+
+    @property
+    def id(self) -> str:
+        return hashlib.blake2b(f"{self.node.record.key} {self.start}".encode()).hexdigest()[:_ID_CHARACTERS]
+
+    @property
+    def has_users_text(self) -> bool:
+        pieces = self.node.note.pieces_from(self.start)[: self.end - self.start]
+        return not pieces or any(piece.strip() and not piece.startswith(BOILERPLATE) for piece in pieces)
 
 
-def _branch_point(parent: SegmentNote, child: SegmentNote) -> int:
-    position = max(child.start, parent.start)
-    while position < child.end and parent.packed_token(position) == child.packed_token(position):
-        position += 1
-    return position
+def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "size") -> list[StoredPrefix]:
+    if order not in ("size", "used"):
+        raise LlamaKVError(f'sort is {order!r}; give "size" or "used"')
+    tree, pins = Tree(holdings(store)), current_pins(store)
+    # Reading the pins rebuilds a lost index, so the usages come after them.
+    roots = [parts[0] for node, parts in _parts_of(tree, pins, usages(store)).items() if _is_root(node)]
+    by_owner: dict[str, list[_Part]] = defaultdict(list)
+    for root in _sorted(roots, order):
+        by_owner[root.node.record.owner].append(root)
+    names, labels = model_names(store), _conversation_labels()
+    shown = [owner for owner in by_owner if owners is None or owner in owners]
+    return [line for owner in shown for line in _lines(names[owner], short_id(owner), by_owner[owner], order, labels)]
 
 
-def _roots_by_owner(store: Store) -> dict[str, list[_Node]]:
-    held = holdings(store)
-    pins_by_key = defaultdict(set)
-    for name, pin in current_pins(store).items():
-        for key in pin.keys:
-            pins_by_key[key].add(name)
-    used = usages(store)  # After the pins, whose reading rebuilds a lost index.
-    nodes = {
-        key: _Node(segment, holding.disk_bytes or holding.ram_bytes, pins_by_key[key], used.get(key), reach=segment.end)
-        for key, holding in held.items()
-        if kind_of(key) in (kinds.SEGMENT, kinds.BLOCK) and (segment := SegmentNote.unpack(holding.record.note))
+def limits_of_lines(remover: Remover, ids: Sequence[str]) -> Limits:
+    """Returns what is to go for the lines with these ids, and for their branches."""
+    by_id = {
+        part.id: part for parts in _parts_of(remover.tree, remover.transaction.pins, {}).values() for part in parts
     }
-    roots = defaultdict(list)
-    for key, holding in sorted(held.items(), key=lambda item: -nodes[item[0]].reach if item[0] in nodes else 0):
-        parent = nodes.get(holding.record.parent)
-        if key not in nodes:
-            if parent:  # A checkpoint counts towards the segment where it stands.
-                parent.size_bytes += holding.disk_bytes or holding.ram_bytes
-        elif parent:
-            nodes[key].parent = parent.segment
-            parent.children.append(nodes[key])
-            parent.reach = max(parent.reach, nodes[key].reach)
-        else:
-            roots[holding.record.owner].append(nodes[key])
-    return roots
+    limits = Limits()
+    for line_id in ids:
+        if (part := by_id.get(line_id.lower())) is None:
+            raise LlamaKVError(f"no line has the id {line_id!r}, so nothing was removed; `llamakv ls` shows the ids")
+        limits[part.node] = min(limits.get(part.node, part.start), part.start)
+        waiting = [child for child in _below(part.node) if _position_of(child) > part.start]
+        while waiting:
+            limits[node := waiting.pop()] = 0
+            waiting += _below(node)
+        limits.update(dict.fromkeys(_results_through(remover.tree, part), 0))
+    return limits
 
 
-def _run_from(node: _Node) -> tuple[list[_Node], list[tuple[int, _Node]]]:
-    """Follow the longest prompt that goes on from `node`. Returns its segments, and where others branch off."""
-    run, branches = [node], []
+def _results_through(tree: Tree, part: _Part) -> list[Node]:
+    """Returns the stored results whose prompts go through a part. Their notes start with the prompt's text."""
+    pieces = (
+        piece
+        for node, end in part.node.path(part.start + 1)
+        for piece in node.note.pieces_from(node.branch)[: end - node.branch]
+    )
+    text = b"".join(pieces).translate(None, BOILERPLATE)
+    results = (
+        node for node in tree.top_down if node.kind == kinds.RESULT and node.record.owner == part.node.record.owner
+    )
+    return [node for node in results if text and node.record.note.startswith(text)]
+
+
+def _below(node: Node) -> list[Node]:
+    """Returns what the listing puts below a range. A block that is also stored in pieces counts towards those."""
+    if node.twin:
+        return []
+    children = [child for child in node.children if not child.twin]
+    return children + [
+        each for block in node.blocks for each in (block, *block.children) if each is block or not each.twin
+    ]
+
+
+def _position_of(node: Node) -> int:
+    return node.note.end if node.twin else node.branch
+
+
+def _is_root(node: Node) -> bool:
+    return node.parent is None or not node.parent.is_range
+
+
+def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) -> dict[Node, list[_Part]]:
+    """Splits each range into parts, and works out from the leaves up what goes through each."""
+    pinned: dict[Node, dict[str, int]] = defaultdict(dict)
+    for name, pin in pins.items():
+        for node, reach in pin_reaches(tree, pin).items():
+            for each, end in node.twin.path(reach) if node.twin else [(node, reach)]:
+                pinned[each][name] = max(pinned[each].get(name, 0), end)
+    parts_by_node: dict[Node, list[_Part]] = {}
+    ranges = [node for node in tree.top_down if node.is_range and not node.twin and node.branch < node.note.end]
+    for node in sorted(ranges, key=lambda node: -node.branch):
+        parts_by_node[node] = parts = _split(node, pinned.get(node, {}), used)
+        for child in _below(node):
+            part = next((part for part in parts if _position_of(child) <= part.end), parts[-1])
+            if child in parts_by_node:
+                part.children.append(parts_by_node[child][0])
+                continue
+            part.size_bytes += child.size
+            part.sources.update(_without_turn(child.note.source))
+            if usage := used.get(child.record.key):
+                part.last_used = max(part.last_used or 0, usage.used_at)
+        parts[-1].sources.update(_without_turn(node.note.source))
+        for part, following in pairwise(parts):
+            part.children.append(following)
+        for part in reversed(parts):
+            part.reach = max([part.end, *(child.reach for child in part.children)])
+            part.total_bytes = part.size_bytes + sum(child.total_bytes for child in part.children)
+            part.sources = part.sources.union(*(child.sources for child in part.children))
+            part.last_used = max(filter(None, (each.last_used for each in (part, *part.children))), default=None)
+    return parts_by_node
+
+
+def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -> list[_Part]:
+    first, last, usage = node.branch, node.note.end, used.get(node.record.key)
+    forks = [child for child in _below(node) if child.kind not in kinds.CHECKPOINTS and not child.twin]
+    inner = {edge for edge in (*(child.branch for child in forks), *pin_ends.values()) if first < edge < last}
+    parts, hits = [], usage.uses - 1 if usage else 0
+    for start, end in pairwise([first, *sorted(inner), last]):
+        size = node.size * (end - first) // (last - first) - node.size * (start - first) // (last - first)
+        pins = {name for name, reach in pin_ends.items() if reach >= end}
+        parts.append(_Part(node, start, end, size, pins, max(0, hits), usage.used_at if usage else None))
+        # The entry's count includes the calls that left it here.
+        hits -= sum(each.uses for child in forks if child.branch == end and (each := used.get(child.record.key)))
+    return parts
+
+
+def _without_turn(source: PromptSource | None) -> list[PromptSource]:
+    return [source._replace(turn="")] if source else []
+
+
+def _sorted(parts: Iterable[_Part], order: Order) -> list[_Part]:
+    if order == "size":
+        return sorted(parts, key=lambda part: (-part.total_bytes, part.start, part.id))
+    return sorted(parts, key=lambda part: (-(part.last_used or 0), part.start, part.id))
+
+
+def _run_from(first: _Part) -> tuple[list[_Part], list[_Part]]:
+    """Returns the parts of one line, and the first parts of its branches.
+
+    A line follows the longest prompt for as long as its sources and pins stay the same. What prompts share of the chat
+    template alone is a line of its own, so that no prompt looks like a branch of an unrelated one.
+    """
+    run, has_text = [first], False
+    branches: list[_Part] = []
     while True:
         last = run[-1]
-        children = [(_branch_point(last.segment, child.segment), child) for child in last.children]
-        onward = [child for start, child in children if start == last.segment.end and child.pins == last.pins]
-        following = max(onward, key=lambda child: child.reach, default=None)
-        branches += [(start, child) for start, child in children if child is not following]
-        if following is None:
-            return run, sorted(branches, key=lambda branch: (branch[0], branch[1].segment.preview))
+        has_text = has_text or last.has_users_text
+        alike = [child for child in last.children if (child.sources, child.pins) == (last.sources, last.pins)]
+        following = max(alike, key=lambda child: (child.reach, child.node is last.node), default=None)
+        if following is None or (len(last.children) > 1 and not has_text):
+            return run, branches + last.children
+        branches += [child for child in last.children if child is not following]
         run.append(following)
 
 
-def list_prefixes(store: Store, owners: set[str] | None = None) -> list[StoredPrefix]:
-    names, roots = model_names(store), _roots_by_owner(store)
-    shown = sorted((owner for owner in roots if owners is None or owner in owners), key=lambda key: (names[key], key))
-    return [prefix for owner in shown for prefix in _tree(names[owner], short_id(owner), roots[owner])]
-
-
-def _tree(model: str, model_id: str, roots: list[_Node]) -> Iterator[StoredPrefix]:
-    waiting = [(0, root.segment.start, root) for root in sorted(roots, key=lambda root: root.segment.preview)][::-1]
+def _lines(
+    model: str, model_id: str, roots: list[_Part], order: Order, labels: Mapping[str, str]
+) -> Iterator[StoredPrefix]:
+    waiting = [(0, root) for root in reversed(roots)]
     while waiting:
-        depth, start, node = waiting.pop()
-        run, branches = _run_from(node)
-        used = [each.usage for each in run if each.usage]
+        depth, first = waiting.pop()
+        run, branches = _run_from(first)
+        notes = [node.note for node in dict.fromkeys(part.node for part in run)]
+        forks = [branch.start for branch in branches if branch.start < run[-1].end]
+        parent = first.node.parent
+        preview = preview_of(
+            notes, first.start, run[-1].end, forks, parent.note if parent and parent.is_range else None
+        )
+        sources = {_label(source, labels) for source in first.sources}
         yield StoredPrefix(
             model,
             model_id,
             depth,
-            start,
-            run[-1].segment.end,
-            sum(each.size_bytes for each in run),
-            preview_of([each.segment for each in run], start, [at for at, _ in branches], node.parent),
-            sorted(node.pins),
-            hits=max((usage.uses - 1 for usage in used), default=0),
-            last_used=max((usage.used_at for usage in used), default=None),
+            first.start,
+            run[-1].end,
+            sum(part.size_bytes for part in run),
+            preview,
+            sorted(first.pins),
+            hits=max(part.hits for part in run),
+            last_used=first.last_used,
+            id=first.id,
+            total_bytes=first.total_bytes,
+            sources=sorted(sources - {_DELETED} or sources),
         )
-        waiting += [(depth + 1, at, child) for at, child in reversed(branches)]
+        waiting += [(depth + 1, branch) for branch in reversed(_sorted(branches, order))]
+
+
+def _conversation_labels() -> dict[str, str]:
+    """Returns the name of each saved conversation, with its first few files, by its id."""
+    labels = {}
+    for name, conversation in ConversationFolder().readable().items():
+        documents = [*conversation.system_files, *current_documents(conversation.turns)]
+        files = [PurePath(document.name).name for document in documents if document.name]
+        more = ", ..." if len(files) > _NAMED_FILES else ""
+        labels[conversation.id] = f"{name} ({', '.join(files[:_NAMED_FILES])}{more})" if files else name
+    return labels
+
+
+def _label(source: PromptSource, conversations: Mapping[str, str]) -> str:
+    if source.kind != "conversation":
+        return f"{source.kind} {source.name}".strip()
+    return f"conversation {conversations[source.name]}" if source.name in conversations else _DELETED

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from llamakv.directory.pinning import add_to_pin, disk_view, make_room, refusal
+from llamakv.directory.pinning import disk_view, make_room, refusal, set_pin
 from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
+from llamakv.prefix.segment_note import SegmentNote
 from llamakv.prefix.tokens import NO_TOKENS, Tokens
 from llamakv.store import entryfile
 from llamakv.store.faults import DamagedError
@@ -26,8 +27,6 @@ from llamakv.store.transaction import Transaction
 
 EXPORT_VERSION = 1
 _MANIFEST = "llamakv-pin.json"
-_RANGE_KINDS = (kinds.SEGMENT, kinds.BLOCK, kinds.COPY)
-_CHECKPOINT_KINDS = (kinds.CHECKPOINT, kinds.SNAPSHOT)
 
 
 def export_pin(store: Store, pin: Pin, path: Path) -> None:
@@ -41,10 +40,16 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
                 if found is None or (payload := disk.read(found)) is None:
                     raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
                 with archive.open(key, "w", force_zip64=True) as member:
-                    member.write(entryfile.encode_header(found.record, payload))
+                    member.write(entryfile.encode_header(_without_source(found.record), payload))
                     member.write(payload)
     except OSError as error:
         raise LlamaKVError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _without_source(record: Record) -> Record:
+    """The name of a job or a program on this machine is no part of the pin."""
+    note = SegmentNote.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
+    return replace(record, note=note._replace(source=None).pack()) if note else record
 
 
 class _Export:
@@ -94,9 +99,9 @@ class _Export:
             segment = self.segment(key)
             if self.records[key].owner != identity.key or segment.start > len(tokens):
                 raise DamagedError("its entries do not form a prefix")
-            if kind_of(key) in _RANGE_KINDS:
+            if kind_of(key) in kinds.RANGES:
                 tokens = np.concatenate([tokens[: segment.start], segment.tokens])
-            elif kind_of(key) not in _CHECKPOINT_KINDS:
+            elif kind_of(key) not in kinds.CHECKPOINTS:
                 raise DamagedError("it holds an entry of the wrong kind")
         return identity, tokens
 
@@ -136,14 +141,14 @@ def import_pin(store: Store, path: Path) -> str:
             same = {
                 key: size for key, size in export.sizes.items() if transaction.stored_record(key) == export.records[key]
             }
-            make_room(transaction, name, needed_bytes, already_stored=same)
+            make_room(transaction, name, needed_bytes, already_stored=same, replaces=True)
             pin = Pin(name)
             for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
                 grafted = _graft(transaction, disk, export, chain, identity, tokens)
                 if grafted is None:
                     raise refusal(transaction, name, needed_bytes)
                 pin = pin.merged(grafted)
-            add_to_pin(transaction, pin, needed_bytes)
+            set_pin(transaction, pin, needed_bytes, replaces=True)
 
         store.transact(change)
     return name
@@ -159,7 +164,7 @@ def _graft(
     pieces = matcher.match(grid)
     for key in chain:
         record = export.records[key]
-        if kind_of(key) in _RANGE_KINDS:
+        if kind_of(key) in kinds.RANGES:
             segment, position = export.segment(key), matched_length(pieces)
             if position < segment.start:
                 return None
@@ -175,7 +180,7 @@ def _graft(
             else:
                 copy_key = make_key(kinds.COPY, f"{segment.start} {keys.key(kinds.BLOCK, segment.end)}".encode())
                 record = replace(record, key=copy_key, parent=identity.key)
-        elif kind_of(key) in _CHECKPOINT_KINDS:
+        elif kind_of(key) in kinds.CHECKPOINTS:
             position = export.segment(key).start
             record = replace(
                 record, parent=next((piece.key for piece in pieces if piece.end >= position), identity.key)

@@ -32,19 +32,12 @@ class Histories:
     def of(self, store: Store, identity: Identity) -> History:
         with self._lock:
             history = self._open.pop(identity.key, None)
-            self._open[identity.key] = history = (
-                history if history and history.store is store else History(store, identity)
-            )
+            if history is None or history.store is not store or history.removals_seen != store.removals_seen:
+                history = History(store, identity)
+            self._open[identity.key] = history
             if len(self._open) > _MOST_HISTORIES:
-                self._open.popitem(last=False)[1].is_forgotten = True
-            history.refresh()
+                self._open.popitem(last=False)
             return history
-
-    def forget(self) -> None:
-        """Replies that are under way still hold theirs, and must not store its text again."""
-        with self._lock:
-            while self._open:
-                self._open.popitem()[1].is_forgotten = True
 
 
 class Drafter:
@@ -77,7 +70,8 @@ class Drafter:
         """For each of the next tokens that it can guess, the chance that all up to there come true."""
         suffix, most = tokens[-LONGEST_MATCH:].clip(-1), max(0, min(most, MOST_ROWS - 1))
         sources = [(tokens, True), (self._prediction, True)]
-        sources += [(text, False) for text in (self._source.texts if self._source else ())]
+        if self._source:
+            sources.append((self._source.text, False))
         found = (matches_in(text, suffix, most, is_own=is_own) for text, is_own in sources if len(text) >= len(suffix))
         chances, chance = [], 1.0
         self._untested.clear()
@@ -109,10 +103,10 @@ class Drafter:
         self.stats.rejected_draft_tokens -= 1
         self.stats.draft_seconds_saved += saved_seconds
 
-    def remember(self, tokens: Tokens, *, stores: bool) -> None:
+    def remember(self, tokens: Tokens, segment_keys: Sequence[str]) -> None:
         """Add what is new of a prompt and its reply to the history, with enough before it to be matched."""
         if self._history:
-            self._history.add(tokens[max(0, self.stats.cached_tokens - LONGEST_MATCH) :], stores=stores)
+            self._history.add(tokens[max(0, self.stats.cached_tokens - LONGEST_MATCH) :], segment_keys)
 
 
 class DraftPolicy:

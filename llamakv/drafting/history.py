@@ -1,92 +1,60 @@
-"""The latest prompts and replies of one identity, as tokens. They are kept in the store as a ring of pages."""
+"""The latest prompts and replies of one identity, as tokens to take guesses from.
 
-import os
+The store keeps no second copy of that text. It keeps a list of the latest segments, whose headers hold their tokens,
+so that whatever is removed from the cache is gone from the history too.
+"""
+
 import threading
-from contextlib import suppress
+from collections.abc import Sequence
 
 import numpy as np
 
 from llamakv.drafting.guessing import Odds, Text
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.store.record import Entry, Record, make_key
+from llamakv.prefix.matching import Segment
+from llamakv.store.record import Entry, Record, is_key, make_key
 from llamakv.store.store import Store
 
-PAGE_TOKENS, PAGES = 8192, 32
-_UNSTORED_TOKENS = 2**16
+MOST_TOKENS = 2**18
+# Each costs the reading of a header before a process's first reply.
+MOST_SEGMENTS = 512
 _TOKEN = np.dtype("<i4")
 _GAP = np.array([-1], _TOKEN)
 
 
 class History:
-    _stored: Text
-    _unstored: Text
-    _page: int
-    """The number of the page that is being filled. Numbers only rise."""
-    _page_tokens: int
-    _on_disk: tuple[str, Record | None]
-    """The key of the last page that was read or written, and what the disk had there."""
-
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
-        self.is_forgotten = False
+        self.removals_seen = store.removals_seen
         self.odds = Odds()
         """What one namespace's text teaches must not show in another's drafts."""
         self._identity = identity
+        self._key = make_key(kinds.RECENT, identity.key.encode())
         self._lock = threading.Lock()
-        self._load()
+        self.text = self._stored_text()
 
-    @property
-    def texts(self) -> tuple[Text, Text]:
-        return self._stored, self._unstored
-
-    def refresh(self) -> None:
-        """Read the pages again if another process has written or cleared them. Cleared text must not come back."""
+    def add(self, tokens: Text, segment_keys: Sequence[str]) -> None:
+        """Adds tokens for this process, and lists the segments that hold them for later ones."""
         with self._lock:
-            key, record = self._on_disk
-            if (found := self.store.record_on_disk(key)) != record:
-                self.store.remove_from_ram([self._key(page) for page in range(PAGES)])
-                self._load()
-                self.odds = self.odds if found else Odds()
+            self.text = np.concatenate([self.text, tokens.clip(-1).astype(_TOKEN), _GAP])[-MOST_TOKENS:]
+            if segment_keys:
+                keys = list(dict.fromkeys([*self._listed_keys(), *segment_keys]))[-MOST_SEGMENTS:]
+                record = Record(self._key, self._identity.key, self._identity.key)
+                self.store.put(Entry(record, " ".join(keys).encode(), replace=True))
 
-    def add(self, tokens: Text, *, stores: bool) -> None:
-        text = np.concatenate([tokens[-_UNSTORED_TOKENS:].clip(-1).astype(_TOKEN), _GAP])
-        self.refresh()
-        with self._lock:
-            if stores and self.store.accepts_entries and not self.is_forgotten:
-                self._write(text)
-            else:
-                self._unstored = np.concatenate([self._unstored, text])[-_UNSTORED_TOKENS:]
+    def _listed_keys(self) -> list[str]:
+        if self.store.writes_disk:  # Another process may have added to the list.
+            self.store.remove_from_ram([self._key])
+        return [key for key in bytes(self.store.get(self._key) or b"").decode("latin-1").split() if is_key(key)]
 
-    def _write(self, text: Text) -> None:
-        unwritten = np.concatenate([self._stored[len(self._stored) - self._page_tokens :], text])
-        self._stored = np.concatenate([self._stored, text])[-PAGE_TOKENS * PAGES :]
-        self._identity.register(self.store)
-        first, owner = self._page, self._identity.key
-        for self._page, start in enumerate(range(0, len(unwritten), PAGE_TOKENS), first):
-            page = unwritten[start : start + PAGE_TOKENS]
-            # The stamp tells this write from another process's of the same page.
-            record = Record(self._key(self._page), owner, owner, b"%d %s" % (self._page, os.urandom(4).hex().encode()))
-            self.store.put(Entry(record, page.tobytes(), replace=True, follows=self._on_disk[1]))
-            self._page_tokens = len(page)
-            if self.store.writes_disk:
-                self._on_disk = record.key, record
-
-    def _load(self) -> None:
-        pages: dict[int, Text] = {}
-        # These come first, so that a write in between shows as a change.
-        records = {key: self.store.record_on_disk(key) for key in map(self._key, range(PAGES))}
-        if self.store.writes_disk:  # RAM may still hold what another process has replaced or cleared.
-            self.store.remove_from_ram(list(records))
-        for found in filter(None, map(self.store.first, records)):
-            with suppress(ValueError):
-                tokens = np.frombuffer(self.store.read(found) or b"", _TOKEN)
-                pages[int(found.record.note.partition(b" ")[0])] = tokens[:PAGE_TOKENS].copy()
-        self._page = max(pages, default=0)
-        self._page_tokens = len(pages.get(self._page, ()))
-        self._on_disk = self._key(self._page), records[self._key(self._page)]
-        self._unstored = _GAP
-        self._stored = np.concatenate([_GAP, *(pages[number] for number in sorted(pages))])
-
-    def _key(self, page: int) -> str:
-        return make_key(kinds.HISTORY, f"{self._identity.key} {page % PAGES}".encode())
+    def _stored_text(self) -> Text:
+        runs, previous_key, previous_end = [_GAP], "", 0
+        for key in self._listed_keys():
+            found = self.store.first(key)
+            if found and (segment := Segment.unpack(found.record.note)):
+                if (found.record.parent, segment.start) != (previous_key, previous_end):
+                    runs.append(_GAP)
+                runs.append(segment.tokens.clip(-1).astype(_TOKEN))
+                previous_key, previous_end = key, segment.end
+        return np.concatenate([*runs, _GAP])

@@ -21,6 +21,7 @@ from llamakv.llama.prompts import MediaChunk
 from llamakv.llama.sampling import Sampler
 from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
 from llamakv.prefix.identity import unsalted
+from llamakv.prefix.recording import Writer
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.request import (
@@ -55,7 +56,8 @@ class Generation:
         self.request = request
         self.sequence = replace(request.prompt)
         """The prompt and the reply so far."""
-        self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.times_cleared)
+        self.writer = Writer.beginning_now(model.store, request.source or model.settings.source)
+        self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.store.removals_seen)
         self.branches = set(request.branches)
         self.is_staging = request.staging is not None
         """It has yet to see that its prefix is stored, and to wait for the rest of its group."""
@@ -168,6 +170,7 @@ class Generation:
         policy = Policy(
             self._identity,
             self.reuse_limit,
+            self.writer,
             is_private=self.leaves_no_trace,
             store_limit=self.store_limit,
             is_warming=not request.max_tokens,
@@ -263,11 +266,11 @@ class Generation:
         self.stats.completion_tokens, self.stats.total_seconds = self.reply.token_count, self._elapsed()
         done = Done(reason, self.stats, self.reply.stop_string, self._reasoning_tokens)
         if self._stored and reason != "cancelled" and not self.leaves_no_trace:
-            self._stored.record(self._recorded, done)
+            self._stored.record(self._recorded, done, self.request.prompt.tokens, self.writer)
         if self.has_started:
             self._count()
         if self.drafter and not self.leaves_no_trace:
-            self.drafter.remember(self.tokens, stores=self.request.storing == "all")
+            self.drafter.remember(self.tokens, self.writer.segment_keys)
         self._send(done)
 
     def _sample(self, batch: Batch, output: int) -> None:

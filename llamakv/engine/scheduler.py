@@ -254,7 +254,11 @@ class Scheduler:
         def encode() -> None:
             try:
                 with self._model.in_use():
-                    future.set_result(chunk.encode(generation.request.namespace, is_private=generation.leaves_no_trace))
+                    future.set_result(
+                        chunk.encode(
+                            generation.request.namespace, None if generation.leaves_no_trace else generation.writer
+                        )
+                    )
             except Exception as error:
                 future.set_exception(error)
 

@@ -30,6 +30,8 @@ from llamakv.llama.memos import namespace_digest
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
+from llamakv.prefix.recording import Writer
+from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
 from llamakv.store.ram import allocate
 from llamakv.store.record import Entry, Payload, Record, make_key
@@ -127,12 +129,13 @@ class Projector:
         is_loaded = self.handler.mtmd_ctx == self.context
         return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
 
-    def encode(self, chunk: Any, key: str, *, is_private: bool) -> Payload:
+    def encode(self, chunk: Any, key: str, writer: Writer | None) -> Payload:
+        """Returns the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
         size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
         with self._encoder_lock:
             stored = self.store.get(key)
             if stored is not None and len(stored) == size:
-                if not is_private:
+                if writer:
                     self.store.touch([key])
                 return stored
             with checked_step():
@@ -142,8 +145,8 @@ class Projector:
             encoding = allocate(size)
             target = np.frombuffer(encoding, np.uint8).ctypes.data
             ctypes.memmove(target, self.mtmd.mtmd_get_output_embd(self.context), size)
-            if not is_private:
-                self.store.put(Entry(Record(key), encoding))
+            if writer:
+                self.store.put(Entry(Record(key, note=with_source(b"", writer.source)), encoding, since=writer.since))
             return encoding
 
     def run_handler(
@@ -189,9 +192,9 @@ class _Chunk:
         self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
 
-    def encode(self, namespace: str = "", *, is_private: bool) -> Payload:
+    def encode(self, namespace: str, writer: Writer | None) -> Payload:
         key = make_key(kinds.ENCODING, f"{self._key} {namespace}".encode()) if namespace else self._key
-        return self._projector.encode(self._chunk, key, is_private=is_private)
+        return self._projector.encode(self._chunk, key, writer)
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
         projector, micro_batch = self._projector, llama_cpp.llama_n_ubatch(context)

@@ -38,7 +38,7 @@ from llamakv.settings import CacheSettings, Modelfile, TemplateSettings
 from llamakv.store.store import Store
 
 _CONTEXT_PADDING = 256
-_NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact")
+_NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact", "source")
 
 
 class Closable(Protocol):
@@ -88,7 +88,6 @@ class Model:
         """What responses call it, in place of its path."""
         self.private_blocks: list[object] = []
         self.times_private = 0
-        self.times_cleared = 0
         self._histories = Histories()
         self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
@@ -114,6 +113,11 @@ class Model:
     def name(self) -> str:
         """The name that responses give, whichever model their request asked for."""
         return self.alias or self.llm.model_path
+
+    @property
+    def namespace(self) -> str:
+        """That of the `Llama`'s own context just now."""
+        return self.applied_namespace or self.settings.namespace
 
     @property
     def is_private(self) -> bool:
@@ -168,7 +172,7 @@ class Model:
         if not (wait or self.identities.is_worth_waiting_for):
             return None
         if namespace is None:
-            namespace = self.applied_namespace or self.settings.namespace
+            namespace = self.namespace
         if adapters is None:
             return self.identities.of_own_context(self.applied_adapters, namespace)
         return self.identities.under(adapters, namespace)
@@ -192,11 +196,6 @@ class Model:
     ) -> Drafter:
         history = self._histories.of(self.store, identity) if identity else None
         return Drafter(stats, history, self.vocabulary.size, is_private=is_private, is_repeatable=is_repeatable)
-
-    def note_cleared(self) -> None:
-        """Whatever is in memory from before now must not be reused."""
-        self.times_cleared += 1
-        self._histories.forget()
 
     def next_seed(self) -> int:
         return self._seeds.randrange(SEEDS)

@@ -1,7 +1,7 @@
 """Making the saved state of a spare sequence loadable.
 
 Beyond `n_seq_max`, llama.cpp saves a sequence's cells as belonging to no sequence, and refuses to load such cells.
-This is the one place that reads state bytes. `SoleMemory` uses it only once it has reproduced llama.cpp's own bytes.
+`SoleMemory` uses this only once it has reproduced llama.cpp's own bytes.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
 from llamakv.prefix.memory import MAX_GRID, Family, SequenceMemory
-from llamakv.prefix.recording import Recorder
+from llamakv.prefix.recording import Recorder, Writer
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
 from llamakv.prefix.spelling import TokenReader
 from llamakv.prefix.stats import CallStats, Counters
@@ -25,6 +25,7 @@ class Policy:
     """None if the model has none, or, unless the argument says to wait, while its weights are still being hashed."""
     reuse_limit: int
     """The most tokens that may go undecoded. KV has no logits, so this is usually all but the last."""
+    writer: Writer
     reads: bool = True
     """Without this, only what the sequence holds is reused."""
     is_private: bool = False
@@ -167,7 +168,8 @@ class OpenPrefix:
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
-        self._recorder = Recorder(self._memory, self._store, identity, self._reader, exact=self._policy.is_pinning)
+        writer, exact = self._policy.writer, self._policy.is_pinning
+        self._recorder = Recorder(self._memory, self._store, identity, self._reader, writer, exact=exact)
         return self._recorder
 
     def _recorder_now(self, *, wait: bool) -> Recorder | None:

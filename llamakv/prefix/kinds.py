@@ -16,20 +16,24 @@ CHECKPOINT = "checkpoint"
 """The recurrent part of a hybrid model's state."""
 SNAPSHOT = "snapshot"
 """All of a sequence's state, for memory that cannot be cut into ranges."""
+MARK = "mark"
+"""Says that a prompt ends in a segment that another source stored, so that removing that source spares the prompt."""
 ENCODING = "encoding"
 STATE = "state"
 RESULT = "result"
 """A completion or an embedding, kept for replay."""
-HISTORY = "history"
-"""A page of the latest prompts' and replies' tokens, for drafts."""
+RECENT = "recent"
+"""The keys of an identity's latest segments, whose tokens are the history for drafts."""
 VALUE = "value"
 """What a user put in a `ResultCache`."""
 
-BOOKKEEPING = (MODEL, FILE)
+RANGES = (SEGMENT, BLOCK, COPY)
+CHECKPOINTS = (CHECKPOINT, SNAPSHOT)
+BOOKKEEPING = (MODEL, FILE, MARK)
 RULES = {
     CHECKPOINT: Rules(max_share=0.5),
     STATE: Rules(plain_lru=True),
     VALUE: Rules(plain_lru=True),
     RESULT: Rules(max_share=0.25, plain_lru=True),
-    HISTORY: Rules(max_share=0.1, plain_lru=True),
+    RECENT: Rules(plain_lru=True),
 }

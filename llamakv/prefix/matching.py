@@ -10,6 +10,7 @@ from llamakv.prefix import kinds
 from llamakv.prefix.memory import Family
 from llamakv.prefix.segment_note import SegmentNote
 from llamakv.prefix.tokens import TOKEN_TYPE, Tokens, blocks, common_length, edge_before, splits_media
+from llamakv.settings import PromptSource
 from llamakv.store.record import DIGEST_BYTES, Found, Record
 from llamakv.store.store import Store
 
@@ -21,20 +22,23 @@ class Segment(NamedTuple):
     tokens: Tokens
     preview: str = ""
     spelling: bytes = b""
+    source: PromptSource | None = None
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     def pack(self) -> bytes:
-        return SegmentNote(self.start, self.tokens.tobytes(), self.preview, self.spelling).pack()
+        return SegmentNote(self.start, self.tokens.tobytes(), self.preview, self.spelling, self.source).pack()
 
     @classmethod
     def unpack(cls, note: bytes) -> "Segment | None":
         parts = SegmentNote.unpack(note)
         if parts is None:
             return None
-        return cls(parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview, parts.spelling)
+        return cls(
+            parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview, parts.spelling, parts.source
+        )
 
 
 class Piece(NamedTuple):

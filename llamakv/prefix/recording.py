@@ -1,6 +1,7 @@
 """Saving what is new in a sequence, as it grows."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 
 from llamakv.prefix import kinds
@@ -17,10 +18,11 @@ from llamakv.prefix.matching import (
 )
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.restoring import RestorePlan
-from llamakv.prefix.segment_note import PREVIEW_TOKENS
+from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.spelling import TokenReader, spell
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
-from llamakv.store.record import Entry, Found, Record
+from llamakv.settings import PromptSource
+from llamakv.store.record import Entry, Found, Record, kind_of, make_key
 from llamakv.store.store import Store
 
 # A block in more pieces than this is also stored whole, or a long chat would load one piece for each turn.
@@ -28,6 +30,22 @@ _MAX_PIECES = 4
 # A segment also takes in the start of its block when that is this many times shorter. Without that, each prompt
 # would load a whole segment of some other prompt for the first few tokens that they share.
 _LEAD_RATIO = 8
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The call or request on whose behalf entries are stored."""
+
+    source: PromptSource
+    since: int
+    """The store's `purges_seen` when it began."""
+    segment_keys: list[str] = field(default_factory=list)
+    """Collects the keys of the segments that it has stored."""
+
+    @classmethod
+    def beginning_now(cls, store: Store, source: PromptSource) -> "Writer":
+        store.notice_removals()
+        return cls(source, store.purges_seen)
 
 
 class Recorder:
@@ -39,10 +57,12 @@ class Recorder:
         store: Store,
         identity: Identity,
         reader: TokenReader,
+        writer: Writer,
         *,
         exact: bool = False,
     ) -> None:
         """With `exact`, each block is also made available in entries that hold no other prompt's tokens."""
+        self._writer = writer
         self._exact = exact
         self._memory = memory
         self._store = store
@@ -50,6 +70,8 @@ class Recorder:
         self._reader = reader
         self._damage_before = store.damage_seen
         self._seen: set[str] = set()
+        self._seen_in_part: set[str] = set()
+        self._last_source: PromptSource | None = None
         self._settled = 0
         self._parent = identity.key
         self._stopped = False
@@ -58,7 +80,7 @@ class Recorder:
     def start_from(self, plan: RestorePlan, prompt: Tokens) -> None:
         """Mark the matched chain as used, also where RAM or the live context served it, and skip what it covers."""
         self._use(self._identity.register(self._store))
-        self._use(piece.key for piece in plan.pieces)
+        self._use_pieces(plan.pieces)
         if plan.checkpoint:
             self._use([plan.checkpoint.found.record.key])
         if self._exact or self._store.damage_seen > self._damage_before:
@@ -70,6 +92,7 @@ class Recorder:
             if index is None or end > plan.length or index - previous > _MAX_PIECES:
                 break
             self._settled, self._parent, previous = end, plan.pieces[index].key, index
+            self._last_source = plan.pieces[index].segment.source
 
     def has_full_block(self, length: int) -> bool:
         grid = self._memory.family.grid
@@ -92,17 +115,19 @@ class Recorder:
                 if not pieces:
                     self._stopped = True
                     return
-                last_key = pieces[-1].key
+                last_key, self._last_source = pieces[-1].key, pieces[-1].segment.source
                 if end <= len(tokens):
                     self._settled, self._parent = end, last_key
             if checkpoint and not self._memory.family.rewinds:
                 self._save_checkpoint(matcher, keys, last_key)
+        if tail and self._last_source != self._writer.source:
+            self._save_mark(matcher, keys, last_key)
 
     def _save_block(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
         """Returns the pieces that now cover the block, or none if that cannot be had."""
         end = min(line, len(keys.tokens))
         pieces = matcher.match_block(start, line)
-        self._use(piece.key for piece in pieces)
+        self._use_pieces(pieces)
         family = self._memory.family
         # Only an image makes a block longer than the grid, and a window's cache has no room to load it in one piece.
         most = family.grid if family.window else end - start
@@ -128,12 +153,15 @@ class Recorder:
         if has_ranges and not self._can_export(keys.tokens, first, end):
             return None
         tokens = keys.tokens[:end]
-        preview = self._reader.describe(tokens[entered_at : entered_at + PREVIEW_TOKENS])
-        segment = Segment(first, tokens[first:], preview, spell(self._reader, keys.tokens, first, end))
+        spelling = spell(self._reader, keys.tokens, first, end)
+        segment = Segment(first, tokens[first:], spelling=spelling, source=self._writer.source)
         record = Record(place.key, place.parent, keys.owner, segment.pack())
         payload = self._memory.export_range(first, end) if has_ranges else b""
-        if not self._store.put(Entry(record, payload, on_conflict=partial(branch_off, keys.owner, tokens, record))):
+        on_conflict = partial(branch_off, keys.owner, tokens, record)
+        if not self._store.put(Entry(record, payload, on_conflict=on_conflict, since=self._writer.since)):
             return None
+        if kind_of(record.key) == kinds.SEGMENT:
+            self._writer.segment_keys.append(record.key)
         self._seen.add(record.key)
         return Piece(Found(record, "ram", len(payload)), segment, entered_at, end)
 
@@ -149,10 +177,30 @@ class Recorder:
             self._use([key])
         else:
             note = Segment(len(keys.tokens), keys.tokens[:0]).pack()
-            self._store.put(Entry(Record(key, parent, keys.owner, note), self._memory.export_checkpoint()))
+            record = Record(key, parent, keys.owner, note)
+            self._store.put(Entry(record, self._memory.export_checkpoint(), since=self._writer.since))
             self._seen.add(key)
 
-    def _use(self, keys: Iterable[str]) -> None:
+    def _save_mark(self, matcher: Matcher, keys: PrefixKeys, parent: str) -> None:
+        """Records that this source has used another's tokens up to here, which nothing else that it stored shows."""
+        length, source = len(keys.tokens), self._writer.source
+        key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, length).encode(), source))
+        if matcher.find(key):
+            self._use([key])
+        else:
+            note = Segment(length, keys.tokens[:0], source=source).pack()
+            self._store.put(Entry(Record(key, parent, keys.owner, note), b"", since=self._writer.since))
+            self._seen.add(key)
+
+    def _use_pieces(self, pieces: list[Piece]) -> None:
+        in_part = {piece.key for piece in pieces if piece.end < piece.segment.end}
+        # A reply can follow a segment to its end after the prompt has matched only its start.
+        if completed := [piece.key for piece in pieces if piece.key in self._seen_in_part - in_part]:
+            self._store.touch(completed, reused=False)
+        self._seen_in_part = (self._seen_in_part | in_part).difference(completed)
+        self._use((piece.key for piece in pieces), in_part)
+
+    def _use(self, keys: Iterable[str], in_part: Container[str] = ()) -> None:
         if fresh := [key for key in keys if key not in self._seen]:
             self._seen.update(fresh)
-            self._store.touch(fresh)
+            self._store.touch(fresh, in_part=in_part)

@@ -1,4 +1,4 @@
-"""The text that is stored with a segment, so that a listing can quote any part of it without the model."""
+"""The text that is stored with a segment, so that it can be listed and searched without the model."""
 
 import re
 from collections.abc import Iterator
@@ -37,13 +37,15 @@ def spell(reader: TokenReader, tokens: Tokens, start: int, end: int) -> bytes:
     spelled: list[bytes] = []
     for line in _lines([pieces[token] for token in ids]):
         is_boilerplate = _is_boilerplate(b"".join(line).decode(errors="replace").strip(), reader.chat_template)
-        spelled += [BOILERPLATE] * len(line) if is_boilerplate else line
+        spelled += [BOILERPLATE + piece for piece in line] if is_boilerplate else line
     return pack_spelling(spelled[start - first : end - first])
 
 
 def _piece(reader: TokenReader, token: int) -> bytes:
     if reader.contains(token):
-        return reader.piece(token) or BOILERPLATE
+        piece = reader.piece(token)
+        # The mark must not be taken from a user's text.
+        return piece.replace(BOILERPLATE, b"") if piece else BOILERPLATE + reader.describe(as_tokens([token])).encode()
     return reader.describe(as_tokens([token])).encode()
 
 
@@ -51,7 +53,7 @@ def _lines(pieces: list[bytes]) -> Iterator[list[bytes]]:
     """A control token is a line of its own."""
     line: list[bytes] = []
     for piece in pieces:
-        if piece == BOILERPLATE:
+        if piece.startswith(BOILERPLATE):
             yield from (line, [piece])
             line = []
         elif b"\n" in piece:

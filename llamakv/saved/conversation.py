@@ -79,6 +79,10 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     system_files: list[Document] = field(default_factory=list)
     """The files whose text opens `system`."""
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    """The cache keeps this with the conversation's entries."""
+    cache_dirs: list[str] = field(default_factory=list)
+    """The cache directories that it has used, in which deleting it must look."""
 
     @property
     def template(self) -> TemplateSettings:
@@ -111,6 +115,7 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
+        "id": conversation.id,
         "created": conversation.created,
         "updated": conversation.updated,
         "model": {
@@ -127,6 +132,7 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
             "value_type": model.value_type,
             **{name: value for name, value in template.items() if value and value != "auto"},
         },
+        **({"cache_dirs": conversation.cache_dirs} if conversation.cache_dirs else {}),
         "system": conversation.system,
         **({"system_files": _document_records(conversation.system_files)} if conversation.system_files else {}),
         "turns": [_turn_record(turn) for turn in conversation.turns],
@@ -183,13 +189,20 @@ def _time(record: object, name: str) -> str:
 def _conversation(document: object) -> Conversation:
     system = _field(document, "system", str, None)
     system_files, _ = _split(system or "", _field(document, "system_files", list, None) or [])
+    turns, created = [_turn(turn) for turn in _field(document, "turns", list)], _time(document, "created")
+    cache_dirs = _field(document, "cache_dirs", list, None) or []
+    if not all(isinstance(directory, str) for directory in cache_dirs):
+        raise ValueError('"cache_dirs" has a wrong value')
     return Conversation(
+        # A file without an id gets the same one each time, until it is saved with it.
+        id=_field(document, "id", str, None) or (turns[0].id if turns else created),
+        cache_dirs=cache_dirs,
         system=system,
         system_files=system_files,
         model=_model(_field(document, "model", dict)),
-        created=_time(document, "created"),
+        created=created,
         updated=_time(document, "updated"),
-        turns=[_turn(turn) for turn in _field(document, "turns", list)],
+        turns=turns,
     )
 
 

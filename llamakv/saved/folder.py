@@ -1,5 +1,6 @@
 """The saved conversations, one file each, and one terminal's view of a file that others may be adding to."""
 
+import os
 import re
 import secrets
 import time
@@ -64,25 +65,46 @@ class ConversationFolder:
             return conversation
         raise _missing(name)
 
-    def write(self, name: str, conversation: Conversation) -> None:
-        """Call this inside `locked`, on what was read inside it."""
-        with atomic_writer(self.file_of(name)) as file:
-            file.write(encode(conversation))
+    def readable(self) -> dict[str, Conversation]:
+        """Returns every conversation that can be opened, by its name."""
+        found = {}
+        for name in self.names():
+            with suppress(LlamaKVError):
+                found[name] = self.read(name)
+        return found
 
-    def delete(self, names: Sequence[str], *, force: bool = False) -> None:
-        """All of them or none. Only `force` deletes a file that cannot be opened."""
+    def write(self, name: str, conversation: Conversation, *, keeps_place: bool = False) -> None:
+        """Call this inside `locked`, on what was read inside it. `keeps_place` does not make it the most recent."""
+        path = self.file_of(name)
+        before = path.stat() if keeps_place else None
+        with atomic_writer(path) as file:
+            file.write(encode(conversation))
+        if before:
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def read_for_deletion(self, names: Sequence[str], *, force: bool) -> list[Conversation]:
+        """Returns those that can be opened. Raises if one is missing, or without `force` if one cannot be opened."""
+        conversations = []
         for name in names:
             if not self.file_of(name).exists():
                 raise _missing(name)
             try:
-                self.find(name)
+                conversations.append(self.read(name))
             except LlamaKVError as error:
                 if not force:
                     raise LlamaKVError(f"{error}, or delete it with --force") from error
+        return conversations
+
+    def delete(self, names: Sequence[str]) -> None:
         with self.locked():
-            # Nobody is writing, so any temporary file is a killed writer's copy of a conversation.
-            for file in [*map(self.file_of, names), *self.path.glob(f".*{TEMPORARY_SUFFIX}")]:
-                file.unlink(missing_ok=True)
+            self.remove_leftovers()
+            for name in names:
+                self.file_of(name).unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Call this inside `locked`. Nobody is writing then, so any temporary file is a killed writer's copy."""
+        for file in self.path.glob(f".*{TEMPORARY_SUFFIX}"):
+            file.unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -98,22 +120,39 @@ def _missing(name: str) -> LlamaKVError:
     return LlamaKVError(f"there is no conversation named {name!r}; `llamakv conversations list` shows the names")
 
 
+class DeletedError(LlamaKVError):
+    """The conversation was deleted while it was open."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        super().__init__("this conversation was deleted in another terminal; the next message starts a new one")
+        self.conversation = conversation
+
+
 class Transcript:
     def __init__(self, folder: ConversationFolder, name: str | None = None, *, saves: bool = True) -> None:
         self.folder = folder
         self.name = new_name() if name is None else name
         self.saves = saves
-        self.conversation = folder.find(self.name) or Conversation()
+        stored = folder.find(self.name)
+        self.conversation = stored or Conversation()
+        self.cache_dir: Path | None = None
+        """It is recorded with the next change."""
+        self._has_file = stored is not None
         self._has_unsaved_system = False
 
     def refresh(self) -> int:
         """Take in what other terminals have saved, and return how many turns are new.
 
-        If the file has been deleted, this view carries on and the next change writes it again.
+        If the file has been deleted, this view starts anew and raises `DeletedError`.
         """
         stored = self.folder.find(self.name) if self.saves else None
+        if stored is None and self._has_file and self.saves:
+            deleted, self.conversation = self.conversation, Conversation(model=self.conversation.model)
+            self._has_file = self._has_unsaved_system = False
+            raise DeletedError(deleted)
         if stored is None:
             return 0
+        self._has_file = True
         known = {turn.id for turn in self.conversation.turns}
         if self._has_unsaved_system:
             stored = replace(stored, system=self.conversation.system, system_files=self.conversation.system_files)
@@ -131,6 +170,18 @@ class Transcript:
     def put(self, turn: Turn) -> None:
         self._change(lambda conversation: conversation.put(turn))
 
+    def put_reply(self, answered: Turn, asked_text: str) -> None:
+        """Saves a turn with its reply, unless its saved message is no longer `asked_text`.
+
+        It has then been undone or partly forgotten during the reply, and the text must not come back.
+        """
+
+        def change(conversation: Conversation) -> None:
+            if any(turn.id == answered.id and turn.text == asked_text for turn in conversation.turns):
+                conversation.put(answered)
+
+        self._change(change)
+
     def remove(self, turn: Turn) -> None:
         self._change(lambda conversation: conversation.remove(turn))
 
@@ -146,10 +197,12 @@ class Transcript:
                 self.refresh()
                 changed = replace(self.conversation, updated=now(), turns=list(self.conversation.turns))
                 change(changed)
+                if self.cache_dir and str(self.cache_dir) not in changed.cache_dirs:
+                    changed.cache_dirs = [*changed.cache_dirs, str(self.cache_dir)]
                 self.folder.write(self.name, changed)
         except OSError as error:
             raise LlamaKVError(
                 f"cannot save the conversation in {self.folder.path}: {error.strerror}; "
                 "set LLAMAKV_DATA_DIR to another place, or add --no-save"
             ) from error
-        self.conversation, self._has_unsaved_system = changed, False
+        self.conversation, self._has_unsaved_system, self._has_file = changed, False, True

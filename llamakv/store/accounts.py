@@ -1,7 +1,7 @@
 """The accounts of one tier: what it holds, and how each entry has been used."""
 
 import time
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Container, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Usage(NamedTuple):
     uses: int
     """Stays 0 for kinds under plain LRU."""
     used_at: float
+    """When all of it was last used. A prompt that only begins as a segment does keeps its end no fresher."""
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Accounts:
         self.totals.clock += size
         # A changed tick tells every evictor with an older plan that the parent is no longer a leaf.
         if record.parent:
-            self.touch([record.parent], reused=False)
+            self.touch([record.parent], reused=False, in_part=[record.parent])
         clock = self.totals.clock
         self.rows[record.key] = Usage(size, record.parent, record.owner, clock, clock, uses, time.time())
         self._count(record.key, size, 1)
@@ -68,15 +69,16 @@ class Accounts:
         if usage is not None:
             self._count(key, -usage.size, -1)
 
-    def touch(self, keys: Iterable[str], *, reused: bool) -> None:
-        """Mark `keys` as just used. Without `reused` only their recency changes."""
+    def touch(self, keys: Iterable[str], *, reused: bool, in_part: Container[str] = ()) -> None:
+        """Marks `keys` as just used, those of `in_part` not to their end. Without `reused` it counts no use."""
         self.totals.clock += 1
         now = time.time()
         for key in keys:
             usage = self.rows.get(key)
             if usage is not None:
                 uses = usage.uses + 1 if reused and usage.uses else usage.uses
-                self.rows[key] = usage._replace(tick=self.totals.clock, uses=uses, used_at=now)
+                used_at = usage.used_at if key in in_part else now
+                self.rows[key] = usage._replace(tick=self.totals.clock, uses=uses, used_at=used_at)
 
     def recount(self, rows: dict[str, Usage]) -> None:
         """Derive the totals from a snapshot of all rows."""

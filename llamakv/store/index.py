@@ -220,6 +220,7 @@ class Index:
                     statistics=0,
                     sqlite_journal_mode="delete",
                     sqlite_mmap_size=0,
+                    sqlite_secure_delete=1,
                     sqlite_synchronous=0,
                     sqlite_cache_size=512,
                 )

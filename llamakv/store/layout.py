@@ -36,6 +36,7 @@ class Layout:
         self.index = self.home / "cache.db"
         self.lock = self.home / "lock"
         self.unfinished = self.home / "unfinished"
+        self.removals = self.home / "removals"
         self._entry_prefix = f"{self.entries}{os.sep}"
 
     def entry(self, key: str) -> str:
@@ -80,7 +81,8 @@ class Layout:
 
     def misshapen(self) -> list[Path]:
         """Folders where files belong, and the other way round."""
-        files, folders = (self.index, self.lock, self.settings, self.unfinished), (self.entries, self.pins)
+        files = (self.index, self.lock, self.settings, self.unfinished, self.removals)
+        folders = (self.entries, self.pins)
         return [path for path in files if path.is_dir()] + [path for path in folders if path.is_file()]
 
     def folder_times(self) -> dict[str, int]:
@@ -89,7 +91,16 @@ class Layout:
 
     def overhead_bytes(self) -> int:
         """Disk space taken by everything but the entries."""
-        paths = [self.root, self.format_file, self.home, self.entries, self.pins, self.settings, self.index]
+        paths = [
+            self.root,
+            self.format_file,
+            self.home,
+            self.entries,
+            self.pins,
+            self.settings,
+            self.index,
+            self.removals,
+        ]
         paths += [self.entries / kind for kind in self.kinds()]
         paths += [self.pins / name for name in list_names(self.pins)]
         total = 0

@@ -23,6 +23,8 @@ _WRITE_OVERHEAD_BYTES = 4096
 class Write(NamedTuple):
     change: Callable[[Transaction], object]
     entry: Entry | None = None
+    since: int | None = None
+    """As for `Entry`."""
 
     @property
     def size(self) -> int:
@@ -50,6 +52,11 @@ class WriteQueue:
 
     def pending(self, key: str) -> Entry | None:
         return self._pending.get(key)
+
+    def hide_pending(self) -> None:
+        """Stops serving the entries that are queued now. They are still handed to `apply`."""
+        with self._lock:
+            self._pending = {}
 
     def submit(self, write: Write, *, start: bool = True) -> bool:
         """Queue `write` unless there is no room. Without `start` it waits for the next write that starts the thread."""
@@ -105,7 +112,8 @@ class WriteQueue:
             for _ in range(count or len(self._writes)):
                 self._writes.popleft()
             self._queued_bytes = sum(write.size for write in self._writes)
-            self._pending = {write.entry.record.key: write.entry for write in self._writes if write.entry}
+            queued = {id(write.entry) for write in self._writes}
+            self._pending = {key: entry for key, entry in self._pending.items() if id(entry) in queued}
             self._gave_up_waiting = False
 
     def _next_batch(self) -> list[Write]:

@@ -46,8 +46,8 @@ class Entry:
     replace: bool = False
     on_conflict: Callable[[Record], Record | None] | None = None
     """Given the record that another writer put under the key first, says where this entry goes instead."""
-    follows: Record | None = None
-    """The disk takes this entry only if it still holds that record when the write's turn comes."""
+    since: int | None = None
+    """The store's `purges_seen` when the work on it began. After a purge, such an entry is no longer taken."""
 
 
 class Found(NamedTuple):

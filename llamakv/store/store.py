@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,8 @@ from llamakv.store.locking import BRIEF_TIMEOUT_SECONDS, DirectoryLock
 from llamakv.store.queue import Write, WriteQueue
 from llamakv.store.ram import RamTier
 from llamakv.store.reader import DiskReader, read_ahead
-from llamakv.store.record import Entry, Found, Payload, Record, Rules, is_key, kind_of
+from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
+from llamakv.store.removals import Removals, add_removals, read_removals
 from llamakv.store.transaction import Transaction
 
 _Result = TypeVar("_Result")
@@ -43,7 +44,8 @@ class Store:
         has_budget = (budgets.disk_bytes if disk_bytes is None else disk_bytes) > 0
         self.reads_disk = (has_budget or even_without_budget) and self._format_is_known()
         self.writes_disk = self.reads_disk and not read_only
-        self.damage_seen = 0
+        self.damage_seen = self.removals_seen = self.purges_seen = 0
+        self._removals = read_removals(self.layout) or Removals()
         self._lock = threading.RLock()
         self._condemned: set[str] = set()
         self._reader = DiskReader(self.layout, self.faults, self._condemn)
@@ -79,11 +81,6 @@ class Store:
     def first(self, key: str) -> Found | None:
         return next(self.find(key), None)
 
-    def record_on_disk(self, key: str) -> Record | None:
-        """Or on its way there."""
-        held = self._queue.pending(key) or (self._reader.find(key) if self.reads_disk else None)
-        return held.record if held else None
-
     def read(self, found: Found) -> Payload | None:
         """The payload, checked if it comes from disk, or None if it is gone or damaged."""
         key = found.record.key
@@ -100,17 +97,49 @@ class Store:
 
     def put(self, entry: Entry) -> bool:
         """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""
-        if entry.replace and self.writes_disk:  # If the write fails, the old value must not come back.
-            self._condemned.add(entry.record.key)
+        self.notice_removals()
         with self._lock:
+            since = self.purges_seen
+            if entry.since not in (None, since):
+                return False
+            if entry.replace and self.writes_disk:  # If the write fails, the old value must not come back.
+                self._condemned.add(entry.record.key)
             in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), Rules()))
-        return self._submit(partial(self._write, entry), entry) or in_ram
+        is_queued = self.writes_disk and self._queue.submit(Write(partial(self._write, entry), entry, since))
+        return is_queued or in_ram
 
-    def touch(self, keys: Sequence[str], *, reused: bool = True) -> None:
+    def touch(self, keys: Sequence[str], *, reused: bool = True, in_part: Container[str] = ()) -> None:
         """Mark a chain as used, parents first. The disk hears of it with the next `put` or `start_writing`."""
         with self._lock:
-            self.ram.accounts.touch(keys, reused=reused)
-        self._submit(partial(self._touch_on_disk, keys, reused), start=False)
+            self.ram.accounts.touch(keys, reused=reused, in_part=in_part)
+        self._submit(partial(self._touch_on_disk, keys, reused, in_part), start=False)
+
+    def notice_removals(self) -> None:
+        """Lets go of what it holds in RAM if anything has been removed from the directory on request since last time.
+
+        Whoever holds tokens elsewhere, as in a context, calls this and then compares `removals_seen`.
+        """
+        if not self.reads_disk:
+            return
+        with self._lock:
+            known, now = self._removals, read_removals(self.layout)
+            if now is None or now == known:
+                return
+            self._removals = now
+            is_same_directory = known.directory in ("", now.directory)
+            is_purge = not is_same_directory or now.purges != known.purges
+            # A reader cannot write anything back, so it keeps its RAM through the removals of single prompts.
+            if is_purge or (now.total != known.total and self.writes_disk):
+                self.drop_held(is_purge=is_purge)
+
+    def drop_held(self, *, is_purge: bool) -> None:
+        """Empties the RAM tier. After a purge, nothing is stored of the work that is queued or under way either."""
+        with self._lock:
+            self.ram = RamTier(self.ram.budget)
+            self.removals_seen += 1
+            if is_purge:
+                self.purges_seen += 1
+                self._queue.hide_pending()
 
     def count(self, owner: str, amounts: Mapping[str, float]) -> None:
         self._submit(lambda transaction: transaction.count(owner, amounts), start=False)
@@ -148,18 +177,20 @@ class Store:
                 raise
         return self._directory_lock.run_without_room(change)
 
-    def _submit(
-        self, change: Callable[[Transaction], object], entry: Entry | None = None, *, start: bool = True
-    ) -> bool:
-        return self.writes_disk and self._queue.submit(Write(change, entry), start=start)
+    def _submit(self, change: Callable[[Transaction], object], *, start: bool = True) -> None:
+        if self.writes_disk:
+            self._queue.submit(Write(change), start=start)
 
     def _apply(self, writes: list[Write]) -> bool:
         def change(transaction: Transaction) -> None:
             # A directory that was removed while in use gets its budgets back.
             transaction.set_budgets(**self._known_budgets | transaction.settings | self._unsaved_budgets)
             self._known_budgets = transaction.settings
+            add_removals(self.layout)
+            self.notice_removals()
             for write in writes:
-                write.change(transaction)
+                if write.since in (None, self.purges_seen):
+                    write.change(transaction)
             transaction.enforce_budget()
 
         try:
@@ -176,20 +207,19 @@ class Store:
 
     def _write(self, entry: Entry, transaction: Transaction) -> None:
         key = entry.record.key
-        if entry.follows and transaction.stored_record(entry.follows.key) != entry.follows:
-            self._condemned.discard(key)
-            return
         self._remove_condemned(key, transaction)
         stored = transaction.add(entry)
         if stored is not None and stored.key != key:
             # Lookups must follow the disk's chain from now on, or it would never be touched.
             self.remove_from_ram([key])
 
-    def _touch_on_disk(self, keys: Sequence[str], reused: bool, transaction: Transaction) -> None:
+    def _touch_on_disk(
+        self, keys: Sequence[str], reused: bool, in_part: Container[str], transaction: Transaction
+    ) -> None:
         for key in keys:
             if (entry := self.ram.entries.get(key)) and not transaction.has(key):
                 transaction.add(entry)
-        transaction.accounts.touch(keys, reused=reused)
+        transaction.accounts.touch(keys, reused=reused, in_part=in_part)
 
     def _condemn(self, key: str) -> None:
         self.damage_seen += 1

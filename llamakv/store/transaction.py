@@ -133,6 +133,15 @@ class Transaction:
                 self.accounts.remove(key)
         return are_gone
 
+    def rewrite(self, record: Record, payload: Payload) -> None:
+        """Puts a smaller entry in place of the one under its key, and keeps the account of its uses."""
+        usage = self.accounts.rows.get(record.key)
+        self._write(record, payload)
+        size = entryfile.bytes_on_disk(record, len(payload))
+        self.accounts.add(record, size)
+        if usage:
+            self.accounts.rows[record.key] = usage._replace(size=size)
+
     def enforce_budget(self) -> None:
         if self.budget:  # 0 turns the tier off, and `clear` is the way to empty it.
             self.shrink(self.budget)

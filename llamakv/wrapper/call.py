@@ -13,8 +13,10 @@ from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import SamplingState
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix
+from llamakv.prefix.recording import Writer
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_after
+from llamakv.settings import PromptSource
 from llamakv.wrapper.last_call import Origin
 
 
@@ -48,7 +50,11 @@ class Call:
     origin: Origin | None = None
     branches: tuple[int, ...] = ()
     """Positions at which later prompts will leave this one."""
+    source: PromptSource | None = None
+    """None means that of the model's settings."""
 
+    writer: Writer = field(init=False)
+    """It is set when the call takes its first step."""
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0
     accepted_length: int = 0

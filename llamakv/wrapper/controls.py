@@ -15,6 +15,8 @@ from llamakv.conversation.messages import Messages
 from llamakv.conversation.openings import Promptable
 from llamakv.directory.cache_directory import CacheDirectory
 from llamakv.directory.clearing import Cleared
+from llamakv.directory.forgetting import Forgotten
+from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.settings import ReasoningMode, TemplateSettings
@@ -55,27 +57,41 @@ class KVCache(CacheDirectory):
 
     def clear(
         self,
-        *,
+        *ids: str,
         model: str | None = None,
         older_than: float | str | None = None,
         to_size: int | str | None = None,
         dry_run: bool = False,
     ) -> Cleared:
-        """As `CacheDirectory.clear`, for both tiers. The context is emptied too, so the next call starts cold."""
-        cleared = super().clear(model=model, older_than=older_than, to_size=to_size, dry_run=dry_run)
-        if dry_run:
-            return cleared
-        self._model.note_cleared()
-        self._runner.between_calls(self._runner.forget_context)
-        if (model, older_than, to_size) == (None, None, None):
-            self._model.cache.counters_by_identity.clear()
+        """As `CacheDirectory.clear`. The RAM tier and the context are emptied too."""
+        cleared = super().clear(*ids, model=model, older_than=older_than, to_size=to_size, dry_run=dry_run)
+        if not dry_run:
+            is_everything = (ids, model, older_than, to_size) == ((), None, None, None)
+            self._drop_held(is_purge=is_everything)
+            if is_everything:
+                self._model.cache.counters_by_identity.clear()
         return cleared
+
+    def forget(self, text: str, *, dry_run: bool = False) -> Forgotten:
+        """As `CacheDirectory.forget`. The RAM tier and the context are emptied too."""
+        if self._model.settings.read_only and not dry_run:
+            raise LlamaKVError("this Llama's cache is read-only; use llamakv.CacheDirectory().forget to change it")
+        # The directory is searched even if this model has its disk tier off.
+        forgotten = CacheDirectory(self._open().layout.root).forget(text, dry_run=dry_run)
+        if not dry_run:
+            self._drop_held(is_purge=True)
+        return forgotten
+
+    def _drop_held(self, *, is_purge: bool) -> None:
+        self._model.store.drop_held(is_purge=is_purge)
+        self._runner.between_calls(self._runner.forget_context)
 
     def warm(
         self,
         prompt: Promptable | os.PathLike[str],
         pin: str | None = None,
         *,
+        add: bool = False,
         continued: bool = False,
         should_stop: Callable[[], bool] | None = None,
         tools: Sequence[Any] | None = None,
@@ -89,7 +105,8 @@ class KVCache(CacheDirectory):
         Args:
             prompt: Text, the `Path` of a text file, token ids or chat messages. Messages that end with the system's or
                 the assistant's are rendered as they will be when a user's message follows.
-            pin: Add the prefix to the pin of this name, which is never evicted.
+            pin: Keep the prefix from eviction under this name, in place of what the name had.
+            add: Add the prefix to the pin, and keep what it had.
             continued: More text will follow in the last message, or in the plain prompt.
             should_stop: Asked about ten times a second. True ends the work early, and keeps what is done.
             tools: As in a chat request.
@@ -97,7 +114,7 @@ class KVCache(CacheDirectory):
         """
         runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, _loaded(prompt), template, tools, continued)
-        return runner.locked(lambda: warming.warm(runner, preview, pin, should_stop)[1])
+        return runner.locked(lambda: warming.warm(runner, preview, pin, should_stop, add=add)[1])
 
     def explain(
         self,
@@ -113,6 +130,7 @@ class KVCache(CacheDirectory):
         runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, _loaded(prompt), template, tools)
         self.flush()
+        runner.between_calls(runner.honour_removals)
         return runner.locked(lambda: explaining.explain(preview, runner.live))
 
     def order(

@@ -11,6 +11,7 @@ from llamakv.llama.log import FailedStepError
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.watch import watch_of
+from llamakv.prefix.recording import Writer
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
 from llamakv.wrapper.cell_count import CellCount
@@ -227,10 +228,10 @@ class LiveContext:
         with self._watch.own_calls():
             self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
 
-    def decode_media(self, prompt: Prompt, *, is_private: bool) -> None:
+    def decode_media(self, prompt: Prompt, namespace: str, writer: Writer | None) -> None:
         start = len(self.tokens)
         chunk = prompt.media[start]
-        encoding = chunk.encode(is_private=is_private)
+        encoding = chunk.encode(namespace, writer)
         self.check_cells()
 
         def append() -> RestorePlan:

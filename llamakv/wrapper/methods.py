@@ -70,6 +70,7 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
             raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
     runner.model.identities.probe_once(llm)
+    writer = runner.new_writer()
     stored = StoredResult.of(runner.model, arguments | {"embedding": settings})
     if stored and (result := stored.get(is_private=is_private)) is not MISSING:
         return result
@@ -78,7 +79,7 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
     with checked_step():
         result = stock(**arguments)
     if stored and not is_private:
-        stored.put(result)
+        stored.put(result, map(str, texts), writer)
     return result
 
 

@@ -129,6 +129,7 @@ class Prefiller:
         policy = Policy(
             self._model.identity,
             limit,
+            call.writer,
             reads=not call.needs_prompt_logits,
             is_private=call.private,
             is_warming=call.is_warming,
@@ -159,7 +160,7 @@ class Prefiller:
             if report:
                 report(max(0, start - first), length - first)
             if start in prompt.media:
-                live.decode_media(prompt, is_private=call.private)
+                live.decode_media(prompt, self._model.namespace, None if call.private else call.writer)
             else:
                 stop = min(start + step, end, call.prefix.next_stop(start) if call.prefix else end)
                 live.decode(prompt.tokens[start : prompt.text_end(start, stop)].tolist())

@@ -20,8 +20,9 @@ from llamakv.llama.log import checked_step
 from llamakv.llama.memory import main_memory
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
+from llamakv.prefix.recording import Writer
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens
-from llamakv.settings import CacheSettings
+from llamakv.settings import CacheSettings, PromptSource
 from llamakv.wrapper.call import Call, Suspension
 from llamakv.wrapper.last_call import LastCalls
 from llamakv.wrapper.live import LiveContext
@@ -48,6 +49,7 @@ class CallRunner:
         self.is_turn_private = False
         """Likewise, for what `private()` does, without touching the engine's other requests."""
         self.this_thread = threading.local()
+        self._removals_seen = 0
         self._active: Call | None = None
         self._stepping: Call | None = None
         if model.padding:
@@ -65,6 +67,9 @@ class CallRunner:
     def stepping(self) -> Call | None:
         """The call that this thread is in the middle of."""
         return self._stepping if self.lock.is_inside else None
+
+    def new_writer(self, source: PromptSource | None = None) -> Writer:
+        return Writer.beginning_now(self.model.store, source or self.model.settings.source)
 
     def locked(self, action: Callable[[], _Result], call: Call | None = None, *, queue: bool = True) -> _Result:
         """Run `action` with the `Llama` to itself."""
@@ -121,6 +126,7 @@ class CallRunner:
             call.stats.prompt_tokens = len(tokens)
             return False
         live.sync()  # A subclass's `generate` has run since the call began.
+        self.honour_removals(continues=not reset)
         call.continues = not reset
         call.private |= call.continues and live.holds_private_tokens
         prompt = call.prompt_for(
@@ -135,6 +141,17 @@ class CallRunner:
             has_logits &= self.model.handle.has_fresh_logits  # They go with a foreign state that is dropped.
             prefiller.prepare(call, prompt, len(prompt.tokens) - (not has_logits))
         return True
+
+    def honour_removals(self, *, continues: bool = False) -> None:
+        """Stops using the context's tokens if anything has been removed from the cache since they went in."""
+        store, live = self.model.store, self.live
+        store.notice_removals()
+        if live and self._removals_seen != store.removals_seen:
+            self._removals_seen = store.removals_seen
+            if continues:  # The caller needs them, but they must not be stored again.
+                live.holds_private_tokens |= len(live.tokens) > 0
+            elif live.origin == "ours":
+                live.clear()
 
     def evaluate(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Every `eval` comes through here: the cache's own, those of generation, and the user's."""
@@ -175,6 +192,7 @@ class CallRunner:
             live.sync()
             if live.origin == "ours" and len(tokens := live.tokens):
                 call = Call(private=True, has_begun=True)
+                call.writer = self.new_writer()
                 self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
@@ -254,7 +272,8 @@ class CallRunner:
     def _step(self, call: Call, action: Callable[[], _Result], is_last: Callable[[_Result], bool]) -> _Result:
         outer = self._stepping
         try:
-            call.started_at = call.started_at or time.perf_counter()
+            if not call.started_at:
+                call.writer, call.started_at = self.new_writer(call.source), time.perf_counter()
             call.private |= self.is_private
             self._stepping = self.this_thread.call = call
             self.last_calls.record_start(call.stats)
@@ -326,7 +345,7 @@ class CallRunner:
             call.is_counted = True
             # After a stream has failed to resume, the context holds another call's text.
             if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
-                call.drafter.remember(self.live.tokens, stores=True)
+                call.drafter.remember(self.live.tokens, call.writer.segment_keys)
             if call.stats.prompt_tokens and not call.private and (identity := self.model.identity()):
                 self.model.cache.count(identity.key, call.counters())
         self.model.store.start_writing()

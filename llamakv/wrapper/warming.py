@@ -10,8 +10,10 @@ from llamakv.llama.prompts import Prompt
 from llamakv.prefix.matching import Matcher, PrefixKeys
 from llamakv.prefix.stats import CallStats
 from llamakv.prefix.tokens import blocks
+from llamakv.settings import PromptSource
 from llamakv.store.layout import read_budgets
 from llamakv.store.pins import check_pin_name
+from llamakv.store.store import Store
 from llamakv.units import format_size
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.live import LiveContext
@@ -30,7 +32,10 @@ def warm(
     preview: Preview,
     pin: str | None,
     should_stop: Callable[[], bool] | None,
+    *,
+    add: bool = False,
     branches: tuple[int, ...] = (),
+    source: PromptSource | None = None,
 ) -> tuple[Prompt, CallStats]:
     prompt = preview.render()
     live, prefiller, context_tokens = runner.live, runner.prefiller, runner.model.llm.n_ctx()
@@ -40,11 +45,11 @@ def warm(
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(context_tokens)
     call = Call(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
-    call.branches = branches
+    call.branches, call.source = branches, source
     if pin is None:
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
     else:
-        _warm_and_pin(runner, live, prefiller, call, prompt, pin)
+        _warm_and_pin(runner, live, prefiller, call, prompt, pin, replaces=not add)
         if not (preview.settings and preview.settings.date) and (dated := preview.date_positions()):
             logging.getLogger("llamakv").warning(_DATED_PIN, dated.start, pin, datetime.date.today())
     return prompt, call.report()
@@ -58,6 +63,7 @@ def check_on_disk(runner: CallRunner, prompt: Prompt) -> None:
         raise LlamaKVError("nothing was stored, since this model runs uncached")
     matcher = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens))
     if (stored := matcher.resumable_length(family, len(prompt.tokens))) < len(prompt.tokens):
+        _check_not_purged(store, 0)
         raise LlamaKVError(
             f"only {stored:,} of {len(prompt.tokens):,} tokens are on disk; raise its budget of "
             f"{format_size(read_budgets(store.layout).disk_bytes)}, or free some space"
@@ -65,7 +71,14 @@ def check_on_disk(runner: CallRunner, prompt: Prompt) -> None:
 
 
 def _warm_and_pin(
-    runner: CallRunner, live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt, name: str
+    runner: CallRunner,
+    live: LiveContext,
+    prefiller: Prefiller,
+    call: Call,
+    prompt: Prompt,
+    name: str,
+    *,
+    replaces: bool,
 ) -> None:
     check_pin_name(name)
     identity, store, family = runner.model.identity(), runner.model.store, live.memory.family
@@ -75,10 +88,19 @@ def _warm_and_pin(
     fixed_bytes, bytes_per_token = runner.between_calls(lambda: _measure(live))
     sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
     needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
-    store.transact(lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes))
+    store.transact(
+        lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes, replaces=replaces)
+    )
 
     runner.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
-    pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes)
+    _check_not_purged(store, call.writer.since)
+    pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes, replaces=replaces)
+
+
+def _check_not_purged(store: Store, since: int) -> None:
+    store.notice_removals()
+    if store.purges_seen != since:
+        raise LlamaKVError("`clear` or `forget` ran meanwhile, so the rest was not stored; warm it again")
 
 
 def _measure(live: LiveContext) -> tuple[int, int]:

@@ -1,0 +1,82 @@
+"""What was typed at the chat's prompt, kept for the Up key.
+
+In the file, each input is a comment line and then its own lines, each after a plus sign, as prompt_toolkit writes them.
+The comment has the time, and then the id of the conversation.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
+
+_INPUT = re.compile(r"(?:^#([^\n]*)\n)?((?:^\+[^\n]*\n?)+)", re.MULTILINE)
+_AROUND_A_MESSAGE = re.compile(r'\s*(?:/system\s+)?("""|)(.*)\1\s*', re.DOTALL | re.IGNORECASE)
+_BEFORE_ID = " in "
+_LOCK_WAIT_SECONDS = 5
+
+
+class Input(NamedTuple):
+    comment: str
+    text: str
+
+    @property
+    def conversation(self) -> str:
+        """The id of the conversation that it was typed in. Earlier releases recorded none."""
+        return self.comment.partition(_BEFORE_ID)[2]
+
+    @property
+    def message(self) -> str:
+        """The message or the system prompt that it gave, without the command and the quotes."""
+        found = _AROUND_A_MESSAGE.fullmatch(self.text)
+        return (found[2] if found else self.text).strip()
+
+    def encode(self) -> bytes:
+        lines = "".join(f"+{line}\n" for line in self.text.split("\n"))
+        return f"\n#{self.comment}\n{lines}".encode(errors="replace")
+
+
+class InputHistory:
+    def __init__(self) -> None:
+        self.path: Path = default_data_dir() / "history"
+
+    def read(self) -> list[Input]:
+        """Returns the inputs, the oldest first."""
+        try:
+            content = self.path.read_bytes().decode(errors="replace")
+        except FileNotFoundError:
+            return []
+        found = _INPUT.findall(content)
+        return [Input(comment, lines[1:].removesuffix("\n").replace("\n+", "\n")) for comment, lines in found]
+
+    def add(self, text: str, conversation: str) -> None:
+        with self._locked(), open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+            file.write(Input(f" {datetime.now()}{_BEFORE_ID}{conversation}", text).encode())
+
+    def remove(self, is_meant: Callable[[Input], bool], *, most: int | None = None, dry_run: bool = False) -> int:
+        """Removes the inputs that are meant, or the latest `most` of them, and returns how many those are."""
+        if not self.path.is_file():
+            return 0
+        with self._locked():
+            inputs = self.read()
+            meant = {*[index for index in reversed(range(len(inputs))) if is_meant(inputs[index])][:most]}
+            if dry_run:
+                return len(meant)
+            for leftover in self.path.parent.glob(f".{self.path.name}.*{TEMPORARY_SUFFIX}"):
+                leftover.unlink()
+            if meant:
+                with atomic_writer(self.path) as file:
+                    file.writelines(each.encode() for index, each in enumerate(inputs) if index not in meant)
+        return len(meant)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        make_private_dir(self.path.parent)
+        with FileLock(self.path.with_name(".history.lock"), timeout=_LOCK_WAIT_SECONDS, mode=0o600):
+            yield

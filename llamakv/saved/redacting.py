@@ -1,0 +1,50 @@
+"""Takes a text out of a saved conversation, and leaves the rest of it usable."""
+
+import re
+from dataclasses import replace
+
+from llamakv.saved.conversation import Conversation, Turn, as_document
+from llamakv.saved.documents import Document, message_text
+
+PLACEHOLDER = "[forgotten]"
+
+
+def redacted(conversation: Conversation, pattern: re.Pattern[str]) -> Conversation:
+    """Returns the conversation with a placeholder for each match, or the very same object if there is none."""
+    files = [_document(each, pattern) for each in conversation.system_files]
+    system = conversation.system and _text(conversation.system, pattern)
+    if not (system or "").startswith(message_text(files, "")):
+        files = []  # The text spans two of them, so their edits can no longer be followed.
+    turns = [_turn(turn, pattern) for turn in conversation.turns]
+    changed = replace(conversation, system=system, system_files=files, turns=turns)
+    return conversation if as_document(changed) == as_document(conversation) else changed
+
+
+def _text(text: str, pattern: re.Pattern[str]) -> str:
+    # A placeholder that is there already must not count as a match of "forgot".
+    parts = text.split(PLACEHOLDER) if pattern.search(PLACEHOLDER) else [text]
+    return PLACEHOLDER.join(pattern.sub(PLACEHOLDER, part) for part in parts)
+
+
+def _document(document: Document, pattern: re.Pattern[str]) -> Document:
+    """The digest stays, so that the file is not attached again for as long as it is unchanged."""
+    has_secret_path = document.path and pattern.search(document.path)
+    return replace(
+        document,
+        name=document.name and _text(document.name, pattern),
+        text=_text(document.text, pattern),
+        path=None if has_secret_path else document.path,
+    )
+
+
+def _turn(turn: Turn, pattern: re.Pattern[str]) -> Turn:
+    changed = replace(
+        turn,
+        user=_text(turn.user, pattern),
+        documents=[_document(each, pattern) for each in turn.documents],
+        assistant=_text(turn.assistant, pattern),
+        reasoning=turn.reasoning and _text(turn.reasoning, pattern),
+    )
+    whole = _text(changed.text, pattern)
+    # The text can span a document's end.
+    return changed if whole == changed.text else replace(changed, user=whole, documents=[])
