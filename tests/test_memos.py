@@ -5,6 +5,7 @@ import re
 import weakref
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import llguidance
@@ -18,6 +19,7 @@ from llamakv.api.requests import prepare
 from llamakv.conversation import schemas, validating
 from llamakv.conversation.patterns import compiled
 from llamakv.conversation.template import ChatTemplate
+from llamakv.llama import memos
 from llamakv.llama.memos import memoized, memos_of
 from llamakv.prefix.identity import salted
 from llamakv.settings import TemplateSettings
@@ -104,6 +106,32 @@ def test_a_request_takes_as_much_work_after_another_namespace_has_sent_it(agent,
         first, again = work_of("key a"), work_of("key a")
         assert sum(again.values()) < sum(first.values())
         assert work_of("key b") == work_of("key a", "salt") == first
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["engine", "own handler", "wrapped"])
+def test_a_reply_is_guided_read_and_checked_with_its_namespaces_memos(agent, monkeypatch, path, stream):
+    class Spy:
+        set, reset = memos._client.set, memos._client.reset
+
+        def get(self):
+            client = real.get()
+            used.add(client)
+            return client
+
+    used, real = set(), memos._client
+    llama = {"n_ctx": 4096} | ({"chat_format": "chatml-function-calling"} if path == "own handler" else {})
+    short = {"type": "json_schema", "schema": holding({"const": "a", "pattern": "a"})}
+    bodies = [{"response_format": short, "chat_template_kwargs": {"enable_thinking": False}}, {"tools": TOOLS}]
+    if path != "engine":
+        bodies = [{"response_format": short}]
+    salt = None if path == "wrapped" else "salt"
+    with closing(cached(agent, llama, namespace="key a")) as llm, llamakv.Engine(llm) as engine:
+        create = llm.create_chat_completion if path == "wrapped" else partial(engine.create, cache_salt=salt)
+        monkeypatch.setattr(memos, "_client", Spy())
+        for body in bodies:
+            list(create(messages=QUESTION[1:], max_tokens=200, stream=stream, **body))
+    assert used == {memos._client_in(salted("key a", salt))}
 
 
 def test_prompts_share_an_images_pixels_only_within_a_namespace(tmp_path):

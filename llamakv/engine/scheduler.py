@@ -19,6 +19,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.llama.batch import Span
 from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext
 from llamakv.llama.log import FailedStepError
+from llamakv.llama.memos import memos_of
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
 from llamakv.prefix.stats import Counters
@@ -100,7 +101,8 @@ class Scheduler:
 
     def _enqueue(self, request: Request, bias: Bias | None) -> None:
         kind = partial(Labelling, bias=bias) if request.labels else Generation
-        generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
+        with memos_of(request.namespace):
+            generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
         self._groups[_group_of(request)] += 1
         self._waiting.append(generation)
@@ -465,8 +467,10 @@ class Scheduler:
 
     @contextmanager
     def _failing_alone(self, generation: Generation) -> Iterator[None]:
+        """Work for one request, with its namespace's memos. An error fails that request alone."""
         try:
-            yield
+            with memos_of(generation.request.namespace):
+                yield
         except Exception as error:
             self._fail(generation, error)
         except BaseException as error:

@@ -54,10 +54,11 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
             check_prompt_length(runner.model.llm, text)
         return runner.model.vocabulary.with_bos(runner.model.llm.tokenize(text, add_bos=False, special=True))
 
-    schemas = schemas_in(arguments)
-    arguments = arguments | format_arguments(arguments["response_format"])
-    result = runner.locked(run)
-    return validated(result, schemas) if schemas else result
+    with runner.own_memos():
+        schemas = schemas_in(arguments)
+        arguments = arguments | format_arguments(arguments["response_format"])
+        result = runner.locked(run)
+        return validated(result, schemas) if schemas else result
 
 
 def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:

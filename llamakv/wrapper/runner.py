@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from llamakv.llama.exact import evaluate_exactly
 from llamakv.llama.handle import on_close
 from llamakv.llama.log import checked_step
 from llamakv.llama.memory import main_memory
+from llamakv.llama.memos import memos_of
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.recording import Writer
@@ -81,9 +83,14 @@ class CallRunner:
                 self._stepping = None
                 if self.live:
                     self.live.is_decoding = False
-            return action()
+            with self.own_memos():
+                return action()
 
         return self.lock.run(enter, call, queue=queue)
+
+    def own_memos(self) -> AbstractContextManager[None]:
+        """Return a context that uses the memos of the running call's namespace."""
+        return memos_of(self.model.applied_namespace or self.model.settings.namespace)
 
     def between_calls(self, action: Callable[[], _Result]) -> _Result:
         """Run something that changes the context, after saving what the last call left in it."""
