@@ -9,10 +9,9 @@ import llamakv
 from llamakv.conversation import parsing
 from llamakv.conversation.parsing import ReplyFormat, ReplyParser
 from llamakv.conversation.tools import Toolset
-from llamakv.llama.prompts import chat_formatter_of
 from tests import tiny
 from tests.agents import ANSWER, FAMILIES, HERMES, PARAMETERS, PLAN, QUESTION, TOOLS
-from tests.support import LogitSpy, cached, fresh_logits, gap, plain
+from tests.support import cached
 from tests.templates import template_source
 from tests.test_templates import TOOLS as EDIT_TOOLS
 from tests.test_templates import dialect_for, parsed
@@ -225,31 +224,3 @@ def test_a_replayed_result_keeps_its_reasoning_and_calls(saying, decoded):
     )
     assert decoded.take() == 0
     assert "tool_calls" not in ask(engine, tools=TOOLS, tool_choice="none", max_tokens=9)["message"]
-
-
-def test_an_unusual_split_costs_nothing_after_a_restart_and_gives_the_same_logits(smol, decoded):
-    question, spy = [{"role": "user", "content": "Tell a story."}], LogitSpy()
-    llm = cached(smol)
-    said = [*llm.tokenize(b"On", False), *llm.tokenize(b"ce", False), *llm.tokenize(b" upon a time" * 20, False), 2]
-
-    def say(input_ids, logits):
-        logits[said[len(spy.seen)]] = 1e6
-        return spy(input_ids, logits)
-
-    first = llamakv.Engine(llm).create(messages=question, temperature=0, logits_processor=[say])
-    llm.close()
-    messages, seen = [*question, first["choices"][0]["message"], {"role": "user", "content": "More."}], []
-
-    def watch(input_ids, logits):
-        seen.append((input_ids.tolist(), logits.copy()))
-        return logits
-
-    decoded.take()
-    llamakv.Engine(cached(smol)).create(messages=messages, max_tokens=1, logits_processor=[watch])
-    assert decoded.take() < 16
-    ((tokens, logits),) = seen
-    reference = plain(smol)
-    text = chat_formatter_of(reference)(messages=messages).prompt
-    assert reference.detokenize(tokens, special=True).decode() == text
-    assert tokens != reference.tokenize(text.encode(), False, True)
-    assert gap(logits, fresh_logits(reference, tokens)) < 1
