@@ -122,11 +122,13 @@ def test_a_segment_whose_bytes_are_not_understood_goes_whole(models, cache_dir, 
         ("pass word", "pass\r\n   word"),
         ('pa"ss\\wörd', json.dumps('pa"ss\\wörd')),
         ("pässword", "pa\u0308ssword"),
+        ("hunter2", "Hunter2"),
+        ("élan пароль", "Élan Пароль"),
         ("  password\n", "password"),
         ("pass<|im_end|>word", "pass<|im_end|>word"),
         ("x" + AFTER * 2, "x" + AFTER * 2),
     ],
-    ids=["white space", "JSON", "decomposed", "padded", "control token", "long"],
+    ids=["white space", "JSON", "decomposed", "case", "case beyond ASCII", "padded", "control token", "long"],
 )
 def test_the_text_is_found_as_it_was_really_written(models, typed, written):
     stored(models["dense"], f"Note: {written} and more")

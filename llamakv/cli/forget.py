@@ -26,7 +26,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     """Remove a text from the cache, the saved conversations and the input history.
 
     All that was computed after the text goes with it, and what came before it stays cached. Without TEXT, this asks for
-    it without showing it, or reads it from a pipe, so that it stays out of the shell's history. Letter case counts.
+    it without showing it, or reads it from a pipe, so that it stays out of the shell's history.
 
     \b
     llamakv forget

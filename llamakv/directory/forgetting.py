@@ -59,7 +59,8 @@ def forget(store: Store, text: str, *, dry_run: bool) -> Forgotten:
 def _patterns(text: str) -> tuple[re.Pattern[str], Search]:
     """Returns what finds the text in a string, and what finds it in the cache.
 
-    Both take any white space for its own, and know it inside JSON, as in a tool's arguments.
+    A reply often repeats a text in another letter case, and a tool's arguments hold it as JSON, so both find those too.
+    Any white space counts as the text's own.
     """
     if not isinstance(text, str) or not text.replace(BOILERPLATE.decode(), "").strip():
         raise LlamaKVError("the text to forget is empty; give some")
@@ -70,13 +71,16 @@ def _patterns(text: str) -> tuple[re.Pattern[str], Search]:
     text = text.strip()
     start = _spellings(text.replace(BOILERPLATE.decode(), "")[:_SEARCHED_CHARACTERS].strip())
     most_bytes = max(len(each.encode()) + _MOST_SPACES * len(_SPACES.findall(each)) for each in start)
-    return re.compile(_any_of(_spellings(text))), Search(re.compile(_any_of(start).encode()), most_bytes)
+    in_strings = re.compile(_any_of(_spellings(text)), re.IGNORECASE)
+    return in_strings, Search(re.compile(_any_of(start).encode(), re.IGNORECASE), most_bytes)
 
 
 def _spellings(text: str) -> list[str]:
-    forms = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+    # A pattern of bytes ignores the case of ASCII letters only.
+    forms = [text, text.lower(), text.upper(), text.capitalize(), text.title()]
+    forms += [unicodedata.normalize(kind, form) for form in forms for kind in ("NFC", "NFD")]
     forms += [json.dumps(form, ensure_ascii=is_ascii)[1:-1] for form in forms for is_ascii in (False, True)]
-    return list(dict.fromkeys(forms))
+    return list({form.encode().lower(): form for form in forms}.values())
 
 
 def _any_of(texts: list[str]) -> str:
