@@ -154,14 +154,18 @@ def test_a_rows_answer_depends_on_neither_other_rows_nor_the_cache(models):
     assert together["choices"] == alone["choices"]
 
 
-def test_a_seeded_request_gives_the_same_probabilities_when_its_prefix_hits(smol):
+def test_a_seeded_request_gives_the_same_probabilities_when_its_prefix_hits(smol, decoded):
     template, system = "Is this about weather or food?\n{}", ("system", "You sort notes for a small office. " * 12)
     body = asking(system, ("user", template.format("It rains.")), label_template=template, seed=1)
-    runs = []
+    runs, probes = [], []
     for _ in range(2):
         with closing(cached(smol, {"flash_attn": True})) as llm, llamakv.Engine(llm) as engine:
+            decoded.take()
             runs.append(engine.create(**body, labels=["weather", "food"])["choices"])
+            probes.append(decoded.batches[:3])
     assert runs[0] == runs[1]
+    # The probes come first, and take the same steps although the system prompt is stored by now.
+    assert probes[0] == probes[1]
 
 
 def test_the_probes_run_once_and_leave_nothing_in_the_cache(models, decoded, cache_dir):
