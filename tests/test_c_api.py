@@ -21,6 +21,7 @@ def set_adapter(llm, path, scale=1.0):
     llama_set_adapters_lora(
         llm.ctx, (llama_cpp.llama_adapter_lora_p_ctypes * 1)(handle), 1, (ctypes.c_float * 1)(scale)
     )
+    return handle
 
 
 def set_control_vector(llm, seed, last_layer=99):
@@ -215,7 +216,69 @@ def test_a_state_cache_follows_the_c_api_too(steering, tmp_path):
     llm = with_cache(plain(path))
     first_logits(llm, PROMPT[:200])
     steer(llm)
-    first_logits(llm, PROMPT)  # A plain Llama goes on from the KV that it computed unsteered.
+    first_logits(llm, PROMPT)  # The context still has the KV that it computed unsteered.
     for _ in range(2):
         assert_right(with_cache(steered(path, steer)), steered(path, steer), [*PROMPT, 65])
         assert_right(with_cache(plain(path)), plain(path), [*PROMPT, 65])
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_an_adapter_that_takes_the_address_of_a_freed_one_is_told_from_it(models, adapters, is_seen):
+    a = {"lora_path": adapters["a"]}
+    llm = cached(models["dense"], a) if is_seen else plain(models["dense"], **a)
+    clear_all(llm)
+    llama_cpp.llama_adapter_lora_free(llm._lora_adapter)
+    llm._lora_adapter = set_adapter(llm, adapters["b"])
+    first_logits(llm if is_seen else llamakv.wrap(as_if_llamakv_were_imported_now(llm)), PROMPT)
+    llm.close()
+    assert_right(cached(models["dense"], a), plain(models["dense"], **a), PROMPT)
+
+
+def test_a_batch_uses_the_adapters_that_were_set_on_its_llama(models, adapters):
+    llm, body = cached(models["dense"]), {"prompt": PROMPT, "max_tokens": 12, "temperature": 0}
+    for path in (adapters["a"], adapters["b"], None):
+        set_adapter(llm, path) if path else clear_all(llm)
+        (result,) = llamakv.batch(llm, [body])
+        assert result["choices"][0]["text"] == plain(models["dense"], lora_path=path)(**body)["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_an_engine_refuses_a_llama_whose_control_vector_it_would_lack(deep, is_seen):
+    llm = steered(deep, lambda llm: set_control_vector(llm, 1))
+    engine = llamakv.Engine(llm if is_seen else as_if_llamakv_were_imported_now(llm))
+    with engine, pytest.raises(llamakv.LlamaKVError, match="has a control vector"):
+        engine.create(prompt=PROMPT, max_tokens=1)
+
+
+@pytest.mark.parametrize("past", ["an adapter that is gone", "a hole"])
+def test_a_state_cache_stores_nothing_of_a_context_with_a_past(models, adapters, tmp_path, decoded, past):
+    llm, other = plain(models["dense"]), plain(models["dense"])
+    if past == "a hole":
+        first_logits(llm, PROMPT[:200])
+        llm._ctx.kv_cache_seq_rm(0, 4, 40)
+    else:
+        set_adapter(llm, adapters["a"])
+        first_logits(llm, PROMPT[:200])
+        clear_all(llm)
+        as_if_llamakv_were_imported_now(llm)
+    for each in (llm, other):
+        each.set_cache(llamakv.LlamaDiskCache(tmp_path))
+    first_logits(llm, PROMPT)
+    decoded.take()
+    assert_right(other, plain(models["dense"]), [*PROMPT, 65])
+    assert decoded.batches[0] == 1
+
+
+@pytest.mark.parametrize("event", ["a hit whose stream is dropped", "a loaded state"])
+def test_a_state_cache_goes_on_storing(models, event):
+    llm, cache = plain(models["dense"]), llamakv.LlamaRAMCache()
+    llm.set_cache(cache)
+    for prompt in (PROMPT, random_tokens(1, 50)):
+        first_logits(llm, prompt)
+    if event == "a loaded state":
+        llm.load_state(llm.save_state())
+    else:
+        next(llm(PROMPT, max_tokens=9, stream=True))
+    before = cache.cache_size
+    first_logits(llm, [*PROMPT[:100], 65] if "hit" in event else [1, 2, 3])
+    assert cache.cache_size > before

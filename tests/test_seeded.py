@@ -153,12 +153,20 @@ def test_a_job_of_several_windows_repeats(models, monkeypatch):
     assert np.array_equal(run_job(models["dense"], "shared")[0], run_job(models["dense"], "shared")[0])
 
 
-def test_a_seeded_job_reuses_what_was_warmed_and_decodes_no_token_twice(models, decoded):
+def test_a_job_repeats_after_one_of_its_rows_was_asked_alone(models):
+    first, _ = run_job(models["dense"], "shared")
+    with closing(cached(models["dense"], {"swa_full": False})) as llm:
+        for row in job_rows():
+            llm(row, max_tokens=2)
+    assert np.array_equal(run_job(models["dense"], "shared")[0], first)
+
+
+def test_a_seeded_job_that_stores_all_reuses_what_was_warmed_and_decodes_no_token_twice(models, decoded):
     llm = cached(models["dense"])
     llm.kv.warm(DOCUMENT)
     decoded.take()
     other = random_tokens(2, 300)
     rows = [{"prompt": PROMPT}, *({"prompt": other + [65 + row] * 10} for row in range(3))]
-    results = list(llamakv.batch(llm, rows, seed=1, max_tokens=1))
+    results = list(llamakv.batch(llm, rows, store="all", seed=1, max_tokens=1))
     reused = [result["usage"]["prompt_tokens_details"]["cached_tokens"] for result in results]
     assert (decoded.take(), sorted(reused)) == (30 + 300 + 3 * 10, [0, 300, 300, 600])

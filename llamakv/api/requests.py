@@ -46,6 +46,7 @@ def prepare(
 ) -> Exchange:
     """`namespace` takes the place of the model's own."""
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
+    model.check_can_be_copied()
     body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use(), memos_of(namespace):

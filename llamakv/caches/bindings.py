@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -19,6 +19,8 @@ from llamakv.prefix.identity import Identity
 from llamakv.store.store import Store
 
 Fields = dict[str, Any]
+# A loaded state that shares less than this with the next prompt is dropped, so that caching can go on.
+WORTH_KEEPING_TOKENS = 32
 
 _announced_user: ContextVar[Llama | None] = ContextVar("llamakv state cache user", default=None)
 
@@ -81,9 +83,10 @@ class Bound(Unbound):
         self._context_tokens = llm.n_ctx()
         self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
         self._shape = [self._keeps_scores, llm.context_params.n_seq_max]
-        # Setting the adapter of `lora_path` counts as a change, but comes before any token.
-        self._sound_at = (min(self._model.watch.counts.changes, len(self._model.initial_adapters)), 0, failed_steps())
+        self._sound_at: tuple[int, int, int] | None = None
         """The counts of `_interference` when the context was last known to hold only what its identity says."""
+        if self._model.watch.is_watched_from_start:
+            self._sound_at = (0, 0, failed_steps())
         self._sound_if_loaded: tuple[int, int, int] | None = None
         """The counts that there will be if the `Llama` loads the state that it was last given."""
         # After `load_state`, decoding recycles cells outside the window even with `swa_full`.
@@ -107,20 +110,30 @@ class Bound(Unbound):
     def serves(self, tokens: int) -> bool:
         return tokens <= self._context_tokens
 
-    def begin_call(self, llm: Llama) -> None:
-        """Takes note of the context at the start of a completion, when the `Llama` looks its prompt up."""
-        if not self._is_unsafe:
-            self._model.probe_once(llm)
+    def begin_call(self, llm: Llama, prompt: Sequence[int]) -> None:
+        """Takes note of the context at the start of a completion, when the `Llama` looks its prompt up.
+
+        If the context's KV cannot be vouched for, the prompt starts afresh, unless the program means to go on from it.
+        """
+        if self._is_unsafe:
+            return
+        self._model.probe_once(llm)
+        if llm.n_tokens and not self.is_sound():
+            shared = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), prompt)
+            was_loaded = self._model.watch.counts.loaded_states != (self._sound_at[1] if self._sound_at else 0)
+            # A vision handler decodes its whole prompt by itself, before the lookup.
+            is_prepared = shared == len(prompt) == llm.n_tokens and llm.chat_handler is not None
+            if not (is_prepared or (was_loaded and shared >= min(llm.n_tokens - 1, WORTH_KEEPING_TOKENS))):
+                llm.reset()
         if not llm.n_tokens:
             self._sound_at = self._interference()
-        self._sound_if_loaded = None
 
     def note_hit(self) -> None:
         changes, loaded_states, failures = self._interference()
         self._sound_if_loaded = (changes, loaded_states + 1, failures)
 
-    def end_call(self) -> bool:
-        """Returns whether the context's state may be stored at the end of a completion.
+    def is_sound(self) -> bool:
+        """Returns whether the context's state may be stored.
 
         It may not if part of it was computed under other adapters, came from elsewhere, or is from a failed step.
         """

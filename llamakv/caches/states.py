@@ -78,7 +78,7 @@ class _StateCache(llama_cache.BaseLlamaCache):
         llm = calling_llama(self)
         with self._lock:
             if llm:
-                self._binding_of(llm).begin_call(llm)
+                self._binding_of(llm).begin_call(llm, key.tokens if isinstance(key, LlamaCacheKey) else key)
             binding = self._binding_of(llm) if llm else self._direct_binding
             for stored_key in self._matches(key, binding):
                 if (fields := self._values.get(stored_key)) is not MISSING:
@@ -95,7 +95,7 @@ class _StateCache(llama_cache.BaseLlamaCache):
     def __setitem__(self, key: Key, value: LlamaState) -> None:
         llm = calling_llama(self)
         with self._lock:
-            if llm and not self._binding_of(llm).end_call():
+            if llm and not self._binding_of(llm).is_sound():
                 return
             binding = self._binding_of(llm) if llm else self._direct_binding
             if (name := self._name(key, binding)) is None:

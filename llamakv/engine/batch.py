@@ -17,7 +17,7 @@ from llamakv.engine.windows import PreparedRow, Rows, Window, error_result, read
 from llamakv.errors import LlamaKVError
 from llamakv.request import Done, Failed, Request
 from llamakv.settings import BATCH_PARALLEL, Storing
-from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
 
 _Choices = dict[Request, tuple[PreparedRow, int]]
 """Each request's row, and the number of its choice there."""
@@ -79,6 +79,7 @@ class _Batch:
         self._scheduler: Scheduler | None = None
 
     def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
+        runner_of(self._llm).probe_once()
         try:
             for window in read_windows(self._llm, rows):
                 yield from window.errors
@@ -97,17 +98,17 @@ class _Batch:
         # A recurrent model's state is allocated for every sequence, so a small job asks for few.
         parallel = self._parallel if window.is_full else min(self._parallel, len(choices))
         self._scheduler = scheduler = self._scheduler or Scheduler(self._model, parallel)
-        for wave in self._waves(choices, is_last_window=not window.is_full):
+        for wave in self._waves(choices):
             yield from self._run_wave(scheduler, wave)
 
-    def _waves(self, choices: _Choices, *, is_last_window: bool) -> Iterator[_Choices]:
+    def _waves(self, choices: _Choices) -> Iterator[_Choices]:
         """Splits a window into runs of requests that start together. Only a seeded window needs more than one."""
         stores = self._storing != "none" and not self._is_private() and self._model.store.accepts_entries
         # Where nothing is stored, every run meets the same cache, and so repeats without any staging.
         if not (stores and all(request.is_repeatable for request in choices)):
             yield choices
             return
-        for wave in staged_waves(self._model, list(choices), is_last_window=is_last_window):
+        for wave in staged_waves(list(choices), self._model.context_tokens):
             yield {replace(request, staging=staging): choices[request] for request, staging in wave}
 
     def _run_wave(self, scheduler: Scheduler, choices: _Choices) -> Iterator[tuple[int, Json]]:

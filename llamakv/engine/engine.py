@@ -12,7 +12,7 @@ from llamakv.conversation.choosing import checked
 from llamakv.engine.responder import Responder, results_of
 from llamakv.engine.scheduler import check_parallel
 from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
 
 
 class Engine:
@@ -43,6 +43,7 @@ class Engine:
         parallel = check_parallel(parallel)
         template = checked(TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date))
         wrapped = llm if isinstance(llm, CachedLlama) and not exact else wrap(llm, exact=exact)
+        runner_of(wrapped).probe_once()
         self._responder = Responder(wrapped, parallel, template)
         self._responder.start()
         model_of(wrapped).engine_template = template

@@ -14,6 +14,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.log import logged_errors
+from llamakv.llama.watch import AdapterFile, WatchedAdapter, address_of, file_of
 from llamakv.store.store import Store
 
 
@@ -22,11 +23,20 @@ class Adapter(NamedTuple):
     content: str
     scale: float
     handle: Any
+    file: AdapterFile | None = None
 
 
 def adapter_settings(adapters: list[Adapter]) -> list[list[object]]:
     """What the adapters add to an identity. llama.cpp ignores a zero scale and keeps scales as 32-bit floats."""
     return [list(pair) for pair in sorted((a.content, ctypes.c_float(a.scale).value) for a in adapters if a.scale)]
+
+
+def as_watched(adapters: list[Adapter]) -> frozenset[WatchedAdapter]:
+    """Returns what the watch on a context sees when these are applied to it."""
+    applied = (each for each in adapters if each.scale)
+    return frozenset(
+        WatchedAdapter(address_of(each.handle), ctypes.c_float(each.scale).value, each.file) for each in applied
+    )
 
 
 def apply_adapters(context: llama_cpp.llama_context_p, adapters: list[Adapter]) -> None:
@@ -81,4 +91,4 @@ class AdapterLibrary:
             if not handle:
                 raise LlamaKVError(f"{path} is not a LoRA adapter for this model{reason}; give one made for it")
             self._handles[content] = handle
-        return Adapter(path, content, scale, self._handles[content])
+        return Adapter(path, content, scale, self._handles[content], file_of(self._handles[content]))

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from typing import Any
 import llama_cpp
 from llama_cpp import Llama
 
-from llamakv.llama.adapters import Adapter, adapter_settings
+from llamakv.llama.adapters import Adapter, AdapterLibrary, adapter_settings
 from llamakv.llama.family import architecture, model_setting
 from llamakv.llama.fingerprint import Fingerprint
 from llamakv.llama.header import ggml_function, ggml_type_name
 from llamakv.llama.probe import computes_like_new_context
 from llamakv.llama.revision import llama_cpp_revision
-from llamakv.llama.watch import AdapterFile, WatchedAdapter, address_of, watch_of
+from llamakv.llama.watch import AdapterFile, WatchedAdapter, address_of, file_of, watch_of
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.memory import Family
 from llamakv.store.store import Store
@@ -82,13 +83,18 @@ class ModelIdentity:
         self._weights: Fingerprint | None = None
         self._known: Identity | None = None
         self.watch = watch_of(llm.ctx)
+        self.has_unseen_changes = False
+        """The probe has found an adapter or a control vector of which nothing is known."""
         self._is_causal = family is not None
         self._store = store
         self._adapter_hashes: dict[AdapterFile, str] = {}
         try:
             files = [Fingerprint(Path(path), store) for path in (llm.model_path, llm.lora_path) if path]
-            if llm.lora_path and llm._lora_adapter:
-                self.initial_adapters = [Adapter(files[1].path, files[1].value(), llm.lora_scale, llm._lora_adapter)]
+            if llm.lora_path and (handle := llm._lora_adapter):
+                loaded = file_of(handle)
+                # The program may have freed that adapter, and loaded another in its place.
+                if loaded is None or loaded.path == files[1].path:
+                    self.initial_adapters = [Adapter(files[1].path, files[1].value(), llm.lora_scale, handle, loaded)]
             for file in files:
                 if not llm.model_params.vocab_only and _loaded_at(llm) < file.changed_at <= time.time():
                     raise OSError(f"{file.path} may have changed after it was loaded")
@@ -131,7 +137,9 @@ class ModelIdentity:
         if watch.has_known_past is False or watch.is_causal not in (None, self._is_causal):
             return None
         try:
-            adapters = applied if watch.adapters is None else [self._adapter(each, applied) for each in watch.adapters]
+            adapters = (
+                applied if watch.adapters is None else [self.adapter_of(each, applied) for each in watch.adapters]
+            )
         except OSError as error:
             self._store.faults.warn("adapter", f"{self.name} runs uncached under its present adapters: {error}")
             return None
@@ -148,35 +156,36 @@ class ModelIdentity:
         watch = self.watch
         if watch.has_known_past is not None or llm.model_params.vocab_only:
             return
-        if watch.adapters is None:
-            adapters = self.initial_adapters
-        else:
-            adapters = [Adapter(Path(), "", each.scale, each.handle) for each in watch.adapters]
         problem = "an adapter or a control vector was set on it before llamakv could see that; set it after wrap()"
         try:
-            with watch.own_calls():
-                watch.has_known_past = computes_like_new_context(
-                    llm, adapters, uses_long_rope=self.settings["long context"]
-                )
+            with watch.own_calls(), closing(AdapterLibrary(llm.model)) as library:
+                if watch.adapters is None:
+                    # The adapter of `lora_path` is loaded anew, since the program may have freed the first.
+                    adapters = library.load({each.path: each.scale for each in self.initial_adapters}, self._store)
+                else:
+                    adapters = [Adapter(Path(), "", each.scale, each.handle) for each in watch.adapters]
+                uses_long_rope = self.settings["long context"]
+                watch.has_known_past = computes_like_new_context(llm, adapters, uses_long_rope=uses_long_rope)
+            self.has_unseen_changes = not watch.has_known_past
         except (ValueError, RuntimeError) as error:
             watch.has_known_past, problem = False, f"it could not be checked for adapters ({error})"
         if not watch.has_known_past:
             logging.getLogger("llamakv").warning("%s runs uncached until it is loaded again: %s", self.name, problem)
 
-    def _adapter(self, watched: WatchedAdapter, applied: list[Adapter]) -> Adapter:
+    def adapter_of(self, watched: WatchedAdapter, applied: list[Adapter]) -> Adapter:
         """Finds out which file an adapter of the context came from. Raises OSError if that cannot be told."""
         for adapter in (*applied, *self.initial_adapters):
-            if address_of(adapter.handle) == watched.handle:
+            if (address_of(adapter.handle), adapter.file) == (watched.handle, watched.file):
                 return adapter._replace(scale=watched.scale)
         file = watched.file
-        if file is None:
+        if file is None or file.path is None:
             raise OSError("the file of one is unknown; load it after wrap(), or use llm.kv.set_adapters")
         if file not in self._adapter_hashes:
             fingerprint = Fingerprint(file.path, self._store)
             if fingerprint.changed_at > file.loaded_at:
                 raise OSError(f"{file.path} changed after it was loaded")
             self._adapter_hashes[file] = fingerprint.value()
-        return Adapter(file.path, self._adapter_hashes[file], watched.scale, watched.handle)
+        return Adapter(file.path, self._adapter_hashes[file], watched.scale, watched.handle, file)
 
     def _give_up(self, error: OSError) -> None:
         self._weights = None

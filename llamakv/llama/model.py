@@ -16,9 +16,9 @@ from llama_cpp import Llama
 
 from llamakv.drafting.drafter import Drafter, Histories
 from llamakv.errors import LlamaKVError, UnavailableError
-from llamakv.files import default_cache_dir
+from llamakv.files import StrPath, default_cache_dir
 from llamakv.forking import restart_after_fork
-from llamakv.llama.adapters import Adapter, AdapterLibrary
+from llamakv.llama.adapters import Adapter, AdapterLibrary, as_watched
 from llamakv.llama.batch import Batch
 from llamakv.llama.exact import ExactBatch, Padding
 from llamakv.llama.exact_proof import device_of, proven_padding
@@ -29,6 +29,7 @@ from llamakv.llama.prompts import Prompt
 from llamakv.llama.revision import trusted_family
 from llamakv.llama.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llama.vocabulary import Vocabulary
+from llamakv.llama.watch import WatchedAdapter
 from llamakv.llama.yarn import warn_of_overridden_yarn
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
@@ -70,9 +71,9 @@ class Model:
         self.cache = PrefixCache(open_store(settings), self.vocabulary)
         self.family = trusted_family(llm, self.store)
         self.identities = ModelIdentity(llm, self.family, self.store, self.context_tokens)
-        self.adapters = self.identities.initial_adapters
-        """Those of calls and requests that name none."""
-        self.applied_adapters = self.adapters
+        self._adapters = self.identities.initial_adapters
+        self._adapters_follow: frozenset[WatchedAdapter] | None = None
+        self.applied_adapters = self._adapters
         """Those of the `Llama`'s own context just now. A chat that names others swaps them while it runs."""
         self.applied_namespace: str | None = None
         """Likewise, in place of that of the settings."""
@@ -113,6 +114,36 @@ class Model:
     def name(self) -> str:
         """The name that responses give, whichever model their request asked for."""
         return self.alias or self.llm.model_path
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Those of requests that name none. They follow the ones that the program sets through the C API."""
+        watched = self.identities.watch.program_adapters
+        if watched is not None and watched != self._adapters_follow:
+            try:
+                found = [self.identities.adapter_of(each, []) for each in watched]
+            except OSError as error:
+                raise LlamaKVError(f"an Engine or a batch cannot use this Llama's adapters: {error}") from error
+            # They are loaded again, since the program may free its own while a request is still waiting.
+            scales: dict[StrPath, float] = {adapter.path: adapter.scale for adapter in found}
+            is_initial = watched == as_watched(self.identities.initial_adapters)
+            self._adapters = (
+                self.identities.initial_adapters if is_initial else self.adapter_library.load(scales, self.store)
+            )
+            self._adapters_follow = watched
+        return self._adapters
+
+    @adapters.setter
+    def adapters(self, adapters: list[Adapter]) -> None:
+        self._adapters, self._adapters_follow, self.identities.watch.program_adapters = adapters, None, None
+
+    def check_can_be_copied(self) -> None:
+        """Raises if another context could not compute what the `Llama`'s own does."""
+        if self.identities.watch.control_vector or self.identities.has_unseen_changes:
+            raise LlamaKVError(
+                "this Llama has a control vector, or an adapter that was set before llamakv could see that, which an "
+                "Engine or a batch would lack; call the Llama itself, or give adapters with llm.kv.set_adapters"
+            )
 
     @property
     def namespace(self) -> str:

@@ -26,7 +26,9 @@ _STATE_LOADERS = (
 
 
 class AdapterFile(NamedTuple):
-    path: Path
+    """One loading of an adapter. It tells the adapter from an earlier one that had the same address."""
+
+    path: Path | None
     loaded_at: float
 
 
@@ -34,14 +36,14 @@ class WatchedAdapter(NamedTuple):
     handle: int
     scale: float
     file: AdapterFile | None
-    """None if the adapter was loaded before this module was imported, or not from a path."""
+    """None if the adapter was loaded before this module was imported."""
 
 
 class Counts(NamedTuple):
     """These stay the same for as long as nobody but the cache changes a context or decodes in it."""
 
     changes: int = 0
-    """Calls that moved positions, or changed the adapters, the control vector or the attention."""
+    """Calls that moved or removed cells, or changed the adapters, the control vector or the attention."""
     loaded_states: int = 0
     decodes: int = 0
 
@@ -50,17 +52,20 @@ class Counts(NamedTuple):
 class ContextWatch:
     """What has been done to one context through the C API."""
 
+    is_watched_from_start: bool = False
     has_known_past: bool | None = None
     """Whether it is free of adapters and control vectors that were set unseen. None until a probe has told."""
     adapters: frozenset[WatchedAdapter] | None = None
     """The LoRA adapters that were set last. None if no call was seen."""
+    program_adapters: frozenset[WatchedAdapter] | None = None
+    """Those that the program set last, unless `set_adapters` has taken their place."""
     control_hashes: dict[int, str] = field(default_factory=dict)
     """A hash of the control vector of each layer. llama.cpp keeps a layer's vector until a call replaces it."""
     controlled_layers: range = range(0)
     is_causal: bool | None = None
     """The attention that was set last. None if no call was seen."""
     counts: Counts = field(default_factory=Counts)
-    _is_counting: bool = True
+    is_counting: bool = True
 
     @property
     def control_vector(self) -> list[list[object]]:
@@ -72,15 +77,15 @@ class ContextWatch:
     @contextmanager
     def own_calls(self) -> Iterator[None]:
         """Leaves the calls made inside the block out of the counts, since the cache makes them itself."""
-        was_counting, self._is_counting = self._is_counting, False
+        was_counting, self.is_counting = self.is_counting, False
         try:
             yield
         finally:
-            self._is_counting = was_counting
+            self.is_counting = was_counting
 
     def count(self, kind: str) -> None:
         """Adds one call to the field of `counts` that has this name."""
-        if self._is_counting:
+        if self.is_counting:
             self.counts = self.counts._replace(**{kind: getattr(self.counts, kind) + 1})
 
 
@@ -96,6 +101,11 @@ def watch_of(context: llama_cpp.llama_context_p) -> ContextWatch:
     return watch
 
 
+def file_of(handle: Any) -> AdapterFile | None:
+    """Returns where the adapter at this address was loaded from, or None if that was not seen."""
+    return _adapter_files.get(address_of(handle))
+
+
 def address_of(pointer: Any) -> int:
     """Returns the address in any of the forms that ctypes takes for a pointer, or 0 for a null one."""
     return pointer if isinstance(pointer, int) else ctypes.cast(pointer, ctypes.c_void_p).value or 0
@@ -108,7 +118,8 @@ def _value(number: Any) -> Any:
 
 def _note_new_context(context: int | None, *arguments: Any) -> None:
     if context:
-        _by_context[context] = ContextWatch(has_known_past=True, adapters=frozenset())
+        _by_context[context] = ContextWatch(is_watched_from_start=True, has_known_past=True, adapters=frozenset())
+        watch_of(context)
 
 
 def _note_adapter_file(handle: Any, model: Any, path: Any) -> None:
@@ -117,8 +128,8 @@ def _note_adapter_file(handle: Any, model: Any, path: Any) -> None:
 
 
 def _note_adapter_without_path(handle: Any, *arguments: Any) -> None:
-    # An adapter that has been freed may have had the same address.
-    _adapter_files.pop(address_of(handle), None)
+    if handle:
+        _adapter_files[address_of(handle)] = AdapterFile(None, time.time())
 
 
 def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: Any) -> None:
@@ -131,6 +142,8 @@ def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: 
             handle = handles[index]
             adapters.setdefault(handle, WatchedAdapter(handle, scales[index], _adapter_files.get(handle)))
     watch = watch_of(context)
+    if watch.is_counting:
+        watch.program_adapters = frozenset(adapters.values())
     if watch.adapters != frozenset(adapters.values()):
         watch.adapters = frozenset(adapters.values())
         watch.count("changes")
@@ -172,6 +185,12 @@ def _note_moved_positions(result: None, memory: Any, *arguments: Any) -> None:
         watch.count("changes")
 
 
+def _note_removed_cells(result: bool, memory: Any, sequence: Any, start: Any, end: Any) -> None:
+    """Removing a sequence's end is an ordinary rewind. Removing cells before others leaves a hole."""
+    if _value(end) >= 0 and llama_cpp.llama_memory_seq_pos_max(memory, max(0, _value(sequence))) >= _value(end):
+        _note_moved_positions(None, memory)
+
+
 def _note_decode(result: int, context: Any, *arguments: Any) -> None:
     if watch := _by_context.get(address_of(context)):
         watch.count("decodes")
@@ -195,6 +214,7 @@ _OBSERVERS: dict[str, Callable[..., None]] = {
     "llama_set_adapters_lora": _note_adapters,
     "llama_set_adapter_cvec": _note_control_vector,
     "llama_set_causal_attn": _note_attention,
+    "llama_memory_seq_rm": _note_removed_cells,
     **dict.fromkeys(_STATE_LOADERS, _note_loaded_state),
     **dict.fromkeys(("llama_memory_seq_add", "llama_memory_seq_div"), _note_moved_positions),
     **dict.fromkeys(("llama_decode", "llama_process"), _note_decode),

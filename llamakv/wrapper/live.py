@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from llamakv.caches.bindings import WORTH_KEEPING_TOKENS
 from llamakv.llama.handle import LlamaHandle, Logits
 from llamakv.llama.log import FailedStepError
 from llamakv.llama.memory import SharedMemory, SoleMemory
@@ -16,8 +17,6 @@ from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
 from llamakv.wrapper.cell_count import CellCount
 
-# A loaded state that shares less than this with the next prompt is dropped, so that caching can go on.
-_WORTH_KEEPING_TOKENS = 32
 _Result = TypeVar("_Result")
 
 Origin = Literal["ours", "loaded", "unknown", "stale"]
@@ -163,7 +162,7 @@ class LiveContext:
             return False
         length, held = reusable_length(self.memory, self.tokens, prompt, limit), len(self.tokens)
         if self.origin == "loaded":
-            is_useful = length >= min(held - 1, _WORTH_KEEPING_TOKENS)
+            is_useful = length >= min(held - 1, WORTH_KEEPING_TOKENS)
         elif self.origin == "stale":
             is_useful = length == held and continues
         else:

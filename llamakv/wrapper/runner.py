@@ -14,7 +14,7 @@ import numpy as np
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.forking import restart_after_fork
-from llamakv.llama.adapters import Adapter, apply_adapters
+from llamakv.llama.adapters import Adapter, apply_adapters, as_watched
 from llamakv.llama.exact import evaluate_exactly
 from llamakv.llama.handle import on_close
 from llamakv.llama.log import checked_step
@@ -206,24 +206,30 @@ class CallRunner:
         def choose() -> None:
             self.use_adapters(self.model.adapter_library.load(scales, self.model.store))
             self.model.adapters = self.model.applied_adapters
-            # They also take the place of any that were set through the C API.
-            apply_adapters(self.model.llm.ctx, self.model.adapters)
 
         self.locked(choose)
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
         def swap() -> None:
-            if adapters == self.model.applied_adapters:
+            watch = self.model.identities.watch
+            # The program may have set others through the C API since.
+            if adapters == self.model.applied_adapters and watch.adapters in (None, as_watched(adapters)):
                 return
             self.forget_context()
-            try:
-                apply_adapters(self.model.llm.ctx, adapters)
-                self.model.applied_adapters = adapters
-            except BaseException:
-                apply_adapters(self.model.llm.ctx, self.model.applied_adapters)
-                raise
+            with watch.own_calls():
+                try:
+                    apply_adapters(self.model.llm.ctx, adapters)
+                    self.model.applied_adapters = adapters
+                except BaseException:
+                    apply_adapters(self.model.llm.ctx, self.model.applied_adapters)
+                    raise
 
         self.between_calls(swap)
+
+    def probe_once(self) -> None:
+        """Looks for what was set on the context before it was watched. The `Llama`'s own calls do this too."""
+        if self.model.identities.watch.has_known_past is None:
+            self.between_calls(lambda: self.model.identities.probe_once(self.model.llm))
 
     def use_namespace(self, namespace: str | None) -> None:
         """Only for whoever has the turn. None is that of the settings."""
