@@ -116,7 +116,7 @@ def _value(number: Any) -> Any:
     return getattr(number, "value", number)
 
 
-def _note_new_context(context: int | None, *arguments: Any) -> None:
+def _note_new_context(context: Any, *arguments: Any) -> None:
     if context:
         _by_context[context] = ContextWatch(is_watched_from_start=True, has_known_past=True, adapters=frozenset())
         watch_of(context)
