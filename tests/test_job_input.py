@@ -75,7 +75,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, saved, name):
 
 
 def test_a_single_column_keeps_unquoted_delimiters(read):
-    assert texts(read('Title\nreview\na, b; c\n"d\ne"\n', "in.csv", "{review}")) == ["a, b; c", "d\ne"]
+    assert texts(read('Title\nreview\na, b; c\n"d, e"\n', "in.csv", "{review}")) == ["a, b; c", "d, e"]
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("cp1252", "Café"), ("cp1251", "Посылка"), ("shift_jis", "荷物")])
@@ -111,6 +111,13 @@ def test_a_file_that_encoding_does_not_apply_to_is_not_told_to_use_it(tmp_path):
         'id|text|note\n1|"a\n2|b|c\n3|27"\n',
         'id|text|note\n1|"a|x\n2|b|27"\n',
         'text\n"it broke\nfine\nscreen is 27"\nok\n',
+        'text\n"it broke\nfine\nhe called it great"\nok\n',
+        'text\n"a\nb"\n"c\nd"\n"e\nf"\nscreen is 27" wide\n',
+        'id|text\n1|"it broke\n2|size is 5"" or so\n4|a 27"\n',
+        'title|text\nBad|"it broke\nNot what I had hoped for|fine\nA very good screen indeed|a 27"\n',
+        'text|note\n"it broke|\na 27"|\n',
+        'tag|text\nbug|"it broke\n|a 27"\n',
+        'score|text\n4|"it broke\nn/a|a 27"\n',
     ],
 )
 def test_a_quote_that_would_swallow_rows_stops_the_job_until_the_user_says_what_it_is(read, table, delimiter):
@@ -127,8 +134,8 @@ MULTI_LINE_CELLS = [
     "Dear Bob,\n\nFirst, it broke.\nThen, it burned.\n\nRegards,\nAnn",
     "Dear Bob,\nthe price of it is 1,000",
     "Steps:\n1. Open it; then wait\n2. Call 555 1234",
-    "def f(a, b):\n\tc = a\n\treturn c",
-    'name,size\n"x",1\n"y",2',
+    "def f(a, b):\n    c = a\n    return c",
+    'He said "no",\nand sent {"a":1,"b":2}',
 ]
 
 
@@ -139,6 +146,19 @@ def test_ordinary_multi_line_cells_pass_in_silence(read, caplog, columns, delimi
     writer.writeheader()
     writer.writerows({"id": number, "who": "Ann", "text": text} for number, text in enumerate(MULTI_LINE_CELLS))
     assert (texts(read(file.getvalue(), "in.csv", "{text}")), caplog.text) == (MULTI_LINE_CELLS, "")
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("row", ['1|"Hello,\nthanks, Bob"', '1|"12 High St\n\nLeeds"'])
+def test_a_lone_multi_line_cell_passes(read, row, delimiter):
+    assert texts(read(f"id|text\n{row}\n".replace("|", delimiter), "in.csv", "{text}")) == [row[3:-1]]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_well_quoted_cells_do_not_excuse_whole_rows_within_quotes(read, delimiter):
+    table = "id|text\n" + '1|"one\ntwo"\n' * 5 + '2|"it broke\n3|fine\n4|27"\n'
+    with pytest.raises(LlamaKVError, match="line 12: a quote opens a cell that ends on line 14"):
+        read(table.replace("|", delimiter), "in.csv", "{text}")
 
 
 def test_a_tables_request_columns_apply_as_they_do_in_jsonl(read):

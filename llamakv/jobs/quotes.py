@@ -1,61 +1,71 @@
 """Telling a table's multi-line cell from rows that a stray quote has swallowed.
 
 Programs that never quote cells still write cells that start or end with a quote, as in `"it broke` and `a 27"`. A CSV
-reader takes everything from the one to the other for a single cell.
+reader takes everything from the one to the other for a single cell. Only delimiters and quotes decide here, since a
+column may hold anything.
 """
 
 import re
-from itertools import takewhile
 
-_QUOTED = re.compile(r'"[^"]*"')
-_ENDS_IN_INCHES = re.compile(r'\d"\s*\Z')
-_SENTENCE_WORDS = 4
+from llamakv.errors import LlamaKVError
 
-
-def may_hold_rows(text: str, cells: list[str], delimiter: str, width: int) -> bool:
-    """Say whether the lines of `text`, which read as one row of `cells`, could each be a row of `width` columns."""
-    first, *others = (line for line in text.split("\n") if line.strip())
-    if not others or _has_escaped_quote(others, delimiter):
-        return False
-    if width == 1:
-        return bool(_ENDS_IN_INCHES.search(text))
-    # Set aside the cells that open and close within one line, which leaves only the quotes in doubt.
-    first = _QUOTED.sub("quoted", first)
-    inside, quote, after = others[-1].partition('"')
-    others[-1] = inside + quote + _QUOTED.sub("quoted", after)
-    # In prose a space follows each comma. In a table it does only if this one is written that way.
-    is_spaced = delimiter == "\t" or f"{delimiter} " in first.partition('"')[0]
-    separator = re.compile(re.escape(delimiter) + ("" if is_spaced else "(?! )"))
-    # The cells around the long one show what the columns hold. After it they may be out of place.
-    known = cells if len(cells) == width else list(takewhile(lambda cell: "\n" not in cell, cells))
-    opening, *middle, closing = (_resembles(separator.split(line), known, width) for line in (first, *others))
-    return (opening and closing) or 2 * sum(middle) > len(middle)
+_PUNCTUATION = ",;"
+# One or two pairs of stray quotes can pass for quoted cells by chance.
+_CONVINCING_ROWS = 3
 
 
-def _has_escaped_quote(lines: list[str], delimiter: str) -> bool:
-    """Only a writer that quotes its cells doubles the quotes inside them. An empty cell is no such case."""
-    return any('""' in cell and cell.strip() != '""' for line in lines for cell in line.split(delimiter))
+class QuoteCheck:
+    """Follows a table's rows, and raises `LlamaKVError` if a quoted cell may really be several rows."""
 
+    def __init__(self, source: str, delimiter: str, width: int) -> None:
+        self._source = source
+        self._delimiter = delimiter
+        self._width = width
+        self._first_doubt: LlamaKVError | None = None
+        self._quoted_rows = 0
+        self._has_stray_quote = False
 
-def _resembles(cells: list[str], known: list[str], width: int) -> bool:
-    """Say whether `cells` could be a row of a table that has `known` in its first columns."""
-    is_indented = cells[0].startswith("  ")
-    if len(cells) != width or is_indented:
-        return False
-    pairs = []
-    for ours, cell in zip(known, cells, strict=False):
-        if "\n" in ours and not cell:  # A line of prose or code that ends in the delimiter.
-            return False
-        if ours.strip() and "\n" not in ours and '"' not in cell:
-            pairs.append((ours.strip(), cell.strip()))
-    unlike = sum(_is_another_kind(ours, cell) for ours, cell in pairs)
-    return not unlike or 2 * unlike < len(pairs)
+    def take(self, line: int, text: str, cells: list[str]) -> None:
+        """Check the row that starts at `line`, and whose `text` was read as `cells`."""
+        # A program that quotes cells doubles each quote inside them, so the text has more than the cells do.
+        inner_quotes = sum(cell.count('"') for cell in cells)
+        if text.count('"') > 2 * inner_quotes:
+            self._quoted_rows += 1
+        elif '"' in text:
+            self._has_stray_quote = True
+        long_cells = [cell for cell in cells if "\n" in cell]
+        if not long_cells:
+            return
+        if self._width > 1 and self._delimiter not in _PUNCTUATION:
+            if any(self._delimiter in cell for cell in long_cells):
+                raise self._error(line, text)
+            return
+        counts = self._cells_on_each_line(text, prose=r"\s")
+        if self._width > 1 and len(counts) > 2 and set(counts) == {self._width}:
+            raise self._error(line, text)
+        # Stray quotes would be in rows of their own, which reach at least to this column, and may end in an empty cell.
+        counts = self._cells_on_each_line(text, prose=" ")
+        fewest = min(self._width, max(2, cells.index(long_cells[0]) + 1))
+        if min(counts[0], counts[-1]) >= fewest:
+            self._first_doubt = self._first_doubt or self._error(line, text)
 
+    def finish(self) -> None:
+        """Raise for a cell that could be read either way, unless the whole file shows that its quotes are meant."""
+        if self._first_doubt and (self._has_stray_quote or self._quoted_rows < _CONVINCING_ROWS):
+            raise self._first_doubt
 
-def _is_another_kind(known: str, cell: str) -> bool:
-    """Say whether two values are unlikely in one column: a number and a word, or a word and a sentence."""
-    if not cell:
-        return True
-    if not any(map(str.isalpha, known)):
-        return not any(map(str.isdigit, cell)) or len(cell.split()) >= _SENTENCE_WORDS
-    return len(known.split()) == 1 and len(cell.split()) >= _SENTENCE_WORDS
+    def _cells_on_each_line(self, text: str, prose: str) -> list[int]:
+        """Count cells with quotes as text. A comma before the pattern `prose` is no delimiter in an unspaced table."""
+        outside = text.partition('"')[0] + text.rpartition('"')[2]
+        is_spaced = f"{self._delimiter} " in outside
+        separator = re.compile(re.escape(self._delimiter) + ("" if is_spaced else f"(?!{prose})"))
+        lines = [line + "\n" for line in text.split("\n") if line.strip()]
+        lines[-1] = lines[-1].rstrip()
+        return [len(separator.split(line)) for line in lines]
+
+    def _error(self, line: int, text: str) -> LlamaKVError:
+        last = line + text.count("\n", 0, -1)
+        return LlamaKVError(
+            f"{self._source}, line {line}: a quote opens a cell that ends on line {last}, but those lines could be "
+            "rows; if they are rows, add --quoting none, and if they are one cell, add --quoting csv"
+        )

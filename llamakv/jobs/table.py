@@ -11,7 +11,7 @@ from typing import Literal
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, column_of, fold, missing_column
 from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
-from llamakv.jobs.quotes import may_hold_rows
+from llamakv.jobs.quotes import QuoteCheck
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
@@ -93,7 +93,7 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, i
     names = unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
     fewest_cells = 1 + max(names.index(column_of(name, names) or name) for name in needed)
-    quoted_rows, doubtful_rows, first_doubt = 0, 0, None
+    quotes = QuoteCheck(lines.name, header.delimiter, len(names))
     for line, text, cells, problem in _rows(lines, header):
         stripped = [cell.strip() for cell in cells]
         is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
@@ -102,13 +102,7 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, i
         if header.widest_above and text.strip() == "```":  # The end of the Markdown fence that is above the header.
             continue
         if header.quoting is None and '"' in text:
-            if may_hold_rows(text, cells, header.delimiter, len(names)):
-                doubtful_rows += 1
-                first_doubt = first_doubt or _stray_quote(lines.name, line, text)
-                if len(names) > 1:
-                    raise first_doubt
-            elif text.lstrip().startswith('"'):
-                quoted_rows += 1
+            quotes.take(line, text, cells)
         if is_exact and stripped != cells and '"' in text and header.quoting != "none":
             quoted = chain(_quoted_cells(text, header), repeat(False))
             stripped = [cell if is_quoted else cell.strip() for cell, is_quoted in zip(cells, quoted, strict=False)]
@@ -122,17 +116,7 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, i
         cells += [""] * (len(names) - len(cells))
         titled = zip(names, header.cells, cells, strict=False)
         yield InputRecord(line, {name: cell for name, title, cell in titled if title or cell}, problem)
-    # In a single column any line could be a row. Other quoted cells show that the file's writer meant its quotes.
-    if first_doubt and quoted_rows < doubtful_rows:
-        raise first_doubt
-
-
-def _stray_quote(source: str, line: int, text: str) -> LlamaKVError:
-    last = line + text.count("\n", 0, -1)
-    return LlamaKVError(
-        f"{source}, line {line}: a quote opens a cell that ends on line {last}, but those lines look like rows; "
-        "if they are rows, add --quoting none, and if they are one cell, add --quoting csv"
-    )
+    quotes.finish()
 
 
 def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
