@@ -45,6 +45,23 @@ def test_an_edited_file_is_attached_again_from_any_folder(models):
     assert (invoke("--continue", "-q", "Three?").stderr, latest().turns[-1].text) == ("", "Three?")
 
 
+@pytest.mark.parametrize(("question", "first_message"), [("One?", "One?"), ("", "(Files that have changed since.)")])
+def test_the_model_sees_only_the_latest_version_of_a_file(models, question, first_message):
+    with closing(cached(models["dense"])) as llm:
+        chat = open_chat(llm)
+        chat.ask(question, documents=read_files(["a.txt"], None))
+        Path("a.txt").write_text("New")
+        chat.ask("Two?")
+        reply = chat.ask("Three?")
+        asked = [first_message, block("a.txt", "New") + "Two?", "Three?"]
+        messages = []
+        for text, turn in zip(asked, latest().turns, strict=True):
+            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": turn.assistant}]
+        expected = llm.create_chat_completion(messages[:-1], max_tokens=1)
+    assert reply.stats.prompt_tokens == expected["usage"]["prompt_tokens"]
+    assert latest().turns[0].documents[0].text == block("a.txt", "Old").strip()
+
+
 def test_a_file_that_is_saved_with_the_same_text_or_is_gone_costs_nothing(models):
     first = answer("-m", models["dense"], "-f", "a.txt", "One?")
     Path("a.txt").write_text("Old\r\n")

@@ -27,6 +27,7 @@ _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
 _USUAL_REPLY_TOKENS = 1024
 _UNCOUNTED = sys.maxsize
+_ONLY_OLD_FILES = "(Files that have changed since.)"
 
 
 class ChatFormat:
@@ -41,15 +42,23 @@ class ChatFormat:
     def messages(
         self, system: str | None, history: Sequence[Turn], turn: Turn, cut: int = 0, *, text: str | None = None
     ) -> list[Message]:
-        """The prompt that asks for the reply to `turn`, without the oldest `cut` turns. `text` replaces its own."""
+        """Return the prompt that asks for the reply to `turn`, without the oldest `cut` turns.
+
+        `text` replaces that of `turn`. Of each file only the latest version is there, since a model that sees two
+        answers from either.
+        """
         messages, current = system_messages(system), set(map(id, current_documents([*history, turn])))
         carried: list[Document] = []
         for index, each in enumerate(history):
+            documents = [document for document in each.documents if id(document) in current]
             if index < cut or not each.is_answered:
-                carried += [document for document in each.documents if id(document) in current]
+                carried += documents
                 continue
+            asked = message_text(documents, each.user)
+            if each.documents and not asked:  # Some templates refuse an empty message.
+                asked = _ONLY_OLD_FILES
             reply = {"role": "assistant", "content": each.assistant, "reasoning_content": each.reasoning}
-            messages += [user_message(each.text, each.images, message_text(carried, "")), reply]
+            messages += [user_message(asked, each.images, message_text(carried, "")), reply]
             carried = []
         return [*messages, user_message(turn.text if text is None else text, turn.images, message_text(carried, ""))]
 
