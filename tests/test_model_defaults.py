@@ -115,12 +115,15 @@ def test_a_gguf_without_a_template_gets_chatml_and_one_notice(tmp_path, caplog):
     assert engine_prompt(from_flags(path)) == CHATML_HI
     assert engine_prompt(from_flags(path, projector=tiny.write_vision(tmp_path)[1])) == CHATML_HI
     assert engine_prompt(cached(path)) == CHATML_HI
+    assert wrapped_prompt(cached(path)) == CHATML_HI
+    assert bytes(wrapped_prompt(cached(path, {"chat_format": "alpaca"}))).count(b"### Instruction") == 1
     assert caplog.text.count("--chat-template-file") == 1
 
 
 def test_chatml_ends_at_its_marker_where_that_is_no_token(tmp_path):
     path = tiny.write_scripted(tmp_path / "m.gguf", [b"Yes", b"<|im_", b"end|>", b"more"], chat_template="")
     assert cli("chat", "-m", path, "-t", 1, "--temp", 0, "Hi") == "Yes\n"
+    assert cached(path).create_chat_completion(HI, temperature=0)["choices"][0]["message"]["content"] == "Yes"
 
 
 def test_the_template_for_tools_stands_in_for_a_missing_one(tmp_path):
@@ -131,10 +134,12 @@ def test_the_template_for_tools_stands_in_for_a_missing_one(tmp_path):
     assert engine_prompt(from_flags(path)) == [*b"!", *CHATML_HI]
 
 
-def test_only_a_users_own_llama_keeps_llama_2s_format_on_llama_2s_tokens(tmp_path):
+def test_only_a_users_own_llama_keeps_llama_2s_format_on_llama_2s_tokens(tmp_path, caplog):
     path = tiny.write_model(
         tmp_path / "m.gguf", chat_template="", markers=["</s>"], edit=lambda writer: writer.add_eos_token_id(259)
     )
+    assert b"[INST]" in bytes(wrapped_prompt(cached(path)))
+    assert "chats use Llama 2's format" in caplog.text
     assert b"[INST]" in bytes(engine_prompt(cached(path, {"chat_format": "llama-2"})))
     assert engine_prompt(from_flags(path)) == CHATML_HI
 
@@ -172,6 +177,25 @@ def test_the_commands_use_the_ggufs_yarn_and_share_no_entry_with_a_llama_that_do
     assert gap(first_logits(advised, prompt), expected) <= 0.01
     assert advised.kv.last.disk_tokens == len(prompt) - 1
     assert not caplog.records
+
+
+def test_an_engine_on_a_users_llama_follows_the_ggufs_yarn_and_shares_only_the_commands_entries(models):
+    prompt, path = random_tokens(0, 300), models["yarn"]
+    expected = first_logits(plain(path, flash_attn=True, yarn_beta_fast=-1), prompt)
+
+    def reused_by_an_engine(llm):
+        spy = LogitSpy()
+        with llamakv.Engine(llm) as engine:
+            usage = engine.create(prompt=prompt, max_tokens=1, logits_processor=spy.processors)["usage"]
+        assert gap(spy.seen[0], expected) <= 0.01
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    with closing(cached(path, {"flash_attn": True})) as llm:
+        assert reused_by_an_engine(llm) == 0
+        assert gap(first_logits(llm, prompt), first_logits(plain(path, flash_attn=True), prompt)) <= 0.01
+        assert reused_by_an_engine(llm) == len(prompt) - 1
+    with closing(from_flags(path)) as llm:
+        assert reused_by_an_engine(llm) == len(prompt) - 1
 
 
 def test_yarn_that_equals_llamas_defaults_changes_no_identity(tmp_path):

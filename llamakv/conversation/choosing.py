@@ -10,7 +10,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter, MTMDChatHandler
 from llamakv.conversation.template import ChatTemplate, TemplateError
 from llamakv.errors import LlamaKVError
 from llamakv.llama.model import Model
-from llamakv.llama.prompts import chat_formatter_of
+from llamakv.llama.prompts import chat_formatter_of, chat_handler_of
 from llamakv.settings import TemplateSettings
 from llamakv.text import printable
 
@@ -44,7 +44,7 @@ def checked(settings: TemplateSettings) -> TemplateSettings:
 
 def has_template(model: Model, settings: TemplateSettings) -> bool:
     """Whether a chat is just its rendered prompt. Other handlers make several completions, or decode by themselves."""
-    if settings.source is not None or _follows_gguf(model):
+    if settings.source is not None or follows_gguf(model):
         return True
     return chat_formatter_of(model.llm) is not None or model.projector() is not None
 
@@ -64,8 +64,9 @@ def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) ->
     if projector and not isinstance(projector.handler, MTMDChatHandler):
         source, system = str(projector.handler.CHAT_FORMAT), projector.handler.DEFAULT_SYSTEM_MESSAGE
         return _template(source, bos, eos, shows_image_urls=True, usual_system=system)
-    if projector or _follows_gguf(model):
+    if projector or follows_gguf(model):
         return _gguf_template(model, bos, eos, has_tools=has_tools)
+    _warn_if_llama_2(model)
     formatter = cast(Any, chat_formatter_of(llm))
     if type(formatter) is not Jinja2ChatFormatter or formatter.stop_token_ids not in (None, {llm.token_eos()}):
         return ChatTemplate(formatter=formatter)
@@ -74,7 +75,22 @@ def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) ->
     )
 
 
-def _follows_gguf(model: Model) -> bool:
+def handler_of(model: Model, *, has_tools: bool) -> Any:
+    """Return the handler for a wrapped `Llama`'s own chats. Without a template, they are prompted as an engine's."""
+    if not follows_gguf(model) or model.vocabulary.chat_template.strip() not in ("", "chatml"):
+        _warn_if_llama_2(model)
+        return chat_handler_of(model.llm)
+    template = template_of(model, TemplateSettings(), has_tools=has_tools)
+    end = template.stop[0] if template.stop else template.eos_token
+    return _handler(str(template.source), template.bos_token, end)
+
+
+@functools.lru_cache(maxsize=16)
+def _handler(source: str, bos: str, end: str) -> Any:
+    return Jinja2ChatFormatter(source, end, bos).to_chat_handler()
+
+
+def follows_gguf(model: Model) -> bool:
     """Whether nobody has chosen a chat format or a handler, so that the GGUF decides."""
     llm, vocabulary = model.llm, model.vocabulary
     if llm.chat_handler is not None:
@@ -109,4 +125,19 @@ def _gguf_template(model: Model, bos: str, eos: str, *, has_tools: bool) -> Chat
 @functools.cache
 def _warn_of_chatml(name: str) -> None:
     message = "%s has no chat template, so chats use ChatML, as in llama.cpp; if it was trained on another format, %s"
-    logging.getLogger("llamakv").warning(message, printable(name), _GIVE_ONE)
+    logging.getLogger("llamakv").warning(message, printable(name), f"{_GIVE_ONE}, or give a Llama its chat_format")
+
+
+def _warn_if_llama_2(model: Model) -> None:
+    llm = model.llm
+    if llm.chat_format == "llama-2" and llm.chat_handler is None and not model.vocabulary.chat_template:
+        _warn_of_llama_2(model.name)
+
+
+@functools.cache
+def _warn_of_llama_2(name: str) -> None:
+    message = (
+        "%s has no chat template and ends its turns as Llama 2 does, so chats use Llama 2's format; "
+        "if it was trained on another, give the Llama a chat_format"
+    )
+    logging.getLogger("llamakv").warning(message, printable(name))

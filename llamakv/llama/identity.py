@@ -73,6 +73,14 @@ def context_settings(llm: Llama, family: Family | None, context_tokens: int) -> 
     }
 
 
+def with_rope_of(params: llama_cpp.llama_context_params, identity: Identity | None) -> Identity | None:
+    """Return `identity` for a context that is made with `params`, whose YaRN settings may not be the `Llama`'s."""
+    rope = [getattr(params, name) for name in _ROPE_FIELDS]
+    if identity is None or identity.settings["RoPE settings"] == rope:
+        return identity
+    return replace(identity, settings=identity.settings | {"RoPE settings": rope})
+
+
 class ModelIdentity:
     """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
 

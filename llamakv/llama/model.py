@@ -23,14 +23,14 @@ from llamakv.llama.batch import Batch
 from llamakv.llama.exact import ExactBatch, Padding
 from llamakv.llama.exact_proof import device_of, proven_padding
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
-from llamakv.llama.identity import ModelIdentity
+from llamakv.llama.identity import ModelIdentity, with_rope_of
 from llamakv.llama.media import Projector, has_stock_media_handler
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.revision import trusted_family
 from llamakv.llama.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.llama.watch import WatchedAdapter
-from llamakv.llama.yarn import warn_of_overridden_yarn
+from llamakv.llama.yarn import restore_yarn
 from llamakv.prefix import kinds
 from llamakv.prefix.cache import PrefixCache
 from llamakv.prefix.identity import Identity
@@ -59,13 +59,14 @@ class Model:
     def __init__(self, llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> None:
         self.handle = LlamaHandle(llm)
         self.vocabulary = Vocabulary(llm)
-        warn_of_overridden_yarn(llm)
         self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
         if size:
             params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
             params.swa_full = size.full_window or settings.exact
             params.n_batch = min(size.batch_tokens, params.n_ctx)
             params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
+        else:  # The user made this `Llama`. A loader has already chosen for its own.
+            restore_yarn(llm, params)
         self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
         self.settings = settings
         self.cache = PrefixCache(open_store(settings), self.vocabulary)
@@ -196,7 +197,7 @@ class Model:
     def identity(
         self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
     ) -> Identity | None:
-        """Returns the identity under `adapters`, or by default that of the `Llama`'s own context as it is now.
+        """Returns that of an engine's context under `adapters`, or by default of the `Llama`'s own as it is now.
 
         It is None if the model runs uncached, and without `wait` also while new weights are being hashed.
         """
@@ -206,7 +207,7 @@ class Model:
             namespace = self.namespace
         if adapters is None:
             return self.identities.of_own_context(self.applied_adapters, namespace)
-        return self.identities.under(adapters, namespace)
+        return with_rope_of(self.context_params, self.identities.under(adapters, namespace))
 
     @cached_property
     def own_batch(self) -> Batch:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from llama_cpp import Llama
+from llama_cpp import Llama, llama_context_params
 
 from llamakv.llama.family import architecture, model_setting
 
@@ -43,10 +43,18 @@ def overridden_yarn(llm: Llama) -> dict[str, float]:
     return {name: value for name, value in needed.items() if getattr(llm.context_params, name) == _LLAMA_DEFAULTS[name]}
 
 
-def warn_of_overridden_yarn(llm: Llama) -> None:
-    """A `Llama` that its user made keeps its settings, since they may have been chosen."""
-    if arguments := overridden_yarn(llm):
+def restore_yarn(llm: Llama, params: llama_context_params) -> None:
+    """Give `params`, which new contexts are made with, the model's YaRN settings where `llm` has only defaults.
+
+    The `Llama`'s own context cannot be changed, and its user may hold a pointer to it, so they are told instead.
+    """
+    arguments = overridden_yarn(llm)
+    for name, value in arguments.items():
+        setattr(params, name, value)
+    if arguments:
         fix = ", ".join(f"{name}={value:g}" for name, value in arguments.items())
         logging.getLogger("llamakv").warning(
-            "this Llama overrides the model's own YaRN settings; load it with %s, as llama.cpp's tools do", fix
+            "this Llama's own calls override the model's YaRN settings, which an Engine or a batch follows; "
+            "load it with %s, as llama.cpp's tools do",
+            fix,
         )

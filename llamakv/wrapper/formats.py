@@ -12,6 +12,8 @@ from llamakv.api.translating import events_in
 from llamakv.conversation.checking import ReplyCheck, ReplySchemas, reply_schemas
 from llamakv.conversation.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
 from llamakv.conversation.tools import INPUT_GRAMMAR, Toolset
+from llamakv.conversation.validating import validator_for
+from llamakv.errors import LlamaKVError
 from llamakv.llama.memos import memoized
 from llamakv.llama.prompts import Arguments
 from llamakv.llama.sampling import GuidedGrammar
@@ -59,6 +61,18 @@ def format_arguments(response_format: Any) -> Arguments:
     return stock if is_stock else {"response_format": None, "grammar": GuidedGrammar(guide)}
 
 
+def call_arguments(arguments: Arguments) -> Arguments:
+    """Return the grammar for the completion behind a chosen tool's call, if the stock one would not hold it."""
+    schema = _functions_in(arguments).get(_chosen_in(arguments), {}).get("parameters")
+    if not isinstance(schema, dict) or not schema:
+        return {}
+    try:
+        guide = guide_for(schema)
+    except LlamaKVError:  # The stock grammar does what it can, as on a plain `Llama`.
+        return {}
+    return {} if _suits_stock_converter(json.dumps(schema)) else {"grammar": GuidedGrammar(guide)}
+
+
 def with_valid_strings(grammar: LlamaGrammar) -> LlamaGrammar:
     """Return `grammar` without the stock converter's fault of allowing raw control characters in JSON strings."""
     if _STOCK_CHARACTER not in grammar._grammar:
@@ -68,14 +82,34 @@ def with_valid_strings(grammar: LlamaGrammar) -> LlamaGrammar:
 
 def schemas_in(arguments: Arguments) -> ReplySchemas | None:
     """Return the schemas that the reply to these arguments of `create_chat_completion` must fit, if there are any."""
-    choice = arguments["function_call"] or arguments["tool_choice"]
-    chosen = [_function_in(choice).get("name", "")] if isinstance(choice, Mapping) else []
-    # A handler may take tools of any shape, so only the named functions among them are read.
+    functions, chosen = _functions_in(arguments), _chosen_in(arguments)
+    tools = []
+    for name, function in functions.items():
+        is_strict = function.get("strict") or INPUT_GRAMMAR in function
+        # A plain `Llama` takes any schema, such as one with `"type": "int"`, so only a strict tool's must be valid.
+        is_checked = is_strict or (name == chosen and _is_valid(function))
+        tools.append(function if is_checked else {"name": name})
+    required = [chosen] if chosen in functions else []
+    return reply_schemas(_schema_in(arguments["response_format"]), Toolset.of(tools), required)
+
+
+def _functions_in(arguments: Arguments) -> dict[str, Mapping[str, Any]]:
+    """A handler may take tools of any shape, so only the named functions among them are read."""
     listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
-    functions = {each["name"]: each for each in listed if isinstance(each.get("name"), str)}
-    has_checked_calls = chosen or any(each.get("strict") or INPUT_GRAMMAR in each for each in functions.values())
-    tools = Toolset.of(list(functions.values())) if has_checked_calls else None
-    return reply_schemas(_schema_in(arguments["response_format"]), tools, chosen)
+    return {each["name"]: each for each in listed if each.get("name") and isinstance(each["name"], str)}
+
+
+def _chosen_in(arguments: Arguments) -> str:
+    """Return the name of the tool that must be called. It is empty if there is none."""
+    return str(_function_in(arguments["function_call"] or arguments["tool_choice"]).get("name", ""))
+
+
+def _is_valid(function: Mapping[str, Any]) -> bool:
+    try:
+        validator_for(Toolset.of([function]).parameters_of(function["name"]))
+    except LlamaKVError:
+        return False
+    return True
 
 
 def validated(result: Any, schemas: ReplySchemas) -> Any:

@@ -6,12 +6,13 @@ from typing import Any
 from llamakv.api.completions import usage_chunk, usage_of
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
+from llamakv.conversation.choosing import handler_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.log import checked_step
-from llamakv.llama.prompts import Arguments, chat_formatter_of, chat_handler_of, check_length, stand_in_for
+from llamakv.llama.prompts import Arguments, chat_formatter_of, check_length, stand_in_for
 from llamakv.wrapper.call import Call
 from llamakv.wrapper.completion import check_prompt_length
-from llamakv.wrapper.formats import format_arguments, schemas_in, validated
+from llamakv.wrapper.formats import call_arguments, format_arguments, schemas_in, validated
 from llamakv.wrapper.runner import CallRunner
 
 TokenStream = Generator[int, Sequence[int] | None, None]
@@ -44,10 +45,15 @@ def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *,
     def run() -> Any:
         llm, projector = runner.model.llm, runner.model.projector()
         if projector:
-            return projector.run_handler(llm, arguments, llm.n_ctx(), llm.create_completion)
+            return projector.run_handler(llm, arguments, llm.n_ctx(), complete)
         if chat_formatter_of(llm) is None:
             return stock(**arguments)
-        return chat_handler_of(llm)(llama=stand_in_for(llm, tokenize=tokenize), **arguments)
+        handler = handler_of(runner.model, has_tools=bool(arguments["tools"] or arguments["functions"]))
+        return handler(llama=stand_in_for(llm, tokenize=tokenize, create_completion=complete), **arguments)
+
+    def complete(*positional: Any, **given: Any) -> Any:
+        # The stock handlers put their own grammar for a chosen tool in place of any that they are given.
+        return runner.model.llm.create_completion(*positional, **given | call_arguments(arguments))
 
     def tokenize(text: bytes, **options: bool) -> list[int]:
         if not is_subclassed:  # A subclass may shorten a prompt that is too long.
