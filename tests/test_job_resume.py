@@ -271,7 +271,7 @@ def test_of_a_job_under_older_rules_only_the_rows_that_those_got_wrong_run_again
     with open_journal(journal_path(bench.output)) as journal:
         journal.describe({key: value for key, value in journal.description().items() if key != "rules"})
     assert (bench.run(limit=2).kept, bench.ran, bench.answers()) == (1, [1], list("abc"))
-    assert "finished rows that run again: 2" in caplog.text
+    assert caplog.text.count("finished rows that run again: 1") == 2
     assert (bench.run().kept, bench.ran, bench.answers()) == (3, [3], list("abcd"))
 
 

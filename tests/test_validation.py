@@ -259,6 +259,11 @@ def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, s
         ("continue_final_message", False, True),
         ("add_generation_prompt", True, False),
         ("functions", [], [{"name": "clock"}]),
+        ("dry_multiplier", 0, 0.8),
+        ("top_n_sigma", -1, 1),
+        ("num_beams", 1, 4),
+        ("do_sample", True, False),
+        ("options", None, {"num_predict": 5}),
     ],
 )
 def test_a_field_that_would_change_the_answer_is_never_ignored(name, neutral, demanding):
@@ -266,3 +271,44 @@ def test_a_field_that_would_change_the_answer_is_never_ignored(name, neutral, de
     assert parse_body(body | {name: neutral}).messages == HI
     with pytest.raises(llamakv.LlamaKVError, match=f"`{name}`"):
         parse_body(body | {name: demanding})
+
+
+def test_other_servers_names_are_honoured_and_win_over_defaults(models, tmp_path):
+    body = {"prompt": "abc" * 9, "temperature": 0, "ignore_eos": True}
+    with closing(cached(models["dense"])) as llm:
+
+        def text(**more):
+            (result,) = llamakv.batch(llm, [body | more], max_tokens=40, repeat_penalty=1.0)
+            return result["choices"][0]["text"] if "choices" in result else result["error"]["message"]
+
+        assert text(n_predict=3) == text(max_new_tokens=3, max_tokens=3) == text(max_tokens=3) != text()
+        assert (
+            text(repetition_penalty=9) == text(repeat_penalty=9) == text(repeat_penalty=9, repeat_last_n=-1) != text()
+        )
+        assert text(repeat_penalty=9, repeat_last_n=0) == text()
+        assert "`n_predict` means `max_tokens`" in text(n_predict=3, max_tokens=4)
+    rows = [body | {"max_new_tokens": 2}, {"custom_id": "a", "body": body | {"n_predict": 2}}]
+    stdin = "".join(json.dumps(row) + "\n" for row in rows)
+    result = CliRunner().invoke(main, ["batch", "-m", str(models["dense"]), "-t", "1"], input=stdin)
+    assert result.stdout.count('"completion_tokens": 2,') == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chosen_tool_is_guided_on_a_wrapped_llama(models, stream):
+    bounded = tool(holding({"type": "integer", "minimum": 1000, "maximum": 1000}))
+    with closing(cached(models["dense"])) as llm:
+        result = ask(llm.create_chat_completion, messages=HI, tools=[bounded], tool_choice=tool(None), stream=stream)
+    messages = [chunk["choices"][0]["delta"] for chunk in result] if stream else [result["choices"][0]["message"]]
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    assert json.loads("".join(call["function"]["arguments"] for call in calls)) == {"a": 1000}
+
+
+@pytest.mark.parametrize("lax", [holding({"type": "int"}), {"type": "dict", "properties": ["a"]}])
+def test_on_a_wrapped_llama_only_a_strict_tool_needs_a_valid_schema(repeater, lax):
+    body = {"messages": HI, "tool_choice": tool(None)}
+    with closing(cached(repeater)) as llm:
+        for tools in ([tool(lax)], [tool(LIST), tool(lax, "other")]):
+            (choice,) = ask(llm.create_chat_completion, **body, tools=tools)["choices"]
+            assert choice["message"]["tool_calls"][0]["function"]["arguments"] == ANSWER
+        with pytest.raises(llamakv.LlamaKVError, match="the tool 'weather'"):
+            ask(llm.create_chat_completion, **body, tools=[tool(lax, strict=True)])

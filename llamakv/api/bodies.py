@@ -14,6 +14,7 @@ from llama_cpp.llama_grammar import LlamaGrammar
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, WrapValidator
 from pydantic.json_schema import SkipJsonSchema
 
+from llamakv.api.synonyms import with_our_names
 from llamakv.errors import LlamaKVError
 from llamakv.llama.memos import memoized
 from llamakv.text import printable
@@ -32,14 +33,24 @@ IGNORED = frozenset(
 )
 """Labels for the caller's own records, and hints that an answer is right without."""
 
-# Other servers' fields that would change the prompt, the model or the answers that are allowed. Each is taken only with
-# a value that asks for nothing: the one here, or else an empty one.
-_NEUTRAL_VALUES: dict[str, object] = {"tfs_z": 1, "modalities": ["text"], "add_generation_prompt": True}
+# Other servers' fields that would change the prompt, the model, the sampling or the answers that are allowed. Each is
+# taken only with a value that asks for nothing: one of those here, or else an empty one or zero.
+_NEUTRAL_VALUES: dict[str, list[object]] = {
+    **{name: [1] for name in ("encoder_repetition_penalty", "guidance_scale", "length_penalty", "num_beams")},
+    **{name: [True] for name in ("add_generation_prompt", "add_bos_token", "do_sample")},
+    **{name: [1] for name in ("tfs", "tfs_z")},
+    **{name: [-1, 0] for name in ("adaptive_target", "t_max_predict_ms", "top_n_sigma")},
+    "modalities": [["text"]],
+}
 _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     """
     allowed_token_ids audio bad_words banned_strings banned_tokens chat_template continue_final_message documents ebnf
     format grammar_string image_data images json_schema lora regex stop_token_ids structured_outputs system
     truncate_prompt_tokens use_beam_search web_search_options
+    custom_token_bans dry_multiplier dynamic_temperature dynatemp_range epsilon_cutoff eta_cutoff extra_body
+    generation_config include_stop_str_in_output max_length min_keep min_length n_indent n_probs negative_prompt
+    no_repeat_ngram_size nsigma options penalty_alpha prompt_logprobs rep_pen_range repetition_penalty_range
+    sampler_order sampler_priority samplers sampling_params smoothing_factor top_a xtc_probability
     """.split()  # noqa: SIM905
 )
 
@@ -108,6 +119,7 @@ class Body(BaseModel):
     min_p: Number = 0.05
     typical_p: Number = 1.0
     repeat_penalty: float = Field(1.0, gt=0, lt=_MAX_FLOAT32, description="a number above 0")
+    repeat_last_n: int | None = Field(None, ge=-1, le=_MAX_INT32, description="a number of tokens, or -1 for all")
     frequency_penalty: Number = 0.0
     presence_penalty: Number = 0.0
     mirostat_mode: int = Field(0, ge=0, le=2, description="0, 1 or 2")
@@ -194,7 +206,11 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
     """`defaults` take the place of the usual ones."""
     if not isinstance(fields, Mapping):
         raise LlamaKVError(f"a request is a dict of completion arguments, not a {type(fields).__name__}")
-    given = {name: _plain(value) for name, value in fields.items() if value is not None or name == "max_tokens"}
+    given = {
+        name: _plain(value)
+        for name, value in with_our_names(fields).items()
+        if value is not None or name == "max_tokens"
+    }
     if given.get("logprobs") is False:  # For a prompt it would pass for 0, which asks for them.
         del given["logprobs"]
     if ("prompt" in given) == ("messages" in given):
@@ -249,7 +265,7 @@ def _check_labels(body: Body, labels: list[str]) -> None:
 def _check_other_field(name: str, value: object) -> None:
     if name in _UNSUPPORTED or name.startswith("guided_"):
         # An empty object does ask for something: any JSON, or a search with the usual options.
-        if value not in ([_NEUTRAL_VALUES[name]] if name in _NEUTRAL_VALUES else [False, "", []]):
+        if value not in _NEUTRAL_VALUES.get(name, [False, "", []]):
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
     elif name in _KNOWN:
         if value and name not in ("reasoning_effort", "parallel_tool_calls"):

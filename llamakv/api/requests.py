@@ -165,7 +165,7 @@ def _request(
     seed = fixed_seed(body.seed)
     sampling = Sampling(
         seed=model.next_seed() if seed is None else seed,
-        penalty_tokens=model.llm.last_n_tokens_size,
+        penalty_tokens=_penalty_tokens(model, body),
         min_tokens=sys.maxsize if body.ignore_eos else body.min_tokens,
         grammar=grammar,
         logit_bias=tuple(logit_bias_of(model, body).items()),
@@ -187,6 +187,12 @@ def _request(
         is_repeatable=model.must_repeat(seed),
         is_private=model.is_private,
     )
+
+
+def _penalty_tokens(model: Model, body: Body) -> int:
+    if body.repeat_last_n is None:
+        return model.llm.last_n_tokens_size
+    return model.context_tokens if body.repeat_last_n < 0 else min(body.repeat_last_n, model.context_tokens)
 
 
 def _tokens_of_prediction(model: Model, text: str) -> tuple[int, ...]:

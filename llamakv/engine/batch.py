@@ -8,6 +8,7 @@ from typing import Any
 from llama_cpp import Llama
 
 from llamakv.api.completions import Json
+from llamakv.api.synonyms import with_defaults
 from llamakv.conversation.schemas import schema_of
 from llamakv.engine.own_handler import HandlerChat
 from llamakv.engine.planning import plan
@@ -44,7 +45,7 @@ def batch(
     if isinstance(requests, Mapping | str):
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
     wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
-    rows = enumerate({**defaults, **each} if isinstance(each, Mapping) else each for each in requests)
+    rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
     return _in_order(run_unordered(wrapped, rows, parallel=parallel, store=store))
 
 

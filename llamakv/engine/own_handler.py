@@ -32,7 +32,7 @@ from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 _PARAMETERS = inspect.signature(Llama.create_chat_completion).parameters.keys() - {"model"}
 _PASSED_ON = _PARAMETERS & ChatBody.model_fields.keys()
-_REFUSED = ("n", "min_tokens", "ignore_eos", "stopping_criteria", "chat_template_kwargs", "labels")
+_REFUSED = ("n", "min_tokens", "ignore_eos", "repeat_last_n", "stopping_criteria", "chat_template_kwargs", "labels")
 
 
 def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from llama_cpp import Llama
 
 from llamakv.api.bodies import parse_body
+from llamakv.api.synonyms import with_our_names
 from llamakv.conversation.schemas import json_rule
 from llamakv.engine.batch import run_unordered
 from llamakv.errors import LlamaKVError
@@ -24,6 +25,7 @@ from llamakv.jobs.progress import progress_display
 from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
 from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
 from llamakv.jobs.rows import Row
+from llamakv.jobs.upgrading import changes_of_wrapped, reason_to_run_again
 from llamakv.settings import BATCH_PARALLEL, Storing
 from llamakv.wrapper.llama import CachedLlama, model_of, wrap
 
@@ -72,6 +74,7 @@ def map_table(
     examples = list(examples)
     if not all(isinstance(example, Mapping) for example in examples):
         raise LlamaKVError('examples must be messages; write each as {"role": "user" or "assistant", "content": "..."}')
+    defaults = with_our_names(defaults)
     # Given both names, the request's own check says whether they agree.
     limit = defaults.pop("max_tokens" if "max_tokens" in defaults else "max_completion_tokens", DEFAULT_MAX_TOKENS)
     row_template = RowTemplate(template)
@@ -157,10 +160,15 @@ def _begin(
             f"cannot resume {path}: the {changes[0]} changed since it was begun; undo that, or delete it"
         )
     drop_from = Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED
-    if recipe.labels and "rules" not in before:
-        note_outdated(has_answers)
-        drop_from = Outcome.ANSWERED
-    journal.begin(now, drop_from=drop_from, limit=None)
+    outdated = {}
+    if "rules" not in before:
+        model_changes, request = changes_of_wrapped(llm), recipe.from_text("?")
+        for index, entry in journal.rows(better_than=drop_from):
+            answer = json.loads(entry.text)[answers.names["answer"]]
+            if reason := reason_to_run_again(request, answer, model_changes):
+                outdated[index] = reason
+        note_outdated(outdated.values())
+    journal.begin(now, drop_from=drop_from, limit=None, outdated=outdated)
     return datetime.date.fromisoformat(now["model"]["date"])
 
 

@@ -100,7 +100,7 @@ class Job:
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
-            start = self._start(journal, description, limit)
+            start = self._start(journal, output_format, limit)
             totals.kept = journal.count(better_than=start.drop_from, stop=limit)
             totals.kept -= sum(index < totals.rows for index in start.outdated)
             runner = stack.enter_context(engine) if totals.kept < totals.rows else None
@@ -130,10 +130,10 @@ class Job:
 
     def rows_left(self) -> Iterator[Row]:
         """Those that `run` would answer. Nothing is written."""
-        _, description, totals, limit = self._plan()
+        output_format, _, totals, limit = self._plan()
         is_begun = self._path and journal_path(self._path).is_file()
         with open_journal(journal_path(self._path) if self._path and is_begun else None) as journal:
-            start = self._start(journal, description, limit) if is_begun else Start()
+            start = self._start(journal, output_format, limit) if is_begun else Start()
             for row in islice(self.source, totals.rows):
                 entry = journal.get(row.index) if is_begun else None
                 if entry is None or entry.outcome >= start.drop_from or row.index in start.outdated:
@@ -150,12 +150,10 @@ class Job:
         limit = totals.rows if totals.rows < source.count else None
         return output_format, describe(source, output_format, self.model), totals, limit
 
-    def _start(self, journal: Journal, description: dict[str, Any], limit: int | None) -> Start:
-        return (
-            Start()
-            if self.overwrite or not self._path
-            else plan_start(self._path, journal, self.source, description, limit)
-        )
+    def _start(self, journal: Journal, output_format: OutputFormat, limit: int | None) -> Start:
+        if self.overwrite or not self._path:
+            return Start()
+        return plan_start(self._path, journal, self.source, output_format, self.model, limit)
 
     def _assemble(self, journal: Journal, output: OutputFormat, description: dict[str, Any], stdout: IO[bytes]) -> None:
         texts, path = (entry.text for entry in journal.run_from(0)), self._path

@@ -81,6 +81,12 @@ class Journal:
             yield entry
             index += 1
 
+    def rows(self, *, better_than: Outcome) -> Iterator[tuple[int, SavedRow]]:
+        """Yield each such row with its index."""
+        query = "SELECT position, outcome, digest, text FROM rows WHERE outcome < ?"
+        for index, *entry in self._database.execute(query, (int(better_than),)):
+            yield index, SavedRow(*entry)
+
     def has_media(self) -> bool:
         """Say whether any saved row names an image file."""
         query = "SELECT 1 FROM rows WHERE length(digest) > ?"

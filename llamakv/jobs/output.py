@@ -85,6 +85,22 @@ class OutputFormat:
             _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()} | reasoning
         )
 
+    def answer_in(self, row: Row, saved: bytes) -> Any:
+        """Return the answer column of what `render` gave for `row`."""
+        if self._delimiter:
+            cells = next(csv.reader(io.StringIO(saved.decode(), newline=""), delimiter=self._delimiter))
+            answer = cells[len(self.columns)]
+            return answer[1:] if answer.startswith("'") and _FORMULA.match(answer[1:]) else answer
+        record = json.loads(saved)
+        if not (row.is_openai and self.format.startswith("json")):
+            return record[self.names["answer"]]
+        body = record["response"]["body"]
+        if "choices" in body:
+            return self.answers.values(body, row.line)["answer"]
+        calls = [{"function": item} for item in body["output"] if item["type"] == "function_call"]
+        messages = [item for item in body["output"] if item["type"] == "message"]
+        return json.dumps(calls) if calls else "".join(part["text"] for item in messages for part in item["content"])
+
     def _table_line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
         csv.writer(line, delimiter=self._delimiter or ",").writerow(self._inert(cell_text(value)) for value in values)

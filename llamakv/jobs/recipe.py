@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from llamakv.api.synonyms import SYNONYMS, with_our_names
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
@@ -15,8 +16,10 @@ Arguments = dict[str, Any]
 # Enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
 
+# A synonym of one word, such as "temp", is as likely to be data.
+OTHER_SERVERS_ARGUMENTS = frozenset(name for name in SYNONYMS if "_" in name) | {"repeat_last_n"}
 # Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
-ARGUMENTS = frozenset(
+ARGUMENTS = OTHER_SERVERS_ARGUMENTS | frozenset(
     """
     adapters best_of chat_template_kwargs echo frequency_penalty function_call functions grammar ignore_eos logit_bias
     logit_bias_type logits_processor logprobs max_completion_tokens max_tokens min_p min_tokens mirostat_eta
@@ -110,6 +113,7 @@ class Recipe:
         return self._completed({key: value for key, value in body.items() if value is not None})
 
     def _completed(self, request: Arguments) -> Arguments:
+        request = with_our_names(request)
         defaults: Arguments = {"temperature": self.temperature, "seed": self.seed} | self.sampling
         if request.keys() & {"grammar", "response_format", "labels"}:
             defaults.pop("grammar", None)
@@ -146,7 +150,7 @@ def field_name(column: str) -> str:
 def _table_fields(record: dict[str, Any]) -> Arguments:
     """Return the request fields among a table's cells."""
     cells = {field_name(column): cell for column, cell in record.items() if cell != ""}
-    return {name: _cell_value(name, cell) for name, cell in cells.items() if name in ARGUMENTS}
+    return {name: _cell_value(SYNONYMS.get(name, name), cell) for name, cell in cells.items() if name in ARGUMENTS}
 
 
 def _cell_value(name: str, cell: Any) -> Any:

@@ -3,9 +3,10 @@
 import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ import xxhash
 
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
+from llamakv.hub.local import ModelFiles
 from llamakv.jobs.columns import json_value
 from llamakv.jobs.journal import DIGEST_BYTES, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.recipe import Recipe, full_path
 from llamakv.jobs.rows import Input
+from llamakv.jobs.upgrading import ModelChanges, changes_of_files, reason_to_run_again
 from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
 from llamakv.llama.model import open_store
 from llamakv.loading import DEFAULT_CONTEXT_TOKENS
@@ -41,6 +44,7 @@ class ModelFingerprints:
     """Of the one that came with the model. It is no fixed part, because older jobs began without it."""
     modelfile: str | None = None
     """A digest of the messages and sampling of an Ollama model's Modelfile. Older jobs began without it too."""
+    files: ModelFiles | None = field(default=None, compare=False)
 
     def parts(self) -> dict[str, Any]:
         model = self.settings
@@ -79,7 +83,7 @@ def identify_model(
     own_projector = remembered_hash(files.projector, cache) if files.projector else None
     own_adapters, lines = tuple(map(fingerprint_model, files.adapters)), files.modelfile
     modelfile = _digest([lines.system, lines.messages, lines.sampling, lines.penalty_tokens]) if files.name else None
-    return ModelFingerprints(weights, extras, model, own_adapters, own_projector, modelfile)
+    return ModelFingerprints(weights, extras, model, own_adapters, own_projector, modelfile, files)
 
 
 def remembered_hash(path: Path, cache: CacheSettings) -> str:
@@ -144,8 +148,10 @@ def describe(source: Input, output_format: OutputFormat, model: ModelFingerprint
     }
 
 
-def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any], limit: int | None) -> Start:
-    before = journal.description()
+def plan_start(
+    path: Path, journal: Journal, source: Input, output: OutputFormat, model: ModelFingerprints, limit: int | None
+) -> Start:
+    before, now = journal.description(), describe(source, output, model)
     has_output = path.exists() and path.stat().st_size > 0
     if before is None:
         if has_output:
@@ -167,8 +173,8 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
     has_more_context = (now["context"] or math.inf) > (before.get("context", DEFAULT_CONTEXT_TOKENS) or math.inf)
     if token_limit(now) > token_limit(before) or has_more_context or has_new_cut_rows:
         drop_from, limit = Outcome.CUT_OFF, None
-    outdated = frozenset() if changes or "rules" in before else _outdated_rows(journal, source, drop_from)
-    start = Start(drop_from, limit, outdated=outdated)
+    outdated = {} if changes or "rules" in before else _outdated_rows(journal, source, output, model, drop_from)
+    start = Start(drop_from, limit, outdated=frozenset(outdated))
     if has_output and not before.get("is_assembled"):
         kept_rows, kept_bytes = _intact_part(path, journal, before["header"].encode(), start)
         start = replace(start, kept_rows=kept_rows, kept_bytes=kept_bytes)
@@ -178,23 +184,31 @@ def plan_start(path: Path, journal: Journal, source: Input, now: dict[str, Any],
         return Start()
     if before["input"] != now["input"]:
         _log.warning("the input %s changed since the last run, but not in any finished row", source.name)
-    note_outdated(len(outdated))
+    note_outdated(outdated.values())
     return start
 
 
-def _outdated_rows(journal: Journal, source: Input, drop_from: Outcome) -> frozenset[int]:
-    """Return the rows that would be kept, but for the way in which an earlier release answered them."""
-    saved = ((row, journal.get(row.index)) for row in source if source.has_outdated_answer(row))
-    return frozenset(row.index for row, entry in saved if entry and entry.outcome < drop_from)
+def _outdated_rows(
+    journal: Journal, source: Input, output: OutputFormat, model: ModelFingerprints, drop_from: Outcome
+) -> dict[int, str]:
+    """Return the rows that would be kept but for the way in which an earlier release answered them, with the reason."""
+    changes = changes_of_files(model.files, model.settings.template.source) if model.files else ModelChanges()
+    outdated = {}
+    for row in source:
+        entry = journal.get(row.index)
+        if entry is None or entry.outcome >= drop_from:
+            continue
+        if source.has_newly_applied_fields(row):
+            outdated[row.index] = "did not apply all of their request fields"
+        elif reason := reason_to_run_again(row.request, output.answer_in(row, entry.text), changes):
+            outdated[row.index] = reason
+    return outdated
 
 
-def note_outdated(count: int) -> None:
-    if count:
-        _log.warning(
-            "finished rows that run again: %s; the llamakv that answered them scored labels less accurately, "
-            "and did not apply a table's request columns",
-            f"{count:,}",
-        )
+def note_outdated(reasons: Iterable[str]) -> None:
+    """Tell the user how many rows run again, for each reason."""
+    for reason, count in Counter(reasons).items():
+        _log.warning("finished rows that run again: %s; the llamakv that answered them %s", f"{count:,}", reason)
 
 
 def token_limit(description: dict[str, Any]) -> float:

@@ -15,7 +15,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN
 from llamakv.jobs.media import media_digest
-from llamakv.jobs.recipe import ARGUMENTS, Arguments, Recipe, field_name, is_openai_row
+from llamakv.jobs.recipe import ARGUMENTS, OTHER_SERVERS_ARGUMENTS, Arguments, Recipe, field_name, is_openai_row
 from llamakv.jobs.sources import Source
 
 MAX_COLUMNS = 16_000
@@ -79,14 +79,14 @@ class Input:
                         problem = str(error)
                 yield Row(index, record.line, record.columns, is_openai, request, problem)
 
-    def has_outdated_answer(self, row: Row) -> bool:
-        """Say whether a job whose description has no `rules` answered this row wrongly."""
-        if "labels" in row.request:
-            return True
-        if self.recipe.template or row.is_openai:
+    def has_newly_applied_fields(self, row: Row) -> bool:
+        """Say whether the row has request fields that 0.1.0 only copied to the output."""
+        if self.recipe.template:
             return False
-        # These were copied to the output, and not applied.
-        return any(self._is_field_column(name) and value not in (None, "") for name, value in row.columns.items())
+        if row.is_openai:
+            return not OTHER_SERVERS_ARGUMENTS.isdisjoint(row.columns["body"])
+        given = [name for name, value in row.columns.items() if value not in (None, "")]
+        return any(self._is_field_column(name) or name in OTHER_SERVERS_ARGUMENTS for name in given)
 
     def _is_field_column(self, name: str) -> bool:
         """Say whether a column is a row's system prompt, or a request field of a table's row."""

@@ -15,6 +15,7 @@ from llamakv.api.bodies import ChatBody, CompletionBody, TokenIds, parse_body, v
 from llamakv.api.completions import Json
 from llamakv.api.embeddings import EmbeddingBody, embed
 from llamakv.api.responses import ItemResponse, translate_response
+from llamakv.api.synonyms import with_our_names
 from llamakv.api.translating import BlockResponse, Translation
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.memos import use_memos_of
@@ -162,6 +163,7 @@ class Routes:
         return json_response(self._pool.described(served))
 
     def _body(self, fields: Json) -> ChatBody | CompletionBody:
+        fields = with_our_names(fields)
         usual = {name: value for name, value in self._limits.sampling.items() if fields.get(name) is None}
         if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
             usual.pop("grammar", None)
