@@ -97,7 +97,7 @@ def test_the_readmes_commands_run(tmp_path):
     for arguments in others:
         result = CliRunner().invoke(main, arguments + limits[arguments[0]], input="")
         assert result.exit_code == 0, result.output
-    assert pandas.read_excel("sorted.xlsx", engine="calamine")["answer"][0] in ("Billing", "Shipping")
+    assert pandas.read_excel("sorted.xlsx", engine="calamine")["answer"][0] in ("Payment", "Delivery")
     (client_example,) = examples(ROOT / "docs/server.md", "python")
     with serving(tmp_path, *serve_flags, "-t", 1, "-n", 4) as server:
         exec(client_example.replace("http://127.0.0.1:8000/v1", str(server.client.base_url)), {})

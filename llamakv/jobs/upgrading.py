@@ -17,10 +17,12 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.recipe import Arguments
 from llamakv.llama.header import read_header
+from llamakv.llama.log import logged_errors
 from llamakv.llama.prompts import chat_formatter_of, tolerating_bad_templates
 from llamakv.llama.sampling import penalty_tokens_in
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.llama.yarn import overridden_yarn
+from llamakv.loading import load_failure
 from llamakv.settings import Modelfile
 from llamakv.wrapper.llama import CachedLlama, model_of
 
@@ -43,8 +45,11 @@ def changes_of_files(files: ModelFiles, template: str | None) -> ModelChanges:
     # A job keeps the token limit that it began with.
     if modelfile.sampling.keys() - {"max_tokens"} or modelfile.penalty_tokens is not None:
         return _everywhere("ignored the Modelfile's parameters")
-    with tolerating_bad_templates():
-        llm = Llama(str(files.weights), vocab_only=True, n_ctx=1, verbose=False)
+    try:
+        with logged_errors() as reason, tolerating_bad_templates():
+            llm = Llama(str(files.weights), vocab_only=True, n_ctx=1, verbose=False)
+    except ValueError as error:
+        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
     with closing(llm):
         if penalty_tokens_in(llm.metadata) not in (None, llm.last_n_tokens_size):
             return _everywhere("ignored the model's penalty window")
