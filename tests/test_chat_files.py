@@ -231,7 +231,7 @@ def test_the_saved_message_is_whole_for_a_reader_that_knows_no_documents(models)
     for documents in (None, [{"name": "a.txt", "length": 3}]):
         file.write_text(json.dumps(document | {"turns": [turn | {"documents": documents}]}))
         completion = answer("--continue", "--no-save", "More?")
-        assert (text_of(completion), reused(completion)) == (text_of(expected), expected["usage"]["prompt_tokens"] - 1)
+        assert (text_of(completion), completion["usage"]) == (text_of(expected), expected["usage"])
 
 
 @pytest.mark.usefixtures("small_default")

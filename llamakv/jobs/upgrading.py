@@ -1,8 +1,9 @@
 """Finding the finished rows of a 0.1.0 job that today's llamakv would not have answered in that way."""
 
+import io
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -46,7 +47,8 @@ def changes_of_files(files: ModelFiles, template: str | None) -> ModelChanges:
     if modelfile.sampling.keys() - {"max_tokens"} or modelfile.penalty_tokens is not None:
         return _everywhere("ignored the Modelfile's parameters")
     try:
-        with logged_errors() as reason, tolerating_bad_templates():
+        # llama.cpp warns that a model without weights was trained on no context.
+        with logged_errors() as reason, tolerating_bad_templates(), redirect_stderr(io.StringIO()):
             llm = Llama(str(files.weights), vocab_only=True, n_ctx=1, verbose=False)
     except ValueError as error:
         raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
