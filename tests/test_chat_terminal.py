@@ -11,6 +11,8 @@ import time
 import click
 import pytest
 
+from llamakv import CacheDirectory
+from llamakv.directory.deleting import delete_conversations
 from llamakv.saved.folder import ConversationFolder
 from llamakv.settings import ModelSettings
 from tests import tiny
@@ -289,3 +291,55 @@ def test_a_reply_is_markdown_on_a_terminal_and_plain_elsewhere(start, tmp_path):
     assert "Reused" not in shown
     assert latest().turns[0].assistant == text
     assert invoke("-m", model, "Hi").stdout == text + "\n"
+
+
+def test_undo_takes_a_message_out_of_every_file_and_of_the_history_keys(start, models, own_directories):
+    secret = "the safe code is 7391"
+    screen = start("-m", models["dense"], "--system", random_text(1, 300))
+    screen.enter("Kept?")
+    screen.enter(secret)
+    screen.enter("/stats")  # This waits for the cache's writer.
+    assert {name.split("/")[0] for name in holders(own_directories, secret)} == {"cache", "data"}
+    screen.enter("/undo")
+    shown = screen.enter("\x1b[A" * 3)
+    assert [turn.user for turn in latest().turns] == ["Kept?", "Kept?"]
+    assert int(re.search(REUSE, shown)[1]) > 300
+    screen.child.sendeof()
+    assert screen.wait_for_exit() == 0
+    assert holders(own_directories, secret) == []
+
+
+def test_a_file_that_is_taken_off_leaves_the_cache(start, models, own_directories, tmp_path):
+    secret = "the safe code is 7391"
+    (tmp_path / "notes.txt").write_text(f"{random_text(2, 300)} {secret} {random_text(3, 300)}")
+    screen = start("-m", models["dense"], "--system", random_text(1, 300), "-f", tmp_path / "notes.txt")
+    wait_until(lambda: screen.enter("/stats") and holders(own_directories, secret))
+    screen.enter('/file ""')
+    screen.child.sendeof()
+    assert screen.wait_for_exit() == 0
+    assert holders(own_directories, secret) == []
+
+
+def test_an_open_terminal_does_not_store_a_forgotten_text_again(start, models, own_directories, tmp_path):
+    secret = "the safe code is 7391"
+    (tmp_path / "notes.txt").write_text(f"{random_text(2, 300)} {secret}")
+    unsent = start("-m", models["dense"], "--conversation", "unsent", "--system", secret, "-f", tmp_path / "notes.txt")
+    saved = start("-m", models["dense"], "--conversation", "saved", "--system", f"Be brief, {secret}.")
+    saved.enter("One?")
+    CacheDirectory().forget(secret)
+    assert "give it again" in unsent.enter("One?")
+    saved.enter("/new other")
+    for screen in (unsent, saved):
+        assert re.search(REUSE, screen.enter("Two?"))
+        screen.child.sendeof()
+        assert screen.wait_for_exit() == 0
+    assert holders(own_directories, secret) == []
+
+
+def test_leaving_a_conversation_that_was_deleted_meanwhile(start, models):
+    screen = start("-m", models["dense"], "--conversation", "gone")
+    screen.enter("One?")
+    delete_conversations(ConversationFolder(), ["gone"])
+    screen.child.send("/bye\r")
+    assert screen.wait_for_exit() == 0
+    assert ConversationFolder().names() == []

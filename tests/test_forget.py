@@ -167,7 +167,10 @@ def test_a_pin_is_cut_and_named_and_can_still_be_exported(models, cache_dir, tmp
         for name in ("early", "late", "whole"):
             llm.kv.export_pin(name, tmp_path / f"{name}.llamakv")
             llamakv.CacheDirectory(tmp_path / "elsewhere").import_pin(tmp_path / f"{name}.llamakv")
-        assert [llm.kv.explain(text).matched_tokens for text in (BEFORE, f"{AFTER} {SECRET}")] == [245, 401]
+        assert [llm.kv.explain(text).matched_tokens for text in (PROMPT, f"{AFTER} {SECRET}")] == [246, 401]
+        with closing(cached(models[family], cache_dir=tmp_path / "elsewhere")) as other:
+            assert other.kv.explain(PROMPT).matched_tokens == 246
+            assert_right(other, plain(models[family]), f"{BEFORE} other words")
     assert [holders(folder, text) for folder in (cache_dir, tmp_path) for text in (ENDING, "An earlier")] == [[]] * 4
 
 
@@ -190,7 +193,11 @@ def test_conversations_and_the_input_history_lose_only_the_text(models, own_dire
     for text in ("Hello", f"two\nlines, {SECRET}", "Bye"):
         InputHistory().add(text, "id")
     forgotten = json.loads(run("forget", "--yes", "--json", input=f"{SECRET}\n"))
-    assert (forgotten["conversations"], forgotten["input_lines"], holders(own_directories, ENDING)) == (["old"], 1, [])
+    assert (forgotten["conversations"], forgotten["input_lines"], holders(own_directories, ENDING)) == (
+        {"old": 3},
+        1,
+        [],
+    )
     assert ([line.text for line in InputHistory().read()], ConversationFolder().latest()) == (["Hello", "Bye"], "new")
     run(*ask, "--conversation", "old", "And now?")
     first, _ = ConversationFolder().read("old").turns
@@ -205,8 +212,7 @@ def test_it_asks_for_the_text_unseen_and_then_for_consent(models, cache_dir):
     for answer, is_left in (("n", True), ("y", False)):
         child = pexpect.spawn(sys.executable, ["-m", "llamakv", "forget"], encoding="utf-8", timeout=60)
         child.expect("Text to forget")
-        child.waitnoecho()
-        child.sendline(SECRET)
+        child.send("\x1b[200~the safe\ncode is 7391\x1b[201~\r")  # A paste of two lines.
         child.expect("Remove it")
         assert ("cache entries" in child.before, ENDING in child.before) == (True, False)
         child.sendline(answer)
@@ -214,8 +220,8 @@ def test_it_asks_for_the_text_unseen_and_then_for_consent(models, cache_dir):
         assert bool(holders(cache_dir, ENDING)) == is_left
 
 
-@pytest.mark.parametrize("text", ["", " \n", "\ud800", 7])
-def test_a_text_that_is_none_is_refused(text):
+@pytest.mark.parametrize("text", ["", " \n", "\ud800", 7, "x" * 10_001], ids=lambda text: ascii(text)[:9])
+def test_a_text_that_cannot_be_searched_for_is_refused(text):
     with pytest.raises(llamakv.LlamaKVError, match="the text to forget"):
         llamakv.CacheDirectory().forget(text)
 
@@ -464,13 +470,13 @@ def test_ls_names_each_source_and_clear_takes_its_ids(models, tmp_path, cache_di
 
     by_size = leaves()
     assert list(by_size)[:2] == ["conversation taxes (notes.txt)", "conversation hello"]
-    assert (next(iter(leaves("--sort", "used"))), by_size["files (a system prompt)"]["pins"]) == (
+    assert (next(iter(leaves("--sort", "used"))), by_size["a warmed system prompt"]["pins"]) == (
         "conversation hello",
         ["brief"],
     )
     assert "conversation taxes (notes.txt)" in run("ls")
     assert "no line has the id" in CliRunner().invoke(main, ["clear", by_size["job rows.txt"]["id"], "123"]).output
-    run("clear", by_size["conversation taxes (notes.txt)"]["id"], by_size["files (a system prompt)"]["id"])
+    run("clear", by_size["conversation taxes (notes.txt)"]["id"], by_size["a warmed system prompt"]["id"])
     assert (holders(cache_dir, ENDING), set(by_size) - set(leaves())) == ([], {"conversation taxes (notes.txt)"})
 
 
@@ -497,3 +503,68 @@ def test_a_wrapped_llama_keeps_image_encodings_in_its_namespace(tmp_path, cache_
             llm.create_chat_completion([{"role": "user", "content": content}], max_tokens=1)
         counts.append(len(list(cache_dir.glob("*/entries/encoding/*"))))
     assert counts == [counts[0], 2 * counts[0], 2 * counts[0]]
+
+
+def test_a_short_text_is_forgotten_only_as_a_whole_word(models, own_directories):
+    with closing(cached(models["dense"])) as llm:
+        new_chat(llm, "plans").ask("We cannot finish the annual planning.")
+        new_chat(llm, "people").ask('Ask ANN, and {"who": "\\nAnn2"}')
+    forgotten = llamakv.CacheDirectory().forget("Ann")
+    assert (forgotten.conversations, ["plans" in line for line in forgotten.unsearchable]) == ({"people": 2}, [True])
+    assert (holders(own_directories, "ANN"), len(holders(own_directories, "annual planning"))) == ([], 2)
+
+
+def test_a_long_text_spares_prompts_that_only_begin_like_it(models):
+    stored(models["dense"], AFTER * 2 + "First file.", AFTER * 2 + "Second file.")
+    llamakv.CacheDirectory().forget(AFTER * 2 + "First file.")
+    assert [reused(models["dense"], AFTER * 2 + text) for text in ("First file.", "Second file.")] == [800, 811]
+
+
+def test_a_text_that_is_not_there_is_not_reported_as_removed(own_directories):
+    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / "release-c3d0abd.zip") as archive:
+        archive.extractall(own_directories)
+    assert list(own_directories.glob("cache/*/entries/reply/*"))
+    assert run("forget", "never typed anywhere", "--yes").startswith("The text was not found.")
+    assert not list(own_directories.glob("cache/*/entries/reply/*"))
+
+
+def test_a_source_that_is_named_so_is_reported_and_stays(models, tmp_path):
+    (tmp_path / "merger.txt").write_text(AFTER)
+    run("warm", "-m", models["dense"], "-t", 1, tmp_path / "merger.txt", "--pin", "p")
+    forgotten = llamakv.CacheDirectory().forget("merger")
+    assert (forgotten.entries, forgotten.pins, "merger.txt' has it in its name" in forgotten.unsearchable[0]) == (
+        0,
+        [],
+        True,
+    )
+
+
+def test_a_pin_is_replaced_only_in_its_own_namespace(models):
+    for namespace, text in (("alice", "Old"), ("bob", "Bob's"), ("alice", "New")):
+        with closing(cached(models["dense"], namespace=namespace)) as llm:
+            llm.kv.warm(text, pin="h")
+    llamakv.CacheDirectory().clear()
+    assert sorted(line.preview for line in llamakv.CacheDirectory().ls()) == ["Bob's", "New"]
+
+
+def test_a_process_without_a_disk_tier_honours_forget(models):
+    with closing(cached(models["dense"], disk_bytes=0)) as llm:
+        first_logits(llm, PROMPT)
+        llamakv.CacheDirectory().forget(SECRET)
+        first_logits(llm, PROMPT)
+        assert llm.kv.last.cached_tokens == 0
+
+
+def test_a_reply_that_could_repeat_a_text_forgotten_meanwhile_is_not_saved(models):
+    def forget_once(tokens, logits):
+        if not done:
+            done.append(llamakv.CacheDirectory().forget(SECRET))
+        return logits
+
+    done = []
+    with closing(cached(models["dense"])) as llm:
+        chat = new_chat(llm, "x")
+        chat.ask(SECRET)
+        chat.sampling["logits_processor"] = [forget_once]
+        chat.ask("Say it again")
+    assert [turn.is_answered for turn in ConversationFolder().read("x").turns] == [True, False]

@@ -55,7 +55,9 @@ class BoundedValueStore(ValueStore):
         self._is_on_disk = cache_dir is not None
         directory = default_cache_dir() if cache_dir is None else Path(cache_dir)
         disk_bytes = _budget_for(Layout(directory), capacity_bytes) if self._is_on_disk else 0
-        store = Store(directory, ram_bytes=0, disk_bytes=disk_bytes, rules=self._rules)
+        store = Store(
+            directory, ram_bytes=0, disk_bytes=disk_bytes, rules=self._rules, honours_removals=self._is_on_disk
+        )
         super().__init__(store, kind)
         self.resize(capacity_bytes)
 

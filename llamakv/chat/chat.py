@@ -21,7 +21,7 @@ from llamakv.chat.history import ContextWindow, last_cut
 from llamakv.chat.prompt import Message
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
-from llamakv.directory.deleting import remove_traces, remove_turn_traces
+from llamakv.directory.deleting import remove_traces, remove_turn_traces, remove_unsent_traces
 from llamakv.directory.pinning import disk_view
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
@@ -30,10 +30,11 @@ from llamakv.loading import load_model
 from llamakv.prefix.matching import Matcher, PrefixKeys
 from llamakv.prefix.stats import Counters
 from llamakv.request import Progress, Request
-from llamakv.saved.conversation import Turn, current_documents, latest_versions, now
+from llamakv.saved.conversation import Conversation, Turn, current_documents, latest_versions, now
 from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, message_text
 from llamakv.saved.folder import DeletedError, Transcript
 from llamakv.settings import CacheSettings, ModelSettings, PromptSource
+from llamakv.store.removals import read_removals
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 
@@ -152,6 +153,21 @@ class Chat:
             transcript.remove(turn)
         return turn
 
+    def remove_unsent(self) -> None:
+        """Removes from the cache what was prepared for files that will not be sent after all."""
+        if self.transcript.saves:
+            conversation = self.transcript.conversation
+            kept = self._keys_of_opening(conversation.turns, [])
+            try:
+                remove_unsent_traces(conversation, model_of(self.llm).store, kept)
+            except OSError as error:
+                raise LlamaKVError(f"the files cannot be removed from the cache ({error})") from error
+
+    def forgets_so_far(self) -> int:
+        """Returns how often `forget` has been run on this chat's cache directory."""
+        removals = read_removals(model_of(self.llm).store.layout)
+        return removals.forgets if removals else 0
+
     def set_system(self, system: str | None) -> None:
         self._window.size_for(system, self.transcript.conversation.turns)
         self.transcript.use_system(system)
@@ -179,6 +195,7 @@ class Chat:
 
     def start_new(self, name: str | None) -> None:
         """Another conversation, with the same model and system prompt."""
+        self.catch_up()
         old = self.transcript
         if name is not None and old.folder.file_of(name).exists():
             raise LlamaKVError(f"a conversation named {name!r} exists; choose another name")
@@ -316,7 +333,7 @@ class Chat:
         if not turn.is_answered:
             with self._cleaning_up_if_deleted():
                 self.transcript.put(turn)
-        saved_text = self._as_saved(turn).text
+        as_asked = self.transcript.conversation
         source = PromptSource("conversation", self.transcript.conversation.id, turn.id)
         if turn.dropped_turns > (last_cut(history, turn.context_tokens) if self._has_told_of_cut else 0):
             self._has_told_of_cut = True
@@ -336,18 +353,18 @@ class Chat:
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
         finally:
-            self._record(turn, reply, saved_text)
+            self._record(turn, reply, as_asked)
         self.display.finished(reply, turn.context_tokens)
         return reply
 
-    def _record(self, turn: Turn, reply: StreamedReply, saved_text: str) -> None:
+    def _record(self, turn: Turn, reply: StreamedReply, as_asked: Conversation) -> None:
         if reply.stats:
             self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
         answered = replace(turn, assistant=reply.text, reasoning=reply.reasoning, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply, with the files that it was about.
         if answered.is_answered or not turn.is_answered:
             with self._cleaning_up_if_deleted():
-                self.transcript.put_reply(answered, saved_text)
+                self.transcript.put_reply(answered, as_asked)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +28,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub import ollama
 from llamakv.saved.conversation import current_documents, latest_versions
 from llamakv.saved.documents import Document
+from llamakv.saved.folder import DeletedError
 from llamakv.saved.input_history import InputHistory
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
@@ -101,6 +102,11 @@ class _SavedHistory(History):
         super().__init__()
         self._conversation_id = conversation_id
 
+    async def load(self) -> AsyncGenerator[str, None]:
+        """Reads the file anew for each prompt, so that what has been removed from it is gone here too."""
+        for text in self.load_history_strings():
+            yield text
+
     def load_history_strings(self) -> Iterable[str]:
         with suppress(OSError):
             return [each.text for each in reversed(InputHistory().read())]
@@ -157,6 +163,7 @@ class Terminal:
         self._files = chat.unseen(files)
         """They go with the next message."""
         self._note = chat.display.note
+        self._forgets_seen = chat.forgets_so_far()
         self._bare_commands: dict[str, Callable[[], object]] = {
             "/retry": chat.retry,
             "/undo": self._undo,
@@ -187,8 +194,10 @@ class Terminal:
             self._tell_of_waiting_files()
         while True:
             try:
+                self._drop_unsent_after_forget()
                 with self._chat.preparing(self._images, self._files):
                     line = self._editor.prompt()
+                self._drop_unsent_after_forget()
                 self._handle(line)
             except KeyboardInterrupt:
                 self._note("Ctrl-D or /bye leaves.")
@@ -196,10 +205,25 @@ class Terminal:
                 self._chat.display.error(error)
             except EOFError:
                 break
-        self._chat.catch_up()
+        with suppress(DeletedError):
+            self._chat.catch_up()
         transcript = self._chat.transcript
         if transcript.saves and transcript.conversation.turns:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
+
+    def _drop_unsent_after_forget(self) -> None:
+        """`forget` cannot search what only this terminal holds, and the next message would store that again."""
+        forgets, self._forgets_seen = self._forgets_seen, self._chat.forgets_so_far()
+        if self._forgets_seen <= forgets or not self._chat.transcript.saves:
+            return
+        dropped = _names(self._files)
+        if self._chat.transcript.drop_unsaved_system():
+            dropped.append("the system prompt")
+        self._files = []
+        if dropped:
+            raise LlamaKVError(
+                f"`llamakv forget` has run, so what was not sent yet is dropped: {listed(dropped)}; give it again"
+            )
 
     def _greet(self) -> None:
         transcript, model = self._chat.transcript, self._model_name()
@@ -270,7 +294,9 @@ class Terminal:
             waiting = [f"{name} (with the next message)" for name in _names(self._files)]
             self._note("\n".join([*sent, *waiting]) or "No file is attached; type /file PATH.")
         elif not _path_in(argument):
-            self._files = []
+            if self._files:
+                self._files = []
+                chat.remove_unsent()
             self._note("No file goes with the next message.")
         else:
             files = chat.unseen(latest_versions([*self._files, *read_files(_paths_in(argument), self._encoding)]))

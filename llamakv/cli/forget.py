@@ -36,7 +36,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     if words:
         text = " ".join(words)
     elif is_terminal:
-        text = click.prompt("Text to forget", hide_input=True, err=True)
+        text = _ask_unseen()
     else:
         text = read_stream(sys.stdin.buffer, "standard input") if sys.stdin else ""
     directory = CacheDirectory(cache_dir)
@@ -55,12 +55,21 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
         click.echo(_account_of(forgotten, dry_run=dry_run))
 
 
+def _ask_unseen() -> str:
+    """Unlike `getpass`, the line editor takes a paste of several lines whole."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession("Text to forget: ", is_password=True, output=create_output(sys.stderr))
+    return session.prompt()
+
+
 def _lines_of_changes(forgotten: Forgotten) -> list[str]:
     lines = []
     if forgotten.entries:
         lines.append(f"  cache entries: {forgotten.entries:,} ({format_size(forgotten.size_bytes)})")
-    lines += [f"  the pin {name}, which then ends before the text" for name in forgotten.pins]
-    lines += [f"  the conversation {name}" for name in forgotten.conversations]
+    lines += [f"  the pin {name}, which is cut before the text" for name in forgotten.pins]
+    lines += [f"  the conversation {name} (places: {count:,})" for name, count in forgotten.conversations.items()]
     if forgotten.input_lines:
         lines.append(f"  lines of the input history: {forgotten.input_lines:,}")
     return lines

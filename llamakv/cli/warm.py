@@ -136,7 +136,7 @@ def _warm(
         turn = arranger.ordered(given)
         messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
         preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")
-        source = PromptSource("files", label if given.documents else "(a system prompt)")
+        source = PromptSource("files", label if given.documents else "")
         with _progress_bar(label) as report, llm.kv.progress(report):
             prompt, stats = warm(
                 runner, preview, pin, None, add=add or number > 0, branches=arranger.branches(turn), source=source

@@ -54,7 +54,7 @@ def clear(store: Store, selection: Selection, *, dry_run: bool) -> Cleared:
         if pins and not (selection.is_only_a_size and freed >= excess):
             unpinned = _plan(remover, selection, rows, limits, {})
             held = {node.record.key for node, end in unpinned.ends.items() if removal.ends.get(node, -1) != end}
-        if not dry_run:
+        if not dry_run and (removal.ends or selection.is_purge):
             remover.carry_out(removal, is_purge=selection.is_purge)
             if selection == Selection():
                 transaction.accounts.write_json("counters", {})

@@ -75,6 +75,19 @@ def remove_turn_traces(
         with_remover(each, lambda remover: _remove(remover, is_of_turn, is_saved, search, kept_keys))
 
 
+def remove_unsent_traces(conversation: Conversation, store: Store, kept_keys: dict[str, int]) -> None:
+    """Removes what was stored ahead of time for files that will not be sent after all. `kept_keys` is as above."""
+    # That is stored under the last turn, or under one that has been undone since.
+    earlier = {"", *(turn.id for turn in conversation.turns[:-1])} if conversation.turns else set()
+
+    def is_later(source: PromptSource) -> bool:
+        return source.name == conversation.id and source.turn not in earlier
+
+    with_remover(
+        store, lambda remover: _remove(remover, is_later, lambda source: not is_later(source), None, kept_keys)
+    )
+
+
 def _stores(conversations: Sequence[Conversation], cache_dirs: Iterable[Path]) -> list[Store]:
     used = (Path(directory) for conversation in conversations for directory in conversation.cache_dirs)
     directories = {directory.resolve() for directory in (*cache_dirs, *used)}

@@ -1,27 +1,20 @@
 """`forget`: removes a text from the cache, the saved conversations and the input history."""
 
-import json
-import re
-import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamakv.directory.inventory import is_bookkeeping
-from llamakv.directory.removing import Limits, Remover, with_remover
+from llamakv.directory.patterns import Patterns, patterns_for
+from llamakv.directory.removing import Limits, Removal, Remover, with_remover
 from llamakv.directory.searching import Search, limit_to_before, matches_in
-from llamakv.directory.tree import Node
+from llamakv.directory.tree import Node, Tree
 from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
-from llamakv.prefix.segment_note import BOILERPLATE, split_source
+from llamakv.prefix.segment_note import split_source
 from llamakv.saved.folder import ConversationFolder
 from llamakv.saved.input_history import InputHistory
-from llamakv.saved.redacting import redacted
+from llamakv.saved.redacting import PLACEHOLDER, redacted, texts_of
 from llamakv.store.store import Store
-
-# The cache is searched for this much of a text, since all that follows it goes too.
-_SEARCHED_CHARACTERS = 500
-_MOST_SPACES = 64
-_SPACES = re.compile(r"[ \t\r\n]+")
 
 
 @dataclass
@@ -33,7 +26,8 @@ class Forgotten:
     size_bytes: int = 0
     pins: list[str] = field(default_factory=list)
     """The pins that now end before the text."""
-    conversations: list[str] = field(default_factory=list)
+    conversations: dict[str, int] = field(default_factory=dict)
+    """In how many places each held it."""
     input_lines: int = 0
     unsearchable: list[str] = field(default_factory=list)
     """What may still hold the text, each with the reason."""
@@ -41,13 +35,19 @@ class Forgotten:
 
 def forget(store: Store, text: str, *, dry_run: bool) -> Forgotten:
     """Searches the directory of `store`, the data folder, and every other directory that a conversation has used."""
-    pattern, search = _patterns(text)
-    report = Forgotten()
+    patterns, report = patterns_for(text), Forgotten()
+    pattern, search = patterns.in_strings, patterns.in_cache
     # Conversations go first, or a chat that is open could read the text again and store it anew.
-    directories = _forget_in_conversations(pattern, report, dry_run=dry_run)
+    directories = _forget_in_conversations(patterns, report, dry_run=dry_run)
     report.input_lines = InputHistory().remove(lambda line: bool(pattern.search(line.text)), dry_run=dry_run)
+    if store.writes_disk and not dry_run:
+        # A process that keeps its prompts only in RAM hears of this through the directory, so there must be one.
+        store.layout.create(store.faults)
     with_remover(store, lambda remover: _forget_in_cache(remover, search, report, dry_run=dry_run))
     for directory in sorted(directories - {store.layout.root.resolve()}):
+        if not directory.is_dir():
+            report.unsearchable.append(f"the cache in {directory}, which a conversation has used, is not there now")
+            continue
         other = Store(directory, rules=kinds.RULES, even_without_budget=True)
         try:
             with_remover(other, lambda remover: _forget_in_cache(remover, search, report, dry_run=dry_run))
@@ -56,39 +56,7 @@ def forget(store: Store, text: str, *, dry_run: bool) -> Forgotten:
     return report
 
 
-def _patterns(text: str) -> tuple[re.Pattern[str], Search]:
-    """Returns what finds the text in a string, and what finds it in the cache.
-
-    A reply often repeats a text in another letter case, and a tool's arguments hold it as JSON, so both find those too.
-    Any white space counts as the text's own.
-    """
-    if not isinstance(text, str) or not text.replace(BOILERPLATE.decode(), "").strip():
-        raise LlamaKVError("the text to forget is empty; give some")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise LlamaKVError("the text to forget is not valid Unicode; type it again") from None
-    text = text.strip()
-    start = _spellings(text.replace(BOILERPLATE.decode(), "")[:_SEARCHED_CHARACTERS].strip())
-    most_bytes = max(len(each.encode()) + _MOST_SPACES * len(_SPACES.findall(each)) for each in start)
-    in_strings = re.compile(_any_of(_spellings(text)), re.IGNORECASE)
-    return in_strings, Search(re.compile(_any_of(start).encode(), re.IGNORECASE), most_bytes)
-
-
-def _spellings(text: str) -> list[str]:
-    # A pattern of bytes ignores the case of ASCII letters only.
-    forms = [text, text.lower(), text.upper(), text.capitalize(), text.title()]
-    forms += [unicodedata.normalize(kind, form) for form in forms for kind in ("NFC", "NFD")]
-    forms += [json.dumps(form, ensure_ascii=is_ascii)[1:-1] for form in forms for is_ascii in (False, True)]
-    return list({form.encode().lower(): form for form in forms}.values())
-
-
-def _any_of(texts: list[str]) -> str:
-    spaces = rf"[ \t\r\n]{{1,{_MOST_SPACES}}}"
-    return "|".join(spaces.join(map(re.escape, _SPACES.split(text))) for text in texts)
-
-
-def _forget_in_conversations(pattern: re.Pattern[str], report: Forgotten, *, dry_run: bool) -> set[Path]:
+def _forget_in_conversations(patterns: Patterns, report: Forgotten, *, dry_run: bool) -> set[Path]:
     """Returns the cache directories that the conversations have used."""
     folder, directories = ConversationFolder(), set[Path]()
     if not folder.path.is_dir():
@@ -103,10 +71,18 @@ def _forget_in_conversations(pattern: re.Pattern[str], report: Forgotten, *, dry
                 report.unsearchable.append(f"the conversation {name}: {error}")
                 continue
             directories.update(Path(each).resolve() for each in conversation.cache_dirs)
-            if pattern.search(name):
+            changed = redacted(conversation, patterns.in_strings)
+            if patterns.in_strings.search(name):
                 report.unsearchable.append(f"the conversation {name} has it in its name; delete or rename it")
-            if (changed := redacted(conversation, pattern)) is not conversation:
-                report.conversations.append(name)
+            if any(
+                patterns.inside_words.search(part) for text in texts_of(changed) for part in text.split(PLACEHOLDER)
+            ):
+                report.unsearchable.append(f"the conversation {name} has it inside a longer word, which stays")
+            if changed is not conversation:
+                before, after = (
+                    sum(text.count(PLACEHOLDER) for text in texts_of(each)) for each in (conversation, changed)
+                )
+                report.conversations[name] = after - before
                 if not dry_run:
                     folder.write(name, changed, keeps_place=True)
     return directories
@@ -118,12 +94,15 @@ def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry
     for node, match in matches:
         limit_to_before(limits, node, match)
     for node in tree.top_down:
-        # Nothing says what an orphan was computed from. A `forget` that was killed leaves such entries.
         if node not in limits or limits[node]:
-            if node.is_orphan or _holds_elsewhere(remover, node, search):
+            if _holds_elsewhere(remover, node, search):
                 limits.update(dict.fromkeys((node, *node.descendants()), 0))
             elif reason := _why_unsearchable(node):
                 doubts[node] = reason
+
+    holders = set(limits)
+    # Nothing says what an orphan was computed from. A `forget` that was killed leaves such entries.
+    limits.update({node: 0 for node in tree.top_down if node.is_orphan})
 
     def length_before_text(ranges: list[Node]) -> int:
         pieces: list[bytes] = []
@@ -140,8 +119,11 @@ def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry
     pins = remover.transaction.pins
     cut_keys = {node.record.key for node in removal.ends}
     report.pins += [name for name, pin in pins.items() if any(cut_keys.intersection(chain) for chain in pin.chains)]
-    report.entries += sum(not is_bookkeeping(key) for key in cut_keys)
-    report.size_bytes += sum(removal.freed_bytes.values())
+    # What only goes as housekeeping is not counted, or a mistyped text would look as if it had been found.
+    counted = [node for node in removal.ends if node in holders and not is_bookkeeping(node.record.key)]
+    report.entries += len(counted)
+    report.size_bytes += sum(removal.freed_bytes[node] for node in counted)
+    report.unsearchable += _sources_named_so(tree, removal, search)
     report.unsearchable += [
         f"the entry {node.record.key}: {why}" for node, why in doubts.items() if not removal.removes(node)
     ]
@@ -149,21 +131,27 @@ def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry
         f"the pin {name} has it in its name; unpin it" for name in pins if search.pattern.search(name.encode())
     ]
     if not dry_run:
-        remover.carry_out(removal, is_purge=True)
+        remover.carry_out(removal, is_purge=True, is_forgetting=True)
 
 
 def _holds_elsewhere(remover: Remover, node: Node, search: Search) -> bool:
-    """Returns whether an entry has the text anywhere but in a spelling: in a preview, a result or a source's name."""
+    """Returns whether an entry has the text anywhere but in a spelling: in a preview, a result or a value."""
     texts: list[bytes | memoryview] = [node.note.preview.encode()] if not node.note.spelling else []
-    source = node.note.source
-    if node.kind in (kinds.RESULT, kinds.ENCODING):
-        text, source = split_source(node.record.note)
-        texts.append(text)
+    if node.kind == kinds.RESULT:
+        texts.append(split_source(node.record.note)[0])
     if node.kind == kinds.VALUE or (node.kind == kinds.RESULT and not node.record.note):
         texts.append(remover.payload_of(node) or b"")
-    if source and source.kind != "conversation":
-        texts.append(source.name.encode(errors="replace"))
     return any(map(search.pattern.search, texts))
+
+
+def _sources_named_so(tree: Tree, removal: Removal, search: Search) -> list[str]:
+    """Names the files, jobs and programs whose own names have the text. Their prompts do not, so they stay."""
+    sources = {node.note.source for node in tree.top_down if not removal.removes(node)}
+    return [
+        f"the source '{source.kind} {source.name}' has it in its name; clear its lines in `llamakv ls`"
+        for source in sorted(filter(None, sources))
+        if source.kind != "conversation" and search.pattern.search(source.name.encode(errors="replace"))
+    ]
 
 
 def _why_unsearchable(node: Node) -> str | None:

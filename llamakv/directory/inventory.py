@@ -1,5 +1,6 @@
 """What a store holds, read from the entries' own headers."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from llamakv.prefix.identity import Identity
 from llamakv.store.accounts import Usage
 from llamakv.store.entryfile import bytes_on_disk
 from llamakv.store.index import Index
+from llamakv.store.layout import Layout
 from llamakv.store.pins import Pin, read_pins
 from llamakv.store.ram import bytes_in_ram
 from llamakv.store.record import Record, is_key, kind_of
@@ -38,6 +40,16 @@ def holdings(store: Store, known: Mapping[str, Holding] | None = None) -> dict[s
                 ram_bytes = held[key].ram_bytes if key in held else 0
                 held[key] = Holding(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
     return held
+
+
+def bytes_besides_prefixes(layout: Layout) -> dict[str, int]:
+    """Returns the size on disk of the results, values, states and encodings, by kind."""
+    sizes: dict[str, int] = defaultdict(int)
+    for kind in (kinds.RESULT, kinds.VALUE, kinds.STATE, kinds.ENCODING):
+        for key in layout.stored_keys(kind):
+            with suppress(OSError):
+                sizes[kind] += os.stat(layout.entry(key)).st_size
+    return sizes
 
 
 def identities(store: Store) -> dict[str, Identity]:

@@ -25,7 +25,7 @@ from llamakv.store.store import Store
 Order = Literal["size", "used"]
 _ID_CHARACTERS = 10
 _NAMED_FILES = 3
-_DELETED = "a deleted conversation"
+_DELETED = "an unsaved or deleted conversation"
 
 
 @dataclass(frozen=True)
@@ -261,6 +261,8 @@ def _conversation_labels() -> dict[str, str]:
 
 
 def _label(source: PromptSource, conversations: Mapping[str, str]) -> str:
+    if source == PromptSource("files"):
+        return "a warmed system prompt"
     if source.kind != "conversation":
         return f"{source.kind} {source.name}".strip()
     return f"conversation {conversations[source.name]}" if source.name in conversations else _DELETED

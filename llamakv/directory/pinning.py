@@ -9,6 +9,7 @@ from llamakv.prefix.matching import Matcher, PrefixKeys, checkpoint_kind, exact_
 from llamakv.prefix.memory import Family
 from llamakv.prefix.tokens import Tokens, blocks
 from llamakv.store.pins import Pin
+from llamakv.store.record import kind_of, make_key
 from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
 from llamakv.units import format_size
@@ -20,6 +21,10 @@ _PINNED_CHECKPOINTS = 3
 def disk_view(store: Store) -> Store:
     """The same directory as any other process sees it."""
     return Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
+
+
+def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
+    return make_key(kinds.COPY, f"{start} {keys.key(kinds.BLOCK, end)}".encode())
 
 
 def _size_of(transaction: Transaction, keys: set[str]) -> int:
@@ -36,11 +41,11 @@ def refusal(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVEr
 
 
 def make_room(
-    transaction: Transaction, name: str, needed_bytes: int, already_stored: Mapping[str, int], *, replaces: bool
+    transaction: Transaction, name: str, needed_bytes: int, already_stored: Mapping[str, int], *, replaced: set[object]
 ) -> None:
     """Evicts for a pin before it is written, so that its parts cannot evict each other. Raises if it cannot fit.
 
-    A pin that is being replaced stays until the new one is whole, unless there is room for only one of them.
+    What the pin has in the `replaced` namespaces stays until the new part is whole, unless there is no room for both.
     """
     stored = {key: size for key, size in already_stored.items() if transaction.has(key)}
 
@@ -50,18 +55,35 @@ def make_room(
 
     if not fits_beside(transaction.pinned_keys()):
         others = {key for pin in transaction.pins.values() if pin.name != name for key in pin.keys}
-        if not (replaces and fits_beside(others)):
+        rest = _outside(transaction, transaction.pins.get(name, Pin(name)), replaced)
+        if not (replaced and fits_beside(others.union(rest.keys))):
             raise refusal(transaction, name, needed_bytes)
-        transaction.set_pin(name, None)
+        transaction.set_pin(name, rest if rest.chains else None)
     transaction.shrink(transaction.budget - max(0, needed_bytes - sum(stored.values())), also_keep=stored.keys())
 
 
 def set_pin(transaction: Transaction, pin: Pin, needed_bytes: int, *, replaces: bool) -> None:
-    """Writes `pin`, in place of a pin of the same name or else added to it."""
+    """Writes `pin`, in place of what a pin of the same name has in its namespaces, or else added to it."""
     if not all(map(transaction.has, pin.keys)):
         raise refusal(transaction, pin.name, needed_bytes)
-    earlier = None if replaces else transaction.pins.get(pin.name)
-    transaction.set_pin(pin.name, earlier.merged(pin) if earlier else pin)
+    earlier = transaction.pins.get(pin.name, Pin(pin.name))
+    if replaces:
+        earlier = _outside(transaction, earlier, {_namespace_of(transaction, chain) for chain in pin.chains})
+    transaction.set_pin(pin.name, earlier.merged(pin))
+
+
+def _namespace_of(transaction: Transaction, chain: list[str]) -> object:
+    records = filter(None, (transaction.stored_record(key) for key in chain if kind_of(key) == kinds.MODEL))
+    identity = next(map(Identity.from_record, records), None)
+    return identity and identity.settings.get("namespace")
+
+
+def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin:
+    """Returns the part of a pin that belongs to other namespaces, such as other API keys."""
+    chains = [chain for chain in pin.chains if _namespace_of(transaction, chain) not in {*namespaces, None}]
+    in_chains, rows = {key for chain in chains for key in chain}, transaction.accounts.rows
+    keys = [key for key in pin.keys if key in in_chains or (key in rows and rows[key].owner in in_chains)]
+    return Pin(pin.name, keys, chains)
 
 
 def pin_prefix(

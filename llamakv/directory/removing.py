@@ -44,8 +44,8 @@ class Removal:
     freed_bytes: dict[Node, int] = field(default_factory=dict)
 
     def removes(self, node: Node) -> bool:
-        """Whether the entry's key will be gone. A block that is cut gets another, since its key names all of it."""
-        return node in self.ends and (self.ends[node] is None or node.kind == kinds.BLOCK)
+        """Whether the entry's key will be gone. The key of a block or a copy names all of it, so a cut changes that."""
+        return node in self.ends and (self.ends[node] is None or node.kind != kinds.SEGMENT)
 
 
 class Remover:
@@ -97,25 +97,29 @@ class Remover:
                 pins.append(Pin(pin.name, keys, chains))
         return pins
 
-    def carry_out(self, removal: Removal, *, is_purge: bool) -> None:
+    def carry_out(self, removal: Removal, *, is_purge: bool, is_forgetting: bool = False) -> None:
         """Changes the files. If this is killed, what it leaves of the removed prompts are orphans."""
         transaction = self.transaction
         # Other processes hear of it before anything goes, and again afterwards, in case they read it in between.
         with suppress(OSError):  # A full disk may have no room for the file until something has gone.
-            add_removals(transaction.layout, 1, int(is_purge))
+            add_removals(transaction.layout, 1, int(is_purge), int(is_forgetting))
+        pins_before = dict(transaction.pins)
         for pin in self.changed_pins(removal):
             transaction.set_pin(pin.name, pin)
-        rekeyed = []
+        rekeyed: dict[Node, Entry] = {}
         for node, end in removal.ends.items():
             entry = None if end is None else self._cut_entry(node, end)
             if entry and node.kind == kinds.SEGMENT:
                 transaction.rewrite(entry.record, entry.payload)
                 continue
             transaction.remove([node.record.key])
-            if entry and end:
-                rekeyed.append(_as_segment(node, entry, end))
-        for entry in rekeyed:
-            transaction.add(entry)
+            if entry:
+                rekeyed[node] = entry
+        for node, entry in rekeyed.items():
+            if node.kind == kinds.BLOCK:
+                transaction.add(_as_segment(node, entry, removal.ends[node] or 0))
+        for pin in pins_before.values() if rekeyed else ():
+            self._pin_again(pin, removal, rekeyed)
         # A damaged entry, and what a killed writer has left, can hold text too.
         for key in filter(is_key, set(transaction.layout.stored_keys()) - self.tree.nodes.keys()):
             transaction.stored_record(key)  # This removes one that cannot be read.
@@ -124,25 +128,57 @@ class Remover:
         with suppress(OSError):
             add_removals(transaction.layout, 1)
 
-    def _shortened(self, chain: list[str], removal: Removal) -> list[str]:
+    def _shortened(self, chain: list[str], removal: Removal, new_keys: Mapping[Node, str] | None = None) -> list[str]:
         """Returns what is left of a pinned prefix, which must have no gap. It is empty if no token is left."""
         kept, length, has_ended = [], 0, False
         for node in filter(None, map(self.tree.nodes.get, chain)):
-            is_range = node.kind in kinds.RANGES
-            if is_range and (has_ended or removal.removes(node)):
-                has_ended = True
-            elif is_range:
+            key = (new_keys or {}).get(node) if removal.removes(node) else node.record.key
+            if node.kind not in kinds.RANGES:
+                if key and node.note.start <= length:
+                    kept.append(key)
+            elif key and not has_ended:
                 length, has_ended = removal.ends.get(node) or node.note.end, node in removal.ends
-                kept.append(node.record.key)
-            elif not removal.removes(node) and node.note.start <= length:
-                kept.append(node.record.key)
+                kept.append(key)
+            else:
+                has_ended = True
         return kept if length else []
+
+    def _pin_again(self, before: Pin, removal: Removal, rekeyed: Mapping[Node, Entry]) -> None:
+        """Gives a pin what is left of its blocks and copies that were cut, and the segments that now lead there."""
+        from llamakv.directory.pinning import copy_key
+        from llamakv.prefix.matching import Matcher, PrefixKeys
+        from llamakv.prefix.tokens import unpacked
+
+        keys, chains = list(self.transaction.pins[before.name].keys), []
+        for chain in before.chains:
+            ranges = [node for key in chain if (node := self.tree.nodes.get(key)) and node.kind in kinds.RANGES]
+            cut, new_keys = next((node for node in ranges if node in removal.ends), None), {}
+            if cut in rekeyed and cut and (identity := self._identity_of(cut)):
+                prefix = PrefixKeys(
+                    identity.key, unpacked(_joined(ranges, None).tokens_between(0, removal.ends[cut] or 0))
+                )
+                record = replace(
+                    rekeyed[cut].record, key=copy_key(prefix, cut.note.start, len(prefix.tokens)), parent=identity.key
+                )
+                if self.transaction.has(record.key) or self.transaction.add(Entry(record, rekeyed[cut].payload)):
+                    new_keys[cut] = record.key
+                    keys += [
+                        record.key,
+                        *(piece.key for piece in Matcher(self._disk, prefix).match(identity.settings["grid"])),
+                    ]
+            if shorter := self._shortened(chain, removal, new_keys):
+                chains.append(shorter)
+        if len(keys) > len(self.transaction.pins[before.name].keys):
+            self.transaction.set_pin(before.name, Pin(before.name, list(dict.fromkeys(keys)), chains))
+
+    def _identity_of(self, node: Node) -> Identity | None:
+        model = self.tree.nodes.get(node.record.owner)
+        return Identity.from_record(model.record) if model else None
 
     def _cut_arrays(self, node: Node, end: int) -> "list[Array] | None":
         from llamakv.prefix.state_bytes import cut_range  # It loads numpy, which most commands here do without.
 
-        model, payload = self.tree.nodes.get(node.record.owner), self.payload_of(node)
-        identity = model and Identity.from_record(model.record)
+        identity, payload = self._identity_of(node), self.payload_of(node)
         if payload is None or not identity:
             return None
         return cut_range(payload, str(identity.settings.get("memory")), node.note.start, node.note.end, end)
@@ -204,6 +240,9 @@ def _new_ends(tree: Tree, limits: Limits, claims: Claims) -> dict[Node, int | No
             end = max(min(limits.get(node, node.note.end), node.note.end), claims.get(node, 0), *needed)
             if end > node.branch:
                 kept[node] = end
+        elif node.kind == kinds.COPY:
+            if claims.get(node, 0) > node.note.start:
+                kept[node] = claims[node]
         elif needed or node not in limits or claims.get(node, -1) >= node.note.end:
             kept[node] = node.note.end
     ends: dict[Node, int | None] = {}
@@ -237,12 +276,10 @@ def _cut_record(node: Node, end: int) -> Record:
 
 def _as_segment(block: Node, entry: Entry, end: int) -> Entry:
     """Returns a block that was cut under the key at which a lookup would need it, if other segments do not cover it."""
-    import numpy as np
-
     from llamakv.prefix.matching import PrefixKeys, branch_off
-    from llamakv.prefix.tokens import TOKEN_TYPE
+    from llamakv.prefix.tokens import unpacked
 
     packed = b"".join(node.note.tokens_between(node.branch, stop) for node, stop in block.path(end))
-    owner, tokens = entry.record.owner, np.frombuffer(packed, TOKEN_TYPE)
+    owner, tokens = entry.record.owner, unpacked(packed)
     record = replace(entry.record, key=PrefixKeys(owner, tokens).key(kinds.SEGMENT, block.note.start + 1))
     return Entry(record, entry.payload, on_conflict=partial(branch_off, owner, tokens, record))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llamakv.directory.pinning import disk_view, make_room, refusal, set_pin
+from llamakv.directory.pinning import copy_key, disk_view, make_room, refusal, set_pin
 from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.prefix import kinds
@@ -21,7 +21,7 @@ from llamakv.store import entryfile
 from llamakv.store.faults import DamagedError
 from llamakv.store.layout import decode_document, encode_document
 from llamakv.store.pins import Pin
-from llamakv.store.record import Entry, Record, kind_of, make_key
+from llamakv.store.record import Entry, Record, kind_of
 from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
 
@@ -30,6 +30,8 @@ _MANIFEST = "llamakv-pin.json"
 
 
 def export_pin(store: Store, pin: Pin, path: Path) -> None:
+    if not pin.chains:
+        raise LlamaKVError(f"all of the pin {pin.name!r} has been forgotten; warm it again, or unpin it")
     disk, keys = disk_view(store), list(dict.fromkeys(key for chain in pin.chains for key in chain))
     try:
         with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -136,12 +138,14 @@ def import_pin(store: Store, path: Path) -> str:
     with _opened(path) as export:
         name, needed_bytes = export.pin.name, sum(export.sizes.values())
 
+        replaced = {identity.settings.get("namespace") for identity, _ in export.prefixes}
+
         def change(transaction: Transaction) -> None:
             disk = disk_view(store)
             same = {
                 key: size for key, size in export.sizes.items() if transaction.stored_record(key) == export.records[key]
             }
-            make_room(transaction, name, needed_bytes, already_stored=same, replaces=True)
+            make_room(transaction, name, needed_bytes, already_stored=same, replaced=replaced)
             pin = Pin(name)
             for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
                 grafted = _graft(transaction, disk, export, chain, identity, tokens)
@@ -178,8 +182,7 @@ def _graft(
             ]:
                 record = same[0]
             else:
-                copy_key = make_key(kinds.COPY, f"{segment.start} {keys.key(kinds.BLOCK, segment.end)}".encode())
-                record = replace(record, key=copy_key, parent=identity.key)
+                record = replace(record, key=copy_key(keys, segment.start, segment.end), parent=identity.key)
         elif kind_of(key) in kinds.CHECKPOINTS:
             position = export.segment(key).start
             record = replace(

@@ -15,6 +15,10 @@ def as_tokens(ids: Sequence[int] | npt.NDArray[np.integer]) -> Tokens:
     return np.array(ids, dtype=TOKEN_TYPE)
 
 
+def unpacked(packed: bytes) -> Tokens:
+    return np.frombuffer(packed, TOKEN_TYPE)
+
+
 def common_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     if length == 0:

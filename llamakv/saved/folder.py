@@ -15,6 +15,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
 from llamakv.saved.conversation import Conversation, Turn, decode, encode, now
 from llamakv.saved.documents import Document
+from llamakv.saved.redacting import PLACEHOLDER, texts_of
 
 _NAME = re.compile(r'[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|.\s-][^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]*')
 _MOST_NAME_BYTES = 200
@@ -170,17 +171,27 @@ class Transcript:
     def put(self, turn: Turn) -> None:
         self._change(lambda conversation: conversation.put(turn))
 
-    def put_reply(self, answered: Turn, asked_text: str) -> None:
-        """Saves a turn with its reply, unless its saved message is no longer `asked_text`.
+    def put_reply(self, answered: Turn, asked: Conversation) -> None:
+        """Saves a turn with its reply, unless the turn has gone from `asked` or a text was forgotten meanwhile.
 
-        It has then been undone or partly forgotten during the reply, and the text must not come back.
+        The reply could repeat that text, which must not come back.
         """
 
         def change(conversation: Conversation) -> None:
-            if any(turn.id == answered.id and turn.text == asked_text for turn in conversation.turns):
+            before, after = (sum(text.count(PLACEHOLDER) for text in texts_of(each)) for each in (asked, conversation))
+            if after <= before and any(turn.id == answered.id for turn in conversation.turns):
                 conversation.put(answered)
 
         self._change(change)
+
+    def drop_unsaved_system(self) -> bool:
+        """Goes back to the saved system prompt, if there is one, and returns whether that changed anything."""
+        if not (self._has_unsaved_system and self.saves):
+            return False
+        unsaved, stored = self.conversation.system, self.folder.find(self.name) or Conversation()
+        self.conversation.system, self.conversation.system_files = stored.system, stored.system_files
+        self._has_unsaved_system = False
+        return unsaved != stored.system
 
     def remove(self, turn: Turn) -> None:
         self._change(lambda conversation: conversation.remove(turn))

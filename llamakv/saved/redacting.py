@@ -1,7 +1,9 @@
 """Takes a text out of a saved conversation, and leaves the rest of it usable."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from llamakv.saved.conversation import Conversation, Turn, as_document
 from llamakv.saved.documents import Document, message_text
@@ -16,8 +18,30 @@ def redacted(conversation: Conversation, pattern: re.Pattern[str]) -> Conversati
     if not (system or "").startswith(message_text(files, "")):
         files = []  # The text spans two of them, so their edits can no longer be followed.
     turns = [_turn(turn, pattern) for turn in conversation.turns]
-    changed = replace(conversation, system=system, system_files=files, turns=turns)
+    template = replace(conversation.model.template, variables=_value(conversation.model.template.variables, pattern))
+    changed = replace(
+        conversation,
+        model=replace(conversation.model, template=template),
+        system=system,
+        system_files=files,
+        turns=turns,
+    )
     return conversation if as_document(changed) == as_document(conversation) else changed
+
+
+def texts_of(conversation: Conversation) -> list[str]:
+    """Returns the system prompt, and every message, reasoning and reply."""
+    texts = (text for turn in conversation.turns for text in (turn.text, turn.reasoning, turn.assistant))
+    return list(filter(None, (conversation.system, *texts)))
+
+
+def _value(value: Any, pattern: re.Pattern[str]) -> Any:
+    """Redacts the strings in a template variable, however deeply they lie."""
+    if isinstance(value, Mapping):
+        return {name: _value(each, pattern) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_value(each, pattern) for each in value]
+    return _text(value, pattern) if isinstance(value, str) else value
 
 
 def _text(text: str, pattern: re.Pattern[str]) -> str:

@@ -33,6 +33,7 @@ class Store:
         read_only: bool = False,
         rules: Mapping[str, Rules] | None = None,
         even_without_budget: bool = False,
+        honours_removals: bool = True,
     ) -> None:
         """A budget of None is the directory's, and 0 turns a tier off. The directory keeps any other `disk_bytes`."""
         self.layout = Layout(directory)
@@ -45,6 +46,7 @@ class Store:
         self.reads_disk = (has_budget or even_without_budget) and self._format_is_known()
         self.writes_disk = self.reads_disk and not read_only
         self.damage_seen = self.removals_seen = self.purges_seen = 0
+        self._honours_removals = honours_removals
         self._removals = read_removals(self.layout) or Removals()
         self._lock = threading.RLock()
         self._condemned: set[str] = set()
@@ -119,7 +121,7 @@ class Store:
 
         Whoever holds tokens elsewhere, as in a context, calls this and then compares `removals_seen`.
         """
-        if not self.reads_disk:
+        if not self._honours_removals:
             return
         with self._lock:
             known, now = self._removals, read_removals(self.layout)
@@ -128,7 +130,7 @@ class Store:
             self._removals = now
             is_same_directory = known.directory in ("", now.directory)
             is_purge = not is_same_directory or now.purges != known.purges
-            # A reader cannot write anything back, so it keeps its RAM through the removals of single prompts.
+            # A store that cannot write anything back keeps its RAM through the removals of single prompts.
             if is_purge or (now.total != known.total and self.writes_disk):
                 self.drop_held(is_purge=is_purge)
 

@@ -88,8 +88,9 @@ def _warm_and_pin(
     fixed_bytes, bytes_per_token = runner.between_calls(lambda: _measure(live))
     sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
     needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
+    replaced = {identity.settings["namespace"]} if replaces else set()
     store.transact(
-        lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes, replaces=replaces)
+        lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes, replaced=replaced)
     )
 
     runner.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
