@@ -19,6 +19,7 @@ from tests import tiny
 from tests.documents import block, write_folder
 from tests.support import random_text
 from tests.test_chat import TURN_OVERHEAD, answer, invoke, latest, refusing, reused, write_image
+from tests.traces import holders
 
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
