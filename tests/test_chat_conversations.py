@@ -33,7 +33,7 @@ def test_version_1_opens_with_nothing_lost(folder):
     conversation = folder.read("old")
     assert (conversation.system, conversation.model.adapters) == ("Answer briefly.", {"/models/style.gguf": 0.5})
     assert [turn.assistant for turn in conversation.turns] == ["Red.", "Rouge, 赤", ""]
-    assert json.loads(encode(conversation)) == json.loads(VERSION_1)
+    assert json.loads(encode(conversation)) == json.loads(VERSION_1) | {"id": conversation.turns[0].id}
 
 
 def test_list_show_and_delete(folder):
@@ -48,7 +48,7 @@ def test_list_show_and_delete(folder):
     assert "## Assistant\n\nHello\\x07\n" in invoke("conversations", "show").stdout
     assert "[image]\n\nWhat colour is this?" in invoke("conversations", "show", "old").stdout
     shown = json.loads(invoke("conversations", "show", "old", "--json").stdout)
-    assert shown == {"name": "old"} | json.loads(VERSION_1)
+    assert shown == {"name": "old", "id": folder.read("old").id} | json.loads(VERSION_1)
 
     assert "no conversation named 'typo'" in invoke("conversations", "delete", "old", "typo").stderr
     assert len(folder.names()) == 2
@@ -92,15 +92,16 @@ def test_a_damaged_or_newer_file_is_named_and_left_untouched(folder, content, wo
     assert folder.names() == ["old"]
 
 
-def test_a_file_damaged_during_a_chat_is_not_overwritten_and_a_deleted_one_comes_back(folder):
+def test_a_file_damaged_during_a_chat_is_not_overwritten_and_a_deleted_one_stays_deleted(folder):
     transcript, file = Transcript(folder, "old"), folder.file_of("old")
     file.write_text("{")
     with pytest.raises(LlamaKVError, match="damaged"):
         transcript.put(Turn("Lost?"))
     assert file.read_text() == "{"
     file.unlink()
-    transcript.put(Turn("Back?"))
-    assert [turn.user for turn in folder.read("old").turns[2:]] == ["And in German?", "Back?"]
+    with pytest.raises(LlamaKVError, match="deleted in another terminal"):
+        transcript.put(Turn("Back?"))
+    assert folder.names() == []
 
 
 def test_writers_at_once_lose_no_turn_and_no_system_prompt(folder):

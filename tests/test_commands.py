@@ -195,15 +195,15 @@ def test_previews_leave_out_what_the_template_wrote(tmp_path, name):
 
 @pytest.mark.parametrize(("is_spelled", "shared"), [(True, 20), (True, 100), (False, 20), (False, 100)])
 def test_an_imported_prefix_is_previewed_from_its_own_range(models, tmp_path, monkeypatch, is_spelled, shared):
-    if not is_spelled:  # As the first release wrote them.
+    def with_only_a_preview(start, tokens, **fields):
+        return Segment(start, tokens, bytes(tokens[:48].tolist()).decode())
 
-        def with_only_a_preview(start, tokens, **fields):
-            return Segment(start, tokens, bytes(tokens[:48].tolist()).decode())
-
-        monkeypatch.setattr(recording, "Segment", with_only_a_preview)
     source, target = cached(models["dense"], cache_dir=tmp_path / "source"), cached(models["dense"])
     opening = random_text(3, shared)
-    source.kv.warm(opening + "Imported".ljust(256 - shared, ".") + "Next block", pin="mine")
+    with monkeypatch.context() as patches:
+        if not is_spelled:  # As the first release wrote them.
+            patches.setattr(recording, "Segment", with_only_a_preview)
+        source.kv.warm(opening + "Imported".ljust(256 - shared, ".") + "Next block", pin="mine")
     source.kv.export_pin("mine", tmp_path / "file")
     for text in (opening[:60], opening + "Local"):
         target.kv.warm(text + "!")
