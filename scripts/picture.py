@@ -15,8 +15,8 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 COMMANDS = [
     'llamakv chat -f docs/drafts.md -f docs/exact.md --temp 0 -n 60 "Which flag turns drafts off?"',
     'llamakv chat -f docs/drafts.md -f docs/exact.md --temp 0 -n 60 "Which flag turns exact mode on?"',
-    "llamakv batch -i tickets.csv -o sorted.csv --template 'Is this about billing or shipping? {body}'"
-    " --labels Billing,Shipping",
+    "llamakv batch -i tickets.csv -o sorted.csv --labels Payment,Delivery"
+    " --template 'Which topic is this ticket about: Payment, Delivery? Ticket: {body}'",
     "cut -d, -f1-3 sorted.csv",
 ]
 TICKETS = "body\nI was charged twice this month.\nMy parcel has not arrived.\nThe invoice shows the wrong amount.\n"

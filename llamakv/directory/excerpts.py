@@ -59,7 +59,7 @@ def _text_of_previews(run: Sequence[SegmentNote], start: int, parent: SegmentNot
     if shared_tokens >= PREVIEW_TOKENS:
         return _text_of_previews(run[1:], first.end, None) if run[1:] else ""
     text = first.preview
-    pairs = zip(text, parent.preview if parent and shared_tokens else "", strict=False)
+    pairs = zip(text, _raw_text(parent) if parent and shared_tokens else "", strict=False)
     shared = "".join(own for own, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     if len(shared.encode()) >= shared_tokens:
         text, start = text.removeprefix(shared), first.start
@@ -68,3 +68,9 @@ def _text_of_previews(run: Sequence[SegmentNote], start: int, parent: SegmentNot
             break
         text += segment.preview
     return _MARKER.sub(BOILERPLATE.decode(), text)
+
+
+def _raw_text(segment: SegmentNote) -> str:
+    if not segment.spelling:
+        return segment.preview
+    return b"".join(segment.pieces_from(segment.start)).translate(None, BOILERPLATE).decode(errors="ignore")

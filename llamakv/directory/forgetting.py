@@ -11,6 +11,7 @@ from llamakv.directory.tree import Node, Tree
 from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
 from llamakv.prefix.segment_note import split_source
+from llamakv.saved.conversation import encode
 from llamakv.saved.folder import ConversationFolder
 from llamakv.saved.input_history import InputHistory
 from llamakv.saved.redacting import PLACEHOLDER, redacted, texts_of
@@ -79,9 +80,7 @@ def _forget_in_conversations(patterns: Patterns, report: Forgotten, *, dry_run: 
             ):
                 report.unsearchable.append(f"the conversation {name} has it inside a longer word, which stays")
             if changed is not conversation:
-                before, after = (
-                    sum(text.count(PLACEHOLDER) for text in texts_of(each)) for each in (conversation, changed)
-                )
+                before, after = (encode(each).count(PLACEHOLDER.encode()) for each in (conversation, changed))
                 report.conversations[name] = after - before
                 if not dry_run:
                     folder.write(name, changed, keeps_place=True)
