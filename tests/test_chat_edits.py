@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from llamakv.chat.files import read_files
+from llamakv.saved.documents import Document
 from llamakv.saved.folder import ConversationFolder
 from tests.documents import block
 from tests.support import cached
@@ -146,3 +147,19 @@ def test_a_file_descriptor_is_not_read_again():
     with open("a.txt") as file:
         (document,) = read_files([f"/dev/fd/{file.fileno()}"], None)
     assert document.path is None
+
+
+@pytest.mark.parametrize("name", ["README.md", "/dev/fd/63"])
+def test_documents_of_one_name_and_no_path_are_all_in_the_prompt(models, name):
+    with closing(cached(models["dense"])) as llm:
+        chat = open_chat(llm)
+        chat.ask("One?", documents=[Document(name, "Alpha's port")])
+        chat.ask("Two?", documents=[Document(name, "Beta's port")])
+        first, second = latest().turns
+        messages = [
+            {"role": "user", "content": "Alpha's port\n\nOne?"},
+            {"role": "assistant", "content": first.assistant},
+            {"role": "user", "content": second.text},
+        ]
+        usage = llm.create_chat_completion(messages, max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1

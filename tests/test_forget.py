@@ -19,6 +19,7 @@ from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
 from llamakv.cli.main import main
 from llamakv.directory.deleting import delete_conversations
+from llamakv.directory.patterns import patterns_for
 from llamakv.saved.documents import Document
 from llamakv.saved.folder import ConversationFolder, Transcript
 from llamakv.saved.input_history import InputHistory
@@ -512,6 +513,41 @@ def test_a_short_text_is_forgotten_only_as_a_whole_word(models, own_directories)
     forgotten = llamakv.CacheDirectory().forget("Ann")
     assert (forgotten.conversations, ["plans" in line for line in forgotten.unsearchable]) == ({"people": 2}, [True])
     assert (holders(own_directories, "ANN"), len(holders(own_directories, "annual planning"))) == ([], 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "is_found"),
+    [
+        ("меня зовут иван", "Меня зовут Иван.", True),
+        ("Herr Özil aus Köln", "herr özil aus Köln", True),
+        ("Аня", "Это аня!", True),
+        ("Аня", "Таня и баня", False),
+        ("Ann", "Année", False),
+        ("Bob", "密码Bob", True),
+        ("密码", "我的密码是", True),
+        ("Bob", json.dumps("“Bob”"), True),
+        ("7391", json.dumps("密码7391"), True),
+        ("7391", "pin%207391", True),
+        ("7391", "173912", False),
+        ("one two three", json.dumps("one two\r\nthree"), True),
+        ("pass word", "pass\xa0word", True),
+        (f"name{' ' * 70}4711", f"name{' ' * 70}4711", True),
+    ],
+)
+def test_the_cache_and_conversations_agree_on_what_is_the_text(text, written, is_found):
+    patterns = patterns_for(text)
+    assert bool(patterns.in_strings.search(written)) == is_found
+    assert bool(patterns.in_cache.pattern.search(written.encode())) == is_found
+
+
+@pytest.mark.parametrize("family", ["dense", "lfm2"])
+@pytest.mark.parametrize("pin", [None, "p"])
+def test_a_prompt_that_breaks_off_inside_the_text_loses_its_beginning(models, own_directories, family, pin):
+    with closing(cached(models[family])) as llm:
+        llm.kv.warm(f"{BEFORE} {SECRET} {AFTER[:350]}", pin=pin)
+    assert llamakv.CacheDirectory().forget(f"{SECRET} {AFTER}").entries
+    assert holders(own_directories, "the safe") + holders(own_directories, ENDING) == []
+    assert reused(models[family], BEFORE) == (len(BEFORE) - 1 if family == "dense" else 0)
 
 
 def test_a_long_text_spares_prompts_that_only_begin_like_it(models):

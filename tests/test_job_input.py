@@ -155,6 +155,26 @@ def test_a_lone_multi_line_cell_passes(read, row, delimiter):
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    ("table", "cell"),
+    [
+        ('id|text|status\n1|"It broke.\nPlease help"|open\n2|x|open\n', "It broke.\nPlease help"),
+        ('"id"|"text"\n"1"|"a|b\nc|d"\n', "a|b\nc|d"),
+        ('id|text\n1|"main() {\n|print(1)\n}"\n2|"a\nb"\n3|"c\nd"\n', "main() {\n|print(1)\n}"),
+    ],
+)
+def test_a_cell_that_cannot_be_rows_passes(read, table, cell, delimiter):
+    assert texts(read(table.replace("|", delimiter), "in.csv", "{text}"))[0] == cell.replace("|", delimiter)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_well_quoted_cells_do_not_excuse_two_numbered_rows_within_quotes(read, delimiter):
+    table = "id|text\n" + '1|"a| b"\n' * 3 + '4|"it broke\n5|my screen is 27"\n6|ok\n'
+    with pytest.raises(LlamaKVError, match="line 5: a quote opens a cell that ends on line 6"):
+        read(table.replace("|", delimiter), "in.csv", "{text}")
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 def test_well_quoted_cells_do_not_excuse_whole_rows_within_quotes(read, delimiter):
     table = "id|text\n" + '1|"one\ntwo"\n' * 5 + '2|"it broke\n3|fine\n4|27"\n'
     with pytest.raises(LlamaKVError, match="line 12: a quote opens a cell that ends on line 14"):

@@ -155,4 +155,5 @@ def test_code_that_reads_requests_has_no_shared_memo_but_these():
     memo = re.compile(r"functools\.(?:lru_)?cache\b(?:\([^)]*\))?\s*(?:def |\()([\w.]+)")
     found = {name for path in [*files, root / "llama/guides.py"] for name in memo.findall(path.read_text())}
     # These are keyed by the model, its template or a draft of JSON Schema, except for one that lasts a single prompt.
-    assert found == {"ChatTemplate", "_warn_of_chatml", "self._protector", "_extended", "tokenize"}
+    of_templates = {"ChatTemplate", "_handler", "_warn_of_chatml", "_warn_of_llama_2"}
+    assert found == of_templates | {"self._protector", "_extended", "tokenize"}

@@ -120,6 +120,15 @@ def test_a_gguf_without_a_template_gets_chatml_and_one_notice(tmp_path, caplog):
     assert caplog.text.count("--chat-template-file") == 1
 
 
+def test_chatml_on_a_wrapped_llama_takes_parts_and_no_content(tmp_path):
+    llm = cached(tiny.write_model(tmp_path / "m.gguf", chat_template=""))
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    messages = [{"role": "assistant", "content": None}, {"role": "user", "content": parts}]
+    llm.create_chat_completion(messages, max_tokens=1)
+    prompt = llm.detokenize(llm.input_ids[: llm.n_tokens].tolist(), special=True)
+    assert prompt.startswith(b"<|im_start|>assistant\n<|im_end|>\n<|im_start|>user\nHi<|im_end|>")
+
+
 def test_chatml_ends_at_its_marker_where_that_is_no_token(tmp_path):
     path = tiny.write_scripted(tmp_path / "m.gguf", [b"Yes", b"<|im_", b"end|>", b"more"], chat_template="")
     assert cli("chat", "-m", path, "-t", 1, "--temp", 0, "Hi") == "Yes\n"

@@ -263,7 +263,10 @@ def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, s
         ("top_n_sigma", -1, 1),
         ("num_beams", 1, 4),
         ("do_sample", True, False),
-        ("options", None, {"num_predict": 5}),
+        ("options", {}, {"num_predict": 5}),
+        ("samplers", "edkypmxt", "tkpm"),
+        ("samplers", ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], ["temperature"]),
+        ("sampler_order", [6, 0, 1, 3, 4, 2, 5], [5, 6, 0, 1, 3, 4, 2]),
     ],
 )
 def test_a_field_that_would_change_the_answer_is_never_ignored(name, neutral, demanding):
@@ -271,6 +274,12 @@ def test_a_field_that_would_change_the_answer_is_never_ignored(name, neutral, de
     assert parse_body(body | {name: neutral}).messages == HI
     with pytest.raises(llamakv.LlamaKVError, match=f"`{name}`"):
         parse_body(body | {name: demanding})
+
+
+def test_two_names_for_a_field_conflict_only_if_both_ask_for_something():
+    fields = {"n_predict": -1, "max_tokens": 9, "seed": -1, "sampler_seed": 5, "stop": "a", "stopping_strings": ["b"]}
+    body = parse_body({"messages": HI} | fields)
+    assert (body.max_tokens, body.seed, body.stop) == (9, 5, ["a", "b"])
 
 
 def test_other_servers_names_are_honoured_and_win_over_defaults(models, tmp_path):

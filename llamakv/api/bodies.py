@@ -40,8 +40,13 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     **{name: [True] for name in ("add_generation_prompt", "add_bos_token", "do_sample")},
     **{name: [1] for name in ("tfs", "tfs_z")},
     **{name: [-1, 0] for name in ("adaptive_target", "t_max_predict_ms", "top_n_sigma")},
+    **{name: [{}] for name in ("extra_body", "generation_config", "options", "sampling_params")},
+    "min_keep": [0, 1],
     "modalities": [["text"]],
 }
+_ORDER_FIELDS = ("sampler_order", "sampler_priority", "samplers")
+# Our samplers in their order: by name, by llama.cpp's letters, and by KoboldAI's numbers.
+_OUR_ORDERS: tuple[list[object], ...] = (["top_k", "top_p", "min_p", "temperature"], ["k", "p", "m", "t"], [0, 2, 5])
 _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     """
     allowed_token_ids audio bad_words banned_strings banned_tokens chat_template continue_final_message documents ebnf
@@ -49,7 +54,7 @@ _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     truncate_prompt_tokens use_beam_search web_search_options
     custom_token_bans dry_multiplier dynamic_temperature dynatemp_range epsilon_cutoff eta_cutoff extra_body
     generation_config include_stop_str_in_output max_length min_keep min_length n_indent n_probs negative_prompt
-    no_repeat_ngram_size nsigma options penalty_alpha prompt_logprobs rep_pen_range repetition_penalty_range
+    no_repeat_ngram_size nsigma options penalty_alpha prompt_logprobs
     sampler_order sampler_priority samplers sampling_params smoothing_factor top_a xtc_probability
     """.split()  # noqa: SIM905
 )
@@ -262,7 +267,15 @@ def _check_labels(body: Body, labels: list[str]) -> None:
             raise LlamaKVError(f"`labels` are scored, not sampled, so they cannot go with `{name}`; leave one out")
 
 
+def _is_our_order(value: object) -> bool:
+    if not isinstance(value, str | list):
+        return False
+    return any([each for each in value if each in order] == order for order in _OUR_ORDERS)
+
+
 def _check_other_field(name: str, value: object) -> None:
+    if name in _ORDER_FIELDS and _is_our_order(value):
+        return
     if name in _UNSUPPORTED or name.startswith("guided_"):
         # An empty object does ask for something: any JSON, or a search with the usual options.
         if value not in _NEUTRAL_VALUES.get(name, [False, "", []]):

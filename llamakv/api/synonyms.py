@@ -9,6 +9,7 @@ SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
     **dict.fromkeys(("rep_pen", "repetition_penalty"), "repeat_penalty"),
     **dict.fromkeys(("penalty_last_n", "repetition_context_size"), "repeat_last_n"),
+    **dict.fromkeys(("rep_pen_range", "repetition_penalty_range"), "repeat_last_n"),
     **dict.fromkeys(("stop_sequence", "stop_sequences", "stopping_strings"), "stop"),
     **dict.fromkeys(("n_cmpl", "num_return_sequences"), "n"),
     **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
@@ -25,12 +26,24 @@ def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
     renamed = {name: value for name, value in fields.items() if name not in SYNONYMS}
     for other, ours in SYNONYMS.items():
         value, known = fields.get(other), renamed.get(ours)
-        if value is None:
+        if value is None or value == known:
             continue
-        if known is not None and known != value:
+        if known is None or _asks_for_nothing(ours, known):
+            renamed[ours] = value
+        elif ours == "stop":
+            renamed[ours] = _as_list(known) + _as_list(value)
+        elif not _asks_for_nothing(ours, value):
             raise LlamaKVError(f"`{other}` means `{ours}`, and the request has two values for that; give one")
-        renamed[ours] = value
     return renamed
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    """Clients send -1 for a limit or a seed that the user has not set."""
+    return name in ("max_tokens", "seed") and value == -1
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,12 +48,18 @@ class ChatFormat:
         answers from either.
         """
         messages, current = system_messages(system), set(map(id, current_documents([*history, turn])))
+        followed = {document.name for each in (*history, turn) for document in each.documents if document.path}
         carried: list[Document] = []
         for index, each in enumerate(history):
-            documents = [document for document in each.documents if id(document) in current]
             if index < cut or not each.is_answered:
-                carried += documents
+                carried += [document for document in each.documents if id(document) in current]
                 continue
+            # Where no path was recorded, two documents of one name may well be different files.
+            documents = [
+                document
+                for document in each.documents
+                if id(document) in current or not (document.path or document.name in followed)
+            ]
             asked = message_text(documents, each.user)
             if each.documents and not asked:  # Some templates refuse an empty message.
                 asked = _ONLY_OLD_FILES

@@ -222,7 +222,8 @@ class Terminal:
         self._files = []
         if dropped:
             raise LlamaKVError(
-                f"`llamakv forget` has run, so what was not sent yet is dropped: {listed(dropped)}; give it again"
+                f"`llamakv forget` has run, so what was not sent yet is dropped: {listed(dropped)}; "
+                "give it again, and then your message"
             )
 
     def _greet(self) -> None:

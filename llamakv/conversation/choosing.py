@@ -19,7 +19,9 @@ _template = functools.lru_cache(maxsize=16)(ChatTemplate)
 _TOOL_USE_TEMPLATE = "tokenizer.chat_template.tool_use"
 _CHATML_END = "<|im_end|>"
 _CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{{ (message.content or []) | map(attribute='text') | join }}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _GIVE_ONE = "give a Jinja template with --chat-template-file (chat_template=)"

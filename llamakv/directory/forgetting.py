@@ -108,7 +108,7 @@ def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry
         for node in ranges:
             spelled = node.note.pieces_from(node.note.start)
             pieces[node.note.start :] = spelled or [b""] * (node.note.end - node.note.start)
-        match = search.first_in(pieces, 0)
+        match = search.first_in(pieces, 0, is_last=True)
         return match.start if match else len(pieces)
 
     claims = remover.pin_claims(length_before_text)

@@ -18,23 +18,55 @@ class Match(NamedTuple):
     end: int
 
 
+def folded(text: bytes) -> str:
+    """Returns the text in lower case and without white space."""
+    return "".join(text.decode(errors="ignore").lower().split())
+
+
+class Opening(NamedTuple):
+    """Finds a text that a prompt breaks off in, as one does whose reading was interrupted or whose end was evicted."""
+
+    pattern: re.Pattern[bytes]
+    """It matches the text's first characters."""
+    forms: list[str]
+    """The ways to write the whole text, `folded`."""
+
+    def start_in(self, data: bytes, first: int) -> int | None:
+        """Returns the first offset, from `first` on, after which `data` has only a beginning of the text."""
+        while found := self.pattern.search(data, first):
+            rest = folded(data[found.start() :])
+            if any(form.startswith(rest) for form in self.forms):
+                return found.start()
+            first = found.start() + 1
+        return None
+
+
 class Search(NamedTuple):
     pattern: re.Pattern[bytes]
     most_bytes: int
     """No match is longer."""
     sees_template: bool = True
     """Without this, each token that the chat template wrote reads as the byte `BOILERPLATE`."""
+    opening: Opening | None = None
 
-    def first_in(self, pieces: list[bytes], position: int) -> Match | None:
-        """Returns the first match in these spellings of the tokens from `position` on."""
+    def first_in(self, pieces: list[bytes], position: int, *, is_last: bool = False) -> Match | None:
+        """Returns the first match in these spellings of the tokens from `position` on.
+
+        With `is_last`, the prompt ends with them, so they may hold just the beginning of the text.
+        """
         if not self.sees_template:
             pieces = [BOILERPLATE if piece.startswith(BOILERPLATE) else piece for piece in pieces]
         hidden = BOILERPLATE if self.sees_template else b""
-        found = self.pattern.search(b"".join(pieces).translate(None, hidden))
-        if found is None:
+        data = b"".join(pieces).translate(None, hidden)
+        start, end = None, len(data)
+        if found := self.pattern.search(data):
+            start, end = found.span()
+        elif is_last and self.opening:
+            start = self.opening.start_in(data, max(0, end - self.most_bytes))
+        if start is None:
             return None
         ends = list(accumulate(len(piece.translate(None, hidden)) for piece in pieces))
-        return Match(position + bisect_right(ends, found.start()), position + bisect_right(ends, found.end() - 1) + 1)
+        return Match(position + bisect_right(ends, start), position + bisect_right(ends, end - 1) + 1)
 
 
 def matches_in(tree: Tree, search: Search, is_searched: Callable[[Node], bool]) -> Iterator[tuple[Node, Match]]:
@@ -51,13 +83,19 @@ def matches_in(tree: Tree, search: Search, is_searched: Callable[[Node], bool]) 
         if not (node.note.spelling and is_searched(node)):
             continue
         pieces, position = earlier + node.note.pieces_from(node.branch), node.branch - len(earlier)
-        if match := search.first_in(pieces, position):
+        if match := search.first_in(pieces, position, is_last=_is_last(node)):
             yield node, match
         for child in node.children:
             if match and child.branch >= match.end:
                 found_earlier.add(child)
             elif child.is_range:  # A token has at least one byte, so this many hold the start of any match.
                 before[child] = pieces[max(0, child.branch - position - search.most_bytes) : child.branch - position]
+
+
+def _is_last(node: Node) -> bool:
+    """Returns whether no stored prompt goes on after a range, nor after another copy of its tokens."""
+    copies = filter(None, (node, node.twin, *node.blocks))
+    return not any(child.is_range and child.branch >= node.note.end for copy in copies for child in copy.children)
 
 
 def limit_to_before(limits: Limits, node: Node, match: Match) -> None:

@@ -88,6 +88,7 @@ class OutputFormat:
     def answer_in(self, row: Row, saved: bytes) -> Any:
         """Return the answer column of what `render` gave for `row`."""
         if self._delimiter:
+            csv.field_size_limit(max(csv.field_size_limit(), len(saved)))
             cells = next(csv.reader(io.StringIO(saved.decode(), newline=""), delimiter=self._delimiter))
             answer = cells[len(self.columns)]
             return answer[1:] if answer.startswith("'") and _FORMULA.match(answer[1:]) else answer

@@ -1,8 +1,8 @@
 """Telling a table's multi-line cell from rows that a stray quote has swallowed.
 
 Programs that never quote cells still write cells that start or end with a quote, as in `"it broke` and `a 27"`. A CSV
-reader takes everything from the one to the other for a single cell. Only delimiters and quotes decide here, since a
-column may hold anything.
+reader takes everything from the one to the other for a single cell. A column may hold anything, so what its cells
+say never excuses one.
 """
 
 import re
@@ -10,6 +10,7 @@ import re
 from llamakv.errors import LlamaKVError
 
 _PUNCTUATION = ",;"
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
 # One or two pairs of stray quotes can pass for quoted cells by chance.
 _CONVINCING_ROWS = 3
 
@@ -34,15 +35,13 @@ class QuoteCheck:
         elif '"' in text:
             self._has_stray_quote = True
         long_cells = [cell for cell in cells if "\n" in cell]
-        if not long_cells:
+        if not long_cells or (self._width > 1 and self._is_surely_one_row(text, long_cells)):
             return
-        if self._width > 1 and self._delimiter not in _PUNCTUATION:
-            if any(self._delimiter in cell for cell in long_cells):
-                raise self._error(line, text)
-            return
-        counts = self._cells_on_each_line(text, prose=r"\s")
-        if self._width > 1 and len(counts) > 2 and set(counts) == {self._width}:
+        if self._width > 1 and self._has_whole_rows(text):
             raise self._error(line, text)
+        if self._width > 1 and self._delimiter not in _PUNCTUATION:
+            self._first_doubt = self._first_doubt or self._error(line, text)
+            return
         # Stray quotes would be in rows of their own, which reach at least to this column, and may end in an empty cell.
         counts = self._cells_on_each_line(text, prose=" ")
         fewest = min(self._width, max(2, cells.index(long_cells[0]) + 1))
@@ -53,6 +52,21 @@ class QuoteCheck:
         """Raise for a cell that could be read either way, unless the whole file shows that its quotes are meant."""
         if self._first_doubt and (self._has_stray_quote or self._quoted_rows < _CONVINCING_ROWS):
             raise self._first_doubt
+
+    def _is_surely_one_row(self, text: str, long_cells: list[str]) -> bool:
+        """Swallowed rows leave their delimiters in the cell, and stray quotes do not enclose every cell of a row."""
+        if not any(self._delimiter in cell for cell in long_cells):
+            return True
+        return bool(re.fullmatch(rf"{_QUOTED}(?:{re.escape(self._delimiter)}{_QUOTED})+\s*", text))
+
+    def _has_whole_rows(self, text: str) -> bool:
+        counts = self._cells_on_each_line(text, prose=r"\s")
+        if set(counts) != {self._width}:
+            return False
+        if len(counts) > 2 or self._delimiter not in _PUNCTUATION:
+            return True
+        # Two lines of prose or code often have that many commas by chance, but then they are not numbered.
+        return all(line.partition(self._delimiter)[0].strip().isdigit() for line in text.splitlines() if line.strip())
 
     def _cells_on_each_line(self, text: str, prose: str) -> list[int]:
         """Count cells with quotes as text. A comma before the pattern `prose` is no delimiter in an unspaced table."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from llamakv.errors import LlamaKVError
-from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, can_be_read_again, message_text
+from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, can_be_read_again, is_descriptor, message_text
 from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
 from llamakv.text import decode_text
 
@@ -59,7 +59,8 @@ def latest_versions(documents: Iterable[Document]) -> list[Document]:
     for index, document in enumerate(documents):
         if document.name and document.path and document.name != document.path:
             latest.pop(document.name, None)
-        latest[document.path or document.name or index] = document
+        name = None if is_descriptor(document.name or "") else document.name
+        latest[document.path or name or index] = document
     return list(latest.values())
 
 

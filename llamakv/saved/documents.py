@@ -31,4 +31,8 @@ def message_text(documents: Sequence[Document], question: str) -> str:
 
 
 def can_be_read_again(path: Path) -> bool:
-    return os.path.isfile(path) and not _DESCRIPTOR.fullmatch(str(path))
+    return os.path.isfile(path) and not is_descriptor(str(path))
+
+
+def is_descriptor(name: str) -> bool:
+    return bool(_DESCRIPTOR.fullmatch(name))
