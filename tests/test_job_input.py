@@ -13,6 +13,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.attachments import read_examples, read_schema
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.lines import MAX_ROW_CHARS
+from llamakv.jobs.output import OutputFormat, OutputSettings
 from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
 from llamakv.jobs.rows import Input
 from llamakv.jobs.sources import open_source
@@ -352,3 +353,16 @@ def test_bad_examples_and_schemas_are_refused_by_name(tmp_path, reader, text):
     (tmp_path / "f").write_text(text)
     with pytest.raises(LlamaKVError, match=re.escape(str(tmp_path / "f"))):
         reader(tmp_path / "f")
+
+
+def test_a_saved_row_with_a_huge_cell_is_read_back(tmp_path):
+    (tmp_path / "in.jsonl").write_text(jsonl({"text": "Hi"}))
+    template, limit = RowTemplate("{text}"), csv.field_size_limit(131_072)
+    try:
+        with open_source([tmp_path / "in.jsonl"], template, encoding=None, quoting=None) as source:
+            rows = Input(source, Recipe(template))
+            (row,) = rows
+            output = OutputFormat(rows, tmp_path / "out.csv", OutputSettings())
+        assert output.answer_in(row, b"x" * 140_000 + b",Yes\n") == "Yes"
+    finally:
+        csv.field_size_limit(limit)
