@@ -52,10 +52,9 @@ _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     allowed_token_ids audio bad_words banned_strings banned_tokens chat_template continue_final_message documents ebnf
     format grammar_string image_data images json_schema lora regex stop_token_ids structured_outputs system
     truncate_prompt_tokens use_beam_search web_search_options
-    custom_token_bans dry_multiplier dynamic_temperature dynatemp_range epsilon_cutoff eta_cutoff extra_body
-    generation_config include_stop_str_in_output max_length min_keep min_length n_indent n_probs negative_prompt
-    no_repeat_ngram_size nsigma options penalty_alpha prompt_logprobs
-    sampler_order sampler_priority samplers sampling_params smoothing_factor top_a xtc_probability
+    custom_token_bans dry_multiplier dynamic_temperature dynatemp_range epsilon_cutoff eta_cutoff
+    include_stop_str_in_output max_length min_length n_indent n_probs negative_prompt no_repeat_ngram_size nsigma
+    penalty_alpha prompt_logprobs sampler_order sampler_priority samplers smoothing_factor top_a xtc_probability
     """.split()  # noqa: SIM905
 )
 

@@ -232,12 +232,16 @@ class Chat:
         may_grow = settings.context_tokens is None
         return ContextWindow(llm, lambda: self.transcript.conversation.template, may_grow=may_grow)
 
+    def _close_engine(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
     def _engine_of(self, context_tokens: int) -> EngineLoop:
         """A context cannot grow, so another takes its place and restores from the cache."""
         model = model_of(self.llm)
-        if self._engine and context_tokens != model.context_tokens:
-            self._engine.close()
-            self._engine = None
+        if context_tokens != model.context_tokens:
+            self._close_engine()
         if self._engine is None:
             before, model.context_tokens = model.context_tokens, context_tokens
             try:
@@ -284,9 +288,7 @@ class Chat:
     def _keys_of_opening(self, history: Sequence[Turn], documents: Sequence[Document]) -> dict[str, int]:
         """Returns the segments that hold the next turn's opening, each with the position up to which it does."""
         model = model_of(self.llm)
-        if self._engine:  # What it is still preparing must be stored before it can be removed.
-            self._engine.close()
-            self._engine = None
+        self._close_engine()  # What it is still preparing must be stored before it can be removed.
         model.store.flush()
         identity = model.identity()
         if identity is None or model.family is None:
@@ -304,9 +306,7 @@ class Chat:
         try:
             yield
         except DeletedError as error:
-            if self._engine:
-                self._engine.close()
-                self._engine = None
+            self._close_engine()
             store = model_of(self.llm).store
             store.flush()
             remove_traces([error.conversation], list(self.transcript.folder.readable().values()), [store.layout.root])

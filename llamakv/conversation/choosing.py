@@ -79,7 +79,7 @@ def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) ->
 
 def handler_of(model: Model, *, has_tools: bool) -> Any:
     """Return the handler for a wrapped `Llama`'s own chats. Without a template, they are prompted as an engine's."""
-    if not follows_gguf(model) or model.vocabulary.chat_template.strip() not in ("", "chatml"):
+    if not follows_gguf(model) or is_jinja_source(model.vocabulary.chat_template):
         _warn_if_llama_2(model)
         return chat_handler_of(model.llm)
     template = template_of(model, TemplateSettings(), has_tools=has_tools)
@@ -104,10 +104,15 @@ def follows_gguf(model: Model) -> bool:
     return llm.chat_format in (None, "chat_template.default")
 
 
+def is_jinja_source(template: str) -> bool:
+    """Whether a GGUF's template is one to render. It may be missing, or be just the name of llama.cpp's ChatML."""
+    return template.strip() not in ("", "chatml")
+
+
 def _gguf_template(model: Model, bos: str, eos: str, *, has_tools: bool) -> ChatTemplate:
     """Choose among the GGUF's templates as llama.cpp does, which uses ChatML where there is none."""
     usual, for_tools = model.vocabulary.chat_template, model.llm.metadata.get(_TOOL_USE_TEMPLATE)
-    has_usual = usual.strip() not in ("", "chatml")
+    has_usual = is_jinja_source(usual)
     if has_usual or for_tools:
         template = _template(for_tools if for_tools and (has_tools or not has_usual) else usual, bos, eos)
         if problem := template.syntax_problem:

@@ -151,7 +151,7 @@ class Remover:
 
         keys, chains = list(self.transaction.pins[before.name].keys), []
         for chain in before.chains:
-            ranges = [node for key in chain if (node := self.tree.nodes.get(key)) and node.kind in kinds.RANGES]
+            ranges = _ranges_of(self.tree, chain)
             cut, new_keys = next((node for node in ranges if node in removal.ends), None), {}
             if cut in rekeyed and cut and (identity := self._identity_of(cut)):
                 prefix = PrefixKeys(
@@ -221,7 +221,7 @@ def pin_reaches(tree: Tree, pin: Pin, length_of: PrefixLength | None = None) -> 
         return {node: node.note.end for node in nodes}  # Its tokens are no longer known.
     prompts = []
     for chain in pin.chains:
-        if ranges := [node for key in chain if (node := tree.nodes.get(key)) and node.kind in kinds.RANGES]:
+        if ranges := _ranges_of(tree, chain):
             prompts.append((ranges[0].record.owner, _joined(ranges, length_of)))
     reaches = {node: node.note.end for node in nodes}
     for node in (node for node in nodes if node.kind in kinds.RANGES):
@@ -252,6 +252,11 @@ def _new_ends(tree: Tree, limits: Limits, claims: Claims) -> dict[Node, int | No
         if kept.get(node) != node.note.end:
             ends[node] = kept.get(node)
     return ends
+
+
+def _ranges_of(tree: Tree, chain: list[str]) -> list[Node]:
+    """Returns the entries of a pinned prefix that hold tokens."""
+    return [node for key in chain if (node := tree.nodes.get(key)) and node.kind in kinds.RANGES]
 
 
 def _joined(ranges: list[Node], length_of: PrefixLength | None) -> SegmentNote:

@@ -10,7 +10,7 @@ import re
 from llamakv.errors import LlamaKVError
 
 _PUNCTUATION = ",;"
-_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 # One or two pairs of stray quotes can pass for quoted cells by chance.
 _CONVINCING_ROWS = 3
 
@@ -57,7 +57,7 @@ class QuoteCheck:
         """Swallowed rows leave their delimiters in the cell, and stray quotes do not enclose every cell of a row."""
         if not any(self._delimiter in cell for cell in long_cells):
             return True
-        return bool(re.fullmatch(rf"{_QUOTED}(?:{re.escape(self._delimiter)}{_QUOTED})+\s*", text))
+        return bool(re.fullmatch(rf"{QUOTED_CELL}(?:{re.escape(self._delimiter)}{QUOTED_CELL})+\s*", text))
 
     def _has_whole_rows(self, text: str) -> bool:
         counts = self._cells_on_each_line(text, prose=r"\s")

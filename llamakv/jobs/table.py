@@ -11,7 +11,7 @@ from typing import Literal
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, column_of, fold, missing_column
 from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
-from llamakv.jobs.quotes import QuoteCheck
+from llamakv.jobs.quotes import QUOTED_CELL, QuoteCheck
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
@@ -122,10 +122,7 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, i
 def _quoted_cells(text: str, header: TableHeader) -> Iterator[bool]:
     """The csv module does not say which were."""
     delimiter = re.escape(header.delimiter if len(header.cells) > 1 else _NO_DELIMITER)
-    return (
-        bool(cell[1])
-        for cell in re.finditer(rf'(?:( *"[^"]*(?:""[^"]*)*")|[^{delimiter}]*)(?:{delimiter}|\s*\Z)', text)
-    )
+    return (bool(cell[1]) for cell in re.finditer(rf"(?:( *{QUOTED_CELL})|[^{delimiter}]*)(?:{delimiter}|\s*\Z)", text))
 
 
 def unique_names(titles: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ import llama_cpp
 from llama_cpp import Llama
 
 from llamakv.api.chats import tool_choice_of
-from llamakv.conversation.choosing import follows_gguf
+from llamakv.conversation.choosing import follows_gguf, is_jinja_source
 from llamakv.conversation.schemas import schema_of
 from llamakv.conversation.tools import Toolset
 from llamakv.conversation.validating import validator_for
@@ -79,7 +79,7 @@ def _changes(llm: Llama, template: str | None, modelfile: Modelfile) -> ModelCha
     chats = prompts = None
     if modelfile.system or modelfile.messages:
         chats = "ignored the Modelfile's messages"
-    elif source.strip() in ("", "chatml"):
+    elif not is_jinja_source(source):
         chats = "did not prompt a model without a template as ChatML"
     elif vocabulary.with_bos([]) and not writes_bos:
         chats = "left out the BOS token"

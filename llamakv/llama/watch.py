@@ -141,11 +141,11 @@ def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: 
         if scales[index]:
             handle = handles[index]
             adapters.setdefault(handle, WatchedAdapter(handle, scales[index], _adapter_files.get(handle)))
-    watch = watch_of(context)
+    watch, applied = watch_of(context), frozenset(adapters.values())
     if watch.is_counting:
-        watch.program_adapters = frozenset(adapters.values())
-    if watch.adapters != frozenset(adapters.values()):
-        watch.adapters = frozenset(adapters.values())
+        watch.program_adapters = applied
+    if watch.adapters != applied:
+        watch.adapters = applied
         watch.count("changes")
 
 

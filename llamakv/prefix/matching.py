@@ -4,12 +4,10 @@ import hashlib
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from llamakv.prefix import kinds
 from llamakv.prefix.memory import Family
 from llamakv.prefix.segment_note import SegmentNote
-from llamakv.prefix.tokens import TOKEN_TYPE, Tokens, blocks, common_length, edge_before, splits_media
+from llamakv.prefix.tokens import Tokens, blocks, common_length, edge_before, splits_media, unpacked
 from llamakv.settings import PromptSource
 from llamakv.store.record import DIGEST_BYTES, Found, Record
 from llamakv.store.store import Store
@@ -36,9 +34,7 @@ class Segment(NamedTuple):
         parts = SegmentNote.unpack(note)
         if parts is None:
             return None
-        return cls(
-            parts.start, np.frombuffer(parts.packed_tokens, TOKEN_TYPE), parts.preview, parts.spelling, parts.source
-        )
+        return cls(parts.start, unpacked(parts.packed_tokens), parts.preview, parts.spelling, parts.source)
 
 
 class Piece(NamedTuple):

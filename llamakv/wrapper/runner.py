@@ -90,7 +90,7 @@ class CallRunner:
 
     def own_memos(self) -> AbstractContextManager[None]:
         """Return a context that uses the memos of the running call's namespace."""
-        return memos_of(self.model.applied_namespace or self.model.settings.namespace)
+        return memos_of(self.model.namespace)
 
     def between_calls(self, action: Callable[[], _Result]) -> _Result:
         """Run something that changes the context, after saving what the last call left in it."""
