@@ -63,7 +63,10 @@ def labels_after(
 
 
 def _anchor_after(lead: str) -> bytes:
-    """A tokenizer starts afresh after a marker. Elsewhere, a line break stands for the text before."""
+    """Return the text to tokenize before a label, so that the label gets the tokens that it has after `lead`.
+
+    A tokenizer starts afresh after a marker. Elsewhere, a line break stands for the text before.
+    """
     return b"" if _MARKER_END.search(lead) else b"\n"
 
 

@@ -38,7 +38,10 @@ def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _asks_for_nothing(name: str, value: object) -> bool:
-    """Clients send -1 for a limit or a seed that the user has not set."""
+    """Return whether a value only stands for "not set".
+
+    Clients send -1 for a limit or a seed that the user has not set.
+    """
     return name in ("max_tokens", "seed") and value == -1
 
 

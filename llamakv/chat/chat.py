@@ -302,7 +302,10 @@ class Chat:
 
     @contextmanager
     def _cleaning_up_if_deleted(self) -> Iterator[None]:
-        """This chat may have stored more of a conversation after another terminal deleted it."""
+        """Removes the conversation from the cache if the block finds that it was deleted.
+
+        This chat may have stored more of a conversation after another terminal deleted it.
+        """
         try:
             yield
         except DeletedError as error:

@@ -212,7 +212,10 @@ class Terminal:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
 
     def _drop_unsent_after_forget(self) -> None:
-        """`forget` cannot search what only this terminal holds, and the next message would store that again."""
+        """Drops the files and system prompt that are not sent yet, and raises to say so, if `forget` has run.
+
+        `forget` cannot search what only this terminal holds, and the next message would store that again.
+        """
         forgets, self._forgets_seen = self._forgets_seen, self._chat.forgets_so_far()
         if self._forgets_seen <= forgets or not self._chat.transcript.saves:
             return

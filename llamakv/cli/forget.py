@@ -56,7 +56,10 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
 
 
 def _ask_unseen() -> str:
-    """Unlike `getpass`, the line editor takes a paste of several lines whole."""
+    """Asks for the text, and shows asterisks in its place.
+
+    Unlike `getpass`, the line editor takes a paste of several lines whole.
+    """
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 

@@ -202,5 +202,8 @@ def _draft_of(text: str) -> tuple[Any, str | None]:
 
 
 def _is_required_flag(error: Any) -> bool:
-    """Draft 3's `"required": true` is still written. That draft allows much else, so only this is excused."""
+    """Return whether a schema is faulted only for a `required` that is true or false.
+
+    Draft 3's `"required": true` is still written. That draft allows much else, so only this is excused.
+    """
     return isinstance(error.instance, bool) and bool(error.json_path.endswith("required"))

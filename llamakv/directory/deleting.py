@@ -144,7 +144,10 @@ def _texts_of(conversations: Sequence[Conversation]) -> set[str]:
 
 
 def _search_for(messages: set[str]) -> Search | None:
-    """Entries from before sources were kept can only be told by their text: a whole message, or a long one's start."""
+    """Returns a search for these messages in the cache, or None if there are none.
+
+    Entries from before sources were kept can only be told by their text: a whole message, or a long one's start.
+    """
     if not messages:
         return None
     patterns = []

@@ -75,7 +75,10 @@ def _any_of(texts: list[str]) -> str:
 
 
 def _in_any_case(character: str) -> str:
-    """A pattern of bytes ignores the case of ASCII letters only, so other letters' cases are spelled out."""
+    """Returns a pattern for a character in either letter case.
+
+    A pattern of bytes ignores the case of ASCII letters only, so other letters' cases are spelled out.
+    """
     cases = dict.fromkeys((character, character.lower(), character.upper()))
     if character.isascii() or len(cases) == 1:
         return re.escape(character)

@@ -49,7 +49,10 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
 
 
 def _without_source(record: Record) -> Record:
-    """The name of a job or a program on this machine is no part of the pin."""
+    """Returns the record without the note of where its prompt came from.
+
+    The name of a job or a program on this machine is no part of the pin.
+    """
     note = SegmentNote.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
     return replace(record, note=note._replace(source=None).pack()) if note else record
 

@@ -54,6 +54,8 @@ class Node:
 
 
 class Tree:
+    """Links each entry to the one whose prompt it continues."""
+
     def __init__(self, held: Mapping[str, Holding]) -> None:
         self.nodes = {key: _node_of(holding) for key, holding in held.items()}
         self.top_down: list[Node] = []

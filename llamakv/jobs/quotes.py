@@ -1,8 +1,8 @@
 """Telling a table's multi-line cell from rows that a stray quote has swallowed.
 
 Programs that never quote cells still write cells that start or end with a quote, as in `"it broke` and `a 27"`. A CSV
-reader takes everything from the one to the other for a single cell. A column may hold anything, so what its cells
-say never excuses one.
+reader takes everything from the one to the other for a single cell. A column may hold anything, so a cell is never
+accepted for what its words say.
 """
 
 import re
@@ -54,7 +54,10 @@ class QuoteCheck:
             raise self._first_doubt
 
     def _is_surely_one_row(self, text: str, long_cells: list[str]) -> bool:
-        """Swallowed rows leave their delimiters in the cell, and stray quotes do not enclose every cell of a row."""
+        """Say whether a row with multi-line cells cannot be several rows.
+
+        Swallowed rows leave their delimiters in the cell, and stray quotes do not enclose every cell of a row.
+        """
         if not any(self._delimiter in cell for cell in long_cells):
             return True
         return bool(re.fullmatch(rf"{QUOTED_CELL}(?:{re.escape(self._delimiter)}{QUOTED_CELL})+\s*", text))

@@ -205,7 +205,10 @@ def _cannot_copy(name: str, error: OSError) -> LlamaKVError:
 
 
 def _has_same_bytes(file: IO[bytes], path: Path) -> bool:
-    """A pipe does not say which file it comes from, but its content does."""
+    """Say whether `file` has just the bytes of the file at `path`.
+
+    A pipe does not say which file it comes from, but its content does.
+    """
     if not path.is_file() or not 0 < path.stat().st_size == os.fstat(file.fileno()).st_size:
         return False
     file.seek(0)

@@ -118,7 +118,10 @@ def checked_step(context: llama_cpp.llama_context_p | None = None) -> Iterator[N
 
 
 def _log_printably(level: int, text: bytes, user_data: Any) -> None:
-    """llama.cpp quotes file names and models' metadata as they are, control characters included."""
+    """Logs a line with its control characters spelled out.
+
+    llama.cpp quotes file names and models' metadata as they are, control characters included.
+    """
     _logger.llama_log_callback(level, printable(text.decode(errors="backslashreplace")).encode(), user_data)
 
 

@@ -30,7 +30,10 @@ def yarn_arguments(model_architecture: str, header_value: Callable[[str], object
 
 
 def _equals(value: object, number: float) -> bool:
-    """A loaded model gives its header's values as text."""
+    """Return whether a value of the header is this number.
+
+    A loaded model gives its header's values as text.
+    """
     try:
         return float(str(value)) == number
     except ValueError:

@@ -51,7 +51,10 @@ def _text(text: str, pattern: re.Pattern[str]) -> str:
 
 
 def _document(document: Document, pattern: re.Pattern[str]) -> Document:
-    """The digest stays, so that the file is not attached again for as long as it is unchanged."""
+    """Redacts a document's name, text and path.
+
+    The digest stays, so that the file is not attached again for as long as it is unchanged.
+    """
     has_secret_path = document.path and pattern.search(document.path)
     return replace(
         document,

@@ -164,7 +164,10 @@ def _box(annotation: Any) -> list[float]:
 
 
 def _inherited(field: Any, key: str) -> Any:
-    """A field takes what it lacks from its parents, which a damaged file can link in a ring."""
+    """Return a form field's value for `key`, or else that of its nearest parent that has one.
+
+    A field takes what it lacks from its parents, which a damaged file can link in a ring.
+    """
     for _ in range(_MOST_PARENTS):
         if field is None:
             break
@@ -201,5 +204,8 @@ def _text(value: Any) -> str:
 
 
 def _is_true(value: Any) -> bool:
-    """pypdf's own false is an object, and so is true in an `if`."""
+    """Return whether a value is PDF's true.
+
+    pypdf's own false is an object, and so is true in an `if`.
+    """
     return isinstance(value, pypdf.generic.BooleanObject) and bool(value.value)

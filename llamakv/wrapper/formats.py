@@ -94,7 +94,10 @@ def schemas_in(arguments: Arguments) -> ReplySchemas | None:
 
 
 def _functions_in(arguments: Arguments) -> dict[str, Mapping[str, Any]]:
-    """A handler may take tools of any shape, so only the named functions among them are read."""
+    """Return the call's tools by name.
+
+    A handler may take tools of any shape, so only the named functions among them are read.
+    """
     listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
     return {each["name"]: each for each in listed if each.get("name") and isinstance(each["name"], str)}
 
@@ -121,7 +124,10 @@ def validated(result: Any, schemas: ReplySchemas) -> Any:
 
 
 def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas, context: contextvars.Context) -> Iterator[Json]:
-    """The checks run in `context`, which has the memos of the call that made the stream."""
+    """Yield the chunks of a stream, each once it has been checked.
+
+    The checks run in `context`, which has the memos of the call that made the stream.
+    """
     checks: dict[int, ReplyCheck] = {}
     for chunk in chunks:
         context.run(_follow, chunk, checks, schemas)
@@ -151,7 +157,10 @@ def _function_in(tool: Any) -> Mapping[str, Any]:
 
 
 def _schema_in(response_format: Any) -> Mapping[str, Any] | None:
-    """Formats of other types are left to the handler, as on a plain `Llama`."""
+    """Return the JSON schema that a `response_format` asks for, or None.
+
+    Formats of other types are left to the handler, as on a plain `Llama`.
+    """
     is_json = isinstance(response_format, Mapping) and response_format.get("type") in ("json_object", "json_schema")
     return schema_of(response_format) if is_json else None
 
