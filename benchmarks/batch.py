@@ -13,7 +13,7 @@ import numpy as np
 import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
-from llamakv.conversation.rendering import Chat, render_chat
+from llamakv.conversation.rendering import ChatInput, render_chat
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.prefix.tokens import common_length
 from llamakv.settings import BATCH_PARALLEL, TemplateSettings
@@ -125,7 +125,7 @@ def labels(bench):
     rows = [[*shots, {"role": "user", "content": f"{sentence(rng)} {sentence(rng)}"}] for _ in range(500)]
     grammar = "root ::= " + " | ".join(map(json.dumps, names))
     with closing(llamakv.wrap(bench.plain(), bench.folder / "unused")) as llm:
-        chats = (Chat(messages, TemplateSettings()) for messages in rows)
+        chats = (ChatInput(messages, TemplateSettings()) for messages in rows)
         prompts = [render_chat(model_of(llm), chat).prompt.tokens for chat in chats]
 
     def ours(number):

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
 
-from llamakv.store.accounts import Accounts
+from llamakv.store.accounts import UsageIndex
 from llamakv.store.eviction import Evictor
-from llamakv.store.record import Record, Rules, make_key
+from llamakv.store.record import KindRules, Record, make_key
 
 # The accounts' clock counts bytes, so a block has the size of a real segment.
 BLOCK_BYTES = 2**23
@@ -23,7 +23,7 @@ def read_trace(path):
 
 def replay(trace, capacity):
     """The calls that a tier makes: touch the matched chain, then make room for each new block and add it."""
-    accounts, evictor, hits = Accounts({}), Evictor(), 0
+    accounts, evictor, hits = UsageIndex({}), Evictor(), 0
     for blocks in trace:
         keys = [make_key("segment", str(block).encode()) for block in blocks]
         matched = list(takewhile(accounts.rows.__contains__, keys))
@@ -33,7 +33,7 @@ def replay(trace, capacity):
             if keys[position] in accounts.rows:
                 continue
             record = Record(keys[position], keys[position - 1] if position else "")
-            victims = evictor.make_room(accounts, record, BLOCK_BYTES, capacity * BLOCK_BYTES, Rules())
+            victims = evictor.make_room(accounts, record, BLOCK_BYTES, capacity * BLOCK_BYTES, KindRules())
             if victims is None:
                 break
             for key in victims:

@@ -11,7 +11,7 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_chat_format import MTMDChatHandler, get_chat_completion_handler
 
-from llamakv.conversation.choosing import check_template, checked
+from llamakv.conversation.choosing import check_template, checked_template_settings
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
@@ -118,7 +118,7 @@ def warn_of_unusable_projector(error: ProjectorError) -> None:
 
 def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
     spell_out_control_characters()
-    checked(model.template)
+    checked_template_settings(model.template)
     for adapter in model.adapters:
         check_gguf(Path(adapter), "adapter")
     given_projector = model.projector and check_gguf(model.projector, "projector")

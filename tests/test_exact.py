@@ -21,7 +21,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 import llamakv
 from llamakv.cli.main import main
 from llamakv.llama import exact_proof
-from llamakv.llama.exact import ONE_BY_ONE, Padding
+from llamakv.llama.exact import ONE_BY_ONE, ExactPadding
 from llamakv.loading import load_model
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import model_of
@@ -122,10 +122,10 @@ def test_only_the_libraries_of_llama_cpp_lib_path_are_loaded(tmp_path):
 
 
 def test_the_self_test_rejects_a_padding_that_does_not_hold(models, monkeypatch):
-    monkeypatch.setattr(Padding, "rows_for", lambda self, count: count)
+    monkeypatch.setattr(ExactPadding, "rows_for", lambda self, count: count)
     with closing(cached(models["dense"], exact=True, **NO_TIERS)) as llm:
         assert model_of(llm).padding == ONE_BY_ONE
-    monkeypatch.setattr(exact_proof, "_PADDINGS", [Padding(2, 1)])
+    monkeypatch.setattr(exact_proof, "_PADDINGS", [ExactPadding(2, 1)])
     with pytest.raises(llamakv.LlamaKVError, match="self-test failed"):
         cached(models["dense"], exact=True, **NO_TIERS)
 

@@ -14,8 +14,8 @@ from llamakv.jobs.attachments import read_examples, read_schema
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.lines import MAX_ROW_CHARS
 from llamakv.jobs.output import OutputFormat, OutputSettings
-from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, Recipe
-from llamakv.jobs.rows import Input
+from llamakv.jobs.recipe import ARGUMENTS, DEFAULT_MAX_TOKENS, JobSpec
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.text import read_text
 
@@ -31,7 +31,7 @@ def read(tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         template = RowTemplate(template) if template else None
         with open_source([path], template, encoding=encoding, quoting=quoting) as source:
-            return list(Input(source, Recipe(template, **recipe)))
+            return list(JobInput(source, JobSpec(template, **recipe)))
 
     return read
 
@@ -360,7 +360,7 @@ def test_a_saved_row_with_a_huge_cell_is_read_back(tmp_path):
     template, limit = RowTemplate("{text}"), csv.field_size_limit(131_072)
     try:
         with open_source([tmp_path / "in.jsonl"], template, encoding=None, quoting=None) as source:
-            rows = Input(source, Recipe(template))
+            rows = JobInput(source, JobSpec(template))
             (row,) = rows
             output = OutputFormat(rows, tmp_path / "out.csv", OutputSettings())
         assert output.answer_in(row, b"x" * 140_000 + b",Yes\n") == "Yes"

@@ -15,9 +15,9 @@ from llamakv.jobs import progress
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.job import Job, JobTotals, journal_path
 from llamakv.jobs.journal import Journal, open_journal
-from llamakv.jobs.recipe import Recipe
+from llamakv.jobs.recipe import JobSpec
 from llamakv.jobs.resume import ModelFingerprints
-from llamakv.jobs.rows import Input
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.settings import ModelSettings
 
@@ -61,7 +61,7 @@ class Bench:
             yield runner
 
         with open_source([self.input], recipe.get("template")) as lines:
-            return Job(Input(lines, Recipe(**recipe)), self.output, model, limit, overwrite).run(engine())
+            return Job(JobInput(lines, JobSpec(**recipe)), self.output, model, limit, overwrite).run(engine())
 
     def interrupt(self, stop_after, **arguments):
         with pytest.raises(KeyboardInterrupt):

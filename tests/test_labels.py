@@ -9,7 +9,7 @@ import llamakv
 from llamakv.api.bodies import parse_body
 from llamakv.api.labels import OPENER, labels_after
 from llamakv.api.requests import prepare
-from llamakv.engine.labelling import Labelling
+from llamakv.engine.labelling import LabelScoring
 from llamakv.engine.scheduler import Scheduler
 from llamakv.llama.prompts import prompt_of
 from llamakv.llama.vocabulary import Vocabulary
@@ -192,7 +192,7 @@ def test_a_request_that_waits_for_the_probes_can_be_cancelled_or_fail_alone(mode
         body = parse_body(asking(("user", "Hi"), labels=["a", "b"], n=3))
         cancelled, failed, later = prepare(model_of(llm), body, TemplateSettings()).requests
         with monkeypatch.context() as patch:
-            patch.setattr(Labelling, "_answer", lambda self: 1 / 0)
+            patch.setattr(LabelScoring, "_answer", lambda self: 1 / 0)
             scheduler.add(cancelled)
             scheduler.add(failed)
             scheduler.cancel(cancelled)
@@ -262,8 +262,8 @@ def test_a_model_thinks_first_only_if_asked(name, tmp_path):
     ],
 )
 def test_the_opener_comes_where_the_answer_begins(name, fields, ending, tmp_path, monkeypatch):
-    leads, answer = [], Labelling._answer
-    monkeypatch.setattr(Labelling, "_answer", lambda self: (leads.append(self.tokens[: self._root]), answer(self)))
+    leads, answer = [], LabelScoring._answer
+    monkeypatch.setattr(LabelScoring, "_answer", lambda self: (leads.append(self.tokens[: self._root]), answer(self)))
     with closing(cached(AGENTS[name].write(tmp_path / "agent.gguf"), {"n_ctx": 2048})) as llm:
         list(llamakv.batch(llm, [asking(("user", "Which?"), labels=["yes", "no"], temperature=0, **fields)]))
         assert model_of(llm).vocabulary.describe(leads[-1]).endswith(ending + 'The answer is "')

@@ -10,7 +10,7 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
 from llamakv.cli.main import main
-from llamakv.conversation.rendering import Chat, render_chat
+from llamakv.conversation.rendering import ChatInput, render_chat
 from llamakv.conversation.tools import Toolset
 from llamakv.saved.folder import ConversationFolder
 from llamakv.settings import TemplateSettings
@@ -27,7 +27,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def tokens_of(llm, messages, template=None, tools=None, **chat):
     settings = TemplateSettings(source=template and template_source(template))
-    return render_chat(model_of(llm), Chat(messages, settings, Toolset.of(tools), **chat)).prompt.tokens.tolist()
+    return render_chat(model_of(llm), ChatInput(messages, settings, Toolset.of(tools), **chat)).prompt.tokens.tolist()
 
 
 def prompt_of(engine, **body):

@@ -84,7 +84,7 @@ def test_four_writers_killed_at_random(models, cache_dir, long_mode):
 
 
 @pytest.mark.parametrize(
-    "dies_in", ["os.replace", "llamakv.store.accounts.Accounts.add", "llamakv.store.accounts.Accounts.remove"]
+    "dies_in", ["os.replace", "llamakv.store.accounts.UsageIndex.add", "llamakv.store.accounts.UsageIndex.remove"]
 )
 def test_a_kill_at_each_step_of_a_write_is_swept_up(models, cache_dir, caplog, dies_in):
     llm = cached(models["dense"], disk_bytes="600kB")

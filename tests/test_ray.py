@@ -19,9 +19,9 @@ from llamakv.jobs.cluster.backlog import partition
 from llamakv.jobs.cluster.connection import connected
 from llamakv.jobs.job import Job
 from llamakv.jobs.local import RunSettings
-from llamakv.jobs.recipe import Recipe
+from llamakv.jobs.recipe import JobSpec
 from llamakv.jobs.resume import identify_model
-from llamakv.jobs.rows import Input
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.test_job_cli import document_rows, flags, read_rows, start, write_rows
@@ -156,7 +156,7 @@ def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, ca
             yield run
 
     with open_source([tmp_path / "in"], None) as lines:
-        source = Input(lines, Recipe(max_tokens=4, temperature=0))
+        source = JobInput(lines, JobSpec(max_tokens=4, temperature=0))
         Job(source, tmp_path / "out", identify_model(ModelSettings(models["dense"]))).run(engine())
     assert "lost Ray worker" in caplog.text
     assert seen == Counter(range(len(rows)))

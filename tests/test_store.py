@@ -11,15 +11,15 @@ import pytest
 
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
-from llamakv.prefix.memory import Family
-from llamakv.prefix.recording import Recorder, Writer
+from llamakv.prefix.memory import MemoryFamily
+from llamakv.prefix.recording import Recorder, WriteOrigin
 from llamakv.prefix.restoring import restore
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
 from llamakv.settings import PromptSource
 from llamakv.store import queue
-from llamakv.store.accounts import Accounts
+from llamakv.store.accounts import UsageIndex
 from llamakv.store.eviction import Evictor
-from llamakv.store.record import Entry, Record, Rules, make_key
+from llamakv.store.record import Entry, KindRules, Record, make_key
 from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
 from tests.support import disk_use
@@ -35,7 +35,7 @@ def key(name):
 class ListMemory:
     """Its "KV" for a position is a hash of all tokens up to it, so a cell from another prompt cannot pass."""
 
-    family = Family("window", 16)
+    family = MemoryFamily("window", 16)
     shares_cells = False
 
     def __init__(self, tokens=NO_TOKENS):
@@ -75,7 +75,7 @@ def cells_of(tokens):
 
 def save(store, tokens):
     IDENTITY.register(store)
-    writer = Writer.beginning_now(store, PromptSource("program"))
+    writer = WriteOrigin.beginning_now(store, PromptSource("program"))
     Recorder(ListMemory(tokens), store, IDENTITY, NO_TEXT, writer).save(tokens, tail=True)
 
 
@@ -152,7 +152,7 @@ class Tier:
     """A accounts driven as the tiers drive it."""
 
     def __init__(self, budget, rules=None):
-        self.budget, self.rules, self.accounts, self.evictor = budget, rules or Rules(), Accounts({}), Evictor()
+        self.budget, self.rules, self.accounts, self.evictor = budget, rules or KindRules(), UsageIndex({}), Evictor()
 
     def request(self, names, size=1000, pinned=frozenset()):
         keys = [key(name) for name in names]
@@ -186,7 +186,7 @@ def test_eviction_keeps_the_budget_every_prefix_and_every_pin(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_plain_lru_evicts_exactly_as_a_list_does(seed):
-    rng, tier, naive = random.Random(seed), Tier(60_000, Rules(plain_lru=True, max_entries=50)), []
+    rng, tier, naive = random.Random(seed), Tier(60_000, KindRules(plain_lru=True, max_entries=50)), []
     for _ in range(2000):
         name = int(rng.expovariate(1 / 60))
         tier.request([name])
@@ -211,7 +211,7 @@ def test_traffic_that_suits_lru_is_served_nearly_as_well(uses):
     events = sorted((item + rng.uniform(0, 220) * bool(use), item) for item in range(8000) for use in range(uses))
     ours, lru = (
         sum(tier.request([item]) for _, item in events)
-        for tier in (Tier(300_000), Tier(300_000, Rules(plain_lru=True)))
+        for tier in (Tier(300_000), Tier(300_000, KindRules(plain_lru=True)))
     )
     print(f"{ours / lru:.3f} of LRU's hits")
     assert ours >= 0.95 * lru

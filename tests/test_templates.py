@@ -12,7 +12,7 @@ import llguidance
 import pytest
 
 from llamakv.conversation.adapting import render_messages
-from llamakv.conversation.dialect import dialect_of
+from llamakv.conversation.dialect import capabilities_of
 from llamakv.conversation.guiding import reply_grammar
 from llamakv.conversation.messages import MessageReader
 from llamakv.conversation.parsing import ReplyFormat, ReplyParser
@@ -78,7 +78,7 @@ def result(number):
 
 @functools.cache
 def dialect_for(name):
-    return dialect_of(ChatTemplate(template_source(name), "<s>", "</s>"), THINKING)
+    return capabilities_of(ChatTemplate(template_source(name), "<s>", "</s>"), THINKING)
 
 
 def read(messages):

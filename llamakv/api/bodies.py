@@ -63,7 +63,7 @@ Whole = Annotated[int, Field(ge=-_MAX_INT32, le=_MAX_INT32, description="a whole
 Count = Annotated[int, Field(ge=0, le=_MAX_INT32, description="a whole number, 0 or more")]
 TokenId = Annotated[int, Field(ge=0, le=_MAX_INT32)]
 # Otherwise a long list of the wrong kind would cost an error object for each item.
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+TokenIdList = Annotated[list[TokenId], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Flag = Annotated[bool, Field(description="true or false")]
 Functions = SkipJsonSchema[Annotated[list[Callable[..., Any]], Field(description="a list of functions")]]
@@ -166,7 +166,7 @@ class Body(BaseModel):
 
 
 class CompletionBody(Body):
-    prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(
+    prompt: str | TokenIdList | Texts | Annotated[list[TokenIdList], Field(fail_fast=True)] = Field(
         description="text, a list of token ids, or a list of several such prompts"
     )
     max_tokens: int | None = Field(16, description="a whole number")

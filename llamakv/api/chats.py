@@ -7,8 +7,8 @@ from typing import NamedTuple
 from llamakv.api.bodies import ChatBody
 from llamakv.conversation.checking import ReplySchemas, reply_schemas
 from llamakv.conversation.guiding import reasoning_grammar, reply_grammar
-from llamakv.conversation.reading import ChatReading
-from llamakv.conversation.rendering import Chat, RenderedChat, asks_for_reasoning, render_chat
+from llamakv.conversation.reading import ChatReplyReader
+from llamakv.conversation.rendering import ChatInput, RenderedChat, asks_for_reasoning, render_chat
 from llamakv.conversation.schemas import schema_of
 from llamakv.conversation.tokenizing import specials_of
 from llamakv.conversation.tools import Toolset
@@ -27,16 +27,18 @@ class ToolChoice(NamedTuple):
 
 class PlannedChat(NamedTuple):
     chat: RenderedChat
-    reading: ChatReading
+    reading: ChatReplyReader
     choice: ToolChoice
     guide: Guide | None
     banned_tokens: list[int]
     schemas: ReplySchemas | None
 
 
-def chat_of(body: ChatBody, settings: TemplateSettings) -> Chat:
+def chat_of(body: ChatBody, settings: TemplateSettings) -> ChatInput:
     tools = Toolset.of(body.functions or body.tools)
-    chat = Chat(body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar))
+    chat = ChatInput(
+        body.messages, settings, tools, body.reasoning_effort, body.chat_template_kwargs, bool(body.grammar)
+    )
     if body.labels and not asks_for_reasoning(chat):
         return replace(chat, variables={**chat.variables, "enable_thinking": False})
     return chat
@@ -83,7 +85,7 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> Plann
     # Under "none" the tools stay in the prompt, which keeps its prefix, so the way into a call is closed instead.
     opener = specials.first_in(call_formats[0].start) if tools and not choice.names else None
     banned = [opener] if opener is not None and opener not in specials.in_text(reply_format.markers) else []
-    reading = ChatReading(reply_format, markers, list(chat.rendered.stop))
+    reading = ChatReplyReader(reply_format, markers, list(chat.rendered.stop))
     return PlannedChat(chat, reading, choice, guide, banned, schemas)
 
 

@@ -48,7 +48,7 @@ class Choice:
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
 
 
-class Response(ABC):
+class ResponseBuilder(ABC):
     """Takes the events of a body's requests, one request for each choice."""
 
     _ID_PREFIX: str
@@ -145,7 +145,7 @@ class Response(ABC):
     def _closing(self) -> Json: ...
 
 
-class CompletionResponse(Response):
+class CompletionResponse(ResponseBuilder):
     _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "cmpl", "text_completion", "text_completion"
 
     def _opening(self, choice: Choice) -> list[Json]:
@@ -171,7 +171,7 @@ class CompletionResponse(Response):
         return {"text": ""}
 
 
-class ChatResponse(Response):
+class ChatResponse(ResponseBuilder):
     _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "chatcmpl", "chat.completion", "chat.completion.chunk"
     repeats_call = False
     """As `function_call`, for older clients."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from llamakv.api.bodies import Texts, TokenIds
+from llamakv.api.bodies import Texts, TokenIdList
 from llamakv.api.completions import Json
 from llamakv.caches.replay import StoredResult
 from llamakv.caches.value_store import MISSING
@@ -15,7 +15,7 @@ from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.embedding import Embedder, Vectors
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import check_length
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.tokens import as_tokens
 
 MAX_INPUTS = 2048
@@ -23,7 +23,7 @@ MAX_INPUTS = 2048
 
 class EmbeddingBody(BaseModel):
     model: str | None = Field(None, description="a name")
-    input: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(
+    input: str | TokenIdList | Texts | Annotated[list[TokenIdList], Field(fail_fast=True)] = Field(
         description="text, a list of token ids, or a list of several such"
     )
     encoding_format: Literal["float", "base64"] | None = Field(None, description="float or base64")
@@ -43,7 +43,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
     if (body.dimensions or 0) > embedder.width:
         raise LlamaKVError(f"`dimensions` is {body.dimensions}, and this model's vectors have {embedder.width}")
     texts = [_tokens(model, embedder, each) for each in body.inputs]
-    writer = Writer.beginning_now(model.store, model.settings.source)
+    writer = WriteOrigin.beginning_now(model.store, model.settings.source)
     request = {"embedded": texts, "pooling": embedder.pooling}
     stored = StoredResult.of(model, request, adapters=model.adapters, namespace=namespace)
     vectors = stored.get(is_private=False) if stored else MISSING

@@ -12,7 +12,7 @@ from llamakv.api.chats import PlannedChat, chat_of
 from llamakv.api.labels import OPENER, labels_after
 from llamakv.conversation.messages import Messages
 from llamakv.conversation.patterns import compiled
-from llamakv.conversation.rendering import Chat, RenderedChat, render_chat
+from llamakv.conversation.rendering import ChatInput, RenderedChat, render_chat
 from llamakv.conversation.tools import Toolset
 from llamakv.errors import LlamaKVError
 from llamakv.llama.memos import memoized
@@ -58,7 +58,7 @@ def _opened(model: Model, chat: RenderedChat, names: Sequence[str], opener: str)
     return Prompt(np.concatenate([chat.prompt.tokens, as_tokens(labels.opener)]), chat.prompt.media), labels
 
 
-def _question_of(body: ChatBody, chat: Chat, names: Sequence[str]) -> Chat:
+def _question_of(body: ChatBody, chat: ChatInput, names: Sequence[str]) -> ChatInput:
     """Return a chat that asks for these labels, and whose last message has `{}` in place of the text to sort.
 
     It must hold nothing of the row, or the correction would cancel the row's own evidence. So it is the request's own
@@ -79,7 +79,7 @@ class _Keyed:
     """A chat that a cache can use as a key."""
 
     key: str
-    chat: Chat = field(compare=False)
+    chat: ChatInput = field(compare=False)
 
 
 @memoized(16)

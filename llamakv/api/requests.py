@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llamakv.api.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from llamakv.api.chats import chat_of, plan_chat
-from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, Response
+from llamakv.api.completions import ChatResponse, Choice, CompletionResponse, ResponseBuilder
 from llamakv.api.label_chats import labelled_chat
 from llamakv.api.labels import labels_after
 from llamakv.conversation.checking import reply_schemas
@@ -32,18 +32,18 @@ _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
 
 
-class Exchange(NamedTuple):
+class PreparedRequest(NamedTuple):
     """Request `i` gives the response's choice `i`."""
 
     requests: list[Request]
-    response: Response
+    response: ResponseBuilder
     locate: Callable[[int], int | str] = lambda position: "the prompt"
     """The index of the message that holds a token, or else words for its place."""
 
 
 def prepare(
     model: Model, body: ChatBody | CompletionBody, template: TemplateSettings, namespace: str | None = None
-) -> Exchange:
+) -> PreparedRequest:
     """`namespace` takes the place of the model's own."""
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
     model.check_can_be_copied()
@@ -90,7 +90,7 @@ def logit_bias_of(model: Model, body: Body) -> dict[int, float]:
     return biases
 
 
-def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
+def _completion(model: Model, body: CompletionBody, namespace: str) -> PreparedRequest:
     llm, requests, choices = model.llm, [], []
     if len(body.prompts) * body.n > MAX_CHOICES:
         raise LlamaKVError(f"`prompt` and `n` ask for over {MAX_CHOICES} choices; send several requests")
@@ -112,10 +112,12 @@ def _completion(model: Model, body: CompletionBody, namespace: str) -> Exchange:
         hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
         choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
     has_logprobs = body.logprobs is not None
-    return Exchange(requests, CompletionResponse(model.name, choices, per_prompt=body.n, has_logprobs=has_logprobs))
+    return PreparedRequest(
+        requests, CompletionResponse(model.name, choices, per_prompt=body.n, has_logprobs=has_logprobs)
+    )
 
 
-def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> Exchange:
+def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> PreparedRequest:
     planned = plan_chat(model, body, template)
     logprobs = body.top_logprobs if body.logprobs else None
     request = _request(model, body, namespace, planned.chat.prompt, planned.guide or grammar_of(body), logprobs)
@@ -136,7 +138,7 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
     response.used_ids = {
         message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)
     }
-    return Exchange(_for_each_choice(request, body.n), response, partial(planned.chat.locate, model))
+    return PreparedRequest(_for_each_choice(request, body.n), response, partial(planned.chat.locate, model))
 
 
 def _labelled(model: Model, request: Request, labels: Labels) -> Request:
@@ -153,7 +155,12 @@ def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
 
 
 def _request(
-    model: Model, body: Body, namespace: str, prompt: Prompt, grammar: Grammar | Guide | None, logprobs: int | None
+    model: Model,
+    body: Body,
+    namespace: str,
+    prompt: Prompt,
+    grammar: Grammar | Guide | None,
+    logprobs: int | None,
 ) -> Request:
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")

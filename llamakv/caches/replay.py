@@ -14,7 +14,7 @@ from llamakv.llama.prompts import Arguments
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.stats import CallStats
 from llamakv.prefix.tokens import Tokens
@@ -49,7 +49,7 @@ class StoredResult:
     def get(self, *, is_private: bool) -> Any:
         return self._values.get(self._record.key, touch=not is_private)
 
-    def put(self, result: object, texts: Iterable[str], writer: Writer) -> None:
+    def put(self, result: object, texts: Iterable[str], writer: WriteOrigin) -> None:
         """Stores the result. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
         self._identity.register(self._values.store)
         note = with_source("\n".join(texts).encode(errors="replace"), writer.source)
@@ -67,7 +67,7 @@ class StoredResult:
         texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
         return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
 
-    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: Writer) -> None:
+    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: WriteOrigin) -> None:
         texts = [event for event in events if isinstance(event, Text)]
         prompts = [event for event in events if isinstance(event, PromptLogprobs)]
         calls = [event for event in events if isinstance(event, ToolCall)]

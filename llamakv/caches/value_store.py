@@ -8,8 +8,8 @@ from llamakv.caches import values
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.prefix import kinds
 from llamakv.store.entryfile import bytes_on_disk
-from llamakv.store.layout import DEFAULT_DISK_BYTES, Layout, read_settings
-from llamakv.store.record import Entry, Record, Rules
+from llamakv.store.layout import DEFAULT_DISK_BYTES, CacheLayout, read_settings
+from llamakv.store.record import Entry, KindRules, Record
 from llamakv.store.store import Store
 
 MISSING: Any = object()
@@ -17,7 +17,7 @@ MISSING: Any = object()
 _DIRECTORY_SLACK = 1.05
 
 
-def _budget_for(layout: Layout, capacity_bytes: int) -> int | None:
+def _budget_for(layout: CacheLayout, capacity_bytes: int) -> int | None:
     """A directory with no budget of its own gets one, if the default is too small for this capacity."""
     needed = int(capacity_bytes * _DIRECTORY_SLACK)
     return needed if needed > DEFAULT_DISK_BYTES and "disk_bytes" not in read_settings(layout) else None
@@ -51,10 +51,10 @@ class BoundedValueStore(ValueStore):
     """A value store with a capacity of its own, in RAM or else in a directory that other caches may share."""
 
     def __init__(self, kind: str, capacity_bytes: int, cache_dir: StrPath | None, max_entries: int | None = None):
-        self._rules = kinds.RULES | {kind: Rules(max_entries=max_entries, plain_lru=True)}
+        self._rules = kinds.RULES | {kind: KindRules(max_entries=max_entries, plain_lru=True)}
         self._is_on_disk = cache_dir is not None
         directory = default_cache_dir() if cache_dir is None else Path(cache_dir)
-        disk_bytes = _budget_for(Layout(directory), capacity_bytes) if self._is_on_disk else 0
+        disk_bytes = _budget_for(CacheLayout(directory), capacity_bytes) if self._is_on_disk else 0
         store = Store(
             directory, ram_bytes=0, disk_bytes=disk_bytes, rules=self._rules, honours_removals=self._is_on_disk
         )

@@ -13,7 +13,7 @@ from llamakv.wrapper.ordering import DocumentPrompts
 _MOST_CHECKPOINTS = 32
 
 
-class Arranger:
+class FileOrder:
     """For a turn that follows `history`, of which the oldest `cut` turns are left out."""
 
     def __init__(self, template: ChatFormat, system: str | None, history: Sequence[Turn] = (), cut: int = 0) -> None:

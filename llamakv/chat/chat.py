@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from llamakv.api.bodies import parse_body
 from llamakv.api.requests import prepare
-from llamakv.chat.arranging import Arranger
+from llamakv.chat.arranging import FileOrder
 from llamakv.chat.display import Display
 from llamakv.chat.edits import EditFinder
 from llamakv.chat.files import listed
 from llamakv.chat.history import ContextWindow, last_cut
-from llamakv.chat.prompt import Message
+from llamakv.chat.prompt import MessageDict
 from llamakv.chat.reply import StreamedReply
 from llamakv.conversation.openings import render_opening
 from llamakv.directory.deleting import remove_traces, remove_turn_traces, remove_unsent_traces
@@ -38,10 +38,10 @@ from llamakv.store.removals import read_removals
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 
-class _Plan(NamedTuple):
+class _TurnPlan(NamedTuple):
     turn: Turn
     """With its files in order, and its cut."""
-    messages: list[Message]
+    messages: list[MessageDict]
     branches: tuple[int, ...]
 
 
@@ -251,16 +251,16 @@ class Chat:
                 raise
         return self._engine
 
-    def _plan(self, turn: Turn, history: Sequence[Turn]) -> _Plan:
+    def _plan(self, turn: Turn, history: Sequence[Turn]) -> _TurnPlan:
         system, template = self.transcript.conversation.system, self._window.template
         size, cut = self._window.fit(system, history, turn, self.sampling.get("max_tokens"))
-        arranger = Arranger(template, system, history, cut)
+        arranger = FileOrder(template, system, history, cut)
         turn = replace(turn if turn.is_answered else arranger.ordered(turn), dropped_turns=cut, context_tokens=size)
-        return _Plan(turn, template.messages(system, history, turn, cut), arranger.branches(turn))
+        return _TurnPlan(turn, template.messages(system, history, turn, cut), arranger.branches(turn))
 
     def _opening(
         self, history: Sequence[Turn], images: Sequence[str], documents: Sequence[Document]
-    ) -> tuple[_Plan, Prompt]:
+    ) -> tuple[_TurnPlan, Prompt]:
         """Returns the prompt of the turn after `history`, up to where the user's words will start."""
         system, template, model = self.transcript.conversation.system, self._window.template, model_of(self.llm)
         # Some templates refuse an empty message.

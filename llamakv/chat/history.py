@@ -10,10 +10,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from llamakv.chat.prompt import Message, system_messages, user_message
+from llamakv.chat.prompt import MessageDict, system_messages, user_message
 from llamakv.chat.sizing import ContextSizer
 from llamakv.conversation.messages import Messages
-from llamakv.conversation.rendering import Chat, render_chat
+from llamakv.conversation.rendering import ChatInput, render_chat
 from llamakv.conversation.tools import Toolset
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.model import Model
@@ -41,7 +41,7 @@ class ChatFormat:
 
     def messages(
         self, system: str | None, history: Sequence[Turn], turn: Turn, cut: int = 0, *, text: str | None = None
-    ) -> list[Message]:
+    ) -> list[MessageDict]:
         """Return the prompt that asks for the reply to `turn`, without the oldest `cut` turns.
 
         `text` replaces that of `turn`. Of each file only the latest version is there, since a model that sees two
@@ -68,14 +68,14 @@ class ChatFormat:
             carried = []
         return [*messages, user_message(turn.text if text is None else text, turn.images, message_text(carried, ""))]
 
-    def count_tokens(self, messages: list[Message]) -> int:
+    def count_tokens(self, messages: list[MessageDict]) -> int:
         try:
             return self.render(messages).cells
         except ContextLengthError:
             return _UNCOUNTED
 
     def render(self, messages: Messages) -> Prompt:
-        chat = Chat(messages, self._settings(), self._tools, most_tokens=self._most_tokens)
+        chat = ChatInput(messages, self._settings(), self._tools, most_tokens=self._most_tokens)
         with self.model.in_use():
             return render_chat(self.model, chat).prompt
 

@@ -13,7 +13,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document
 from llamakv.text import read_stream
 
-Message = dict[str, Any]
+MessageDict = dict[str, Any]
 
 
 def file_document(content: Document) -> Document:
@@ -48,7 +48,7 @@ def image_url(path: Path) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def user_message(text: str, image_urls: Sequence[str] = (), carried: str = "") -> Message:
+def user_message(text: str, image_urls: Sequence[str] = (), carried: str = "") -> MessageDict:
     """Images go before the text, so that another question reuses their KV. So do documents `carried` past a cut."""
     lead = carried and carried + DOCUMENT_SEPARATOR
     if not image_urls:
@@ -60,10 +60,10 @@ def user_message(text: str, image_urls: Sequence[str] = (), carried: str = "") -
     }
 
 
-def system_messages(system: str | None) -> list[Message]:
+def system_messages(system: str | None) -> list[MessageDict]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def opening_messages(system: str | None, text: str, image_urls: Sequence[str] = ()) -> list[Message]:
+def opening_messages(system: str | None, text: str, image_urls: Sequence[str] = ()) -> list[MessageDict]:
     """A first turn. With no text or image, just what comes before them."""
     return system_messages(system) + [user_message(text, image_urls)] * bool(text or image_urls or not system)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llamakv.api.completions import Json, usage_of
-from llamakv.api.requests import Exchange
+from llamakv.api.requests import PreparedRequest
 from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
 from llamakv.prefix.stats import CallStats
@@ -26,7 +26,7 @@ class StreamedReply:
     def stream(
         self,
         engine: EngineLoop,
-        exchange: Exchange,
+        exchange: PreparedRequest,
         show: Callable[[Text | Reasoning], None],
         report: Callable[[int, int], None],
     ) -> None:

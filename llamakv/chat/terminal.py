@@ -18,7 +18,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from llamakv.chat.chat import Chat
-from llamakv.chat.completing import Commands, Paths
+from llamakv.chat.completing import CommandCompleter, FileCompleter
 from llamakv.chat.files import listed, mentioned_files, read_files
 from llamakv.chat.history import last_cut
 from llamakv.chat.listing import preview
@@ -180,11 +180,11 @@ class Terminal:
             "/model": self._model,
         }
         history = _SavedHistory(lambda: chat.transcript.conversation.id) if chat.transcript.saves else InMemoryHistory()
-        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), Paths())
+        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), FileCompleter())
         ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
-        arguments["/model"] = merge_completers([ollama_names, Paths()])
+        arguments["/model"] = merge_completers([ollama_names, FileCompleter()])
         arguments["/set"] = WordCompleter(settings.names, sentence=True)
-        self._editor = line_editor(history, Commands([*self._bare_commands, *self._text_commands], arguments))
+        self._editor = line_editor(history, CommandCompleter([*self._bare_commands, *self._text_commands], arguments))
 
     def run(self) -> None:
         self._files = self._chat.with_edits(self._files)

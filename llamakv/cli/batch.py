@@ -18,8 +18,8 @@ from llamakv.jobs.attachments import read_examples, read_labels, read_schema
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.formats import FORMATS
 from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
-from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Recipe
-from llamakv.jobs.rows import Input
+from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, JobSpec
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
 from llamakv.text import printable, read_text
@@ -153,7 +153,7 @@ def batch_command(
     with open_source(
         paths, recipe.template, file_format, is_first_edition=recipe.is_first_edition, **reading
     ) as opened:
-        source, writing = Input(opened, recipe), OutputSettings(output_format, answer_column, not no_formula_guard)
+        source, writing = JobInput(opened, recipe), OutputSettings(output_format, answer_column, not no_formula_guard)
         fingerprints = identify_model(model, source.adapters, replace(cache, read_only=dry_run))
         job = Job(source, output, fingerprints, limit, overwrite, writing)
         if dry_run:
@@ -195,9 +195,9 @@ def _recipe(
     examples: Path | None,
     schema: Path | str | None,
     sampling: dict[str, Any],
-) -> Recipe:
+) -> JobSpec:
     max_tokens = sampling["max_tokens"]
-    return Recipe(
+    return JobSpec(
         template=template,
         system=system,
         examples=read_examples(examples) if examples else [],

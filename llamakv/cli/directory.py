@@ -16,7 +16,7 @@ from llamakv.directory.inventory import bytes_besides_prefixes
 from llamakv.directory.listing import Order, StoredPrefix
 from llamakv.directory.stats import Stats
 from llamakv.files import default_cache_dir
-from llamakv.store.layout import Layout
+from llamakv.store.layout import CacheLayout
 from llamakv.text import printable
 from llamakv.units import format_size, parse_age
 
@@ -93,7 +93,7 @@ def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | 
     for (name, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
         lines += [f"{printable(name)} [{model_id}]", *map(_line, group)]
     click.echo("\n".join(lines) or "no prefixes are stored")
-    if model is None and (others := bytes_besides_prefixes(Layout(cache_dir or default_cache_dir()))):
+    if model is None and (others := bytes_besides_prefixes(CacheLayout(cache_dir or default_cache_dir()))):
         click.echo("also stored: " + ", ".join(f"{format_size(size)} of {kind}s" for kind, size in others.items()))
 
 

@@ -84,7 +84,7 @@ def explain_command(
 def _as_chat_sends(
     llm: "CachedLlama", settings: ModelSettings, system: str | None, tools: list[Any] | None, turn: Turn
 ) -> str:
-    from llamakv.chat.arranging import Arranger
+    from llamakv.chat.arranging import FileOrder
     from llamakv.chat.history import ContextWindow
     from llamakv.chat.sizing import trained_context
     from llamakv.wrapper.llama import model_of
@@ -95,7 +95,7 @@ def _as_chat_sends(
     window = ContextWindow(llm, lambda: settings.template, may_grow=False, tools=tools)
     if turn.documents:
         window.size_for(system, documents=turn.documents)
-    return Arranger(window.template, system).ordered(turn).text
+    return FileOrder(window.template, system).ordered(turn).text
 
 
 def _lines(found: "Explanation") -> list[str]:

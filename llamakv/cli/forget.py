@@ -43,7 +43,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     if not (yes or dry_run):
         planned = directory.forget(text, dry_run=True)
         if _lines_of_changes(planned):
-            click.echo(_account_of(planned, dry_run=True), err=True)
+            click.echo(_report_of_forget(planned, dry_run=True), err=True)
             if not is_terminal:
                 raise LlamaKVError("nothing was removed, since there is no terminal to ask on; add --yes")
             click.confirm("Remove it?", abort=True, err=True)
@@ -52,7 +52,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     if as_json:
         print_json(asdict(forgotten))
     else:
-        click.echo(_account_of(forgotten, dry_run=dry_run))
+        click.echo(_report_of_forget(forgotten, dry_run=dry_run))
 
 
 def _ask_unseen() -> str:
@@ -78,7 +78,7 @@ def _lines_of_changes(forgotten: Forgotten) -> list[str]:
     return lines
 
 
-def _account_of(forgotten: Forgotten, *, dry_run: bool) -> str:
+def _report_of_forget(forgotten: Forgotten, *, dry_run: bool) -> str:
     heading = "The text would be removed from:" if dry_run else "The text was removed from:"
     changes, doubts = _lines_of_changes(forgotten), forgotten.unsearchable
     lines = [heading, *changes] if changes else ["The text was not found."]

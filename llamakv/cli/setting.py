@@ -14,7 +14,7 @@ from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import ModelSettings
 
-Sampling = dict[str, Any]
+SamplingFields = dict[str, Any]
 
 schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
 _DOCUMENTS = {"response_format": "schema", "grammar": "grammar"}
@@ -27,7 +27,7 @@ def given_fields() -> set[str]:
     return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
 
 
-def chat_sampling(sampling: Sampling, schema: str | None) -> Sampling:
+def chat_sampling(sampling: SamplingFields, schema: str | None) -> SamplingFields:
     # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
     sampling = {name: value for name, value in sampling.items() if not (isinstance(value, int) and value < 0)}
     if schema is not None:
@@ -38,7 +38,7 @@ def chat_sampling(sampling: Sampling, schema: str | None) -> Sampling:
     return _checked(sampling)
 
 
-def _checked(sampling: Sampling) -> Sampling:
+def _checked(sampling: SamplingFields) -> SamplingFields:
     if sampling.keys() >= _DOCUMENTS.keys():
         raise LlamaKVError("--schema and --grammar-file cannot both shape the answer; give one")
     return sampling
@@ -47,7 +47,7 @@ def _checked(sampling: Sampling) -> Sampling:
 @click.command(add_help_option=False)
 @sampling_options
 @schema_option
-def _flags(sampling: Sampling, schema: str | None) -> Sampling:
+def _flags(sampling: SamplingFields, schema: str | None) -> SamplingFields:
     return chat_sampling(sampling, schema)
 
 
@@ -69,7 +69,7 @@ class ChatFlags:
         self._options = {option.opts[-1].lstrip("-"): option for option in _flags.params}
         self.names = list(self._options)
 
-    def changed(self, sampling: Sampling, name: str, value: str) -> Sampling:
+    def changed(self, sampling: SamplingFields, name: str, value: str) -> SamplingFields:
         option = self._option(name)
         if not value:
             raise LlamaKVError(f'/set {name} needs a value; give one, or "" for the default')
@@ -92,7 +92,7 @@ class ChatFlags:
             raise LlamaKVError(f"/model: {error.format_message()}") from None
         return model, given
 
-    def describe(self, sampling: Sampling) -> str:
+    def describe(self, sampling: SamplingFields) -> str:
         lines = []
         for name, option in self._options.items():
             field = _field_of(option)

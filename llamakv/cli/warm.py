@@ -120,7 +120,7 @@ def _warm(
     add: bool,
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
-    from llamakv.chat.arranging import Arranger
+    from llamakv.chat.arranging import FileOrder
     from llamakv.chat.history import ContextWindow
     from llamakv.wrapper.llama import model_of, runner_of
     from llamakv.wrapper.previewing import Preview
@@ -132,7 +132,7 @@ def _warm(
     for number, (label, given) in enumerate(turns):
         if any(document.name for document in given.documents):
             window.size_for(system, documents=given.documents)
-        arranger = Arranger(window.template, system)
+        arranger = FileOrder(window.template, system)
         turn = arranger.ordered(given)
         messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
         preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")

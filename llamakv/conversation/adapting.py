@@ -10,9 +10,9 @@ from typing import Any
 import regex
 
 from llamakv.conversation.call_formats import pattern
-from llamakv.conversation.dialect import Dialect
+from llamakv.conversation.dialect import TemplateCapabilities
 from llamakv.conversation.marks import ASIDE, aside_mark
-from llamakv.conversation.messages import Call, Message
+from llamakv.conversation.messages import Message, MessageCall
 from llamakv.conversation.patterns import compiled
 from llamakv.conversation.template import Rendered, TemplateError
 from llamakv.conversation.tools import Toolset
@@ -30,7 +30,7 @@ The user then sends its result. Once you have that, do not repeat the call: answ
 
 
 def render_messages(
-    dialect: Dialect,
+    dialect: TemplateCapabilities,
     messages: Sequence[Message],
     tools: Toolset,
     variables: Mapping[str, Any],
@@ -49,7 +49,7 @@ def render_messages(
     return rendered._replace(text=_with_asides(dialect, rendered.text, asides)) if asides else rendered
 
 
-def _all_shown(dialect: Dialect, messages: Sequence[Message]) -> list[Message]:
+def _all_shown(dialect: TemplateCapabilities, messages: Sequence[Message]) -> list[Message]:
     """Some templates show a system message only in some conversations, such as those that end with a user's."""
     has_system = any(each.role == "system" for each in messages)
     for keeps_system in (True, False) if has_system and dialect.takes_system else (False,):
@@ -65,7 +65,9 @@ def _joined(first: Message, second: Message) -> Message:
     return replace(second, content=content, others=first.others | second.others)
 
 
-def _with_calls_shown(dialect: Dialect, messages: Sequence[Message], asides: list[str]) -> Iterator[Message]:
+def _with_calls_shown(
+    dialect: TemplateCapabilities, messages: Sequence[Message], asides: list[str]
+) -> Iterator[Message]:
     if not dialect.takes_any_order:
         messages = _with_replies_joined(messages)
     if dialect.shows_calls and not dialect.shows_several_calls:
@@ -114,7 +116,7 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
                 yield messages[own]
 
 
-def _with_asides(dialect: Dialect, text: str, asides: list[str]) -> str:
+def _with_asides(dialect: TemplateCapabilities, text: str, asides: list[str]) -> str:
     """Put the text that came before a call, which this template has no place for, where the model wrote it."""
     layout, calls = dialect.layout, dialect.own_call_format or dialect.call_formats[0]
     # Under a joiner, a space before the call belongs to its header.
@@ -133,14 +135,16 @@ def _with_asides(dialect: Dialect, text: str, asides: list[str]) -> str:
     return text
 
 
-def _with_tools_described(dialect: Dialect, messages: Sequence[Message], tools: Toolset) -> list[Message]:
+def _with_tools_described(dialect: TemplateCapabilities, messages: Sequence[Message], tools: Toolset) -> list[Message]:
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in tools.functions.values())
-    example = dialect.call_formats[0].write([Call("a1b2c3d4e", "function_name", {"argument_name": "value"})])
+    example = dialect.call_formats[0].write([MessageCall("a1b2c3d4e", "function_name", {"argument_name": "value"})])
     note = Message("system", _TOOLS_NOTE.format(tools=listed, example=example))
     return [_joined(messages[0], note), *messages[1:]] if messages[0].role == "system" else [note, *messages]
 
 
-def _with_systems_shown(dialect: Dialect, messages: Sequence[Message], *, keeps_first: bool) -> list[Message]:
+def _with_systems_shown(
+    dialect: TemplateCapabilities, messages: Sequence[Message], *, keeps_first: bool
+) -> list[Message]:
     """One that the template refuses becomes the user's text in its place. Moving it would change the whole prefix."""
     shown: list[Message] = []
     is_open = False
@@ -161,7 +165,7 @@ def _with_systems_shown(dialect: Dialect, messages: Sequence[Message], *, keeps_
     return shown
 
 
-def _in_accepted_order(dialect: Dialect, messages: Sequence[Message]) -> list[Message]:
+def _in_accepted_order(dialect: TemplateCapabilities, messages: Sequence[Message]) -> list[Message]:
     ordered: list[Message] = []
     for message in messages:
         role, last = message.role, ordered[-1].role if ordered else "system"

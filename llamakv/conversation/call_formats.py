@@ -7,7 +7,7 @@ from typing import Literal
 
 import regex
 
-from llamakv.conversation.messages import Call
+from llamakv.conversation.messages import MessageCall
 from llamakv.llama.memos import memoized
 
 # Private-use characters stand for what varies within a gap.
@@ -62,7 +62,7 @@ class CallFormat:
         own = [self.start, self.after_name, self.call_end, self.next_call or "", self.end, self.next_key, self.quote]
         return own + [gap for style in self.values for gap in (style.start, style.end)]
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[MessageCall]) -> str:
         """For templates that cannot."""
         text = ""
         for index, call in enumerate(calls):
@@ -70,7 +70,7 @@ class CallFormat:
             text += _filled(opening, call, index) + call.name + self._after_name(call, index)
         return text + self.end
 
-    def _after_name(self, call: Call, index: int) -> str:
+    def _after_name(self, call: MessageCall, index: int) -> str:
         if self.arguments != "keys":
             return _filled(self.after_name, call, index) + call.arguments_json + _filled(self.call_end, call, index)
         pairs = []
@@ -86,7 +86,7 @@ class CallFormat:
 PYTHON_QUOTES = ("'", '"')
 
 
-def _filled(gap: str, call: Call, index: int) -> str:
+def _filled(gap: str, call: MessageCall, index: int) -> str:
     return gap.translate(str.maketrans({ID: call.id, NAME: call.name, NUMBER: str(index), ANYTHING: ""}))
 
 

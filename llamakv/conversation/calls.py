@@ -30,7 +30,7 @@ class ReadCall:
 
 def read_call(calls: CallFormat, opening: str, tools: Toolset, text: str, start: int) -> ReadCall | None:
     """The call whose `opening` gap is at `start`, as far as it goes. None if this cannot become one."""
-    reader = _Reader(calls, tools, text, start)
+    reader = _CallReader(calls, tools, text, start)
     try:
         reader.read(opening)
     except IncompleteError:
@@ -50,7 +50,7 @@ def _padding(space: str) -> str:
     return f"(?:{regex.escape(space)})?" if space else ""
 
 
-class _Reader:
+class _CallReader:
     def __init__(self, calls: CallFormat, tools: Toolset, text: str, start: int) -> None:
         self.call = ReadCall()
         self._format = calls

@@ -51,7 +51,7 @@ def reply_schemas(
 
 
 @dataclass
-class _Call:
+class _PendingCall:
     name: str = ""
     arguments: str = ""
     is_checked: bool = False
@@ -63,7 +63,7 @@ class ReplyCheck:
     def __init__(self, schemas: ReplySchemas) -> None:
         self._schemas = schemas
         self._texts: list[str] = []
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
 
     def take(self, event: Event) -> None:
         """Note an event before it is sent.
@@ -74,7 +74,7 @@ class ReplyCheck:
             self._texts.append(event.text)
         if not isinstance(event, ToolCall):
             return
-        call = self._calls.setdefault(event.number, _Call())
+        call = self._calls.setdefault(event.number, _PendingCall())
         call.name = call.name or event.name or ""
         call.arguments += event.arguments
         if event.name:
@@ -101,7 +101,7 @@ class ReplyCheck:
         if tools and name not in tools.names and all(map(tools.is_strict, tools.names)):
             raise InvalidAnswerError(f"the model called {name!r:.80}, which is not among the request's strict `tools`")
 
-    def _check_call(self, call: _Call) -> None:
+    def _check_call(self, call: _PendingCall) -> None:
         _check(f"the model's call of the tool {call.name!r:.80}", call.arguments, self._schemas.calls[call.name])
 
 

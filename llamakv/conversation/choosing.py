@@ -36,7 +36,7 @@ def check_variables(variables: Mapping[str, Any]) -> None:
         raise LlamaKVError(f"`chat_template_kwargs` cannot set {min(reserved)}; leave that out")
 
 
-def checked(settings: TemplateSettings) -> TemplateSettings:
+def checked_template_settings(settings: TemplateSettings) -> TemplateSettings:
     """So that a mistake in them is reported once, and not for every request."""
     check_variables(settings.variables)
     if settings.source is not None and (problem := ChatTemplate(settings.source).syntax_problem):

@@ -16,7 +16,7 @@ from llamakv.conversation.call_formats import (
     ValueStyle,
     units,
 )
-from llamakv.conversation.messages import Call
+from llamakv.conversation.messages import MessageCall
 
 FIRST, SECOND = "alphatool", "bravotool"
 KEYS = ("keyone", "keytwo")
@@ -33,11 +33,11 @@ _SAMPLES: list[tuple[str, Any, str]] = [
 ]
 _VARYING = re.compile(rf"(?P<id>{'|'.join(_IDS)})|(?P<name>{FIRST}|{SECOND}|{'|'.join(KEYS)})|(?<=[\":])\d(?![\w.])")
 
-Renderer = Callable[[list[Call]], str]
+SampleRenderer = Callable[[list[MessageCall]], str]
 """The text of a reply that holds only these calls, without the end of its turn. Empty if the template fails."""
 
 
-def derive(render: Renderer) -> CallFormat | None:
+def infer_tool_format(render: SampleRenderer) -> CallFormat | None:
     """None if the template shows no calls, or shows them in a way that `CallFormat` cannot describe."""
     try:
         return _Derivation(render).format()
@@ -72,7 +72,7 @@ def _gaps(text: str, *landmarks: str) -> list[str]:
 
 
 class _Derivation:
-    def __init__(self, render: Renderer) -> None:
+    def __init__(self, render: SampleRenderer) -> None:
         self._render = render
 
     def format(self) -> CallFormat:
@@ -82,7 +82,7 @@ class _Derivation:
             return self._keys()
 
     def _text(self, *arguments: dict[str, Any]) -> str:
-        return self._render([Call(*each) for each in zip(_IDS, (FIRST, SECOND), arguments, strict=False)])
+        return self._render([MessageCall(*each) for each in zip(_IDS, (FIRST, SECOND), arguments, strict=False)])
 
     def _json(self) -> CallFormat:
         arguments, landmark = {KEYS[0]: _TEXT}, rf'\{{\s*"{KEYS[0]}":\s*"{_TEXT}"\s*}}'

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from llamakv.conversation.call_formats import HERMES, CallFormat, declared_formats, units, variants_of
-from llamakv.conversation.deriving import FIRST, KEYS, SECOND, common_end, common_start, derive
-from llamakv.conversation.layouts import Layout, layout_of
+from llamakv.conversation.deriving import FIRST, KEYS, SECOND, common_end, common_start, infer_tool_format
+from llamakv.conversation.layouts import ReasoningFormat, reasoning_format_of
 from llamakv.conversation.marks import MEDIA
-from llamakv.conversation.messages import REASONING_FIELDS, Call, Message
-from llamakv.conversation.template import ChatTemplate, Json, TemplateError
+from llamakv.conversation.messages import REASONING_FIELDS, Message, MessageCall
+from llamakv.conversation.template import ChatTemplate, TemplateError, TemplateValue
 from llamakv.conversation.tools import Toolset
 from llamakv.llama.memos import memoized
 
@@ -26,7 +26,7 @@ _SYSTEM, _QUESTION, _ANSWER = (
     Message("assistant", "replytext"),
 )
 _OTHER_QUESTION = Message("user", "othertext")
-_CALL = Call("idforcall", FIRST, {KEYS[0]: "valuetext"})
+_CALL = MessageCall("idforcall", FIRST, {KEYS[0]: "valuetext"})
 _CALLING = Message("assistant", calls=(_CALL,))
 _RESULT = Message("tool", "resulttext", call_id=_CALL.id, others={"name": FIRST})
 _THOUGHT = "thoughttext"
@@ -53,8 +53,8 @@ class Spelling:
     """Beside calls."""
     short_ids: bool = False
 
-    def spell(self, message: Message) -> Json:
-        fields: Json = {"role": message.role, "content": message.content, **message.others}
+    def spell(self, message: Message) -> TemplateValue:
+        fields: TemplateValue = {"role": message.role, "content": message.content, **message.others}
         reasoning, has_media = message.reasoning, MEDIA.search(message.content)
         thoughts = [{"type": "thinking", "thinking": reasoning}] * bool(
             reasoning and self.reasoning_field == _THINKING_PART
@@ -74,8 +74,8 @@ class Spelling:
             fields["tool_call_id"] = self._id(message.call_id)
         return fields
 
-    def _parts(self, content: str) -> list[Json]:
-        parts: list[Json] = []
+    def _parts(self, content: str) -> list[TemplateValue]:
+        parts: list[TemplateValue] = []
         position = 0
         for mark in MEDIA.finditer(content):
             parts += [{"type": "text", "text": text} for text in [content[position : mark.start()]] if text]
@@ -84,7 +84,7 @@ class Spelling:
             position = mark.end()
         return parts + [{"type": "text", "text": content[position:]}] * (position < len(content) or not parts)
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: MessageCall) -> TemplateValue:
         arguments = call.arguments_json if self.arguments_as_text else call.arguments
         return {"id": self._id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -93,17 +93,17 @@ class Spelling:
         return given if is_kept else hashlib.sha256(given.encode()).hexdigest()[:_SHORT_ID]
 
 
-def dialect_of(template: ChatTemplate, variables: Mapping[str, Any]) -> "Dialect":
+def capabilities_of(template: ChatTemplate, variables: Mapping[str, Any]) -> "TemplateCapabilities":
     """Variables can change a template's formats, so each set of them has a dialect."""
     return _dialect(template, json.dumps(variables, sort_keys=True, default=lambda value: None))
 
 
 @memoized(32)
-def _dialect(template: ChatTemplate, variables: str) -> "Dialect":
-    return Dialect(template, json.loads(variables))
+def _dialect(template: ChatTemplate, variables: str) -> "TemplateCapabilities":
+    return TemplateCapabilities(template, json.loads(variables))
 
 
-class Dialect:
+class TemplateCapabilities:
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
         self.template = template
         self._variables = variables
@@ -221,7 +221,7 @@ class Dialect:
 
     @cached_property
     def shows_several_calls(self) -> bool:
-        other = Call("idofother", SECOND, {KEYS[0]: "secondtext"})
+        other = MessageCall("idofother", SECOND, {KEYS[0]: "secondtext"})
         both = replace(_CALLING, calls=(_CALL, other))
         return self.shows(_QUESTION, both, _RESULT, tools=_TOOLS, spelling=self.full_spelling)
 
@@ -231,12 +231,12 @@ class Dialect:
         return self.shows(_QUESTION, both, _RESULT, tools=_TOOLS, spelling=self.full_spelling)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> ReasoningFormat:
         def texts() -> Iterator[str]:
             yield self.template.source
             yield self.sample(_QUESTION, _ANSWER, _OTHER_QUESTION)
 
-        return layout_of(texts())
+        return reasoning_format_of(texts())
 
     @cached_property
     def opens_reasoning(self) -> bool:
@@ -254,7 +254,7 @@ class Dialect:
 
     @cached_property
     def own_call_format(self) -> CallFormat | None:
-        return derive(self._reply_with) if self.shows_calls else None
+        return infer_tool_format(self._reply_with) if self.shows_calls else None
 
     @cached_property
     def call_formats(self) -> tuple[CallFormat, ...]:
@@ -263,7 +263,7 @@ class Dialect:
         formats = (*declared_formats(self.template.source), *own) or (HERMES,)
         return (*formats, *variants_of(formats[0]))
 
-    def _reply_with(self, calls: list[Call]) -> str:
+    def _reply_with(self, calls: list[MessageCall]) -> str:
         def after_question(*messages: Message) -> str:
             text = self.sample(
                 _QUESTION, *messages, tools=_TOOLS, spelling=self.full_spelling, awaits_reply=not messages

@@ -52,7 +52,7 @@ def reply_grammar(
 
     `before_ending` cuts text at a token that ends replies.
     """
-    writer, layout, opening = _Writer(reply_format, before_ending), reply_format.layout, reply_format.opening
+    writer, layout, opening = _GrammarWriter(reply_format, before_ending), reply_format.layout, reply_format.opening
     joiner = f"({writer.literal(layout.joiner)})?" if layout.joiner else ""
     is_answering = layout.is_answering_after(opening)
     bodies = []
@@ -74,12 +74,12 @@ def reply_grammar(
 
 def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
     """Lark for a reasoning and all that follows it up to the answer's first character."""
-    writer, layout = _Writer(reply_format, str), reply_format.layout
+    writer, layout = _GrammarWriter(reply_format, str), reply_format.layout
     start = "" if layout.is_reasoning_after(reply_format.opening) else writer.spaced(layout.reasoning_start)
     return "\n".join([f"start: {start} {writer.thought()} {writer.literal(before_answer)}", *writer.lines])
 
 
-class _Writer:
+class _GrammarWriter:
     def __init__(self, reply_format: ReplyFormat, before_ending: Callable[[str], str]) -> None:
         self.lines: list[str] = []
         self._format = reply_format

@@ -7,7 +7,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReasoningFormat:
     reasoning_start: str = ""
     reasoning_end: str = ""
     answer_starts: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ class Layout:
 
 
 _CHANNEL = "<|channel|>{}<|message|>"
-HARMONY = Layout(
+HARMONY = ReasoningFormat(
     _CHANNEL.format("analysis"),
     "<|end|>",
     tuple(map(_CHANNEL.format, ("final", "final <|constrain|>json", "commentary"))),
@@ -55,42 +55,44 @@ HARMONY = Layout(
 # Those that are more than a pair of tags, each under the text by which its templates are known.
 _DECLARED = {
     "<|channel|>": HARMONY,
-    "<|channel>thought": Layout("<|channel>thought", "<channel|>"),
-    "[THINK]": Layout("[THINK]", "[/THINK]"),
-    "<|START_TEXT|>": Layout("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_TEXT|>",), "<|END_TEXT|>"),
-    "<|START_RESPONSE|>": Layout("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>",), "<|END_RESPONSE|>"),
-    "<|inner_prefix|>": Layout("<|inner_prefix|>", "<|inner_suffix|>"),
-    "[BEGIN FINAL RESPONSE]": Layout(
+    "<|channel>thought": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "[THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
+    "<|START_TEXT|>": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_TEXT|>",), "<|END_TEXT|>"),
+    "<|START_RESPONSE|>": ReasoningFormat(
+        "<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>",), "<|END_RESPONSE|>"
+    ),
+    "<|inner_prefix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
+    "[BEGIN FINAL RESPONSE]": ReasoningFormat(
         "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", (), "[END FINAL RESPONSE]"
     ),
-    "to=self": Layout(
+    "to=self": ReasoningFormat(
         " to=self<|message|>",
         "<|eom|>",
         (" to=user<|message|>", " to=commentary<|message|>"),
         "<|eom|>",
         "<|start|>assistant",
     ),
-    "<|content_thinking|>": Layout(
+    "<|content_thinking|>": ReasoningFormat(
         "<|content_thinking|>", "<|end_message|>", ("<|content_text|>",), "<|end_message|>", "<|message_model|>"
     ),
-    "<|tool_call:begin|>": Layout("<|think|>", "<|end|>", ("<|content|>",), "<|end|>", "<|begin|>assistant"),
-    "<|end_of_msg|>": Layout(
+    "<|tool_call:begin|>": ReasoningFormat("<|think|>", "<|end|>", ("<|content|>",), "<|end|>", "<|begin|>assistant"),
+    "<|end_of_msg|>": ReasoningFormat(
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         ("<|open|>response<|sep|>",),
         "<|close|>response<|sep|>",
         "<|close|>message<|sep|>",
     ),
-    ">>>all": Layout(answer_starts=("all\n",), answer_end=">>>"),
+    ">>>all": ReasoningFormat(answer_starts=("all\n",), answer_end=">>>"),
 }
 THINKING_TAG = re.compile(r"</([\w:|]*think[\w:|]*)>")
 
 
-def layout_of(texts: Iterator[str]) -> Layout:
+def reasoning_format_of(texts: Iterator[str]) -> ReasoningFormat:
     """`texts` are what the template renders, and its source."""
     for text in texts:
         if declared := next((layout for sign, layout in _DECLARED.items() if sign in text), None):
             return declared
         if tag := THINKING_TAG.search(text):
-            return Layout(f"<{tag[1]}>", tag[0])
-    return Layout()
+            return ReasoningFormat(f"<{tag[1]}>", tag[0])
+    return ReasoningFormat()

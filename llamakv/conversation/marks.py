@@ -30,7 +30,7 @@ def unbroken(text: str) -> str:
     return "".join(text.split(BREAK))
 
 
-class Protector:
+class SpecialTokenEscaper:
     """Puts a break into each occurrence of some special texts."""
 
     def __init__(self, specials: Iterable[str]) -> None:

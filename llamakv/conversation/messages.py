@@ -15,7 +15,7 @@ _ROLES = {"developer": "system", "function": "tool"}
 _READ_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_FIELDS}
 
 
-class Call(NamedTuple):
+class MessageCall(NamedTuple):
     id: str
     name: str
     arguments: dict[str, Any]
@@ -32,7 +32,7 @@ class Message:
     """With a mark for each image."""
     reasoning: str | None = None
     """None if the client did not say."""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[MessageCall, ...] = ()
     call_id: str = ""
     """Of the call that a tool's message answers."""
     others: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class MessageReader:
         self.media_urls: list[str] = []
         self._protect = protect
         self._split_reasoning = split_reasoning
-        self._unanswered: list[tuple[str, Call]] = []
+        self._unanswered: list[tuple[str, MessageCall]] = []
         """Each with the id that the client gave it."""
         self._ids: set[str] = set()
 
@@ -105,7 +105,7 @@ class MessageReader:
         first = len(self.media_urls) - len(runs)
         return "".join(media_mark(first + index) * bool(index) + self._protect(run) for index, run in enumerate(runs))
 
-    def _calls(self, given: Mapping[str, Any]) -> list[tuple[str, Call]]:
+    def _calls(self, given: Mapping[str, Any]) -> list[tuple[str, MessageCall]]:
         listed = given.get("tool_calls") or [{"function": old} for old in [given.get("function_call")] if old]
         calls = []
         for each in listed if isinstance(listed, list) else [None]:
@@ -120,14 +120,14 @@ class MessageReader:
                 call_id, number = f"call{number:05}", number + 1
             self._ids.add(call_id)
             fields = self._protect([call_id, function["name"], arguments_of(function.get("arguments"))])
-            calls.append((given_id, Call(*fields)))
+            calls.append((given_id, MessageCall(*fields)))
         return calls
 
-    def _answered_call(self, given: Mapping[str, Any]) -> Call:
+    def _answered_call(self, given: Mapping[str, Any]) -> MessageCall:
         """A result with no id is that of the next call."""
         call_id = str(given.get("tool_call_id") or "")
         index = next((at for at, (each, _) in enumerate(self._unanswered) if call_id in (each, "")), None)
-        return Call(self._protect(call_id), "", {}) if index is None else self._unanswered.pop(index)[1]
+        return MessageCall(self._protect(call_id), "", {}) if index is None else self._unanswered.pop(index)[1]
 
 
 def with_results_in_order(messages: Sequence[Message]) -> list[Message]:

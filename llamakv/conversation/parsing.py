@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llamakv.conversation.call_formats import CallFormat, pattern, units
 from llamakv.conversation.calls import ReadCall, read_call
-from llamakv.conversation.layouts import Layout
+from llamakv.conversation.layouts import ReasoningFormat
 from llamakv.conversation.patterns import compiled
 from llamakv.conversation.tools import Toolset
 from llamakv.request import Reasoning, Text, ToolCall
@@ -26,7 +26,7 @@ def _any_of(*gaps: str) -> str:
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    layout: Layout = field(default_factory=Layout)
+    layout: ReasoningFormat = field(default_factory=ReasoningFormat)
     opening: str = ""
     """What the prompt holds of the reply already."""
     call_formats: tuple[CallFormat, ...] = ()
@@ -48,7 +48,7 @@ class ReplyFormat:
         return " ".join([*self.layout.markers, *(gap for calls in self.call_formats for gap in calls.gaps)])
 
 
-class Part(NamedTuple):
+class ReplyPart(NamedTuple):
     event: Reasoning | Text | ToolCall
     start: int
     end: int
@@ -77,7 +77,7 @@ class ReplyParser:
         self._layout = layout = reply_format.layout
         self._text = ""
         self._position = 0
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._is_final = self._is_cut_off = False
         self._follows_marker = bool(reply_format.opening)
         self._is_part_new = True
@@ -96,7 +96,7 @@ class ReplyParser:
         self._answer_stops = compiled(f"(?P<end>{_any_of(layout.answer_end)})|{_any_of(*starts)}")
         self._reasoning_stops = compiled(_any_of(layout.reasoning_end, layout.joiner))
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         self._text += text
         if len(self._text) < self._resting_until and not self._is_final:
             return []
@@ -105,7 +105,7 @@ class ReplyParser:
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self, *, is_cut_off: bool) -> list[Part]:
+    def finish(self, *, is_cut_off: bool) -> list[ReplyPart]:
         self._is_final, self._is_cut_off = True, is_cut_off
         return self.feed("")
 
@@ -189,7 +189,7 @@ class ReplyParser:
             self.parsed.content += text
         else:
             self.parsed.reasoning += text
-        self._parts += [Part(kind(text), start, self._position)] if text else []
+        self._parts += [ReplyPart(kind(text), start, self._position)] if text else []
 
     def _call(self, start: int, *, is_first_in_part: bool) -> bool | None:
         """None if there is no call here, and False if that is not known yet."""
@@ -230,9 +230,9 @@ class ReplyParser:
     def _give_call(self, call: ReadCall, start: int) -> None:
         index, given, end = len(self.parsed.calls), self._given_arguments, call.end or len(self._text)
         if given is None:
-            self._parts.append(Part(ToolCall(index, "", call.name, call.id), start, start))
+            self._parts.append(ReplyPart(ToolCall(index, "", call.name, call.id), start, start))
         if arguments := call.arguments[given:]:
-            self._parts.append(Part(ToolCall(index, arguments), start, end))
+            self._parts.append(ReplyPart(ToolCall(index, arguments), start, end))
         self._given_arguments = max(given or 0, len(call.arguments))
 
 

@@ -4,38 +4,39 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from llamakv.conversation.parsing import Part, ReplyFormat, ReplyParser
-from llamakv.conversation.reply import NO_LIMIT, Reply
+from llamakv.conversation.parsing import ReplyFormat, ReplyParser, ReplyPart
+from llamakv.conversation.reply import NO_LIMIT, Detokenizer
 from llamakv.request import FinishReason, Output, Reasoning, Text, TokenLogprob
 
 
 @dataclass(frozen=True)
-class ChatReading:
+class ChatReplyReader:
     reply_format: ReplyFormat
     markers: frozenset[int]
     format_stops: Sequence[str]
 
     @property
     def key(self) -> object:
-        return (
-            [] if self.reply_format.is_plain and not self.format_stops else [repr(self.reply_format), self.format_stops]
-        )
+        if self.reply_format.is_plain and not self.format_stops:
+            return []
+        # Stored results are keyed by this text, in which a reasoning format is spelled "Layout".
+        return [repr(self.reply_format).replace("=ReasoningFormat(", "=Layout(", 1), self.format_stops]
 
-    def new_reply(self, stop: Iterable[str], max_tokens: int) -> "Reply | ParsedReply":
+    def new_reply(self, stop: Iterable[str], max_tokens: int) -> "Detokenizer | ParsedReply":
         if self.reply_format.is_plain:
-            return Reply([*stop, *self.format_stops], max_tokens)
-        return ParsedReply(self.reply_format, Reply(self.format_stops, max_tokens), stop)
+            return Detokenizer([*stop, *self.format_stops], max_tokens)
+        return ParsedReply(self.reply_format, Detokenizer(self.format_stops, max_tokens), stop)
 
 
 class ParsedReply:
-    """As `Reply`, with reasoning and calls set apart. The user's stop strings apply to the answer alone."""
+    """As `Detokenizer`, with reasoning and calls set apart. The user's stop strings apply to the answer alone."""
 
-    def __init__(self, reply_format: ReplyFormat, whole: Reply, stop: Iterable[str]) -> None:
+    def __init__(self, reply_format: ReplyFormat, whole: Detokenizer, stop: Iterable[str]) -> None:
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self._whole = whole
         self._parser = ReplyParser(reply_format)
-        self._answer = Reply(stop, NO_LIMIT)
+        self._answer = Detokenizer(stop, NO_LIMIT)
         self._length = 0
         self._logprobs: deque[tuple[int, Text]] = deque()
         """Tokens that no event has taken yet, each with where its text starts."""
@@ -63,7 +64,7 @@ class ParsedReply:
         self.finish_reason, self.stop_string = self._answer.finish_reason, self._answer.stop_string
         return outputs
 
-    def _outputs(self, part: Part) -> Sequence[Output]:
+    def _outputs(self, part: ReplyPart) -> Sequence[Output]:
         logprobs: tuple[TokenLogprob, ...] = ()
         while self._logprobs and self._logprobs[0][0] < part.end:
             start, token = self._logprobs.popleft()

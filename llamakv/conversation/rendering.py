@@ -8,8 +8,8 @@ from typing import Any
 
 from llamakv.conversation.adapting import render_messages
 from llamakv.conversation.choosing import check_variables, template_of
-from llamakv.conversation.dialect import Dialect, dialect_of
-from llamakv.conversation.layouts import Layout
+from llamakv.conversation.dialect import TemplateCapabilities, capabilities_of
+from llamakv.conversation.layouts import ReasoningFormat
 from llamakv.conversation.locating import locate
 from llamakv.conversation.messages import Message, MessageReader, Messages, with_results_in_order
 from llamakv.conversation.parsing import ReplyFormat, parse
@@ -24,7 +24,7 @@ from llamakv.settings import Modelfile, TemplateSettings
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatInput:
     """All that a chat's prompt is made from."""
 
     messages: Messages
@@ -43,7 +43,7 @@ class Chat:
 class RenderedChat:
     prompt: Prompt
     rendered: Rendered
-    dialect: Dialect
+    dialect: TemplateCapabilities
     reply_format: ReplyFormat
     may_reason: bool
     messages: list[Message]
@@ -57,7 +57,7 @@ class RenderedChat:
         return locate(before, after, self.messages, self.reply_format.tools)
 
 
-def render_chat(model: Model, chat: Chat) -> RenderedChat:
+def render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     try:
         return _render_chat(model, chat)
     except (OSError, binascii.Error) as error:
@@ -70,13 +70,13 @@ def render_chat(model: Model, chat: Chat) -> RenderedChat:
         raise LlamaKVError("the messages or tools are nested too deeply; flatten them") from None
 
 
-def _render_chat(model: Model, chat: Chat) -> RenderedChat:
+def _render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     most_tokens = chat.most_tokens or model.context_tokens
     _check_size(model, chat, most_tokens)
     template = template_of(model, chat.settings, has_tools=bool(chat.tools))
     protect = specials_of(model).protector(template.source)
     variables = _variables(chat, protect(chat.variables))
-    dialect = dialect_of(template, variables)
+    dialect = capabilities_of(template, variables)
     reader = MessageReader(protect, partial(_split_reasoning, dialect, is_raw=chat.settings.has_raw_replies))
     messages = given = [reader.read(message) for message in chat.messages]
     messages = _with_modelfile(model.modelfile, reader, messages)
@@ -106,12 +106,12 @@ def _with_modelfile(modelfile: Modelfile, reader: MessageReader, messages: list[
     return [*examples, *messages]
 
 
-def asks_for_reasoning(chat: Chat) -> bool:
+def asks_for_reasoning(chat: ChatInput) -> bool:
     variables = _variables(chat, chat.variables)
     return bool(variables.get("enable_thinking", "reasoning_effort" in variables))
 
 
-def _check_size(model: Model, chat: Chat, most_tokens: int) -> None:
+def _check_size(model: Model, chat: ChatInput, most_tokens: int) -> None:
     """Before any work for each message or character. A reply's text is left out, since a template may shorten that."""
     if len(chat.messages) >= most_tokens:
         raise ContextLengthError(len(chat.messages), most_tokens, is_exact=False)
@@ -121,7 +121,7 @@ def _check_size(model: Model, chat: Chat, most_tokens: int) -> None:
     check_length(model.llm, "".join(text for text in texts if isinstance(text, str)).encode(), most_tokens)
 
 
-def _variables(chat: Chat, clients: Mapping[str, Any]) -> dict[str, Any]:
+def _variables(chat: ChatInput, clients: Mapping[str, Any]) -> dict[str, Any]:
     """A request wins over the settings, and within each, variables win over the switch for reasoning."""
     settings, effort = chat.settings, chat.reasoning_effort
     variables: dict[str, Any] = {}
@@ -137,7 +137,7 @@ def _variables(chat: Chat, clients: Mapping[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _split_reasoning(dialect: Dialect, content: str, *, is_raw: bool) -> tuple[str | None, str]:
+def _split_reasoning(dialect: TemplateCapabilities, content: str, *, is_raw: bool) -> tuple[str | None, str]:
     """For replies that were kept with their reasoning in their text."""
     layout = dialect.layout
     closers = (layout.reasoning_end, *layout.answer_starts, *[layout.reasoning_start] * is_raw)
@@ -155,7 +155,7 @@ def _split_reasoning(dialect: Dialect, content: str, *, is_raw: bool) -> tuple[s
     return parsed.reasoning, parsed.content
 
 
-def _with_reasoning_closed(text: str, layout: Layout, *, may_call: bool) -> str:
+def _with_reasoning_closed(text: str, layout: ReasoningFormat, *, may_call: bool) -> str:
     """For templates that have no switch for it."""
     opening = layout.opening_in(text)
     if layout.is_reasoning_after(opening):

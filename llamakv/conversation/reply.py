@@ -14,7 +14,7 @@ _LOWEST_LOGPROB = -9999.0
 NO_LIMIT = sys.maxsize
 
 
-class Reply:
+class Detokenizer:
     """A streamed reply and a whole one are the same events, so they cannot differ."""
 
     def __init__(self, stop: Iterable[str], max_tokens: int) -> None:

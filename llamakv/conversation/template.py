@@ -14,7 +14,7 @@ from llama_cpp.llama_chat_format import ChatFormatter, Jinja2ChatFormatter
 from llamakv.errors import LlamaKVError
 from llamakv.llama.prompts import is_users_criteria
 
-Json = dict[str, Any]
+TemplateValue = dict[str, Any]
 
 
 class TemplateError(LlamaKVError):
@@ -74,8 +74,8 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: list[Json],
-        tools: list[Json] | None,
+        messages: list[TemplateValue],
+        tools: list[TemplateValue] | None,
         variables: Mapping[str, Any],
         date: datetime.date | None = None,
         *,
@@ -121,7 +121,7 @@ class ChatTemplate:
         return _ENVIRONMENT.from_string(self.source)
 
     @staticmethod
-    def _formatted(formatter: ChatFormatter, arguments: Json) -> Rendered:
+    def _formatted(formatter: ChatFormatter, arguments: TemplateValue) -> Rendered:
         chat = formatter(**arguments)
         stop = [chat.stop] if isinstance(chat.stop, str) else chat.stop or []
         criteria = chat.stopping_criteria if is_users_criteria(chat.stopping_criteria) else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from llamakv.conversation.layouts import THINKING_TAG
-from llamakv.conversation.marks import BREAK, MEDIA, Protector
+from llamakv.conversation.marks import BREAK, MEDIA, SpecialTokenEscaper
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.memos import memoized
 from llamakv.llama.model import Model
@@ -40,11 +40,11 @@ class Specials:
         starts = [(len(each), token) for each, token in (self.controls | self._added).items() if text.startswith(each)]
         return max(starts)[1] if starts else None
 
-    def _protector(self, markers: str) -> Protector:
+    def _protector(self, markers: str) -> SpecialTokenEscaper:
         """A token that was merely added, such as an HTML tag, is special only if the template uses it."""
         added = (text for text in self._added if text in markers and not text.isalnum())
         # Templates cut a reply at the tag that ends reasoning, whether or not that is a token.
-        return Protector([*self.controls, *added, *(tag[0] for tag in THINKING_TAG.finditer(markers))])
+        return SpecialTokenEscaper([*self.controls, *added, *(tag[0] for tag in THINKING_TAG.finditer(markers))])
 
     def _controls_in(self, markers: str) -> frozenset[int]:
         return frozenset(token for text, token in self.controls.items() if text in markers)

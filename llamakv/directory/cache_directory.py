@@ -14,7 +14,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.prefix import kinds
 from llamakv.prefix.stats import Counters
-from llamakv.store.layout import Budgets, Layout, read_budgets
+from llamakv.store.layout import Budgets, CacheLayout, read_budgets
 from llamakv.store.pins import pin_named
 from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
@@ -25,7 +25,7 @@ class CacheDirectory:
     """A cache directory, with no model. `llm.kv` has all these methods too, and there they cover its RAM tier."""
 
     def __init__(self, cache_dir: StrPath | None = None) -> None:
-        self._layout = Layout(default_cache_dir() if cache_dir is None else Path(cache_dir))
+        self._layout = CacheLayout(default_cache_dir() if cache_dir is None else Path(cache_dir))
 
     def _open(self) -> Store:
         self._layout.stated_format()

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from llamakv.directory.inventory import is_bookkeeping, model_names
 from llamakv.directory.listing import limits_of_lines
-from llamakv.directory.removing import Claims, Limits, Removal, Remover, with_remover
-from llamakv.store.accounts import Accounts, Usage
+from llamakv.directory.removing import Claims, KeptLengths, Removal, Remover, with_remover
+from llamakv.store.accounts import Usage, UsageIndex
 from llamakv.store.eviction import Evictor
 from llamakv.store.store import Store
 
@@ -76,7 +76,7 @@ def clear(store: Store, selection: Selection, *, dry_run: bool) -> Cleared:
     return with_remover(store, change) or Cleared()
 
 
-def _selected(remover: Remover, selection: Selection, rows: dict[str, Usage]) -> Limits:
+def _selected(remover: Remover, selection: Selection, rows: dict[str, Usage]) -> KeptLengths:
     if selection.is_only_a_size:
         return {}
     tree = remover.tree
@@ -90,13 +90,15 @@ def _selected(remover: Remover, selection: Selection, rows: dict[str, Usage]) ->
     return limits
 
 
-def _plan(remover: Remover, selection: Selection, rows: dict[str, Usage], limits: Limits, claims: Claims) -> Removal:
+def _plan(
+    remover: Remover, selection: Selection, rows: dict[str, Usage], limits: KeptLengths, claims: Claims
+) -> Removal:
     """Evicts from a copy of the accounts, so that a dry run names just what a real one removes."""
     removal = remover.plan(limits, claims)
     if selection.to_bytes is None:
         return removal
     transaction = remover.transaction
-    accounts = Accounts(dict(rows), deepcopy(transaction.accounts.totals))
+    accounts = UsageIndex(dict(rows), deepcopy(transaction.accounts.totals))
     accounts.write_history(transaction.accounts.read_history())
     room = selection.to_bytes - transaction.overhead_bytes
     for node, end in removal.ends.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llamakv.directory.removing import Claims, Limits, Remover, with_remover
+from llamakv.directory.removing import Claims, KeptLengths, Remover, with_remover
 from llamakv.directory.searching import Search, limit_to_before, matches_in
 from llamakv.directory.tree import Node
 from llamakv.files import default_cache_dir
@@ -13,7 +13,7 @@ from llamakv.prefix import kinds
 from llamakv.prefix.segment_note import split_source
 from llamakv.saved.conversation import Conversation, Turn
 from llamakv.saved.folder import ConversationFolder
-from llamakv.saved.input_history import Input, InputHistory
+from llamakv.saved.input_history import HistoryEntry, InputHistory
 from llamakv.settings import PromptSource
 from llamakv.store.store import Store
 
@@ -39,7 +39,7 @@ def remove_traces(deleted: Sequence[Conversation], others: Sequence[Conversation
     typed = {turn.user.strip() for conversation in deleted for turn in conversation.turns}
     typed |= {conversation.system.strip() for conversation in deleted if conversation.system}
 
-    def was_typed_there(line: Input) -> bool:
+    def was_typed_there(line: HistoryEntry) -> bool:
         return line.conversation in ids if line.conversation else line.message in typed
 
     InputHistory().remove(was_typed_there)
@@ -107,7 +107,7 @@ def _remove(
     search: Search | None,
     kept_keys: dict[str, int],
 ) -> None:
-    tree, limits = remover.tree, Limits()
+    tree, limits = remover.tree, KeptLengths()
     sources = {node: _conversation_of(node) for node in tree.top_down}
     for node, source in sources.items():
         parent_source = sources[node.parent] if node.parent in limits else None
@@ -116,7 +116,7 @@ def _remove(
         if source and ((is_deleted(source) and not is_saved(source)) or follows_deleted):
             limits[node] = 0
     if search:
-        found = Limits()
+        found = KeptLengths()
         for node, match in matches_in(tree, search, lambda node: node.note.source is None):
             limit_to_before(found, node, match)
         limits |= {node: limit for node, limit in found.items() if node.is_range and node.note.source is None}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
-from llamakv.prefix.segment_note import BOILERPLATE, PREVIEW_TOKENS, SegmentNote
+from llamakv.prefix.segment_note import BOILERPLATE, PREVIEW_TOKENS, SegmentHeader
 
 _PREVIEW_CHARACTERS = 80
 _GAP, _BAR = " ... ", " | "
@@ -13,7 +13,7 @@ _MARKER = re.compile(r"(?:<\|[^|<>\s]+\|>|<\w+_of_turn>|<bos>|</?s>)(?:(?:system
 
 
 def preview_of(
-    run: Sequence[SegmentNote], start: int, end: int, branches: Sequence[int], parent: SegmentNote | None
+    run: Sequence[SegmentHeader], start: int, end: int, branches: Sequence[int], parent: SegmentHeader | None
 ) -> str:
     """The run's first words, and those with which it goes on where the first and the last of its branches leave."""
     if not run[0].spelling:
@@ -34,7 +34,7 @@ def preview_of(
     return (preview + _text(run, start, end))[:_PREVIEW_CHARACTERS]
 
 
-def _text(run: Sequence[SegmentNote], start: int, end: int) -> str:
+def _text(run: Sequence[SegmentHeader], start: int, end: int) -> str:
     """Of the tokens [start, end), or of enough of them to fill a preview."""
     spelled, text = b"", ""
     for segment in (segment for segment in run if segment.end > start):
@@ -52,7 +52,7 @@ def _tidy(text: str) -> str:
     return _BAR.join(filter(None, parts))
 
 
-def _text_of_previews(run: Sequence[SegmentNote], start: int, parent: SegmentNote | None) -> str:
+def _text_of_previews(run: Sequence[SegmentHeader], start: int, parent: SegmentHeader | None) -> str:
     """A segment's preview covers all of it only if it is short, and then the next one's follows on."""
     first, shared_tokens = run[0], start - run[0].start
     # An imported segment's preview starts where it did in the other directory, which can be before its range here.
@@ -70,7 +70,7 @@ def _text_of_previews(run: Sequence[SegmentNote], start: int, parent: SegmentNot
     return _MARKER.sub(BOILERPLATE.decode(), text)
 
 
-def _raw_text(segment: SegmentNote) -> str:
+def _raw_text(segment: SegmentHeader) -> str:
     if not segment.spelling:
         return segment.preview
     return b"".join(segment.pieces_from(segment.start)).translate(None, BOILERPLATE).decode(errors="ignore")

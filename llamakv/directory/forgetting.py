@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llamakv.directory.inventory import is_bookkeeping
 from llamakv.directory.patterns import Patterns, patterns_for
-from llamakv.directory.removing import Limits, Removal, Remover, with_remover
+from llamakv.directory.removing import KeptLengths, Removal, Remover, with_remover
 from llamakv.directory.searching import Search, limit_to_before, matches_in
 from llamakv.directory.tree import Node, Tree
 from llamakv.errors import LlamaKVError
@@ -88,7 +88,7 @@ def _forget_in_conversations(patterns: Patterns, report: Forgotten, *, dry_run: 
 
 
 def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry_run: bool) -> None:
-    tree, limits, doubts = remover.tree, Limits(), dict[Node, str]()
+    tree, limits, doubts = remover.tree, KeptLengths(), dict[Node, str]()
     matches = list(matches_in(tree, search, lambda node: not node.is_orphan))
     for node, match in matches:
         limit_to_before(limits, node, match)

@@ -12,8 +12,8 @@ from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.store.accounts import Usage
 from llamakv.store.entryfile import bytes_on_disk
-from llamakv.store.index import Index
-from llamakv.store.layout import Layout
+from llamakv.store.index import IndexDatabase
+from llamakv.store.layout import CacheLayout
 from llamakv.store.pins import Pin, read_pins
 from llamakv.store.ram import bytes_in_ram
 from llamakv.store.record import Record, is_key, kind_of
@@ -42,7 +42,7 @@ def holdings(store: Store, known: Mapping[str, Holding] | None = None) -> dict[s
     return held
 
 
-def bytes_besides_prefixes(layout: Layout) -> dict[str, int]:
+def bytes_besides_prefixes(layout: CacheLayout) -> dict[str, int]:
     """Returns the size on disk of the results, values, states and encodings, by kind."""
     sizes: dict[str, int] = defaultdict(int)
     for kind in (kinds.RESULT, kinds.VALUE, kinds.STATE, kinds.ENCODING):
@@ -80,7 +80,7 @@ def owners_named(store: Store, model: str) -> set[str]:
 
 def usages(store: Store) -> dict[str, Usage]:
     """From a copy of the index, which read-only media give too."""
-    on_disk = Index(store.layout.index).copy_in_memory().snapshot() if store.reads_disk else {}
+    on_disk = IndexDatabase(store.layout.index).copy_in_memory().snapshot() if store.reads_disk else {}
     in_ram = dict(store.ram.accounts.rows)
     return in_ram | on_disk if store.writes_disk else on_disk | in_ram
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from llamakv.directory.excerpts import preview_of
 from llamakv.directory.inventory import current_pins, holdings, model_names, short_id, usages
-from llamakv.directory.removing import Limits, Remover, pin_reaches
+from llamakv.directory.removing import KeptLengths, Remover, pin_reaches
 from llamakv.directory.tree import Node, Tree
 from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
@@ -53,7 +53,7 @@ class StoredPrefix:
 
 
 @dataclass(eq=False)
-class _Part:
+class _SegmentPart:
     """The tokens of one entry between two positions at which prompts part or end."""
 
     node: Node
@@ -64,7 +64,7 @@ class _Part:
     hits: int
     last_used: float | None
     sources: set[PromptSource] = field(default_factory=set)
-    children: list["_Part"] = field(default_factory=list)
+    children: list["_SegmentPart"] = field(default_factory=list)
     reach: int = 0
     """The end of the longest prompt that goes through it."""
     total_bytes: int = 0
@@ -85,7 +85,7 @@ def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "
     tree, pins = Tree(holdings(store)), current_pins(store)
     # Reading the pins rebuilds a lost index, so the usages come after them.
     roots = [parts[0] for node, parts in _parts_of(tree, pins, usages(store)).items() if _is_root(node)]
-    by_owner: dict[str, list[_Part]] = defaultdict(list)
+    by_owner: dict[str, list[_SegmentPart]] = defaultdict(list)
     for root in _sorted(roots, order):
         by_owner[root.node.record.owner].append(root)
     names, labels = model_names(store), _conversation_labels()
@@ -93,12 +93,12 @@ def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "
     return [line for owner in shown for line in _lines(names[owner], short_id(owner), by_owner[owner], order, labels)]
 
 
-def limits_of_lines(remover: Remover, ids: Sequence[str]) -> Limits:
+def limits_of_lines(remover: Remover, ids: Sequence[str]) -> KeptLengths:
     """Returns what is to go for the lines with these ids, and for their branches."""
     by_id = {
         part.id: part for parts in _parts_of(remover.tree, remover.transaction.pins, {}).values() for part in parts
     }
-    limits = Limits()
+    limits = KeptLengths()
     for line_id in ids:
         if (part := by_id.get(line_id.lower())) is None:
             raise LlamaKVError(f"no line has the id {line_id!r}, so nothing was removed; `llamakv ls` shows the ids")
@@ -111,7 +111,7 @@ def limits_of_lines(remover: Remover, ids: Sequence[str]) -> Limits:
     return limits
 
 
-def _results_through(tree: Tree, part: _Part) -> list[Node]:
+def _results_through(tree: Tree, part: _SegmentPart) -> list[Node]:
     """Returns the stored results whose prompts go through a part. Their notes start with the prompt's text."""
     pieces = (
         piece
@@ -143,14 +143,14 @@ def _is_root(node: Node) -> bool:
     return node.parent is None or not node.parent.is_range
 
 
-def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) -> dict[Node, list[_Part]]:
+def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) -> dict[Node, list[_SegmentPart]]:
     """Splits each range into parts, and works out from the leaves up what goes through each."""
     pinned: dict[Node, dict[str, int]] = defaultdict(dict)
     for name, pin in pins.items():
         for node, reach in pin_reaches(tree, pin).items():
             for each, end in node.twin.path(reach) if node.twin else [(node, reach)]:
                 pinned[each][name] = max(pinned[each].get(name, 0), end)
-    parts_by_node: dict[Node, list[_Part]] = {}
+    parts_by_node: dict[Node, list[_SegmentPart]] = {}
     ranges = [node for node in tree.top_down if node.is_range and not node.twin and node.branch < node.note.end]
     for node in sorted(ranges, key=lambda node: -node.branch):
         parts_by_node[node] = parts = _split(node, pinned.get(node, {}), used)
@@ -174,7 +174,7 @@ def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) ->
     return parts_by_node
 
 
-def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -> list[_Part]:
+def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -> list[_SegmentPart]:
     first, last, usage = node.branch, node.note.end, used.get(node.record.key)
     forks = [child for child in _below(node) if child.kind not in kinds.CHECKPOINTS and not child.twin]
     inner = {edge for edge in (*(child.branch for child in forks), *pin_ends.values()) if first < edge < last}
@@ -182,7 +182,7 @@ def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -
     for start, end in pairwise([first, *sorted(inner), last]):
         size = node.size * (end - first) // (last - first) - node.size * (start - first) // (last - first)
         pins = {name for name, reach in pin_ends.items() if reach >= end}
-        parts.append(_Part(node, start, end, size, pins, max(0, hits), usage.used_at if usage else None))
+        parts.append(_SegmentPart(node, start, end, size, pins, max(0, hits), usage.used_at if usage else None))
         # The entry's count includes the calls that left it here.
         hits -= sum(each.uses for child in forks if child.branch == end and (each := used.get(child.record.key)))
     return parts
@@ -192,20 +192,20 @@ def _without_turn(source: PromptSource | None) -> list[PromptSource]:
     return [source._replace(turn="")] if source else []
 
 
-def _sorted(parts: Iterable[_Part], order: Order) -> list[_Part]:
+def _sorted(parts: Iterable[_SegmentPart], order: Order) -> list[_SegmentPart]:
     if order == "size":
         return sorted(parts, key=lambda part: (-part.total_bytes, part.start, part.id))
     return sorted(parts, key=lambda part: (-(part.last_used or 0), part.start, part.id))
 
 
-def _run_from(first: _Part) -> tuple[list[_Part], list[_Part]]:
+def _run_from(first: _SegmentPart) -> tuple[list[_SegmentPart], list[_SegmentPart]]:
     """Returns the parts of one line, and the first parts of its branches.
 
     A line follows the longest prompt for as long as its sources and pins stay the same. What prompts share of the chat
     template alone is a line of its own, so that no prompt looks like a branch of an unrelated one.
     """
     run, has_text = [first], False
-    branches: list[_Part] = []
+    branches: list[_SegmentPart] = []
     while True:
         last = run[-1]
         has_text = has_text or last.has_users_text
@@ -218,7 +218,7 @@ def _run_from(first: _Part) -> tuple[list[_Part], list[_Part]]:
 
 
 def _lines(
-    model: str, model_id: str, roots: list[_Part], order: Order, labels: Mapping[str, str]
+    model: str, model_id: str, roots: list[_SegmentPart], order: Order, labels: Mapping[str, str]
 ) -> Iterator[StoredPrefix]:
     waiting = [(0, root) for root in reversed(roots)]
     while waiting:

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from llamakv.directory.searching import Opening, Search, folded
+from llamakv.directory.searching import PartialMatch, Search, folded
 from llamakv.errors import LlamaKVError
 from llamakv.prefix.segment_note import BOILERPLATE
 
@@ -52,7 +52,7 @@ def patterns_for(text: str) -> Patterns:
     opening = None
     if len(text) > _OPENING_CHARACTERS:
         start = _any_of(_forms(text[:_OPENING_CHARACTERS].rstrip()))
-        opening = Opening(re.compile(start.encode(), re.IGNORECASE), [folded(form.encode()) for form in spelled])
+        opening = PartialMatch(re.compile(start.encode(), re.IGNORECASE), [folded(form.encode()) for form in spelled])
     return Patterns(
         re.compile(_as_word(anywhere, text, _NOT_WITHIN_LETTERS), re.IGNORECASE),
         Search(re.compile(in_cache.encode(), re.IGNORECASE), most_bytes, opening=opening),

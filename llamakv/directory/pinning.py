@@ -6,7 +6,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, checkpoint_kind, exact_cover, matched_length
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 from llamakv.prefix.tokens import Tokens, blocks
 from llamakv.store.pins import Pin
 from llamakv.store.record import kind_of, make_key
@@ -87,7 +87,14 @@ def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin
 
 
 def pin_prefix(
-    store: Store, name: str, identity: Identity, family: Family, tokens: Tokens, needed_bytes: int, *, replaces: bool
+    store: Store,
+    name: str,
+    identity: Identity,
+    family: MemoryFamily,
+    tokens: Tokens,
+    needed_bytes: int,
+    *,
+    replaces: bool,
 ) -> None:
     """Pin `tokens`, which a recorder has saved with `exact`."""
 
@@ -100,7 +107,7 @@ def pin_prefix(
     store.transact(change)
 
 
-def _describe(disk: Store, name: str, identity: Identity, family: Family, tokens: Tokens) -> Pin | None:
+def _describe(disk: Store, name: str, identity: Identity, family: MemoryFamily, tokens: Tokens) -> Pin | None:
     keys = PrefixKeys(identity.key, tokens)
     matcher = Matcher(disk, keys)
     chain = [*(entry.record.key for entry in identity.file_entries[:1]), identity.key]

@@ -14,11 +14,11 @@ from llamakv.directory.inventory import Holding, holdings
 from llamakv.directory.tree import Node, Tree, first_difference
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.segment_note import TOKEN_BYTES, SegmentNote
+from llamakv.prefix.segment_note import TOKEN_BYTES, SegmentHeader
 from llamakv.store.entryfile import bytes_on_disk
 from llamakv.store.layout import delete_path
 from llamakv.store.pins import Pin
-from llamakv.store.record import Entry, Found, Record, is_key
+from llamakv.store.record import Entry, FoundEntry, Record, is_key
 from llamakv.store.removals import add_removals, read_removals
 from llamakv.store.store import Store
 from llamakv.store.transaction import Transaction
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 # Earlier releases kept text in entries of these kinds. Nothing reads them now, so they go with any removal.
 _RETIRED_KINDS = ("history", "reply")
 
-Limits = dict[Node, int]
+KeptLengths = dict[Node, int]
 """The entries that are to go, each with the position up to which it may stay for its own sake."""
 Claims = dict[Node, int]
 """The entries that are needed whatever else goes, each with the position up to which it is."""
@@ -57,7 +57,7 @@ class Remover:
         self._disk = disk
 
     def payload_of(self, node: Node) -> memoryview | bytes | None:
-        return self._disk.read(Found(node.record, "disk", node.size))
+        return self._disk.read(FoundEntry(node.record, "disk", node.size))
 
     def pin_claims(self, length_of: PrefixLength | None = None) -> Claims:
         """Returns what the pins need. `length_of` is as for `pin_reaches`."""
@@ -67,7 +67,7 @@ class Remover:
                 claims[node] = max(claims.get(node, 0), reach)
         return claims
 
-    def plan(self, limits: Limits, claims: Claims, *, spares_pins: bool = True) -> Removal:
+    def plan(self, limits: KeptLengths, claims: Claims, *, spares_pins: bool = True) -> Removal:
         """Works out what goes. A segment that cannot be cut goes with all that follows it, unless a pin is spared."""
         limits = limits | {node: 0 for node in self.tree.top_down if node.kind in (*_RETIRED_KINDS, kinds.COPY)}
         claims, sizes = dict(claims), dict[tuple[Node, int], int | None]()
@@ -231,7 +231,7 @@ def pin_reaches(tree: Tree, pin: Pin, length_of: PrefixLength | None = None) -> 
     return reaches
 
 
-def _new_ends(tree: Tree, limits: Limits, claims: Claims) -> dict[Node, int | None]:
+def _new_ends(tree: Tree, limits: KeptLengths, claims: Claims) -> dict[Node, int | None]:
     kept: dict[Node, int] = {}
     for node in reversed(tree.top_down):
         # A checkpoint only makes tokens usable, so it is no reason to keep them.
@@ -259,16 +259,16 @@ def _ranges_of(tree: Tree, chain: list[str]) -> list[Node]:
     return [node for key in chain if (node := tree.nodes.get(key)) and node.kind in kinds.RANGES]
 
 
-def _joined(ranges: list[Node], length_of: PrefixLength | None) -> SegmentNote:
+def _joined(ranges: list[Node], length_of: PrefixLength | None) -> SegmentHeader:
     """Returns the tokens of a pinned prefix as one note."""
     tokens = bytearray()
     for node in ranges:
         tokens[node.note.start * TOKEN_BYTES :] = node.note.packed_tokens
-    whole = SegmentNote(0, bytes(tokens))
+    whole = SegmentHeader(0, bytes(tokens))
     return whole.until(length_of(ranges)) if length_of else whole
 
 
-def _reach(node: Node, prompt: SegmentNote) -> int:
+def _reach(node: Node, prompt: SegmentHeader) -> int:
     """Returns the position up to which a range has the prompt's tokens, or 0 if it has none of them."""
     note = node.note
     end = min(first_difference(prompt, note), prompt.end)

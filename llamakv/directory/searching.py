@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from llamakv.directory.removing import Limits
+from llamakv.directory.removing import KeptLengths
 from llamakv.directory.tree import Node, Tree
 from llamakv.prefix.segment_note import BOILERPLATE
 
 
-class Match(NamedTuple):
+class TextMatch(NamedTuple):
     """The tokens [start, end) hold the text."""
 
     start: int
@@ -23,7 +23,7 @@ def folded(text: bytes) -> str:
     return "".join(text.decode(errors="ignore").lower().split())
 
 
-class Opening(NamedTuple):
+class PartialMatch(NamedTuple):
     """Finds a text that a prompt breaks off in, as one does whose reading was interrupted or whose end was evicted."""
 
     pattern: re.Pattern[bytes]
@@ -47,9 +47,9 @@ class Search(NamedTuple):
     """No match is longer."""
     sees_template: bool = True
     """Without this, each token that the chat template wrote reads as the byte `BOILERPLATE`."""
-    opening: Opening | None = None
+    opening: PartialMatch | None = None
 
-    def first_in(self, pieces: list[bytes], position: int, *, is_last: bool = False) -> Match | None:
+    def first_in(self, pieces: list[bytes], position: int, *, is_last: bool = False) -> TextMatch | None:
         """Returns the first match in these spellings of the tokens from `position` on.
 
         With `is_last`, the prompt ends with them, so they may hold just the beginning of the text.
@@ -66,10 +66,10 @@ class Search(NamedTuple):
         if start is None:
             return None
         ends = list(accumulate(len(piece.translate(None, hidden)) for piece in pieces))
-        return Match(position + bisect_right(ends, start), position + bisect_right(ends, end - 1) + 1)
+        return TextMatch(position + bisect_right(ends, start), position + bisect_right(ends, end - 1) + 1)
 
 
-def matches_in(tree: Tree, search: Search, is_searched: Callable[[Node], bool]) -> Iterator[tuple[Node, Match]]:
+def matches_in(tree: Tree, search: Search, is_searched: Callable[[Node], bool]) -> Iterator[tuple[Node, TextMatch]]:
     """Yields the first match on each prompt, with the range in which it ends."""
     before: dict[Node, list[bytes]] = {}
     found_earlier: set[Node] = set()
@@ -98,7 +98,7 @@ def _is_last(node: Node) -> bool:
     return not any(child.is_range and child.branch >= node.note.end for copy in copies for child in copy.children)
 
 
-def limit_to_before(limits: Limits, node: Node, match: Match) -> None:
+def limit_to_before(limits: KeptLengths, node: Node, match: TextMatch) -> None:
     """Adds to `limits` a text that ends in `node`, and all that was computed after it."""
     for child in node.children:
         if child.branch >= match.end:

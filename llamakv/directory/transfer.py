@@ -15,7 +15,7 @@ from llamakv.files import atomic_writer
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
-from llamakv.prefix.segment_note import SegmentNote
+from llamakv.prefix.segment_note import SegmentHeader
 from llamakv.prefix.tokens import NO_TOKENS, Tokens
 from llamakv.store import entryfile
 from llamakv.store.faults import DamagedError
@@ -53,7 +53,7 @@ def _without_source(record: Record) -> Record:
 
     The name of a job or a program on this machine is no part of the pin.
     """
-    note = SegmentNote.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
+    note = SegmentHeader.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
     return replace(record, note=note._replace(source=None).pack()) if note else record
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from llamakv.directory.inventory import Holding
 from llamakv.prefix import kinds
-from llamakv.prefix.segment_note import SegmentNote
+from llamakv.prefix.segment_note import SegmentHeader
 from llamakv.store.record import DIGEST_BYTES, Record, kind_of
 
 _LOOKED_UP_RANGES = (kinds.SEGMENT, kinds.BLOCK)
 _POINTS = (*kinds.CHECKPOINTS, kinds.MARK)
-_NO_NOTE = SegmentNote(0, b"")
+_NO_NOTE = SegmentHeader(0, b"")
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +23,7 @@ class Node:
     record: Record
     kind: str
     size: int
-    note: SegmentNote = _NO_NOTE
+    note: SegmentHeader = _NO_NOTE
     is_range: bool = False
     is_point: bool = False
     parent: "Node | None" = None
@@ -123,7 +123,7 @@ class Tree:
 def _node_of(holding: Holding) -> Node:
     record, kind = holding.record, kind_of(holding.record.key)
     node = Node(record, kind, holding.disk_bytes or holding.ram_bytes)
-    if kind in kinds.RANGES + _POINTS and (note := SegmentNote.unpack(record.note)):
+    if kind in kinds.RANGES + _POINTS and (note := SegmentHeader.unpack(record.note)):
         node.note, node.is_range, node.is_point = note, kind in _LOOKED_UP_RANGES, kind in _POINTS
     return node
 
@@ -153,7 +153,7 @@ def _continues(node: Node, parent: Node | None) -> bool:
     return bool(record.key == f"{node.kind}/{keyed.hexdigest()}")
 
 
-def first_difference(first: SegmentNote, second: SegmentNote) -> int:
+def first_difference(first: SegmentHeader, second: SegmentHeader) -> int:
     """Returns the first position, from the later start on, at which two notes differ or one of them ends."""
     position, end = max(first.start, second.start), min(first.end, second.end)
     if first.tokens_between(position, end) == second.tokens_between(position, end):

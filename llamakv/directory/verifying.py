@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from llamakv.store import entryfile
-from llamakv.store.accounts import Accounts
+from llamakv.store.accounts import UsageIndex
 from llamakv.store.faults import DamagedError
-from llamakv.store.layout import FORMAT_VERSION, Layout, read_document
+from llamakv.store.layout import FORMAT_VERSION, CacheLayout, read_document
 from llamakv.store.locking import DirectoryLock
 from llamakv.store.pins import read_pins
 from llamakv.store.record import is_key
@@ -81,7 +81,7 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
     return report, damaged
 
 
-def _document_problems(layout: Layout) -> list[str]:
+def _document_problems(layout: CacheLayout) -> list[str]:
     problems = [f"the pin file {path.name} is damaged" for path in read_pins(layout)[1]]
     problems += [f"{path.name} is a folder for a file, or a file for a folder" for path in layout.misshapen()]
     if layout.stated_format() != FORMAT_VERSION:
@@ -102,7 +102,7 @@ def _accounting_problems(transaction: Transaction) -> list[str]:
         f"the index has a wrong size for {key}" for key in on_disk & rows.keys() if not transaction.fits(key, rows[key])
     ]
     problems += [f"{path.relative_to(layout.root)} is a leftover" for path in transaction.leftovers()]
-    recounted = Accounts({})
+    recounted = UsageIndex({})
     recounted.recount(rows)
     if (recounted.bytes_used(), recounted.count()) != (transaction.accounts.bytes_used(), transaction.accounts.count()):
         problems.append("the index's totals are not the sum of its rows")

@@ -8,8 +8,8 @@ from itertools import islice
 import numpy as np
 
 from llamakv.drafting.costs import STEP_ROWS, StepCosts
-from llamakv.drafting.guessing import LONGEST_MATCH, Guess, Odds, Text, guesses, matches_in
-from llamakv.drafting.history import History
+from llamakv.drafting.guessing import LONGEST_MATCH, Guess, Odds, PackedTokens, guesses, matches_in
+from llamakv.drafting.history import DraftHistory
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.stats import CallStats
 from llamakv.prefix.tokens import NO_TOKENS, Tokens
@@ -22,18 +22,18 @@ _LEAST_CHANCE = 0.05
 _MOST_HISTORIES = 16
 
 
-class Histories:
+class DraftHistories:
     """Those of the namespaces that were used last."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: OrderedDict[str, History] = OrderedDict()
+        self._open: OrderedDict[str, DraftHistory] = OrderedDict()
 
-    def of(self, store: Store, identity: Identity) -> History:
+    def of(self, store: Store, identity: Identity) -> DraftHistory:
         with self._lock:
             history = self._open.pop(identity.key, None)
             if history is None or history.store is not store or history.removals_seen != store.removals_seen:
-                history = History(store, identity)
+                history = DraftHistory(store, identity)
             self._open[identity.key] = history
             if len(self._open) > _MOST_HISTORIES:
                 self._open.popitem(last=False)
@@ -46,7 +46,7 @@ class Drafter:
     def __init__(
         self,
         stats: CallStats,
-        history: History | None,
+        history: DraftHistory | None,
         vocabulary_size: int,
         *,
         is_private: bool,
@@ -59,7 +59,7 @@ class Drafter:
         self._source = source = None if is_repeatable else history
         self._vocabulary_size = vocabulary_size
         self._odds = source.odds if source and not is_private else Odds(source.odds if source else None)
-        self._prediction: Text = NO_TOKENS
+        self._prediction: PackedTokens = NO_TOKENS
         self._untested: deque[Guess] = deque()
 
     def expect(self, prompt: Tokens, prediction: Sequence[int]) -> None:

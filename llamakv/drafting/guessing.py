@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-Text = npt.NDArray[np.signedinteger[Any]]
+PackedTokens = npt.NDArray[np.signedinteger[Any]]
 """Tokens. A negative number is a gap, which no guess crosses."""
 
 LONGEST_MATCH = 32
@@ -22,7 +22,7 @@ Kind = tuple[int, int, bool, bool]
 """Steps of the match's length and of the vote's share; whether several agree; whether the request's own text does."""
 
 
-class Match(NamedTuple):
+class NgramMatch(NamedTuple):
     length: int
     is_own: bool
     end: int
@@ -34,7 +34,7 @@ class Guess(NamedTuple):
     kind: Kind
 
 
-def matches_in(text: Text, suffix: Text, most_tokens: int, *, is_own: bool) -> list[Match]:
+def matches_in(text: PackedTokens, suffix: PackedTokens, most_tokens: int, *, is_own: bool) -> list[NgramMatch]:
     """A scan costs about a tenth of a millisecond for 250,000 tokens, so there is no index to build or to keep."""
     ends = (text[:-1] == int(suffix[-1])).nonzero()[0]
     for depth in range(1, len(suffix)):
@@ -46,10 +46,10 @@ def matches_in(text: Text, suffix: Text, most_tokens: int, *, is_own: bool) -> l
     agrees = text.take(ends[:, None] - np.arange(len(suffix)), mode="clip") == suffix[::-1]
     lengths = np.logical_and.accumulate(agrees, axis=1).sum(axis=1)
     best = sorted(zip(lengths.tolist(), ends.tolist(), strict=True))[-_MOST_VOTERS:]
-    return [Match(length, is_own, end, text[end + 1 : end + 1 + most_tokens].tolist()) for length, end in best]
+    return [NgramMatch(length, is_own, end, text[end + 1 : end + 1 + most_tokens].tolist()) for length, end in best]
 
 
-def guesses(matches: Sequence[Match]) -> Iterator[Guess]:
+def guesses(matches: Sequence[NgramMatch]) -> Iterator[Guess]:
     """The matches vote on each token, the longer with more weight. Those that lose drop out."""
     voters, step = sorted(matches, reverse=True)[:_MOST_VOTERS], 0
     while voters := [each for each in voters if step < len(each.following) and each.following[step] >= 0]:

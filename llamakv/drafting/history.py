@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamakv.drafting.guessing import Odds, Text
+from llamakv.drafting.guessing import Odds, PackedTokens
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Segment
@@ -23,7 +23,7 @@ _TOKEN = np.dtype("<i4")
 _GAP = np.array([-1], _TOKEN)
 
 
-class History:
+class DraftHistory:
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
         self.removals_seen = store.removals_seen
@@ -34,7 +34,7 @@ class History:
         self._lock = threading.Lock()
         self.text = self._stored_text()
 
-    def add(self, tokens: Text, segment_keys: Sequence[str]) -> None:
+    def add(self, tokens: PackedTokens, segment_keys: Sequence[str]) -> None:
         """Adds tokens for this process, and lists the segments that hold them for later ones."""
         with self._lock:
             self.text = np.concatenate([self.text, tokens.clip(-1).astype(_TOKEN), _GAP])[-MOST_TOKENS:]
@@ -48,7 +48,7 @@ class History:
             self.store.remove_from_ram([self._key])
         return [key for key in bytes(self.store.get(self._key) or b"").decode("latin-1").split() if is_key(key)]
 
-    def _stored_text(self) -> Text:
+    def _stored_text(self) -> PackedTokens:
         runs, previous_key, previous_end = [_GAP], "", 0
         for key in self._listed_keys():
             found = self.store.first(key)

@@ -56,7 +56,7 @@ def run_unordered(
     parallel = check_parallel(parallel)
     if store not in ("shared", "all", "none"):
         raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
-    return _Batch(llm, parallel, store).run(rows)
+    return _BatchRun(llm, parallel, store).run(rows)
 
 
 def _in_order(results: Iterator[tuple[int, Json]]) -> Iterator[Json]:
@@ -69,7 +69,7 @@ def _in_order(results: Iterator[tuple[int, Json]]) -> Iterator[Json]:
             due += 1
 
 
-class _Batch:
+class _BatchRun:
     def __init__(self, llm: CachedLlama, parallel: int, storing: Storing) -> None:
         self._llm = llm
         self._model = model_of(llm)

@@ -8,7 +8,7 @@ from typing import Any
 from llama_cpp import Llama
 
 from llamakv.api.bodies import parse_body
-from llamakv.conversation.choosing import checked
+from llamakv.conversation.choosing import checked_template_settings
 from llamakv.engine.responder import Responder, results_of
 from llamakv.engine.scheduler import check_parallel
 from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
@@ -41,7 +41,9 @@ class Engine:
         exact: bool = False,
     ) -> None:
         parallel = check_parallel(parallel)
-        template = checked(TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date))
+        template = checked_template_settings(
+            TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
+        )
         wrapped = llm if isinstance(llm, CachedLlama) and not exact else wrap(llm, exact=exact)
         runner_of(wrapped).probe_once()
         self._responder = Responder(wrapped, parallel, template)

@@ -10,8 +10,8 @@ import numpy as np
 
 from llamakv.engine.planning import plan
 from llamakv.engine.windows import Rows, read_windows
-from llamakv.llama.batch import Span
-from llamakv.llama.context import BatchContext
+from llamakv.llama.batch import TokenSpan
+from llamakv.llama.context import EngineContext
 from llamakv.llama.model import Model
 from llamakv.prefix import kinds
 from llamakv.prefix.matching import Matcher, PrefixKeys
@@ -73,9 +73,9 @@ def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
 def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
     """Times a short prompt, and a step of `parallel` replies, in a context that the cache never sees."""
     model = model_of(llm)
-    with model.in_use(), closing(BatchContext(model, parallel)) as context:
+    with model.in_use(), closing(EngineContext(model, parallel)) as context:
 
-        def tokens_a_second(spans: list[Span]) -> float:
+        def tokens_a_second(spans: list[TokenSpan]) -> float:
             started = time.perf_counter()
             context.batch.decode(spans)
             return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
@@ -83,8 +83,10 @@ def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
         tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size
         sequences = [memory.sequence for memory in context.memories[:parallel]]
         # The first step pays for reading the weights from disk.
-        replies = max(tokens_a_second([Span(each, step, tokens[:1], 1) for each in sequences]) for step in range(2))
-        return Speed(tokens_a_second([Span(sequences[0], 2, tokens, 1)]), replies)
+        replies = max(
+            tokens_a_second([TokenSpan(each, step, tokens[:1], 1) for each in sequences]) for step in range(2)
+        )
+        return Speed(tokens_a_second([TokenSpan(sequences[0], 2, tokens, 1)]), replies)
 
 
 def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict[str, int]) -> int:

@@ -10,18 +10,18 @@ import numpy as np
 
 from llamakv.caches.replay import StoredResult
 from llamakv.conversation.checking import checking
-from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.conversation.reply import Detokenizer, log_softmax, token_logprob
 from llamakv.drafting.drafter import Drafter
 from llamakv.engine.slots import Slot
 from llamakv.llama.adapters import adapter_settings
-from llamakv.llama.batch import Batch, Span
+from llamakv.llama.batch import Batch, TokenSpan
 from llamakv.llama.handle import Logits
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import MediaChunk
 from llamakv.llama.sampling import Sampler
-from llamakv.prefix.cache import EVERYTHING, OpenPrefix, Policy
+from llamakv.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
 from llamakv.prefix.identity import unsalted
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.request import (
@@ -56,13 +56,13 @@ class Generation:
         self.request = request
         self.sequence = replace(request.prompt)
         """The prompt and the reply so far."""
-        self.writer = Writer.beginning_now(model.store, request.source or model.settings.source)
+        self.writer = WriteOrigin.beginning_now(model.store, request.source or model.settings.source)
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.store.removals_seen)
         self.branches = set(request.branches)
         self.is_staging = request.staging is not None
         """It has yet to see that its prefix is stored, and to wait for the rest of its group."""
         reading = request.reading
-        self.reply: GrowingReply = (reading.new_reply if reading else Reply)(request.stop, request.max_tokens)
+        self.reply: GrowingReply = (reading.new_reply if reading else Detokenizer)(request.stop, request.max_tokens)
         self._markers = reading.markers if reading else frozenset()
         self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
@@ -167,7 +167,7 @@ class Generation:
     def start(self, slot: Slot) -> None:
         """Go on from what `slot` holds, or from more in the store. After a preemption this happens again."""
         request, self.slot = self.request, slot
-        policy = Policy(
+        policy = CachePolicy(
             self._identity,
             self.reuse_limit,
             self.writer,
@@ -193,7 +193,7 @@ class Generation:
             self._send(Started(self.stats, self._prefix.divergence()))
             self._report_progress()
 
-    def next_span(self, room: int) -> Span:
+    def next_span(self, room: int) -> TokenSpan:
         start, length = self.position, len(self.tokens)
         end = min(start + room, length)
         if end - start > 1:
@@ -202,14 +202,14 @@ class Generation:
         if self.is_staging:
             end = min(end, self.reuse_limit)
         outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
-        return Span(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
+        return TokenSpan(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
 
-    def drafted_span(self, draft: list[int]) -> Span:
+    def drafted_span(self, draft: list[int]) -> TokenSpan:
         tokens = as_tokens([self.tokens[-1], *draft])
-        return Span(self.slot.memory.sequence, self.position, tokens, len(tokens), self.slot.tokens)
+        return TokenSpan(self.slot.memory.sequence, self.position, tokens, len(tokens), self.slot.tokens)
 
     def check_draft(
-        self, batch: Batch, span: Span, first_output: int, extra_seconds: float, token_seconds: float
+        self, batch: Batch, span: TokenSpan, first_output: int, extra_seconds: float, token_seconds: float
     ) -> None:
         """Sample on for as long as the draft foresaw each token, and take the rest of it out of the sequence.
 
@@ -239,7 +239,7 @@ class Generation:
             self.stats.prefill_seconds += seconds
             self._report_progress()
 
-    def read_logits(self, batch: Batch, span: Span, first_output: int) -> None:
+    def read_logits(self, batch: Batch, span: TokenSpan, first_output: int) -> None:
         """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
         while self.is_scoring and (row := len(self._scored) - 1 - span.position) < len(span.tokens):
             logprobs = log_softmax(batch.logits(first_output + row))

@@ -16,7 +16,7 @@ from llamakv.request import Event, Request, Scores, Text
 from llamakv.store.record import Payload
 
 
-class Labelling(Generation):
+class LabelScoring(Generation):
     """Walks the tree of the labels' tokens, a token for each step, in the one sequence that holds the prompt.
 
     In sorted order, the spellings that begin with the same tokens are neighbours, so the tree is never built.

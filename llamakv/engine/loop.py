@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from llamakv.engine.mailbox import Mailbox
+from llamakv.engine.mailbox import Channel
 from llamakv.engine.scheduler import Scheduler
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.forking import restart_after_fork
@@ -24,7 +24,7 @@ _NOT_RESTARTED = "the engine failed and cannot start again yet (the log says why
 _log = logging.getLogger("llamakv")
 
 
-class Submission(Mailbox[tuple[int, Event]]):
+class Submission(Channel[tuple[int, Event]]):
     """The events of some requests, each with its request's index."""
 
     def __init__(self, requests: Sequence[Request], cancel: Callable[[Request], None]) -> None:

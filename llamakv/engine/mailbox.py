@@ -12,7 +12,7 @@ _BURST_SECONDS = 0.05
 _Item = TypeVar("_Item")
 
 
-class Mailbox(Generic[_Item]):
+class Channel(Generic[_Item]):
     """It has no bound, so a slow reader delays nobody."""
 
     def __init__(self) -> None:

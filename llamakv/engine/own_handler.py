@@ -23,7 +23,7 @@ from llamakv.conversation.choosing import has_template
 from llamakv.conversation.schemas import schema_of
 from llamakv.conversation.tools import Toolset
 from llamakv.engine.loop import STOPPED
-from llamakv.engine.mailbox import Mailbox
+from llamakv.engine.mailbox import Channel
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llama.handle import current_seed
 from llamakv.prefix.identity import salted
@@ -87,9 +87,9 @@ class HandlerChat:
                 raise
             raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
 
-    def start(self) -> Mailbox[Json | Exception]:
+    def start(self) -> Channel[Json | Exception]:
         """Run on another thread, to the end, so that the turn never waits for a reader."""
-        results: Mailbox[Json | Exception] = Mailbox()
+        results: Channel[Json | Exception] = Channel()
 
         def run() -> None:
             try:

@@ -7,7 +7,7 @@ from contextlib import aclosing, closing
 
 from llamakv.api.bodies import Body, ChatBody, CompletionBody, StreamOptions
 from llamakv.api.completions import Json
-from llamakv.api.requests import Exchange, count_tokens, prepare
+from llamakv.api.requests import PreparedRequest, count_tokens, prepare
 from llamakv.api.translating import BlockResponse, ending_of, events_in
 from llamakv.conversation.tools import Toolset
 from llamakv.engine.loop import EngineLoop, Submission
@@ -25,7 +25,12 @@ class Answer:
     """A body that the engine has taken. Closing it, or dropping it, cancels what is left."""
 
     def __init__(
-        self, owner: "Responder", submission: Submission, exchange: Exchange, body: Body, other: BlockResponse | None
+        self,
+        owner: "Responder",
+        submission: Submission,
+        exchange: PreparedRequest,
+        body: Body,
+        other: BlockResponse | None,
     ) -> None:
         self.locate = exchange.locate
         self._owner = owner  # A stream keeps its engine alive.

@@ -13,11 +13,11 @@ from numbers import Integral
 from llamakv.drafting.drafter import MOST_ROWS, DraftPolicy
 from llamakv.engine.calibrating import Bias, Calibrator
 from llamakv.engine.generation import Generation
-from llamakv.engine.labelling import Labelling
-from llamakv.engine.slots import Slots, Source
+from llamakv.engine.labelling import LabelScoring
+from llamakv.engine.slots import SlotMatch, Slots
 from llamakv.errors import LlamaKVError
-from llamakv.llama.batch import Span
-from llamakv.llama.context import MAX_SCORED_TOKENS, BatchContext
+from llamakv.llama.batch import TokenSpan
+from llamakv.llama.context import MAX_SCORED_TOKENS, EngineContext
 from llamakv.llama.log import FailedStepError
 from llamakv.llama.memos import memos_of
 from llamakv.llama.model import Model
@@ -60,7 +60,7 @@ class Scheduler:
         idle_slots = max(parallel // 2, min(parallel, _USUAL_IDLE_SLOTS) if step_seconds else _USUAL_IDLE_SLOTS)
         self._sequences = parallel + idle_slots
         with model.in_use():
-            self._context = BatchContext(model, self._sequences)
+            self._context = EngineContext(model, self._sequences)
         self._model = model
         self._slots = Slots(self._context)
         self._parallel = max(1, min(parallel, len(self._slots) - 1))
@@ -100,7 +100,7 @@ class Scheduler:
         self._calibrator.add(request)
 
     def _enqueue(self, request: Request, bias: Bias | None) -> None:
-        kind = partial(Labelling, bias=bias) if request.labels else Generation
+        kind = partial(LabelScoring, bias=bias) if request.labels else Generation
         with memos_of(request.namespace):
             generation = kind(self._model, request, lambda event: self._events.append((request, event)), self._counts)
         self._generations[request] = generation
@@ -194,7 +194,7 @@ class Scheduler:
         if is_stored and is_alone and first in self._running and not first.sequence.media:
             first.slot.restored = first.position
 
-    def _note_branches(self, generation: Generation, source: Source | None, prefilling: list[Generation]) -> bool:
+    def _note_branches(self, generation: Generation, source: SlotMatch | None, prefilling: list[Generation]) -> bool:
         """Tell running requests where this one leaves their prompts. True if one has yet to get there."""
         is_ahead = False
         for other in prefilling:
@@ -206,7 +206,7 @@ class Scheduler:
                 is_ahead = True
         return is_ahead
 
-    def _start(self, generation: Generation, source: Source | None) -> bool:
+    def _start(self, generation: Generation, source: SlotMatch | None) -> bool:
         """False if the running requests leave no room."""
         shared = generation.sequence.cells_before(source.length) if source else 0
 
@@ -307,7 +307,7 @@ class Scheduler:
         self._slices_in_a_row += 1
         self._decode(self._next_slice(room))
 
-    def _drafted(self, replies: list[Generation]) -> dict[Generation, Span]:
+    def _drafted(self, replies: list[Generation]) -> dict[Generation, TokenSpan]:
         """Drafts take only cells that are free, and never the room of a prefix that is kept for later."""
         most = self._context.rollback_tokens
         drafters = {each: each.drafter for each in replies if each.drafter and most and each.reply.token_count}
@@ -317,7 +317,7 @@ class Scheduler:
         drafts = self._drafts.choose(wanted, int(min(MOST_ROWS, self._free_cells)), len(replies))
         return {each: each.drafted_span(draft) for each, draft in zip(drafters, drafts, strict=True) if draft}
 
-    def _decode(self, batch: dict[Generation, Span], *, has_only_replies: bool = False) -> None:
+    def _decode(self, batch: dict[Generation, TokenSpan], *, has_only_replies: bool = False) -> None:
         if not batch:
             return
         count = sum(len(span.tokens) for span in batch.values())
@@ -367,7 +367,7 @@ class Scheduler:
             return max(tokens, _MIN_SLICE_TOKENS)
         return min(self._context.step_tokens, max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS)
 
-    def _next_slice(self, room: int) -> dict[Generation, Span]:
+    def _next_slice(self, room: int) -> dict[Generation, TokenSpan]:
         if not room:
             return {}
         prefilling, batch = self._prefilling(), {}
@@ -447,7 +447,7 @@ class Scheduler:
         for generation in reversed(self._running.copy()):
             self._requeue(generation)
         self._context.close()
-        self._context = BatchContext(self._model, self._sequences)
+        self._context = EngineContext(self._model, self._sequences)
         self._slots, self._free_cells, self._is_crowded = Slots(self._context), 0, False
 
     def _remove(self, generation: Generation, *, keep: bool) -> None:

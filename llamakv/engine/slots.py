@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from llamakv.llama.context import BatchContext
+from llamakv.llama.context import EngineContext
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.prefix.restoring import reusable_length
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
@@ -62,14 +62,14 @@ class Slot:
         return 0 < length <= len(tokens) and self.tokens.tobytes() == tokens[:length].tobytes()
 
 
-class Source(NamedTuple):
+class SlotMatch(NamedTuple):
     slot: Slot
     length: int
     """How many tokens of the prompt it gives with no help from the store."""
 
 
 class Slots:
-    def __init__(self, context: BatchContext) -> None:
+    def __init__(self, context: EngineContext) -> None:
         self._context = context
         self._family = context.family
         self._slots = [Slot(memory) for memory in context.memories]
@@ -77,7 +77,7 @@ class Slots:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def best_source(self, tokens: Tokens, limit: int, scope: Hashable) -> Source | None:
+    def best_source(self, tokens: Tokens, limit: int, scope: Hashable) -> SlotMatch | None:
         """A hybrid's cells are worth sharing even where its recurrent state must come from the store."""
         best, best_rank = None, (0, 0, True)
         for slot in self._slots:
@@ -85,14 +85,14 @@ class Slots:
                 length = reusable_length(slot.memory, slot.tokens, tokens, limit)
                 rank = (length, common if self._family.name == "hybrid" else 0, not slot.is_busy)
                 if rank > best_rank:
-                    best, best_rank = Source(slot, length), rank
+                    best, best_rank = SlotMatch(slot, length), rank
         return best
 
     def has_room(self, cells: int, source: Slot | None, shared_cells: int) -> bool:
         """Whether `cells` would be free with only the busy slots left, and the shared part of `source`."""
         return self._free_cells(self._busy(), source.extents(shared_cells) if source else ()) >= cells
 
-    def acquire(self, tokens: Tokens, scope: Hashable, source: Source | None, shared_cells: int) -> Slot:
+    def acquire(self, tokens: Tokens, scope: Hashable, source: SlotMatch | None, shared_cells: int) -> Slot:
         """A busy slot that holds what `source` can give."""
         origin = source and source.slot
         if origin and not (origin.is_busy or origin.is_branch) and origin.begins(tokens):

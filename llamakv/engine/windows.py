@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from llamakv.api.bodies import ChatBody, CompletionBody, parse_body
 from llamakv.api.completions import Json
-from llamakv.api.requests import Exchange, prepare
+from llamakv.api.requests import PreparedRequest, prepare
 from llamakv.conversation.checking import InvalidAnswerError
 from llamakv.engine.own_handler import needs_own_handler
 from llamakv.errors import LlamaKVError
@@ -26,7 +26,7 @@ _WINDOW_MEDIA_CELLS = 8192
 class PreparedRow:
     index: int
     body: ChatBody | CompletionBody
-    exchange: Exchange | None
+    exchange: PreparedRequest | None
     """None for a chat that needs the model's own handler."""
     has_failed: bool = False
 

@@ -51,14 +51,14 @@ def models_on_this_machine() -> list[FoundModel]:
     return found
 
 
-_Choices = Iterator[tuple[list[str], ModelFiles]]
+_NamedFiles = Iterator[tuple[list[str], ModelFiles]]
 
 
 def _by_path(files: ModelFiles) -> tuple[list[str], ModelFiles]:
     return ["-m", str(files.weights), *(["--mmproj", str(files.projector)] if files.projector else [])], files
 
 
-def _ours() -> _Choices:
+def _ours() -> _NamedFiles:
     folder = models_dir().absolute()
     for name in complete_models(gguf_names(folder)):
         is_found_by_name = "/" not in name and (not os.path.isfile(name) or os.path.samefile(name, folder / name))
@@ -72,13 +72,13 @@ def _repositories(cache: Path) -> Iterator[tuple[str, str, ModelFiles]]:
             yield repo, name, files
 
 
-def _hugging_face() -> _Choices:
+def _hugging_face() -> _NamedFiles:
     # The file is named, since a quantization could match another of the repository's and start a download.
     for repo, name, files in _repositories(absolute_path(constants.HF_HUB_CACHE)):
         yield ["-hf", repo, "-hff", name], files
 
 
-def _llama_cpp() -> _Choices:
+def _llama_cpp() -> _NamedFiles:
     """It lays downloads out as Hugging Face does. Older releases put OWNER_REPO_FILE straight into the folder."""
     usual = platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False)
     cache = absolute_path(os.environ.get("LLAMA_CACHE") or usual)
@@ -91,7 +91,7 @@ def _llama_cpp() -> _Choices:
         yield _by_path(ModelFiles(cache / name, cache / projector if projector else None))
 
 
-def _ollama() -> _Choices:
+def _ollama() -> _NamedFiles:
     for problem in ollama.store_problems():
         _log.warning("%s", problem)
     for name, manifest in sorted(ollama.manifests().items()):
@@ -99,7 +99,7 @@ def _ollama() -> _Choices:
             yield ["-m", name], ollama.read_model(name, manifest)
 
 
-def _lm_studio() -> _Choices:
+def _lm_studio() -> _NamedFiles:
     for repository in subfolders(_lm_studio_folder(), depth=2):
         names = gguf_names(repository)
         for name in complete_models(names):

@@ -8,7 +8,7 @@ from typing import Any
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import cell_text, fold
 from llamakv.jobs.properties import property_types
-from llamakv.jobs.recipe import Recipe
+from llamakv.jobs.recipe import JobSpec
 
 Result = dict[str, Any]
 
@@ -41,7 +41,7 @@ class AnswerColumns:
     def __init__(
         self,
         columns: Collection[str],
-        recipe: Recipe,
+        recipe: JobSpec,
         shape: Shape,
         answer_column: str | None = None,
         *,

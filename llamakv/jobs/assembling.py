@@ -13,7 +13,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import cell_text
 from llamakv.jobs.extras import table_library
 from llamakv.jobs.output import OutputFormat
-from llamakv.jobs.rows import Input
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.typed_files import BATCH_ROWS, ParquetSource
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_575, 32_767, 15
@@ -31,7 +31,7 @@ _LONG_INTEGER = "an integer that a float would round"
 _DAYS_AND_TIMES = {datetime.date, datetime.datetime}
 
 
-def check_assembly(output: OutputFormat, source: Input, rows: int) -> None:
+def check_assembly(output: OutputFormat, source: JobInput, rows: int) -> None:
     """Before any row runs."""
     if output.format == "parquet":
         table_library("pyarrow.parquet", "Parquet")
@@ -43,7 +43,7 @@ def check_assembly(output: OutputFormat, source: Input, rows: int) -> None:
             _check_cells(record.columns.values(), record.line)
 
 
-def assemble(file: IO[bytes], output: OutputFormat, source: Input, texts: Iterator[bytes]) -> None:
+def assemble(file: IO[bytes], output: OutputFormat, source: JobInput, texts: Iterator[bytes]) -> None:
     if output.is_compressed:
         with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as compressed:
             _write(compressed, output, source, texts)
@@ -51,7 +51,7 @@ def assemble(file: IO[bytes], output: OutputFormat, source: Input, texts: Iterat
         _write(file, output, source, texts)
 
 
-def _write(file: Any, output: OutputFormat, source: Input, texts: Iterator[bytes]) -> None:
+def _write(file: Any, output: OutputFormat, source: JobInput, texts: Iterator[bytes]) -> None:
     if output.format == "parquet":
         _write_parquet(file, output, source, map(json.loads, texts))
     elif output.format == "xlsx":
@@ -78,7 +78,7 @@ class _WholeFloat(float):
         return repr(self).upper().removesuffix(".0")
 
 
-def _write_excel(file: Any, output: OutputFormat, source: Input, answers: Iterator[dict[str, Any]]) -> None:
+def _write_excel(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
     with table_library("xlsxwriter", "Excel").Workbook(file, {"constant_memory": True}) as workbook:
         sheet = workbook.add_worksheet()
         formats = {kind: workbook.add_format({"num_format": style}) for kind, style in _EXCEL_FORMATS.items()}
@@ -118,7 +118,7 @@ def arrow_type(kind: str, labels: Iterable[str]) -> Any:
     return plain[kind] if kind in plain else arrow.struct([(label, arrow.float64()) for label in labels])
 
 
-def _write_parquet(file: Any, output: OutputFormat, source: Input, answers: Iterator[dict[str, Any]]) -> None:
+def _write_parquet(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
     arrow, parquet = (table_library(each, "Parquet") for each in ("pyarrow", "pyarrow.parquet"))
     added = [
         (name, arrow_type(output.answers.type_of(field), source.recipe.labels)) for field, name in output.names.items()
@@ -142,7 +142,7 @@ def _write_parquet(file: Any, output: OutputFormat, source: Input, answers: Iter
             writer.write_table(arrow.Table.from_batches(group, schema))
 
 
-def _as_batches(arrow: Any, output: OutputFormat, source: Input) -> tuple[Any, Iterator[Any]]:
+def _as_batches(arrow: Any, output: OutputFormat, source: JobInput) -> tuple[Any, Iterator[Any]]:
     """Each column gets the one type that all its values have, or else is text."""
 
     def groups() -> Iterator[dict[str, list[Any]]]:

@@ -22,7 +22,7 @@ from llamakv.jobs.extras import table_library
 from llamakv.jobs.job import JobTotals
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.progress import progress_display
-from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, Arguments, Recipe
+from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, JobSpec, RequestFields
 from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
 from llamakv.jobs.rows import Row
 from llamakv.jobs.upgrading import changes_of_wrapped, reason_to_run_again
@@ -78,11 +78,11 @@ def map_table(
     # Given both names, the request's own check says whether they agree.
     limit = defaults.pop("max_tokens" if "max_tokens" in defaults else "max_completion_tokens", DEFAULT_MAX_TOKENS)
     row_template = RowTemplate(template)
-    shapes: Arguments = {
+    shapes: RequestFields = {
         "schema": None if schema is None else dict(schema),
         "labels": () if labels is None else tuple(labels),
     }
-    recipe = Recipe(row_template, system, list(map(dict, examples)), max_tokens=limit, sampling=defaults, **shapes)
+    recipe = JobSpec(row_template, system, list(map(dict, examples)), max_tokens=limit, sampling=defaults, **shapes)
     if labels is not None and not recipe.labels:
         raise LlamaKVError("labels is empty; give two or more, or leave it out")
     if parse_body(recipe.from_text("?")).n > 1:
@@ -127,7 +127,7 @@ def _refuse(name: str, columns: Mapping[str, Any]) -> str:
 
 
 def _begin(
-    journal: Journal, llm: CachedLlama, recipe: Recipe, answers: AnswerColumns, path: StrPath | None
+    journal: Journal, llm: CachedLlama, recipe: JobSpec, answers: AnswerColumns, path: StrPath | None
 ) -> datetime.date:
     """Refuse a job that has changed, forget the rows that must run again, and return the day that the job is dated."""
     identity, template = model_of(llm).identity(), model_of(llm).template
@@ -189,7 +189,7 @@ def _dated(llm: CachedLlama, date: datetime.date) -> Iterator[None]:
 
 def _run(
     llm: CachedLlama, journal: Journal, rows: Iterator[Row], totals: JobTotals, parallel: int, store: Storing
-) -> Generator[tuple[Row, bytes, Arguments], None, None]:
+) -> Generator[tuple[Row, bytes, RequestFields], None, None]:
     """The results of the rows that the journal lacks, or has for other values."""
     running: dict[int, tuple[Row, bytes]] = {}
 

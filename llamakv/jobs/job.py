@@ -19,7 +19,7 @@ from llamakv.jobs.answers import Result, token_counts
 from llamakv.jobs.assembling import assemble, check_assembly
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
 from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings
-from llamakv.jobs.recipe import Arguments, Recipe
+from llamakv.jobs.recipe import JobSpec, RequestFields
 from llamakv.jobs.resume import (
     ModelFingerprints,
     Start,
@@ -30,11 +30,11 @@ from llamakv.jobs.resume import (
     plan_start,
     recipe_parts,
 )
-from llamakv.jobs.rows import Input, Row
+from llamakv.jobs.rows import JobInput, Row
 from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.settings import ModelSettings
 
-Runner = Callable[[Iterable[tuple[int, Arguments]]], Iterator[tuple[int, Result]]]
+Runner = Callable[[Iterable[tuple[int, RequestFields]]], Iterator[tuple[int, Result]]]
 
 JOURNAL_SUFFIX = ".resume"
 ERRORS_SHOWN = 5
@@ -78,7 +78,7 @@ class JobTotals:
 class Job:
     """`output` None is standard output. Only a regular file can be resumed."""
 
-    source: Input
+    source: JobInput
     output: Path | None
     model: ModelFingerprints
     limit: int | None = None
@@ -115,7 +115,7 @@ class Job:
             journal.begin(description, drop_from=start.drop_from, limit=start.drop_before, outdated=start.outdated)
             if file and not start.kept_bytes:
                 file.write(output_format.header)
-            run = _Run(journal, output_format, file, start.kept_rows, totals, report)
+            run = _JobRun(journal, output_format, file, start.kept_rows, totals, report)
             run.publish()
             if runner:
                 run.answer(islice(self.source, totals.rows), runner)
@@ -199,7 +199,7 @@ def earlier_description(output: Path | None) -> dict[str, Any] | None:
         return journal.description()
 
 
-def continues_first_edition(output: Path | None, earlier: dict[str, Any] | None, recipe: Recipe) -> bool:
+def continues_first_edition(output: Path | None, earlier: dict[str, Any] | None, recipe: JobSpec) -> bool:
     """Another job under the name of an output that is gone starts again, and owes that one nothing."""
     if output is None or earlier is None or "edition" in earlier:
         return False
@@ -239,7 +239,7 @@ def _status(file: Path | str | IO[str] | None) -> os.stat_result | None:
 
 
 @dataclass
-class _Run:
+class _JobRun:
     journal: Journal
     output_format: OutputFormat
     file: IO[bytes] | None
@@ -250,7 +250,7 @@ class _Run:
     def answer(self, rows: Iterable[Row], runner: Runner) -> None:
         running: dict[int, tuple[Row, bytes]] = {}
 
-        def requests() -> Iterator[tuple[int, Arguments]]:
+        def requests() -> Iterator[tuple[int, RequestFields]]:
             for row in rows:
                 if self.journal.get(row.index):
                     continue

@@ -8,7 +8,7 @@ from llamakv.engine.batch import run_unordered
 from llamakv.engine.estimating import Estimate, estimate, measure_speed
 from llamakv.jobs.answers import Result
 from llamakv.jobs.job import ERRORS_SHOWN, Runner
-from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.recipe import RequestFields
 from llamakv.jobs.rows import Row
 from llamakv.loading import load_model
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing
@@ -26,7 +26,7 @@ class RunSettings:
 def local_runner(settings: RunSettings) -> Iterator[Runner]:
     with closing(load_model(settings.model, settings.cache)) as llm, ExitStack() as latest:
 
-        def run(requests: Iterable[tuple[int, Arguments]]) -> Iterator[tuple[int, Result]]:
+        def run(requests: Iterable[tuple[int, RequestFields]]) -> Iterator[tuple[int, Result]]:
             # An interrupted run must free its context before the model goes.
             latest.close()
             results = run_unordered(llm, requests, parallel=settings.parallel, store=settings.store)
@@ -40,7 +40,7 @@ def dry_run(left: Iterable[Row], settings: RunSettings) -> Estimate:
     errors: list[tuple[int, str]] = []
     rows = unreadable = 0
 
-    def requests() -> Iterator[tuple[int, Arguments]]:
+    def requests() -> Iterator[tuple[int, RequestFields]]:
         nonlocal rows, unreadable
         for row in left:
             rows += 1

@@ -16,7 +16,7 @@ from llamakv.jobs.answers import AnswerColumns, Result, Shape
 from llamakv.jobs.columns import cell_text, json_value
 from llamakv.jobs.formats import TYPED_SUFFIXES, UNSUPPORTED_SUFFIXES
 from llamakv.jobs.recipe import asks_for_response
-from llamakv.jobs.rows import Input, Row
+from llamakv.jobs.rows import JobInput, Row
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
@@ -46,7 +46,7 @@ class OutputSettings:
 class OutputFormat:
     """By default, the one that `path` is named for."""
 
-    def __init__(self, source: Input, path: Path | None, settings: OutputSettings) -> None:
+    def __init__(self, source: JobInput, path: Path | None, settings: OutputSettings) -> None:
         columns, recipe = source.columns, source.recipe
         name = path.name.lower() if path else ""
         self.is_compressed = name.endswith(".gz")

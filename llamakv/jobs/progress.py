@@ -13,7 +13,7 @@ from llamakv.jobs.job import JobTotals
 SECONDS_BETWEEN_LOG_LINES = 30.0
 
 
-def _status(totals: JobTotals, seconds: float) -> str:
+def _progress_line(totals: JobTotals, seconds: float) -> str:
     failed = f"{totals.failed:,} failed, " if totals.failed else ""
     if not totals.answered:
         return f"{failed}ETA unknown"
@@ -38,10 +38,12 @@ def progress_display(*, shown: bool) -> Iterator[Callable[[JobTotals], None]]:
             if console.is_interactive:
                 stack.enter_context(bar)
         if console.is_interactive:
-            bar.update(bar.task_ids[0], completed=totals.done, description=_status(totals, now - started))
+            bar.update(bar.task_ids[0], completed=totals.done, description=_progress_line(totals, now - started))
         elif now - logged >= SECONDS_BETWEEN_LOG_LINES:
             logged = now
-            console.out(f"{totals.done:,} of {totals.rows:,} rows, {_status(totals, now - started)}", highlight=False)
+            console.out(
+                f"{totals.done:,} of {totals.rows:,} rows, {_progress_line(totals, now - started)}", highlight=False
+            )
 
     with ExitStack() as stack:
         yield report

@@ -11,7 +11,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
 
-Arguments = dict[str, Any]
+RequestFields = dict[str, Any]
 
 # Enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
@@ -36,7 +36,7 @@ _SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobSpec:
     """What the command line adds to every row. A row's own value wins over any of these."""
 
     template: RowTemplate | None = None
@@ -47,7 +47,7 @@ class Recipe:
     temperature: float | None = None
     seed: int | None = None
     labels: tuple[str, ...] = ()
-    sampling: Arguments = field(default_factory=dict)
+    sampling: RequestFields = field(default_factory=dict)
     """Further fields of a request."""
     is_first_edition: bool = False
     """The job was begun by the first release, and goes on reading rows and naming columns as that did."""
@@ -63,10 +63,10 @@ class Recipe:
         if len(given := [flag for flag, is_given in shapes.items() if is_given]) > 1:
             raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
 
-    def from_text(self, text: str) -> Arguments:
+    def from_text(self, text: str) -> RequestFields:
         return self._completed({"messages": [{"role": "user", "content": text}]})
 
-    def from_simple(self, record: dict[str, Any], *, is_json: bool) -> Arguments:
+    def from_simple(self, record: dict[str, Any], *, is_json: bool) -> RequestFields:
         """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
         given = {key: value for key, value in record.items() if value is not None}
         request = {key: value for key, value in given.items() if key in ARGUMENTS} if is_json else _table_fields(given)
@@ -92,7 +92,7 @@ class Recipe:
             contents = {"messages": [{"role": "system", "content": system}, *messages]}
         return self._completed(request | contents)
 
-    def from_openai(self, record: dict[str, Any]) -> Arguments:
+    def from_openai(self, record: dict[str, Any]) -> RequestFields:
         body, url = record.get("body"), record.get("url")
         if not isinstance(record.get("custom_id"), str | int) or record["custom_id"] == "":
             raise LlamaKVError("the row has no custom_id; give it a unique one")
@@ -112,9 +112,9 @@ class Recipe:
             body = translate_response(body).chat_fields()
         return self._completed({key: value for key, value in body.items() if value is not None})
 
-    def _completed(self, request: Arguments) -> Arguments:
+    def _completed(self, request: RequestFields) -> RequestFields:
         request = with_our_names(request)
-        defaults: Arguments = {"temperature": self.temperature, "seed": self.seed} | self.sampling
+        defaults: RequestFields = {"temperature": self.temperature, "seed": self.seed} | self.sampling
         if request.keys() & {"grammar", "response_format", "labels"}:
             defaults.pop("grammar", None)
         elif self.schema is not None:
@@ -147,7 +147,7 @@ def field_name(column: str) -> str:
     return re.sub("[ -]", "_", fold(column))
 
 
-def _table_fields(record: dict[str, Any]) -> Arguments:
+def _table_fields(record: dict[str, Any]) -> RequestFields:
     """Return the request fields among a table's cells."""
     cells = {field_name(column): cell for column, cell in record.items() if cell != ""}
     return {name: _cell_value(SYNONYMS.get(name, name), cell) for name, cell in cells.items() if name in ARGUMENTS}

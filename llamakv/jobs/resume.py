@@ -19,8 +19,8 @@ from llamakv.hub.local import ModelFiles
 from llamakv.jobs.columns import json_value
 from llamakv.jobs.journal import DIGEST_BYTES, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
-from llamakv.jobs.recipe import Recipe, full_path
-from llamakv.jobs.rows import Input
+from llamakv.jobs.recipe import JobSpec, full_path
+from llamakv.jobs.rows import JobInput
 from llamakv.jobs.upgrading import ModelChanges, changes_of_files, reason_to_run_again
 from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
 from llamakv.llama.model import open_store
@@ -96,7 +96,7 @@ def remembered_hash(path: Path, cache: CacheSettings) -> str:
     return fingerprint.value()
 
 
-def recipe_parts(recipe: Recipe) -> dict[str, Any]:
+def recipe_parts(recipe: JobSpec) -> dict[str, Any]:
     return {
         "template": _digest(recipe.template.text if recipe.template else None),
         "system prompt": _digest(recipe.system or None),
@@ -128,7 +128,7 @@ class Start:
     outdated: frozenset[int] = frozenset()
 
 
-def describe(source: Input, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
+def describe(source: JobInput, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
     settings, context = output_format.settings, model.settings.context_tokens
     return {
         "fixed": model.parts()
@@ -149,7 +149,7 @@ def describe(source: Input, output_format: OutputFormat, model: ModelFingerprint
 
 
 def plan_start(
-    path: Path, journal: Journal, source: Input, output: OutputFormat, model: ModelFingerprints, limit: int | None
+    path: Path, journal: Journal, source: JobInput, output: OutputFormat, model: ModelFingerprints, limit: int | None
 ) -> Start:
     before, now = journal.description(), describe(source, output, model)
     has_output = path.exists() and path.stat().st_size > 0
@@ -189,7 +189,7 @@ def plan_start(
 
 
 def _outdated_rows(
-    journal: Journal, source: Input, output: OutputFormat, model: ModelFingerprints, drop_from: Outcome
+    journal: Journal, source: JobInput, output: OutputFormat, model: ModelFingerprints, drop_from: Outcome
 ) -> dict[int, str]:
     """Return the rows that would be kept but for the way in which an earlier release answered them, with the reason."""
     changes = changes_of_files(model.files, model.settings.template.source) if model.files else ModelChanges()
@@ -232,7 +232,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _input_changes(
-    journal: Journal, source: Input, before: dict[str, Any], now: dict[str, Any]
+    journal: Journal, source: JobInput, before: dict[str, Any], now: dict[str, Any]
 ) -> tuple[list[str], bool]:
     """Rows may be added at the end, and any but an answered one corrected. The flag: one that was cut off was."""
     if (before["header"], before["fields"]) != (now["header"], now["fields"]):

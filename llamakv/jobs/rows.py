@@ -15,8 +15,8 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
 from llamakv.jobs.formats import TEXT_COLUMN
 from llamakv.jobs.media import media_digest
-from llamakv.jobs.recipe import ARGUMENTS, OTHER_SERVERS_ARGUMENTS, Arguments, Recipe, field_name, is_openai_row
-from llamakv.jobs.sources import Source
+from llamakv.jobs.recipe import ARGUMENTS, OTHER_SERVERS_ARGUMENTS, JobSpec, RequestFields, field_name, is_openai_row
+from llamakv.jobs.sources import RecordSource
 
 MAX_COLUMNS = 16_000
 _ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")
@@ -30,7 +30,7 @@ class Row:
     line: int
     columns: dict[str, Any]
     is_openai: bool
-    request: Arguments
+    request: RequestFields
     problem: str | None
 
     @cached_property
@@ -47,10 +47,10 @@ def _digest(value: Any) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
 
 
-class Input:
+class JobInput:
     """Reads the whole file once when made, so that a fault of the file as a whole stops a job before it starts."""
 
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(self, source: RecordSource, recipe: JobSpec) -> None:
         self.name = source.name
         self.recipe = recipe
         self.source = source
@@ -98,7 +98,7 @@ class Input:
     def _is_openai(self, columns: dict[str, Any]) -> bool:
         return self._has_arguments() and is_openai_row(columns)
 
-    def _request(self, columns: dict[str, Any], is_openai: bool) -> Arguments:
+    def _request(self, columns: dict[str, Any], is_openai: bool) -> RequestFields:
         if self.recipe.template:
             return self.recipe.from_text(self.recipe.template.render(columns))
         if self._format in ("text", "files"):

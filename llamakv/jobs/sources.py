@@ -36,7 +36,7 @@ _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
 
-class Source(Protocol):
+class RecordSource(Protocol):
     name: str
     format: str
 
@@ -104,7 +104,7 @@ def open_source(
     quoting: Quoting | None = None,
     output: Path | None = None,
     is_first_edition: bool = False,
-) -> Iterator[Source]:
+) -> Iterator[RecordSource]:
     """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
 
     With no paths it is standard input, which must not be the content of `output`.

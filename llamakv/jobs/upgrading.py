@@ -16,7 +16,7 @@ from llamakv.conversation.tools import Toolset
 from llamakv.conversation.validating import validator_for
 from llamakv.errors import LlamaKVError
 from llamakv.hub.local import ModelFiles
-from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.recipe import RequestFields
 from llamakv.llama.header import read_header
 from llamakv.llama.log import logged_errors
 from llamakv.llama.prompts import chat_formatter_of, tolerating_bad_templates
@@ -92,7 +92,7 @@ def _everywhere(reason: str) -> ModelChanges:
     return ModelChanges(reason, reason)
 
 
-def reason_to_run_again(request: Arguments, answer: Any, model: ModelChanges) -> str | None:
+def reason_to_run_again(request: RequestFields, answer: Any, model: ModelChanges) -> str | None:
     """Return what the earlier release did wrong in giving `answer`, or None if the answer can stay."""
     if "labels" in request:
         return "scored labels less accurately"
@@ -101,7 +101,7 @@ def reason_to_run_again(request: Arguments, answer: Any, model: ModelChanges) ->
     return None if _fits_schemas(request, answer) else "did not check answers against their schemas"
 
 
-def _fits_schemas(request: Arguments, answer: Any) -> bool:
+def _fits_schemas(request: RequestFields, answer: Any) -> bool:
     """Say whether an answer, as the output has it, is known to be valid. Several choices come as a list."""
     try:
         tools = Toolset.of(request.get("functions") or request.get("tools"))

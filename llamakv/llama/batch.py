@@ -15,7 +15,7 @@ from llamakv.prefix.tokens import NO_TOKENS, Tokens
 _NO_FREE_CELLS = 1
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens to append to one sequence. The last `outputs` of them get logits."""
 
     sequence: int
@@ -44,7 +44,7 @@ class Batch:
             logits=self._wants_logits,
         )
 
-    def decode(self, spans: Sequence[Span]) -> bool:
+    def decode(self, spans: Sequence[TokenSpan]) -> bool:
         """False, with nothing changed, if the cells have run out. Outputs are numbered by token, across the spans."""
         row = 0
         for span in spans:

@@ -9,7 +9,7 @@ from llamakv.llama.family import recurrent_bytes
 from llamakv.llama.log import logged_errors
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.model import Model
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 
 # A row of logits is up to a megabyte, so prompt tokens that want theirs go a few at a time.
 MAX_SCORED_TOKENS = 64
@@ -19,13 +19,13 @@ _MOST_ROLLBACK_TOKENS = 7
 _LEAST_ROLLBACK_BUDGET = 256 * 2**20
 
 
-class BatchContext:
+class EngineContext:
     def __init__(self, model: Model, sequences: int) -> None:
         """It may have fewer sequences than asked for. Exact mode has one, and so has unfamiliar memory."""
         llm = model.llm
         if llama_cpp.llama_model_has_encoder(llm.model) or not llama_cpp.llama_get_memory(llm.ctx):
             raise LlamaKVError("this model is no text generator that llamakv can run; use it for embeddings")
-        self.family = family = model.family or Family("snapshot")
+        self.family = family = model.family or MemoryFamily("snapshot")
         params = llama_cpp.llama_context_params.from_buffer_copy(model.context_params)
         params.embeddings, params.n_ctx, params.n_rs_seq = False, model.context_tokens, 0
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.

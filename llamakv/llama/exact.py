@@ -11,12 +11,12 @@ import llama_cpp
 import numpy as np
 
 from llamakv.errors import LlamaKVError
-from llamakv.llama.batch import Batch, Span
+from llamakv.llama.batch import Batch, TokenSpan
 from llamakv.llama.handle import LlamaHandle, keeps_all_logits
 from llamakv.prefix.tokens import as_tokens
 
 
-class Padding(NamedTuple):
+class ExactPadding(NamedTuple):
     least_rows: int
     multiple: int
 
@@ -24,14 +24,16 @@ class Padding(NamedTuple):
         return max(self.least_rows, count + -count % self.multiple)
 
 
-ONE_BY_ONE = Padding(1, 1)
+ONE_BY_ONE = ExactPadding(1, 1)
 """Every batch is one token. It needs no rewind, but decodes a prompt no faster than a reply."""
 
 
 class ExactBatch(Batch):
     """It pads with the tokens before a span, which come out the same again. At the start, fillers go after it."""
 
-    def __init__(self, context: llama_cpp.llama_context_p, size: int, vocabulary_size: int, padding: Padding) -> None:
+    def __init__(
+        self, context: llama_cpp.llama_context_p, size: int, vocabulary_size: int, padding: ExactPadding
+    ) -> None:
         if size < padding.least_rows:
             raise LlamaKVError(
                 f"exact mode cannot be had with n_batch or n_ubatch below {padding.least_rows}; raise it"
@@ -40,7 +42,7 @@ class ExactBatch(Batch):
         self._padding = padding
         self._lead = 0
 
-    def decode(self, spans: Sequence[Span]) -> bool:
+    def decode(self, spans: Sequence[TokenSpan]) -> bool:
         (span,) = spans
         extra = self._padding.rows_for(len(span.tokens)) - len(span.tokens)
         self._lead = lead = min(extra, len(span.before))
@@ -50,7 +52,7 @@ class ExactBatch(Batch):
         outputs = span.outputs and self._padding.rows_for(span.outputs + len(fillers))
         if lead:
             self._cut(span.sequence, span.position - lead)
-        if not super().decode([Span(span.sequence, span.position - lead, tokens, outputs)]):
+        if not super().decode([TokenSpan(span.sequence, span.position - lead, tokens, outputs)]):
             raise RuntimeError("llama_decode found no room")
         if len(fillers):
             self._cut(span.sequence, span.position + len(span.tokens))
@@ -71,7 +73,7 @@ def evaluate_exactly(handle: LlamaHandle, batch: Batch, tokens: Sequence[int]) -
     for offset in range(0, len(tokens_left), batch.size):
         part, start = tokens_left[offset : offset + batch.size], llm.n_tokens
         outputs = len(part) if keeps_all_logits(llm) else 1
-        batch.decode([Span(0, start, part, outputs, llm.input_ids[:start])])
+        batch.decode([TokenSpan(0, start, part, outputs, llm.input_ids[:start])])
         for output in range(len(part)) if keeps_all_logits(llm) else ():
             llm.scores[start + output] = batch.logits(output)
         handle.list_decoded(part, batch.logits(len(part) - 1).copy())

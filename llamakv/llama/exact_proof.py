@@ -12,20 +12,20 @@ import numpy as np
 from llama_cpp import Llama, _internals
 
 from llamakv.errors import LlamaKVError
-from llamakv.llama.batch import Span
-from llamakv.llama.exact import ONE_BY_ONE, ExactBatch, Padding
+from llamakv.llama.batch import TokenSpan
+from llamakv.llama.exact import ONE_BY_ONE, ExactBatch, ExactPadding
 from llamakv.llama.family import architecture, model_setting
 from llamakv.llama.handle import Logits
 from llamakv.llama.header import ggml_function
 from llamakv.prefix import kinds
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.store.record import Entry, Record, make_key
 from llamakv.store.store import Store
 
 # Kernels change at 2 rows; at each 4 for weights that are repacked; and at 8 for K-quants.
-_PADDINGS = (Padding(2, 1), Padding(4, 4), Padding(8, 4), ONE_BY_ONE)
+_PADDINGS = (ExactPadding(2, 1), ExactPadding(4, 4), ExactPadding(8, 4), ONE_BY_ONE)
 # Quantizing can swallow a last-bit difference for a while, so no smaller padding is tried than a file's type calls for.
 _FIRST_PADDING_BY_FILE_TYPE = {None: 0, "0": 0, "1": 0, "7": 0, "32": 0, "2": 1, "3": 1, "8": 1, "9": 1}
 _CUTS = (1, 1, 2, 3, 5, 1, 9, 7, 1)
@@ -53,7 +53,7 @@ def _device_names() -> list[bytes]:
     return [describe(get(index)) for index in range(count())]
 
 
-def proven_padding(llm: Llama, family: Family | None, identity: Identity | None, store: Store) -> Padding:
+def proven_padding(llm: Llama, family: MemoryFamily | None, identity: Identity | None, store: Store) -> ExactPadding:
     """Raises if there is none. The store remembers the verdict.
 
     Each padding gives other logits, so the choice must not depend on the sizes of this `Llama`'s context.
@@ -74,10 +74,10 @@ def proven_padding(llm: Llama, family: Family | None, identity: Identity | None,
             _log.warning("in exact mode, %s reads a prompt one token at a time, which is slow", architecture(llm))
     if verdict is None:
         raise LlamaKVError("exact mode cannot be had with this model on this device: its self-test failed; try -ngl 0")
-    return Padding(*verdict)
+    return ExactPadding(*verdict)
 
 
-def _obstacle(llm: Llama, family: Family | None) -> str | None:
+def _obstacle(llm: Llama, family: MemoryFamily | None) -> str | None:
     params = llm.context_params
     if family is None or family.name == "snapshot":
         return f"with {architecture(llm)}, whose memory does not keep its cells in order"
@@ -90,14 +90,14 @@ def _obstacle(llm: Llama, family: Family | None) -> str | None:
     return None
 
 
-def _candidates(llm: Llama, family: Family) -> list[Padding]:
+def _candidates(llm: Llama, family: MemoryFamily) -> list[ExactPadding]:
     """Padding needs a rewind. And each expert has a batch of its own, whose size nobody can choose."""
     if not family.rewinds or model_setting(llm, "expert_count") not in (None, "0"):
         return [ONE_BY_ONE]
     return list(_PADDINGS[_FIRST_PADDING_BY_FILE_TYPE.get(llm.metadata.get("general.file_type"), 2) :])
 
 
-def _gives_equal_logits(llm: Llama, padding: Padding) -> bool:
+def _gives_equal_logits(llm: Llama, padding: ExactPadding) -> bool:
     """The same tokens in full batches, and in small ones on another number of threads."""
     on_gpu = llama_cpp.llama_supports_gpu_offload()
     length = _ONE_BY_ONE_TOKENS if padding == ONE_BY_ONE else _GPU_TOKENS if on_gpu else _CPU_TOKENS
@@ -119,7 +119,7 @@ def _last_logits(batch: ExactBatch, tokens: Tokens, cuts: tuple[int, ...]) -> li
     while position < len(tokens):
         part = tokens[position : position + min(next(sizes), batch.size)]
         outputs = min(len(part), max(0, position + len(part) - len(tokens) + _COMPARED_TOKENS))
-        batch.decode([Span(0, position, part, outputs, tokens[:position])])
+        batch.decode([TokenSpan(0, position, part, outputs, tokens[:position])])
         rows += [batch.logits(output).copy() for output in range(len(part) - outputs, len(part))]
         position += len(part)
     return rows

@@ -3,7 +3,7 @@
 import llama_cpp
 from llama_cpp import Llama
 
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 
 # Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
 _UNFAMILIAR = frozenset(
@@ -63,21 +63,21 @@ def rewinds_into_window(llm: Llama) -> bool:
     return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
 
 
-def family_of(llm: Llama) -> Family | None:
+def family_of(llm: Llama) -> MemoryFamily | None:
     """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
     if not _is_causal_decoder(llm):
         return None
     if architecture(llm) in _UNFAMILIAR:
-        return Family("snapshot")
+        return MemoryFamily("snapshot")
     if llama_cpp.llama_model_is_recurrent(llm.model):
-        return Family("recurrent")
+        return MemoryFamily("recurrent")
     window = llama_cpp.llama_model_n_swa(llm.model)
     if llama_cpp.llama_model_is_hybrid(llm.model):
         # One sequence or three leave a way to set the recurrent state aside; two do not.
-        return Family("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
+        return MemoryFamily("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
     if not window:
-        return Family("dense")
-    family = Family("window", window)
+        return MemoryFamily("dense")
+    family = MemoryFamily("window", window)
     # Llama 4 attends within fixed chunks, and a saved range must not cross one.
     crosses_chunks = architecture(llm) == "llama4" and window % family.grid != 0
-    return Family("snapshot") if window < _MIN_WINDOW or crosses_chunks else family
+    return MemoryFamily("snapshot") if window < _MIN_WINDOW or crosses_chunks else family

@@ -45,7 +45,7 @@ class Guide(NamedTuple):
         _compiler_for(vocabulary).matcher(self.lark)
 
 
-class GuideState:
+class GuideMatcher:
     """Follows one reply."""
 
     def __init__(self, guide: Guide, vocabulary: Vocabulary) -> None:

@@ -20,7 +20,7 @@ from llamakv.llama.probe import computes_like_new_context
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.llama.watch import AdapterFile, WatchedAdapter, address_of, file_of, watch_of
 from llamakv.prefix.identity import Identity
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 from llamakv.store.store import Store
 
 _ROPE_FIELDS = (
@@ -56,7 +56,7 @@ def _uses_long_rope(llm: Llama, context_tokens: int) -> bool:
     return context_tokens > int(str(original or model_setting(llm, "context_length")))
 
 
-def context_settings(llm: Llama, family: Family | None, context_tokens: int) -> dict[str, Any]:
+def context_settings(llm: Llama, family: MemoryFamily | None, context_tokens: int) -> dict[str, Any]:
     params = llm.context_params
     return {
         "llama.cpp revision": llama_cpp_revision(),
@@ -84,7 +84,7 @@ def with_rope_of(params: llama_cpp.llama_context_params, identity: Identity | No
 class ModelIdentity:
     """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
 
-    def __init__(self, llm: Llama, family: Family | None, store: Store, context_tokens: int) -> None:
+    def __init__(self, llm: Llama, family: MemoryFamily | None, store: Store, context_tokens: int) -> None:
         self.name = Path(llm.model_path).name
         self.settings = context_settings(llm, family, context_tokens)
         self.initial_adapters: list[Adapter] = []

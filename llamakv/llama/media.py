@@ -30,7 +30,7 @@ from llamakv.llama.memos import namespace_digest
 from llamakv.llama.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
 from llamakv.llama.revision import llama_cpp_revision
 from llamakv.prefix import kinds
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
 from llamakv.store.ram import allocate
@@ -129,7 +129,7 @@ class Projector:
         is_loaded = self.handler.mtmd_ctx == self.context
         return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
 
-    def encode(self, chunk: Any, key: str, writer: Writer | None) -> Payload:
+    def encode(self, chunk: Any, key: str, writer: WriteOrigin | None) -> Payload:
         """Returns the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
         size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
         with self._encoder_lock:
@@ -192,7 +192,7 @@ class _Chunk:
         self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
 
-    def encode(self, namespace: str, writer: Writer | None) -> Payload:
+    def encode(self, namespace: str, writer: WriteOrigin | None) -> Payload:
         key = make_key(kinds.ENCODING, f"{self._key} {namespace}".encode()) if namespace else self._key
         return self._projector.encode(self._chunk, key, writer)
 

@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 
 from llamakv.llama.spare_state import CELL_WIDTHS, HEADER_BYTES, WORD_BYTES, assign_cells
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 from llamakv.store.ram import allocate
 from llamakv.store.record import Payload
 
@@ -34,7 +34,7 @@ class ContextMemory:
 
     shares_cells: bool
 
-    def __init__(self, context: llama_cpp.llama_context_p, family: Family, sequence: int, spare: int) -> None:
+    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int, spare: int) -> None:
         self.family = family
         self.sequence = sequence
         self._context = context
@@ -115,7 +115,9 @@ class SoleMemory(ContextMemory):
 
     shares_cells = False
 
-    def __init__(self, context: llama_cpp.llama_context_p, family: Family, long_from: int = _LONG_FROM_TOKENS) -> None:
+    def __init__(
+        self, context: llama_cpp.llama_context_p, family: MemoryFamily, long_from: int = _LONG_FROM_TOKENS
+    ) -> None:
         super().__init__(context, family, sequence=0, spare=1)
         self._long_from = long_from
         self._recurrent_state: Payload | None = None
@@ -216,7 +218,7 @@ class SharedMemory(ContextMemory):
     SPARE_SEQUENCES = 2
     shares_cells = True
 
-    def __init__(self, context: llama_cpp.llama_context_p, family: Family, sequence: int) -> None:
+    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
         sequences = llama_cpp.llama_n_seq_max(context)
         super().__init__(context, family, sequence, spare=sequences - 1)
         # Copying from a sequence that is always empty is the one way to drop recurrent state and keep the cells.
@@ -275,7 +277,7 @@ class SharedMemory(ContextMemory):
         return payload
 
 
-def main_memory(context: llama_cpp.llama_context_p, family: Family) -> SoleMemory | SharedMemory:
+def main_memory(context: llama_cpp.llama_context_p, family: MemoryFamily) -> SoleMemory | SharedMemory:
     """Sequence 0 of a `Llama`, whose context has many sequences when it was made with `embedding=True`."""
     if family.has_ranges and llama_cpp.llama_n_seq_max(context) > SharedMemory.SPARE_SEQUENCES:
         return SharedMemory(context, family, 0)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Protocol
 import llama_cpp
 from llama_cpp import Llama
 
-from llamakv.drafting.drafter import Drafter, Histories
+from llamakv.drafting.drafter import Drafter, DraftHistories
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.forking import restart_after_fork
 from llamakv.llama.adapters import Adapter, AdapterLibrary, as_watched
 from llamakv.llama.batch import Batch
-from llamakv.llama.exact import ExactBatch, Padding
+from llamakv.llama.exact import ExactBatch, ExactPadding
 from llamakv.llama.exact_proof import device_of, proven_padding
 from llamakv.llama.handle import CLOSED, LlamaHandle, current_seed
 from llamakv.llama.identity import ModelIdentity, with_rope_of
@@ -90,7 +90,7 @@ class Model:
         """What responses call it, in place of its path."""
         self.private_blocks: list[object] = []
         self.times_private = 0
-        self._histories = Histories()
+        self._histories = DraftHistories()
         self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.is_closing = self.is_closed = False
@@ -98,7 +98,7 @@ class Model:
         self._users: Counter[int] = Counter()
         self._lock = threading.RLock()
         self._projector: Projector | None = None
-        self.padding: Padding | None = None
+        self.padding: ExactPadding | None = None
         """Only in exact mode."""
         self._set_exact(settings.exact)
         restart_after_fork(self)
@@ -274,7 +274,7 @@ class Model:
             self._seeds = random.Random()
         self._lock, self._projector = threading.RLock(), None
         self.adapter_library.restart_in_child()
-        self._histories = Histories()
+        self._histories = DraftHistories()
 
     def stop_engines(self) -> None:
         for engine in list(self.engines):

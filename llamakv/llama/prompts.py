@@ -12,7 +12,7 @@ import llama_cpp
 from llama_cpp import Llama, llama_chat_format
 
 from llamakv.errors import ContextLengthError
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.tokens import Tokens, as_tokens
 from llamakv.store.record import Payload
 
@@ -35,7 +35,7 @@ class MediaChunk(Protocol):
     cells: int
     """Under M-RoPE a chunk fills more of the context than it has positions."""
 
-    def encode(self, namespace: str, writer: Writer | None) -> Payload: ...
+    def encode(self, namespace: str, writer: WriteOrigin | None) -> Payload: ...
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None: ...
 

@@ -18,7 +18,7 @@ from llamakv.llama.fingerprint import fingerprint_model
 from llamakv.llama.header import ggml_function
 from llamakv.llama.self_test import PASSED, STARTED
 from llamakv.prefix import kinds
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 from llamakv.store.record import Entry, Record, make_key
 from llamakv.store.store import Store
 
@@ -50,7 +50,7 @@ def llama_cpp_revision() -> str:
     return f"{commit.removesuffix('-dirty')} in llama-cpp-python {llama_cpp.__version__}"
 
 
-def trusted_family(llm: Llama, store: Store) -> Family | None:
+def trusted_family(llm: Llama, store: Store) -> MemoryFamily | None:
     """The model's family, or whole-sequence snapshots if an untested llama.cpp fails the self-test for it."""
     family, revision = family_of(llm), llama_cpp_revision()
     if family is None or family.name == "snapshot" or revision.startswith(TESTED_COMMITS):
@@ -69,10 +69,10 @@ def trusted_family(llm: Llama, store: Store) -> Family | None:
             outcome = "could not run its self-test" if passed is None else "failed its self-test"
             advice = "so whole sequences are stored, which is safe but slower; a newer llamakv may support it"
             _log.warning("llamakv %s for %s on llama.cpp %s, %s", outcome, architecture(llm), revision, advice)
-    return family if _verdicts[key] else Family("snapshot")
+    return family if _verdicts[key] else MemoryFamily("snapshot")
 
 
-def _self_test(llm: Llama, family: Family) -> bool | None:
+def _self_test(llm: Llama, family: MemoryFamily) -> bool | None:
     """In a child process, since a wrong try aborts. None: the test did not come to a verdict."""
     if getattr(sys, "frozen", False):  # `sys.executable` is then the user's own program.
         return None

@@ -15,7 +15,7 @@ from llama_cpp import _internals
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from llamakv.errors import LlamaKVError
-from llamakv.llama.guides import NO_LEGAL_TOKEN, Guide, GuideState
+from llamakv.llama.guides import NO_LEGAL_TOKEN, Guide, GuideMatcher
 from llamakv.llama.handle import Logits, logits_at
 from llamakv.llama.vocabulary import Vocabulary
 from llamakv.text import printable
@@ -133,7 +133,7 @@ class Sampler:
         self._biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.intp)
         self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-        self._guide = GuideState(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
+        self._guide = GuideMatcher(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
         self._has_gbnf = isinstance(sampling.grammar, Grammar)
         is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and not self._has_gbnf
         self._chain = None if is_argmax else _chain(sampling, vocabulary)
@@ -182,7 +182,7 @@ class CheckedSampler:
     ) -> None:
         """`process` applies the logits processors in place. `chain` has neither those nor the guide."""
         self._chain = chain
-        self._guide = GuideState(guide, vocabulary) if guide else None
+        self._guide = GuideMatcher(guide, vocabulary) if guide else None
         self._process = process
         self._vocabulary_size = vocabulary.size
 

@@ -12,7 +12,7 @@ from llama_cpp import _internals, _logger
 
 from llamakv.llama.handle import Logits, logits_at
 from llamakv.llama.memory import SharedMemory, SoleMemory
-from llamakv.prefix.memory import Family
+from llamakv.prefix.memory import MemoryFamily
 
 STARTED, PASSED = "started", "passed"
 # The model's own window is overridden, so that a few tokens pass through it.
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 
 
 class _Trial:
-    def __init__(self, model: _internals.LlamaModel, family: Family, *, is_shared: bool) -> None:
+    def __init__(self, model: _internals.LlamaModel, family: MemoryFamily, *, is_shared: bool) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch, params.swa_full = 256, 32, 32, False
         params.n_seq_max, params.kv_unified = _SEQUENCES if is_shared else 1, is_shared
@@ -100,7 +100,7 @@ def main(arguments: str) -> None:
     _logger.set_verbose(False)
     llama_cpp.llama_backend_init()
     model = _load(path, architecture, has_window=family_name == "window")
-    family = Family(family_name, llama_cpp.llama_model_n_swa(model.model))
+    family = MemoryFamily(family_name, llama_cpp.llama_model_n_swa(model.model))
     sole = _Trial(model, family, is_shared=False)
     print(STARTED, flush=True)
     if sole.passes() and _Trial(model, family, is_shared=True).passes():

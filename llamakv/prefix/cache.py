@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from llamakv.prefix.checkpoints import CheckpointSchedule
 from llamakv.prefix.identity import Identity
 from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
-from llamakv.prefix.memory import MAX_GRID, Family, SequenceMemory
-from llamakv.prefix.recording import Recorder, Writer
+from llamakv.prefix.memory import MAX_GRID, MemoryFamily, SequenceMemory
+from llamakv.prefix.recording import Recorder, WriteOrigin
 from llamakv.prefix.restoring import RestorePlan, restore, reusable_length, rewind
 from llamakv.prefix.spelling import TokenReader
 from llamakv.prefix.stats import CallStats, Counters
@@ -20,12 +20,12 @@ EVERYTHING = sys.maxsize
 
 
 @dataclass(frozen=True)
-class Policy:
+class CachePolicy:
     identity: Callable[[bool], Identity | None]
     """None if the model has none, or, unless the argument says to wait, while its weights are still being hashed."""
     reuse_limit: int
     """The most tokens that may go undecoded. KV has no logits, so this is usually all but the last."""
-    writer: Writer
+    writer: WriteOrigin
     reads: bool = True
     """Without this, only what the sequence holds is reused."""
     is_private: bool = False
@@ -44,11 +44,11 @@ class PrefixCache:
         self.reader = reader
         self.counters_by_identity: dict[str, Counters] = {}
 
-    def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: Policy) -> "OpenPrefix":
+    def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy) -> "OpenPrefix":
         """Bring a sequence that holds `held` to the longest prefix of `prompt` that needs no decoding."""
         return OpenPrefix(self, memory, held, prompt, policy)
 
-    def stored_length(self, identity: Identity | None, family: Family, prompt: Tokens, at_most: int) -> int:
+    def stored_length(self, identity: Identity | None, family: MemoryFamily, prompt: Tokens, at_most: int) -> int:
         """Returns how many tokens of `prompt` could be restored into an empty sequence. Nothing is read but headers."""
         if identity is None:
             return 0
@@ -66,7 +66,7 @@ class OpenPrefix:
     context, because a sliding window recycles cells.
     """
 
-    def __init__(self, cache: PrefixCache, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: Policy):
+    def __init__(self, cache: PrefixCache, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy):
         started = time.perf_counter()
         self._store, self._reader = cache.store, cache.reader
         self._memory = memory

@@ -1,6 +1,6 @@
 """The kinds of entry that share the store, and the rules for each."""
 
-from llamakv.store.record import Rules
+from llamakv.store.record import KindRules
 
 MODEL = "model"
 """Describes one identity. It is the parent of that identity's first segments."""
@@ -31,9 +31,9 @@ RANGES = (SEGMENT, BLOCK, COPY)
 CHECKPOINTS = (CHECKPOINT, SNAPSHOT)
 BOOKKEEPING = (MODEL, FILE, MARK)
 RULES = {
-    CHECKPOINT: Rules(max_share=0.5),
-    STATE: Rules(plain_lru=True),
-    VALUE: Rules(plain_lru=True),
-    RESULT: Rules(max_share=0.25, plain_lru=True),
-    RECENT: Rules(plain_lru=True),
+    CHECKPOINT: KindRules(max_share=0.5),
+    STATE: KindRules(plain_lru=True),
+    VALUE: KindRules(plain_lru=True),
+    RESULT: KindRules(max_share=0.25, plain_lru=True),
+    RECENT: KindRules(plain_lru=True),
 }

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamakv.prefix import kinds
-from llamakv.prefix.memory import Family
-from llamakv.prefix.segment_note import SegmentNote
+from llamakv.prefix.memory import MemoryFamily
+from llamakv.prefix.segment_note import SegmentHeader
 from llamakv.prefix.tokens import Tokens, blocks, common_length, edge_before, splits_media, unpacked
 from llamakv.settings import PromptSource
-from llamakv.store.record import DIGEST_BYTES, Found, Record
+from llamakv.store.record import DIGEST_BYTES, FoundEntry, Record
 from llamakv.store.store import Store
 
 _HASH_STRIDE = 256
@@ -27,11 +27,11 @@ class Segment(NamedTuple):
         return self.start + len(self.tokens)
 
     def pack(self) -> bytes:
-        return SegmentNote(self.start, self.tokens.tobytes(), self.preview, self.spelling, self.source).pack()
+        return SegmentHeader(self.start, self.tokens.tobytes(), self.preview, self.spelling, self.source).pack()
 
     @classmethod
     def unpack(cls, note: bytes) -> "Segment | None":
-        parts = SegmentNote.unpack(note)
+        parts = SegmentHeader.unpack(note)
         if parts is None:
             return None
         return cls(parts.start, unpacked(parts.packed_tokens), parts.preview, parts.spelling, parts.source)
@@ -40,7 +40,7 @@ class Segment(NamedTuple):
 class Piece(NamedTuple):
     """A stored segment, of which [start, end) continues the match."""
 
-    found: Found
+    found: FoundEntry
     segment: Segment
     start: int
     end: int
@@ -51,7 +51,7 @@ class Piece(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    found: Found
+    found: FoundEntry
     position: int
 
 
@@ -70,7 +70,7 @@ def exact_cover(pieces: list[Piece]) -> list[Piece]:
     return cover
 
 
-def checkpoint_kind(family: Family) -> str:
+def checkpoint_kind(family: MemoryFamily) -> str:
     return kinds.CHECKPOINT if family.has_ranges else kinds.SNAPSHOT
 
 
@@ -143,7 +143,7 @@ class Matcher:
                 return Checkpoint(found, position)
         return None
 
-    def resumable_length(self, family: Family, at_most: int) -> int:
+    def resumable_length(self, family: MemoryFamily, at_most: int) -> int:
         """How many tokens the store alone could restore."""
         length = edge_before(self._keys.tokens, min(matched_length(self.match(family.grid)), at_most))
         if family.rewinds:
@@ -151,7 +151,7 @@ class Matcher:
         checkpoint = self.last_checkpoint(checkpoint_kind(family), at_most=length, above=0)
         return checkpoint.position if checkpoint else 0
 
-    def find(self, key: str) -> Found | None:
+    def find(self, key: str) -> FoundEntry | None:
         return next(filter(self._is_sound, self._store.find(key)), None)
 
     def best_piece(self, key: str, start: int, end: int) -> Piece | None:
@@ -167,5 +167,5 @@ class Matcher:
                 break
         return best
 
-    def _is_sound(self, found: Found) -> bool:
+    def _is_sound(self, found: FoundEntry) -> bool:
         return not self._check_payloads or self._store.read(found) is not None

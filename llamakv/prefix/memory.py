@@ -10,7 +10,7 @@ MAX_GRID = 256
 
 
 @dataclass(frozen=True)
-class Family:
+class MemoryFamily:
     name: Literal["dense", "window", "hybrid", "recurrent", "snapshot"]
     window: int = 0
 
@@ -41,7 +41,7 @@ class Family:
 class SequenceMemory(Protocol):
     """A sequence that holds positions [0, n). If a method raises, the sequence is in no known state: clear it."""
 
-    family: Family
+    family: MemoryFamily
     shares_cells: bool
     """Whether other sequences may hold the same cells, so that reloading a range would cost room."""
 

@@ -22,7 +22,7 @@ from llamakv.prefix.segment_note import with_source
 from llamakv.prefix.spelling import TokenReader, spell
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
 from llamakv.settings import PromptSource
-from llamakv.store.record import Entry, Found, Record, kind_of, make_key
+from llamakv.store.record import Entry, FoundEntry, Record, kind_of, make_key
 from llamakv.store.store import Store
 
 # A block in more pieces than this is also stored whole, or a long chat would load one piece for each turn.
@@ -33,7 +33,7 @@ _LEAD_RATIO = 8
 
 
 @dataclass(frozen=True)
-class Writer:
+class WriteOrigin:
     """The call or request on whose behalf entries are stored."""
 
     source: PromptSource
@@ -43,7 +43,7 @@ class Writer:
     """Collects the keys of the segments that it has stored."""
 
     @classmethod
-    def beginning_now(cls, store: Store, source: PromptSource) -> "Writer":
+    def beginning_now(cls, store: Store, source: PromptSource) -> "WriteOrigin":
         store.notice_removals()
         return cls(source, store.purges_seen)
 
@@ -57,7 +57,7 @@ class Recorder:
         store: Store,
         identity: Identity,
         reader: TokenReader,
-        writer: Writer,
+        writer: WriteOrigin,
         *,
         exact: bool = False,
     ) -> None:
@@ -163,7 +163,7 @@ class Recorder:
         if kind_of(record.key) == kinds.SEGMENT:
             self._writer.segment_keys.append(record.key)
         self._seen.add(record.key)
-        return Piece(Found(record, "ram", len(payload)), segment, entered_at, end)
+        return Piece(FoundEntry(record, "ram", len(payload)), segment, entered_at, end)
 
     def _can_export(self, tokens: Tokens, start: int, end: int) -> bool:
         """Nothing resumes inside an image, so of its sliding-window cells only the last window is ever read."""

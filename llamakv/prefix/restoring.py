@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llamakv.prefix.matching import Checkpoint, Matcher, Piece, PrefixKeys, checkpoint_kind, matched_length
 from llamakv.prefix.memory import SequenceMemory
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length, edge_before, splits_media
-from llamakv.store.record import Found
+from llamakv.store.record import FoundEntry
 from llamakv.store.store import Store
 
 # A failed load removes its entry, so the next plan is a shorter one.
@@ -15,7 +15,7 @@ _ATTEMPTS = 3
 
 
 class Load(NamedTuple):
-    found: Found
+    found: FoundEntry
     start: int
     end: int
 

@@ -42,7 +42,7 @@ def _unpack_source(packed: bytes) -> PromptSource | None:
     return PromptSource(kind, name, turn) if all(isinstance(each, str) for each in (kind, name, turn)) else None
 
 
-class SegmentNote(NamedTuple):
+class SegmentHeader(NamedTuple):
     """The tokens stay packed here, so that listing a cache need not load numpy."""
 
     start: int
@@ -68,17 +68,17 @@ class SegmentNote(NamedTuple):
     def pieces_from(self, position: int) -> list[bytes]:
         return self.spelling.split(_BEFORE_PIECE)[1 + position - self.start :]
 
-    def until(self, end: int) -> "SegmentNote":
+    def until(self, end: int) -> "SegmentHeader":
         """Returns the note of the tokens before `end`. It has no preview, which could reach beyond them."""
         spelling = pack_spelling(self.pieces_from(self.start)[: end - self.start])
-        return SegmentNote(self.start, self.tokens_between(self.start, end), "", spelling, self.source)
+        return SegmentHeader(self.start, self.tokens_between(self.start, end), "", spelling, self.source)
 
     def pack(self) -> bytes:
         head = _HEAD.pack(self.start, self.end - self.start)
         return with_source(head + self.packed_tokens + self.preview.encode() + self.spelling, self.source)
 
     @classmethod
-    def unpack(cls, note: bytes) -> "SegmentNote | None":
+    def unpack(cls, note: bytes) -> "SegmentHeader | None":
         if len(note) < _HEAD.size:
             return None
         start, count = _HEAD.unpack_from(note)

@@ -26,7 +26,7 @@ class _LayoutError(Exception):
     """The bytes do not have the layout that was tried."""
 
 
-class _Reader:
+class _StateReader:
     def __init__(self, payload: Payload) -> None:
         self.rest: Array = np.frombuffer(payload, np.uint8)
 
@@ -52,7 +52,7 @@ def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int)
     results = []
     # The bytes do not say how wide a cell is, nor whether V is stored, which it is not under latent attention.
     for cell_words, has_values in product(_CELL_WORDS, (True, False)):
-        reader = _Reader(payload)
+        reader = _StateReader(payload)
         try:
             arrays = [reader.words(2)]
             for _ in range(_ATTENTION_PARTS[family]):
@@ -66,7 +66,9 @@ def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int)
     return results[0] if len(results) == 1 else None
 
 
-def _cut_part(reader: _Reader, positions: range, new_end: int, cell_words: int, *, has_values: bool) -> list[Array]:
+def _cut_part(
+    reader: _StateReader, positions: range, new_end: int, cell_words: int, *, has_values: bool
+) -> list[Array]:
     streams, count = reader.words(2).tolist()
     if streams != 1:
         raise _LayoutError
@@ -100,7 +102,7 @@ def _cut_part(reader: _Reader, positions: range, new_end: int, cell_words: int, 
     return [counts, *arrays] if kept_count else [counts]
 
 
-def _empty_recurrent_state(reader: _Reader) -> list[Array]:
+def _empty_recurrent_state(reader: _StateReader) -> list[Array]:
     header = reader.words(3)
     cells, is_transposed, layers = header.tolist()
     if cells or is_transposed or len(reader.rest) > _MOST_RECURRENT_HEADER_BYTES * min(layers, _MOST_LAYERS):

@@ -22,7 +22,7 @@ _BEFORE_ID = " in "
 _LOCK_WAIT_SECONDS = 5
 
 
-class Input(NamedTuple):
+class HistoryEntry(NamedTuple):
     comment: str
     text: str
 
@@ -46,20 +46,22 @@ class InputHistory:
     def __init__(self) -> None:
         self.path: Path = default_data_dir() / "history"
 
-    def read(self) -> list[Input]:
+    def read(self) -> list[HistoryEntry]:
         """Returns the inputs, the oldest first."""
         try:
             content = self.path.read_bytes().decode(errors="replace")
         except FileNotFoundError:
             return []
         found = _INPUT.findall(content)
-        return [Input(comment, lines[1:].removesuffix("\n").replace("\n+", "\n")) for comment, lines in found]
+        return [HistoryEntry(comment, lines[1:].removesuffix("\n").replace("\n+", "\n")) for comment, lines in found]
 
     def add(self, text: str, conversation: str) -> None:
         with self._locked(), open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
-            file.write(Input(f" {datetime.now()}{_BEFORE_ID}{conversation}", text).encode())
+            file.write(HistoryEntry(f" {datetime.now()}{_BEFORE_ID}{conversation}", text).encode())
 
-    def remove(self, is_meant: Callable[[Input], bool], *, most: int | None = None, dry_run: bool = False) -> int:
+    def remove(
+        self, is_meant: Callable[[HistoryEntry], bool], *, most: int | None = None, dry_run: bool = False
+    ) -> int:
         """Removes the inputs that are meant, or the latest `most` of them, and returns how many those are."""
         if not self.path.is_file():
             return 0

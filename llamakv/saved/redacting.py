@@ -17,7 +17,7 @@ def redacted(conversation: Conversation, pattern: re.Pattern[str]) -> Conversati
     system = conversation.system and _text(conversation.system, pattern)
     if not (system or "").startswith(message_text(files, "")):
         files = []  # The text spans two of them, so their edits can no longer be followed.
-    turns = [_turn(turn, pattern) for turn in conversation.turns]
+    turns = [_redacted_turn(turn, pattern) for turn in conversation.turns]
     template = replace(conversation.model.template, variables=_value(conversation.model.template.variables, pattern))
     changed = replace(
         conversation,
@@ -64,7 +64,7 @@ def _document(document: Document, pattern: re.Pattern[str]) -> Document:
     )
 
 
-def _turn(turn: Turn, pattern: re.Pattern[str]) -> Turn:
+def _redacted_turn(turn: Turn, pattern: re.Pattern[str]) -> Turn:
     changed = replace(
         turn,
         user=_text(turn.user, pattern),

@@ -19,8 +19,8 @@ from llamakv.errors import LlamaKVError
 from llamakv.server.errors import RefusalError
 from llamakv.server.guards import Access, CallerGuard
 from llamakv.server.routes import DetokenizeBody, ModelBody, Routes, TokenizeBody
-from llamakv.server.visits import CLIENT_LEFT, VisitRecorder, Visits
-from llamakv.server.wire import wire_for
+from llamakv.server.visits import CLIENT_LEFT, RequestLogMiddleware, RequestTracker
+from llamakv.server.wire import encoder_for
 
 
 class _Route(APIRoute):
@@ -40,7 +40,7 @@ class _Route(APIRoute):
         return handle_or_refuse
 
 
-def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -> FastAPI:
+def create_app(routes: Routes, access: Access, visits: RequestTracker, root_path: str) -> FastAPI:
     async def let_in(request: Request) -> None:
         request.state.visit.namespace = access.namespace_of(request.headers)
         if request.method == "POST":
@@ -88,7 +88,7 @@ def create_app(routes: Routes, access: Access, visits: Visits, root_path: str) -
         allow_headers=everything,
     )
     app.add_middleware(CallerGuard, access=access)
-    app.add_middleware(VisitRecorder, visits=visits)
+    app.add_middleware(RequestLogMiddleware, visits=visits)
     return app
 
 
@@ -104,4 +104,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = RefusalError(error.status_code, error.detail)
     elif isinstance(error, RecursionError):
         error = LlamaKVError("the request's body is nested too deeply; flatten it")
-    return wire_for(request.scope).error_response(error)
+    return encoder_for(request.scope).error_response(error)

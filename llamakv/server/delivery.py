@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 
 from llamakv.api.completions import Json
 from llamakv.errors import UnavailableError
-from llamakv.server.visits import CLIENT_LEFT, visit_in
-from llamakv.server.wire import Wire, json_response
+from llamakv.server.visits import CLIENT_LEFT, request_log_of
+from llamakv.server.wire import SSEEncoder, json_response
 
 Results = AsyncGenerator[Json, None]
 
@@ -46,7 +46,7 @@ class Deliveries:
 
 
 class WholeAnswer(Response):
-    def __init__(self, results: Results, deliveries: Deliveries, wire: Wire) -> None:
+    def __init__(self, results: Results, deliveries: Deliveries, wire: SSEEncoder) -> None:
         super().__init__()
         self._wire = wire
         self._results = results
@@ -75,7 +75,7 @@ class WholeAnswer(Response):
 class EventStream(Response):
     """Generation runs ahead into a buffer, so that it ends and frees its model however slowly the client reads."""
 
-    def __init__(self, results: Results, deliveries: Deliveries, wire: Wire) -> None:
+    def __init__(self, results: Results, deliveries: Deliveries, wire: SSEEncoder) -> None:
         super().__init__()
         self._wire = wire
         self._results = results
@@ -91,14 +91,14 @@ class EventStream(Response):
         self._generating = asyncio.create_task(self._generate())
         leaving = asyncio.create_task(_client_leaves(receive))
         leaving.add_done_callback(lambda _: self.end())
-        self._deliveries.streams[self] = visit_in(scope).namespace
+        self._deliveries.streams[self] = request_log_of(scope).namespace
         if self._deliveries.is_stopping:
             self._deliveries.stop()
         try:
             await self._send_events(scope, receive, send)
         finally:
             if leaving.done() and not (self._has_answered or self._error or self._is_interrupted):
-                visit_in(scope).status = CLIENT_LEFT  # Also where a ping took a status line with it.
+                request_log_of(scope).status = CLIENT_LEFT  # Also where a ping took a status line with it.
             del self._deliveries.streams[self]
             self.end()
             leaving.cancel()

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamakv.server.errors import RefusalError
 from llamakv.server.keys import key_namespace
-from llamakv.server.wire import wire_for
+from llamakv.server.wire import encoder_for
 
 _ANY = "*"
 
@@ -138,5 +138,5 @@ class CallerGuard:
             if scope["type"] == "http":
                 self._access.check_caller(scope["method"], scope["path"], Headers(scope=scope))
         except RefusalError as error:
-            answer = wire_for(scope).error_response(error)
+            answer = encoder_for(scope).error_response(error)
         await answer(scope, receive, send)

@@ -24,8 +24,8 @@ from llamakv.server.delivery import Deliveries
 from llamakv.server.guards import Access, host_in
 from llamakv.server.keys import checked_keys, key_namespace
 from llamakv.server.models import LoadSettings, ModelPool
-from llamakv.server.routes import Limits, Routes
-from llamakv.server.visits import LOG, Visits
+from llamakv.server.routes import RequestLimits, Routes
+from llamakv.server.visits import LOG, RequestTracker
 from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 
 # At a stop, how long clients get to read the last of their answers.
@@ -106,9 +106,9 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
             routes = Routes(
                 pool,
                 deliveries,
-                Limits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
+                RequestLimits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
             )
-            visits = Visits(flags.parallel + flags.max_queue, pool.current_store, namespaces)
+            visits = RequestTracker(flags.parallel + flags.max_queue, pool.current_store, namespaces)
             app = create_app(routes, _access(flags, keys, config, listener), visits, config.root_path)
             certificate = {"ssl_certfile": config.ssl_certfile, "ssl_keyfile": config.ssl_keyfile}
             server = _Server(uvicorn.Config(app, access_log=False, **certificate), deliveries)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from llama_cpp import Llama
 from llama_cpp.server.model import LlamaProxy
 
 from llamakv.api.completions import Json
-from llamakv.conversation.choosing import check_template, checked
+from llamakv.conversation.choosing import check_template, checked_template_settings
 from llamakv.engine.responder import Responder
 from llamakv.errors import LlamaKVError, ProjectorError, UnavailableError
 from llamakv.llama.embedding import Embedder, own_pooling
@@ -192,7 +192,7 @@ def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
         use_models_own_defaults(llm, served._files, chosen=served.model_dump(exclude_unset=True, exclude_none=True))
         model_of(llm).alias = served.name
         variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
-        template = checked(replace(settings.template, variables=variables))
+        template = checked_template_settings(replace(settings.template, variables=variables))
         if adapters := with_own_adapters(served._files, settings.adapters):
             llm.kv.set_adapters(adapters)
         model_of(llm).projector()  # A projector of another model fails now, not at every request.

@@ -11,7 +11,7 @@ from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from llamakv.api.anthropic import MessageResponse, translate_messages
-from llamakv.api.bodies import ChatBody, CompletionBody, TokenIds, parse_body, validated
+from llamakv.api.bodies import ChatBody, CompletionBody, TokenIdList, parse_body, validated
 from llamakv.api.completions import Json
 from llamakv.api.embeddings import EmbeddingBody, embed
 from llamakv.api.responses import ItemResponse, translate_response
@@ -25,8 +25,8 @@ from llamakv.request import Started
 from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
 from llamakv.server.errors import RefusalError
 from llamakv.server.models import Loaded, ModelPool
-from llamakv.server.visits import visit_in
-from llamakv.server.wire import AnthropicWire, ResponsesWire, Wire, json_response
+from llamakv.server.visits import request_log_of
+from llamakv.server.wire import AnthropicEncoder, ResponsesEncoder, SSEEncoder, json_response
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 # With this temperature, every sampling default is that of llama.cpp's server.
@@ -52,11 +52,11 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: TokenIds = Field(description="a list of token ids")
+    tokens: TokenIdList = Field(description="a list of token ids")
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     fetch_images: bool = False
     max_tokens: int | None = None
     interrupts: bool = False
@@ -66,7 +66,7 @@ class Limits:
 
 
 class Routes:
-    def __init__(self, pool: ModelPool, deliveries: Deliveries, limits: Limits) -> None:
+    def __init__(self, pool: ModelPool, deliveries: Deliveries, limits: RequestLimits) -> None:
         self._pool = pool
         self._deliveries = deliveries
         self._limits = limits
@@ -76,37 +76,37 @@ class Routes:
         fields = await _fields(request)
         if fields.get("messages") is None:
             raise LlamaKVError("`messages` is missing; give a list of one or more objects, each with a role")
-        return self._respond(request, self._body(fields), Wire())
+        return self._respond(request, self._body(fields), SSEEncoder())
 
     async def complete(self, request: Request) -> Response:
         fields = await _fields(request)
         if fields.pop("messages", None):
             raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
         fields = fields if fields.get("prompt") is not None else fields | {"prompt": ""}
-        return self._respond(request, self._body(fields), Wire())
+        return self._respond(request, self._body(fields), SSEEncoder())
 
     async def message(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_messages(fields, self._pool.settings.template.reasoning)
         body = self._body(translation.chat_fields())
-        return self._respond(request, body, AnthropicWire(), MessageResponse(translation, fields), translation)
+        return self._respond(request, body, AnthropicEncoder(), MessageResponse(translation, fields), translation)
 
     async def count_message_tokens(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_messages(fields, self._pool.settings.template.reasoning, awaits_reply=False)
         body = self._body(translation.chat_fields())
         return self._with_model(
-            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicWire()
+            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicEncoder()
         )
 
     async def response(self, request: Request) -> Response:
         fields = await _fields(request)
         translation = translate_response(fields)
         body, response = self._body(translation.chat_fields()), ItemResponse(translation, fields)
-        return self._respond(request, body, ResponsesWire(response), response, translation)
+        return self._respond(request, body, ResponsesEncoder(response), response, translation)
 
     async def embed(self, request: Request) -> Response:
-        body, visit = validated(EmbeddingBody, await _fields(request)), visit_in(request.scope)
+        body, visit = validated(EmbeddingBody, await _fields(request)), request_log_of(request.scope)
         if not (served := self._pool.named(body.model)).embedding:
             fix = "serve with --embeddings, or set `embedding: true` in a --config file"
             raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
@@ -130,20 +130,24 @@ class Routes:
                     visit.is_running = False
             yield answer
 
-        return WholeAnswer(result(), self._deliveries, Wire())
+        return WholeAnswer(result(), self._deliveries, SSEEncoder())
 
     async def tokenize(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
-        return self._with_model(body.model, lambda loaded: {"tokens": _tokenized(loaded.llm, body.input)}, Wire())
+        return self._with_model(body.model, lambda loaded: {"tokens": _tokenized(loaded.llm, body.input)}, SSEEncoder())
 
     async def count_tokens(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
-        return self._with_model(body.model, lambda loaded: {"count": len(_tokenized(loaded.llm, body.input))}, Wire())
+        return self._with_model(
+            body.model, lambda loaded: {"count": len(_tokenized(loaded.llm, body.input))}, SSEEncoder()
+        )
 
     async def detokenize(self, request: Request) -> Response:
         body = validated(DetokenizeBody, await _fields(request))
         return self._with_model(
-            body.model, lambda loaded: {"text": loaded.llm.detokenize(body.tokens).decode(errors="replace")}, Wire()
+            body.model,
+            lambda loaded: {"text": loaded.llm.detokenize(body.tokens).decode(errors="replace")},
+            SSEEncoder(),
         )
 
     async def health(self) -> Response:
@@ -180,11 +184,11 @@ class Routes:
         self,
         request: Request,
         body: ChatBody | CompletionBody,
-        wire: Wire,
+        wire: SSEEncoder,
         response: BlockResponse | None = None,
         translation: Translation | None = None,
     ) -> Response:
-        visit = visit_in(request.scope)
+        visit = request_log_of(request.scope)
         visit.model_name, visit.choices_per_prompt = self._pool.named(body.model).name, body.n
 
         async def results() -> Results:
@@ -205,7 +209,7 @@ class Routes:
             self._deliveries.interrupt_streams(visit.namespace)
         return (EventStream if body.stream else WholeAnswer)(results(), self._deliveries, wire)
 
-    def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: Wire) -> Response:
+    def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: SSEEncoder) -> Response:
         def guarded(loaded: Loaded) -> Json:
             with model_of(loaded.llm).in_use():
                 return compute(loaded)
@@ -250,7 +254,7 @@ async def _fields(request: Request) -> Json:
         raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
     # Checking the body already uses memos. That check refuses a salt that is not text.
     salt = fields.get("cache_salt")
-    use_memos_of(salted(visit_in(request.scope).namespace, salt if isinstance(salt, str) else None))
+    use_memos_of(salted(request_log_of(request.scope).namespace, salt if isinstance(salt, str) else None))
     return fields
 
 

@@ -26,7 +26,7 @@ _FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 6
 
 
 @dataclass(eq=False)
-class Visit:
+class RequestLog:
     namespace: str = ""
     status: int = CLIENT_LEFT
     model_name: str = ""
@@ -78,8 +78,8 @@ class Visit:
         return f", {self.model_name}: {'; '.join(clauses)}"
 
 
-def visit_in(scope: Scope) -> Visit:
-    visit: Visit = scope["state"]["visit"]
+def request_log_of(scope: Scope) -> RequestLog:
+    visit: RequestLog = scope["state"]["visit"]
     return visit
 
 
@@ -97,7 +97,7 @@ class _Metrics:
             "time_to_first_token_seconds", "From entering the queue", buckets=_FIRST_TOKEN_BUCKETS, **named
         )
 
-    def count(self, visit: Visit, route: str) -> None:
+    def count(self, visit: RequestLog, route: str) -> None:
         self._requests.labels(route, visit.status).inc()
         for source, count in visit.prompt_tokens_by_source().items():
             self._prompt_tokens.labels(source.lower()).inc(count)
@@ -105,18 +105,18 @@ class _Metrics:
         for stats in (stats for stats in visit.prompts if stats.first_token_seconds):
             self._first_token.observe(stats.first_token_seconds)
 
-    def report(self, open_visits: list[Visit]) -> bytes:
+    def report(self, open_visits: list[RequestLog]) -> bytes:
         running = sum(visit.is_running for visit in open_visits)
         self._open.labels("running").set(running)
         self._open.labels("waiting").set(len(open_visits) - running)
         return prometheus.generate_latest(self.registry)
 
 
-class Visits:
+class RequestTracker:
     def __init__(self, most_at_once: int, current_store: Callable[[], Store | None], namespaces: Iterable[str]) -> None:
         """`namespaces` are those of the API keys, each of which gets metrics of its own besides the totals."""
         self._most_at_once = most_at_once
-        self._admitted: set[Visit] = set()
+        self._admitted: set[RequestLog] = set()
         self._current_store = current_store
         self._by_namespace = {namespace: _Metrics() for namespace in namespaces}
         self._totals = _Metrics()
@@ -126,7 +126,7 @@ class Visits:
             "cache_bytes", "The size of the cache's entries", ["tier"], namespace="llamakv", registry=registry
         )
 
-    def admit(self, visit: Visit) -> None:
+    def admit(self, visit: RequestLog) -> None:
         if len(self._admitted) >= self._most_at_once:
             message = (
                 f"{self._most_at_once} requests are running or waiting; try again, or serve with a larger --max-queue"
@@ -134,7 +134,7 @@ class Visits:
             raise RefusalError(429, message, "rate_limit_exceeded")
         self._admitted.add(visit)
 
-    def end(self, visit: Visit, route: str) -> None:
+    def end(self, visit: RequestLog, route: str) -> None:
         self._admitted.discard(visit)
         self._totals.count(visit, route)
         if own := self._by_namespace.get(visit.namespace):
@@ -163,10 +163,10 @@ def _bytes_on_disk(store: Store) -> int:
     return total
 
 
-class VisitRecorder:
+class RequestLogMiddleware:
     """It also gives each response the request's id, and the time until its status line."""
 
-    def __init__(self, app: ASGIApp, visits: Visits) -> None:
+    def __init__(self, app: ASGIApp, visits: RequestTracker) -> None:
         self._app = app
         self._visits = visits
 
@@ -174,7 +174,7 @@ class VisitRecorder:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, visit = time.perf_counter(), Visit()
+        started, visit = time.perf_counter(), RequestLog()
         scope.setdefault("state", {})["visit"] = visit
 
         async def send_with_headers(message: Message) -> None:

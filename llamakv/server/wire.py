@@ -29,7 +29,7 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(content, status, {"retry-after": "1"} if status == 429 else None, "application/json")
 
 
-class Wire:
+class SSEEncoder:
     """OpenAI's completions."""
 
     def error_response(self, error: BaseException) -> Response:
@@ -56,7 +56,7 @@ class Wire:
         return detail | {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}}
 
 
-class _NamedEvents(Wire):
+class _NamedEvents(SSEEncoder):
     def frame(self, chunk: Json) -> str:
         return f"event: {chunk.get('type', 'error')}\n{super().frame(chunk)}"
 
@@ -68,7 +68,7 @@ class _NamedEvents(Wire):
         return self.ending(RefusalError(500, _INTERRUPTED))
 
 
-class AnthropicWire(_NamedEvents):
+class AnthropicEncoder(_NamedEvents):
     def ping(self) -> str:
         return self.frame({"type": "ping"})
 
@@ -82,7 +82,7 @@ class AnthropicWire(_NamedEvents):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class ResponsesWire(_NamedEvents):
+class ResponsesEncoder(_NamedEvents):
     def __init__(self, response: ItemResponse) -> None:
         self._response = response
 
@@ -96,6 +96,6 @@ class ResponsesWire(_NamedEvents):
         return super().ending(error)
 
 
-def wire_for(scope: Scope) -> Wire:
+def encoder_for(scope: Scope) -> SSEEncoder:
     is_anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
-    return AnthropicWire() if is_anthropic else Wire()
+    return AnthropicEncoder() if is_anthropic else SSEEncoder()

@@ -30,7 +30,7 @@ class Totals:
     entries_by_kind: dict[str, int] = field(default_factory=dict)
 
 
-class Accounts:
+class UsageIndex:
     def __init__(self, rows: MutableMapping[str, Usage], totals: Totals | None = None) -> None:
         self.rows = rows
         self.totals = totals or Totals()

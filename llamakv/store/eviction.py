@@ -7,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
-from llamakv.store.accounts import Accounts, Usage
-from llamakv.store.record import Record, Rules, kind_of
+from llamakv.store.accounts import Usage, UsageIndex
+from llamakv.store.record import KindRules, Record, kind_of
 
 _HEAD = struct.Struct("<dQ4d")
 _GHOST = struct.Struct("<QIQ")
@@ -28,7 +28,7 @@ _PLANNED_SHARE = 0.1
 _HOT_USES = 3
 _HOT_SHARE = 1 / 3
 
-_Plan = deque[tuple[str, Usage]]
+_EvictionPlan = deque[tuple[str, Usage]]
 
 
 def _ghost_id(key: str) -> int:
@@ -36,7 +36,7 @@ def _ghost_id(key: str) -> int:
 
 
 @dataclass
-class History:
+class EvictionHistory:
     """Use counts of evicted entries ("ghosts"), and the bonus that a doubling of uses earns.
 
     The bonus is right when entries used once and entries used often, at the point of being evicted, are equally
@@ -50,7 +50,7 @@ class History:
     ghosts: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
-    def unpack(cls, data: bytes) -> "History":
+    def unpack(cls, data: bytes) -> "EvictionHistory":
         if len(data) < _HEAD.size:
             return cls()
         bonus, adapted_at, *counts = _HEAD.unpack_from(data)
@@ -68,7 +68,7 @@ class History:
             self.ghosts[_ghost_id(key)] = (usage.uses, clock)
             self.evicted[usage.uses > 1] += 1
 
-    def learn(self, accounts: Accounts, rows: dict[str, Usage], budget: int) -> None:
+    def learn(self, accounts: UsageIndex, rows: dict[str, Usage], budget: int) -> None:
         """Give returned entries their old counts back, in `accounts` and in its snapshot `rows`, and adapt."""
         for key, usage in rows.items():
             ghost = self.ghosts.pop(_ghost_id(key), None)
@@ -108,10 +108,16 @@ class Evictor:
     """Chooses victims from a tier's accounts. The caller removes them."""
 
     def __init__(self) -> None:
-        self._plans: dict[str | None, _Plan] = {}
+        self._plans: dict[str | None, _EvictionPlan] = {}
 
     def make_room(
-        self, accounts: Accounts, record: Record, size: int, budget: int, rules: Rules, pinned: Set[str] = frozenset()
+        self,
+        accounts: UsageIndex,
+        record: Record,
+        size: int,
+        budget: int,
+        rules: KindRules,
+        pinned: Set[str] = frozenset(),
     ) -> list[str] | None:
         """The keys that must go for `record` to fit, or None if it cannot fit and nothing should go."""
         kind = kind_of(record.key)
@@ -133,7 +139,7 @@ class Evictor:
                 return None
         return list(victims)
 
-    def shrink(self, accounts: Accounts, budget: int, pinned: Set[str]) -> list[str]:
+    def shrink(self, accounts: UsageIndex, budget: int, pinned: Set[str]) -> list[str]:
         """The keys that must go for the rest to fit in `budget`, as far as pins allow."""
         victims: dict[str, Usage] = {}
         if shortfall := _Shortfall(accounts.bytes_used() - budget):
@@ -142,7 +148,7 @@ class Evictor:
 
     def _choose(
         self,
-        accounts: Accounts,
+        accounts: UsageIndex,
         kind: str | None,
         shortfall: _Shortfall,
         budget: int,
@@ -169,9 +175,9 @@ class Evictor:
             self._plans[kind] = _scan(accounts, kind, shortfall, budget, kept, victims, spare_hot)
 
 
-def _without_ancestors(plan: _Plan, outdated: set[str]) -> _Plan:
+def _without_ancestors(plan: _EvictionPlan, outdated: set[str]) -> _EvictionPlan:
     """Children stand before their parents in a plan, so one pass finds every ancestor."""
-    remaining: _Plan = deque()
+    remaining: _EvictionPlan = deque()
     for key, usage in plan:
         if key in outdated:
             outdated.add(usage.parent)
@@ -181,18 +187,18 @@ def _without_ancestors(plan: _Plan, outdated: set[str]) -> _Plan:
 
 
 def _scan(
-    accounts: Accounts,
+    accounts: UsageIndex,
     kind: str | None,
     shortfall: _Shortfall,
     budget: int,
     kept: set[str],
     victims: dict[str, Usage],
     spare_hot: bool,
-) -> _Plan:
+) -> _EvictionPlan:
     """Rank all entries, move the first into `victims`, and return those next in line."""
     rows = accounts.snapshot()
     accounts.recount(rows)
-    history = History.unpack(accounts.read_history())
+    history = EvictionHistory.unpack(accounts.read_history())
     history.learn(accounts, rows, budget)
     clock = accounts.totals.clock
     for key in victims:
@@ -200,7 +206,7 @@ def _scan(
     worth = {key: usage.tick + history.bonus * budget * math.log2(usage.uses or 1) for key, usage in rows.items()}
     hot = _hot_keys(rows, worth, int(budget * _HOT_SHARE * min(1.0, history.bonus)))
     candidates = {key for key in rows if key not in kept and (kind is None or kind_of(key) == kind)}
-    plan: _Plan = deque()
+    plan: _EvictionPlan = deque()
     for key in _leaves_first(rows, candidates, worth, hot):
         if shortfall and not (spare_hot and key in hot):
             victims[key] = rows[key]

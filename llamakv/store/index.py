@@ -14,7 +14,7 @@ from typing import Any
 import diskcache
 from diskcache.core import MODE_RAW
 
-from llamakv.store.accounts import Accounts, Totals, Usage
+from llamakv.store.accounts import Totals, Usage, UsageIndex
 from llamakv.store.faults import DamagedError
 from llamakv.store.record import is_key
 
@@ -117,7 +117,7 @@ def _row_checksum(key: str, value: bytes) -> bytes:
     return zlib.crc32(value, zlib.crc32(key.encode())).to_bytes(4, "little")
 
 
-class IndexAccounts(Accounts):
+class DiskUsageIndex(UsageIndex):
     """The accounts for the length of one transaction."""
 
     def __init__(self, table: _Table) -> None:
@@ -147,23 +147,23 @@ class IndexAccounts(Accounts):
         self._table.write(f"#{name}", json.dumps(value).encode())
 
 
-class Index:
+class IndexDatabase:
     """Callers hold the directory's lock."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._cache: diskcache.Cache | None = None
 
-    def copy_in_memory(self) -> IndexAccounts:
+    def copy_in_memory(self) -> DiskUsageIndex:
         """Empty accounts if the index cannot be read."""
         with suppress(OSError, DamagedError), _translated_errors():
             with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as database:
                 query = "SELECT key, value FROM Cache WHERE typeof(key) = 'text' AND typeof(value) = 'blob'"
                 table = _Table(_Copy(database.execute(query)))
-            accounts = IndexAccounts(table)
+            accounts = DiskUsageIndex(table)
             accounts.snapshot()
             return accounts
-        return IndexAccounts(_Table(_Copy()))
+        return DiskUsageIndex(_Table(_Copy()))
 
     def delete(self) -> None:
         for suffix in ("-journal", ""):
@@ -177,7 +177,7 @@ class Index:
         self._path.touch(mode=0o600)
 
     @contextmanager
-    def transaction(self, timeout: float) -> Iterator[IndexAccounts]:
+    def transaction(self, timeout: float) -> Iterator[DiskUsageIndex]:
         # An interrupt can leave a connection half closed, so it is kept only if this runs to its end.
         cache, self._cache = self._open(timeout), None
         transaction = cache.transact()
@@ -185,7 +185,7 @@ class Index:
             with _translated_errors():
                 transaction.__enter__()
             try:
-                accounts = IndexAccounts(_Table(cache))
+                accounts = DiskUsageIndex(_Table(cache))
                 yield accounts
                 accounts.write_json("totals", asdict(accounts.totals))
             except BaseException as error:

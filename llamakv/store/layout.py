@@ -18,13 +18,13 @@ from llamakv.store.faults import DamagedError, FaultLog, NewerFormatError
 FORMAT_VERSION = 1
 _FORMAT_LINE = re.compile(rb"llamakv cache format (\d{1,9})\n")
 
-Document = dict[str, Any]
+JsonDocument = dict[str, Any]
 
 DEFAULT_RAM_BYTES = 2**30
 DEFAULT_DISK_BYTES = 20 * 10**9
 
 
-class Layout:
+class CacheLayout:
     def __init__(self, root: Path) -> None:
         self.root = absolute_path(root)
         self.format_file = self.root / "llamakv-format"
@@ -127,15 +127,15 @@ def list_names(folder: Path) -> list[str]:
         return []
 
 
-def _checksum(document: Document) -> str:
+def _checksum(document: JsonDocument) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(document, sort_keys=True).encode())
 
 
-def encode_document(document: Document) -> bytes:
+def encode_document(document: JsonDocument) -> bytes:
     return json.dumps({"checksum": _checksum(document), "content": document}, indent=1).encode()
 
 
-def decode_document(data: bytes) -> Document:
+def decode_document(data: bytes) -> JsonDocument:
     try:
         stored = json.loads(data)
         content = stored["content"]
@@ -146,14 +146,14 @@ def decode_document(data: bytes) -> Document:
     raise DamagedError("it fails its checksum")
 
 
-def read_document(path: Path) -> Document | None:
+def read_document(path: Path) -> JsonDocument | None:
     try:
         return decode_document(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def write_document(path: Path, document: Document) -> None:
+def write_document(path: Path, document: JsonDocument) -> None:
     make_private_dir(path.parent)
     with atomic_writer(path) as file:
         file.write(encode_document(document))
@@ -164,16 +164,16 @@ class Budgets(NamedTuple):
     disk_bytes: int = DEFAULT_DISK_BYTES
 
     @classmethod
-    def from_settings(cls, settings: Document) -> "Budgets":
+    def from_settings(cls, settings: JsonDocument) -> "Budgets":
         return cls(**{name: size for name in cls._fields if isinstance(size := settings.get(name), int) and size >= 0})
 
 
-def read_settings(layout: Layout) -> Document:
+def read_settings(layout: CacheLayout) -> JsonDocument:
     """An unreadable settings file counts as none here. The next write reports and repairs it."""
     with suppress(OSError, DamagedError):
         return read_document(layout.settings) or {}
     return {}
 
 
-def read_budgets(layout: Layout) -> Budgets:
+def read_budgets(layout: CacheLayout) -> Budgets:
     return Budgets.from_settings(read_settings(layout))

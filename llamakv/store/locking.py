@@ -11,9 +11,9 @@ import filelock
 
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
-from llamakv.store.index import Index
-from llamakv.store.layout import Layout, delete_path
-from llamakv.store.record import Rules
+from llamakv.store.index import IndexDatabase
+from llamakv.store.layout import CacheLayout, delete_path
+from llamakv.store.record import KindRules
 from llamakv.store.transaction import Transaction
 
 LOCK_TIMEOUT_SECONDS = 3.0
@@ -47,15 +47,15 @@ if hasattr(os, "register_at_fork"):
 class DirectoryLock:
     def __init__(
         self,
-        layout: Layout,
+        layout: CacheLayout,
         faults: FaultLog,
-        rules: Mapping[str, Rules] | None = None,
+        rules: Mapping[str, KindRules] | None = None,
     ) -> None:
         self._layout = layout
         self._faults = faults
         self._rules = rules or {}
         self._was_locked_out = False
-        self._index = Index(layout.index)
+        self._index = IndexDatabase(layout.index)
         self._evictor = Evictor()
         self._has_written = False
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamakv.errors import LlamaKVError
 from llamakv.store.faults import DamagedError
-from llamakv.store.layout import Document, Layout, list_names, read_document, write_document
+from llamakv.store.layout import CacheLayout, JsonDocument, list_names, read_document, write_document
 from llamakv.store.record import is_key
 
 _MAX_NAME_CHARACTERS = 200
@@ -21,7 +21,7 @@ class Pin:
     """For each pinned prefix, the keys that an export carries, parents first. They hold no other prompt's text."""
 
     @classmethod
-    def from_document(cls, document: Document) -> "Pin":
+    def from_document(cls, document: JsonDocument) -> "Pin":
         try:
             pin = cls(document["name"], list(document["keys"]), [list(chain) for chain in document["chains"]])
             check_pin_name(pin.name)
@@ -41,12 +41,12 @@ def check_pin_name(name: str) -> None:
         raise LlamaKVError(f"{name!r} is not a pin name; use 1 to {_MAX_NAME_CHARACTERS} printable characters")
 
 
-def pin_path(layout: Layout, name: str) -> Path:
+def pin_path(layout: CacheLayout, name: str) -> Path:
     # Names are free text, and file systems fold case and reserve characters.
     return layout.pins / f"{hashlib.blake2b(name.encode(errors='replace'), digest_size=16).hexdigest()}.json"
 
 
-def read_pins(layout: Layout) -> tuple[dict[str, Pin], list[Path]]:
+def read_pins(layout: CacheLayout) -> tuple[dict[str, Pin], list[Path]]:
     """The pins by name, and the pin files that are damaged."""
     pins, damaged = {}, []
     for path in (layout.pins / name for name in list_names(layout.pins) if name.endswith(".json")):
@@ -59,7 +59,7 @@ def read_pins(layout: Layout) -> tuple[dict[str, Pin], list[Path]]:
     return dict(sorted(pins.items())), damaged
 
 
-def write_pin(layout: Layout, pin: Pin) -> None:
+def write_pin(layout: CacheLayout, pin: Pin) -> None:
     write_document(pin_path(layout, pin.name), asdict(pin))
 
 

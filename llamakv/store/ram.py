@@ -3,9 +3,9 @@
 import mmap
 import sys
 
-from llamakv.store.accounts import Accounts
+from llamakv.store.accounts import UsageIndex
 from llamakv.store.eviction import Evictor
-from llamakv.store.record import Entry, Rules
+from llamakv.store.record import Entry, KindRules
 
 # The Python objects around one payload: its record, its row in the accounts and its share of the eviction history.
 ENTRY_OVERHEAD_BYTES = 1024
@@ -33,10 +33,10 @@ class RamTier:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.entries: dict[str, Entry] = {}
-        self.accounts = Accounts({})
+        self.accounts = UsageIndex({})
         self._evictor = Evictor()
 
-    def add(self, entry: Entry, rules: Rules) -> bool:
+    def add(self, entry: Entry, rules: KindRules) -> bool:
         record, size = entry.record, bytes_in_ram(entry)
         self.remove(record.key)
         victims = self._evictor.make_room(self.accounts, record, size, self.budget, rules)

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from llamakv.store import entryfile
 from llamakv.store.faults import DamagedError, FaultLog
-from llamakv.store.layout import Layout
-from llamakv.store.record import Found, Payload, Record
+from llamakv.store.layout import CacheLayout
+from llamakv.store.record import FoundEntry, Payload, Record
 
 _Result = TypeVar("_Result")
 
@@ -24,17 +24,17 @@ _PROCESSOR_FIELD = 36
 
 
 class DiskReader:
-    def __init__(self, layout: Layout, faults: FaultLog, on_damage: Callable[[str], None]) -> None:
+    def __init__(self, layout: CacheLayout, faults: FaultLog, on_damage: Callable[[str], None]) -> None:
         self._layout = layout
         self._faults = faults
         self._on_damage = on_damage
 
-    def find(self, key: str) -> Found | None:
-        def attempt(path: str) -> Found:
+    def find(self, key: str) -> FoundEntry | None:
+        def attempt(path: str) -> FoundEntry:
             header = entryfile.read_header(path)
             if header.record.key != key:
                 raise DamagedError("it holds another key")
-            return Found(header.record, "disk", header.payload_size)
+            return FoundEntry(header.record, "disk", header.payload_size)
 
         return self._guarded(key, attempt)
 
@@ -68,7 +68,7 @@ class DiskReader:
 
 
 def read_ahead(
-    read: Callable[[Found], Payload | None], prefetch: Callable[[str], None], wanted: Sequence[Found]
+    read: Callable[[FoundEntry], Payload | None], prefetch: Callable[[str], None], wanted: Sequence[FoundEntry]
 ) -> Generator[Payload | None, None, None]:
     """`read` of each in turn. Only a few files are mapped at a time, however many are wanted."""
     if sum(found.size for found in wanted[1:] if found.tier == "disk") < _OVERLAP_FROM_BYTES:

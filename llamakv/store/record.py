@@ -50,14 +50,14 @@ class Entry:
     """The store's `purges_seen` when the work on it began. After a purge, such an entry is no longer taken."""
 
 
-class Found(NamedTuple):
+class FoundEntry(NamedTuple):
     record: Record
     tier: Tier
     size: int
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class KindRules:
     """How one kind of entry is bounded and evicted, inside a tier's budget."""
 
     max_share: float = 1.0

@@ -7,7 +7,7 @@ import os
 import secrets
 from typing import NamedTuple
 
-from llamakv.store.layout import Layout
+from llamakv.store.layout import CacheLayout
 
 _LINE = "{:16} {:12} {:12} {:12}\n"
 
@@ -22,7 +22,7 @@ class Removals(NamedTuple):
     """How many of those were of a text, which an open chat may hold too."""
 
 
-def read_removals(layout: Layout) -> Removals | None:
+def read_removals(layout: CacheLayout) -> Removals | None:
     """Returns what the file says, or None if it cannot be read just now. A damaged file counts as a missing one."""
     try:
         with open(layout.removals, "rb", buffering=0) as file:
@@ -34,7 +34,7 @@ def read_removals(layout: Layout) -> Removals | None:
         return None
 
 
-def add_removals(layout: Layout, total: int = 0, purges: int = 0, forgets: int = 0) -> None:
+def add_removals(layout: CacheLayout, total: int = 0, purges: int = 0, forgets: int = 0) -> None:
     """Adds to the counts, and makes the file if it is missing. The caller holds the directory's lock."""
     known = read_removals(layout) or Removals()
     if known.directory and not total:

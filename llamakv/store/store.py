@@ -11,12 +11,12 @@ from typing import TypeVar
 from llamakv.errors import LlamaKVError
 from llamakv.forking import restart_after_fork
 from llamakv.store.faults import FaultLog, NewerFormatError
-from llamakv.store.layout import Budgets, Layout, read_settings
+from llamakv.store.layout import Budgets, CacheLayout, read_settings
 from llamakv.store.locking import BRIEF_TIMEOUT_SECONDS, DirectoryLock
 from llamakv.store.queue import Write, WriteQueue
 from llamakv.store.ram import RamTier
 from llamakv.store.reader import DiskReader, read_ahead
-from llamakv.store.record import Entry, Found, Payload, Rules, is_key, kind_of
+from llamakv.store.record import Entry, FoundEntry, KindRules, Payload, is_key, kind_of
 from llamakv.store.removals import Removals, add_removals, read_removals
 from llamakv.store.transaction import Transaction
 
@@ -31,12 +31,12 @@ class Store:
         ram_bytes: int | None = None,
         disk_bytes: int | None = None,
         read_only: bool = False,
-        rules: Mapping[str, Rules] | None = None,
+        rules: Mapping[str, KindRules] | None = None,
         even_without_budget: bool = False,
         honours_removals: bool = True,
     ) -> None:
         """A budget of None is the directory's, and 0 turns a tier off. The directory keeps any other `disk_bytes`."""
-        self.layout = Layout(directory)
+        self.layout = CacheLayout(directory)
         self.faults = FaultLog()
         self._rules = rules or {}
         self._known_budgets = read_settings(self.layout)
@@ -62,12 +62,12 @@ class Store:
     def accepts_entries(self) -> bool:
         return self.writes_disk or self.ram.budget > 0
 
-    def find(self, key: str) -> Iterator[Found]:
+    def find(self, key: str) -> Iterator[FoundEntry]:
         """What each tier holds under `key`, the faster first. They can differ when processes race."""
         if entry := self.ram.entries.get(key):
-            yield Found(entry.record, "ram", len(entry.payload))
+            yield FoundEntry(entry.record, "ram", len(entry.payload))
         elif entry := self._queue.pending(key):
-            yield Found(entry.record, "disk", len(entry.payload))
+            yield FoundEntry(entry.record, "disk", len(entry.payload))
         if self.reads_disk and key not in self._condemned and (found := self._reader.find(key)):
             yield found
 
@@ -80,10 +80,10 @@ class Store:
             keys.update(filter(is_key, self.layout.stored_keys(kind) if self.reads_disk else ()))
         return keys
 
-    def first(self, key: str) -> Found | None:
+    def first(self, key: str) -> FoundEntry | None:
         return next(self.find(key), None)
 
-    def read(self, found: Found) -> Payload | None:
+    def read(self, found: FoundEntry) -> Payload | None:
         """The payload, checked if it comes from disk, or None if it is gone or damaged."""
         key = found.record.key
         entry = (self.ram.entries.get(key) if found.tier == "ram" else None) or self._queue.pending(key)
@@ -94,7 +94,7 @@ class Store:
     def get(self, key: str) -> Payload | None:
         return next((payload for found in self.find(key) if (payload := self.read(found)) is not None), None)
 
-    def read_ahead(self, wanted: Sequence[Found]) -> Generator[Payload | None, None, None]:
+    def read_ahead(self, wanted: Sequence[FoundEntry]) -> Generator[Payload | None, None, None]:
         return read_ahead(self.read, self._reader.prefetch, wanted)
 
     def put(self, entry: Entry) -> bool:
@@ -106,7 +106,7 @@ class Store:
                 return False
             if entry.replace and self.writes_disk:  # If the write fails, the old value must not come back.
                 self._condemned.add(entry.record.key)
-            in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), Rules()))
+            in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), KindRules()))
         is_queued = self.writes_disk and self._queue.submit(Write(partial(self._write, entry), entry, since))
         return is_queued or in_ram
 

@@ -14,10 +14,18 @@ from llamakv.store import entryfile
 from llamakv.store.accounts import Usage
 from llamakv.store.eviction import Evictor
 from llamakv.store.faults import DamagedError, FaultLog
-from llamakv.store.index import IndexAccounts
-from llamakv.store.layout import Budgets, Document, Layout, delete_path, list_names, read_document, write_document
+from llamakv.store.index import DiskUsageIndex
+from llamakv.store.layout import (
+    Budgets,
+    CacheLayout,
+    JsonDocument,
+    delete_path,
+    list_names,
+    read_document,
+    write_document,
+)
 from llamakv.store.pins import Pin, pin_path, read_pins, write_pin
-from llamakv.store.record import Entry, Payload, Record, Rules, is_key, kind_of
+from llamakv.store.record import Entry, KindRules, Payload, Record, is_key, kind_of
 from llamakv.units import format_size
 
 # Room for SQLite's journal, and for the index to grow before the transaction ends.
@@ -29,11 +37,11 @@ _RESERVE_SHARE = 0.05
 class Transaction:
     def __init__(
         self,
-        layout: Layout,
-        accounts: IndexAccounts,
+        layout: CacheLayout,
+        accounts: DiskUsageIndex,
         evictor: Evictor,
         faults: FaultLog,
-        rules: Mapping[str, Rules],
+        rules: Mapping[str, KindRules],
     ) -> None:
         self.layout = layout
         self.accounts = accounts
@@ -114,7 +122,7 @@ class Transaction:
         if record is None or (record.parent and not self.has(record.parent)):
             return None
         size = entryfile.bytes_on_disk(record, len(entry.payload))
-        rules = self._rules.get(kind_of(record.key), Rules())
+        rules = self._rules.get(kind_of(record.key), KindRules())
         if not self._make_room(record, size, rules):
             return None
         self._write(record, entry.payload)
@@ -183,7 +191,7 @@ class Transaction:
                     found.append((stat.st_mtime, stat.st_size, key))
         for modified_at, size, key in sorted(found):
             if record := self.stored_record(key):
-                plain_lru = self._rules.get(kind_of(key), Rules()).plain_lru
+                plain_lru = self._rules.get(kind_of(key), KindRules()).plain_lru
                 self.accounts.add(record, size + -size % entryfile.BLOCK_BYTES, uses=0 if plain_lru else 1)
                 self.accounts.rows[key] = self.accounts.rows[key]._replace(used_at=modified_at)
         self.accounts.write_json("swept", {"at": time.time()})
@@ -196,7 +204,7 @@ class Transaction:
             paths += [folder / name for name in list_names(folder) if name.endswith(TEMPORARY_SUFFIX)]
         return paths
 
-    def _make_room(self, record: Record, size: int, rules: Rules) -> bool:
+    def _make_room(self, record: Record, size: int, rules: KindRules) -> bool:
         room = self.budget - self.overhead_bytes
         disk = shutil.disk_usage(self.layout.home)
         reserve = min(_MAX_RESERVE_BYTES, int(disk.total * _RESERVE_SHARE))
@@ -226,7 +234,7 @@ class Transaction:
                 self.layout.unfinished.touch(mode=0o600)
             self._marked = True
 
-    def _read_settings(self) -> Document:
+    def _read_settings(self) -> JsonDocument:
         copy = self.accounts.read_json("settings")
         try:
             settings = read_document(self.layout.settings)

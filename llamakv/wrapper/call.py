@@ -13,11 +13,11 @@ from llamakv.llama.adapters import Adapter
 from llamakv.llama.handle import SamplingState
 from llamakv.llama.prompts import Prompt
 from llamakv.prefix.cache import OpenPrefix
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.stats import CallStats, Counters
 from llamakv.prefix.tokens import Tokens, common_length, edge_after
 from llamakv.settings import PromptSource
-from llamakv.wrapper.last_call import Origin
+from llamakv.wrapper.last_call import StreamOrigin
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Suspension:
 
 
 @dataclass(eq=False)
-class Call:
+class LlamaCall:
     private: bool = False
     media_prompt: Prompt | None = None
     """Token ids cannot describe media, so such a prompt is given in advance."""
@@ -47,13 +47,13 @@ class Call:
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None
     max_tokens: int = sys.maxsize
-    origin: Origin | None = None
+    origin: StreamOrigin | None = None
     branches: tuple[int, ...] = ()
     """Positions at which later prompts will leave this one."""
     source: PromptSource | None = None
     """None means that of the model's settings."""
 
-    writer: Writer = field(init=False)
+    writer: WriteOrigin = field(init=False)
     """It is set when the call takes its first step."""
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0

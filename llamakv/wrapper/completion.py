@@ -1,4 +1,4 @@
-"""A completion on a wrapped `Llama`: the stock `generate` chooses the tokens, and `Reply` makes text of them."""
+"""A completion on a wrapped `Llama`: the stock `generate` chooses the tokens, and `Detokenizer` makes text of them."""
 
 import random
 from collections.abc import Generator, Iterator
@@ -10,7 +10,7 @@ from llama_cpp import Llama, LogitsProcessorList
 from llamakv.api.completions import Choice, CompletionResponse, Json
 from llamakv.caches.bindings import used_by
 from llamakv.caches.replay import StoredResult
-from llamakv.conversation.reply import Reply, log_softmax, token_logprob
+from llamakv.conversation.reply import Detokenizer, log_softmax, token_logprob
 from llamakv.errors import ContextLengthError
 from llamakv.llama.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
 from llamakv.llama.prompts import Arguments, MediaPrompt, check_length, generate_arguments, is_users_criteria
@@ -18,7 +18,7 @@ from llamakv.llama.sampling import Grammar, fixed_seed
 from llamakv.llama.vocabulary import WholeTokenizer
 from llamakv.prefix.tokens import as_tokens
 from llamakv.request import Done, Event, PromptLogprobs, TokenLogprob
-from llamakv.wrapper.call import Call
+from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.runner import CallRunner
 
 _UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
@@ -28,7 +28,7 @@ _LONGEST_CHARACTER = 4
 def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
     """The chunks of a stream, or else the one whole completion."""
     prompt = arguments["prompt"]
-    call = Call(
+    call = LlamaCall(
         private=runner.model.is_private,
         is_repeatable=runner.model.must_repeat(arguments["seed"]),
         media_prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
@@ -54,7 +54,7 @@ def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
     return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")
 
 
-def _results(runner: CallRunner, call: Call, arguments: Arguments) -> Generator[Json, None, None]:
+def _results(runner: CallRunner, call: LlamaCall, arguments: Arguments) -> Generator[Json, None, None]:
     completion = _Completion(runner, call, arguments)
     response = completion.new_response()
     for event in completion.events():
@@ -69,7 +69,7 @@ def _results(runner: CallRunner, call: Call, arguments: Arguments) -> Generator[
 class _Completion:
     """It takes every argument as a plain `Llama` does, so a limit of 0 is none, and a stream has no echo."""
 
-    def __init__(self, runner: CallRunner, call: Call, arguments: Arguments) -> None:
+    def __init__(self, runner: CallRunner, call: LlamaCall, arguments: Arguments) -> None:
         self._runner = runner
         self._call = call
         self._arguments = arguments
@@ -122,9 +122,9 @@ class _Completion:
         return live is not None and live.origin == "ours" and not self._call.is_edited
 
     def _generated(self) -> Iterator[Event]:
-        llm, reply, tokens = self._llm, Reply(self._stop, self._max_tokens), list(self._prompt)
+        llm, reply, tokens = self._llm, Detokenizer(self._stop, self._max_tokens), list(self._prompt)
         self._load_users_state()
-        text = _Detokenizer(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
+        text = _PieceReader(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
         with timings_if_verbose(llm):
             for token in llm.generate(self._prompt, **self._sampling):
                 if self._call.needs_prompt_logits and not reply.token_count:
@@ -187,7 +187,7 @@ class _Completion:
         return StoredResult.of(self._runner.model, request) if is_seeded or arguments["temperature"] == 0 else None
 
 
-class _Detokenizer:
+class _PieceReader:
     """Goes through `Llama.detokenize`, which a subclass or another tokenizer may have changed."""
 
     def __init__(self, llm: Llama, prompt: list[int], *, opens_text: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from llama_cpp import Llama
 
-from llamakv.conversation.choosing import checked
+from llamakv.conversation.choosing import checked_template_settings
 from llamakv.conversation.messages import Messages
 from llamakv.conversation.openings import Promptable
 from llamakv.directory.cache_directory import CacheDirectory
@@ -166,7 +166,7 @@ class KVCache(CacheDirectory):
         names = ("reasoning", "variables", "source", "date")
         given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
         usual = self._model.engine_template
-        return checked(replace(usual or TemplateSettings(), **given)) if given or tools else usual
+        return checked_template_settings(replace(usual or TemplateSettings(), **given)) if given or tools else usual
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
         """Use these LoRA files at these scales from now on, in place of any others. `{}` is none."""

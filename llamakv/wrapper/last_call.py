@@ -49,7 +49,7 @@ class _View:
         self.from_tasks[task] = sighting
 
 
-class Origin(NamedTuple):
+class StreamOrigin(NamedTuple):
     """Who made a stream, and when. Someone else may read it."""
 
     view: _View
@@ -67,15 +67,15 @@ class LastCalls:
         view = self._views.get(_caller())
         return (view and view.current().stats) or self._anyones
 
-    def origin(self) -> Origin:
+    def origin(self) -> StreamOrigin:
         _join_lineage(caller := _caller())
-        return Origin(self._view_of(caller), next(_clock))
+        return StreamOrigin(self._view_of(caller), next(_clock))
 
     def record_start(self, stats: CallStats) -> None:
         """Of a call, or of a stream's step. Its callbacks see it from here on."""
         self._view_of(_caller()).latest = _Sighting(next(_clock), stats)
 
-    def record_end(self, stats: CallStats, origin: Origin | None) -> None:
+    def record_end(self, stats: CallStats, origin: StreamOrigin | None) -> None:
         """Others see it only now, or a caller that wakes after its own call would find the next one in the queue."""
         caller, sighting = _caller(), _Sighting(next(_clock), stats)
         self._anyones = stats

@@ -12,14 +12,14 @@ from llamakv.llama.log import FailedStepError
 from llamakv.llama.memory import SharedMemory, SoleMemory
 from llamakv.llama.prompts import Prompt
 from llamakv.llama.watch import watch_of
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.restoring import RestorePlan, reusable_length, rewind
 from llamakv.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
 from llamakv.wrapper.cell_count import CellCount
 
 _Result = TypeVar("_Result")
 
-Origin = Literal["ours", "loaded", "unknown", "stale"]
+ContextOrigin = Literal["ours", "loaded", "unknown", "stale"]
 """Where the context's KV came from. Only "ours" is ever saved.
 
 "loaded" has true tokens from an unknown model, and "unknown" has not even those. "stale" was computed before the
@@ -33,7 +33,7 @@ class LiveContext:
         self.tokens = NO_TOKENS
         self.unchecked: deque[int] = deque()
         """A draft's tokens, which the context holds after `tokens`. All but generation drops them first."""
-        self.origin: Origin = "ours"
+        self.origin: ContextOrigin = "ours"
         self.scored = 0
         """How many leading rows of `Llama.scores` were really computed."""
         self.restored = 0
@@ -48,7 +48,7 @@ class LiveContext:
         if handle.llm.n_tokens:
             self.adopt("unknown")
 
-    def adopt(self, origin: Origin) -> None:
+    def adopt(self, origin: ContextOrigin) -> None:
         """Take the `Llama`'s word for its tokens."""
         self.tokens, self.origin, self.scored = self._handle.listed_tokens(), origin, 0
         self._known_calls = self._watch.counts
@@ -227,7 +227,7 @@ class LiveContext:
         with self._watch.own_calls():
             self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
 
-    def decode_media(self, prompt: Prompt, namespace: str, writer: Writer | None) -> None:
+    def decode_media(self, prompt: Prompt, namespace: str, writer: WriteOrigin | None) -> None:
         start = len(self.tokens)
         chunk = prompt.media[start]
         encoding = chunk.encode(namespace, writer)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from llamakv.wrapper.call import Call
+from llamakv.wrapper.call import LlamaCall
 
 # Other threads wait for a stream while it is being read, and take over once it has been idle for this long.
 _STREAM_PATIENCE_SECONDS = 1.0
@@ -17,7 +17,7 @@ class CallLock:
 
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
-        self._stream: Call | None = None
+        self._stream: LlamaCall | None = None
         self._stream_thread = 0
         self._stream_read_at = 0.0
 
@@ -26,7 +26,7 @@ class CallLock:
         # Asking the lock itself stays right whatever line an interrupt lands on.
         return bool(self._lock._is_owned())
 
-    def run(self, action: Callable[[], _Result], call: Call | None = None, *, queue: bool = True) -> _Result:
+    def run(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
         """Run `action` alone. With `queue`, first wait for any other thread's stream."""
         queue = queue and not self.is_inside
         while True:
@@ -53,10 +53,10 @@ class CallLock:
             self._lock.release()
         return not is_free
 
-    def was_read_here(self, call: Call) -> bool:
+    def was_read_here(self, call: LlamaCall) -> bool:
         return self._stream is call and self._stream_thread == threading.get_ident()
 
-    def _is_free_for(self, call: Call | None) -> bool:
+    def _is_free_for(self, call: LlamaCall | None) -> bool:
         stream = self._stream
         return (
             stream is None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from llamakv.drafting.drafter import Drafter, DraftPolicy
-from llamakv.llama.batch import Span
+from llamakv.llama.batch import TokenSpan
 from llamakv.llama.handle import Logits
 from llamakv.llama.model import Model
 from llamakv.prefix.tokens import as_tokens
@@ -47,7 +47,7 @@ class Lookahead:
     def _decode(self, token: int, draft: list[int]) -> None:
         """Until this ends, the context has cells and logits of which the `Llama` knows nothing."""
         live, batch, tokens = self._live, self._model.own_batch, as_tokens([token, *draft])
-        if not batch.decode([Span(0, len(live.tokens), tokens, len(tokens), live.tokens)]):
+        if not batch.decode([TokenSpan(0, len(live.tokens), tokens, len(tokens), live.tokens)]):
             raise RuntimeError(f"llama_decode found no room for {len(tokens)} tokens")
         self._logits = deque(batch.logits(output).copy() for output in range(len(tokens)))
         live.unchecked = deque(draft)

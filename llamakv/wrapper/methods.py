@@ -10,7 +10,7 @@ from llamakv.conversation.choosing import handler_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llama.log import checked_step
 from llamakv.llama.prompts import Arguments, chat_formatter_of, check_length, stand_in_for
-from llamakv.wrapper.call import Call
+from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.completion import check_prompt_length
 from llamakv.wrapper.formats import call_arguments, format_arguments, schemas_in, validated
 from llamakv.wrapper.runner import CallRunner
@@ -21,11 +21,13 @@ TokenStream = Generator[int, Sequence[int] | None, None]
 def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
     if call := runner.stepping:
         return _generate(runner, call, arguments, stock)
-    call = Call(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
+    call = LlamaCall(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
     return runner.stream(call, _generate(runner, call, arguments, stock))
 
 
-def _generate(runner: CallRunner, call: Call, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
+def _generate(
+    runner: CallRunner, call: LlamaCall, arguments: Arguments, stock: Callable[..., TokenStream]
+) -> TokenStream:
     if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
         arguments = arguments | {"tokens": [], "reset": False}
     tokens, sent = stock(**arguments), None

@@ -21,7 +21,7 @@ from llamakv.prefix.tokens import NO_TOKENS, Tokens, blocks, common_length
 from llamakv.wrapper.previewing import Preview
 
 _Document = TypeVar("_Document")
-Renderer = Callable[[str], Tokens]
+DocumentRenderer = Callable[[str], Tokens]
 """The tokens of a whole prompt that has this text in the documents' place."""
 
 _FIRST_WORD_INSIDE_AND_LAST_WORD = re.compile(r"(.*?\S)(?= \S)(.*\S|)( \S.*)", re.DOTALL)
@@ -29,7 +29,7 @@ _FIRST_WORD_INSIDE_AND_LAST_WORD = re.compile(r"(.*?\S)(?= \S)(.*\S|)( \S.*)", r
 _MOST_FURTHER_TRIES = 1000
 
 
-class _Opening(NamedTuple):
+class _DocumentPrefix(NamedTuple):
     """A prompt up to the end of some documents."""
 
     settled: tuple[Tokens, ...] = ()
@@ -41,16 +41,16 @@ class _Opening(NamedTuple):
         return sum(map(len, self.settled))
 
 
-class _Run(NamedTuple):
+class _CachedRun(NamedTuple):
     """Documents that the store has in this order."""
 
     indexes: tuple[int, ...] = ()
-    opening: _Opening = _Opening()
+    opening: _DocumentPrefix = _DocumentPrefix()
     length: int = 0
     last_block: int = 0
 
 
-def _without_ending(render: Renderer) -> Renderer:
+def _without_ending(render: DocumentRenderer) -> DocumentRenderer:
     """Leaves out what the template writes after the text. A further word keeps it from trimming or merging that."""
     longer = render("A A")
     ending = len(longer) - common_length(render("A"), longer)
@@ -60,7 +60,7 @@ def _without_ending(render: Renderer) -> Renderer:
 class DocumentPrompts:
     """The prompts that differ in their documents, each of which is followed by `separator`."""
 
-    def __init__(self, render: Renderer, render_alone: Renderer, separator: str) -> None:
+    def __init__(self, render: DocumentRenderer, render_alone: DocumentRenderer, separator: str) -> None:
         """`render_alone` leaves out all that comes before the documents, which may be long."""
         self._from_start = _without_ending(render)
         self._alone = _without_ending(render_alone)
@@ -73,7 +73,7 @@ class DocumentPrompts:
         if identity is None or family is None:
             return list(range(len(texts)))
 
-        def longer_runs(run: _Run) -> Iterator[_Run | None]:
+        def longer_runs(run: _CachedRun) -> Iterator[_CachedRun | None]:
             """One for each document that could come next. None if the store does not go on with it."""
             taken = set(run.indexes)
             untried = {text: index for index, text in reversed(list(enumerate(texts))) if index not in taken}
@@ -88,9 +88,9 @@ class DocumentPrompts:
                         break
                     last_block = end if end < opening.settled_length else last_block
                 else:
-                    yield _Run((*run.indexes, index), opening, len(tokens), last_block)
+                    yield _CachedRun((*run.indexes, index), opening, len(tokens), last_block)
 
-        best, searches, further_tries = _Run(), [longer_runs(_Run())], 0
+        best, searches, further_tries = _CachedRun(), [longer_runs(_CachedRun())], 0
         while searches and len(best.indexes) < len(texts) and further_tries < _MOST_FURTHER_TRIES:
             further_tries += bool(further_tries)
             try:
@@ -106,21 +106,21 @@ class DocumentPrompts:
 
     def ends(self, texts: Sequence[str]) -> list[int]:
         """For each document, how many tokens stay the same whatever comes after it and its separator."""
-        opening, ends = _Opening(), []
+        opening, ends = _DocumentPrefix(), []
         for text in texts:
             opening = self._with(opening, text)
             first, *others = (self._next(opening, opening.rest + word) for word in ("What", "7", "<"))
             ends.append(opening.settled_length + min(common_length(first, other) for other in others))
         return ends
 
-    def _with(self, opening: _Opening, text: str) -> _Opening:
+    def _with(self, opening: _DocumentPrefix, text: str) -> _DocumentPrefix:
         if (words := self._parts(text)) is None:
-            return _Opening(opening.settled, opening.rest + text + self._separator)
+            return _DocumentPrefix(opening.settled, opening.rest + text + self._separator)
         first, inside, last = words
         joint = self._next(opening, opening.rest + first)
-        return _Opening((*opening.settled, joint, self._later(inside)), last + self._separator)
+        return _DocumentPrefix((*opening.settled, joint, self._later(inside)), last + self._separator)
 
-    def _next(self, opening: _Opening, text: str) -> Tokens:
+    def _next(self, opening: _DocumentPrefix, text: str) -> Tokens:
         return self._later(text) if opening.settled else self._from_start(text)
 
     def _later(self, text: str) -> Tokens:
@@ -151,7 +151,7 @@ def order(
         if not (before and (preview.continued or before[-1].get("role") == "user")):
             before = [*before, {"role": "user", "content": ""}]
 
-    def renderer(start: Any) -> Renderer:
+    def renderer(start: Any) -> DocumentRenderer:
         return lambda text: replace(preview, prompt=_followed_by(start, text), continued=False).render().tokens
 
     if len(given) < 2:

@@ -7,10 +7,10 @@ from llamakv.errors import LlamaKVError
 from llamakv.llama.handle import keeps_all_logits, overrides_eval
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
-from llamakv.prefix.cache import OpenPrefix, Policy
+from llamakv.prefix.cache import CachePolicy, OpenPrefix
 from llamakv.prefix.restoring import RestorePlan, rewind
 from llamakv.prefix.tokens import Tokens, common_length
-from llamakv.wrapper.call import Call
+from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.lookahead import Lookahead
 
@@ -26,7 +26,7 @@ class Prefiller:
         self._live = live
         self._lookahead = Lookahead(model, live)
 
-    def prepare(self, call: Call, prompt: Prompt, limit: int, *, end: int | None = None) -> RestorePlan:
+    def prepare(self, call: LlamaCall, prompt: Prompt, limit: int, *, end: int | None = None) -> RestorePlan:
         """Make the context hold `prompt`, or its tokens up to `end`, reusing at most `limit` of them."""
         live, stats = self._live, call.stats
         self._model.check_takes(prompt)
@@ -56,7 +56,7 @@ class Prefiller:
         self._decode_to(call, prompt, end=end)
         return plan
 
-    def prepare_repeatably(self, call: Call, prompt: Prompt) -> None:
+    def prepare_repeatably(self, call: LlamaCall, prompt: Prompt) -> None:
         """Makes the context hold `prompt` with the same logits as the next call with it will get.
 
         Rounding depends on how a prompt is split into batches, and on where its cells lie. So a miss first stores all
@@ -77,7 +77,7 @@ class Prefiller:
             live.restored = plan.length
         self._decode_to(call, prompt, reused=reused)
 
-    def _make_way_for_restore(self, call: Call, prompt: Tokens) -> bool:
+    def _make_way_for_restore(self, call: LlamaCall, prompt: Tokens) -> bool:
         """If the store has all but the last token, drops whatever a restore might give otherwise, and returns True."""
         live, model, last = self._live, self._model, len(prompt) - 1
         family = live.memory.family
@@ -87,7 +87,7 @@ class Prefiller:
         live.move_to(prompt, lambda: rewind(live.memory, live.tokens, kept))
         return True
 
-    def extend(self, call: Call, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
+    def extend(self, call: LlamaCall, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
         """Decode generated tokens. They stay in one batch, because a draft needs the logits of each."""
         live = self._live
         llm = self._model.llm
@@ -107,13 +107,13 @@ class Prefiller:
             live.drop_unchecked()
             live.decode(tokens, evaluate)
 
-    def save_due(self, call: Call, *, may_be_edited: bool = True) -> None:
+    def save_due(self, call: LlamaCall, *, may_be_edited: bool = True) -> None:
         if call.may_save and call.prefix and call.prefix.is_due(len(self._live.tokens)):
             if may_be_edited:
                 self._live.check_cells()
             self._save(call, call.prefix.advance)
 
-    def save_rest(self, call: Call, *, wait: bool) -> None:
+    def save_rest(self, call: LlamaCall, *, wait: bool) -> None:
         """Without `wait`, this is left for later while the weights are being hashed."""
         if call.may_save and call.prefix and (wait or self._model.identities.is_worth_waiting_for):
             self._save(call, call.prefix.close)
@@ -125,8 +125,8 @@ class Prefiller:
         needs_own_eval = keeps_all_logits(llm) or llm.context_params.embeddings
         return bool(self._model.settings.drafts) and self._live.memory.family.rewinds and not needs_own_eval
 
-    def _open(self, call: Call, prompt: Tokens, limit: int) -> OpenPrefix:
-        policy = Policy(
+    def _open(self, call: LlamaCall, prompt: Tokens, limit: int) -> OpenPrefix:
+        policy = CachePolicy(
             self._model.identity,
             limit,
             call.writer,
@@ -140,7 +140,7 @@ class Prefiller:
         call.may_save = call.prefix.is_storing
         return call.prefix
 
-    def _decode_to(self, call: Call, prompt: Prompt, *, end: int | None = None, reused: int | None = None) -> None:
+    def _decode_to(self, call: LlamaCall, prompt: Prompt, *, end: int | None = None, reused: int | None = None) -> None:
         """Decodes the rest of `prompt`, or up to `end`. Progress counts from `reused`, by default what is held now.
 
         Saves come before decodes: a sliding window recycles cells, and a failed save empties the context.
@@ -171,7 +171,7 @@ class Prefiller:
         if report and len(live.tokens) > first and end == length:
             report(len(live.tokens) - first, length - first)
 
-    def _save(self, call: Call, save: Callable[[Tokens], bool]) -> None:
+    def _save(self, call: LlamaCall, save: Callable[[Tokens], bool]) -> None:
         live, started = self._live, time.perf_counter()
         if call.private or not live.can_be_saved:
             call.may_save = False

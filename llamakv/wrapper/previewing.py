@@ -12,7 +12,7 @@ import jinja2
 from llamakv.conversation.choosing import has_template
 from llamakv.conversation.messages import Messages
 from llamakv.conversation.openings import Promptable, render_opening
-from llamakv.conversation.rendering import Chat, render_chat
+from llamakv.conversation.rendering import ChatInput, render_chat
 from llamakv.conversation.tools import Toolset
 from llamakv.errors import LlamaKVError
 from llamakv.llama.model import Model
@@ -60,7 +60,7 @@ class Preview:
 
     def _render_chat(self, messages: Messages) -> Prompt:
         if self.settings and has_template(self.model, self.settings):
-            return render_chat(self.model, Chat(messages, self.settings, Toolset.of(self.tools))).prompt
+            return render_chat(self.model, ChatInput(messages, self.settings, Toolset.of(self.tools))).prompt
         arguments = dict.fromkeys(("functions", "function_call", "tool_choice")) | {
             "messages": messages,
             "tools": self.tools,

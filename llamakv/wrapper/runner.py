@@ -22,10 +22,10 @@ from llamakv.llama.memory import main_memory
 from llamakv.llama.memos import memos_of
 from llamakv.llama.model import Model
 from llamakv.llama.prompts import Prompt
-from llamakv.prefix.recording import Writer
+from llamakv.prefix.recording import WriteOrigin
 from llamakv.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.settings import CacheSettings, PromptSource
-from llamakv.wrapper.call import Call, Suspension
+from llamakv.wrapper.call import LlamaCall, Suspension
 from llamakv.wrapper.last_call import LastCalls
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.lock import CallLock
@@ -52,8 +52,8 @@ class CallRunner:
         """Likewise, for what `private()` does, without touching the engine's other requests."""
         self.this_thread = threading.local()
         self._removals_seen = 0
-        self._active: Call | None = None
-        self._stepping: Call | None = None
+        self._active: LlamaCall | None = None
+        self._stepping: LlamaCall | None = None
         if model.padding:
             self.forget_context()
         on_close(model.llm, self.close)
@@ -66,14 +66,14 @@ class CallRunner:
         return self.model.is_private or self.is_turn_private
 
     @property
-    def stepping(self) -> Call | None:
+    def stepping(self) -> LlamaCall | None:
         """The call that this thread is in the middle of."""
         return self._stepping if self.lock.is_inside else None
 
-    def new_writer(self, source: PromptSource | None = None) -> Writer:
-        return Writer.beginning_now(self.model.store, source or self.model.settings.source)
+    def new_writer(self, source: PromptSource | None = None) -> WriteOrigin:
+        return WriteOrigin.beginning_now(self.model.store, source or self.model.settings.source)
 
-    def locked(self, action: Callable[[], _Result], call: Call | None = None, *, queue: bool = True) -> _Result:
+    def locked(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
         """Run `action` with the `Llama` to itself."""
         is_nested = self.lock.is_inside
 
@@ -102,14 +102,14 @@ class CallRunner:
 
         return self.locked(take_over)
 
-    def run(self, call: Call, action: Callable[[], _Result]) -> _Result:
+    def run(self, call: LlamaCall, action: Callable[[], _Result]) -> _Result:
         return self.locked(lambda: self._step(call, action, is_last=lambda result: True), call)
 
-    def stream(self, call: Call, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
+    def stream(self, call: LlamaCall, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
         call.origin = self.last_calls.origin()
         return self._stream(call, items)
 
-    def _stream(self, call: Call, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
+    def _stream(self, call: LlamaCall, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
         def advance() -> list[_Result]:
             try:
                 return [items.send(sent)]
@@ -126,7 +126,7 @@ class CallRunner:
                 self.lock.run_if_idle(lambda: self._finish(call))
             call.is_open = False
 
-    def begin(self, call: Call, tokens: Sequence[int], *, reset: bool) -> bool:
+    def begin(self, call: LlamaCall, tokens: Sequence[int], *, reset: bool) -> bool:
         """Make the context hold the prompt, with its logits. False leaves all that to the `Llama`."""
         live, prefiller = self.live, self.prefiller
         if live is None or prefiller is None or not (len(tokens) or (live.tokens.size and not reset)):
@@ -198,7 +198,7 @@ class CallRunner:
         if live and prefiller and not self.model.handle.has_fresh_logits:
             live.sync()
             if live.origin == "ours" and len(tokens := live.tokens):
-                call = Call(private=True, has_begun=True)
+                call = LlamaCall(private=True, has_begun=True)
                 call.writer = self.new_writer()
                 self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
@@ -282,7 +282,7 @@ class CallRunner:
         if not self.lock.is_inside:
             self.lock = CallLock()
 
-    def _step(self, call: Call, action: Callable[[], _Result], is_last: Callable[[_Result], bool]) -> _Result:
+    def _step(self, call: LlamaCall, action: Callable[[], _Result], is_last: Callable[[_Result], bool]) -> _Result:
         outer = self._stepping
         try:
             if not call.started_at:
@@ -304,7 +304,7 @@ class CallRunner:
             self._finish(call)
         return result
 
-    def _take_over(self, call: Call | None) -> None:
+    def _take_over(self, call: LlamaCall | None) -> None:
         previous, live = self._active, self.live
         if live:
             before = live.tokens
@@ -330,7 +330,7 @@ class CallRunner:
         elif live and not call.has_begun and call.handler_tokens is not None and call.handler_tokens is not live.tokens:
             raise LlamaKVError(_TAKEN_OVER)
 
-    def _resume(self, call: Call, suspension: Suspension) -> None:
+    def _resume(self, call: LlamaCall, suspension: Suspension) -> None:
         prefiller = self.prefiller
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
@@ -342,13 +342,13 @@ class CallRunner:
         self.model.handle.set_sampling_state(suspension.sampling)
         call.suspension = None
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: LlamaCall) -> None:
         call.is_open = False
         if self._active is call:
             self._conclude(call, wait=call.is_warming)
         call.stats.total_seconds = call.elapsed()
 
-    def _conclude(self, call: Call, *, wait: bool) -> None:
+    def _conclude(self, call: LlamaCall, *, wait: bool) -> None:
         """Save what the active call left in the context, and count it."""
         if self.live and (call.may_save or not call.is_counted or self.live.unchecked):
             self.live.sync()

@@ -15,7 +15,7 @@ from llamakv.store.layout import read_budgets
 from llamakv.store.pins import check_pin_name
 from llamakv.store.store import Store
 from llamakv.units import format_size
-from llamakv.wrapper.call import Call
+from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.live import LiveContext
 from llamakv.wrapper.prefill import Prefiller
 from llamakv.wrapper.previewing import Preview
@@ -44,7 +44,7 @@ def warm(
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(context_tokens)
-    call = Call(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
+    call = LlamaCall(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
     call.branches, call.source = branches, source
     if pin is None:
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
@@ -74,7 +74,7 @@ def _warm_and_pin(
     runner: CallRunner,
     live: LiveContext,
     prefiller: Prefiller,
-    call: Call,
+    call: LlamaCall,
     prompt: Prompt,
     name: str,
     *,
@@ -115,7 +115,7 @@ def _measure(live: LiveContext) -> tuple[int, int]:
     return sizes[0], sizes[1] - sizes[0]
 
 
-def _prepare_exactly(live: LiveContext, prefiller: Prefiller, call: Call, prompt: Prompt) -> None:
+def _prepare_exactly(live: LiveContext, prefiller: Prefiller, call: LlamaCall, prompt: Prompt) -> None:
     """A sliding window forgets cells, so there each is restored and saved before the next."""
     family, length = live.memory.family, len(prompt.tokens)
     ends = [min(end, length) for _, end in blocks(prompt.tokens, family.grid)] if family.window else [length]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
-from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.recipe import RequestFields
 from llamakv.settings import WINDOW_ROWS
 
-Numbered = tuple[int, Arguments]
+Numbered = tuple[int, RequestFields]
 
 # A generated token costs several prompt tokens of about four characters, and most answers end well before their limit.
 _CHARS_PER_GENERATED_TOKEN = 12
@@ -49,14 +49,14 @@ def partition(rows: list[Numbered], count: int) -> list[list[Numbered]]:
     return [[row for _, row in keyed[start:stop]] for start, stop in pairwise([0, *bounds(0, len(keyed), count)])]
 
 
-def _prefix_key(request: Arguments) -> str:
+def _prefix_key(request: RequestFields) -> str:
     prompt: Any = request.get("messages", request.get("prompt"))
     if isinstance(prompt, list):
         prompt = [[item.get("role"), item.get("content")] if isinstance(item, dict) else item for item in prompt]
     return json.dumps([request.get("adapters"), request.get("tools"), prompt], ensure_ascii=False, sort_keys=True)
 
 
-def _answer_cost(request: Arguments) -> int:
+def _answer_cost(request: RequestFields) -> int:
     limit = request.get("max_completion_tokens", request.get("max_tokens"))
     is_short = isinstance(limit, int) and 0 < limit < _EXPECTED_ANSWER_TOKENS
     return _CHARS_PER_GENERATED_TOKEN * (limit if is_short and limit else _EXPECTED_ANSWER_TOKENS)

@@ -19,7 +19,7 @@ from llamakv.jobs.cluster.replica import Replica, portable
 from llamakv.jobs.cluster.sizing import Size, cluster_size, fits, local_size
 from llamakv.jobs.job import Runner
 from llamakv.jobs.local import RunSettings
-from llamakv.jobs.recipe import Arguments
+from llamakv.jobs.recipe import RequestFields
 from llamakv.jobs.resume import ModelFingerprints
 
 PLACEMENT_SECONDS = 300.0
@@ -45,7 +45,7 @@ class _Worker:
     losses: int
     state: _State = _State.PLACING
     place: str = "not placed"
-    rows: dict[int, Arguments] = field(default_factory=dict)
+    rows: dict[int, RequestFields] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"Ray worker {self.slot + 1} ({self.place})"
