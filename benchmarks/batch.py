@@ -13,9 +13,9 @@ import numpy as np
 import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
-from llamakv.conversation.rendering import ChatInput, render_chat
-from llamakv.llama.vocabulary import Vocabulary
-from llamakv.prefix.tokens import common_length
+from llamakv.cache.prefix.tokens import common_length
+from llamakv.llamacpp.vocabulary import Vocabulary
+from llamakv.prompt.render import ChatInput, render_chat
 from llamakv.settings import BATCH_PARALLEL, TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

@@ -10,8 +10,8 @@ import numpy as np
 import llamakv
 from benchmarks.harness import Bench, parser, require
 from benchmarks.peer import Peer
-from llamakv.prefix.stats import CallStats
-from llamakv.prefix.tokens import as_tokens
+from llamakv.cache.prefix.stats import CallStats
+from llamakv.cache.prefix.tokens import as_tokens
 from llamakv.wrapper.llama import model_of
 
 FUNCTION = '''def summarize_orders(orders, tax_rate):

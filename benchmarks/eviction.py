@@ -7,9 +7,9 @@ from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
 
-from llamakv.store.accounts import UsageIndex
-from llamakv.store.eviction import Evictor
-from llamakv.store.record import KindRules, Record, make_key
+from llamakv.cache.store.entry import KindRules, Record, make_key
+from llamakv.cache.store.eviction import Evictor
+from llamakv.cache.store.usage import UsageIndex
 
 # The accounts' clock counts bytes, so a block has the size of a real segment.
 BLOCK_BYTES = 2**23

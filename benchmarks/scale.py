@@ -10,14 +10,14 @@ import numpy as np
 
 import llamakv
 from benchmarks.harness import Bench, bytes_in, document, parser, require, stopwatch, timed
-from llamakv.llama.fingerprint import fingerprint_model
-from llamakv.prefix import kinds
-from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, PrefixKeys, Segment, matched_length
-from llamakv.prefix.segment_note import pack_spelling
-from llamakv.prefix.tokens import as_tokens
-from llamakv.store.record import Entry, Record
-from llamakv.store.store import Store
+from llamakv.cache import kinds
+from llamakv.cache.fingerprint import fingerprint_model
+from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, matched_length
+from llamakv.cache.prefix.segment_header import pack_spelling
+from llamakv.cache.prefix.tokens import as_tokens
+from llamakv.cache.store.entry import Entry, Record
+from llamakv.cache.store.store import Store
 
 IDENTITY = Identity("filler", {"weights": "none"})
 PROMPT_SEGMENTS = 8

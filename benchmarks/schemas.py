@@ -12,9 +12,9 @@ from llama_cpp import Llama
 from llama_cpp.llama_grammar import json_schema_to_gbnf
 
 from benchmarks.harness import Bench, parser
-from llamakv.conversation.schemas import guide_for
-from llamakv.llama.sampling import Grammar, Sampler, Sampling
-from llamakv.llama.vocabulary import Vocabulary
+from llamakv.llamacpp.sampling import Grammar, Sampler, Sampling
+from llamakv.llamacpp.vocabulary import Vocabulary
+from llamakv.output.schemas import guide_for
 from tests.schemas import ORDINARY, holding
 
 SCHEMAS = ORDINARY | {

@@ -8,13 +8,13 @@ from llamakv.errors import LlamaKVError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from llamakv.caches.results import ResultCache
-    from llamakv.caches.states import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
-    from llamakv.directory.cache_directory import CacheDirectory
-    from llamakv.engine.batch import batch
-    from llamakv.engine.engine import Engine
-    from llamakv.jobs.frames import map_table
+    from llamakv.cache.manage.directory import CacheDirectory
+    from llamakv.cache.values import ResultCache
+    from llamakv.client.batch import batch
+    from llamakv.client.engine import Engine
+    from llamakv.jobs.map_table import map_table
     from llamakv.wrapper.llama import CachedLlama, wrap
+    from llamakv.wrapper.state_caches import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
 
 __all__ = [
     "BaseLlamaCache",
@@ -34,14 +34,14 @@ __all__ = [
 
 # Names load on first use, so that commands which need no model never load llama.cpp.
 _HOMES = {
-    "batch": "engine.batch",
-    "map_table": "jobs.frames",
-    "Engine": "engine.engine",
-    "ResultCache": "caches.results",
-    "CacheDirectory": "directory.cache_directory",
+    "batch": "client.batch",
+    "map_table": "jobs.map_table",
+    "Engine": "client.engine",
+    "ResultCache": "cache.values",
+    "CacheDirectory": "cache.manage.directory",
     **dict.fromkeys(("CachedLlama", "wrap"), "wrapper.llama"),
     **dict.fromkeys(
-        ("BaseLlamaCache", "LlamaCache", "LlamaCacheKey", "LlamaDiskCache", "LlamaRAMCache"), "caches.states"
+        ("BaseLlamaCache", "LlamaCache", "LlamaCacheKey", "LlamaDiskCache", "LlamaRAMCache"), "wrapper.state_caches"
     ),
 }
 

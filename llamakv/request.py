@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from llamakv.llama.adapters import Adapter
-from llamakv.llama.handle import Logits
-from llamakv.llama.prompts import Prompt
-from llamakv.llama.sampling import Sampling, TokenIds
-from llamakv.prefix.stats import CallStats
-from llamakv.prefix.tokens import as_tokens, common_length
+from llamakv.cache.prefix.stats import CallStats
+from llamakv.cache.prefix.tokens import as_tokens, common_length
+from llamakv.llamacpp.adapters import Adapter
+from llamakv.llamacpp.handle import Logits
+from llamakv.llamacpp.prompts import Prompt
+from llamakv.llamacpp.sampling import Sampling, TokenIds
 from llamakv.settings import PromptSource, Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]

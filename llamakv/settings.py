@@ -130,3 +130,9 @@ class ModelSettings:
     @property
     def may_have_projector(self) -> bool:
         return bool(self.projector or (self.finds_projector and (self.hf_repo or self.ollama_name)))
+
+
+def model_name(model: ModelSettings) -> str:
+    if model.hf_repo and model.hf_file:
+        return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
+    return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"

@@ -73,7 +73,7 @@ def smol():
 def decoded(monkeypatch, request):
     """Counts tokens at `llama_decode`. Drafts that go by the clock would make the count vary, so none are made."""
     if "eager_drafts" not in request.fixturenames:
-        monkeypatch.setattr("llamakv.drafting.costs.StepCosts.best_count", lambda self, chances: 0)
+        monkeypatch.setattr("llamakv.speculative.StepCosts.best_count", lambda self, chances: 0)
     counter = DecodeCounter(llama_cpp.llama_cpp.llama_decode)
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_decode", counter)
     return counter
@@ -82,4 +82,4 @@ def decoded(monkeypatch, request):
 @pytest.fixture
 def eager_drafts(monkeypatch):
     """Whatever can be guessed is drafted, whatever the clock says."""
-    monkeypatch.setattr("llamakv.drafting.costs.StepCosts.best_count", lambda self, chances: len(chances))
+    monkeypatch.setattr("llamakv.speculative.StepCosts.best_count", lambda self, chances: len(chances))

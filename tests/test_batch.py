@@ -5,9 +5,9 @@ import pytest
 from llama_cpp import LlamaGrammar, StoppingCriteriaList
 
 import llamakv
-from llamakv.engine import windows
-from llamakv.engine.estimating import estimate
+from llamakv.client import batch as windows
 from llamakv.engine.scheduler import Scheduler
+from llamakv.jobs.local import estimate
 from tests.support import (
     LogitSpy,
     assert_right,

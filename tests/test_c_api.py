@@ -9,7 +9,7 @@ import pytest
 from llama_cpp import llama_set_adapters_lora
 
 import llamakv
-from llamakv.llama import watch
+from llamakv.llamacpp import watch
 from tests import tiny
 from tests.support import assert_right, cached, first_logits, fresh_logits, gap, plain, random_tokens
 

@@ -15,12 +15,12 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
-from llamakv.chat.prompt import user_message
+from llamakv.chat.messages import user_message
 from llamakv.cli.main import main
+from llamakv.conversations.conversation import Turn
+from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.documents.text import printable
 from llamakv.request import Text
-from llamakv.saved.conversation import Turn
-from llamakv.saved.folder import ConversationFolder, Transcript
-from llamakv.text import printable
 from tests import tiny
 from tests.support import cached, chat_messages, plain, random_text, run_cli
 

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 from llamakv import CacheDirectory, LlamaKVError
 from llamakv.cli.main import main
-from llamakv.saved.conversation import Turn, encode
-from llamakv.saved.folder import ConversationFolder, Transcript
+from llamakv.conversations.conversation import Turn, encode
+from llamakv.conversations.folder import ConversationFolder, Transcript
 
 VERSION_1 = (Path(__file__).parent / "fixtures" / "conversation-v1.json").read_bytes()
 

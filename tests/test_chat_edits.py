@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from llamakv.chat.files import read_files
-from llamakv.saved.documents import Document
-from llamakv.saved.folder import ConversationFolder
+from llamakv.conversations.conversation import Document
+from llamakv.conversations.folder import ConversationFolder
 from tests.documents import block
 from tests.support import cached
 from tests.test_chat import answer, invoke, latest, open_chat, reused

@@ -16,8 +16,8 @@ from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
 from llamakv.chat.files import read_files
 from llamakv.cli.main import main
-from llamakv.saved.conversation import Turn
-from llamakv.saved.folder import ConversationFolder, Transcript
+from llamakv.conversations.conversation import Turn
+from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, pdf, write_folder
@@ -36,8 +36,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_default(monkeypatch):
     """A context that small files outgrow."""
-    monkeypatch.setattr("llamakv.loading.DEFAULT_CONTEXT_TOKENS", 256)
-    monkeypatch.setattr("llamakv.chat.sizing._STEP_TOKENS", 256)
+    monkeypatch.setattr("llamakv.loader.DEFAULT_CONTEXT_TOKENS", 256)
+    monkeypatch.setattr("llamakv.chat.context_window._STEP_TOKENS", 256)
 
 
 def write(files):

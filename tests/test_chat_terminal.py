@@ -12,8 +12,8 @@ import click
 import pytest
 
 from llamakv import CacheDirectory
-from llamakv.directory.deleting import delete_conversations
-from llamakv.saved.folder import ConversationFolder
+from llamakv.cache.manage.delete_conversations import delete_conversations
+from llamakv.conversations.folder import ConversationFolder
 from llamakv.settings import ModelSettings
 from tests import tiny
 from tests.documents import block, write_folder

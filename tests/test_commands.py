@@ -13,9 +13,9 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
+from llamakv.cache.prefix import record as recording
+from llamakv.cache.prefix.match import Segment
 from llamakv.cli.main import main
-from llamakv.prefix import recording
-from llamakv.prefix.matching import Segment
 from tests import tiny
 from tests.support import cached, chat_messages, disk_use, first_logits, random_text, run_cli
 from tests.templates import template_source

@@ -6,12 +6,12 @@ import openai
 import pytest
 from click.testing import CliRunner
 
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
-from llamakv.api.responses import translate_response
 from llamakv.cli.main import main
-from llamakv.conversation.checking import InvalidAnswerError
-from llamakv.conversation.tools import Toolset
+from llamakv.output.tools import Toolset
+from llamakv.output.validation import InvalidAnswerError
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
+from llamakv.protocols.responses import translate_response
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.serving import serving

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import llamakv
-from llamakv.drafting import history
-from llamakv.drafting.costs import StepCosts
-from llamakv.llama import handle
-from llamakv.llama.batch import Batch
-from llamakv.llama.handle import LlamaHandle
+from llamakv import speculative as history
+from llamakv.llamacpp import handle
+from llamakv.llamacpp.batch import Batch
+from llamakv.llamacpp.handle import LlamaHandle
+from llamakv.speculative import StepCosts
 from llamakv.wrapper.llama import model_of
 from tests.support import LogitSpy, assert_right, cached, gap, plain, random_text, random_tokens, run_cli
 from tests.tiny import WINDOW
@@ -32,7 +32,7 @@ SETTINGS = {
 @pytest.fixture(autouse=True)
 def seeds_only_fix_the_sampling(monkeypatch):
     """A seeded reply takes no guesses from the history, which these tests need. `test_seeded` covers its drafts."""
-    monkeypatch.setattr("llamakv.llama.model.Model.must_repeat", lambda self, seed: False)
+    monkeypatch.setattr("llamakv.model.Model.must_repeat", lambda self, seed: False)
 
 
 def answer(create, prompt=PROMPT, **arguments):

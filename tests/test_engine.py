@@ -16,11 +16,11 @@ import pytest
 from llama_cpp import llama_chat_format, mtmd_cpp
 
 import llamakv
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
 from llamakv.engine.scheduler import Scheduler
-from llamakv.llama.media import Projector
-from llamakv.loading import load_model
+from llamakv.llamacpp.media import Projector
+from llamakv.loader import load_model
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Failed, Text
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import model_of
@@ -162,7 +162,7 @@ def test_a_fault_of_the_cache_costs_only_a_miss(models, monkeypatch, caplog, fam
     prompt, spy = random_tokens(0, 600), LogitSpy()
     llm = cached(models[family])
     llm.kv.warm(prompt[:300])
-    monkeypatch.setattr(f"llamakv.llama.memory.SharedMemory.{step}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"llamakv.llamacpp.memory.SharedMemory.{step}", lambda *_: 1 / 0)
     with llamakv.Engine(llm) as engine:
         engine.create(prompt=prompt, logits_processor=[spy], **GREEDY)
     assert gap(spy.seen[0], fresh_logits(plain(models[family]), prompt)) <= tolerance(family)

@@ -20,9 +20,9 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
 from llamakv.cli.main import main
-from llamakv.llama import exact_proof
-from llamakv.llama.exact import ONE_BY_ONE, ExactPadding
-from llamakv.loading import load_model
+from llamakv.llamacpp import exact as exact_proof
+from llamakv.llamacpp.exact import ONE_BY_ONE, ExactPadding
+from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

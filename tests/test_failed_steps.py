@@ -8,7 +8,7 @@ from llama_cpp import mtmd_cpp
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
-from llamakv.llama.header import ggml_function
+from llamakv.llamacpp.metadata import ggml_function
 from tests import tiny
 from tests.support import assert_right, cached, first_logits, plain, random_tokens
 from tests.test_engine import Stepper

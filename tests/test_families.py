@@ -1,8 +1,8 @@
 import llama_cpp
 import pytest
 
-from llamakv.llama.memory import ContextMemory, SoleMemory
-from llamakv.prefix import restoring
+from llamakv.cache.prefix import restore as restoring
+from llamakv.llamacpp.memory import ContextMemory, SoleMemory
 from llamakv.wrapper.llama import model_of
 from tests.support import (
     assert_right,
@@ -66,7 +66,7 @@ def test_workload_fails_without_the_window_guard(models, decoded, monkeypatch):
 def test_workload_fails_without_the_checkpoint_restore(models, decoded, monkeypatch, family):
     monkeypatch.setattr(ContextMemory, "import_checkpoint", lambda self, payload: True)
     # The position check alone would turn the missing state into a miss, so it goes too.
-    monkeypatch.setattr("llamakv.prefix.cache.restore", restoring._restore)
+    monkeypatch.setattr("llamakv.cache.prefix.cache.restore", restoring._restore)
     assert run_workload(models[family], decoded, seed=1, steps=15).worst_gap > tolerance(family)
 
 

@@ -16,10 +16,12 @@ import filelock
 import pytest
 
 import llamakv
-from llamakv.llama.memory import ContextMemory
-from llamakv.store import entryfile, index, locking
-from llamakv.store.faults import DamagedError
-from llamakv.store.record import Record, make_key
+from llamakv.cache.store import entry as entryfile
+from llamakv.cache.store import transaction as locking
+from llamakv.cache.store import usage as index
+from llamakv.cache.store.entry import Record, make_key
+from llamakv.cache.store.faults import DamagedError
+from llamakv.llamacpp.memory import ContextMemory
 from tests.support import assert_right, cached, disk_use, first_logits, plain, random_tokens, run_cli
 
 PROMPT = random_tokens(0, 600)

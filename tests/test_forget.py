@@ -15,15 +15,15 @@ from click.testing import CliRunner
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
+from llamakv.cache.manage.delete_conversations import delete_conversations
+from llamakv.cache.manage.search import patterns_for
+from llamakv.cache.store.store import Store
 from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
 from llamakv.cli.main import main
-from llamakv.directory.deleting import delete_conversations
-from llamakv.directory.patterns import patterns_for
-from llamakv.saved.documents import Document
-from llamakv.saved.folder import ConversationFolder, Transcript
-from llamakv.saved.input_history import InputHistory
-from llamakv.store.store import Store
+from llamakv.conversations.conversation import Document
+from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.conversations.input_history import InputHistory
 from tests import tiny
 from tests.support import assert_right, cached, first_logits, plain, random_text
 from tests.tiny import FAMILIES
@@ -112,7 +112,7 @@ def test_a_block_that_is_stored_whole_keeps_its_start_when_its_pieces_are_gone(m
 
 def test_a_segment_whose_bytes_are_not_understood_goes_whole(models, cache_dir, monkeypatch):
     stored(models["dense"], f"{BEFORE} {AFTER[:60]} {SECRET}.")
-    monkeypatch.setattr("llamakv.prefix.state_bytes._CELL_WORDS", (4,))
+    monkeypatch.setattr("llamakv.cache.prefix.state_bytes._CELL_WORDS", (4,))
     llamakv.CacheDirectory().forget(SECRET)
     assert (holders(cache_dir, ENDING), reused(models["dense"], f"{BEFORE} {AFTER}")) == ([], 256)
 
@@ -332,7 +332,7 @@ def test_a_conversations_images_go_with_it(tmp_path, cache_dir):
 
 def test_entries_without_a_source_are_told_by_the_conversations_text(models, cache_dir, monkeypatch):
     with monkeypatch.context() as patch, closing(cached(models["dense"])) as llm:
-        patch.setattr("llamakv.prefix.segment_note.with_source", lambda note, source: note)
+        patch.setattr("llamakv.cache.prefix.segment_header.with_source", lambda note, source: note)
         chat = new_chat(llm, "old")
         for text in ("Hi", SECRET):
             chat.ask(text)

@@ -10,9 +10,9 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
-from llamakv.prefix.tokens import common_length
+from llamakv.cache.prefix.tokens import common_length
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

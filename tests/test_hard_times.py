@@ -14,7 +14,7 @@ import filelock
 import pytest
 
 import llamakv
-from llamakv.llama.sampling import Grammar
+from llamakv.llamacpp.sampling import Grammar
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.support import assert_right, cached, disk_use, plain, random_tokens, run_cli
@@ -175,9 +175,9 @@ def test_a_file_that_cannot_be_deleted_is_still_counted(models, cache_dir, monke
 
 
 def test_without_change_times_no_hash_is_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr("llamakv.llama.fingerprint._HAS_CHANGE_TIME", False)
-    monkeypatch.setattr("llamakv.llama.fingerprint._SETTLED_AFTER_SECONDS", 0)
-    monkeypatch.setattr("llamakv.llama.fingerprint._stamp", lambda path: (1, 2, 3, 4, 5))
+    monkeypatch.setattr("llamakv.cache.fingerprint._HAS_CHANGE_TIME", False)
+    monkeypatch.setattr("llamakv.cache.fingerprint._SETTLED_AFTER_SECONDS", 0)
+    monkeypatch.setattr("llamakv.cache.fingerprint._stamp", lambda path: (1, 2, 3, 4, 5))
     for seed in (0, 1):
         path = tiny.write_model(tmp_path / "model.gguf", seed=seed)
         llm = cached(path)

@@ -9,7 +9,8 @@ import llama_cpp
 import pytest
 
 import llamakv
-from llamakv.llama import fingerprint, identity
+from llamakv.cache import fingerprint
+from llamakv.llamacpp import identity
 from tests import tiny
 from tests.support import assert_right, cached, first_logits, fresh_logits, gap, plain, random_tokens
 

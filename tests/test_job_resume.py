@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs import progress
+from llamakv.jobs import job as progress
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.job import Job, JobTotals, journal_path
 from llamakv.jobs.journal import Journal, open_journal
-from llamakv.jobs.recipe import JobSpec
 from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
+from llamakv.jobs.spec import JobSpec
 from llamakv.settings import ModelSettings
 
 MODEL = ModelFingerprints("weights", {}, ModelSettings())

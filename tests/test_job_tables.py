@@ -209,9 +209,9 @@ def test_each_remedy_for_a_cut_off_answer_works(run):
 
 
 def test_the_weights_are_hashed_once(run, monkeypatch):
-    monkeypatch.setattr("llamakv.llama.fingerprint._SETTLED_AFTER_SECONDS", 0)
+    monkeypatch.setattr("llamakv.cache.fingerprint._SETTLED_AFTER_SECONDS", 0)
     run("-i", "in.jsonl", "-o", "out", *LABEL, "--limit", 1)
-    monkeypatch.setattr("llamakv.llama.fingerprint.fingerprint_model", lambda path: pytest.fail("hashed again"))
+    monkeypatch.setattr("llamakv.cache.fingerprint.fingerprint_model", lambda path: pytest.fail("hashed again"))
     assert "2 answered" in run("-i", "in.jsonl", "-o", "out", *LABEL).stderr
 
 
@@ -280,7 +280,7 @@ def test_odd_parquet_values_reach_the_prompt_and_json_or_are_named(run):
 
 
 def test_a_column_keeps_its_values_across_formats_and_batches(run, monkeypatch):
-    monkeypatch.setattr("llamakv.jobs.assembling.BATCH_ROWS", 1)
+    monkeypatch.setattr("llamakv.jobs.output.BATCH_ROWS", 1)
     times = [datetime.datetime(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)]
     write_sheets("in.xlsx", sheet=[["body", "at"], *(["a", each] for each in times)])
     run("-i", "in.xlsx", "-o", "times.parquet", *LABEL)

@@ -10,7 +10,7 @@ import llamakv
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.job import journal_path
 from llamakv.jobs.journal import open_journal
-from llamakv.jobs.upgrading import ModelChanges, changes_of_files, reason_to_run_again
+from llamakv.jobs.migration import ModelChanges, changes_of_files, reason_to_run_again
 from llamakv.settings import Modelfile
 from tests import tiny
 from tests.support import cached

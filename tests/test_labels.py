@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import llamakv
-from llamakv.api.bodies import parse_body
-from llamakv.api.labels import OPENER, labels_after
-from llamakv.api.requests import prepare
-from llamakv.engine.labelling import LabelScoring
+from llamakv.engine.labels import LabelScoring
 from llamakv.engine.scheduler import Scheduler
-from llamakv.llama.prompts import prompt_of
-from llamakv.llama.vocabulary import Vocabulary
+from llamakv.llamacpp.prompts import prompt_of
+from llamakv.llamacpp.vocabulary import Vocabulary
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.labels import OPENER, labels_after
+from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Failed
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of

@@ -14,14 +14,14 @@ import regex
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
-from llamakv.conversation import schemas, validating
-from llamakv.conversation.patterns import compiled
-from llamakv.conversation.template import ChatTemplate
-from llamakv.llama import memos
-from llamakv.llama.memos import memoized, memos_of
-from llamakv.prefix.identity import salted
+from llamakv.cache import namespaces as memos
+from llamakv.cache.namespaces import compiled, memoized, memos_of
+from llamakv.cache.prefix.identity import salted
+from llamakv.output import schemas
+from llamakv.output import validation as validating
+from llamakv.prompt.template import ChatTemplate
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
@@ -151,9 +151,13 @@ def test_prompts_share_an_images_pixels_only_within_a_namespace(tmp_path):
 
 def test_code_that_reads_requests_has_no_shared_memo_but_these():
     root = Path(llamakv.__file__).parent
-    files = [path for folder in ("api", "conversation", "engine", "server") for path in (root / folder).rglob("*.py")]
+    files = [
+        path
+        for folder in ("protocols", "prompt", "output", "engine", "client", "server")
+        for path in (root / folder).rglob("*.py")
+    ]
     memo = re.compile(r"functools\.(?:lru_)?cache\b(?:\([^)]*\))?\s*(?:def |\()([\w.]+)")
-    found = {name for path in [*files, root / "llama/guides.py"] for name in memo.findall(path.read_text())}
+    found = {name for path in [*files, root / "llamacpp/guidance.py"] for name in memo.findall(path.read_text())}
     # These are keyed by the model, its template or a draft of JSON Schema, except for one that lasts a single prompt.
     of_templates = {"ChatTemplate", "_handler", "_warn_of_chatml", "_warn_of_llama_2"}
     assert found == of_templates | {"self._protector", "_extended", "tokenize"}

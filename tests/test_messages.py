@@ -10,9 +10,9 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
 from llamakv.cli.main import main
-from llamakv.conversation.rendering import ChatInput, render_chat
-from llamakv.conversation.tools import Toolset
-from llamakv.saved.folder import ConversationFolder
+from llamakv.conversations.folder import ConversationFolder
+from llamakv.output.tools import Toolset
+from llamakv.prompt.render import ChatInput, render_chat
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

@@ -9,8 +9,8 @@ import pytest
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
-from llamakv.llama.yarn import yarn_arguments
-from llamakv.loading import load_model
+from llamakv.llamacpp.metadata import yarn_arguments
+from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import llamakv
-from llamakv.store.layout import decode_document, encode_document
+from llamakv.cache.store.layout import decode_document, encode_document
 from tests.support import assert_right, cached, chat_messages, disk_use, first_logits, plain, random_text, tolerance
 from tests.test_faults import snapshot
 

@@ -13,7 +13,7 @@ import time
 import pytest
 
 import llamakv
-from llamakv.store.queue import MAX_QUEUED_BYTES
+from llamakv.cache.store.disk import MAX_QUEUED_BYTES
 from tests import stress_writer, tiny
 from tests.support import assert_right, cached, disk_use, first_logits, plain, random_tokens
 
@@ -84,7 +84,7 @@ def test_four_writers_killed_at_random(models, cache_dir, long_mode):
 
 
 @pytest.mark.parametrize(
-    "dies_in", ["os.replace", "llamakv.store.accounts.UsageIndex.add", "llamakv.store.accounts.UsageIndex.remove"]
+    "dies_in", ["os.replace", "llamakv.cache.store.usage.UsageIndex.add", "llamakv.cache.store.usage.UsageIndex.remove"]
 )
 def test_a_kill_at_each_step_of_a_write_is_swept_up(models, cache_dir, caplog, dies_in):
     llm = cached(models["dense"], disk_bytes="600kB")

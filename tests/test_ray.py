@@ -10,27 +10,24 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
+import ray
 from click.testing import CliRunner
 
 from llamakv.cli.main import main
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.cluster import backlog
-from llamakv.jobs.cluster.backlog import partition
-from llamakv.jobs.cluster.connection import connected
+from llamakv.jobs import ray_pool as backlog
+from llamakv.jobs import ray_pool as pool_module
 from llamakv.jobs.job import Job
 from llamakv.jobs.local import RunSettings
-from llamakv.jobs.recipe import JobSpec
+from llamakv.jobs.ray_cluster import connected
+from llamakv.jobs.ray_pool import Size, cluster_size, partition
 from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
+from llamakv.jobs.spec import JobSpec
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.test_job_cli import document_rows, flags, read_rows, start, write_rows
 from tests.tiny import write_model
-
-ray = pytest.importorskip("ray")
-
-from llamakv.jobs.cluster import pool as pool_module  # noqa: E402
-from llamakv.jobs.cluster.sizing import Size, cluster_size  # noqa: E402
 
 
 def requests(documents, questions, length=2000):

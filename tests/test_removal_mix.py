@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import pytest
 
 import llamakv
+from llamakv.cache.manage.delete_conversations import delete_conversations
 from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
-from llamakv.directory.deleting import delete_conversations
-from llamakv.saved.folder import ConversationFolder, Transcript
-from llamakv.saved.input_history import InputHistory
+from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.conversations.input_history import InputHistory
+from llamakv.reuse.preview import Preview
 from llamakv.wrapper.llama import model_of
-from llamakv.wrapper.previewing import Preview
 from tests.serving import serving
 from tests.support import cached, first_logits, fresh_logits, gap, plain, random_text
 from tests.tiny import FAMILIES

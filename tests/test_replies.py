@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 import llamakv
-from llamakv.conversation import parsing
-from llamakv.conversation.parsing import ReplyFormat, ReplyParser
-from llamakv.conversation.tools import Toolset
+from llamakv.output import parser as parsing
+from llamakv.output.parser import ReplyFormat, ReplyParser
+from llamakv.output.tools import Toolset
 from tests import tiny
 from tests.agents import ANSWER, FAMILIES, HERMES, PARAMETERS, PLAN, QUESTION, TOOLS
 from tests.support import cached

@@ -233,7 +233,7 @@ def test_a_view_of_wider_items_does_not_shift_what_follows(make):
 
 
 def test_a_failed_write_does_not_bring_the_old_value_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("llamakv.store.locking.LOCK_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("llamakv.cache.store.transaction.LOCK_TIMEOUT_SECONDS", 0.01)
     cache = llamakv.ResultCache(cache_dir=tmp_path)
     cache.set("key", "old")
     with filelock.FileLock(tmp_path / "store-v1/lock"):

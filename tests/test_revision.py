@@ -6,7 +6,7 @@ import sys
 import llama_cpp
 import pytest
 
-from llamakv.llama import revision
+from llamakv.llamacpp import revision
 from llamakv.wrapper.llama import model_of
 from tests.support import cached, tolerance
 from tests.workload import run_workload

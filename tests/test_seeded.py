@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llamakv
-from llamakv.engine import windows
+from llamakv.client import batch as windows
 from tests.support import LogitSpy, cached, plain, random_tokens, tolerance
 from tests.tiny import FAMILIES
 

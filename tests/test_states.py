@@ -9,7 +9,7 @@ from llama_cpp import Llama, LlamaState
 
 import llamakv
 from llamakv import LlamaCacheKey
-from llamakv.store import entryfile
+from llamakv.cache.store import entry as entryfile
 from tests import tiny
 from tests.support import LogitSpy, assert_right, cached, first_logits, gap, plain, random_tokens
 

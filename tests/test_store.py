@@ -9,19 +9,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llamakv.prefix.identity import Identity
-from llamakv.prefix.matching import Matcher, PrefixKeys, matched_length
-from llamakv.prefix.memory import MemoryFamily
-from llamakv.prefix.recording import Recorder, WriteOrigin
-from llamakv.prefix.restoring import restore
-from llamakv.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
+from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
+from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.record import Recorder, WriteOrigin
+from llamakv.cache.prefix.restore import restore
+from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
+from llamakv.cache.store import disk as queue
+from llamakv.cache.store.entry import Entry, KindRules, Record, make_key
+from llamakv.cache.store.eviction import Evictor
+from llamakv.cache.store.store import Store
+from llamakv.cache.store.transaction import Transaction
+from llamakv.cache.store.usage import UsageIndex
 from llamakv.settings import PromptSource
-from llamakv.store import queue
-from llamakv.store.accounts import UsageIndex
-from llamakv.store.eviction import Evictor
-from llamakv.store.record import Entry, KindRules, Record, make_key
-from llamakv.store.store import Store
-from llamakv.store.transaction import Transaction
 from tests.support import disk_use
 
 NO_TEXT = SimpleNamespace(chat_template="", contains=lambda token: False, describe=lambda tokens: "")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llamakv
-from llamakv.llama.revision import llama_cpp_revision
+from llamakv.llamacpp.revision import llama_cpp_revision
 from tests.support import assert_right, cached, plain
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cache-v1.zip"

@@ -20,7 +20,7 @@ def run_job(model, folder, *flags):
 
 def test_the_stored_job_resumes(models, tmp_path, monkeypatch, decoded):
     # The tiny model's bytes depend on the version of the package that writes it.
-    monkeypatch.setattr("llamakv.llama.fingerprint.fingerprint_model", lambda path: "the same model")
+    monkeypatch.setattr("llamakv.cache.fingerprint.fingerprint_model", lambda path: "the same model")
     with zipfile.ZipFile(FIXTURE) as archive:
         archive.extractall(tmp_path)
     finished = (tmp_path / "out.jsonl").read_text()

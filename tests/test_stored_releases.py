@@ -16,10 +16,10 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
+from llamakv.cache.fingerprint import fingerprint_model
 from llamakv.cli.main import main
-from llamakv.llama.fingerprint import fingerprint_model
-from llamakv.llama.revision import llama_cpp_revision
-from llamakv.saved.folder import ConversationFolder
+from llamakv.conversations.folder import ConversationFolder
+from llamakv.llamacpp.revision import llama_cpp_revision
 from tests.documents import block
 from tests.support import cached
 from tests.test_chat import answer, invoke, reused, text_of

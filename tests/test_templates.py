@@ -11,13 +11,13 @@ import jsonschema
 import llguidance
 import pytest
 
-from llamakv.conversation.adapting import render_messages
-from llamakv.conversation.dialect import capabilities_of
-from llamakv.conversation.guiding import reply_grammar
-from llamakv.conversation.messages import MessageReader
-from llamakv.conversation.parsing import ReplyFormat, ReplyParser
-from llamakv.conversation.template import ChatTemplate, TemplateError
-from llamakv.conversation.tools import Toolset
+from llamakv.output.grammar import reply_grammar
+from llamakv.output.parser import ReplyFormat, ReplyParser
+from llamakv.output.tools import Toolset
+from llamakv.prompt.capabilities import capabilities_of
+from llamakv.prompt.messages import MessageReader
+from llamakv.prompt.normalize import render_messages
+from llamakv.prompt.template import ChatTemplate, TemplateError
 from llamakv.request import Reasoning, Text, ToolCall
 from tests.schemas import holding
 from tests.templates import template_names, template_source

@@ -11,7 +11,7 @@ import pytest
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
-from llamakv.wrapper import lock
+from llamakv.wrapper import call as lock
 from tests.support import (
     assert_right,
     cached,

@@ -11,10 +11,10 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
-from llamakv.api.bodies import parse_body
 from llamakv.cli.main import main
-from llamakv.conversation import validating
-from llamakv.conversation.validating import validator_for
+from llamakv.output import validation as validating
+from llamakv.output.validation import validator_for
+from llamakv.protocols.bodies import parse_body
 from tests import tiny
 from tests.agents import FAMILIES, PARAMETERS, QUESTION
 from tests.schemas import holding

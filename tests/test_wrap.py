@@ -106,8 +106,8 @@ def test_recomputing_a_lost_root_finds_its_descendants_again(models, cache_dir):
 
 
 def test_a_long_conversation_is_written_twice_at_most_and_loads_in_few_pieces(models, monkeypatch):
-    from llamakv.store.store import Store
-    from llamakv.store.transaction import Transaction
+    from llamakv.cache.store.store import Store
+    from llamakv.cache.store.transaction import Transaction
 
     written, write, loads, read = [], Transaction._write, [], Store.read
     monkeypatch.setattr(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import llamakv
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
 from llamakv.engine.scheduler import Scheduler
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Failed, Progress, Text
 from llamakv.wrapper.llama import model_of
 from tests.support import LogitSpy, cached, gap, plain

@@ -11,30 +11,37 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from llamakv.api.bodies import parse_body
-from llamakv.api.requests import prepare
-from llamakv.chat.arranging import FileOrder
+from llamakv.cache.manage.delete_conversations import remove_traces, remove_turn_traces, remove_unsent_traces
+from llamakv.cache.manage.pins import disk_view
+from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.cache.prefix.stats import Counters
+from llamakv.cache.store.layout import read_removals
+from llamakv.chat.context_window import ContextWindow, last_cut
 from llamakv.chat.display import Display
-from llamakv.chat.edits import EditFinder
-from llamakv.chat.files import listed
-from llamakv.chat.history import ContextWindow, last_cut
-from llamakv.chat.prompt import MessageDict
+from llamakv.chat.file_order import FileOrder
+from llamakv.chat.files import EditFinder, listed
+from llamakv.chat.messages import MessageDict
 from llamakv.chat.reply import StreamedReply
-from llamakv.conversation.openings import render_opening
-from llamakv.directory.deleting import remove_traces, remove_turn_traces, remove_unsent_traces
-from llamakv.directory.pinning import disk_view
+from llamakv.conversations.conversation import (
+    DOCUMENT_SEPARATOR,
+    Conversation,
+    Document,
+    Turn,
+    current_documents,
+    latest_versions,
+    message_text,
+    now,
+)
+from llamakv.conversations.folder import DeletedError, Transcript
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
-from llamakv.llama.prompts import Prompt
-from llamakv.loading import load_model
-from llamakv.prefix.matching import Matcher, PrefixKeys
-from llamakv.prefix.stats import Counters
+from llamakv.llamacpp.prompts import Prompt
+from llamakv.loader import load_model
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.prepare import prepare
 from llamakv.request import Progress, Request
-from llamakv.saved.conversation import Conversation, Turn, current_documents, latest_versions, now
-from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document, message_text
-from llamakv.saved.folder import DeletedError, Transcript
+from llamakv.reuse.preview import render_opening
 from llamakv.settings import CacheSettings, ModelSettings, PromptSource
-from llamakv.store.removals import read_removals
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.reply import StreamedReply
-from llamakv.prefix.stats import CallStats
+from llamakv.documents.text import printable
 from llamakv.request import Reasoning, Text
-from llamakv.text import printable
 
 if TYPE_CHECKING:
     from llamakv.chat.markdown import MarkdownStream

@@ -1,23 +1,27 @@
-"""The files that `-f` and `/file` name, as documents."""
+"""The files that `-f` and `/file` name, as documents.
+
+Finding the files of a conversation that were edited since it read them.
+"""
 
 import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 
-from llamakv.chat.prompt import file_document
+from llamakv.chat.messages import file_document
+from llamakv.conversations.conversation import Document, can_be_read_again
+from llamakv.documents.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
 from llamakv.errors import LlamaKVError
-from llamakv.saved.documents import Document, can_be_read_again
-from llamakv.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
 
 if TYPE_CHECKING:
-    from llamakv.chat.ignoring import IgnoreRules
+    from llamakv.documents.folders import IgnoreRules
 
 _WILDCARD = re.compile(r"[*?[]")
 _LISTED_NAMES = 5
@@ -94,7 +98,7 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
 
 
 def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
-    from llamakv.chat.ignoring import IgnoreRules
+    from llamakv.documents.folders import IgnoreRules
 
     if not is_glob:
         yield from _walk(pattern, IgnoreRules(pattern))
@@ -165,3 +169,64 @@ def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
 
 def _note(text: str) -> None:
     logging.getLogger("llamakv").warning("%s", printable(text))
+
+
+class EditFinder:
+    """Compares documents with their files. `note` tells the user of a file that cannot be compared, once."""
+
+    def __init__(self, encoding: str | None, note: Callable[[str], None]) -> None:
+        self._encoding = encoding
+        self._note = note
+        self._noted: set[str] = set()
+
+    def attachment(self, document: Document) -> Document:
+        """Return the attached file as it is now, or `document` itself if its text is the same."""
+        content = self._edited_content(document)
+        if content is None:
+            return document
+        present = file_document(content)
+        return document if present.text == document.text else present
+
+    def system_file(self, document: Document) -> Document:
+        """Return the system prompt's file as it is now, or `document` itself if its text is the same."""
+        content = self._edited_content(document)
+        if content is None or content.text.strip() == document.text:
+            return document
+        return replace(content, text=content.text.strip())
+
+    def _edited_content(self, document: Document) -> Document | None:
+        """Read the document's file again if its bytes may have changed."""
+        name, path = document.name, document.path
+        if name is None:
+            return None
+        if path is None:
+            # Here the name may well be another project's file, so the user must decide.
+            if os.path.isfile(name) and os.path.getmtime(name) > document.changed_at and not os.path.isabs(name):
+                self._note_once(
+                    f"{name} here is newer than the one attached, whose folder the conversation does not record. "
+                    f"If it is the same file, attach it again with -f or /file."
+                )
+            return None
+        if not os.path.isfile(path):
+            self._note_once(f"{name} is no longer at {path}; the conversation keeps the text that it had.")
+            return None
+        try:
+            if not _has_changed(document, path):
+                return None
+            return read_file(Path(path), name, self._encoding)
+        except (LlamaKVError, OSError) as error:
+            raise LlamaKVError(
+                f"{path} has changed since it was attached, and cannot be read again (move it away to go on with the "
+                f"saved text): {error}"
+            ) from error
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._note(text)
+
+
+def _has_changed(document: Document, path: str) -> bool:
+    if document.digest is None:
+        return os.path.getmtime(path) > document.changed_at
+    return file_digest(Path(path)) != document.digest

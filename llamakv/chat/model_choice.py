@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.hub.choice import chosen_file, interpreted
+from llamakv.hub.resolve import chosen_file, interpreted
 from llamakv.settings import ModelSettings
 
 _NAMING_FIELDS = ("path", "hf_repo", "hf_file", "ollama_name")
@@ -40,12 +40,6 @@ def choose_model(
 
 def _given_in(settings: object, given: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(settings).items() if name in given}
-
-
-def model_name(model: ModelSettings) -> str:
-    if model.hf_repo and model.hf_file:
-        return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
-    return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"
 
 
 def _check_remembered_files(model: ModelSettings, given: Collection[str]) -> None:

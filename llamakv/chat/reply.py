@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from llamakv.api.completions import Json, usage_of
-from llamakv.api.requests import PreparedRequest
+from llamakv.cache.prefix.stats import CallStats
+from llamakv.conversations.conversation import Ending
 from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
-from llamakv.prefix.stats import CallStats
+from llamakv.protocols.completions import Json, usage_of
+from llamakv.protocols.prepare import PreparedRequest
 from llamakv.request import Done, Failed, Progress, Reasoning, Text
-from llamakv.saved.conversation import Ending
 
 
 @dataclass

@@ -1,37 +1,73 @@
-"""The interactive loop, its line editor and its slash commands."""
+"""What Tab offers in the line editor.
+
+The interactive loop, its line editor and its slash commands.
+"""
 
 import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import Completer, WordCompleter, merge_completers
+from prompt_toolkit.completion import (
+    CompleteEvent,
+    Completer,
+    Completion,
+    PathCompleter,
+    WordCompleter,
+    merge_completers,
+)
+from prompt_toolkit.document import Document as EditorBuffer
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from llamakv.chat.chat import Chat
-from llamakv.chat.completing import CommandCompleter, FileCompleter
+from llamakv.chat.context_window import last_cut
 from llamakv.chat.files import listed, mentioned_files, read_files
-from llamakv.chat.history import last_cut
-from llamakv.chat.listing import preview
+from llamakv.chat.messages import image_url
 from llamakv.chat.model_choice import choose_model
-from llamakv.chat.prompt import image_url
+from llamakv.conversations.conversation import Document, current_documents, latest_versions
+from llamakv.conversations.folder import DeletedError, preview
+from llamakv.conversations.input_history import InputHistory
 from llamakv.errors import LlamaKVError
 from llamakv.hub import ollama
-from llamakv.saved.conversation import current_documents, latest_versions
-from llamakv.saved.documents import Document
-from llamakv.saved.folder import DeletedError
-from llamakv.saved.input_history import InputHistory
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
+
+
+class FileCompleter(PathCompleter):
+    """A folder is completed with its slash, so that the next Tab goes on inside it."""
+
+    def __init__(self) -> None:
+        super().__init__(expanduser=True)
+
+    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterator[Completion]:
+        for found in super().get_completions(document, complete_event):
+            is_hidden = found.display_text.startswith(".") and not os.path.basename(document.text)
+            if not is_hidden:
+                yield Completion(found.text + os.sep * found.display_text.endswith("/"), display=found.display)
+
+
+class CommandCompleter(Completer):
+    """A command's name, and then its argument, which may hold spaces."""
+
+    def __init__(self, names: Iterable[str], arguments: Mapping[str, Completer]) -> None:
+        self._names = WordCompleter(list(names), sentence=True)
+        self._arguments = arguments
+
+    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterable[Completion]:
+        name, space, argument = document.text_before_cursor.partition(" ")
+        if space and name in self._arguments:
+            return self._arguments[name].get_completions(EditorBuffer(argument.lstrip()), complete_event)
+        return self._names.get_completions(document, complete_event)
+
 
 QUOTES = '"""'
 _OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")

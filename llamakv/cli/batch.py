@@ -9,24 +9,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from llamakv.chat.files import listed
-from llamakv.cli.flags import typed_paths
-from llamakv.cli.options import FILE, cache_options, model_options, system_options
+from llamakv.cli.options import FILE, cache_options, model_options, system_options, typed_paths
 from llamakv.cli.sampling import sampling_options
+from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.hub import locate
-from llamakv.jobs.attachments import read_examples, read_labels, read_schema
 from llamakv.jobs.columns import RowTemplate
-from llamakv.jobs.formats import FORMATS
 from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
-from llamakv.jobs.recipe import DEFAULT_MAX_TOKENS, JobSpec
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_labels, read_schema
+from llamakv.jobs.text_formats import FORMATS
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
-from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
-    from llamakv.engine.estimating import Estimate
     from llamakv.jobs.job import JobTotals
+    from llamakv.jobs.local import Estimate
 
 _COUNT = click.IntRange(1)
 
@@ -124,9 +122,15 @@ def batch_command(
     gpus_per_worker: float | None,
 ) -> None:
     from llamakv.jobs import local
-    from llamakv.jobs.cluster.connection import require_ray
-    from llamakv.jobs.job import Job, check_output, continues_first_edition, earlier_description, with_first_date
-    from llamakv.jobs.progress import progress_display
+    from llamakv.jobs.job import (
+        Job,
+        check_output,
+        continues_first_edition,
+        earlier_description,
+        progress_display,
+        with_first_date,
+    )
+    from llamakv.jobs.ray_cluster import require_ray
     from llamakv.jobs.resume import identify_model
 
     paths, output = [path for path in (*inputs, *files) if str(path) != "-"], None if str(output) == "-" else output
@@ -162,7 +166,7 @@ def batch_command(
             )
         engine = local.local_runner(settings)
         if ray_address is not None:
-            from llamakv.jobs.cluster.pool import RaySettings, ray_runner
+            from llamakv.jobs.ray_pool import RaySettings, ray_runner
 
             ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
             engine = ray_runner(settings, job.model, ray)

@@ -15,17 +15,15 @@ from typing import Any
 import click
 
 from llamakv.chat.files import listed, mentioned_files, name_of, read_file, read_files
+from llamakv.chat.messages import image_url, piped_text
 from llamakv.chat.model_choice import choose_model
-from llamakv.chat.prompt import image_url, piped_text
 from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
-from llamakv.cli.sampling import sampling_options
-from llamakv.cli.setting import ChatFlags, chat_sampling, given_fields, schema_option
+from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
+from llamakv.conversations.conversation import Document, can_be_read_again, current_documents, message_text, new_turn
+from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
-from llamakv.saved.conversation import current_documents, new_turn
-from llamakv.saved.documents import Document, can_be_read_again, message_text
-from llamakv.saved.folder import ConversationFolder, Transcript
 from llamakv.settings import CacheSettings, ModelSettings
-from llamakv.text import printable
 
 _INTERRUPTED = 130
 

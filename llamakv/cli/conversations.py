@@ -5,12 +5,11 @@ from pathlib import Path
 
 import click
 
-from llamakv.chat.listing import Summary, as_markdown, local_time, preview, summaries
+from llamakv.cache.manage.delete_conversations import delete_conversations
 from llamakv.cli.options import cache_dir_option, json_option, print_json
-from llamakv.directory.deleting import delete_conversations
-from llamakv.saved.conversation import as_document
-from llamakv.saved.folder import ConversationFolder
-from llamakv.text import printable
+from llamakv.conversations.conversation import as_document
+from llamakv.conversations.folder import ConversationFolder, Summary, as_markdown, local_time, preview, summaries
+from llamakv.documents.text import printable
 
 
 @click.group("conversations", invoke_without_command=True, short_help="List, show and delete saved conversations.")

@@ -9,9 +9,9 @@ from typing import Any, cast
 import click
 
 from llamakv import __version__
-from llamakv.cli.flags import check_flags
+from llamakv.cli.options import check_flags
+from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
-from llamakv.text import printable
 
 # Command name to module. Modules load on use, so that `stats` never pays for importing llama.cpp.
 _MODULES = {
@@ -21,16 +21,16 @@ _MODULES = {
     "batch": "batch",
     "serve": "serve",
     "warm": "warm",
-    "unpin": "pins",
-    "explain": "explain",
-    "stats": "directory",
-    "ls": "directory",
-    "clear": "directory",
-    "forget": "forget",
-    "budget": "directory",
-    "verify": "directory",
-    "export": "pins",
-    "import": "pins",
+    "unpin": "cache",
+    "explain": "warm",
+    "stats": "cache",
+    "ls": "cache",
+    "clear": "cache",
+    "forget": "cache",
+    "budget": "cache",
+    "verify": "cache",
+    "export": "cache",
+    "import": "cache",
 }
 
 

@@ -5,7 +5,7 @@ import shlex
 import click
 
 from llamakv.cli.options import json_option, print_json
-from llamakv.text import printable
+from llamakv.documents.text import printable
 from llamakv.units import format_size
 
 

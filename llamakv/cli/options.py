@@ -1,16 +1,25 @@
-"""Flags that several commands share, gathered into settings objects."""
+"""Flags that several commands share, gathered into settings objects.
+
+The flags that give API keys, which `serve`, `warm` and `explain` read alike.
+
+Checks on a command's flags as they were typed, before click keeps only the last of each.
+"""
 
 import datetime
 import functools
 import json
+import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from llamakv.cache.namespaces import checked_keys, key_namespace
+from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub.choice import interpreted, with_default
+from llamakv.hub.resolve import interpreted, with_default
 from llamakv.settings import (
     KV_TYPES,
     MOST_CONTEXT_TOKENS,
@@ -19,7 +28,6 @@ from llamakv.settings import (
     ReasoningMode,
     TemplateSettings,
 )
-from llamakv.text import read_text
 from llamakv.units import parse_size
 
 Callback = Callable[..., Any]
@@ -230,3 +238,101 @@ def system_options(callback: Callback) -> Callback:
             help="Of text files and piped text that have no byte order mark [default: UTF-8].",
         ),
     )
+
+
+_VARIABLE = "LLAMAKV_API_KEY"
+
+
+def server_key_options(callback: Callback) -> Callback:
+    """Add --api-key and --api-key-file, and pass on `api_keys: list[str]`."""
+
+    @functools.wraps(callback)
+    def gather(*, keys: tuple[str, ...], key_files: tuple[Path, ...], **flags: Any) -> Any:
+        return callback(api_keys=_read_keys(keys, key_files), **flags)
+
+    return _with_key_flags(
+        gather,
+        f"Require a key; may be repeated. Each has a cache of its own [default: ${_VARIABLE}].",
+        "Read keys from a file, one on each line.",
+    )
+
+
+def key_namespace_options(callback: Callback) -> Callback:
+    """Add the same flags for a single key, and pass on its `namespace: str`, which is empty if there is no key."""
+
+    @functools.wraps(callback)
+    def gather(*, keys: tuple[str, ...], key_files: tuple[Path, ...], **flags: Any) -> Any:
+        found = _read_keys(keys, key_files)
+        if len(found) > 1:
+            raise LlamaKVError(f"{len(found)} API keys are given, and each has its own cache; run this once for each")
+        if found and not (keys or key_files):
+            click.echo(f"Using the cache of the key in ${_VARIABLE}. For that of chat and batch, unset it.", err=True)
+        return callback(namespace=key_namespace(found[0]) if found else "", **flags)
+
+    return _with_key_flags(
+        gather,
+        f"Use the cache that `serve` keeps for this key [default: ${_VARIABLE}].",
+        "Read that key from a file.",
+    )
+
+
+def _with_key_flags(callback: Callback, key_help: str, file_help: str) -> Callback:
+    return with_options(
+        callback,
+        click.option("--api-key", "keys", multiple=True, metavar="KEY", help=key_help),
+        click.option("--api-key-file", "key_files", type=FILE, multiple=True, metavar="FILE", help=file_help),
+    )
+
+
+def _read_keys(keys: tuple[str, ...], files: tuple[Path, ...]) -> list[str]:
+    found = list(keys)
+    for path in files:
+        lines = [line.strip() for line in read_text(path).splitlines()]
+        listed = [line for line in lines if line and not line.startswith("#")]
+        if not listed:
+            raise LlamaKVError(f"{path} holds no API key; write one on each line")
+        found += listed
+    # Click's own `envvar` would split the variable at spaces.
+    if not found and os.environ.get(_VARIABLE):
+        found = [os.environ[_VARIABLE]]
+    return checked_keys(found)
+
+
+_TYPED_PATHS = "llamakv.typed_paths"
+# These choose a setting, so a later one may override an earlier one, as in a shell alias. Numbers and choices may too.
+_SETTINGS = {
+    "--cache-dir",
+    "--disk",
+    "--encoding",
+    "--hf-file",
+    "--hf-repo",
+    "--host",
+    "--mmproj",
+    "--model",
+    "--ram",
+    "--ray",
+}
+
+
+def check_flags(command: click.Command, arguments: list[str], parent: click.Context) -> None:
+    """Refuse a repeated flag whose earlier text or file would be dropped, and keep the paths for `typed_paths`."""
+    context = click.Context(command, parent, resilient_parsing=True)
+    values, _, given = command.make_parser(context).parse_args(list(arguments))
+    paths: dict[str, list[str]] = {}
+    for parameter, count in Counter(given).items():
+        is_path = isinstance(parameter.type, click.Path)
+        value = values.get(parameter.name or "")
+        if is_path:
+            each = value if isinstance(value, list | tuple) else [value]
+            paths[parameter.name or ""] = [path for path in each if isinstance(path, str)]
+        is_content = (is_path or parameter.type is click.STRING) and not _SETTINGS.intersection(parameter.opts)
+        if count > 1 and is_content and not parameter.multiple:
+            flag = max(parameter.opts, key=len)
+            raise LlamaKVError(f"{flag} is given {count} times, and only one can be used; join them, or give it once")
+    parent.meta[_TYPED_PATHS] = paths
+
+
+def typed_paths(*, but: tuple[str, ...]) -> list[str]:
+    """Return every path on the running command's line, except those of the parameters named in `but`."""
+    paths: dict[str, list[str]] = click.get_current_context().meta[_TYPED_PATHS]
+    return [path for name, values in paths.items() if name not in but for path in values]

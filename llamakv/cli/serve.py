@@ -6,11 +6,10 @@ from typing import Any, get_args
 
 import click
 
-from llamakv.cli.keys import server_key_options
-from llamakv.cli.options import FILE, cache_options, model_options
+from llamakv.cache.namespaces import checked_keys
+from llamakv.cli.options import FILE, cache_options, model_options, server_key_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
-from llamakv.server.keys import checked_keys
 from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
 
 
@@ -84,7 +83,7 @@ def serve_command(
       LLAMAKV_API_KEY=secret llamakv serve --config models.yaml --disk 50GB
     """
     try:
-        from llamakv.server.launch import ServerFlags, serve
+        from llamakv.server.app import ServerFlags, serve
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error

@@ -1,5 +1,9 @@
-"""`llamakv warm`."""
+"""`llamakv warm`.
 
+`llamakv explain`.
+"""
+
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,26 +15,27 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llamakv.chat.files import listed, read_files
-from llamakv.chat.prompt import document_text, opening_messages
-from llamakv.cli.keys import key_namespace_options
+from llamakv.chat.messages import document_text, image_url, opening_messages, piped_text
 from llamakv.cli.options import (
     FILE,
+    cache_dir_option,
     cache_options,
     files_option,
     json_option,
+    key_namespace_options,
     model_options,
     print_json,
     system_options,
     tools_option,
 )
+from llamakv.conversations.conversation import DOCUMENT_SEPARATOR, Document, Turn, new_turn
+from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
-from llamakv.saved.conversation import Turn
-from llamakv.saved.documents import DOCUMENT_SEPARATOR, Document
 from llamakv.settings import CacheSettings, ModelSettings, PromptSource
-from llamakv.text import printable, read_text
 
 if TYPE_CHECKING:
-    from llamakv.prefix.stats import CallStats
+    from llamakv.cache.prefix.stats import CallStats
+    from llamakv.reuse.explain import Explanation
     from llamakv.wrapper.llama import CachedLlama
 
 
@@ -94,8 +99,8 @@ def _load(
     turns: list[tuple[str, Turn]],
 ) -> "CachedLlama":
     """With the context that chat would take. Only a loaded model counts tokens, so a larger one takes a second load."""
-    from llamakv.chat.history import ContextWindow
-    from llamakv.loading import load_model
+    from llamakv.chat.context_window import ContextWindow
+    from llamakv.loader import load_model
 
     llm = load_model(settings, cache, for_engine=False)
     if settings.context_tokens is not None:
@@ -120,11 +125,11 @@ def _warm(
     add: bool,
 ) -> list[tuple[str, "CallStats"]]:
     """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
-    from llamakv.chat.arranging import FileOrder
-    from llamakv.chat.history import ContextWindow
+    from llamakv.chat.context_window import ContextWindow
+    from llamakv.chat.file_order import FileOrder
+    from llamakv.reuse.preview import Preview
+    from llamakv.reuse.warm import check_on_disk, warm
     from llamakv.wrapper.llama import model_of, runner_of
-    from llamakv.wrapper.previewing import Preview
-    from llamakv.wrapper.warming import check_on_disk, warm
 
     runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
     model.store.transact(lambda transaction: None)
@@ -167,3 +172,102 @@ def _turns(files: tuple[Path, ...], patterns: tuple[str, ...], encoding: str | N
             raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
         turns.append((str(path), Turn("", documents=[Document(None, text)])))
     return turns or [("system prompt", Turn(""))]
+
+
+_LISTED_IDENTITIES = 3
+
+
+@click.command("explain")
+@click.argument("prompt", required=False)
+@files_option
+@system_options
+@tools_option
+@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
+@json_option
+@model_options
+@cache_dir_option
+@key_namespace_options
+def explain_command(
+    prompt: str | None,
+    patterns: tuple[str, ...],
+    system: str | None,
+    encoding: str | None,
+    tools: list[Any] | None,
+    images: tuple[Path, ...],
+    as_json: bool,
+    model: ModelSettings,
+    cache_dir: Path | None,
+    namespace: str,
+) -> None:
+    """Say how much of a chat prompt would be reused, and why not more. Nothing is decoded or stored.
+
+    \b
+    llamakv explain --system-file handbook.txt "What is the leave policy?"
+    llamakv explain -f notes/ "What is still open?"
+    cat report.txt | llamakv explain "Who wrote this?"
+    """
+    from llamakv.loader import load_model
+
+    turn = new_turn(prompt or "", read_files(patterns, encoding), piped_text(encoding))
+    turn.images = [image_url(path) for path in images]
+    if not (system or turn.text or images or tools):
+        raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
+    if images and not model.may_have_projector:
+        raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
+    llm = load_model(model, CacheSettings(cache_dir, read_only=True, namespace=namespace), for_engine=False)
+    try:
+        text = _as_chat_sends(llm, model, system, tools, turn)
+        explanation = llm.kv.explain(opening_messages(system, text, turn.images), tools=tools)
+    finally:
+        llm.close()
+    if as_json:
+        print_json(asdict(explanation))
+    else:
+        click.echo(printable("\n".join(_lines(explanation))))
+
+
+def _as_chat_sends(
+    llm: "CachedLlama", settings: ModelSettings, system: str | None, tools: list[Any] | None, turn: Turn
+) -> str:
+    from llamakv.chat.context_window import ContextWindow, trained_context
+    from llamakv.chat.file_order import FileOrder
+    from llamakv.wrapper.llama import model_of
+
+    if settings.context_tokens is None:
+        # Chat's context may grow this far. Nothing is decoded here, so it need not exist.
+        model_of(llm).context_tokens = max(llm.n_ctx(), trained_context(llm))
+    window = ContextWindow(llm, lambda: settings.template, may_grow=False, tools=tools)
+    if turn.documents:
+        window.size_for(system, documents=turn.documents)
+    return FileOrder(window.template, system).ordered(turn).text
+
+
+def _lines(found: "Explanation") -> list[str]:
+    source = ", from disk" if found.cached_tokens else ""
+    lines = [f"{found.cached_tokens:,} of {found.prompt_tokens:,} prompt tokens would be reused{source}."]
+    if found.matched_tokens > found.cached_tokens + 1:
+        lines.append(f"{found.matched_tokens:,} match, but this model can resume only from a checkpoint.")
+    if difference := found.difference:
+        lines += [
+            f"The prompt leaves a stored one at token {difference.position:,}:",
+            f"  both    {difference.before!r}",
+            f"  prompt  {difference.prompt_text!r}",
+            f"  stored  {difference.stored_text!r}",
+        ]
+        if difference.is_in_date:
+            lines.append("That is the date, which this chat template writes; give the stored one's with --date.")
+    elif found.matched_tokens < found.prompt_tokens:
+        lines.append(
+            "Nothing stored goes on from there." if found.matched_tokens else "Nothing is stored under these settings."
+        )
+    for other in found.other_identities[:_LISTED_IDENTITIES]:
+        lines.append(
+            f"{other.matched_tokens:,} tokens are stored for {other.model} [{other.model_id}], which differs in:"
+        )
+        lines += [
+            f"  {name}: {json.dumps(here)} here, {json.dumps(stored)} there"
+            for name, (here, stored) in other.settings.items()
+        ]
+        if any(str(each).startswith("key ") for each in other.settings.get("namespace", ())):
+            lines.append("  Each API key has a cache of its own; --api-key or $LLAMAKV_API_KEY chooses one.")
+    return lines

@@ -8,22 +8,22 @@ from functools import partial
 
 import numpy as np
 
-from llamakv.caches.replay import StoredResult
-from llamakv.conversation.checking import checking
-from llamakv.conversation.reply import Detokenizer, log_softmax, token_logprob
-from llamakv.drafting.drafter import Drafter
+from llamakv.cache.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
+from llamakv.cache.prefix.identity import unsalted
+from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.stats import CallStats, Counters
+from llamakv.cache.prefix.tokens import Tokens, as_tokens
+from llamakv.cache.store.entry import Payload
+from llamakv.engine.replay import StoredResult
 from llamakv.engine.slots import Slot
-from llamakv.llama.adapters import adapter_settings
-from llamakv.llama.batch import Batch, TokenSpan
-from llamakv.llama.handle import Logits
-from llamakv.llama.model import Model
-from llamakv.llama.prompts import MediaChunk
-from llamakv.llama.sampling import Sampler
-from llamakv.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
-from llamakv.prefix.identity import unsalted
-from llamakv.prefix.recording import WriteOrigin
-from llamakv.prefix.stats import CallStats, Counters
-from llamakv.prefix.tokens import Tokens, as_tokens
+from llamakv.llamacpp.adapters import adapter_settings
+from llamakv.llamacpp.batch import Batch, TokenSpan
+from llamakv.llamacpp.handle import Logits
+from llamakv.llamacpp.prompts import MediaChunk
+from llamakv.llamacpp.sampling import Sampler
+from llamakv.model import Model
+from llamakv.output.detokenizer import Detokenizer, log_softmax, token_logprob
+from llamakv.output.validation import checking
 from llamakv.request import (
     Done,
     Event,
@@ -36,7 +36,7 @@ from llamakv.request import (
     Started,
     TokenLogprob,
 )
-from llamakv.store.record import Payload
+from llamakv.speculative import Drafter
 
 _GROWTH_TOKENS = 256
 _NO_IDS = np.zeros(0, np.intc)

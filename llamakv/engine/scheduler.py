@@ -10,22 +10,21 @@ from functools import partial
 from itertools import islice
 from numbers import Integral
 
-from llamakv.drafting.drafter import MOST_ROWS, DraftPolicy
-from llamakv.engine.calibrating import Bias, Calibrator
+from llamakv.cache.namespaces import memos_of
+from llamakv.cache.prefix.stats import Counters
+from llamakv.cache.prefix.tokens import Tokens, common_length, edge_before
+from llamakv.cache.store.entry import Payload
 from llamakv.engine.generation import Generation
-from llamakv.engine.labelling import LabelScoring
+from llamakv.engine.labels import Bias, Calibrator, LabelScoring
 from llamakv.engine.slots import SlotMatch, Slots
 from llamakv.errors import LlamaKVError
-from llamakv.llama.batch import TokenSpan
-from llamakv.llama.context import MAX_SCORED_TOKENS, EngineContext
-from llamakv.llama.log import FailedStepError
-from llamakv.llama.memos import memos_of
-from llamakv.llama.model import Model
-from llamakv.llama.prompts import MediaChunk
-from llamakv.prefix.stats import Counters
-from llamakv.prefix.tokens import Tokens, common_length, edge_before
+from llamakv.llamacpp.batch import TokenSpan
+from llamakv.llamacpp.context import MAX_SCORED_TOKENS, EngineContext
+from llamakv.llamacpp.log import FailedStepError
+from llamakv.llamacpp.prompts import MediaChunk
+from llamakv.model import Model
 from llamakv.request import Event, Failed, FinishReason, Request
-from llamakv.store.record import Payload
+from llamakv.speculative import MOST_ROWS, DraftPolicy
 
 # Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
 MIN_SHARED_TOKENS = 8

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from llamakv.llama.context import EngineContext
-from llamakv.llama.memory import SharedMemory, SoleMemory
-from llamakv.prefix.restoring import reusable_length
-from llamakv.prefix.tokens import NO_TOKENS, Tokens, common_length
+from llamakv.cache.prefix.restore import reusable_length
+from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, common_length
+from llamakv.llamacpp.context import EngineContext
+from llamakv.llamacpp.memory import SharedMemory, SoleMemory
 
 _numbers = count()
 

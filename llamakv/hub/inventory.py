@@ -14,9 +14,17 @@ from huggingface_hub import constants
 from llamakv.errors import LlamaKVError
 from llamakv.files import absolute_path
 from llamakv.hub import ollama
-from llamakv.hub.local import ModelFiles, check_gguf, gguf_names, models_dir, subfolders
-from llamakv.hub.names import choose_projector, complete_models, shard_names
-from llamakv.hub.repository import downloaded_models
+from llamakv.hub.huggingface import downloaded_models
+from llamakv.hub.local import (
+    ModelFiles,
+    check_gguf,
+    choose_projector,
+    complete_models,
+    gguf_names,
+    models_dir,
+    shard_names,
+    subfolders,
+)
 
 _log = logging.getLogger(__name__)
 

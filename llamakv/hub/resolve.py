@@ -1,4 +1,7 @@
-"""From the `-m` and `-hf` flags to files. Some models are downloaded as safetensors, and converted once."""
+"""What the word after `-m`, or in `LLAMAKV_MODEL`, stands for.
+
+From the `-m` and `-hf` flags to files. Some models are downloaded as safetensors, and converted once.
+"""
 
 import os
 import sys
@@ -8,10 +11,45 @@ from pathlib import Path
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX
 from llamakv.hub import ollama
-from llamakv.hub.choice import chosen_file, interpreted
-from llamakv.hub.local import ModelFiles, check_gguf, models_dir
-from llamakv.hub.names import check_repo
+from llamakv.hub.local import ModelFiles, check_gguf, check_repo, find_model, model_file, models_dir
 from llamakv.settings import ModelSettings
+
+_DEFAULT_VARIABLE = "LLAMAKV_MODEL"
+_REPO_PREFIX = "hf:"
+
+
+def with_default(model: ModelSettings) -> ModelSettings:
+    chosen = os.environ.get(_DEFAULT_VARIABLE)
+    if model.is_chosen or not chosen:
+        return model
+    if chosen.startswith(_REPO_PREFIX):
+        return replace(model, hf_repo=chosen.removeprefix(_REPO_PREFIX))
+    return replace(model, path=Path(chosen))
+
+
+def interpreted(model: ModelSettings) -> ModelSettings:
+    """With an `ollama_name` in place of a `path` that is no file, if Ollama has a model of that name."""
+    if model.path and not os.path.isfile(model_file(model.path)) and (name := ollama.known_name(model.path.as_posix())):
+        return replace(model, path=None, ollama_name=name)
+    return model
+
+
+def chosen_file(path: Path) -> Path:
+    """As `find_model`, for a word that may have been meant as a name."""
+    is_default = path == Path(os.environ.get(_DEFAULT_VARIABLE, ""))
+    origin = f" (from {_DEFAULT_VARIABLE})" * is_default
+    if os.path.lexists(model_file(path)):
+        return find_model(path)
+    if tags := ollama.other_tags(path.as_posix()):
+        raise LlamaKVError(f"Ollama has no {path}{origin}; choose one of {', '.join(tags)}")
+    is_path = path.suffix == ".gguf" or model_file(path).is_absolute()
+    problem = "does not exist" if is_path else ", and ".join(["is no file or Ollama model", *ollama.store_problems()])
+    fix = "give a .gguf file, or one that `llamakv models` lists"
+    if not is_path and len(path.parts) == 2 and not os.path.isdir(path.parent):
+        repo = path.as_posix().removeprefix(_REPO_PREFIX)
+        fix += f"; a Hugging Face repository is {_REPO_PREFIX if is_default else '-hf '}{repo}"
+    raise LlamaKVError(f"model {path}{origin} {problem}; {fix}")
+
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -47,9 +85,8 @@ def _convert_once(repo: str, target: Path) -> None:
 
 
 def _download_and_convert(repo: str, target: Path) -> None:
-    from llamakv.hub.checkpoint import ModelDescription
-    from llamakv.hub.convert import write_q8_0
-    from llamakv.hub.repository import Repository
+    from llamakv.hub.convert import ModelDescription, write_q8_0
+    from llamakv.hub.huggingface import Repository
 
     repository = Repository.look_up(repo)
     checkpoint = ModelDescription.download(repository)
@@ -77,7 +114,7 @@ def locate(model: ModelSettings) -> ModelFiles:
     if model.ollama_name is not None:
         files = ollama.read_model(model.ollama_name)
     elif model.hf_repo is not None:
-        from llamakv.hub.repository import download_gguf
+        from llamakv.hub.huggingface import download_gguf
 
         files = download_gguf(model.hf_repo, model.hf_file, with_projector=wants_projector)
     else:

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterator
 from typing import IO, NamedTuple, cast
 
+from llamakv.documents.text import codec_for, encoding_error, is_pdf, nul_problem
 from llamakv.errors import LlamaKVError
-from llamakv.text import codec_for, encoding_error, is_pdf, nul_problem
 
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000

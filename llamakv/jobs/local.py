@@ -1,17 +1,116 @@
-"""Running rows on a model in this process."""
+"""What a batch would decode, worked out without decoding it, and how fast the model decodes.
 
+Running rows on a model in this process.
+"""
+
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import NamedTuple
 
-from llamakv.engine.batch import run_unordered
-from llamakv.engine.estimating import Estimate, estimate, measure_speed
+import numpy as np
+
+from llamakv.cache import kinds
+from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.client.batch import Rows, read_windows, run_unordered
+from llamakv.engine.planning import plan
 from llamakv.jobs.answers import Result
 from llamakv.jobs.job import ERRORS_SHOWN, Runner
-from llamakv.jobs.recipe import RequestFields
 from llamakv.jobs.rows import Row
-from llamakv.loading import load_model
+from llamakv.jobs.spec import RequestFields
+from llamakv.llamacpp.batch import TokenSpan
+from llamakv.llamacpp.context import EngineContext
+from llamakv.loader import load_model
+from llamakv.model import Model
+from llamakv.request import Request
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing
+from llamakv.wrapper.llama import CachedLlama, model_of
+
+_LISTED_ERRORS = 5
+# Memory must not grow with the rows. The prefixes that were last shared are the ones that a job still has at hand.
+_REMEMBERED_PREFIXES = 20_000
+_PROBE_TOKENS = 128
+
+
+class Speed(NamedTuple):
+    """In tokens a second."""
+
+    prompts: float
+    replies: float
+
+
+@dataclass
+class Estimate:
+    rows: int = 0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    label_tokens: int = 0
+    sampled_rows: int = 0
+    """Those whose answers have a length that nobody knows yet."""
+    speed: Speed | None = None
+    first_prompt: str | None = None
+    errors: list[tuple[int, str]] = field(default_factory=list)
+    """The first few."""
+    error_count: int = 0
+
+
+def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
+    model, total = model_of(llm), Estimate()
+    earlier_prefixes: dict[str, int] = {}
+    for window in read_windows(llm, rows):
+        total.rows += len(window.rows) + len(window.errors)
+        total.error_count += len(window.errors)
+        total.errors = sorted(total.errors + [(i, r["error"]["message"]) for i, r in window.errors])[:_LISTED_ERRORS]
+        for group in window.by_adapters():
+            # A prompt counts once, however many choices it has.
+            requests = [request for row, choice, request in group if choice % row.body.n == 0]
+            total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
+            total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
+            for _, _, request in group:
+                total.label_tokens += request.labels.decoded_tokens if request.labels else 0
+                total.sampled_rows += not request.labels or request.sampling.grammar is not None
+            for namespace in {request.namespace for request in requests}:
+                alike = [request for request in requests if request.namespace == namespace]
+                total.reused_tokens += _reused_tokens(model, alike, earlier_prefixes)
+        earlier_prefixes = dict(
+            islice(earlier_prefixes.items(), max(0, len(earlier_prefixes) - _REMEMBERED_PREFIXES), None)
+        )
+    return total
+
+
+def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
+    """Times a short prompt, and a step of `parallel` replies, in a context that the cache never sees."""
+    model = model_of(llm)
+    with model.in_use(), closing(EngineContext(model, parallel)) as context:
+
+        def tokens_a_second(spans: list[TokenSpan]) -> float:
+            started = time.perf_counter()
+            context.batch.decode(spans)
+            return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
+
+        tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size
+        sequences = [memory.sequence for memory in context.memories[:parallel]]
+        # The first step pays for reading the weights from disk.
+        replies = max(
+            tokens_a_second([TokenSpan(each, step, tokens[:1], 1) for each in sequences]) for step in range(2)
+        )
+        return Speed(tokens_a_second([TokenSpan(sequences[0], 2, tokens, 1)]), replies)
+
+
+def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict[str, int]) -> int:
+    family, identity = model.family, model.identity(adapters=requests[0].adapters, namespace=requests[0].namespace)
+    if family is None:
+        return 0
+    reused, prompts = 0, [request.prompt.tokens for request in requests]
+    for index, branches in plan(prompts):
+        keys = PrefixKeys(identity.key if identity else "", prompts[index])
+        stored = Matcher(model.store, keys).resumable_length(family, len(keys.tokens) - 1)
+        prefixes = {keys.key(kinds.BLOCK, length): length for length in branches}
+        reused += max([stored, *(earlier_prefixes.pop(key, 0) for key in prefixes)])
+        earlier_prefixes.update(prefixes)
+    return reused
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ from typing import Any
 
 import xxhash
 
+from llamakv.cache.fingerprint import Fingerprint, fingerprint_model
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.columns import json_value
 from llamakv.jobs.journal import DIGEST_BYTES, Journal, Outcome
+from llamakv.jobs.migration import ModelChanges, changes_of_files, reason_to_run_again
 from llamakv.jobs.output import OutputFormat
-from llamakv.jobs.recipe import JobSpec, full_path
 from llamakv.jobs.rows import JobInput
-from llamakv.jobs.upgrading import ModelChanges, changes_of_files, reason_to_run_again
-from llamakv.llama.fingerprint import Fingerprint, fingerprint_model
-from llamakv.llama.model import open_store
-from llamakv.loading import DEFAULT_CONTEXT_TOKENS
+from llamakv.jobs.spec import JobSpec, full_path
+from llamakv.loader import DEFAULT_CONTEXT_TOKENS
+from llamakv.model import open_store
 from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
 
 # Raised when a release finds that earlier ones answered some kind of row wrongly, so that such rows run again.

@@ -13,10 +13,17 @@ import xxhash
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_value, listed, missing_column
-from llamakv.jobs.formats import TEXT_COLUMN
-from llamakv.jobs.media import media_digest
-from llamakv.jobs.recipe import ARGUMENTS, OTHER_SERVERS_ARGUMENTS, JobSpec, RequestFields, field_name, is_openai_row
 from llamakv.jobs.sources import RecordSource
+from llamakv.jobs.spec import (
+    ARGUMENTS,
+    OTHER_SERVERS_ARGUMENTS,
+    JobSpec,
+    RequestFields,
+    field_name,
+    is_openai_row,
+    media_digest,
+)
+from llamakv.jobs.text_formats import TEXT_COLUMN
 
 MAX_COLUMNS = 16_000
 _ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")

@@ -12,12 +12,12 @@ from llama_cpp.server import settings as stock
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
+from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
-from llamakv.loading import llama_arguments
+from llamakv.loader import llama_arguments
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings, Pooling
-from llamakv.text import read_text
 
 _log = logging.getLogger("llamakv")
 

@@ -10,23 +10,21 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
-from llamakv.api.anthropic import MessageResponse, translate_messages
-from llamakv.api.bodies import ChatBody, CompletionBody, TokenIdList, parse_body, validated
-from llamakv.api.completions import Json
-from llamakv.api.embeddings import EmbeddingBody, embed
-from llamakv.api.responses import ItemResponse, translate_response
-from llamakv.api.synonyms import with_our_names
-from llamakv.api.translating import BlockResponse, Translation
+from llamakv.cache.namespaces import use_memos_of
+from llamakv.cache.prefix.identity import salted
 from llamakv.errors import ContextLengthError, LlamaKVError
-from llamakv.llama.memos import use_memos_of
-from llamakv.llama.prompts import check_length
-from llamakv.prefix.identity import salted
+from llamakv.llamacpp.prompts import check_length
+from llamakv.protocols.anthropic import MessageResponse, translate_messages
+from llamakv.protocols.bodies import ChatBody, CompletionBody, TokenIdList, parse_body, validated, with_our_names
+from llamakv.protocols.completions import Json
+from llamakv.protocols.embeddings import EmbeddingBody, embed
+from llamakv.protocols.responses import ItemResponse, translate_response
+from llamakv.protocols.translation import BlockResponse, Translation
 from llamakv.request import Started
-from llamakv.server.delivery import Deliveries, EventStream, Results, WholeAnswer
-from llamakv.server.errors import RefusalError
-from llamakv.server.models import Loaded, ModelPool
-from llamakv.server.visits import request_log_of
-from llamakv.server.wire import AnthropicEncoder, ResponsesEncoder, SSEEncoder, json_response
+from llamakv.server.errors import AnthropicEncoder, RefusalError, ResponsesEncoder, SSEEncoder, json_response
+from llamakv.server.model_pool import Loaded, ModelPool
+from llamakv.server.request_log import request_log_of
+from llamakv.server.streaming import Deliveries, EventStream, Results, WholeAnswer
 from llamakv.wrapper.llama import CachedLlama, model_of
 
 # With this temperature, every sampling default is that of llama.cpp's server.

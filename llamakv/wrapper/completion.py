@@ -7,19 +7,19 @@ from typing import Any
 
 from llama_cpp import Llama, LogitsProcessorList
 
-from llamakv.api.completions import Choice, CompletionResponse, Json
-from llamakv.caches.bindings import used_by
-from llamakv.caches.replay import StoredResult
-from llamakv.conversation.reply import Detokenizer, log_softmax, token_logprob
+from llamakv.cache.prefix.tokens import as_tokens
+from llamakv.engine.replay import StoredResult
 from llamakv.errors import ContextLengthError
-from llamakv.llama.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
-from llamakv.llama.prompts import Arguments, MediaPrompt, check_length, generate_arguments, is_users_criteria
-from llamakv.llama.sampling import Grammar, fixed_seed
-from llamakv.llama.vocabulary import WholeTokenizer
-from llamakv.prefix.tokens import as_tokens
+from llamakv.llamacpp.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
+from llamakv.llamacpp.prompts import Arguments, MediaPrompt, check_length, generate_arguments, is_users_criteria
+from llamakv.llamacpp.sampling import Grammar, fixed_seed
+from llamakv.llamacpp.vocabulary import WholeTokenizer
+from llamakv.output.detokenizer import Detokenizer, log_softmax, token_logprob
+from llamakv.protocols.completions import Choice, CompletionResponse, Json
 from llamakv.request import Done, Event, PromptLogprobs, TokenLogprob
 from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.runner import CallRunner
+from llamakv.wrapper.state_caches import used_by
 
 _UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
 _LONGEST_CHARACTER = 4

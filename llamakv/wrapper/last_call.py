@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from llamakv.prefix.stats import CallStats
+from llamakv.cache.prefix.stats import CallStats
 
 Caller = threading.Thread | asyncio.Task[Any]
 

@@ -1,18 +1,25 @@
-"""The path of one prompt: restore what is stored, decode the rest, and save it on the way."""
+"""The path of one prompt: restore what is stored, decode the rest, and save it on the way.
+
+Drafts under the stock `generate`, which sees one token at a time and never learns that more were decoded.
+"""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from llamakv.cache.prefix.cache import CachePolicy, OpenPrefix
+from llamakv.cache.prefix.restore import RestorePlan, rewind
+from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
 from llamakv.errors import LlamaKVError
-from llamakv.llama.handle import keeps_all_logits, overrides_eval
-from llamakv.llama.model import Model
-from llamakv.llama.prompts import Prompt
-from llamakv.prefix.cache import CachePolicy, OpenPrefix
-from llamakv.prefix.restoring import RestorePlan, rewind
-from llamakv.prefix.tokens import Tokens, common_length
+from llamakv.llamacpp.batch import TokenSpan
+from llamakv.llamacpp.handle import Logits, keeps_all_logits, overrides_eval
+from llamakv.llamacpp.prompts import Prompt
+from llamakv.model import Model
+from llamakv.speculative import Drafter, DraftPolicy
 from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.live import LiveContext
-from llamakv.wrapper.lookahead import Lookahead
+from llamakv.wrapper.live_context import LiveContext
 
 # A prefill that is watched, or can be stopped, starts with small steps and doubles them while they are this quick.
 _WATCHED_STEP = (64, 0.5)
@@ -179,3 +186,43 @@ class Prefiller:
             call.may_save = False
             live.clear()
         call.stats.save_seconds += time.perf_counter() - started
+
+
+class Lookahead:
+    def __init__(self, model: Model, live: LiveContext) -> None:
+        self._model = model
+        self._live = live
+        self._policy = DraftPolicy()
+        self._logits: deque[Logits] = deque()
+        """Those after each of the context's unchecked tokens."""
+        self._plain_seconds = 0.0
+
+    def append(self, drafter: Drafter, token: int, most_tokens: int, decode_plainly: Callable[[], None]) -> None:
+        """Make the context end in `token`, with its logits. At most `most_tokens` will be decoded after it."""
+        live, llm = self._live, self._model.llm
+        drafter.learn(token)
+        if live.unchecked and live.unchecked[0] == token:
+            drafter.count_accepted(self._plain_seconds)
+            live.guarded(lambda: live.accept(live.unchecked.popleft(), self._logits.popleft()))
+            return
+        live.drop_unchecked()
+        tokens, batch = np.append(live.tokens, token), self._model.own_batch
+        (draft,) = self._policy.choose([(drafter, tokens, min(most_tokens, llm.n_ctx() - len(tokens)))], batch.size, 1)
+        started = time.perf_counter()
+        if draft:
+            live.guarded(lambda: self._decode(token, draft))
+        else:
+            decode_plainly()
+        seconds = time.perf_counter() - started
+        self._plain_seconds = self._policy.record(1, 1 + len(draft), seconds)
+        if draft:
+            drafter.count_draft(len(draft), seconds - self._plain_seconds)
+
+    def _decode(self, token: int, draft: list[int]) -> None:
+        """Until this ends, the context has cells and logits of which the `Llama` knows nothing."""
+        live, batch, tokens = self._live, self._model.own_batch, as_tokens([token, *draft])
+        if not batch.decode([TokenSpan(0, len(live.tokens), tokens, len(tokens), live.tokens)]):
+            raise RuntimeError(f"llama_decode found no room for {len(tokens)} tokens")
+        self._logits = deque(batch.logits(output).copy() for output in range(len(tokens)))
+        live.unchecked = deque(draft)
+        live.accept(token, self._logits.popleft())

@@ -11,24 +11,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from llamakv.cache.namespaces import memos_of
+from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.forking import restart_after_fork
-from llamakv.llama.adapters import Adapter, apply_adapters, as_watched
-from llamakv.llama.exact import evaluate_exactly
-from llamakv.llama.handle import on_close
-from llamakv.llama.log import checked_step
-from llamakv.llama.memory import main_memory
-from llamakv.llama.memos import memos_of
-from llamakv.llama.model import Model
-from llamakv.llama.prompts import Prompt
-from llamakv.prefix.recording import WriteOrigin
-from llamakv.prefix.tokens import NO_TOKENS, as_tokens
+from llamakv.llamacpp.adapters import Adapter, apply_adapters, as_watched
+from llamakv.llamacpp.exact import evaluate_exactly
+from llamakv.llamacpp.handle import on_close
+from llamakv.llamacpp.log import checked_step
+from llamakv.llamacpp.memory import main_memory
+from llamakv.llamacpp.prompts import Prompt
+from llamakv.model import Model
 from llamakv.settings import CacheSettings, PromptSource
-from llamakv.wrapper.call import LlamaCall, Suspension
+from llamakv.wrapper.call import CallLock, LlamaCall, Suspension
 from llamakv.wrapper.last_call import LastCalls
-from llamakv.wrapper.live import LiveContext
-from llamakv.wrapper.lock import CallLock
+from llamakv.wrapper.live_context import LiveContext
 from llamakv.wrapper.prefill import Prefiller
 
 _EXIT_WAIT_SECONDS = 1.0

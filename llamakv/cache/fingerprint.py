@@ -1,0 +1,117 @@
+"""Hashes of model files: computed once, in the background when the files are large, and remembered in the store."""
+
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from llamakv.cache import kinds
+from llamakv.cache.store.entry import Entry, Record, make_key
+from llamakv.cache.store.store import Store
+
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_BLOCK_BYTES = 2**20
+_SAMPLE_BYTES = 4096
+_BACKGROUND_FROM_BYTES = 256 * 2**20
+# File times are coarse, so a file this young could change again without showing it.
+_SETTLED_AFTER_SECONDS = 2.0
+# Windows gives the time of creation in its place, so there a remembered hash could be that of other content.
+_HAS_CHANGE_TIME = os.name != "nt"
+
+
+def shard_paths(path: Path) -> list[Path]:
+    found = _SHARD_NAME.fullmatch(path.name)
+    if found:
+        shards = [path.with_name(f"{found[1]}-{n:05}-of-{found[2]}.gguf") for n in range(1, int(found[2]) + 1)]
+        if shards and all(shard.exists() for shard in shards):
+            return shards
+    return [path]
+
+
+def fingerprint_model(path: Path) -> str:
+    """A hash of the content of a GGUF file and its shards."""
+    hasher, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK_BYTES))
+    for shard in shard_paths(path):
+        with open(shard, "rb", buffering=0) as file:
+            while size := file.readinto(block):
+                hasher.update(block[:size])
+    return hasher.hexdigest()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    stat = os.stat(path)
+    # The change time is there because copying over a file can keep its size, inode and modification time.
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _sample(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _SAMPLE_BYTES))
+        return b"%d " % size + file.read()
+
+
+class Fingerprint:
+    """Raises OSError, here or from `value`, when the files cannot be read or change while they are hashed."""
+
+    def __init__(self, path: Path, store: Store) -> None:
+        self.path = path.absolute()
+        self._shards = shard_paths(self.path)
+        self._stamps = [_stamp(shard) for shard in self._shards]
+        self._is_settled = _HAS_CHANGE_TIME and abs(time.time() - self.changed_at) > _SETTLED_AFTER_SECONDS
+        self._memo_key = make_key(kinds.FILE, repr((str(self.path), self._stamps)).encode())
+        self._sample_key = make_key(kinds.FILE, b"".join(map(_sample, self._shards)))
+        memo = store.first(self._memo_key) if _HAS_CHANGE_TIME else None
+        self._value = memo.record.note.decode(errors="replace") if memo else None
+        self._seen_before = store.first(self._sample_key) is not None
+        self._thread = threading.Thread(target=self._hash_quietly, name="llamakv-hasher", daemon=True)
+        if self._value is None and sum(stamp[2] for stamp in self._stamps) >= _BACKGROUND_FROM_BYTES:
+            self._thread.start()
+        else:
+            self.value()
+
+    @property
+    def changed_at(self) -> float:
+        """When the files, or the links that name them, last changed."""
+        stats = [stat(shard) for shard in self._shards for stat in (os.lstat, os.stat)]
+        return max(each.st_ctime if _HAS_CHANGE_TIME else max(each.st_ctime, each.st_mtime) for each in stats)
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        """False while the hash is still running and the store has never met these files, so a lookup would miss."""
+        return self._seen_before or not self._thread.is_alive()
+
+    def value(self) -> str:
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._value is None:
+            self._value = self._hash()
+        return self._value
+
+    def entries(self) -> tuple[Entry, ...]:
+        sample = Entry(Record(self._sample_key), b"")
+        memo = Entry(Record(self._memo_key, note=self.value().encode()), b"")
+        return (sample, memo) if self._is_settled else (sample,)
+
+    def was_overwritten(self) -> bool:
+        """Whether a file was written in place. A model that is mapped from it then has other weights."""
+        for shard, before in zip(self._shards, self._stamps, strict=True):
+            with suppress(OSError):
+                now = _stamp(shard)
+                if now[:2] == before[:2] and now[2:4] != before[2:4]:
+                    return True
+        return False
+
+    def _hash(self) -> str:
+        value = fingerprint_model(self.path)
+        if [_stamp(shard) for shard in self._shards] != self._stamps:
+            raise OSError(f"{self.path} changed while it was in use")
+        return value
+
+    def _hash_quietly(self) -> None:
+        with suppress(OSError):  # `value` tries again, and raises on the caller's thread.
+            self._value = self._hash()

@@ -1,0 +1,118 @@
+"""The Python twin of the commands that manage a cache directory."""
+
+import os
+from pathlib import Path
+
+from llamakv.cache import kinds
+from llamakv.cache.manage import clear as clearing
+from llamakv.cache.manage import forget as forgetting
+from llamakv.cache.manage.clear import Cleared, Selection
+from llamakv.cache.manage.forget import Forgotten
+from llamakv.cache.manage.listing import Order, StoredPrefix, list_prefixes
+from llamakv.cache.manage.stats import Stats, current_pins, gather_stats, owners_named
+from llamakv.cache.manage.verify import Verification, verify
+from llamakv.cache.prefix.stats import Counters
+from llamakv.cache.store.layout import Budgets, CacheLayout, read_budgets
+from llamakv.cache.store.pins import pin_named
+from llamakv.cache.store.store import Store
+from llamakv.cache.store.transaction import Transaction
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath, default_cache_dir
+from llamakv.units import parse_age, parse_size
+
+
+class CacheDirectory:
+    """A cache directory, with no model. `llm.kv` has all these methods too, and there they cover its RAM tier."""
+
+    def __init__(self, cache_dir: StrPath | None = None) -> None:
+        self._layout = CacheLayout(default_cache_dir() if cache_dir is None else Path(cache_dir))
+
+    def _open(self) -> Store:
+        self._layout.stated_format()
+        if self._layout.root.exists() and not self._layout.root.is_dir():
+            raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
+        return Store(self._layout.root, rules=kinds.RULES, even_without_budget=True)
+
+    def _own_counters(self) -> dict[str, Counters]:
+        return {}
+
+    def stats(self) -> Stats:
+        return gather_stats(self._open(), self._own_counters())
+
+    def ls(self, *, model: str | None = None, sort: Order = "size") -> list[StoredPrefix]:
+        """Returns the stored prefixes, as a tree in depth-first order.
+
+        Args:
+            model: As for `clear`.
+            sort: Puts the largest branches first, or with "used", those that were used last.
+        """
+        store = self._open()
+        return list_prefixes(store, None if model is None else owners_named(store, str(model)), sort)
+
+    def clear(
+        self,
+        *ids: str,
+        model: str | None = None,
+        older_than: float | str | None = None,
+        to_size: int | str | None = None,
+        dry_run: bool = False,
+    ) -> Cleared:
+        """Remove all entries but pinned ones, or only some.
+
+        Args:
+            ids: Only the lines of `ls` that have these ids, with their branches.
+            model: Only those of this model, by file name or by the id that `stats` gives.
+            older_than: Only those unused for this long: seconds, or text such as "30d".
+            to_size: Evict until the directory takes at most this much.
+            dry_run: Only say what would go.
+        """
+        store = self._open()
+        owners = None if model is None else owners_named(store, str(model))
+        max_idle = None if older_than is None else parse_age(older_than)
+        selection = Selection(owners, max_idle, None if to_size is None else parse_size(to_size), ids)
+        return clearing.clear(store, selection, dry_run=dry_run)
+
+    def forget(self, text: str, *, dry_run: bool = False) -> Forgotten:
+        """Removes a text, and all that was computed after it, from the cache, conversations and the input history.
+
+        What came before the text stays cached. The result's `unsearchable` names whatever may still hold it.
+        """
+        return forgetting.forget(self._open(), text, dry_run=dry_run)
+
+    def budget(self, *, ram_bytes: int | str | None = None, disk_bytes: int | str | None = None) -> Budgets:
+        """Set the budgets that users of this directory get unless they ask for others, and return them."""
+        given = {"ram_bytes": ram_bytes, "disk_bytes": disk_bytes}
+        sizes = {name: parse_size(size) for name, size in given.items() if size is not None}
+        store = self._open()
+
+        def change(transaction: Transaction) -> None:
+            if sizes.get("disk_bytes"):  # First, since the settings need room too.
+                transaction.shrink(sizes["disk_bytes"])
+            transaction.set_budgets(**sizes)
+            transaction.enforce_budget()
+
+        if sizes:
+            store.free_room(change)
+        return read_budgets(store.layout)
+
+    def verify(self, *, repair: bool = False) -> Verification:
+        """Check every entry and the accounting. All is well if the result has no `problems`."""
+        return verify(self._open(), repair=repair)
+
+    def unpin(self, name: str) -> None:
+        """Remove a pin. Its entries stay until they are evicted."""
+        self._open().free_room(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
+
+    def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
+        from llamakv.cache.manage import pins as transfer
+
+        if os.path.lexists(path) and not overwrite:
+            raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
+        store = self._open()
+        transfer.export_pin(store, pin_named(current_pins(store), name), Path(path))
+
+    def import_pin(self, path: StrPath) -> str:
+        """Add an exported pin, and return its name. The whole file is checked before anything changes."""
+        from llamakv.cache.manage import pins as transfer
+
+        return transfer.import_pin(self._open(), Path(path))

@@ -1,0 +1,57 @@
+"""Identity: everything besides the tokens that changes the KV."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from llamakv.cache import kinds
+from llamakv.cache.store.entry import Entry, Record, make_key
+from llamakv.cache.store.store import Store
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    """For people. It is not part of the key."""
+    settings: dict[str, Any]
+    file_entries: tuple[Entry, ...] = ()
+    """What is remembered about the model's files. The first must outlive this identity's entries."""
+
+    @cached_property
+    def key(self) -> str:
+        return make_key(kinds.MODEL, json.dumps(self.settings, sort_keys=True).encode())
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Identity | None":
+        try:
+            described = json.loads(record.note)
+            return cls(str(described["name"]), dict(described["settings"]))
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def register(self, store: Store) -> list[str]:
+        """Store the entries that describe this identity, and return the keys of those that were there already."""
+        parent = self.file_entries[0].record.key if self.file_entries else ""
+        note = json.dumps({"name": self.name, "settings": self.settings}).encode()
+        present = []
+        for entry in (*self.file_entries, Entry(Record(self.key, parent, self.key, note), b"")):
+            if store.first(entry.record.key):
+                present.append(entry.record.key)
+            else:
+                store.put(entry)
+        return present
+
+    def differences(self, other: "Identity") -> list[str]:
+        names = sorted(self.settings.keys() | other.settings.keys())
+        return [name for name in names if self.settings.get(name) != other.settings.get(name)]
+
+
+def salted(namespace: str, salt: str | None) -> str:
+    """A narrower namespace. It is written into the cache directory, so it holds only a hash of the salt."""
+    return f"{namespace} salt {make_key('', salt.encode(errors='surrogatepass'))[1:]}" if salt else namespace
+
+
+def unsalted(namespace: str) -> str:
+    return re.sub(r" salt [0-9a-f]{32}\Z", "", namespace)

@@ -1,0 +1,171 @@
+"""Finding what the store holds of one token sequence."""
+
+import hashlib
+from dataclasses import replace
+from typing import NamedTuple
+
+from llamakv.cache import kinds
+from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.segment_header import SegmentHeader
+from llamakv.cache.prefix.tokens import Tokens, blocks, common_length, edge_before, splits_media, unpacked
+from llamakv.cache.store.entry import DIGEST_BYTES, FoundEntry, Record
+from llamakv.cache.store.store import Store
+from llamakv.settings import PromptSource
+
+_HASH_STRIDE = 256
+
+
+class Segment(NamedTuple):
+    start: int
+    tokens: Tokens
+    preview: str = ""
+    spelling: bytes = b""
+    source: PromptSource | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def pack(self) -> bytes:
+        return SegmentHeader(self.start, self.tokens.tobytes(), self.preview, self.spelling, self.source).pack()
+
+    @classmethod
+    def unpack(cls, note: bytes) -> "Segment | None":
+        parts = SegmentHeader.unpack(note)
+        if parts is None:
+            return None
+        return cls(parts.start, unpacked(parts.packed_tokens), parts.preview, parts.spelling, parts.source)
+
+
+class Piece(NamedTuple):
+    """A stored segment, of which [start, end) continues the match."""
+
+    found: FoundEntry
+    segment: Segment
+    start: int
+    end: int
+
+    @property
+    def key(self) -> str:
+        return self.found.record.key
+
+
+class Checkpoint(NamedTuple):
+    found: FoundEntry
+    position: int
+
+
+def matched_length(pieces: list[Piece]) -> int:
+    return pieces[-1].end if pieces else 0
+
+
+def exact_cover(pieces: list[Piece]) -> list[Piece]:
+    """Those of a block's pieces that cover it and hold no other prompt's tokens, or none if that takes others."""
+    cover: list[Piece] = []
+    for piece in reversed(pieces):
+        if not cover or piece.start < cover[0].segment.start:
+            if piece.end != piece.segment.end:
+                return []
+            cover.insert(0, piece)
+    return cover
+
+
+def checkpoint_kind(family: MemoryFamily) -> str:
+    return kinds.CHECKPOINT if family.has_ranges else kinds.SNAPSHOT
+
+
+class PrefixKeys:
+    """Keys for the prefixes of one sequence under one identity."""
+
+    def __init__(self, owner: str, tokens: Tokens) -> None:
+        self.owner = owner
+        self.tokens = tokens
+        # Prompts can come from strangers, so this hash must resist collisions made on purpose.
+        self._hashers = [hashlib.blake2b(owner.encode(), digest_size=DIGEST_BYTES)]
+
+    def key(self, kind: str, length: int) -> str:
+        stride = length // _HASH_STRIDE
+        while (known := len(self._hashers)) <= stride:
+            hasher = self._hashers[-1].copy()
+            hasher.update(self.tokens[(known - 1) * _HASH_STRIDE : known * _HASH_STRIDE].tobytes())
+            self._hashers.append(hasher)
+        hasher = self._hashers[stride].copy()
+        hasher.update(self.tokens[stride * _HASH_STRIDE : length].tobytes())
+        return f"{kind}/{hasher.hexdigest()}"
+
+    def agreement(self, segment: Segment) -> int:
+        """The position up to which `segment` agrees with the sequence."""
+        return segment.start + common_length(segment.tokens, self.tokens[segment.start :])
+
+
+def branch_off(owner: str, tokens: Tokens, record: Record, existing: Record) -> Record | None:
+    """Where the segment that ends `tokens` goes when `existing` has its key: at the point where the two differ."""
+    keys = PrefixKeys(owner, tokens)
+    segment = Segment.unpack(existing.note)
+    if segment is None or (position := keys.agreement(segment)) >= len(tokens):
+        return None
+    key = keys.key(kinds.SEGMENT, position + 1)
+    return None if key == existing.key else replace(record, key=key, parent=existing.key)
+
+
+class Matcher:
+    """Costs one lookup for each piece, whatever else the store holds."""
+
+    def __init__(self, store: Store, keys: PrefixKeys, *, check_payloads: bool = False) -> None:
+        self._store = store
+        self._keys = keys
+        self._check_payloads = check_payloads
+
+    def match(self, grid: int) -> list[Piece]:
+        """The pieces of the longest stored prefix."""
+        pieces: list[Piece] = []
+        for start, end in blocks(self._keys.tokens, grid):
+            pieces += self.match_block(start, end)
+            if matched_length(pieces) < end:
+                break
+        return pieces
+
+    def match_block(self, start: int, end: int) -> list[Piece]:
+        length = len(self._keys.tokens)
+        if end <= length and (whole := self.best_piece(self._keys.key(kinds.BLOCK, end), start, end)):
+            return [whole]
+        pieces = []
+        end = min(end, length)
+        while start < end and (piece := self.best_piece(self._keys.key(kinds.SEGMENT, start + 1), start, end)):
+            pieces.append(piece)
+            start = piece.end
+        return pieces
+
+    def last_checkpoint(self, kind: str, at_most: int, above: int) -> Checkpoint | None:
+        """Tries each position from the top. A try costs far less than decoding the token that it could save."""
+        for position in range(at_most, above, -1):
+            if not splits_media(self._keys.tokens, position) and (found := self.find(self._keys.key(kind, position))):
+                return Checkpoint(found, position)
+        return None
+
+    def resumable_length(self, family: MemoryFamily, at_most: int) -> int:
+        """How many tokens the store alone could restore."""
+        length = edge_before(self._keys.tokens, min(matched_length(self.match(family.grid)), at_most))
+        if family.rewinds:
+            return length
+        checkpoint = self.last_checkpoint(checkpoint_kind(family), at_most=length, above=0)
+        return checkpoint.position if checkpoint else 0
+
+    def find(self, key: str) -> FoundEntry | None:
+        return next(filter(self._is_sound, self._store.find(key)), None)
+
+    def best_piece(self, key: str, start: int, end: int) -> Piece | None:
+        best = None
+        for found in filter(self._is_sound, self._store.find(key)):
+            segment = Segment.unpack(found.record.note)
+            if segment is None or segment.start > start or (reach := self._keys.agreement(segment)) <= start:
+                self._store.discard(key, "its tokens are not those of its key")
+                return None
+            if best is None or reach > best.end:
+                best = Piece(found, segment, start, min(reach, end))
+            if reach >= end:
+                break
+        return best
+
+    def _is_sound(self, found: FoundEntry) -> bool:
+        return not self._check_payloads or self._store.read(found) is not None

@@ -1,0 +1,110 @@
+"""Reads the bytes in which llama.cpp saves a range of tokens, so that a stored segment can be cut without a model.
+
+The layout is that of `state_write` in llama.cpp's `llama-kv-cache.cpp`. After a magic number and the sequence's id
+comes one part for each attention cache: a dense model has one, and a sliding-window model has two. A hybrid has one,
+followed by the headers of an empty recurrent state. Bytes that do not fit this layout to the last one are not cut.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from llamakv.cache.store.entry import Payload
+
+Array = npt.NDArray[Any]
+
+_ATTENTION_PARTS = {"dense": 1, "window": 2, "hybrid": 1}
+# A cell has a position, a count of sequences and one sequence. Some models add a place in an image and a token.
+_CELL_WORDS = (3, 6)
+_MOST_LAYERS = 1024
+_MOST_RECURRENT_HEADER_BYTES = 32
+
+
+class _LayoutError(Exception):
+    """The bytes do not have the layout that was tried."""
+
+
+class _StateReader:
+    def __init__(self, payload: Payload) -> None:
+        self.rest: Array = np.frombuffer(payload, np.uint8)
+
+    def take(self, size: int) -> Array:
+        if size > len(self.rest):
+            raise _LayoutError
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken
+
+    def words(self, count: int) -> Array:
+        return self.take(4 * count).view("<u4")
+
+
+def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int) -> list[Array] | None:
+    """Returns the state of the tokens [start, new_end), given that of [start, end), or None if it is not understood.
+
+    The result is a list of arrays whose bytes make up the state. Most are views of `payload`.
+    """
+    if not len(payload):  # The segments of a recurrent model hold only tokens.
+        return []
+    if family not in _ATTENTION_PARTS:
+        return None
+    results = []
+    # The bytes do not say how wide a cell is, nor whether V is stored, which it is not under latent attention.
+    for cell_words, has_values in product(_CELL_WORDS, (True, False)):
+        reader = _StateReader(payload)
+        try:
+            arrays = [reader.words(2)]
+            for _ in range(_ATTENTION_PARTS[family]):
+                arrays += _cut_part(reader, range(start, end), new_end, cell_words, has_values=has_values)
+            if family == "hybrid":
+                arrays += _empty_recurrent_state(reader)
+        except _LayoutError:
+            continue
+        if not len(reader.rest):
+            results.append(arrays)
+    return results[0] if len(results) == 1 else None
+
+
+def _cut_part(
+    reader: _StateReader, positions: range, new_end: int, cell_words: int, *, has_values: bool
+) -> list[Array]:
+    streams, count = reader.words(2).tolist()
+    if streams != 1:
+        raise _LayoutError
+    if not count:
+        return [np.array([1, 0], "<u4")]
+    cells = reader.words(count * cell_words).reshape(count, cell_words)
+    if (cells[:, 1] != 1).any() or cells[:, 0].min() < positions.start or cells[:, 0].max() >= positions.stop:
+        raise _LayoutError
+    is_kept = cells[:, 0] < new_end
+    kept_count = int(is_kept.sum())
+    # Cells nearly always lie in the order of their positions, and a slice copies nothing.
+    kept = slice(kept_count) if is_kept[:kept_count].all() else is_kept
+
+    header = reader.words(4)
+    is_transposed, layers = header[:2].tolist()
+    if is_transposed > 1 or layers > _MOST_LAYERS:
+        raise _LayoutError
+    arrays = [cells[kept], header]
+    for index in range(2 * layers if has_values else layers):
+        tensor_header = reader.words(3)
+        _, size, channels = tensor_header.tolist()
+        if is_transposed and index >= layers:
+            # Without flash attention, V has a row for each channel, and `size` is that of one number.
+            tensor = reader.take(channels * count * size).reshape(channels, count, size)[:, kept]
+        elif channels:  # Here the two words are one 64-bit size of a cell's row.
+            raise _LayoutError
+        else:
+            tensor = reader.take(count * size).reshape(count, size)[kept]
+        arrays += [tensor_header, tensor]
+    counts = np.array([1, kept_count], "<u4")
+    return [counts, *arrays] if kept_count else [counts]
+
+
+def _empty_recurrent_state(reader: _StateReader) -> list[Array]:
+    header = reader.words(3)
+    cells, is_transposed, layers = header.tolist()
+    if cells or is_transposed or len(reader.rest) > _MOST_RECURRENT_HEADER_BYTES * min(layers, _MOST_LAYERS):
+        raise _LayoutError
+    return [header, reader.take(len(reader.rest))]

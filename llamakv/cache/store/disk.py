@@ -1,0 +1,226 @@
+"""Reading the disk tier. A key is a file name, so this takes no lock, writes nothing and needs no index.
+
+Disk work done off the caller's path, in order, through a queue that is bounded in bytes.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from llamakv.cache.store import entry as entryfile
+from llamakv.cache.store.entry import Entry, FoundEntry, Payload, Record
+from llamakv.cache.store.faults import DamagedError, FaultLog
+from llamakv.cache.store.layout import CacheLayout
+from llamakv.cache.store.transaction import Transaction, is_in_transaction
+
+_Result = TypeVar("_Result")
+
+# Below this, starting a thread costs more than checking the files in turn.
+_OVERLAP_FROM_BYTES = 4 * 2**20
+_ENTRIES_AHEAD = 3
+# In /proc/<pid>/stat, counted from the field after the command's name.
+_PROCESSOR_FIELD = 36
+
+
+class DiskReader:
+    def __init__(self, layout: CacheLayout, faults: FaultLog, on_damage: Callable[[str], None]) -> None:
+        self._layout = layout
+        self._faults = faults
+        self._on_damage = on_damage
+
+    def find(self, key: str) -> FoundEntry | None:
+        def attempt(path: str) -> FoundEntry:
+            header = entryfile.read_header(path)
+            if header.record.key != key:
+                raise DamagedError("it holds another key")
+            return FoundEntry(header.record, "disk", header.payload_size)
+
+        return self._guarded(key, attempt)
+
+    def read(self, record: Record) -> memoryview | None:
+        """The checked payload, or None if the file has gone, is damaged or now holds another record."""
+
+        def attempt(path: str) -> memoryview | None:
+            stored, payload = entryfile.parse(entryfile.map_file(path))
+            return payload if stored == record else None
+
+        return self._guarded(record.key, attempt)
+
+    def prefetch(self, key: str) -> None:
+        """Ask the kernel to start reading a file that will be needed soon."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), open(self._layout.entry(key), "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
+    def _guarded(self, key: str, attempt: Callable[[str], _Result]) -> _Result | None:
+        path = self._layout.entry(key)
+        try:
+            return attempt(path)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (DamagedError, IsADirectoryError) as error:
+            self._faults.damage(path, error)
+            self._on_damage(key)
+        except OSError as error:
+            self._faults.warn("disk", f"cannot read the cache in {self._layout.root} ({error}); going on without it")
+        return None
+
+
+def read_ahead(
+    read: Callable[[FoundEntry], Payload | None], prefetch: Callable[[str], None], wanted: Sequence[FoundEntry]
+) -> Generator[Payload | None, None, None]:
+    """`read` of each in turn. Only a few files are mapped at a time, however many are wanted."""
+    if sum(found.size for found in wanted[1:] if found.tier == "disk") < _OVERLAP_FROM_BYTES:
+        yield from map(read, wanted)
+        return
+
+    def read_and_look_ahead(index: int) -> Payload | None:
+        for following in wanted[index + 1 : index + 2]:
+            prefetch(following.record.key)
+        return read(wanted[index])
+
+    reads: deque[Future[Payload | None]] = deque()
+    with ThreadPoolExecutor(1, "llamakv-reader", _move_to, (_other_processors(),)) as pool:
+        reads.extend(pool.submit(read_and_look_ahead, index) for index in range(1, len(wanted))[:_ENTRIES_AHEAD])
+        yield read(wanted[0])
+        for index in range(1 + _ENTRIES_AHEAD, len(wanted)):
+            reads.append(pool.submit(read_and_look_ahead, index))
+            yield reads.popleft().result()
+        while reads:
+            yield reads.popleft().result()
+
+
+def _other_processors() -> set[int]:
+    """Linux starts a short-lived thread on its creator's core and leaves it there, where nothing overlaps."""
+    if sys.platform == "linux":
+        with suppress(OSError, ValueError, IndexError):
+            fields = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()
+            return os.sched_getaffinity(0) - {int(fields[_PROCESSOR_FIELD])}
+    return set()
+
+
+def _move_to(processors: set[int]) -> None:
+    if sys.platform == "linux" and processors:
+        with suppress(OSError):
+            os.sched_setaffinity(0, processors)
+
+
+MAX_QUEUED_BYTES = 128 * 2**20
+# A caller waits this long for room, then goes on without writing.
+_MAX_WAIT_SECONDS = 1.0
+# Other processes wait for the lock while a batch is written.
+_MAX_BATCH_BYTES = 32 * 2**20
+_WRITE_OVERHEAD_BYTES = 4096
+
+
+class Write(NamedTuple):
+    change: Callable[[Transaction], object]
+    entry: Entry | None = None
+    since: int | None = None
+    """As for `Entry`."""
+
+    @property
+    def size(self) -> int:
+        return _WRITE_OVERHEAD_BYTES + (len(self.entry.payload) if self.entry else 0)
+
+
+class WriteQueue:
+    """The thread lives only while there is work. It is no daemon, so an exiting process waits for it."""
+
+    def __init__(self, apply: Callable[[list[Write]], bool]) -> None:
+        """`apply` writes a batch and says whether the disk took it. After a refusal the rest is dropped too."""
+        self._apply = apply
+        self.forget()
+
+    def forget(self) -> None:
+        """Start empty. A forked child must: the thread and its writes belong to the parent."""
+        self._lock = threading.RLock()
+        self._writes: deque[Write] = deque()
+        self._pending: dict[str, Entry] = {}
+        self._queued_bytes = 0
+        # The writer takes this itself. Python takes a thread for dead once Ctrl-C has interrupted a `join` on it.
+        self._writing = threading.Lock()
+        self._writer = 0
+        self._gave_up_waiting = False
+
+    def pending(self, key: str) -> Entry | None:
+        return self._pending.get(key)
+
+    def hide_pending(self) -> None:
+        """Stops serving the entries that are queued now. They are still handed to `apply`."""
+        with self._lock:
+            self._pending = {}
+
+    def submit(self, write: Write, *, start: bool = True) -> bool:
+        """Queue `write` unless there is no room. Without `start` it waits for the next write that starts the thread."""
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        while self._writes and self._queued_bytes + write.size > MAX_QUEUED_BYTES:
+            self.start()
+            if self._gave_up_waiting or time.monotonic() > deadline:
+                self._gave_up_waiting = True
+                return False
+            time.sleep(0.001)
+        with self._lock:
+            self._writes.append(write)
+            self._queued_bytes += write.size
+            if write.entry:
+                self._pending[write.entry.record.key] = write.entry
+        if start:
+            self.start()
+        return True
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._writes or self._writing.locked():
+                return
+        # An interpreter that is shutting down, or is out of threads, leaves the work to the caller.
+        with suppress(RuntimeError):
+            if not sys.is_finalizing():
+                threading.Thread(target=self._drain, name="llamakv-writer", daemon=False).start()
+                return
+        self._drain()
+
+    def flush(self) -> None:
+        self.start()
+        while self._writes and self._writer != threading.get_ident() and not is_in_transaction():
+            if sys.is_finalizing():  # Other threads no longer run, so a writer would never finish.
+                return
+            time.sleep(0.001)
+            self.start()
+
+    def _drain(self) -> None:
+        # Writes that came just as the last writer left have no thread of their own.
+        while self._writes and self._writing.acquire(blocking=False):
+            try:
+                self._writer = threading.get_ident()
+                while batch := self._next_batch():
+                    self._finish(len(batch) if self._apply(batch) else None)
+            finally:
+                self._writer = 0
+                self._writing.release()
+
+    def _finish(self, count: int | None) -> None:
+        """Take `count` writes off the queue, or all."""
+        with self._lock:
+            for _ in range(count or len(self._writes)):
+                self._writes.popleft()
+            self._queued_bytes = sum(write.size for write in self._writes)
+            queued = {id(write.entry) for write in self._writes}
+            self._pending = {key: entry for key, entry in self._pending.items() if id(entry) in queued}
+            self._gave_up_waiting = False
+
+    def _next_batch(self) -> list[Write]:
+        batch: list[Write] = []
+        size = 0
+        with self._lock:
+            while len(batch) < len(self._writes) and size < _MAX_BATCH_BYTES:
+                batch.append(self._writes[len(batch)])
+                size += batch[-1].size
+        return batch

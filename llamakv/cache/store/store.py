@@ -1,0 +1,242 @@
+"""One store with two tiers. No fault of the disk reaches its callers: they see a miss."""
+
+import os
+import threading
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from llamakv.cache.store.disk import DiskReader, Write, WriteQueue, read_ahead
+from llamakv.cache.store.entry import Entry, FoundEntry, KindRules, Payload, is_key, kind_of
+from llamakv.cache.store.faults import FaultLog, NewerFormatError
+from llamakv.cache.store.layout import Budgets, CacheLayout, Removals, add_removals, read_removals, read_settings
+from llamakv.cache.store.ram import RamTier
+from llamakv.cache.store.transaction import BRIEF_TIMEOUT_SECONDS, DirectoryLock, Transaction
+from llamakv.errors import LlamaKVError
+from llamakv.forking import restart_after_fork
+
+_Result = TypeVar("_Result")
+
+
+class Store:
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        ram_bytes: int | None = None,
+        disk_bytes: int | None = None,
+        read_only: bool = False,
+        rules: Mapping[str, KindRules] | None = None,
+        even_without_budget: bool = False,
+        honours_removals: bool = True,
+    ) -> None:
+        """A budget of None is the directory's, and 0 turns a tier off. The directory keeps any other `disk_bytes`."""
+        self.layout = CacheLayout(directory)
+        self.faults = FaultLog()
+        self._rules = rules or {}
+        self._known_budgets = read_settings(self.layout)
+        budgets = Budgets.from_settings(self._known_budgets)
+        self.ram = RamTier(budgets.ram_bytes if ram_bytes is None else ram_bytes)
+        has_budget = (budgets.disk_bytes if disk_bytes is None else disk_bytes) > 0
+        self.reads_disk = (has_budget or even_without_budget) and self._format_is_known()
+        self.writes_disk = self.reads_disk and not read_only
+        self.damage_seen = self.removals_seen = self.purges_seen = 0
+        self._honours_removals = honours_removals
+        self._removals = read_removals(self.layout) or Removals()
+        self._lock = threading.RLock()
+        self._condemned: set[str] = set()
+        self._reader = DiskReader(self.layout, self.faults, self._condemn)
+        self._directory_lock = DirectoryLock(self.layout, self.faults, self._rules)
+        self._queue = WriteQueue(self._apply)
+        self._unsaved_budgets = {} if disk_bytes is None else {"disk_bytes": disk_bytes}
+        restart_after_fork(self)
+        if disk_bytes is not None and disk_bytes != budgets.disk_bytes:
+            self._submit(lambda transaction: None)
+
+    @property
+    def accepts_entries(self) -> bool:
+        return self.writes_disk or self.ram.budget > 0
+
+    def find(self, key: str) -> Iterator[FoundEntry]:
+        """What each tier holds under `key`, the faster first. They can differ when processes race."""
+        if entry := self.ram.entries.get(key):
+            yield FoundEntry(entry.record, "ram", len(entry.payload))
+        elif entry := self._queue.pending(key):
+            yield FoundEntry(entry.record, "disk", len(entry.payload))
+        if self.reads_disk and key not in self._condemned and (found := self._reader.find(key)):
+            yield found
+
+    def stored_keys(self, kind: str) -> set[str]:
+        """Every key of one kind, in either tier. This lists a folder, so keep it off the path of a call."""
+        self.flush()
+        with self._lock:
+            keys = {key for key in self.ram.entries if kind_of(key) == kind}
+        with suppress(OSError):
+            keys.update(filter(is_key, self.layout.stored_keys(kind) if self.reads_disk else ()))
+        return keys
+
+    def first(self, key: str) -> FoundEntry | None:
+        return next(self.find(key), None)
+
+    def read(self, found: FoundEntry) -> Payload | None:
+        """The payload, checked if it comes from disk, or None if it is gone or damaged."""
+        key = found.record.key
+        entry = (self.ram.entries.get(key) if found.tier == "ram" else None) or self._queue.pending(key)
+        if entry and entry.record == found.record:
+            return entry.payload
+        return self._reader.read(found.record) if self.reads_disk else None
+
+    def get(self, key: str) -> Payload | None:
+        return next((payload for found in self.find(key) if (payload := self.read(found)) is not None), None)
+
+    def read_ahead(self, wanted: Sequence[FoundEntry]) -> Generator[Payload | None, None, None]:
+        return read_ahead(self.read, self._reader.prefetch, wanted)
+
+    def put(self, entry: Entry) -> bool:
+        """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""
+        self.notice_removals()
+        with self._lock:
+            since = self.purges_seen
+            if entry.since not in (None, since):
+                return False
+            if entry.replace and self.writes_disk:  # If the write fails, the old value must not come back.
+                self._condemned.add(entry.record.key)
+            in_ram = self.ram.add(entry, self._rules.get(kind_of(entry.record.key), KindRules()))
+        is_queued = self.writes_disk and self._queue.submit(Write(partial(self._write, entry), entry, since))
+        return is_queued or in_ram
+
+    def touch(self, keys: Sequence[str], *, reused: bool = True, in_part: Container[str] = ()) -> None:
+        """Mark a chain as used, parents first. The disk hears of it with the next `put` or `start_writing`."""
+        with self._lock:
+            self.ram.accounts.touch(keys, reused=reused, in_part=in_part)
+        self._submit(partial(self._touch_on_disk, keys, reused, in_part), start=False)
+
+    def notice_removals(self) -> None:
+        """Lets go of what it holds in RAM if anything has been removed from the directory on request since last time.
+
+        Whoever holds tokens elsewhere, as in a context, calls this and then compares `removals_seen`.
+        """
+        if not self._honours_removals:
+            return
+        with self._lock:
+            known, now = self._removals, read_removals(self.layout)
+            if now is None or now == known:
+                return
+            self._removals = now
+            is_same_directory = known.directory in ("", now.directory)
+            is_purge = not is_same_directory or now.purges != known.purges
+            # A store that cannot write anything back keeps its RAM through the removals of single prompts.
+            if is_purge or (now.total != known.total and self.writes_disk):
+                self.drop_held(is_purge=is_purge)
+
+    def drop_held(self, *, is_purge: bool) -> None:
+        """Empties the RAM tier. After a purge, nothing is stored of the work that is queued or under way either."""
+        with self._lock:
+            self.ram = RamTier(self.ram.budget)
+            self.removals_seen += 1
+            if is_purge:
+                self.purges_seen += 1
+                self._queue.hide_pending()
+
+    def count(self, owner: str, amounts: Mapping[str, float]) -> None:
+        self._submit(lambda transaction: transaction.count(owner, amounts), start=False)
+
+    def discard(self, key: str, problem: object) -> None:
+        """Drop an entry that passed its checksum but proved unusable, or it would block its key."""
+        self.faults.damage(f"the cache entry {key}", problem)
+        self.remove_from_ram([key])
+        self._condemn(key)
+
+    def remove_from_ram(self, keys: Sequence[str]) -> None:
+        with self._lock:
+            for key in keys:
+                self.ram.remove(key)
+
+    def start_writing(self) -> None:
+        self._queue.start()
+
+    def flush(self) -> None:
+        self._queue.flush()
+
+    def transact(self, change: Callable[[Transaction], _Result], *, patient: bool = True) -> _Result:
+        """Apply `change` now, after everything queued. Unlike the rest, this raises when the disk refuses."""
+        if not self.writes_disk:
+            raise LlamaKVError("this needs a disk tier that can be written, and here it is off or read-only")
+        self.flush()
+        return self._directory_lock.run(change, lock_timeout=None if patient else BRIEF_TIMEOUT_SECONDS)
+
+    def free_room(self, change: Callable[[Transaction], _Result]) -> _Result:
+        """As `transact`, for a change that removes things, which must work on a full disk too."""
+        try:
+            return self.transact(change)
+        except OSError as error:
+            if isinstance(error, TimeoutError) or not os.access(self.layout.home, os.W_OK):
+                raise
+        return self._directory_lock.run_without_room(change)
+
+    def _submit(self, change: Callable[[Transaction], object], *, start: bool = True) -> None:
+        if self.writes_disk:
+            self._queue.submit(Write(change), start=start)
+
+    def _apply(self, writes: list[Write]) -> bool:
+        def change(transaction: Transaction) -> None:
+            # A directory that was removed while in use gets its budgets back.
+            transaction.set_budgets(**self._known_budgets | transaction.settings | self._unsaved_budgets)
+            self._known_budgets = transaction.settings
+            add_removals(self.layout)
+            self.notice_removals()
+            for write in writes:
+                if write.since in (None, self.purges_seen):
+                    write.change(transaction)
+            transaction.enforce_budget()
+
+        try:
+            self._directory_lock.run(change)
+        except NewerFormatError as error:
+            self.reads_disk = self.writes_disk = False
+            self.faults.warn("format", str(error))
+        except Exception as error:
+            self.faults.warn("disk", f"cannot write the cache in {self.layout.root} ({error}); going on without it")
+        else:
+            self._unsaved_budgets = {}
+            return True
+        return False
+
+    def _write(self, entry: Entry, transaction: Transaction) -> None:
+        key = entry.record.key
+        self._remove_condemned(key, transaction)
+        stored = transaction.add(entry)
+        if stored is not None and stored.key != key:
+            # Lookups must follow the disk's chain from now on, or it would never be touched.
+            self.remove_from_ram([key])
+
+    def _touch_on_disk(
+        self, keys: Sequence[str], reused: bool, in_part: Container[str], transaction: Transaction
+    ) -> None:
+        for key in keys:
+            if (entry := self.ram.entries.get(key)) and not transaction.has(key):
+                transaction.add(entry)
+        transaction.accounts.touch(keys, reused=reused, in_part=in_part)
+
+    def _condemn(self, key: str) -> None:
+        self.damage_seen += 1
+        self._condemned.add(key)
+        self._submit(partial(self._remove_condemned, key), start=False)
+
+    def _remove_condemned(self, key: str, transaction: Transaction) -> None:
+        if key in self._condemned and transaction.remove([key]):
+            self._condemned.discard(key)
+
+    def _format_is_known(self) -> bool:
+        try:
+            self.layout.stated_format()
+        except NewerFormatError as error:
+            self.faults.warn("format", str(error))
+            return False
+        return True
+
+    def restart_in_child(self) -> None:
+        self._lock = threading.RLock()
+        self._queue.forget()

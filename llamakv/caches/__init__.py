@@ -1,1 +1,0 @@
-"""Caches of whole values on the same store: `LlamaState`s and finished results."""

@@ -1,0 +1,338 @@
+"""The commands that report on a cache directory and tidy it.
+
+`llamakv forget`.
+
+The commands that remove and move pins.
+"""
+
+import sys
+from dataclasses import asdict
+from datetime import datetime
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import click
+
+from llamakv.cache.manage.clear import Cleared
+from llamakv.cache.manage.directory import CacheDirectory
+from llamakv.cache.manage.forget import Forgotten
+from llamakv.cache.manage.listing import Order, StoredPrefix
+from llamakv.cache.manage.stats import Stats, bytes_besides_prefixes
+from llamakv.cache.store.layout import CacheLayout
+from llamakv.cli.options import FILE, cache_dir_option, json_option, optional_size, print_json
+from llamakv.documents.text import printable, read_stream
+from llamakv.errors import LlamaKVError
+from llamakv.files import default_cache_dir
+from llamakv.units import format_size, parse_age
+
+_NAMED_SOURCES = 2
+_model_option = click.option(
+    "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
+)
+
+
+@click.command("stats")
+@json_option
+@cache_dir_option
+def stats_command(as_json: bool, cache_dir: Path | None) -> None:
+    """Show sizes against budgets, and how much the cache has saved.
+
+    \b
+    llamakv stats
+    """
+    stats = CacheDirectory(cache_dir).stats()
+    if as_json:
+        print_json(asdict(stats))
+    else:
+        click.echo(printable("\n".join(_lines(stats))))
+
+
+def _lines(stats: Stats) -> list[str]:
+    disk, ram = stats.disk, stats.ram
+    lines = [
+        f"Directory  {stats.directory}",
+        f"Disk       {format_size(disk.used_bytes)} of {format_size(disk.budget_bytes)} in {disk.entries:,} entries; "
+        f"served {disk.tokens_served:,} tokens",
+        f"RAM        up to {format_size(ram.budget_bytes)} in each process; served {ram.tokens_served:,} tokens",
+        f"Hit rate   {stats.hit_rate:.0%}: {stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens "
+        f"in {stats.calls:,} calls",
+        f"Saved      about {stats.estimated_seconds_saved:,.1f} s",
+    ]
+    if drafted := stats.accepted_draft_tokens + stats.rejected_draft_tokens:
+        saved = stats.draft_seconds_saved
+        effect = f"saved about {saved:,.1f} s more" if saved >= 0 else f"cost about {-saved:,.1f} s"
+        lines.append(f"Drafts     {stats.accepted_draft_tokens:,} of {drafted:,} tokens accepted, which {effect}")
+    lines += [
+        f"Model      {model.name} [{model.id}]: {format_size(model.disk_bytes)}, "
+        f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"
+        for model in stats.models
+    ]
+    return lines + [f"Pin        {name}: {format_size(size)}" for name, size in stats.pins.items()]
+
+
+@click.command("ls")
+@_model_option
+@click.option(
+    "--sort",
+    type=click.Choice(["size", "used"], case_sensitive=False),
+    default="size",
+    help="Put the largest branches first, or those that were used last.  [default: size]",
+)
+@json_option
+@cache_dir_option
+def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | None) -> None:
+    """List the stored prefixes as a tree, with where each came from.
+
+    A line has an id for `llamakv clear`, its size with the lines below it, its tokens, its hits, its last use, its
+    sources and a preview. An indented line leaves the line above it at the first token of its range.
+
+    \b
+    llamakv ls
+    llamakv ls --sort used --model model.gguf
+    """
+    prefixes = CacheDirectory(cache_dir).ls(model=model, sort=sort)
+    if as_json:
+        print_json([asdict(prefix) for prefix in prefixes])
+        return
+    lines = []
+    for (name, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
+        lines += [f"{printable(name)} [{model_id}]", *map(_line, group)]
+    click.echo("\n".join(lines) or "no prefixes are stored")
+    if model is None and (others := bytes_besides_prefixes(CacheLayout(cache_dir or default_cache_dir()))):
+        click.echo("also stored: " + ", ".join(f"{format_size(size)} of {kind}s" for kind, size in others.items()))
+
+
+def _line(prefix: StoredPrefix) -> str:
+    columns = [prefix.id, format_size(prefix.total_bytes), f"{prefix.start}-{prefix.end}"]
+    if prefix.last_used is not None:
+        hits = "1 hit" if prefix.hits == 1 else f"{prefix.hits:,} hits"
+        columns += [hits, f"{datetime.fromtimestamp(prefix.last_used):%Y-%m-%d %H:%M}"]
+    sources = [*(f"pin {name}" for name in prefix.pins), *prefix.sources]
+    if len(sources) > _NAMED_SOURCES + 1:
+        sources[_NAMED_SOURCES:] = [f"{len(sources) - _NAMED_SOURCES:,} more"]
+    if sources:
+        columns.append(printable("; ".join(sources)).replace("\n", " "))
+    columns.append(repr(prefix.preview) if prefix.preview else "(the chat template's own text)")
+    return f"{'  ' * prefix.depth}- {'  '.join(columns)}"
+
+
+@click.command("clear")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@_model_option
+@click.option("--older-than", metavar="AGE", help="Only entries unused for this long, such as 12h or 30d.")
+@click.option("--to-size", metavar="SIZE", help="Evict until the directory takes at most this much.")
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@json_option
+@cache_dir_option
+def clear_command(
+    ids: tuple[str, ...],
+    model: str | None,
+    older_than: str | None,
+    to_size: str | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    cache_dir: Path | None,
+) -> None:
+    """Remove cache entries. Pins, budgets and conversations stay. On a terminal it asks first.
+
+    An ID from `llamakv ls` removes that line and the lines below it.
+
+    \b
+    llamakv clear
+    llamakv clear 3fa85c0d21
+    llamakv clear --model old-model.gguf
+    llamakv clear --older-than 30d --to-size 5GB --dry-run
+    """
+    max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
+    clear = partial(CacheDirectory(cache_dir).clear, *ids, model=model, older_than=max_idle, to_size=target)
+    if not (yes or dry_run) and sys.stdin is not None and sys.stdin.isatty():
+        click.echo(_account_of(clear(dry_run=True), dry_run=True), err=True)
+        limits = {"at {}": ", ".join(ids) or None, "of {}": model, "unused for {}": older_than, "down to {}": to_size}
+        which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
+        question = (
+            f"Remove {f'entries {which}' if which else 'all unpinned entries'} from {cache_dir or default_cache_dir()}?"
+        )
+        click.confirm(printable(question), abort=True, err=True)
+    cleared = clear(dry_run=dry_run)
+    if as_json:
+        print_json(asdict(cleared))
+    else:
+        click.echo(_account_of(cleared, dry_run=dry_run))
+
+
+def _account_of(cleared: Cleared, *, dry_run: bool) -> str:
+    verb = "would remove" if dry_run else "removed"
+    lines = [f"{verb} {cleared.entries:,} entries ({format_size(cleared.size_bytes)})"]
+    lines += [f"  {name}: {format_size(size)}" for name, size in cleared.bytes_by_model.items()]
+    if cleared.kept_by_pins:
+        rest, pins = "the rest is" if cleared.entries else "what could go is", ", ".join(cleared.kept_by_pins)
+        lines.append(f"{rest} pinned as {pins}; run `llamakv unpin NAME` first to remove it")
+    return printable("\n".join(lines))
+
+
+@click.command("budget")
+@click.option("--ram", metavar="SIZE", help="RAM for each process that uses the directory.")
+@click.option("--disk", metavar="SIZE", help="Disk for the directory. Lowering it evicts at once.")
+@json_option
+@cache_dir_option
+def budget_command(ram: str | None, disk: str | None, as_json: bool, cache_dir: Path | None) -> None:
+    """Show or set the budgets of a cache directory. Programs that name no budget get these.
+
+    \b
+    llamakv budget --disk 100GB --ram 4GiB
+    """
+    budgets = CacheDirectory(cache_dir).budget(ram_bytes=ram, disk_bytes=disk)
+    if as_json:
+        print_json(budgets._asdict())
+    else:
+        click.echo(f"RAM {format_size(budgets.ram_bytes)}, disk {format_size(budgets.disk_bytes)}")
+
+
+@click.command("verify")
+@click.option("--repair", is_flag=True, help="Remove damaged entries and leftovers, and rebuild the index.")
+@json_option
+@cache_dir_option
+def verify_command(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
+    """Check every entry and the accounting. The exit code is 1 if a problem remains.
+
+    \b
+    llamakv verify
+    llamakv verify --repair --json
+    """
+    report = CacheDirectory(cache_dir).verify(repair=repair)
+    if as_json:
+        print_json({"ok": not report.problems} | asdict(report))
+    else:
+        for label, lines in (
+            ("repaired", report.repaired),
+            ("problem", report.problems),
+            ("not checked", report.unchecked),
+        ):
+            for line in lines:
+                click.echo(printable(f"{label}: {line}"))
+        verdict = "no problems" if not report.problems else "problems remain" if repair else "run again with --repair"
+        click.echo(f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}")
+    if report.problems:
+        raise SystemExit(1)
+
+
+_NAMED_UNSEARCHABLE = 10
+
+
+@click.command("forget", short_help="Remove a text from everything that llamakv keeps.")
+@click.argument("words", metavar="[TEXT]", nargs=-1)
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@json_option
+@cache_dir_option
+def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool, cache_dir: Path | None) -> None:
+    """Remove a text from the cache, the saved conversations and the input history.
+
+    All that was computed after the text goes with it, and what came before it stays cached. Without TEXT, this asks for
+    it without showing it, or reads it from a pipe, so that it stays out of the shell's history.
+
+    \b
+    llamakv forget
+    llamakv forget "the safe code is 7391" --yes
+    """
+    is_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if words:
+        text = " ".join(words)
+    elif is_terminal:
+        text = _ask_unseen()
+    else:
+        text = read_stream(sys.stdin.buffer, "standard input") if sys.stdin else ""
+    directory = CacheDirectory(cache_dir)
+    if not (yes or dry_run):
+        planned = directory.forget(text, dry_run=True)
+        if _lines_of_changes(planned):
+            click.echo(_report_of_forget(planned, dry_run=True), err=True)
+            if not is_terminal:
+                raise LlamaKVError("nothing was removed, since there is no terminal to ask on; add --yes")
+            click.confirm("Remove it?", abort=True, err=True)
+    # Even where nothing is found, running processes must let go of what they have not stored yet.
+    forgotten = directory.forget(text, dry_run=dry_run)
+    if as_json:
+        print_json(asdict(forgotten))
+    else:
+        click.echo(_report_of_forget(forgotten, dry_run=dry_run))
+
+
+def _ask_unseen() -> str:
+    """Asks for the text, and shows asterisks in its place.
+
+    Unlike `getpass`, the line editor takes a paste of several lines whole.
+    """
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession("Text to forget: ", is_password=True, output=create_output(sys.stderr))
+    return session.prompt()
+
+
+def _lines_of_changes(forgotten: Forgotten) -> list[str]:
+    lines = []
+    if forgotten.entries:
+        lines.append(f"  cache entries: {forgotten.entries:,} ({format_size(forgotten.size_bytes)})")
+    lines += [f"  the pin {name}, which is cut before the text" for name in forgotten.pins]
+    lines += [f"  the conversation {name} (places: {count:,})" for name, count in forgotten.conversations.items()]
+    if forgotten.input_lines:
+        lines.append(f"  lines of the input history: {forgotten.input_lines:,}")
+    return lines
+
+
+def _report_of_forget(forgotten: Forgotten, *, dry_run: bool) -> str:
+    heading = "The text would be removed from:" if dry_run else "The text was removed from:"
+    changes, doubts = _lines_of_changes(forgotten), forgotten.unsearchable
+    lines = [heading, *changes] if changes else ["The text was not found."]
+    if doubts:
+        lines += ["These may still hold it:", *(f"  {doubt}" for doubt in doubts[:_NAMED_UNSEARCHABLE])]
+        if len(doubts) > _NAMED_UNSEARCHABLE:
+            lines.append(f"  and {len(doubts) - _NAMED_UNSEARCHABLE:,} more, which --json lists")
+        if any(doubt.startswith("the entry") for doubt in doubts):
+            lines.append("`llamakv clear` removes every entry that is not pinned.")
+    return printable("\n".join(lines))
+
+
+@click.command("unpin")
+@click.argument("name")
+@cache_dir_option
+def unpin_command(name: str, cache_dir: Path | None) -> None:
+    """Remove a pin. Its entries stay until they are evicted or cleared.
+
+    \b
+    llamakv unpin handbook
+    """
+    CacheDirectory(cache_dir).unpin(name)
+
+
+@click.command("export")
+@click.argument("name")
+@click.argument("file", type=FILE)
+@click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+@cache_dir_option
+def export_command(name: str, file: Path, overwrite: bool, cache_dir: Path | None) -> None:
+    """Write the pin NAME to FILE, for `llamakv import`. The file reveals the pinned text.
+
+    \b
+    llamakv export handbook handbook.llamakv
+    """
+    CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite)
+    click.echo(printable(f"exported {name} to {file} ({format_size(file.stat().st_size)})"))
+
+
+@click.command("import")
+@click.argument("file", type=FILE)
+@cache_dir_option
+def import_command(file: Path, cache_dir: Path | None) -> None:
+    """Add a pin from a file that `llamakv export` wrote, in place of any of its name. A damaged file changes nothing.
+
+    It serves the same weights, model flags and llama.cpp revision as those it was made with.
+
+    \b
+    llamakv import handbook.llamakv
+    """
+    click.echo(f"imported {CacheDirectory(cache_dir).import_pin(file)}")

@@ -1,0 +1,1 @@
+"""The Python interfaces to the engine: `llamakv.Engine` and `llamakv.batch`."""

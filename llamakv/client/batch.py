@@ -1,0 +1,257 @@
+"""A batch's rows, checked and rendered a window at a time, which bounds memory whatever the length of the job.
+
+`llamakv.batch`: a scheduler on the caller's thread, given each window in the order that shares the most.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llama_cpp import Llama
+
+from llamakv.client.llama_adapter import HandlerChat, needs_own_handler
+from llamakv.engine.planning import plan, staged_waves
+from llamakv.engine.scheduler import Scheduler, check_parallel
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.adapters import adapter_settings
+from llamakv.output.schemas import schema_of
+from llamakv.output.validation import InvalidAnswerError
+from llamakv.protocols.bodies import ChatBody, CompletionBody, parse_body, with_defaults
+from llamakv.protocols.completions import Json
+from llamakv.protocols.prepare import PreparedRequest, prepare
+from llamakv.request import Done, Failed, Request
+from llamakv.settings import BATCH_PARALLEL, WINDOW_ROWS, Storing, TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
+
+Rows = Iterable[tuple[int, object]]
+
+_WINDOW_TOKENS = 4 * 2**20
+# A rendered image keeps its pixels, which take about 50 KB for each cell.
+_WINDOW_MEDIA_CELLS = 8192
+
+
+@dataclass(eq=False)
+class PreparedRow:
+    index: int
+    body: ChatBody | CompletionBody
+    exchange: PreparedRequest | None
+    """None for a chat that needs the model's own handler."""
+    has_failed: bool = False
+
+
+@dataclass
+class Window:
+    rows: list[PreparedRow] = field(default_factory=list)
+    errors: list[tuple[int, Json]] = field(default_factory=list)
+    _tokens: int = 0
+    _media_cells: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_full(self) -> bool:
+        is_heavy = self._tokens >= _WINDOW_TOKENS or sum(self._media_cells.values()) >= _WINDOW_MEDIA_CELLS
+        return is_heavy or len(self.rows) + len(self.errors) >= WINDOW_ROWS
+
+    def add(self, row: PreparedRow) -> None:
+        self.rows.append(row)
+        for request in row.exchange.requests if row.exchange else ():
+            self._tokens += len(request.prompt.tokens)
+            self._media_cells |= {id(chunk): chunk.cells for chunk in request.prompt.media.values()}
+
+    def by_adapters(self) -> list[list[tuple[PreparedRow, int, Request]]]:
+        """Each request with its row and the number of its choice."""
+        groups = defaultdict(list)
+        for row in self.rows:
+            for choice, request in enumerate(row.exchange.requests if row.exchange else ()):
+                groups[repr(adapter_settings(request.adapters))].append((row, choice, request))
+        return list(groups.values())
+
+
+def error_result(error: Exception) -> Json:
+    kind = "invalid_request_error" if isinstance(error, LlamaKVError) else "server_error"
+    if isinstance(error, InvalidAnswerError):
+        kind = "invalid_answer"
+    message = str(error) if isinstance(error, LlamaKVError) else f"{type(error).__name__}: {error}"
+    return {"error": {"message": message, "type": kind}}
+
+
+def read_windows(llm: CachedLlama, rows: Rows) -> Iterator[Window]:
+    window, template = Window(), model_of(llm).template.dated()
+    for index, fields in rows:
+        model_of(llm).check_open()
+        try:
+            window.add(_prepared(llm, index, fields, template))
+        except Exception as error:
+            window.errors.append((index, error_result(error)))
+        if window.is_full:
+            yield window
+            window = Window()
+    if window.rows or window.errors:
+        yield window
+
+
+def _prepared(llm: CachedLlama, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
+    body = parse_body(fields)
+    if body.stream:
+        raise LlamaKVError("`stream` is not supported in a batch; leave it out")
+    exchange = None if needs_own_handler(llm, body, template) else prepare(model_of(llm), body, template)
+    return PreparedRow(index, body, exchange)
+
+
+_Choices = dict[Request, tuple[PreparedRow, int]]
+"""Each request's row, and the number of its choice there."""
+
+
+def batch(
+    llm: Llama,
+    requests: Iterable[Mapping[str, Any]],
+    parallel: int = BATCH_PARALLEL,
+    *,
+    store: Storing = "shared",
+    **defaults: Any,
+) -> Iterator[Json]:
+    """Answer many requests together, and yield the results in input order.
+
+    Args:
+        llm: It is wrapped with the default settings if it is not wrapped yet.
+        requests: Dicts of `create_completion` or `create_chat_completion` arguments. One that fails yields
+            `{"error": {"message": ..., "type": ...}}`, and the rest go on.
+        parallel: How many rows decode at once.
+        store: What goes into the cache: the prefixes that rows share, "all" rows, or "none".
+        defaults: Arguments for every request that does not give its own, such as `max_tokens=32`.
+    """
+    if isinstance(requests, Mapping | str):
+        raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
+    wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+    rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
+    return _in_order(run_unordered(wrapped, rows, parallel=parallel, store=store))
+
+
+def run_unordered(
+    llm: CachedLlama, rows: Rows, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
+) -> Generator[tuple[int, Json], None, None]:
+    """Yields each row's index and result. A window's rows all finish before the next is read."""
+    parallel = check_parallel(parallel)
+    if store not in ("shared", "all", "none"):
+        raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
+    return _BatchRun(llm, parallel, store).run(rows)
+
+
+def _in_order(results: Iterator[tuple[int, Json]]) -> Iterator[Json]:
+    early: dict[int, Json] = {}
+    due = 0
+    for index, result in results:
+        early[index] = result
+        while due in early:
+            yield early.pop(due)
+            due += 1
+
+
+class _BatchRun:
+    def __init__(self, llm: CachedLlama, parallel: int, storing: Storing) -> None:
+        self._llm = llm
+        self._model = model_of(llm)
+        self._parallel = parallel
+        self._storing = storing
+        # Once any part of a job has run inside `private()`, the rest of it stores nothing either.
+        self._is_private = self._model.watch_privacy()
+        self._scheduler: Scheduler | None = None
+
+    def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
+        runner_of(self._llm).probe_once()
+        try:
+            for window in read_windows(self._llm, rows):
+                yield from window.errors
+                for row in window.rows:
+                    if row.exchange is None:
+                        yield row.index, self._run_alone(row)
+                yield from self._run_together(window)
+        finally:
+            if self._scheduler:
+                self._scheduler.close()
+
+    def _run_together(self, window: Window) -> Iterator[tuple[int, Json]]:
+        choices = self._planned(window)
+        if not choices:
+            return
+        # A recurrent model's state is allocated for every sequence, so a small job asks for few.
+        parallel = self._parallel if window.is_full else min(self._parallel, len(choices))
+        self._scheduler = scheduler = self._scheduler or Scheduler(self._model, parallel)
+        for wave in self._waves(choices):
+            yield from self._run_wave(scheduler, wave)
+
+    def _waves(self, choices: _Choices) -> Iterator[_Choices]:
+        """Splits a window into runs of requests that start together. Only a seeded window needs more than one."""
+        stores = self._storing != "none" and not self._is_private() and self._model.store.accepts_entries
+        # Where nothing is stored, every run meets the same cache, and so repeats without any staging.
+        if not (stores and all(request.is_repeatable for request in choices)):
+            yield choices
+            return
+        for wave in staged_waves(list(choices), self._model.context_tokens):
+            yield {replace(request, staging=staging): choices[request] for request, staging in wave}
+
+    def _run_wave(self, scheduler: Scheduler, choices: _Choices) -> Iterator[tuple[int, Json]]:
+        for request in choices:
+            scheduler.add(request)
+        while scheduler.has_work:
+            for request, event in scheduler.step():
+                row, choice = choices[request]
+                if row.has_failed or row.exchange is None:
+                    continue
+                if isinstance(event, Failed):
+                    row.has_failed = True
+                    for other in (each for each, (owner, _) in choices.items() if owner is row and each is not request):
+                        scheduler.cancel(other)
+                    yield row.index, error_result(event.error)
+                    continue
+                row.exchange.response.take(choice, event)
+                if isinstance(event, Done) and row.exchange.response.is_complete:
+                    yield row.index, _checked(row, row.exchange.response.whole())
+
+    def _planned(self, window: Window) -> _Choices:
+        planned = {}
+        for group in window.by_adapters():
+            for placed in plan([request.prompt.tokens for _, _, request in group]):
+                row, choice, request = group[placed.prompt]
+                hints: dict[str, Any] = {
+                    "branches": placed.branches,
+                    "shared_tokens": placed.shared_tokens,
+                    "staging": None,
+                }
+                planned[replace(request, storing=self._storing, is_private=self._is_private(), **hints)] = row, choice
+        return planned
+
+    def _run_alone(self, row: PreparedRow) -> Json:
+        results: list[Json] = []
+        try:
+            stores = self._storing != "none" and not self._is_private()
+            HandlerChat(self._llm, row.body, stores=stores).run(results.append)
+            return _checked(row, results[0])
+        except Exception as error:
+            self._model.check_open()
+            return error_result(error)
+
+
+def _checked(row: PreparedRow, result: Json) -> Json:
+    """Nobody reads each row's finish reason, so JSON that was cut off is an error."""
+    wants_json = schema_of(row.body.response_format) is not None
+    cut_off = next((choice for choice in result["choices"] if wants_json and not _is_whole_json(choice)), None)
+    if cut_off is None:
+        return result
+    message = (
+        f"the JSON was cut off after {result['usage']['completion_tokens']} tokens by the token limit; raise max_tokens"
+    )
+    return {"error": {"message": message, "type": "incomplete_json"}}
+
+
+def _is_whole_json(choice: Json) -> bool:
+    if choice["finish_reason"] == "tool_calls":
+        return True
+    text = choice["message"]["content"] if "message" in choice else choice["text"]
+    try:
+        value = json.loads(text or "", strict=False)
+    except (ValueError, RecursionError):
+        return False
+    # A number that was cut off still parses.
+    return choice["finish_reason"] != "length" or not isinstance(value, int | float) or isinstance(value, bool)

@@ -1,0 +1,249 @@
+"""Checked bodies in, a protocol's objects out, for callers that block and callers that await.
+
+`llamakv.Engine`.
+"""
+
+import asyncio
+import datetime
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Generator, Mapping
+from contextlib import aclosing, closing
+from typing import Any
+
+from llama_cpp import Llama
+
+from llamakv.client.llama_adapter import HandlerChat, needs_own_handler
+from llamakv.engine.loop import EngineLoop, Submission
+from llamakv.engine.scheduler import check_parallel
+from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.output.tools import Toolset
+from llamakv.prompt.template import checked_template_settings
+from llamakv.protocols.bodies import Body, ChatBody, CompletionBody, StreamOptions, parse_body
+from llamakv.protocols.completions import Json
+from llamakv.protocols.prepare import PreparedRequest, count_tokens, prepare
+from llamakv.protocols.translation import BlockResponse, ending_of, events_in
+from llamakv.request import Event, Progress
+from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
+
+Step = tuple[int, Event, list[Json]]
+"""A choice's index, one of its events, and the results that this brings."""
+
+
+class Answer:
+    """A body that the engine has taken. Closing it, or dropping it, cancels what is left."""
+
+    def __init__(
+        self,
+        owner: "Responder",
+        submission: Submission,
+        exchange: PreparedRequest,
+        body: Body,
+        other: BlockResponse | None,
+    ) -> None:
+        self.locate = exchange.locate
+        self._owner = owner  # A stream keeps its engine alive.
+        self._submission = submission
+        self._completion = exchange.response
+        self._response = other or exchange.response
+        self._body = body
+
+    def results(self) -> Generator[Json, None, None]:
+        """The chunks of a stream, or else the one whole completion."""
+        with closing(self):
+            for index, event in self._submission:
+                yield from self._results_of(index, event)
+
+    async def steps(self) -> AsyncGenerator[Step, None]:
+        with closing(self):
+            async for index, event in self._submission:
+                yield index, event, self._results_of(index, event)
+
+    def close(self) -> None:
+        self._submission.cancel()
+
+    __del__ = close
+
+    def _results_of(self, index: int, event: Event) -> list[Json]:
+        response = self._response
+        if not self._body.stream:
+            response.take(index, event)
+            return [response.whole()] if response.is_complete else []
+        chunks = response.chunks(index, event)
+        has_usage = self._body.includes_usage and self._completion.is_complete
+        return [*chunks, self._completion.usage_chunk()] if has_usage else chunks
+
+
+class HandlerAnswer:
+    """The same, for a chat that runs on the wrapped `Llama`, which gives finished objects."""
+
+    def __init__(self, chat: HandlerChat, is_streamed: bool, other: BlockResponse | None) -> None:
+        self._chat = chat
+        self._is_streamed = is_streamed
+        self._other = other
+        self._results = chat.start()
+
+    def results(self) -> Generator[Json, None, None]:
+        with closing(self):
+            yield from map(_unless_failed, self._results)
+
+    async def steps(self) -> AsyncGenerator[Step, None]:
+        reason, other = None, self._other
+        with closing(self):
+            async for each in self._results:
+                result = _unless_failed(each)
+                reason = next((choice["finish_reason"] for choice in result["choices"]), None) or reason
+                ending = [ending_of(result["usage"], reason)] if result.get("usage") else []
+                if other is None:
+                    yield 0, ending[0] if ending else Progress(0, 0), [result]
+                    continue
+                for event in (*events_in(result), *ending):
+                    chunks = other.chunks(0, event)
+                    yield 0, event, chunks if self._is_streamed else [other.whole()] * other.is_complete
+
+    def locate(self, position: int) -> int | str:
+        return "the prompt"
+
+    def close(self) -> None:
+        self._chat.close()
+
+    __del__ = close
+
+
+async def results_of(answer: Answer | HandlerAnswer) -> AsyncGenerator[Json, None]:
+    async with aclosing(answer.steps()) as steps:
+        async for _, _, results in steps:
+            for result in results:
+                yield result
+
+
+def _unless_failed(result: Json | Exception) -> Json:
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+class Responder:
+    def __init__(self, llm: CachedLlama, parallel: int, template: TemplateSettings) -> None:
+        self.llm = llm
+        self._template = template
+        self._parallel = parallel
+        self._loop: EngineLoop | None = None
+        self._chats: weakref.WeakSet[HandlerChat] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    @property
+    def has_lost_engine(self) -> bool:
+        """Whether the engine has failed, and no new one could be started yet."""
+        return self._loop is not None and not self._loop.is_running
+
+    def start(self) -> EngineLoop:
+        """Make the engine's context now. Otherwise the first request that needs it does."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = EngineLoop(model_of(self.llm), self._parallel)
+                weakref.finalize(self, self._loop.stop)
+            return self._loop
+
+    def answer(
+        self, body: ChatBody | CompletionBody, namespace: str | None = None, other: BlockResponse | None = None
+    ) -> Answer | HandlerAnswer:
+        """This renders and tokenizes the prompt, so an event loop should call it on another thread.
+
+        `other` takes the events in place of a completion.
+        """
+        if self._is_closed:
+            raise UnavailableError("this engine is closed; make a new one")
+        if other:
+            other.model_name = model_of(self.llm).name
+        if not needs_own_handler(self.llm, body, self._template):
+            exchange = prepare(model_of(self.llm), body, self._template, namespace)
+            return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
+        if other and isinstance(body, ChatBody):
+            # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
+            changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
+            # A handler would also write a tool's missing description or parameters as None.
+            body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
+        self._chats.add(chat := HandlerChat(self.llm, body, namespace=namespace))
+        return HandlerAnswer(chat, body.stream, other)
+
+    def count_tokens(self, body: ChatBody | CompletionBody) -> int:
+        if not isinstance(body, ChatBody) or needs_own_handler(self.llm, body, self._template):
+            raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
+        return count_tokens(model_of(self.llm), body, self._template)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for chat in list(self._chats):
+            chat.close()
+        if self._loop:
+            self._loop.close()
+
+
+class Engine:
+    """Answers OpenAI chat and completion bodies, many at once, from any threads and tasks.
+
+    Args:
+        llm: It is wrapped with the default settings if it is not wrapped yet. The engine shares its weights and its
+            cache, and has a context of its own, of the same size.
+        parallel: How many requests decode at once. The others wait their turn.
+        reasoning: "on" or "off" for models that think. "auto" leaves it to the chat template.
+        chat_template_kwargs: Variables for the chat template. A request's own win over these.
+        chat_template: Jinja in place of the model's own template.
+        date: The day that the template takes for today.
+        exact: Put `llm` in exact mode, as `wrap` does. Requests then decode one at a time.
+    """
+
+    def __init__(
+        self,
+        llm: Llama,
+        parallel: int = SERVER_PARALLEL,
+        *,
+        reasoning: ReasoningMode = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
+        exact: bool = False,
+    ) -> None:
+        parallel = check_parallel(parallel)
+        template = checked_template_settings(
+            TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
+        )
+        wrapped = llm if isinstance(llm, CachedLlama) and not exact else wrap(llm, exact=exact)
+        runner_of(wrapped).probe_once()
+        self._responder = Responder(wrapped, parallel, template)
+        self._responder.start()
+        model_of(wrapped).engine_template = template
+
+    def create(self, /, **body: Any) -> Any:
+        """The completion as a dict, or with `stream=True`, a generator of chunks. Closing that cancels the request.
+
+        A body that cannot be met raises `LlamaKVError` here, before any chunk.
+        """
+        parsed = parse_body(body)
+        answer = self._responder.answer(parsed)
+        return answer.results() if parsed.stream else next(answer.results())
+
+    async def acreate(self, /, **body: Any) -> Any:
+        """As `create`, with an async generator for a stream. Cancelling the task cancels the request."""
+        parsed = parse_body(body)
+        answer = await asyncio.to_thread(self._responder.answer, parsed)
+        return results_of(answer) if parsed.stream else [result async for result in results_of(answer)].pop()
+
+    def close(self) -> None:
+        """Free the engine's context. Requests that have not ended raise `LlamaKVError`. The `Llama` stays open."""
+        self._responder.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Engine":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)

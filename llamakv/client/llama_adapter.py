@@ -1,0 +1,173 @@
+"""Chats whose handler is more than a template. It may complete several times or decode by itself.
+
+Such a handler expects a real `Llama`, so these chats take turns on the wrapped one, through the same cache.
+"""
+
+import inspect
+import json
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import jinja2
+from llama_cpp import Llama, LogitsProcessorList
+from llama_cpp.llama_grammar import LlamaGrammar
+
+from llamakv.cache.prefix.identity import salted
+from llamakv.engine.loop import STOPPED, Channel
+from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.llamacpp.handle import current_seed
+from llamakv.output.schemas import schema_of
+from llamakv.output.tools import Toolset
+from llamakv.prompt.template import has_template
+from llamakv.protocols.bodies import Body, ChatBody
+from llamakv.protocols.chat_plan import tool_choice_of
+from llamakv.protocols.completions import Json
+from llamakv.protocols.prepare import adapters_of, grammar_of, logit_bias_of
+from llamakv.settings import TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
+
+_PARAMETERS = inspect.signature(Llama.create_chat_completion).parameters.keys() - {"model"}
+_PASSED_ON = _PARAMETERS & ChatBody.model_fields.keys()
+_REFUSED = ("n", "min_tokens", "ignore_eos", "repeat_last_n", "stopping_criteria", "chat_template_kwargs", "labels")
+
+
+def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) -> bool:
+    with model_of(llm).in_use():
+        return isinstance(body, ChatBody) and not has_template(model_of(llm), template)
+
+
+class HandlerChat:
+    def __init__(self, llm: CachedLlama, body: Body, *, stores: bool = True, namespace: str | None = None) -> None:
+        refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
+        if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
+            raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
+        self._llm = llm
+        self._stores = stores
+        usual = model_of(llm).settings.namespace
+        self._namespace = own if (own := salted(namespace or usual, body.cache_salt)) != usual else None
+        self._is_closed = False
+        self._is_private = model_of(llm).watch_privacy()
+        body = body.with_defaults(model_of(llm).usual_sampling)
+        with model_of(llm).in_use():
+            self._adapters = adapters_of(model_of(llm), body)
+            self._arguments = _arguments(llm, body)
+        self._seed = model_of(llm).next_seed() if body.seed is None else body.seed
+
+    def run(self, deliver: Callable[[Json], None]) -> None:
+        """Give `deliver` the completion, or each of its chunks."""
+        llm, runner = self._llm, runner_of(self._llm)
+        create: Callable[..., Any] = llm.create_chat_completion
+
+        def answer() -> None:
+            self._check_open()
+            with ExitStack() as stack:
+                stack.callback(runner.use_adapters, runner.model.adapters)
+                stack.callback(runner.use_namespace, None)
+                stack.callback(Llama.set_seed, llm, current_seed(llm))
+                stack.callback(setattr, runner, "before_eval", None)
+                stack.callback(setattr, runner, "is_turn_private", False)
+                runner.is_turn_private = self._is_private() or not self._stores
+                runner.use_adapters(self._adapters)
+                runner.use_namespace(self._namespace)
+                runner.before_eval = self._check_open
+                # Some handlers pass no seed on, and their completions then take one from the Llama's.
+                Llama.set_seed(llm, self._seed)
+                result = create(**self._arguments)
+                for each in [result] if isinstance(result, dict) else result:
+                    deliver(each | {"model": runner.model.name})
+
+        try:
+            runner.locked(answer)
+        except (AssertionError, TypeError, ValueError, LookupError, jinja2.TemplateError) as error:
+            if _was_raised_by_llamakv(error):
+                raise
+            raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
+
+    def start(self) -> Channel[Json | Exception]:
+        """Run on another thread, to the end, so that the turn never waits for a reader."""
+        results: Channel[Json | Exception] = Channel()
+
+        def run() -> None:
+            try:
+                self.run(results.put)
+            except Exception as error:
+                results.put(error)
+            finally:
+                results.end()
+
+        model_of(self._llm).engines.add(self)
+        threading.Thread(target=run, name="llamakv-handler", daemon=True).start()
+        return results
+
+    def close(self) -> None:
+        """It stops before its next decode."""
+        self._is_closed = True
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UnavailableError(STOPPED)
+
+
+def _was_raised_by_llamakv(error: Exception) -> bool:
+    """Tell our own faults from a handler's refusals, for which it uses the same built-in exceptions."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    # Arguments that a subclass's override does not take fail here, in the call itself.
+    return isinstance(error, LlamaKVError) or (module.startswith("llamakv.") and module != __name__)
+
+
+def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
+    """Only what the body gives, since a subclass's override may take no more."""
+    given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
+    if (grammar := grammar_of(body)) and schema_of(body.response_format) is not None:
+        raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
+    if isinstance(body, ChatBody):
+        given |= {"messages": list(map(_plainly_spelled, body.messages))} | _tool_arguments(body)
+    converted = {
+        "max_tokens": body.token_limit,
+        "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
+        "logit_bias": logit_bias_of(model_of(llm), body) or None,
+        "logits_processor": LogitsProcessorList(body.logits_processor) or None,
+        "stream_options": {"include_usage": True} if body.includes_usage else None,
+    }
+    return {name: value for name, value in (given | converted).items() if value is not None}
+
+
+def _plainly_spelled(message: Json) -> Json:
+    """The stock handlers write a list or a dict into the prompt as its `repr`, and end a turn for each `tool_calls`."""
+    plain = {name: value for name, value in message.items() if value or name != "tool_calls"}
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    if isinstance(parts := plain.get("content"), list) and all(part["type"] == "text" for part in parts):
+        plain["content"] = "".join(part["text"] for part in parts)
+    if isinstance(calls := plain.get("tool_calls"), list):
+        plain["tool_calls"] = list(map(_with_arguments_as_text, calls))
+    return plain
+
+
+def _with_arguments_as_text(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or isinstance(function.get("arguments"), str):
+        return call
+    return call | {
+        "function": function | {"arguments": json.dumps(function.get("arguments") or {}, ensure_ascii=False)}
+    }
+
+
+def _tool_arguments(body: ChatBody) -> Json:
+    """The stock handlers know only none, auto and one named function."""
+    if body.tool_choice in (None, "auto", "none"):
+        return {}
+    tools = Toolset.of(body.functions or body.tools)
+    choice = tool_choice_of(body.tool_choice, tools)
+    if not choice.is_required:
+        allowed = [tool for tool in tools.as_list() if tool["function"]["name"] in choice.names]
+        return {"tools": allowed or None, "functions": None, "tool_choice": "auto" if allowed else "none"}
+    if len(choice.names) > 1:
+        raise LlamaKVError(
+            "this model's chat handler cannot honour a `tool_choice` that requires any of several tools; name one"
+        )
+    return {"tool_choice": {"type": "function", "function": {"name": choice.names[0]}}}

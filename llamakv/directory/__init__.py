@@ -1,1 +1,0 @@
-"""Looking at and managing a cache directory. Nothing here loads a model."""

@@ -1,1 +1,0 @@
-"""Guessing a reply's next tokens from earlier text, so that one step can check several."""

@@ -1,0 +1,250 @@
+"""Measuring a model's bias among some labels, before the requests that have those labels run.
+
+A small model favours some labels whatever the text, often by more than the text can outweigh. The bias is its mean
+answer to the labels' probes. They hold nothing of any row, so a row's answer does not depend on the other rows.
+
+Scoring fixed labels in place of sampling a reply.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+import numpy.typing as npt
+
+from llamakv.cache.prefix.identity import salted
+from llamakv.cache.prefix.stats import Counters
+from llamakv.cache.prefix.tokens import as_tokens, common_length
+from llamakv.cache.store.entry import Payload
+from llamakv.engine.generation import Generation
+from llamakv.llamacpp.adapters import adapter_settings
+from llamakv.llamacpp.batch import Batch
+from llamakv.model import Model
+from llamakv.output.detokenizer import log_softmax
+from llamakv.request import Done, Event, Failed, Request, Scores, Staging, Text
+
+Bias = npt.NDArray[np.float64]
+"""For each label, the number that its probability is divided by."""
+
+_REMEMBERED_BIASES = 64
+# As a share of an even probability. It bounds the correction for a label that no probe brings out.
+_LEAST_BIAS = 0.1
+
+
+@dataclass(eq=False)
+class _Measurement:
+    key: Hashable
+    answers: dict[Request, list[float]]
+    """Each probe's probabilities."""
+    unfinished: int
+    held: dict[Request, None] = field(default_factory=dict)
+    """The requests that wait for it, in order of arrival."""
+    error: Exception | None = None
+
+
+class Calibrator:
+    """Stands between a scheduler's callers and its queue, and holds requests back until their bias is known."""
+
+    def __init__(self, enqueue: Callable[[Request, Bias | None], None]) -> None:
+        self._enqueue = enqueue
+        self._biases: OrderedDict[Hashable, Bias] = OrderedDict()
+        self._running: dict[Hashable, _Measurement] = {}
+        self._probes: dict[Request, _Measurement] = {}
+
+    def add(self, request: Request) -> None:
+        """Enqueue `request`, or else the probes that it must wait for."""
+        if request.labels is None or not request.labels.probes:
+            self._enqueue(request, None)
+            return
+        key = _key_of(request)
+        if key in self._biases:
+            self._biases.move_to_end(key)
+            self._enqueue(request, self._biases[key])
+            return
+        if key not in self._running:
+            self._start(key, request)
+        self._running[key].held[request] = None
+
+    def release(self, request: Request) -> None:
+        """Enqueue `request` now if it is being held back, so that the scheduler can cancel it."""
+        measurement = self._running.get(_key_of(request))
+        if measurement and request in measurement.held:
+            del measurement.held[request]
+            self._enqueue(request, None)
+
+    def take(self, events: list[tuple[Request, Event]]) -> list[tuple[Request, Event]]:
+        """Keep the probes' events, and return the others."""
+        others = []
+        for request, event in events:
+            measurement = self._probes.get(request)
+            if measurement is None:
+                others.append((request, event))
+            elif isinstance(event, Scores):
+                measurement.answers[request] = list(event.probabilities.values())
+            elif isinstance(event, Done | Failed):
+                del self._probes[request]
+                measurement.unfinished -= 1
+                if isinstance(event, Failed):
+                    measurement.error = event.error
+                if not measurement.unfinished:
+                    others += self._finish(measurement)
+        return others
+
+    def _start(self, key: Hashable, request: Request) -> None:
+        assert request.labels
+        labels = replace(request.labels, probes=())
+        # They are private, so that they are neither stored nor counted as the user's requests.
+        probes = [
+            Request(prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
+            for prompt in request.labels.probes
+        ]
+        if request.staging:
+            # A seeded request must repeat to the bit. So its probes start in an empty context, and under a namespace
+            # in which nothing is ever stored, since a hit would split their prompts in another way.
+            namespace, staging = salted(request.namespace, "label probes"), Staging(object(), 0)
+            probes = [
+                replace(probe, namespace=namespace, staging=staging, storing="none", is_repeatable=True)
+                for probe in probes
+            ]
+        self._running[key] = measurement = _Measurement(key, {probe: [] for probe in probes}, len(probes))
+        for probe in probes:
+            self._probes[probe] = measurement
+            self._enqueue(probe, None)
+
+    def _finish(self, measurement: _Measurement) -> list[tuple[Request, Event]]:
+        """Enqueue the requests that waited. If a probe failed, return their failures instead."""
+        del self._running[measurement.key]
+        if measurement.error:
+            return [(request, Failed(measurement.error)) for request in measurement.held]
+        mean = np.mean(list(measurement.answers.values()), axis=0)
+        self._biases[measurement.key] = bias = mean + _LEAST_BIAS / len(mean)
+        if len(self._biases) > _REMEMBERED_BIASES:
+            self._biases.popitem(last=False)
+        for request in measurement.held:
+            self._enqueue(request, bias)
+        return []
+
+
+def _key_of(request: Request) -> Hashable:
+    return request.labels, repr(adapter_settings(request.adapters)), request.namespace, request.staging is None
+
+
+class LabelScoring(Generation):
+    """Walks the tree of the labels' tokens, a token for each step, in the one sequence that holds the prompt.
+
+    In sorted order, the spellings that begin with the same tokens are neighbours, so the tree is never built.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        request: Request,
+        emit: Callable[[Event], None],
+        counts: dict[str, Counters],
+        bias: Bias | None = None,
+    ) -> None:
+        super().__init__(model, request, emit, counts)
+        assert request.labels
+        self._labels = request.labels
+        self._bias = bias
+        self._spellings = sorted(self._labels.spellings)
+        self._shared = [-1, *(common_length(*map(as_tokens, pair)) for pair in pairwise(self._spellings)), -1]
+        """How many tokens each spelling has in common with the one before."""
+        self._scores = np.zeros(len(self._spellings))
+        self._current = 0
+        """The spelling that is being decoded."""
+        self._has_opened = not self._labels.opener
+        self._root: int | None = None
+        """Where the labels start. None while the model may still be reasoning."""
+        self._checkpoint: Payload | None = None
+
+    @property
+    def store_limit(self) -> int:
+        return min(super().store_limit, self.stats.prompt_tokens)
+
+    def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
+        if self.request.sampling.grammar:
+            return super().cells_to_come(held_cells, reply_tokens)
+        return self.sequence.cells - held_cells + self._labels.longest
+
+    def replay(self) -> bool:
+        return False
+
+    def _sample(self, batch: Batch, output: int) -> None:
+        if self._root is None:
+            if self.request.sampling.grammar and not self._sampler.is_finished:
+                super()._sample(batch, output)
+                return
+            if not self._has_opened:
+                self._has_opened = True
+                for token in self._labels.opener:
+                    self._append(token)
+                return
+            self._root = len(self.tokens)
+            self._checkpoint = None if self.slot.memory.family.rewinds else self.slot.memory.export_checkpoint()
+        depth = len(self.tokens) - self._root
+        # An earlier spelling has passed through the tokens that they share, and scored them for both.
+        if depth > self._shared[self._current]:
+            self._score(depth, log_softmax(batch.logits(output)))
+        if depth == len(self._spellings[self._current]):
+            self._current += 1
+            if self._current == len(self._spellings):
+                self._answer()
+                return
+            if self._shared[self._current] < depth:
+                depth = self._shared[self._current] if self.slot.memory.family.rewinds else 0
+                self._go_back(self._root + depth)
+        self._append(self._spellings[self._current][depth])
+
+    def _score(self, depth: int, logprobs: np.ndarray) -> None:
+        """Add the next token's log probability to each spelling that begins with the `depth` tokens decoded so far."""
+        end = self._current + 1
+        while self._shared[end] >= depth:
+            end += 1
+        is_complete = depth == len(self._spellings[self._current])
+        going_on = range(self._current + 1 if is_complete else self._current, end)
+        following = [self._spellings[index][depth] for index in going_on]
+        self._scores[going_on.start : end] += logprobs[following]
+        if is_complete:
+            # A full stop does not close the label "3" where another is "3.5".
+            closers = self._labels.closers[~np.isin(self._labels.closers, following)]
+            self._scores[self._current] += np.logaddexp.reduce(logprobs[closers].astype(np.float64))
+
+    def _go_back(self, length: int) -> None:
+        """Cut the sequence back to `length` tokens."""
+        self.save()
+        slot = self.slot
+        # Others hold views of the old tokens.
+        self._buffer = self._buffer.copy()
+        self.sequence.tokens = self._buffer[:length]
+        if len(slot.tokens) >= length and self._rewind(length):
+            slot.inherit(slot, self.sequence.cells_before(length))
+            self._hold(length)
+        else:
+            slot.clear()
+            self.start(slot)
+
+    def _rewind(self, length: int) -> bool:
+        memory = self.slot.memory
+        if memory.family.rewinds and not memory.can_rewind(length):
+            return False
+        memory.cut(length) if memory.family.has_ranges else memory.clear()
+        return self._checkpoint is None or memory.import_checkpoint(self._checkpoint)
+
+    def _answer(self) -> None:
+        by_label = dict.fromkeys(self._labels.names, -np.inf)
+        for spelling, score in zip(self._spellings, self._scores, strict=True):
+            label = self._labels.spellings[spelling]
+            by_label[label] = np.logaddexp(by_label[label], score)
+        scores = np.array(list(by_label.values()))
+        any_label = min(1.0, float(np.exp(np.logaddexp.reduce(scores))))
+        if self._bias is not None:
+            scores -= np.log(self._bias)
+        probabilities = dict(zip(by_label, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
+        best = max(probabilities, key=probabilities.__getitem__)
+        self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
+        reasoning = (output for output in self.reply.end("stop") if not isinstance(output, Text))
+        for event in (*reasoning, Text(best), Scores(probabilities, probabilities[best] * any_label)):
+            self._emit(event)

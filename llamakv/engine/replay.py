@@ -1,0 +1,90 @@
+"""Answering a repeated deterministic request from the store."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from llamakv.cache import kinds, values
+from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.segment_header import with_source
+from llamakv.cache.prefix.stats import CallStats
+from llamakv.cache.prefix.tokens import Tokens
+from llamakv.cache.store.entry import Record, make_key
+from llamakv.cache.values import MISSING, ValueStore
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.prompts import Arguments
+from llamakv.llamacpp.vocabulary import WholeTokenizer
+from llamakv.model import Model
+from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
+
+
+class StoredResult:
+    """Where one request's result is kept."""
+
+    def __init__(self, model: Model, identity: Identity, request: Arguments) -> None:
+        self._identity = identity
+        self._vocabulary = model.vocabulary
+        self._values = ValueStore(model.store, kinds.RESULT)
+        if len(suppressed := model.vocabulary.suppressed_tokens):
+            request = request | {"suppressed": suppressed}
+        key = make_key(kinds.RESULT, values.encode([identity.key, request], canonical=True))
+        self._record = Record(key, owner=identity.key)
+
+    @classmethod
+    def of(cls, model: Model, request: Arguments, **scope: Any) -> "StoredResult | None":
+        """`request` is all that decides the result, and `scope` is as for `Model.identity`."""
+        # A tokenizer of the user's is a callback like any other.
+        if not model.settings.results or type(model.llm.tokenizer_) not in (LlamaTokenizer, WholeTokenizer):
+            return None
+        identity = model.identity(**scope)
+        try:
+            return cls(model, identity, request) if identity else None
+        except LlamaKVError:  # An argument that is not plain data.
+            return None
+
+    def get(self, *, is_private: bool) -> Any:
+        return self._values.get(self._record.key, touch=not is_private)
+
+    def put(self, result: object, texts: Iterable[str], writer: WriteOrigin) -> None:
+        """Stores the result. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
+        self._identity.register(self._values.store)
+        note = with_source("\n".join(texts).encode(errors="replace"), writer.source)
+        self._values.put(replace(self._record, note=note), result, since=writer.since)
+
+    def replay(self, stats: CallStats, *, is_private: bool) -> list[Event]:
+        """The stored events, which end with `stats` filled in, or none."""
+        stored = self.get(is_private=is_private)
+        if stored is MISSING:
+            return []
+        stats.prompt_tokens, stats.completion_tokens = stored["counts"]
+        stats.cached_tokens, stats.replayed = stats.prompt_tokens, True
+        prompt, text = PromptLogprobs(_unpacked(stored["prompt"])), Text(stored["text"], _unpacked(stored["logprobs"]))
+        calls = [ToolCall(*row[:-1], _unpacked(row[-1])) for row in stored.get("calls", ())]  # type: ignore[call-arg]
+        texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
+        return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
+
+    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: WriteOrigin) -> None:
+        texts = [event for event in events if isinstance(event, Text)]
+        prompts = [event for event in events if isinstance(event, PromptLogprobs)]
+        calls = [event for event in events if isinstance(event, ToolCall)]
+        answer = "".join(event.text for event in texts)
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        result = {
+            "prompt": [tuple(each) for event in prompts for each in event.logprobs],
+            "text": answer,
+            "logprobs": [tuple(each) for event in texts for each in event.logprobs],
+            "reasoning": reasoning,
+            "calls": [[*call[:-1], list(map(tuple, call.logprobs))] for call in calls],
+            "finish_reason": done.finish_reason,
+            "ending": [done.stop_string, done.reasoning_tokens],
+            "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
+        }
+        arguments = "".join(call.arguments for call in calls)
+        self.put(result, [self._vocabulary.describe(prompt) + answer, reasoning, arguments], writer)
+
+
+def _unpacked(rows: list[Any]) -> tuple[TokenLogprob, ...]:
+    return tuple(TokenLogprob(*row) for row in rows)

@@ -1,0 +1,300 @@
+"""How a record becomes a request.
+
+The JSON files that go with a job: few-shot messages and a schema.
+
+The image and audio files that a request names, which can change while its text stays the same.
+"""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import xxhash
+
+from llamakv.documents.text import read_text
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
+from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
+from llamakv.jobs.text_formats import JSON
+from llamakv.output.schemas import json_rule
+from llamakv.protocols.bodies import SYNONYMS, with_our_names
+
+RequestFields = dict[str, Any]
+
+# Enough for most answers, while a model that never stops cannot spend a whole context on every row.
+DEFAULT_MAX_TOKENS = 1024
+
+# A synonym of one word, such as "temp", is as likely to be data.
+OTHER_SERVERS_ARGUMENTS = frozenset(name for name in SYNONYMS if "_" in name) | {"repeat_last_n"}
+# Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
+ARGUMENTS = OTHER_SERVERS_ARGUMENTS | frozenset(
+    """
+    adapters best_of chat_template_kwargs echo frequency_penalty function_call functions grammar ignore_eos logit_bias
+    logit_bias_type logits_processor logprobs max_completion_tokens max_tokens min_p min_tokens mirostat_eta
+    mirostat_mode mirostat_tau n parallel_tool_calls presence_penalty reasoning_effort repeat_penalty response_format
+    seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
+    """.split()  # noqa: SIM905
+)
+_TEXT_FIELDS = ("grammar", "stop", "suffix")
+_LARGE_INTEGER_FIELDS = ("max_completion_tokens", "max_tokens", "min_tokens", "seed", "top_k")
+_GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
+_SYSTEM_ROLES = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What the command line adds to every row. A row's own value wins over any of these."""
+
+    template: RowTemplate | None = None
+    system: str | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    schema: dict[str, Any] | None = None
+    max_tokens: int | None = DEFAULT_MAX_TOKENS
+    temperature: float | None = None
+    seed: int | None = None
+    labels: tuple[str, ...] = ()
+    sampling: RequestFields = field(default_factory=dict)
+    """Further fields of a request."""
+    is_first_edition: bool = False
+    """The job was begun by the first release, and goes on reading rows and naming columns as that did."""
+
+    def __post_init__(self) -> None:
+        if self.system and any(map(_is_system, self.examples)):
+            raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
+        shapes = {
+            "--labels": self.labels,
+            "--schema": self.schema is not None,
+            "--grammar-file": self.sampling.get("grammar"),
+        }
+        if len(given := [flag for flag, is_given in shapes.items() if is_given]) > 1:
+            raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
+
+    def from_text(self, text: str) -> RequestFields:
+        return self._completed({"messages": [{"role": "user", "content": text}]})
+
+    def from_simple(self, record: dict[str, Any], *, is_json: bool) -> RequestFields:
+        """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
+        given = {key: value for key, value in record.items() if value is not None}
+        request = {key: value for key, value in given.items() if key in ARGUMENTS} if is_json else _table_fields(given)
+        if is_json and not self.is_first_edition:
+            if "cache_salt" in given:
+                request["cache_salt"] = given["cache_salt"]
+            # Data sets also have a column of this name, for the right answers.
+            if isinstance(given.get("labels"), list) and len(given["labels"]) > 1:
+                request["labels"] = given["labels"]
+        contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
+        if len(contents) != 1:
+            found = listed(given) or "nothing"
+            raise LlamaKVError(f"the row has {found}; give it either 'prompt' or 'messages', or use --template")
+        if contents.get("prompt") == "":
+            raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
+        system = given.get(find_column("system", given) or "system")
+        if isinstance(contents.get("prompt"), str) and (system or self.system or self.examples or self.labels):
+            contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
+        if system:
+            messages = contents.get("messages")
+            if not isinstance(messages, list) or any(map(_is_system, messages[:1])):
+                raise LlamaKVError("the row's 'system' needs a text prompt, or messages with no system message")
+            contents = {"messages": [{"role": "system", "content": system}, *messages]}
+        return self._completed(request | contents)
+
+    def from_openai(self, record: dict[str, Any]) -> RequestFields:
+        body, url = record.get("body"), record.get("url")
+        if not isinstance(record.get("custom_id"), str | int) or record["custom_id"] == "":
+            raise LlamaKVError("the row has no custom_id; give it a unique one")
+        if fold(str(record.get("method") or "POST")) != "post":
+            raise LlamaKVError(f"the method is {record['method']!r}; use POST")
+        if not isinstance(body, dict):
+            raise LlamaKVError("the row's body is not a JSON object; put the request's arguments in one")
+        if url is not None:
+            content = _CONTENT_BY_URL.get(str(url))
+            if content is None:
+                raise LlamaKVError(f"the url is {url!r}; use {' or '.join(_CONTENT_BY_URL)}")
+            if content not in body:
+                raise LlamaKVError(f"the body has no {content!r}, which {url} needs; add it or change the url")
+        if asks_for_response(record):
+            from llamakv.protocols.responses import translate_response
+
+            body = translate_response(body).chat_fields()
+        return self._completed({key: value for key, value in body.items() if value is not None})
+
+    def _completed(self, request: RequestFields) -> RequestFields:
+        request = with_our_names(request)
+        defaults: RequestFields = {"temperature": self.temperature, "seed": self.seed} | self.sampling
+        if request.keys() & {"grammar", "response_format", "labels"}:
+            defaults.pop("grammar", None)
+        elif self.schema is not None:
+            defaults["response_format"] = {"type": "json_object", "schema": self.schema}
+        elif self.labels:
+            defaults["labels"] = list(self.labels)
+            if self.template:
+                defaults["label_template"] = self.template.render(dict.fromkeys(self.template.names, "{}"))
+        defaults = {key: value for key, value in defaults.items() if value is not None}
+        if "max_completion_tokens" not in request:
+            defaults["max_tokens"] = self.max_tokens
+        request = defaults | request
+        if self.system or self.examples:
+            request["messages"] = self._with_preamble(request.get("messages"))
+        if isinstance(request.get("adapters"), dict):
+            request["adapters"] = {full_path(path): scale for path, scale in request["adapters"].items()}
+        return request
+
+    def _with_preamble(self, messages: Any) -> list[Any]:
+        if not isinstance(messages, list) or not messages:
+            raise LlamaKVError("--system and --examples need a list of messages to go before; make this a chat row")
+        if _is_system(messages[0]):
+            return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + self.examples + messages
+
+
+def field_name(column: str) -> str:
+    """Return a table's column as a request spells it, so that `Max Tokens` is `max_tokens`."""
+    return re.sub("[ -]", "_", fold(column))
+
+
+def _table_fields(record: dict[str, Any]) -> RequestFields:
+    """Return the request fields among a table's cells."""
+    cells = {field_name(column): cell for column, cell in record.items() if cell != ""}
+    return {name: _cell_value(SYNONYMS.get(name, name), cell) for name, cell in cells.items() if name in ARGUMENTS}
+
+
+def _cell_value(name: str, cell: Any) -> Any:
+    """Return the number, truth value or JSON that a cell spells. Other text stays, for the engine to check."""
+    if not isinstance(cell, str) or (name in _TEXT_FIELDS and not cell.startswith("[")):
+        return cell
+    text = cell
+    if name in _LARGE_INTEGER_FIELDS and _GROUPED_THOUSANDS.fullmatch(cell):
+        text = re.sub(r"\D", "", cell)
+    elif _DECIMAL_COMMA.fullmatch(cell):
+        text = cell.replace(",", ".")
+    elif cell.isalpha():
+        text = cell.lower()  # Spreadsheets write TRUE.
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return cell
+
+
+def full_path(path: StrPath) -> str:
+    """`path` as it holds in any working directory, such as a Ray worker's."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _is_system(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in _SYSTEM_ROLES
+
+
+def asks_for_response(record: dict[str, Any]) -> bool:
+    """Of a row in OpenAI's batch format."""
+    return record.get("url") == "/v1/responses" if record.get("url") else "input" in record["body"]
+
+
+def is_openai_row(record: dict[str, Any]) -> bool:
+    if "prompt" in record or "messages" in record:
+        return False
+    return isinstance(record.get("body"), dict) or ("custom_id" in record and ("url" in record or "method" in record))
+
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def _json_values(path: Path | str) -> list[Any]:
+    """The values of a JSON or JSONL file, or of text given in its place."""
+    text, values, end = read_text(path) if isinstance(path, Path) else path, [], 0
+    path = path if isinstance(path, Path) else "--schema"
+    try:
+        while start := _NOT_SPACE.search(text, end):
+            value, end = JSON.raw_decode(text, start.start())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise LlamaKVError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); correct it") from error
+    except (ValueError, RecursionError) as error:
+        raise LlamaKVError(f"{path}: {error}") from error
+    return values
+
+
+def read_examples(path: Path) -> list[dict[str, Any]]:
+    """Messages from a file of messages, lists of messages, or objects with a list under "messages"."""
+    messages = []
+    for value in _json_values(path):
+        group = value.get("messages", value) if isinstance(value, dict) else value
+        messages += group if isinstance(group, list) else [group]
+    shape = '{"role": "user" or "assistant", "content": "..."}'
+    if not messages:
+        raise LlamaKVError(f"{path} has no messages; write each as {shape}")
+    for number, message in enumerate(messages, start=1):
+        is_message = isinstance(message, dict) and message.get("role") in _ROLES
+        if not is_message or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
+            raise LlamaKVError(f"{path}: entry {number} is not a message; write it as {shape}")
+    return messages
+
+
+def read_schema(path: Path | str) -> dict[str, Any]:
+    """A JSON schema, bare or inside OpenAI's `response_format` wrapping."""
+    values = _json_values(path)
+    path = path if isinstance(path, Path) else "--schema"
+    schema = values[0] if len(values) == 1 else None
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(schema, dict) and "properties" not in schema:
+            schema = schema.get(wrapper, schema)
+    keywords = {"type", "properties", "items", "prefixItems", "enum", "const", "oneOf", "anyOf", "allOf", "$ref"}
+    if not isinstance(schema, dict) or not keywords & schema.keys():
+        raise LlamaKVError(f'{path} is not a JSON schema; write one such as {{"type": "object", "properties": ...}}')
+    try:
+        json_rule(schema)
+    except LlamaKVError as error:
+        raise LlamaKVError(f"{path}: {error}") from None
+    return schema
+
+
+def read_labels(listed: str | None, path: Path | None, encoding: str | None) -> tuple[str, ...]:
+    """From a list with commas, or a file with one on each line."""
+    if listed is not None and path is not None:
+        raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
+    lines = (read_text(path, encoding) if path else listed or "").strip().splitlines()
+    cells = next(csv.reader(lines, skipinitialspace=True)) if len(lines) == 1 else lines
+    labels = tuple(filter(None, map(str.strip, cells)))
+    if (path or listed is not None) and not 1 < len(labels) == len(set(labels)):
+        raise LlamaKVError(f"{path or '--labels'} needs two or more different labels, as in a,b,c or one on each line")
+    return labels
+
+
+def media_files(messages: Any) -> Iterator[Path]:
+    """Yield the path of each `file:` URL. The messages are not checked yet, so they may have any shape."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if isinstance(content, list) else ():
+            image = part.get("image_url") if isinstance(part, Mapping) else None
+            url = image.get("url") if isinstance(image, Mapping) else image
+            if isinstance(url, str) and url[:5].lower() == "file:":
+                yield Path(url2pathname(urlsplit(url).path))
+
+
+def media_digest(messages: Any) -> bytes:
+    """Hash the content of the messages' files. The result is empty if they name none."""
+    try:
+        digests = [_file_digest(path) for path in media_files(messages)]
+    except ValueError:  # The engine fails a row whose URL is malformed.
+        return b""
+    return xxhash.xxh3_128_digest(b"".join(digests)) if digests else b""
+
+
+def _file_digest(path: Path) -> bytes:
+    hasher = xxhash.xxh3_128()
+    # Reading a pipe would take its content from the engine.
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                hasher.update(block)
+    return hasher.digest()

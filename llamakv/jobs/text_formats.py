@@ -1,0 +1,165 @@
+"""Telling JSONL, CSV and text apart, and reading the records of JSONL and text."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from llamakv.errors import LlamaKVError
+from llamakv.jobs.columns import InputRecord, RowTemplate, fold
+from llamakv.jobs.csv_input import DELIMITERS, HEADER_SEARCH_LINES
+from llamakv.jobs.lines import TOO_LONG, Lines
+
+FORMATS = ("jsonl", "csv", "text", "parquet", "excel", "files")
+TEXT_COLUMN = "text"
+TYPED_SUFFIXES = (".parquet", ".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")
+UNSUPPORTED_SUFFIXES = (".feather", ".arrow", ".zip", ".bz2", ".xz", ".zst")
+
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
+_STARTS_AS_DOCUMENT = re.compile(r"\{$|\[\s*(\{|$)")
+# Far below the interpreter's recursion limit, so that what was read can also be written and sent to a worker.
+_MAX_DEPTH = 100
+_MOST_TITLE_LINES = 3
+_MAX_DOCUMENT_CHARS = 128 * 2**20
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
+
+
+def _first_line(lines: Lines) -> str:
+    return next((text for line in lines if (text := line.text.strip())), "")
+
+
+def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool) -> str:
+    suffix = Path(lines.name.lower().removesuffix(".gz")).suffix
+    if known := _BY_SUFFIX.get(suffix):
+        return known
+    first = _first_line(lines)
+    # Web applications export HTML as .xls, and Git LFS leaves a pointer in a file's place.
+    if is_strict and first and suffix in TYPED_SUFFIXES:
+        raise LlamaKVError(
+            f"{lines.name} is no {suffix} file, but text that starts {first[:40]!r}; "
+            "save it again, or if it is a table of text, add --format csv"
+        )
+    if _STARTS_AS_JSON.match(first):
+        return "jsonl"
+    if template is None:
+        # Prose has these too, but with a space after them.
+        separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
+        if is_strict and any(_looks_like_table(lines, separator) for separator in separators):
+            raise LlamaKVError(
+                f"{lines.name} looks like a table; give a --template that names its columns, "
+                "or --format text to make each line a prompt"
+            )
+        return "text"
+    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)] if is_strict else []
+    # A title may be above the header. A line of prose that is just the word is no header.
+    rows = [cells for text in head if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
+    titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *rows) for cell in cells]
+    return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
+
+
+def _looks_like_table(lines: Lines, separator: str) -> bool:
+    """Apart from a title, every line has the same number of matches for `separator`."""
+    texts = [text for line in islice(lines, HEADER_SEARCH_LINES) if (text := line.text.strip())]
+    rows = list(dropwhile(lambda text: not re.search(separator, text), texts))
+    counts = {len(re.findall(separator, text)) for text in rows}
+    if len(rows) < 2 or len(counts) > 1 or len(texts) - len(rows) > _MOST_TITLE_LINES:
+        return False
+    # The comma of "What is 1,000 + 1?" is in no header.
+    return bool(re.search(separator, _THOUSANDS.sub("", rows[0])))
+
+
+def check_not_by_columns(lines: Lines) -> None:
+    """Refuse a file that is one JSON object with a list or a mapping for each column, as pandas writes by default."""
+    records = list(islice(json_records(lines), 2))
+    if len(records) != 1:
+        return
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in records[0].columns.values()}
+    if len(sizes) == 1 and min(sizes) > 1:
+        raise LlamaKVError(
+            f'{lines.name} looks like a table by columns; write it with orient="records", '
+            "or if it is a single row, add --format jsonl"
+        )
+
+
+def text_records(lines: Lines) -> Iterator[InputRecord]:
+    for line in lines:
+        if line.problem or line.text.strip():
+            yield InputRecord(line.number, {TEXT_COLUMN: line.text.strip()}, line.problem)
+
+
+def json_records(lines: Lines) -> Iterator[InputRecord]:
+    if _STARTS_AS_DOCUMENT.match(_first_line(lines)):
+        yield from _document_records(lines)
+        return
+    for line in lines:
+        if line.problem:
+            yield InputRecord(line.number, {}, line.problem)
+        elif text := line.text.strip():
+            yield _json_record(line.number, text)
+
+
+def _document_records(lines: Lines) -> Iterator[InputRecord]:
+    """An array of objects, or indented objects one after another. It is read whole."""
+    parts, size = io.StringIO(), 0
+    for line in lines.read(_MAX_DOCUMENT_CHARS):
+        size += parts.write(line.text)
+        if line.problem or size > _MAX_DOCUMENT_CHARS:
+            problem = line.problem if line.problem != TOO_LONG else None
+            fix = "it is too long for a JSON array; put one object on each line, as jq -c '.[]' does"
+            raise LlamaKVError(f"{lines.name}, line {line.number}: {problem or fix}")
+    text = parts.getvalue().rstrip()
+    is_array = text.lstrip().startswith("[")
+    if is_array and not text.endswith("]"):
+        raise LlamaKVError(f"{lines.name} is a JSON array that never closes; end it with ]")
+    position, end, number, counted = text.find("[") + 1 if is_array else 0, len(text) - is_array, 1, 0
+    while (start := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, start), start
+        try:
+            _, position = _EXTENT.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            where, cause = getattr(error, "lineno", number), getattr(error, "msg", "nested too deeply")
+            raise LlamaKVError(f"{lines.name}, line {where}: not valid JSON ({cause}); correct it") from None
+        yield _json_record(number, text[start:position])
+
+
+def _json_record(number: int, text: str) -> InputRecord:
+    try:
+        value = JSON.decode(text)
+        if text.count("{") + text.count("[") > _MAX_DEPTH and _is_too_deep(value):
+            raise RecursionError
+    except json.JSONDecodeError as error:
+        return InputRecord(number, {}, f"the row is not valid JSON ({error.msg}: column {error.colno}); correct it")
+    except RecursionError:
+        return InputRecord(number, {}, f"the row is nested more than {_MAX_DEPTH} deep; flatten it")
+    except ValueError as error:
+        return InputRecord(number, {}, str(error))
+    if not isinstance(value, dict):
+        return InputRecord(number, {}, 'the row is not a JSON object; write it as {"prompt": ...}')
+    return InputRecord(number, value)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [child for group in groups for child in group]
+    return bool(level)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise LlamaKVError(f"the key {key!r} has two values; keep one")
+        found[key] = value
+    return found
+
+
+# Not strict: a tab typed into a string can mean only one thing.
+JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+_EXTENT = json.JSONDecoder(strict=False)

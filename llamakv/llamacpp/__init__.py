@@ -1,0 +1,1 @@
+"""The only code that uses ctypes, or the private names of llama-cpp-python."""

@@ -1,0 +1,71 @@
+"""One call of `llama_decode`, with logits for just the tokens that need them."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llama_cpp
+import numpy as np
+import numpy.typing as npt
+
+from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens
+from llamakv.llamacpp.handle import Logits, logits_at
+from llamakv.llamacpp.log import checked_step
+
+_NO_FREE_CELLS = 1
+
+
+class TokenSpan(NamedTuple):
+    """Tokens to append to one sequence. The last `outputs` of them get logits."""
+
+    sequence: int
+    position: int
+    tokens: Tokens
+    outputs: int
+    before: npt.NDArray[np.signedinteger[Any]] = NO_TOKENS
+    """What the sequence holds. Exact mode pads with its end."""
+
+
+class Batch:
+    def __init__(self, context: llama_cpp.llama_context_p, size: int, vocabulary_size: int) -> None:
+        self.context = context
+        self.size = size
+        self._vocabulary_size = vocabulary_size
+        integers, pointers = ctypes.c_int32 * size, ctypes.POINTER(ctypes.c_int32) * size
+        self._tokens, self._positions, self._sequences = integers(), integers(), integers()
+        self._wants_logits = (ctypes.c_int8 * size)()
+        # Each token is in one sequence, so its list of sequences is one element of `_sequences`.
+        offsets = range(0, ctypes.sizeof(integers), ctypes.sizeof(ctypes.c_int32))
+        self._batch = llama_cpp.llama_batch(
+            token=self._tokens,
+            pos=self._positions,
+            n_seq_id=integers(*[1] * size),
+            seq_id=pointers(*(ctypes.pointer(ctypes.c_int32.from_buffer(self._sequences, at)) for at in offsets)),
+            logits=self._wants_logits,
+        )
+
+    def decode(self, spans: Sequence[TokenSpan]) -> bool:
+        """False, with nothing changed, if the cells have run out. Outputs are numbered by token, across the spans."""
+        row = 0
+        for span in spans:
+            for index, token in enumerate(span.tokens.tolist()):
+                self._tokens[row], self._positions[row], self._sequences[row] = (
+                    token,
+                    span.position + index,
+                    span.sequence,
+                )
+                self._wants_logits[row] = index >= len(span.tokens) - span.outputs
+                row += 1
+        self._batch.n_tokens = row
+        with checked_step(self.context):
+            code = llama_cpp.llama_cpp.llama_decode(self.context, self._batch)
+        if code not in (0, _NO_FREE_CELLS):
+            raise RuntimeError(f"llama_decode returned {code}")
+        return not code
+
+    def row(self, output: int) -> int:
+        """llama.cpp's number for it."""
+        return output
+
+    def logits(self, output: int) -> Logits:
+        return logits_at(self.context, self.row(output), self._vocabulary_size)

@@ -1,0 +1,317 @@
+"""Images and audio.
+
+A stock multimodal handler clears the context and decodes its chunks one by one. Here it runs against stand-ins
+that only note the chunks, so that the cache can decide which of them need decoding, and which need encoding.
+"""
+
+import copy
+import ctypes
+import hashlib
+import math
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from http.client import HTTPException
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import llama_cpp
+import numpy as np
+from llama_cpp import Llama, llama_chat_format
+
+from llamakv.cache import kinds
+from llamakv.cache.fingerprint import Fingerprint
+from llamakv.cache.namespaces import namespace_digest
+from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.segment_header import with_source
+from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens, media_tokens
+from llamakv.cache.store.entry import Entry, Payload, Record, make_key
+from llamakv.cache.store.ram import allocate
+from llamakv.cache.store.store import Store
+from llamakv.errors import LlamaKVError, ProjectorError
+from llamakv.llamacpp.log import checked_step, logged_errors, printable_log
+from llamakv.llamacpp.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
+from llamakv.llamacpp.revision import llama_cpp_revision
+
+_STOCK_HANDLERS = (llama_chat_format.Llava15ChatHandler, llama_chat_format.MTMDChatHandler)
+_FLOAT_BYTES = 4
+# llama.cpp's default. Images are never scaled down to fewer tokens, so that a small `n_ubatch` costs no detail.
+_USUAL_MICRO_BATCH = 512
+# No projector makes one token of a larger square.
+_MOST_TOKEN_PIXELS = 64
+
+
+def _quiet_projector_log() -> None:
+    """mtmd has a log of its own, which prints each prompt. This makes it obey `verbose` as llama.cpp's does."""
+    from llama_cpp import mtmd_cpp
+
+    mtmd_cpp.mtmd_helper_log_set(printable_log, ctypes.c_void_p(0))
+
+
+def has_stock_media_handler(llm: Llama) -> bool:
+    """A handler with a `__call__` of its own could decode in ways that the stand-ins do not see."""
+    handler = llm.chat_handler
+    return isinstance(handler, _STOCK_HANDLERS) and type(handler).__call__.__module__ == llama_chat_format.__name__
+
+
+class Projector:
+    """A handler's loaded projector, with the store as the cache of its output."""
+
+    def __init__(self, llm: Llama, store: Store, params: llama_cpp.llama_context_params) -> None:
+        self.handler = cast(Any, llm.chat_handler)
+        _quiet_projector_log()
+        self.mtmd = self.handler._mtmd_cpp
+        self._load(llm)
+        most_tokens = max(int(params.n_ubatch), _USUAL_MICRO_BATCH)
+        self.whole_image_tokens = self._whole_image_tokens(most_tokens)
+        """The size of a large image if its tokens attend both ways, and so must share a micro-batch. Otherwise 0."""
+        if self.whole_image_tokens > most_tokens:
+            self._load(llm, most_image_tokens=most_tokens)
+            self.whole_image_tokens = self._whole_image_tokens(most_tokens)
+        if self.whole_image_tokens:  # An image of another shape can come closer to the limit than a square does.
+            self.whole_image_tokens = max(self.whole_image_tokens, most_tokens)
+        self.store = store
+        self.batch_tokens = int(params.n_batch)
+        self.chunks: weakref.WeakValueDictionary[str, _Chunk] = weakref.WeakValueDictionary()
+        """A chunk holds its pixels, so the prompts that have one image share it."""
+        self._encoder_lock = threading.Lock()
+        self._width = llama_cpp.llama_model_n_embd_inp(llm.model)
+        # The stock handlers leave preprocessing to the projector's own header.
+        content = Fingerprint(Path(self.handler.clip_model_path), store).value()
+        self.identity = f"{content} {llama_cpp_revision()} {llm.context_params.flash_attn_type}"
+
+    def _load(self, llm: Llama, most_image_tokens: int | None = None) -> None:
+        """Have the handler load its projector. With a limit, it loads again and scales larger images down to that."""
+        handler = self.handler
+        if most_image_tokens:
+            params = self.mtmd.mtmd_context_params_default()
+            params.image_max_tokens = most_image_tokens
+            self.mtmd.mtmd_free(handler.mtmd_ctx)
+            handler.mtmd_ctx = None
+            handler._mtmd_cpp = stand_in_for(self.mtmd, mtmd_context_params_default=lambda: params)
+        try:
+            with logged_errors() as reason:
+                handler._init_mtmd_context(llm)
+        except ValueError as error:
+            raise ProjectorError(
+                f"{handler.clip_model_path} is no vision projector for this model{reason}; "
+                "give the mmproj file made for it"
+            ) from error
+        finally:
+            handler._mtmd_cpp = self.mtmd
+        self.context = handler.mtmd_ctx
+
+    def _whole_image_tokens(self, most_tokens: int) -> int:
+        """Count the tokens of a blank image that has the pixels for over `most_tokens`. 0 if attention is causal.
+
+        mtmd's C API does not tell a projector's limit.
+        """
+        mtmd = self.mtmd
+        if not mtmd.mtmd_decode_use_non_causal(self.context, None):
+            return 0
+        side = (math.isqrt(most_tokens) + 1) * _MOST_TOKEN_PIXELS
+        bitmap = mtmd.mtmd_bitmap_init(side, side, (ctypes.c_uint8 * (3 * side * side))())
+        chunks, marker = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
+        try:
+            text = mtmd.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
+            mtmd.mtmd_tokenize(self.context, chunks, ctypes.byref(text), (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), 1)
+            found = (mtmd.mtmd_input_chunks_get(chunks, index) for index in range(mtmd.mtmd_input_chunks_size(chunks)))
+            return int(max(map(mtmd.mtmd_input_chunk_get_n_tokens, found), default=0))
+        finally:
+            mtmd.mtmd_input_chunks_free(chunks)
+            mtmd.mtmd_bitmap_free(bitmap)
+
+    def serves(self, llm: Llama, store: Store) -> bool:
+        is_loaded = self.handler.mtmd_ctx == self.context
+        return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
+
+    def encode(self, chunk: Any, key: str, writer: WriteOrigin | None) -> Payload:
+        """Returns the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
+        size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
+        with self._encoder_lock:
+            stored = self.store.get(key)
+            if stored is not None and len(stored) == size:
+                if writer:
+                    self.store.touch([key])
+                return stored
+            with checked_step():
+                failed = self.mtmd.mtmd_encode_chunk(self.context, chunk)
+            if failed:
+                raise RuntimeError("the projector could not encode an image or audio clip")
+            encoding = allocate(size)
+            target = np.frombuffer(encoding, np.uint8).ctypes.data
+            ctypes.memmove(target, self.mtmd.mtmd_get_output_embd(self.context), size)
+            if writer:
+                self.store.put(Entry(Record(key, note=with_source(b"", writer.source)), encoding, since=writer.since))
+            return encoding
+
+    def run_handler(
+        self, llm: Llama, arguments: Arguments, context_tokens: int, create_completion: Callable[..., Any]
+    ) -> Any:
+        """Call the chat handler, which decodes nothing and gives `create_completion` a `MediaPrompt`."""
+        notes = _ChunkNotes(llm, self, context_tokens, create_completion)
+        try:
+            return notes.llama.chat_handler(llama=notes.llama, **arguments)
+        finally:
+            # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
+            vars(notes).clear()
+
+    def read_media(self, llm: Llama, url: str) -> Prompt:
+        """One image or audio clip, with the tokens that the projector puts around it."""
+        notes = _ChunkNotes(llm, self, sys.maxsize, lambda: None)
+        handler, marker = notes.llama.chat_handler, self.mtmd.mtmd_default_marker().decode()
+        handler.CHAT_FORMAT, handler._get_chat_template = marker, lambda llama: marker
+        notes.begins_text = False
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+        def run(stop: Callable[..., Any]) -> None:
+            notes.llama.create_completion = stop
+            handler(llama=notes.llama, messages=messages)
+
+        try:
+            first_call(run, "prompt")
+            return notes.prompt
+        finally:
+            vars(notes).clear()
+
+
+class _Chunk:
+    def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
+        mtmd = projector.mtmd
+        self.cells = int(mtmd.mtmd_input_chunk_get_n_tokens(chunk))
+        positions = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        self._attends_both_ways = mtmd.mtmd_decode_use_non_causal(projector.context, chunk)
+        # The number says how many tokens attended to each other, which the KV depends on.
+        self.tokens = media_tokens(f"{key} {self.cells if self._attends_both_ways else 0}", positions)
+        self._projector = projector
+        self._key = key
+        self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
+        weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
+
+    def encode(self, namespace: str, writer: WriteOrigin | None) -> Payload:
+        key = make_key(kinds.ENCODING, f"{self._key} {namespace}".encode()) if namespace else self._key
+        return self._projector.encode(self._chunk, key, writer)
+
+    def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
+        projector, micro_batch = self._projector, llama_cpp.llama_n_ubatch(context)
+        if self._attends_both_ways and self.cells > micro_batch:
+            raise LlamaKVError(
+                f"this model must decode an image's {self.cells:,} tokens at once, and a micro-batch holds "
+                f"{micro_batch:,}; load it with n_batch and n_ubatch of at least {self.cells}"
+            )
+        with checked_step(context):
+            failed = projector.mtmd.mtmd_helper_decode_image_chunk(
+                projector.context,
+                context,
+                self._chunk,
+                np.frombuffer(encoding, np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+                position,
+                sequence,
+                self.cells if self._attends_both_ways else projector.batch_tokens,
+                ctypes.byref(llama_cpp.llama_pos()),
+                projector.mtmd.mtmd_helper_post_decode_callback(),
+                None,
+            )
+        if failed:
+            raise LlamaKVError(f"llama.cpp could not decode an image or audio clip (code {failed}); raise n_ctx")
+
+
+class _ChunkNotes:
+    """The stand-ins for one chat call."""
+
+    def __init__(
+        self, llm: Llama, projector: Projector, context_tokens: int, create_completion: Callable[..., Any]
+    ) -> None:
+        self._check_length = partial(check_length, llm, context_tokens=context_tokens)
+        self._projector = projector
+        self._create_completion = create_completion
+        self._bos = llm.token_bos()
+        self.prompt = Prompt(NO_TOKENS)
+        self.begins_text = True
+        self._chunks_seen: Counter[bytes] = Counter()
+        handler = copy.copy(projector.handler)
+        handler._create_bitmap_from_bytes = self._read_bitmap
+        handler.load_image = self._read_url
+        handler._mtmd_cpp = stand_in_for(
+            projector.mtmd, mtmd_tokenize=self._tokenize, mtmd_helper_eval_chunk_single=self._note_media
+        )
+        self.llama = stand_in_for(
+            llm,
+            chat_handler=handler,
+            n_tokens=0,
+            n_ctx=lambda: 2**31,  # The whole prompt is checked once it is known.
+            input_ids=np.zeros(0, np.intc),
+            reset=lambda: None,
+            _ctx=SimpleNamespace(kv_cache_clear=lambda: None, ctx=None),
+            eval=self._note_text,
+            create_completion=self._complete,
+        )
+        if isinstance(handler, llama_chat_format.MTMDChatHandler):
+            # Otherwise the handler gives its template an empty `bos_token` and `eos_token`.
+            self.llama.detokenize = partial(llm.detokenize, special=True)
+
+    def _read_url(self, url: str) -> bytes:
+        try:
+            content: bytes = self._projector.handler.load_image(url)
+        except (ValueError, IndexError, HTTPException) as error:
+            raise LlamaKVError(f"cannot read an image: {error!s:.200}; check its URL") from error
+        return content
+
+    def _read_bitmap(self, content: bytes) -> Any:
+        """The stock method points the whole process's output at the null device, which threads can make lasting."""
+        buffer = (ctypes.c_uint8 * len(content)).from_buffer_copy(content)
+        projector = self._projector
+        bitmap = projector.mtmd.mtmd_helper_bitmap_init_from_buf(projector.context, buffer, len(content), False)
+        if not bitmap:
+            raise LlamaKVError("an image cannot be decoded; give a PNG, JPEG, BMP or GIF file")
+        return bitmap
+
+    def _tokenize(self, context: Any, chunks: Any, text: Any, bitmaps: Any, count: int) -> Any:
+        """Name each bitmap by its decoded content. Its chunks inherit the name."""
+        mtmd = self._projector.mtmd
+        self._check_length(text._obj.text)
+        text._obj.add_special = self.begins_text
+        for ordinal, bitmap in enumerate(bitmaps):
+            shape = (
+                mtmd.mtmd_bitmap_get_nx(bitmap),
+                mtmd.mtmd_bitmap_get_ny(bitmap),
+                mtmd.mtmd_bitmap_is_audio(bitmap),
+            )
+            hasher = hashlib.sha256(repr(shape).encode())
+            hasher.update(ctypes.string_at(mtmd.mtmd_bitmap_get_data(bitmap), mtmd.mtmd_bitmap_get_n_bytes(bitmap)))
+            mtmd.mtmd_bitmap_set_id(bitmap, f"{hasher.hexdigest()} {ordinal}".encode())
+        if code := mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count):
+            raise LlamaKVError(f"the projector cannot take these images or audio clips (code {code}); give others")
+        return 0
+
+    def _note_text(self, tokens: list[int]) -> None:
+        if not len(self.prompt.tokens) and tokens[:2] == [self._bos, self._bos]:
+            tokens = tokens[1:]  # The stock handlers add BOS even where the template has written it.
+        self.prompt.tokens = np.concatenate([self.prompt.tokens, as_tokens(tokens)])
+        self.llama.n_tokens = len(self.prompt.tokens)
+
+    def _note_media(self, context: Any, _llama: Any, chunk: Any, *rest: Any) -> int:
+        mtmd = self._projector.mtmd
+        name = mtmd.mtmd_input_chunk_get_id(chunk)
+        if not name:
+            raise LlamaKVError("this projector made a chunk that names no image, so it cannot be cached safely")
+        self._chunks_seen[name] += 1
+        shape = (self._chunks_seen[name], mtmd.mtmd_input_chunk_get_n_tokens(chunk))
+        key = make_key(kinds.ENCODING, repr((self._projector.identity, name.split()[0], shape)).encode())
+        own_key = f"{namespace_digest()} {key}"
+        noted = self._projector.chunks.get(own_key) or _Chunk(self._projector, chunk, key)
+        self._projector.chunks[own_key] = self.prompt.media[len(self.prompt.tokens)] = noted
+        self.prompt.tokens = np.concatenate([self.prompt.tokens, noted.tokens])
+        new_position = rest[-1]._obj
+        new_position.value = len(self.prompt.tokens)
+        return 0
+
+    def _complete(self, **arguments: Any) -> Any:
+        prompt = self.prompt
+        if len(prompt.tokens) and prompt.tokens[-1] < 0:
+            raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")
+        return self._create_completion(**arguments | {"prompt": MediaPrompt(prompt)})

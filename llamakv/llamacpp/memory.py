@@ -1,0 +1,322 @@
+"""Moving token ranges in and out of a context, with public llama.cpp calls.
+
+A spare sequence id serves as a label on cells, so copying between sequences moves no data.
+
+Making the saved state of a spare sequence loadable.
+
+Beyond `n_seq_max`, llama.cpp saves a sequence's cells as belonging to no sequence, and refuses to load such cells.
+`SoleMemory` uses this only once it has reproduced llama.cpp's own bytes.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import llama_cpp
+import numpy as np
+
+from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.store.entry import Payload
+from llamakv.cache.store.ram import allocate
+
+_WHOLE = 0
+# The recurrent state of a hybrid, or the sliding-window layers.
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# Up to here, relabelling a whole sequence costs less than copying a block.
+_LONG_FROM_TOKENS = 512
+_SAMPLE_TOKENS = 3
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+
+def _pointer(buffer: Payload) -> "ctypes.Array[ctypes.c_uint8]":
+    # ctypes refuses read-only buffers such as a mapped file; numpy gives their address.
+    return ctypes.cast(np.frombuffer(buffer, np.uint8).ctypes.data, _BYTES)  # type: ignore[return-value]
+
+
+class ContextMemory:
+    """One sequence of a context. It implements `SequenceMemory`, except for what depends on the spare ids."""
+
+    shares_cells: bool
+
+    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int, spare: int) -> None:
+        self.family = family
+        self.sequence = sequence
+        self._context = context
+        self._spare = spare
+        self._checkpoint_flags = _PARTIAL if family.name == "hybrid" else _WHOLE
+        memory = llama_cpp.llama_get_memory(context)
+        if memory is None:
+            raise RuntimeError("this context has no memory")
+        self._memory = memory
+
+    def length(self) -> int:
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, self.sequence)) + 1
+
+    def can_rewind(self, position: int) -> bool:
+        # seq_rm succeeds even when the window's cells are gone, and the logits are then silently wrong.
+        return position == 0 or self._holds_from(max(0, position - self.family.window))
+
+    def take_back(self, position: int) -> None:
+        """Remove the end of the last step's tokens. Recurrent state goes back too, if the context keeps it for that."""
+        self._remove(self.sequence, position)
+
+    def can_export(self, start: int, end: int) -> bool:
+        return self._holds_from(start) and end - start <= (self.family.window or end)
+
+    def import_checkpoint(self, payload: Payload) -> bool:
+        return self._set(self.sequence, payload, self._checkpoint_flags)
+
+    def export_checkpoint(self) -> Payload:
+        return self._get(self.sequence, self._checkpoint_flags)
+
+    def export_whole(self) -> Payload:
+        return self._get(self.sequence)
+
+    def checkpoint_bytes(self) -> int:
+        return self._size(self.sequence, self._checkpoint_flags)
+
+    def sequence_bytes(self) -> int:
+        return self._size(self.sequence)
+
+    def window_bytes(self) -> int:
+        """The part of `sequence_bytes` that stops growing once the sliding window is full."""
+        return self._size(self.sequence, _PARTIAL) if self.family.name == "window" else 0
+
+    def _holds_from(self, position: int) -> bool:
+        return (
+            not self.family.window or 0 <= llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence) <= position
+        )
+
+    def _copy(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def _remove(self, sequence: int, start: int = -1) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1):
+            raise RuntimeError("llama.cpp refused to remove a range of tokens")
+
+    def _size(self, sequence: int, flags: int = _WHOLE) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags))
+
+    def _get(self, sequence: int, flags: int = _WHOLE, *, room: int = 0) -> memoryview:
+        """The state comes after `room` free bytes."""
+        size = self._size(sequence, flags)
+        payload = allocate(room + size)
+        written = size and llama_cpp.llama_state_seq_get_data_ext(
+            self._context, _pointer(payload[room:]), size, sequence, flags
+        )
+        if not size or written != size:
+            raise RuntimeError("llama.cpp could not save a sequence")
+        return payload
+
+    def _set(self, sequence: int, payload: Payload, flags: int = _WHOLE) -> bool:
+        size = len(payload)
+        read = size and llama_cpp.llama_state_seq_set_data_ext(self._context, _pointer(payload), size, sequence, flags)
+        return 0 < size == read
+
+
+class SoleMemory(ContextMemory):
+    """The only sequence of an ordinary `Llama`. Sequence 1 can label cells there, but is saved incompletely."""
+
+    shares_cells = False
+
+    def __init__(
+        self, context: llama_cpp.llama_context_p, family: MemoryFamily, long_from: int = _LONG_FROM_TOKENS
+    ) -> None:
+        super().__init__(context, family, sequence=0, spare=1)
+        self._long_from = long_from
+        self._recurrent_state: Payload | None = None
+        self._cell_width: int | None = None
+
+    def clear(self) -> None:
+        self._recurrent_state = None
+        llama_cpp.llama_memory_clear(self._memory, self.family.name == "snapshot")
+
+    def cut(self, position: int) -> None:
+        if self.family.rewinds:
+            self._remove(0, position)
+        else:
+            self._drop_labels()
+            self._copy(0, 1, 0, position)
+            self._remove(0)
+            self._relabel_as_own()
+
+    def import_range(self, payload: Payload, start: int, end: int) -> bool:
+        loaded = self._set(1, payload)
+        if loaded:
+            self._copy(1, 0, start, end)
+        # Each load drops the labels of the one before, and a hybrid's checkpoint follows the last.
+        if self.family.rewinds:
+            self._drop_labels()
+        return loaded
+
+    def import_checkpoint(self, payload: Payload) -> bool:
+        if self.family.has_ranges:
+            self._drop_labels()
+        return super().import_checkpoint(payload)
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        yield
+        state, self._recurrent_state = self._recurrent_state, None
+        if state is not None and not self.import_checkpoint(state):
+            raise RuntimeError("llama.cpp could not take its recurrent state back")
+
+    def export_range(self, start: int, end: int) -> Payload:
+        if self._cell_width is None and end > self._long_from:
+            self._cell_width = self._proven_cell_width(start, min(end, start + _SAMPLE_TOKENS))
+        payload = self._export_as_spare(start, end, self._cell_width) if self._cell_width else None
+        return payload or self._export_by_relabelling(start, end)
+
+    def _proven_cell_width(self, start: int, end: int) -> int | None:
+        """The one with which both ways give the same bytes. An image may leave the range no cells to tell by."""
+        expected = self._export_by_relabelling(start, end)
+        widths = [width for width in CELL_WIDTHS if self._export_as_spare(start, end, width) == expected]
+        return widths[0] if len(widths) == 1 else None
+
+    def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
+        """The cost of this does not grow with the sequence."""
+        if self.family.rewinds:
+            # The user may have put cells there. A hybrid's would overflow the room, which leads to the other way.
+            self._drop_labels()
+        self._copy(0, 1, start, end)
+        has_window = self.family.name == "window"
+        room = WORD_BYTES * (end - start) * (1 + has_window)
+        buffer, parts = self._get(1, room=room), [HEADER_BYTES]
+        if has_window:
+            parts.append(len(buffer) - room - self._size(1, _PARTIAL) + HEADER_BYTES)
+        self._drop_labels()
+        return assign_cells(buffer, room, parts, cell_width)
+
+    def _export_by_relabelling(self, start: int, end: int) -> Payload:
+        """This visits every cell of the sequence several times."""
+        if not self.family.rewinds:
+            # Emptying sequence 0 drops it.
+            self._recurrent_state = self.export_checkpoint()
+        self._drop_labels()
+        self._copy(0, 1)
+        self._remove(0)
+        self._copy(1, 0, start, end)
+        payload = self._get(0)
+        self._remove(0)
+        self._relabel_as_own()
+        return payload
+
+    def export_checkpoint(self) -> Payload:
+        return self._recurrent_state or super().export_checkpoint()
+
+    def _relabel_as_own(self) -> None:
+        self._copy(1, 0)
+        self._drop_labels()
+
+    def _drop_labels(self) -> None:
+        # seq_keep visits every cell in use, but recurrent memory refuses to remove a sequence that it does not have.
+        if self.family.rewinds:
+            self._remove(1)
+        else:
+            llama_cpp.llama_memory_seq_keep(self._memory, 0)
+
+
+class SharedMemory(ContextMemory):
+    """One sequence of a unified context whose last two ids are left to this class."""
+
+    SPARE_SEQUENCES = 2
+    shares_cells = True
+
+    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
+        sequences = llama_cpp.llama_n_seq_max(context)
+        super().__init__(context, family, sequence, spare=sequences - 1)
+        # Copying from a sequence that is always empty is the one way to drop recurrent state and keep the cells.
+        self._empty = sequences - 2
+        self._taken_back_to: int | None = None
+
+    def clear(self) -> None:
+        self._remove(self.sequence)
+        self._remove(self._spare)
+
+    def fork_from(self, source: ContextMemory, length: int) -> None:
+        """Share the cells of the first `length` positions of `source`, and its recurrent state."""
+        if isinstance(source, SharedMemory):
+            source._settle()
+        self._remove(self.sequence)
+        self._copy(source.sequence, self.sequence, 0, length)
+
+    def take_back(self, position: int) -> None:
+        super().take_back(position)
+        self._taken_back_to = None if self.family.rewinds else position
+
+    def _settle(self) -> None:
+        """Until the next decode, only this sequence knows which copy of its recurrent state counts, and no fork."""
+        is_pending, self._taken_back_to = self._taken_back_to == self.length(), None
+        if is_pending and not self.import_checkpoint(self.export_checkpoint()):
+            raise RuntimeError("llama.cpp could not take its recurrent state back")
+
+    def copy_window(self) -> bool:
+        """Swap shared sliding-window cells for a copy of those still in the window. After False, clear the sequence.
+
+        llama.cpp never recycles a shared cell, so sharing would fill a window's small cache with stale ones.
+        """
+        return self._set(self.sequence, self._get(self.sequence, _PARTIAL), _PARTIAL)
+
+    def cut(self, position: int) -> None:
+        self._copy(self._empty, self.sequence)
+        self._remove(self.sequence, position)
+
+    def import_range(self, payload: Payload, start: int, end: int) -> bool:
+        loaded = self._set(self._spare, payload)
+        if loaded:
+            self._copy(self._spare, self.sequence, start, end)
+        self._remove(self._spare)
+        return loaded
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        yield
+
+    def export_range(self, start: int, end: int) -> Payload:
+        self._remove(self._spare)
+        self._copy(self.sequence, self._spare, start, end)
+        self._copy(self._empty, self._spare)
+        payload = self._get(self._spare)
+        self._remove(self._spare)
+        return payload
+
+
+def main_memory(context: llama_cpp.llama_context_p, family: MemoryFamily) -> SoleMemory | SharedMemory:
+    """Sequence 0 of a `Llama`, whose context has many sequences when it was made with `embedding=True`."""
+    if family.has_ranges and llama_cpp.llama_n_seq_max(context) > SharedMemory.SPARE_SEQUENCES:
+        return SharedMemory(context, family, 0)
+    return SoleMemory(context, family)
+
+
+WORD_BYTES = 4
+HEADER_BYTES = 2 * WORD_BYTES
+"""A magic number and the sequence's id. Each cache's part then opens with its numbers of streams and of cells."""
+CELL_WIDTHS = (2, 5)
+"""In words: a position and a count of sequences, and on some models a place in an image and a token."""
+
+
+def assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:
+    """The state in `buffer[room:]` with its cells in sequence 0, made in place. None if it needs more `room`."""
+    saved = buffer[room:]
+    counts = [int(np.frombuffer(saved, np.uint32, 2, start)[1]) for start in part_starts]
+    growth = WORD_BYTES * sum(counts)
+    if growth > room:
+        return None
+    state = buffer[room - growth :]
+    state[:HEADER_BYTES] = bytes(saved[:WORD_BYTES]) + bytes(WORD_BYTES)
+    position = HEADER_BYTES
+    for start, end, count in zip(part_starts, [*part_starts[1:], len(saved)], counts, strict=True):
+        cells_start = start + 2 * WORD_BYTES
+        data_start = cells_start + count * cell_width * WORD_BYTES
+        if data_start > end:
+            return None
+        cells = np.zeros((count, cell_width + 1), np.int32)
+        cells[:, :-1] = np.frombuffer(saved[cells_start:data_start], np.int32).reshape(count, cell_width)
+        cells[:, 1] = 1
+        opening = bytes(saved[start:cells_start]) + cells.tobytes()
+        state[position : position + len(opening)] = opening
+        position += len(opening)
+        if position != growth + data_start:  # The last part's KV is in its place already.
+            state[position : position + end - data_start] = saved[data_start:end]
+        position += end - data_start
+    return state

@@ -1,0 +1,229 @@
+"""Which kind of memory a model has. It is read from the model, never found by trying: a wrong try aborts.
+
+A model's own YaRN settings, which the defaults of `Llama` would override.
+
+A few facts from a GGUF's header, needed to choose settings before the model is loaded.
+"""
+
+import ctypes
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llama_cpp
+from llama_cpp import Llama, llama_context_params
+
+from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.log import logged_errors
+from llamakv.settings import KV_TYPES
+
+# Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
+_UNFAMILIAR = frozenset(
+    {
+        "deepseek32",
+        "deepseek4",
+        "deepseek41",
+        "dflash",
+        "dots3note",
+        "eagle3",
+        "gemma4-assistant",
+        "glm-dsa",
+        "glm5-next",
+        "hy_v4",
+        "kimi-k31",
+        "minimax-m3",
+        "mistral-large4",
+        "moshi",
+        "qwen4exp",
+    }
+)
+_MIN_WINDOW = 16
+
+
+def architecture(llm: Llama) -> str:
+    return llm.metadata.get("general.architecture", "")
+
+
+def model_setting(llm: Llama, name: str) -> object:
+    """A value from the GGUF's header under the model's architecture, or from `kv_overrides`."""
+    key = f"{architecture(llm)}.{name}"
+    return (llm.kv_overrides or {}).get(key, llm.metadata.get(key))
+
+
+def recurrent_bytes(llm: Llama) -> int:
+    """About the most that one sequence's recurrent state can take."""
+    width = llama_cpp.llama_model_n_embd(llm.model)
+    inner, state = (str(model_setting(llm, f"ssm.{name}_size")) for name in ("inner", "state"))
+    # Short convolutions keep a few rows, and other linear attention has a square for each head.
+    usual = width * (4 if model_setting(llm, "shortconv.l_cache") else 256)
+    floats = int(inner) * (int(state) + 8) if inner.isdecimal() and state.isdecimal() else usual
+    return int(4 * floats * llama_cpp.llama_model_n_layer(llm.model))
+
+
+def _is_causal_decoder(llm: Llama) -> bool:
+    attention = llm.context_params.attention_type
+    if attention == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+        causal = model_setting(llm, "attention.causal") not in ("false", False)
+    else:
+        causal = attention == llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL
+    has_memory = not llm.model_params.vocab_only and llama_cpp.llama_get_memory(llm.ctx) is not None
+    return causal and has_memory and not llama_cpp.llama_model_has_encoder(llm.model)
+
+
+def rewinds_into_window(llm: Llama) -> bool:
+    """Whether a plain `Llama` will go back to positions whose window may be gone."""
+    return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
+
+
+def family_of(llm: Llama) -> MemoryFamily | None:
+    """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
+    if not _is_causal_decoder(llm):
+        return None
+    if architecture(llm) in _UNFAMILIAR:
+        return MemoryFamily("snapshot")
+    if llama_cpp.llama_model_is_recurrent(llm.model):
+        return MemoryFamily("recurrent")
+    window = llama_cpp.llama_model_n_swa(llm.model)
+    if llama_cpp.llama_model_is_hybrid(llm.model):
+        # One sequence or three leave a way to set the recurrent state aside; two do not.
+        return MemoryFamily("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
+    if not window:
+        return MemoryFamily("dense")
+    family = MemoryFamily("window", window)
+    # Llama 4 attends within fixed chunks, and a saved range must not cross one.
+    crosses_chunks = architecture(llm) == "llama4" and window % family.grid != 0
+    return MemoryFamily("snapshot") if window < _MIN_WINDOW or crosses_chunks else family
+
+
+# `Llama` always passes these. They are also what llama.cpp uses for a model that has no settings of its own.
+_LLAMA_DEFAULTS = {"yarn_attn_factor": 1.0, "yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0}
+_FROM_THE_MODEL = -1.0
+
+
+def yarn_arguments(model_architecture: str, header_value: Callable[[str], object]) -> dict[str, float]:
+    """Return the arguments that make `Llama` use the model's own YaRN settings.
+
+    A setting that equals `Llama`'s default is left out. These arguments are part of the cache's identity, so most
+    models then share their entries with a `Llama` that was given none.
+    """
+    arguments = {}
+    for name, default in _LLAMA_DEFAULTS.items():
+        own = header_value(f"rope.scaling.{name}")
+        if own is None and (model_architecture, name) == ("grok", "yarn_beta_fast"):
+            own = 8.0  # llama.cpp has this value in its code.
+        if own is not None and not _equals(own, default):
+            arguments[name] = _FROM_THE_MODEL
+    return arguments
+
+
+def _equals(value: object, number: float) -> bool:
+    """Return whether a value of the header is this number.
+
+    A loaded model gives its header's values as text.
+    """
+    try:
+        return float(str(value)) == number
+    except ValueError:
+        return False
+
+
+def overridden_yarn(llm: Llama) -> dict[str, float]:
+    """Return those of `yarn_arguments` for which `llm` has `Llama`'s default instead."""
+    needed = yarn_arguments(architecture(llm), partial(model_setting, llm))
+    return {name: value for name, value in needed.items() if getattr(llm.context_params, name) == _LLAMA_DEFAULTS[name]}
+
+
+def restore_yarn(llm: Llama, params: llama_context_params) -> None:
+    """Give `params`, which new contexts are made with, the model's YaRN settings where `llm` has only defaults.
+
+    The `Llama`'s own context cannot be changed, and its user may hold a pointer to it, so they are told instead.
+    """
+    arguments = overridden_yarn(llm)
+    for name, value in arguments.items():
+        setattr(params, name, value)
+    if arguments:
+        fix = ", ".join(f"{name}={value:g}" for name, value in arguments.items())
+        logging.getLogger("llamakv").warning(
+            "this Llama's own calls override the model's YaRN settings, which an Engine or a batch follows; "
+            "load it with %s, as llama.cpp's tools do",
+            fix,
+        )
+
+
+_GGUF_UINT32, _GGUF_FLOAT32, _GGUF_STRING = 4, 6, 8
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+@functools.cache
+def ggml_function(name: str, result_type: Any, *argument_types: Any) -> Any:
+    """A function of the ggml that libllama loaded. `llama_cpp._ggml` ignores LLAMA_CPP_LIB_PATH, so may be another."""
+    library = llama_cpp.llama_cpp._lib
+    folder = Path(library._name).parent
+    for part in ("ggml-base.dll", "ggml.dll"):  # Windows does not search a library's dependencies.
+        if not hasattr(library, name):
+            library = ctypes.CDLL(str(folder / part))
+    return ctypes.CFUNCTYPE(result_type, *argument_types)((name, library))
+
+
+def ggml_type_name(type_id: int) -> str:
+    return str(ggml_function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)(type_id).decode())
+
+
+def ggml_type(name: str) -> int:
+    if name not in KV_TYPES:  # Asking ggml for a name past its last type aborts.
+        raise LlamaKVError(f"{name!r} is no KV type; choose from {', '.join(KV_TYPES)}")
+    return next(type_id for type_id in itertools.count() if ggml_type_name(type_id) == name)
+
+
+class ModelHeader(NamedTuple):
+    architecture: str
+    trained_context: int
+    yarn_arguments: dict[str, float]
+    """What `Llama` must be given to leave the model's YaRN settings as they are."""
+
+    @property
+    def supports_flash_attention(self) -> bool:
+        return self.architecture != "grok"
+
+
+def read_header(path: Path) -> ModelHeader:
+    """ggml reads a header in milliseconds, where the gguf package takes seconds on a large vocabulary."""
+    pointer, index = ctypes.c_void_p, ctypes.c_int64
+    # Without this, the reader's complaints about a bad file go to stderr beside our own message.
+    llama_cpp._logger.set_verbose(False)
+    with logged_errors() as reason:
+        file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)(
+            os.fsencode(path), _InitParams(True)
+        )
+    if not file and reason.is_unsupported:
+        raise LlamaKVError(f"cannot load {path}{reason}; upgrade llama-cpp-python, or choose another model")
+    if not file:
+        raise LlamaKVError(f"{path} is a damaged or incomplete GGUF file{reason}; download it again")
+
+    def value(key: str, value_type: int, getter: str, result_type: Any) -> Any:
+        found = ggml_function("gguf_find_key", index, pointer, ctypes.c_char_p)(file, key.encode())
+        is_there = (
+            found >= 0 and ggml_function("gguf_get_kv_type", ctypes.c_int, pointer, index)(file, found) == value_type
+        )
+        return ggml_function(getter, result_type, pointer, index)(file, found) if is_there else None
+
+    try:
+        name = (value("general.architecture", _GGUF_STRING, "gguf_get_val_str", ctypes.c_char_p) or b"").decode(
+            errors="replace"
+        )
+        trained_context = value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32)
+        yarn = yarn_arguments(
+            name, lambda key: value(f"{name}.{key}", _GGUF_FLOAT32, "gguf_get_val_f32", ctypes.c_float)
+        )
+        return ModelHeader(name, trained_context or 0, yarn)
+    finally:
+        ggml_function("gguf_free", None, pointer)(file)

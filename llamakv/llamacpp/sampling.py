@@ -1,0 +1,253 @@
+"""Choosing a token from logits. With the same settings and seed, this chooses as a plain `Llama` does."""
+
+import ctypes
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import llama_cpp
+import numpy as np
+import numpy.typing as npt
+from llama_cpp import _internals
+from llama_cpp.llama_grammar import LlamaGrammar
+
+from llamakv.documents.text import printable
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.guidance import NO_LEGAL_TOKEN, Guide, GuideMatcher
+from llamakv.llamacpp.handle import Logits, logits_at
+from llamakv.llamacpp.vocabulary import Vocabulary
+
+_CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
+_MIROSTAT_CANDIDATES = 100
+_GRAMMAR_PART = re.compile(r""""(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#[^\r\n]*|[^"[#]+""", re.DOTALL)
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+TokenIds = npt.NDArray[np.intc]
+LogitsProcessor = Callable[[TokenIds, Logits], Logits]
+SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
+"""Seeds lie below this one, which asks llama.cpp for a random seed."""
+_FIELD_OF_KEY: dict[str, tuple[str, Callable[[str], float]]] = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repeat_penalty", float),
+    "mirostat": ("mirostat_mode", int),
+    "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+}
+
+
+def sampling_in(metadata: Mapping[str, str]) -> dict[str, float]:
+    """What a GGUF's makers recommend, as fields of a request."""
+    found = {}
+    for key, (name, kind) in _FIELD_OF_KEY.items():
+        with suppress(KeyError, ValueError):
+            found[name] = kind(metadata[f"general.sampling.{key}"])
+    # The sampler divides by the penalty.
+    return {
+        name: value for name, value in found.items() if math.isfinite(value) and (value > 0 or name != "repeat_penalty")
+    }
+
+
+def penalty_tokens_in(metadata: Mapping[str, str]) -> int | None:
+    """Return how many of the latest tokens a GGUF's makers want the penalties to count, if they say."""
+    with suppress(KeyError, ValueError):
+        return int(metadata["general.sampling.penalty_last_n"])
+    return None
+
+
+def fixed_seed(seed: object) -> int | None:
+    """As llama.cpp reads it. None if it leaves the choice to chance."""
+    return seed % 2**32 if isinstance(seed, int) and seed % 2**32 != SEEDS else None
+
+
+class Grammar(NamedTuple):
+    text: str
+    root: str = "root"
+
+    @classmethod
+    def of(cls, grammar: LlamaGrammar) -> "Grammar":
+        return cls(grammar._grammar, grammar._root)
+
+    def new_sampler(self, vocabulary: Vocabulary) -> Any:
+        """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
+        text = _without_control_characters(self.text)
+        sampler = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, text.encode(), self.root.encode())
+        if not sampler:
+            raise LlamaKVError("llama.cpp cannot parse the grammar; it needs valid GBNF with a rule named root")
+        return sampler
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        llama_cpp.llama_sampler_free(self.new_sampler(vocabulary))
+
+
+class GuidedGrammar(LlamaGrammar):
+    """Takes a guide through the stock chat handlers to a wrapped `Llama`'s sampler."""
+
+    def __init__(self, guide: Guide) -> None:
+        super().__init__(_grammar=guide.lark)
+        self.guide = guide
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_tokens: int = 64
+    mirostat_mode: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    min_tokens: int = 0
+    """No token that ends the reply may come before this many others."""
+    grammar: Grammar | Guide | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logits_processors: tuple[LogitsProcessor, ...] = ()
+
+
+def apply_processors(processors: Iterable[LogitsProcessor], input_ids: TokenIds, logits: Logits) -> None:
+    """Runs the user's logits processors in turn, and leaves their result in `logits`."""
+    for processor in processors:
+        result = processor(input_ids, logits)
+        if result is None:  # numpy would take that for a row of NaN.
+            raise LlamaKVError(
+                "a logits processor returned None; return the scores, even if they were changed in place"
+            )
+        logits[:] = result
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
+        self._sampling = sampling
+        self._vocabulary = vocabulary
+        self._sampled = 0
+        self._biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.intp)
+        self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
+        penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        self._guide = GuideMatcher(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
+        self._has_gbnf = isinstance(sampling.grammar, Grammar)
+        is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and not self._has_gbnf
+        self._chain = None if is_argmax else _chain(sampling, vocabulary)
+
+    @property
+    def is_finished(self) -> bool:
+        """Its guide allows nothing but an ending."""
+        return self._guide is not None and self._guide.is_finished
+
+    def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
+        """`logits` are the context's at `output`, and are changed in place."""
+        apply_processors(self._sampling.logits_processors, input_ids, logits)
+        if len(self._biases):
+            logits[self._biased_tokens] += self._biases
+        self._vocabulary.suppress(input_ids, logits)
+        if self._sampled < self._sampling.min_tokens:
+            logits[self._vocabulary.ending_tokens] = -np.inf
+        self._sampled += 1
+        if self._guide is None:
+            return self._choose(context, output, logits)
+        self._guide.mask(logits)
+        self._guide.accept(token := self._choose(context, output, logits))
+        return token
+
+    def _choose(self, context: llama_cpp.llama_context_p, output: int, logits: Logits) -> int:
+        if self._chain is None:
+            return int(logits.argmax())
+        if self._has_gbnf:
+            return _sample_legal(self._chain, logits)
+        return int(llama_cpp.llama_sampler_sample(self._chain.sampler, context, output))
+
+
+class CheckedSampler:
+    """Takes the place of a `Llama`'s own chain when a call has a grammar or logits processors.
+
+    The stock chain aborts when a grammar allows no token. It also runs processors inside a C callback, which swallows
+    their exceptions, so that the reply would go on without them.
+    """
+
+    def __init__(
+        self,
+        chain: _internals.LlamaSampler,
+        vocabulary: Vocabulary,
+        guide: Guide | None,
+        process: Callable[[Logits], None],
+    ) -> None:
+        """`process` applies the logits processors in place. `chain` has neither those nor the guide."""
+        self._chain = chain
+        self._guide = GuideMatcher(guide, vocabulary) if guide else None
+        self._process = process
+        self._vocabulary_size = vocabulary.size
+
+    def sample(self, ctx: _internals.LlamaContext, idx: int = -1) -> int:
+        logits = logits_at(ctx.ctx, idx, self._vocabulary_size).copy()
+        self._process(logits)
+        if self._guide:
+            self._guide.mask(logits)
+        token = _sample_legal(self._chain, logits)
+        if self._guide:
+            self._guide.accept(token)
+        return token
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chain, name)
+
+
+def _without_control_characters(grammar: str) -> str:
+    """The same grammar. llama.cpp prints one that it cannot parse straight to the terminal."""
+
+    def spelled(found: re.Match[str]) -> str:
+        part = found[0]
+        if part[0] not in '"[':  # Outside quotes and brackets, a carriage return ends a line.
+            part = part.replace("\r", "\n")
+        # A backslash before a control character is an error, and must not become an escaped backslash.
+        return printable(_ESCAPE.sub(lambda pair: pair[0] if printable(pair[0]) == pair[0] else "\\?", part))
+
+    return grammar if printable(grammar) == grammar else _GRAMMAR_PART.sub(spelled, grammar)
+
+
+def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSampler:
+    chain = _internals.LlamaSampler()
+    penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    chain.add_penalties(vocabulary.size, sampling.penalty_tokens, *penalties)
+    if isinstance(sampling.grammar, Grammar):
+        llama_cpp.llama_sampler_chain_add(chain.sampler, sampling.grammar.new_sampler(vocabulary))
+    mirostat = (sampling.seed, sampling.mirostat_tau, sampling.mirostat_eta)
+    if sampling.temperature == 0:
+        chain.add_greedy()
+    elif sampling.temperature < 0:
+        chain.add_dist(sampling.seed)
+    elif sampling.mirostat_mode == 1:
+        chain.add_mirostat(vocabulary.size, *mirostat, _MIROSTAT_CANDIDATES)
+    elif sampling.mirostat_mode == 2:
+        chain.add_mirostat_v2(*mirostat)
+    else:
+        chain.add_top_k(sampling.top_k)
+        chain.add_typical(sampling.typical_p)
+        chain.add_top_p(sampling.top_p)
+        chain.add_min_p(sampling.min_p)
+        chain.add_temp(sampling.temperature)
+        chain.add_dist(sampling.seed)
+    return chain
+
+
+def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
+    """llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts."""
+    candidates = np.zeros(len(logits), _CANDIDATE)
+    candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
+    array = llama_cpp.llama_token_data_array(
+        candidates.ctypes.data_as(llama_cpp.llama_token_data_p), len(logits), -1, False
+    )
+    llama_cpp.llama_sampler_apply(chain.sampler, ctypes.byref(array))
+    if not 0 <= array.selected < array.size or not array.data[array.selected].logit > -math.inf:
+        raise LlamaKVError(NO_LEGAL_TOKEN)
+    token = int(array.data[array.selected].id)
+    chain.accept(token)
+    return token

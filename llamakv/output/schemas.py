@@ -1,0 +1,209 @@
+"""`response_format` and tools' parameters as grammars."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice, product
+from typing import Any
+
+from llamakv.cache.namespaces import memoized
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.guidance import Guide
+from llamakv.output.tools import branches, choices_in
+
+MAX_SCHEMA_BYTES = 2**20
+# No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
+# pydantic writes them for every `set` and for a `dict` with typed keys.
+_LEFT_TO_VALIDATION = ("uniqueItems", "propertyNames")
+
+_ONE_SCHEMA = """
+    additionalItems additionalProperties contains else if items not propertyNames then unevaluatedItems
+    unevaluatedProperties
+"""
+_SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
+_SCHEMA_MAPS = "$defs definitions dependencies dependentSchemas patternProperties properties"
+FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+# Bounds beyond these never bind, and llguidance cannot count so far.
+_LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1) | dict.fromkeys(
+    ("maximum", "exclusiveMaximum"), 2**62
+)
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_ANNOTATIONS = ("$comment", "$schema", "default", "description", "examples", "title")
+_MOST_SUBSCHEMAS = 5000
+# A reply cannot run on in white space.
+_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+    "json_allow_general_unicode_escapes": True,
+}
+
+
+class UnservableSchemaError(LlamaKVError):
+    """The schema is valid, but no grammar can follow it."""
+
+
+def schema_of(response_format: Any) -> Mapping[str, Any] | None:
+    """The schema under either spelling. It is empty for any JSON object, and None for free text."""
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if response_format is None or kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise LlamaKVError("`response_format` needs a `type` of text, json_object or json_schema")
+    holder = response_format.get("json_schema", response_format) if kind == "json_schema" else response_format
+    schema = holder.get("schema") if isinstance(holder, Mapping) else None
+    if not isinstance(schema, Mapping) and (schema is not None or kind == "json_schema"):
+        raise LlamaKVError("the schema of `response_format` must be an object, under `json_schema.schema` or `schema`")
+    return schema or {}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """A Lark expression for the JSON that fits `schema`. One that cannot be served is refused, with no model."""
+    rule, problem = _converted(schema_text(schema))
+    if problem:
+        raise UnservableSchemaError(problem)
+    return rule
+
+
+def schema_text(schema: Mapping[str, Any]) -> str:
+    """Return `schema` as JSON, which caches can use as a key. An empty schema stands for any object."""
+    try:
+        text = json.dumps(schema or {"type": "object"})
+    except (TypeError, RecursionError) as error:
+        raise LlamaKVError(f"the JSON schema is not plain JSON, or is nested too deeply: {error}") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise LlamaKVError(f"the JSON schema is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
+    return text
+
+
+def checked_schema(text: str) -> tuple[dict[str, Any], Any]:
+    """Return a new copy of the schema without its annotations, and the jsonschema class of its draft.
+
+    An invalid schema raises `LlamaKVError`.
+    """
+    draft, problem = _draft_of(text)
+    if problem:
+        raise LlamaKVError(problem)
+    return _without_annotations(text), draft
+
+
+def guide_for(schema: Mapping[str, Any]) -> Guide:
+    return Guide(f"start: {json_rule(schema)}")
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """`schema` and all those within it."""
+    if isinstance(schema, dict):
+        yield schema
+        within = [schema.get(keyword) for keyword in _ONE_SCHEMA.split()]
+        for keyword in (*_SCHEMA_LISTS.split(), *_SCHEMA_MAPS.split()):
+            holder = schema.get(keyword)
+            if isinstance(holder, list) or (isinstance(holder, dict) and keyword != "items"):
+                within += holder.values() if isinstance(holder, dict) else holder
+        for each in within:
+            yield from subschemas(each)
+
+
+@memoized(64)
+def _converted(text: str) -> tuple[str, str | None]:
+    """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
+    schema, _ = checked_schema(text)
+    parts = list(subschemas(schema))
+    merges_objects = any(len(part.get("allOf", ())) > 1 or _extends_another(part) for part in parts)
+    for part in parts:
+        _drop_what_says_nothing(part)
+        _respell(part, schema, merges_objects=merges_objects)
+        for name in _LEFT_TO_VALIDATION:
+            part.pop(name, None)
+        # The standard allows any further keys, and a model would invent some.
+        if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
+            part.setdefault("additionalProperties", False)
+    rule = _rule(schema)
+    problem = Guide(f"start: {rule}").problem()
+    return rule, problem and f"the JSON schema cannot be served: {_explained(problem, parts)}"
+
+
+def _rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _STYLE})
+
+
+def _extends_another(part: dict[str, Any]) -> bool:
+    return bool(part.keys() & {"properties", "required"} and part.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
+
+
+def _drop_what_says_nothing(part: dict[str, Any]) -> None:
+    idle = [name for name, largest in _LARGEST.items() if part.get(name, 0) > largest >= part.get("minimum", 0)]
+    idle += [name for name in _LOWER_BOUNDS if part.get(name, 0) < -_LARGEST["maximum"]]
+    idle += ["format"] * (part.get("format") not in FORMATS)
+    idle += ["required"] * isinstance(part.get("required"), bool)
+    idle += ["pattern"] * is_spelled_out(part)
+    for name in idle:
+        part.pop(name, None)
+
+
+def is_spelled_out(part: dict[str, Any]) -> bool:
+    """zod repeats a format as a pattern with look-around, which no grammar can follow."""
+    return part.get("format") in FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
+
+
+def _respell(part: dict[str, Any], root: dict[str, Any], *, merges_objects: bool) -> None:
+    """Say in keywords that llguidance has what libraries write in others."""
+    if others := [option for option in part.get("anyOf", ()) if option != {"not": {}}]:
+        part["anyOf"] = others
+    if "unevaluatedProperties" in part and not merges_objects:
+        part.setdefault("additionalProperties", part.pop("unevaluatedProperties"))
+    keys = [choices_in(each) for each in branches(part.get("propertyNames"), root)]
+    if keys and all(keys) and "properties" not in part:
+        values = part.get("additionalProperties", {})
+        part |= {"properties": {str(key): values for each in keys for key in each or ()}, "additionalProperties": False}
+        del part["propertyNames"]
+
+
+def _explained(problem: str, parts: list[dict[str, Any]]) -> str:
+    """llguidance does not always name the keyword."""
+    if unimplemented := re.search(r'Unimplemented keys: \["([^"]+)"', problem):
+        return f"`{unimplemented[1]}` is not supported; leave it out"
+    for part in parts:
+        for name in part.keys() & {"pattern", "enum", "multipleOf"}:
+            if own := Guide(f"start: {_rule({name: part[name]})}").problem():
+                return f"its `{name}` fails ({own}); change it"
+    keyword = "a `$ref` must point within the schema" if re.search("Pointer|Resource", problem) else "simplify it"
+    return f"{problem}; {keyword}"
+
+
+def _without_annotations(text: str) -> dict[str, Any]:
+    schema: dict[str, Any] = json.loads(text)
+    parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
+    if len(parts) > _MOST_SUBSCHEMAS:
+        raise LlamaKVError(f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it")
+    for part, name in product(parts, _ANNOTATIONS):
+        part.pop(name, None)
+    return schema
+
+
+@memoized(64)
+def _draft_of(text: str) -> tuple[Any, str | None]:
+    """Return the newest common draft that a schema is valid under, or else what is wrong. Few schemas name theirs."""
+    import jsonschema  # It is slow to import, and most programs send no schema.
+
+    problems = []
+    try:
+        schema = _without_annotations(text)
+        for draft in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator):
+            errors = draft(draft.META_SCHEMA).iter_errors(schema)
+            problem = jsonschema.exceptions.best_match(error for error in errors if not _is_required_flag(error))
+            if problem is None:
+                return draft, None
+            problems.append(problem)
+    except RecursionError:
+        return None, "the JSON schema is nested too deeply; flatten it"
+    return None, f"the JSON schema is invalid at {problems[0].json_path}: {problems[0].message:.200}"
+
+
+def _is_required_flag(error: Any) -> bool:
+    """Return whether a schema is faulted only for a `required` that is true or false.
+
+    Draft 3's `"required": true` is still written. That draft allows much else, so only this is excused.
+    """
+    return isinstance(error.instance, bool) and bool(error.json_path.endswith("required"))

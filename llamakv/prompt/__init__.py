@@ -1,0 +1,1 @@
+"""Turns chat messages into tokens, through the model's chat template."""

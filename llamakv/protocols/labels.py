@@ -1,0 +1,226 @@
+"""A body's `labels` as tokens: each way to spell one, and what may come before and after it.
+
+How a chat is asked for a label: the words that open its reply, and the probes that measure the model's bias.
+"""
+
+import re
+import unicodedata
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import numpy.typing as npt
+import regex
+
+from llamakv.cache.namespaces import compiled, memoized
+from llamakv.cache.prefix.tokens import as_tokens
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llamacpp.prompts import Prompt
+from llamakv.llamacpp.vocabulary import Vocabulary
+from llamakv.model import Model
+from llamakv.output.tools import Toolset
+from llamakv.prompt.messages import Messages
+from llamakv.prompt.render import ChatInput, RenderedChat, render_chat
+from llamakv.protocols.bodies import ChatBody
+from llamakv.protocols.chat_plan import PlannedChat, chat_of
+from llamakv.request import Labels
+from llamakv.settings import TemplateSettings
+
+OPENER = 'The answer is "'
+"""A chat model means to write a sentence, so a bare label is improbable. After these words, a label is natural."""
+
+_LEADING_TOKENS = 4
+_REMEMBERED_SETS = 16
+# What a template's markers end with. An arrow is none.
+_MARKER_END = re.compile(r"((?<![-=])>|\])\Z")
+_OPENING = re.compile(r"""([(\[{“«]|[\s:=](["'`]|\*\*))\Z""")
+# A comma closes nothing within quotes, where the model may be repeating the whole list of labels.
+_CLOSES_QUOTE = re.compile(r'[.,!]?["”]')
+_CLOSES_WORD = re.compile(r""" ?[\r\n]|[.,;:!)\]}"'`*”»\u3001\u3002\uff0c\uff01\uff09]""")
+
+_closers: weakref.WeakKeyDictionary[Vocabulary, dict[bool, npt.NDArray[np.intp]]] = weakref.WeakKeyDictionary()
+
+
+def labels_after(
+    model: Model,
+    prompt: Prompt,
+    labels: Sequence[str],
+    lead: str | None = None,
+    end: str = "",
+    *,
+    opener: str = "",
+    has_examples: bool = False,
+) -> Labels:
+    """Tokenize `labels` as they would follow the prompt, and check that they fit in the context.
+
+    Args:
+        lead: The text that they follow, if that is not the prompt's end.
+        end: A marker that closes an answer.
+        opener: Text to write between the lead and the label.
+        has_examples: The prompt shows how to spell the labels, so no other letter case is tried.
+    """
+    lead = model.vocabulary.describe(prompt.tokens[-_LEADING_TOKENS:]) if lead is None else lead
+    opener_tokens: tuple[int, ...] = ()
+    if opener:
+        opener_tokens = _opener_tokens(weakref.ref(model), _anchor_after(lead), opener)
+    lead += opener
+    anchor = _anchor_after(lead)
+    space = " " if anchor and _takes_a_space(lead) else ""
+    is_quoted = lead.endswith(OPENER)
+    found = _tokenized(weakref.ref(model), tuple(labels), anchor, space, end, opener_tokens, is_quoted, has_examples)
+    if prompt.cells + found.longest >= model.context_tokens:
+        raise ContextLengthError(prompt.cells + found.longest, model.context_tokens)
+    return found
+
+
+def _anchor_after(lead: str) -> bytes:
+    """Return the text to tokenize before a label, so that the label gets the tokens that it has after `lead`.
+
+    A tokenizer starts afresh after a marker. Elsewhere, a line break stands for the text before.
+    """
+    return b"" if _MARKER_END.search(lead) else b"\n"
+
+
+def _takes_a_space(lead: str) -> bool:
+    """A word does after `Label:`, but not after an opening quote, nor in Chinese or Japanese."""
+    last = lead[-1:] or "a"
+    is_unspaced = unicodedata.east_asian_width(last) in "WF" and not unicodedata.name(last, "").startswith("HANGUL")
+    return not (last.isspace() or is_unspaced or _OPENING.search(lead))
+
+
+@memoized(_REMEMBERED_SETS)
+def _opener_tokens(owner: weakref.ref[Model], anchor: bytes, opener: str) -> tuple[int, ...]:
+    model = owner()
+    assert model
+    return _tokens_after(model, anchor, opener, special=True)
+
+
+@memoized(_REMEMBERED_SETS)
+def _tokenized(
+    owner: weakref.ref[Model],
+    labels: tuple[str, ...],
+    anchor: bytes,
+    space: str,
+    end: str,
+    opener: tuple[int, ...],
+    is_quoted: bool,
+    has_examples: bool,
+) -> Labels:
+    """A job's rows share their labels. The reference is weak, so that remembering them keeps no model loaded."""
+    model = owner()
+    assert model
+
+    def tokens_of(text: str) -> tuple[int, ...]:
+        return _tokens_after(model, anchor, text if text[0].isspace() else space + text)
+
+    spellings = {tokens_of(label): label for label in labels}
+    if len(spellings) < len(labels) or () in spellings:
+        raise LlamaKVError("this model cannot tell two of the `labels` apart; reword one")
+    # Where labels differ only in their case, the case is part of the answer.
+    if not has_examples and len({label.lower() for label in labels}) == len(labels):
+        for label in labels:
+            other_case = label.lower() if label.isupper() else label[0].swapcase() + label[1:]
+            spellings.setdefault(tokens_of(other_case), label)
+    if not len(model.vocabulary.ending_tokens):
+        raise LlamaKVError("`labels` need a model with a token that ends a reply, and this has none")
+    marker = np.array(model.llm.tokenize(end.encode(), add_bos=False, special=True)[:1], np.intp)
+    return Labels(labels, spellings, np.union1d(_closing_tokens(model.vocabulary, is_quoted), marker), opener)
+
+
+def _tokens_after(model: Model, anchor: bytes, text: str, *, special: bool = False) -> tuple[int, ...]:
+    llm, encoded = model.llm, text.encode()
+    skipped = len(llm.tokenize(anchor, add_bos=False))
+    anchored = llm.tokenize(anchor + encoded, add_bos=False, special=special)[skipped:]
+    if llm.detokenize(anchored, special=special) == encoded:
+        return tuple(anchored)
+    return tuple(llm.tokenize(encoded, add_bos=False, special=special))
+
+
+def _closing_tokens(vocabulary: Vocabulary, is_quoted: bool) -> npt.NDArray[np.intp]:
+    """Return the tokens which show that a label is complete: punctuation, and those that end a reply."""
+    known = _closers.setdefault(vocabulary, {})
+    if is_quoted not in known:
+        closes = (_CLOSES_QUOTE if is_quoted else _CLOSES_WORD).match
+        tokens = [token for token in range(vocabulary.size) if closes(vocabulary.piece(token).decode(errors="replace"))]
+        known[is_quoted] = np.union1d(np.array(tokens, np.intp), vocabulary.ending_tokens)
+    return known[is_quoted]
+
+
+_NO_CONTENT = "N/A"
+# Each label has a probe, and each probe scores every label, so the cost grows with the square of their length.
+_MOST_PROBED_TOKENS = 200
+
+
+def labelled_chat(
+    model: Model, body: ChatBody, planned: PlannedChat, settings: TemplateSettings
+) -> tuple[Prompt, Labels]:
+    """Return the prompt of a chat that has `labels`, and those labels as the engine scores them."""
+    assert body.labels
+    chat, layout = planned.chat, planned.chat.dialect.layout
+    # Examples show the model how to answer, and other words before the label would break their pattern.
+    has_examples = any(each.role == "assistant" and each.content.strip() in body.labels for each in chat.messages)
+    opener = "" if has_examples else OPENER
+    if planned.guide:  # The model reasons first, so the engine writes the opener after that.
+        lead = layout.reasoning_end + chat.dialect.before_answer
+        return chat.prompt, labels_after(
+            model, chat.prompt, body.labels, lead, layout.answer_end, opener=opener, has_examples=has_examples
+        )
+    prompt, labels = _opened(model, chat, body.labels, opener)
+    if has_examples or sum(map(len, labels.spellings)) > _MOST_PROBED_TOKENS:
+        return prompt, replace(labels, opener=())
+    question = _question_of(body, chat_of(body, settings.dated()), labels.names)
+    return prompt, _with_probes(weakref.ref(model), labels, _Keyed(repr(question), question))
+
+
+def _opened(model: Model, chat: RenderedChat, names: Sequence[str], opener: str) -> tuple[Prompt, Labels]:
+    """Return the chat's prompt with the labels' opener at its end, and the labels."""
+    layout, has_examples = chat.dialect.layout, not opener
+    # A template with channels leaves the choice of one to the model when there are tools.
+    if layout.answer_starts and not layout.is_answering_after(chat.reply_format.opening):
+        opener = layout.answer_starts[0] + opener
+    labels = labels_after(model, chat.prompt, names, None, layout.answer_end, opener=opener, has_examples=has_examples)
+    return Prompt(np.concatenate([chat.prompt.tokens, as_tokens(labels.opener)]), chat.prompt.media), labels
+
+
+def _question_of(body: ChatBody, chat: ChatInput, names: Sequence[str]) -> ChatInput:
+    """Return a chat that asks for these labels, and whose last message has `{}` in place of the text to sort.
+
+    It must hold nothing of the row, or the correction would cancel the row's own evidence. So it is the request's own
+    question only where `label_template` tells the two apart. That question must also name the labels. Otherwise a
+    label makes no sense as its text: "Does this mention an animal? yes" rightly gets a no.
+    """
+    if body.label_template and not body.media_parts():
+        messages: Messages = [*body.messages[:-1], {"role": "user", "content": body.label_template}]
+        text = " ".join(str(message.get("content")) for message in messages)
+        if all(compiled(rf"(?<!\w){regex.escape(name)}(?!\w)", regex.IGNORECASE).search(text) for name in names):
+            return replace(chat, messages=messages)
+    content = f"Which is it: {', '.join(names)}?\n{{}}"
+    return replace(chat, messages=[{"role": "user", "content": content}], tools=Toolset())
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A chat that a cache can use as a key."""
+
+    key: str
+    chat: ChatInput = field(compare=False)
+
+
+@memoized(16)
+def _with_probes(owner: weakref.ref[Model], labels: Labels, question: _Keyed) -> Labels:
+    """Add a probe with each label as the text, and one with no content. A fair model favours no label over them all.
+
+    A job's rows get the same object, so the engine runs its probes once.
+    """
+    model, probes = owner(), []
+    assert model
+    *earlier, last = question.chat.messages
+    try:
+        for text in (*labels.names, _NO_CONTENT):
+            messages = [*earlier, {"role": "user", "content": last["content"].replace("{}", text)}]
+            rendered = render_chat(model, replace(question.chat, messages=messages))
+            probes.append(_opened(model, rendered, labels.names, OPENER)[0])
+    except LlamaKVError:  # The context is too small for them, or the template takes no such message.
+        probes = []
+    return replace(labels, opener=(), probes=tuple(probes))

@@ -1,0 +1,307 @@
+"""OpenAI's Responses protocol, without stored state."""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from llamakv.errors import LlamaKVError
+from llamakv.output.tools import INPUT_GRAMMAR
+from llamakv.prompt.messages import arguments_of
+from llamakv.protocols.completions import Json
+from llamakv.protocols.translation import (
+    Block,
+    BlockResponse,
+    Translation,
+    ending_of,
+    events_in,
+    joined_paragraphs,
+    object_in,
+    objects_in,
+    paragraphs,
+    text_in,
+    warn_of_hosted_tool,
+)
+from llamakv.request import Done
+
+_TRANSLATED = ("input", "instructions", "max_output_tokens", "reasoning", "text", "tools", "tool_choice")
+_IGNORED = (
+    *("access_programs", "client_metadata", "context_management", "include", "max_tool_calls", "moderation"),
+    *("prompt_cache_options", "storage_routing", "stream_options", "truncation"),
+)
+_NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
+_REFUSED = ("messages", "n", "logprobs", "top_logprobs")
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+# A custom tool takes free text, which the model gives as this one argument.
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Tool(NamedTuple):
+    given: Json
+    namespace: str | None
+
+
+def _flat_name(name: object, namespace: object) -> str:
+    return f"{namespace}__{name}" if namespace else str(name)
+
+
+def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Tool]]:
+    for tool in objects_in(tools or [], "tools"):
+        if tool.get("type") == "namespace":
+            yield from _tools(tool.get("tools"), text_in(tool, "name", "`tools`"))
+        elif tool.get("type") in ("function", "custom"):
+            yield _flat_name(text_in(tool, "name", "`tools`"), namespace), _Tool(tool, namespace)
+        else:
+            warn_of_hosted_tool(f"{tool.get('type')!s:.80}")
+
+
+def translate_response(fields: Json) -> Translation:
+    if name := next((name for name in _NEED_STATE if fields.get(name)), None):
+        raise LlamaKVError(f"`{name}` is not supported, since no response is stored; send the whole `input` each time")
+    if name := next((name for name in _REFUSED if fields.get(name)), None):
+        raise LlamaKVError(f"`{name}` is not supported for a response; leave it out, or ask for a chat completion")
+    dropped = _TRANSLATED + _IGNORED + _NEED_STATE + _REFUSED
+    translation = Translation({name: value for name, value in fields.items() if name not in dropped})
+    if fields.get("instructions"):
+        translation.add("instructions", role="system", content=text_in(fields, "instructions", "the request"))
+    given = fields.get("input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects_in(given, "input")
+    for index, item in enumerate(items):
+        _add_item(translation, item, f"input[{index}]")
+    if not translation.messages:
+        raise LlamaKVError("`input` is empty; give text or a list of items")
+    for reply in (message for message in translation.messages if message["role"] == "assistant"):
+        reply["content"] = paragraphs(reply["content"])
+        reply["reasoning_content"] = joined_paragraphs(reply["reasoning_content"]) or None
+    tools = list(_tools(fields.get("tools")))
+    functions = [_function_for(name, tool.given) for name, tool in tools]
+    translated = {
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": _tool_choice(fields.get("tool_choice"), dict(tools)),
+        "reasoning_effort": object_in(fields, "reasoning").get("effort"),
+        "response_format": object_in(object_in(fields, "text"), "format"),
+        "max_completion_tokens": fields.get("max_output_tokens"),
+    }
+    translation.fields |= {name: value for name, value in translated.items() if value}
+    return translation
+
+
+def _function_for(name: str, tool: Json) -> Json:
+    """Return a function or a custom tool as a function of a chat request."""
+    function = {"name": name, "description": tool.get("description")}
+    if tool["type"] != "custom":
+        return function | {"parameters": tool.get("parameters"), "strict": tool.get("strict") or None}
+    function["parameters"] = _FREE_TEXT
+    shape = object_in(tool, "format")
+    if shape.get("type", "text") == "text":
+        return function
+    syntax, definition = shape.get("syntax"), shape.get("definition")
+    if shape["type"] != "grammar" or syntax not in ("lark", "regex") or not isinstance(definition, str):
+        raise LlamaKVError(
+            f"the `format` of the tool {name!r:.80} must be text, or a grammar with a `syntax` of lark or regex "
+            "and a `definition`"
+        )
+    try:
+        definition.encode()
+    except UnicodeEncodeError:
+        raise LlamaKVError(f"the grammar of the tool {name!r:.80} holds half of a surrogate pair; remove it") from None
+    # Codex explains its patch format nowhere but in the grammar, so the model must see that.
+    kind = "Lark grammar" if syntax == "lark" else "regular expression"
+    rule = f"The text of `input` must follow this {kind}:\n{definition}"
+    return function | {
+        "description": joined_paragraphs([str(tool.get("description") or ""), rule]),
+        INPUT_GRAMMAR: definition if syntax == "lark" else _regex_as_lark(definition),
+    }
+
+
+def _regex_as_lark(pattern: str) -> str:
+    from llguidance import regex_to_lark  # It is slow to import, and most requests have no such tool.
+
+    return f"start: /{regex_to_lark(pattern, '')}/"
+
+
+def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    if "tools" not in choice:
+        return _chosen_tool(choice, tools)
+    allowed = [_chosen_tool(each, tools) for each in objects_in(choice["tools"], "tool_choice.tools")]
+    return {"allowed_tools": choice | {"tools": allowed}}
+
+
+def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
+    """A function may be chosen without its namespace, as long as that leaves no doubt."""
+    name = _flat_name(text_in(choice, "name", "`tool_choice`"), choice.get("namespace"))
+    found = [name] if name in tools else [flat for flat, tool in tools.items() if tool.given["name"] == name]
+    if len(found) > 1:
+        raise LlamaKVError(f"`tool_choice` names {name!r:.80}, which several namespaces have; add its `namespace`")
+    return {"type": "function", "function": {"name": found[0] if found else name}}
+
+
+def _add_item(translation: Translation, item: Json, place: str) -> None:
+    kind = item.get("type", "message")
+    if kind == "message" and item.get("role") != "assistant":
+        translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        translation.add(
+            place, role="tool", tool_call_id=item.get("call_id"), content=paragraphs(_parts(item.get("output"), place))
+        )
+    elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
+        # One reply is several items.
+        if not translation.messages or translation.messages[-1]["role"] != "assistant":
+            translation.add(place, role="assistant", content=[], reasoning_content=[], tool_calls=[])
+        _add_to_reply(translation.messages[-1], item, kind, place)
+    else:
+        raise LlamaKVError(f"{place} has the type {kind!r:.80}, which is not supported; leave it out")
+
+
+def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
+    if kind == "message":
+        reply["content"] += _parts(item.get("content"), place)
+    elif kind == "reasoning":
+        parts = objects_in(item.get("content") or item.get("summary") or [], f"{place}.content")
+        reply["reasoning_content"] += [text_in(part, "text", place) for part in parts]
+    else:
+        name = _flat_name(text_in(item, "name", place), item.get("namespace"))
+        arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+        reply["tool_calls"].append({"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}})
+
+
+def _parts(content: Any, place: str) -> list[Json]:
+    parts: list[Json] = []
+    for part in (
+        [{"type": "text", "text": content}] if isinstance(content, str) else objects_in(content, f"{place}.content")
+    ):
+        if (kind := part.get("type")) in ("text", "input_text", "output_text", "refusal"):
+            parts.append({"type": "text", "text": text_in(part, "refusal" if kind == "refusal" else "text", place)})
+        elif kind == "input_image":
+            parts.append({"type": "image_url", "image_url": {"url": text_in(part, "image_url", place)}})
+        else:
+            raise LlamaKVError(
+                f"{place} has a part of type {kind!r:.80}, which is not supported; give text or an image"
+            )
+    return parts
+
+
+def response_for(fields: Json, completion: Json) -> Json:
+    """The response to the body `fields`, from the chat completion that answered its translation."""
+    response = ItemResponse(translate_response(fields), fields)
+    response.model_name = completion["model"]
+    for event in (*events_in(completion), ending_of(completion["usage"], completion["choices"][0]["finish_reason"])):
+        response.take(0, event)
+    return response.whole()
+
+
+class ItemResponse(BlockResponse):
+    _CALL_PREFIX = "call_"
+
+    def __init__(self, translation: Translation, fields: Json) -> None:
+        super().__init__(translation)
+        self._tools = dict(_tools(fields.get("tools")))
+        self._numbers = count()
+        self._settings = {name: fields.get(name) for name in _ECHOED} | {
+            "created_at": int(time.time()),
+            "tools": fields.get("tools") or [],
+            "tool_choice": fields.get("tool_choice") or "auto",
+            "parallel_tool_calls": fields.get("parallel_tool_calls") is not False,
+            "store": False,
+        }
+
+    def whole(self) -> Json:
+        done = self.done
+        status = "in_progress" if done is None else "completed" if done.finish_reason == "stop" else "incomplete"
+        return self._settings | {
+            "id": f"resp_{self.unique}",
+            "object": "response",
+            "model": self.model_name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(block, is_done=True) for block in self.blocks] if done else [],
+            "usage": done and self._usage(done),
+        }
+
+    def keep_alive(self) -> Json:
+        return self._event("in_progress", response=self.whole())
+
+    def failure(self, message: str) -> Json:
+        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+        return self._event("failed", response=self.whole() | failed)
+
+    def _usage(self, done: Done) -> Json:
+        stats = done.stats
+        return {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": stats.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+            "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        }
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].given["type"] == "custom"
+
+    def _id(self, block: Block) -> str:
+        prefix = {"reasoning": "rs", "text": "msg", "call": "ctc" if self._is_custom(block) else "fc"}[block.kind]
+        return f"{prefix}_{self.unique}{block.index}"
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+    def _item(self, block: Block, *, is_done: bool) -> Json:
+        status = "incomplete" if block.is_cut_off else "completed" if is_done else "in_progress"
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind != "call":
+            own = (
+                {"type": "message", "role": "assistant"}
+                if block.kind == "text"
+                else {"type": "reasoning", "summary": []}
+            )
+            return item | own | {"content": [self._part(block)] * is_done}
+        item |= {"call_id": block.call_id, "name": block.name}
+        if (tool := self._tools.get(block.name)) and tool.namespace:
+            item |= {"name": tool.given["name"], "namespace": tool.namespace}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": str(arguments_of(block.text).get("input", block.text))}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _event(self, kind: str, block: Block | None = None, **fields: Any) -> Json:
+        place: Json = {"item_id": self._id(block), "output_index": block.index} if block else {}
+        place |= {"content_index": 0} if block and block.kind != "call" else {}
+        place |= {"logprobs": []} if kind.startswith("output_text") else {}
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **place, **fields}
+
+    def _opening(self) -> list[Json]:
+        return [self._event("created", response=self.whole()), self.keep_alive()]
+
+    def _block_start(self, block: Block) -> list[Json]:
+        added = self._event("output_item.added", output_index=block.index, item=self._item(block, is_done=False))
+        return (
+            [added]
+            if block.kind == "call"
+            else [added, self._event("content_part.added", block, part=self._part(block))]
+        )
+
+    def _delta(self, block: Block, text: str) -> list[Json]:
+        kind = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}[block.kind]
+        return [] if self._is_custom(block) else [self._event(f"{kind}.delta", block, delta=text)]
+
+    def _block_end(self, block: Block) -> list[Json]:
+        item = self._item(block, is_done=True)
+        if block.kind != "call":
+            part = self._part(block)
+            ends = [
+                self._event(f"{part['type']}.done", block, text=block.text),
+                self._event("content_part.done", block, part=part),
+            ]
+        elif self._is_custom(block):
+            ends = [self._event("custom_tool_call_input.done", block, input=item["input"])]
+        else:
+            ends = [self._event("function_call_arguments.done", block, name=item["name"], arguments=block.text)]
+        return [*ends, self._event("output_item.done", output_index=block.index, item=item)]
+
+    def _closing(self, done: Done) -> list[Json]:
+        whole = self.whole()
+        return [self._event(whole["status"], response=whole)]

@@ -1,0 +1,164 @@
+"""Putting documents in the order that reuses the most, and finding where each ends in its prompt.
+
+Tokenizing every order would cost more than it saves. Tokenizers part before a space between two words, so the inside
+of each document is tokenized once, and only the words around a separator depend on the order. Where that is wrong, the
+cost is a miss: no prompt is built from these tokens.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
+from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, common_length
+from llamakv.errors import LlamaKVError
+from llamakv.model import Model
+from llamakv.reuse.preview import Preview, with_more_text
+
+_Document = TypeVar("_Document")
+DocumentRenderer = Callable[[str], Tokens]
+"""The tokens of a whole prompt that has this text in the documents' place."""
+
+_FIRST_WORD_INSIDE_AND_LAST_WORD = re.compile(r"(.*?\S)(?= \S)(.*\S|)( \S.*)", re.DOTALL)
+# The search follows one stored run to its end, and then spends this many lookups on finding a longer one.
+_MOST_FURTHER_TRIES = 1000
+
+
+class _DocumentPrefix(NamedTuple):
+    """A prompt up to the end of some documents."""
+
+    settled: tuple[Tokens, ...] = ()
+    """Runs of tokens that no later text can change."""
+    rest: str = ""
+
+    @property
+    def settled_length(self) -> int:
+        return sum(map(len, self.settled))
+
+
+class _CachedRun(NamedTuple):
+    """Documents that the store has in this order."""
+
+    indexes: tuple[int, ...] = ()
+    opening: _DocumentPrefix = _DocumentPrefix()
+    length: int = 0
+    last_block: int = 0
+
+
+def _without_ending(render: DocumentRenderer) -> DocumentRenderer:
+    """Leaves out what the template writes after the text. A further word keeps it from trimming or merging that."""
+    longer = render("A A")
+    ending = len(longer) - common_length(render("A"), longer)
+    return functools.cache(lambda text: render(f"{text} A")[:-ending])
+
+
+class DocumentPrompts:
+    """The prompts that differ in their documents, each of which is followed by `separator`."""
+
+    def __init__(self, render: DocumentRenderer, render_alone: DocumentRenderer, separator: str) -> None:
+        """`render_alone` leaves out all that comes before the documents, which may be long."""
+        self._from_start = _without_ending(render)
+        self._alone = _without_ending(render_alone)
+        self._parts = functools.cache(_parts)
+        self._separator = separator
+
+    def cached_first(self, model: Model, texts: Sequence[str]) -> list[int]:
+        """The indexes of the longest run that is stored, and then the others' in their order."""
+        identity, family = model.identity(wait=False), model.family
+        if identity is None or family is None:
+            return list(range(len(texts)))
+
+        def longer_runs(run: _CachedRun) -> Iterator[_CachedRun | None]:
+            """One for each document that could come next. None if the store does not go on with it."""
+            taken = set(run.indexes)
+            untried = {text: index for index, text in reversed(list(enumerate(texts))) if index not in taken}
+            for index in sorted(untried.values()):
+                opening = self._with(run.opening, texts[index])
+                # The very last token can merge with whatever follows the documents.
+                tokens = np.concatenate([*opening.settled, self._next(opening, opening.rest.rstrip())[:-1]])
+                matcher, last_block = Matcher(model.store, PrefixKeys(identity.key, tokens)), run.last_block
+                for start, end in blocks(tokens, family.grid, run.last_block):
+                    if matched_length(matcher.match_block(start, end)) < min(end, len(tokens)):
+                        yield None
+                        break
+                    last_block = end if end < opening.settled_length else last_block
+                else:
+                    yield _CachedRun((*run.indexes, index), opening, len(tokens), last_block)
+
+        best, searches, further_tries = _CachedRun(), [longer_runs(_CachedRun())], 0
+        while searches and len(best.indexes) < len(texts) and further_tries < _MOST_FURTHER_TRIES:
+            further_tries += bool(further_tries)
+            try:
+                found = next(searches[-1])
+            except StopIteration:
+                searches.pop()
+                further_tries = further_tries or 1
+                continue
+            if found:
+                best = max(best, found, key=lambda run: run.length)
+                searches.append(longer_runs(found))
+        return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
+
+    def ends(self, texts: Sequence[str]) -> list[int]:
+        """For each document, how many tokens stay the same whatever comes after it and its separator."""
+        opening, ends = _DocumentPrefix(), []
+        for text in texts:
+            opening = self._with(opening, text)
+            first, *others = (self._next(opening, opening.rest + word) for word in ("What", "7", "<"))
+            ends.append(opening.settled_length + min(common_length(first, other) for other in others))
+        return ends
+
+    def _with(self, opening: _DocumentPrefix, text: str) -> _DocumentPrefix:
+        if (words := self._parts(text)) is None:
+            return _DocumentPrefix(opening.settled, opening.rest + text + self._separator)
+        first, inside, last = words
+        joint = self._next(opening, opening.rest + first)
+        return _DocumentPrefix((*opening.settled, joint, self._later(inside)), last + self._separator)
+
+    def _next(self, opening: _DocumentPrefix, text: str) -> Tokens:
+        return self._later(text) if opening.settled else self._from_start(text)
+
+    def _later(self, text: str) -> Tokens:
+        """`text` begins with the space after a word."""
+        return self._alone(f"A{text}")[len(self._alone("A")) :] if text else NO_TOKENS
+
+
+def _parts(text: str) -> tuple[str, ...] | None:
+    """Up to the first space between two words, up to the last, and the rest."""
+    found = _FIRST_WORD_INSIDE_AND_LAST_WORD.match(text)
+    return found.groups() if found else None
+
+
+def order(
+    preview: Preview, documents: Iterable[_Document], separator: str, key: Callable[[_Document], str] | None
+) -> list[_Document]:
+    """`preview` holds what comes before the documents."""
+    if isinstance(documents, str):
+        raise LlamaKVError("`documents` is one text; give a list of them")
+    given = list(documents)
+    texts: list[Any] = list(map(key, given)) if key else given
+    if not all(isinstance(text, str) for text in (*texts, separator)):
+        raise LlamaKVError("documents and their separator are text; for other objects, give `key` to get their text")
+    before: Any = preview.prompt
+    if not isinstance(before, str):
+        if not isinstance(before, Sequence) or not all(isinstance(message, Mapping) for message in before):
+            raise LlamaKVError("`after` is the text or the list of chat messages that comes before the documents")
+        if not (before and (preview.continued or before[-1].get("role") == "user")):
+            before = [*before, {"role": "user", "content": ""}]
+
+    def renderer(start: Any) -> DocumentRenderer:
+        return lambda text: replace(preview, prompt=_followed_by(start, text), continued=False).render().tokens
+
+    if len(given) < 2:
+        return given
+    alone = "" if isinstance(before, str) else [{"role": "user", "content": ""}]
+    prompts = DocumentPrompts(renderer(before), renderer(alone), separator)
+    return [given[index] for index in prompts.cached_first(preview.model, texts)]
+
+
+def _followed_by(prompt: Any, text: str) -> Any:
+    return prompt + text if isinstance(prompt, str) else [*prompt[:-1], with_more_text(prompt[-1], text)]

@@ -1,0 +1,180 @@
+"""Schemas on a wrapped `Llama`, which answers as a plain one does wherever that follows the schema."""
+
+import contextvars
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llama_cpp.llama_grammar import PRIMITIVE_RULES, LlamaGrammar, json_schema_to_gbnf
+
+from llamakv.cache.namespaces import memoized
+from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.prompts import Arguments
+from llamakv.llamacpp.sampling import GuidedGrammar
+from llamakv.output.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
+from llamakv.output.tools import INPUT_GRAMMAR, Toolset
+from llamakv.output.validation import ReplyCheck, ReplySchemas, reply_schemas, validator_for
+from llamakv.protocols.completions import Json
+from llamakv.protocols.translation import events_in
+
+# The stock converter writes a rule for each repetition and each optional property, and llama.cpp refuses many more.
+_MOST_REPETITIONS = 256
+_MOST_PROPERTIES = 40
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_IGNORED = {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minProperties",
+    "maxProperties",
+    "propertyNames",
+}
+_STOCK_CHARACTER = f"char ::= {PRIMITIVE_RULES['char'].content}"
+_JSON_CHARACTER = _STOCK_CHARACTER.replace(r'[^"\\]', r'[^"\\\x00-\x1F]')
+
+
+def format_arguments(response_format: Any) -> Arguments:
+    """Return the arguments that make the stock handlers follow `response_format`.
+
+    They know only `json_object`, and give any JSON, or crash, for a schema that their converter fails on.
+    """
+    schema = _schema_in(response_format)
+    if schema is None:
+        return {}
+    if not schema:
+        return {"response_format": {"type": "json_object"}}
+    stock = {"response_format": {"type": "json_object", "schema": schema}}
+    try:
+        guide = guide_for(schema)
+    except UnservableSchemaError:
+        if _suits_stock_converter(json.dumps(schema)):
+            return stock
+        if response_format["type"] == "json_schema":
+            raise
+        # As on a plain `Llama`, the model may write any object. It is then validated like every answer.
+        return {"response_format": {"type": "json_object"}}
+    # A plain `Llama` ignores `json_schema`, so there is nothing to stay alike to.
+    is_stock = response_format["type"] == "json_object" and _suits_stock_converter(json.dumps(schema))
+    return stock if is_stock else {"response_format": None, "grammar": GuidedGrammar(guide)}
+
+
+def call_arguments(arguments: Arguments) -> Arguments:
+    """Return the grammar for the completion behind a chosen tool's call, if the stock one would not hold it."""
+    schema = _functions_in(arguments).get(_chosen_in(arguments), {}).get("parameters")
+    if not isinstance(schema, dict) or not schema:
+        return {}
+    try:
+        guide = guide_for(schema)
+    except LlamaKVError:  # The stock grammar does what it can, as on a plain `Llama`.
+        return {}
+    return {} if _suits_stock_converter(json.dumps(schema)) else {"grammar": GuidedGrammar(guide)}
+
+
+def with_valid_strings(grammar: LlamaGrammar) -> LlamaGrammar:
+    """Return `grammar` without the stock converter's fault of allowing raw control characters in JSON strings."""
+    if _STOCK_CHARACTER not in grammar._grammar:
+        return grammar
+    return LlamaGrammar(_grammar=grammar._grammar.replace(_STOCK_CHARACTER, _JSON_CHARACTER))
+
+
+def schemas_in(arguments: Arguments) -> ReplySchemas | None:
+    """Return the schemas that the reply to these arguments of `create_chat_completion` must fit, if there are any."""
+    functions, chosen = _functions_in(arguments), _chosen_in(arguments)
+    tools = []
+    for name, function in functions.items():
+        is_strict = function.get("strict") or INPUT_GRAMMAR in function
+        # A plain `Llama` takes any schema, such as one with `"type": "int"`, so only a strict tool's must be valid.
+        is_checked = is_strict or (name == chosen and _is_valid(function))
+        tools.append(function if is_checked else {"name": name})
+    required = [chosen] if chosen in functions else []
+    return reply_schemas(_schema_in(arguments["response_format"]), Toolset.of(tools), required)
+
+
+def _functions_in(arguments: Arguments) -> dict[str, Mapping[str, Any]]:
+    """Return the call's tools by name.
+
+    A handler may take tools of any shape, so only the named functions among them are read.
+    """
+    listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
+    return {each["name"]: each for each in listed if each.get("name") and isinstance(each["name"], str)}
+
+
+def _chosen_in(arguments: Arguments) -> str:
+    """Return the name of the tool that must be called. It is empty if there is none."""
+    return str(_function_in(arguments["function_call"] or arguments["tool_choice"]).get("name", ""))
+
+
+def _is_valid(function: Mapping[str, Any]) -> bool:
+    try:
+        validator_for(Toolset.of([function]).parameters_of(function["name"]))
+    except LlamaKVError:
+        return False
+    return True
+
+
+def validated(result: Any, schemas: ReplySchemas) -> Any:
+    """Return a chat completion, or a stream of its chunks, which raises `InvalidAnswerError` if it breaks a schema."""
+    if not isinstance(result, dict):
+        return _validated_chunks(result, schemas, contextvars.copy_context())
+    _follow(result, {}, schemas)
+    return result
+
+
+def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas, context: contextvars.Context) -> Iterator[Json]:
+    """Yield the chunks of a stream, each once it has been checked.
+
+    The checks run in `context`, which has the memos of the call that made the stream.
+    """
+    checks: dict[int, ReplyCheck] = {}
+    for chunk in chunks:
+        context.run(_follow, chunk, checks, schemas)
+        yield chunk
+    # A handler of the user's own may end its stream with no finish reason.
+    for check in checks.values():
+        context.run(check.finish, is_cut_off=False)
+
+
+def _follow(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) -> None:
+    """Check a completion or one chunk. `checks` holds those of the choices that have not ended."""
+    for choice in result["choices"]:
+        index, message = choice.get("index", 0), choice.get("message") or choice.get("delta") or {}
+        if index not in checks:
+            checks[index] = schemas.new_check()
+        if message.get("function_call") and not message.get("tool_calls"):
+            message = message | {"tool_calls": [{"function": message["function_call"]}]}
+        for event in events_in({"choices": [{"message": message}]}):
+            checks[index].take(event)
+        if choice.get("finish_reason") or "message" in choice:
+            checks.pop(index).finish(is_cut_off=choice.get("finish_reason") == "length")
+
+
+def _function_in(tool: Any) -> Mapping[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def _schema_in(response_format: Any) -> Mapping[str, Any] | None:
+    """Return the JSON schema that a `response_format` asks for, or None.
+
+    Formats of other types are left to the handler, as on a plain `Llama`.
+    """
+    is_json = isinstance(response_format, Mapping) and response_format.get("type") in ("json_object", "json_schema")
+    return schema_of(response_format) if is_json else None
+
+
+@memoized(64)
+def _suits_stock_converter(schema: str) -> bool:
+    for part in subschemas(json.loads(schema)):
+        repetitions = max(part.get(name, 0) for name in _COUNTS)
+        is_odd = "pattern" in part or "\\" in json.dumps([part.get("enum"), part.get("const")], ensure_ascii=False)
+        if repetitions > _MOST_REPETITIONS or is_odd or len(part.get("properties", ())) > _MOST_PROPERTIES:
+            return False
+        if part.keys() & _IGNORED:
+            return False
+    try:
+        json_schema_to_gbnf(schema)
+    except Exception:  # It asserts, indexes and recurses.
+        return False
+    return True

@@ -1,0 +1,410 @@
+"""Finding the stored key that shares the longest prefix with another, by bisection.
+
+Ties the states in a state cache to the `Llama` that made them, so that no other model is given one.
+
+Caches of whole `LlamaState`s, which take the place of llama-cpp-python's own.
+"""
+
+import hashlib
+import os
+import sys
+import threading
+import time
+import weakref
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from heapq import merge
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from llama_cpp import Llama, LlamaState, llama_cache
+
+from llamakv.cache import kinds, values
+from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.tokens import TOKEN_TYPE, as_tokens
+from llamakv.cache.store.entry import Record, make_key
+from llamakv.cache.store.store import Store
+from llamakv.cache.values import MISSING, BoundedValueStore
+from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
+from llamakv.llamacpp.handle import current_seed, keeps_all_logits
+from llamakv.llamacpp.identity import ModelIdentity
+from llamakv.llamacpp.log import failed_steps
+from llamakv.llamacpp.metadata import family_of, rewinds_into_window
+from llamakv.units import parse_size
+
+# File times are coarse, so a folder changed this recently could change again without showing it.
+_SETTLED_AFTER_NS = 20_000_000
+
+
+def _common_bytes(first: bytes, second: bytes) -> int:
+    length = min(len(first), len(second))
+    differs = np.frombuffer(first, np.uint8, length) != np.frombuffer(second, np.uint8, length)
+    return int(differs.argmax()) if differs.any() else length
+
+
+class SortedKeys:
+    """The names of one kind of entry, in order. In sorted order, the closest name is always a neighbour."""
+
+    def __init__(self, store: Store, kind: str, name_in: Callable[[bytes], bytes]) -> None:
+        """`name_in` gives the name in a record's note."""
+        self._name_in = name_in
+        self._store = store
+        self._kind = kind
+        self._ordered: list[tuple[bytes, str]] = []
+        self._names: dict[str, bytes] = {}
+        self._listed_at: int | None = None
+
+    def add(self, key: str, name: bytes) -> None:
+        if key not in self._names:
+            self._names[key] = name
+            insort(self._ordered, (name, key))
+
+    def discard(self, key: str) -> None:
+        if (name := self._names.pop(key, None)) is not None:
+            del self._ordered[bisect_left(self._ordered, (name, key))]
+
+    def beginnings(self, start: bytes, length: int) -> Iterator[bytes]:
+        """Yields the distinct first `length` bytes of the names that begin with `start`."""
+        index = bisect_left(self._ordered, (start, ""))
+        while index < len(self._ordered) and self._ordered[index][0].startswith(start):
+            beginning = self._ordered[index][0][:length]
+            yield beginning
+            index = bisect_right(self._ordered, beginning, key=lambda item: item[0][:length])
+
+    def closest(self, name: bytes, min_common: int) -> Iterator[tuple[int, str]]:
+        """Yields the keys that share at least `min_common` bytes with `name`, each after that number, most first."""
+        ordered = self._ordered
+        above = bisect_left(ordered, (name, ""))
+        below = above - 1
+        while True:
+            up = _common_bytes(name, ordered[above][0]) if above < len(ordered) else -1
+            down = _common_bytes(name, ordered[below][0]) if below >= 0 else -1
+            if max(up, down) < min_common:
+                return
+            yield max(up, down), ordered[above if up >= down else below][1]
+            above, below = (above + 1, below) if up >= down else (above, below - 1)
+
+    def refresh(self) -> None:
+        """Catch up with evictions and with other processes. Only the headers of new entries are read."""
+        if not self._may_be_stale():
+            return
+        stored = self._store.stored_keys(self._kind)
+        for key in self._names.keys() - stored:
+            self.discard(key)
+        for key in stored - self._names.keys():
+            if found := self._store.first(key):
+                self.add(key, self._name_in(found.record.note))
+
+    def _may_be_stale(self) -> bool:
+        if not self._store.reads_disk:
+            return len(self._names) > 2 * len(self._store.ram.entries)
+        try:
+            changed_at = os.stat(self._store.layout.entries / self._kind).st_mtime_ns
+        except OSError:
+            return bool(self._names)
+        was_listed_at = self._listed_at
+        # A time in whole seconds comes from a file system that keeps no finer ones.
+        settled_after = _SETTLED_AFTER_NS if changed_at % 10**9 else 2 * 10**9
+        self._listed_at = changed_at if abs(time.time_ns() - changed_at) > settled_after else None
+        return changed_at != was_listed_at
+
+
+Fields = dict[str, Any]
+# A loaded state that shares less than this with the next prompt is dropped, so that caching can go on.
+WORTH_KEEPING_TOKENS = 32
+
+_announced_user: ContextVar[Llama | None] = ContextVar("llamakv state cache user", default=None)
+
+
+@contextmanager
+def used_by(llm: Llama) -> Iterator[None]:
+    """Tells a state cache that it is used on behalf of `llm` inside the block."""
+    token = _announced_user.set(llm)
+    try:
+        yield
+    finally:
+        _announced_user.reset(token)
+
+
+def calling_llama(cache: object) -> Llama | None:
+    """Returns the `Llama` that is using `cache` in this very call, or None if a program is using it as a mapping.
+
+    A `Llama` passes its cache nothing but tokens, and several can share one cache, so only the call stack tells.
+    """
+    if announced := _announced_user.get():
+        return announced
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and isinstance(caller := frame.f_locals.get("self"), Llama):
+            # The program's own cache class may stand between the two. A callback may use another cache for itself.
+            return caller if code.co_name == "_create_completion" or caller.cache is cache else None
+        frame = frame.f_back
+    return None
+
+
+class Unbound:
+    """For a cache that is used as a plain mapping: states come back as they went in."""
+
+    def identity(self) -> Identity | None:
+        return None
+
+    def scope(self) -> object | None:
+        """Returns what keeps these states apart from others, or None if nothing may be stored or served."""
+        return "unbound"
+
+    def serves(self, tokens: int) -> bool:
+        return True
+
+    def to_fields(self, state: LlamaState) -> Fields:
+        names = ("input_ids", "scores", "n_tokens", "llama_state", "llama_state_size", "seed")
+        return {name: getattr(state, name) for name in names}
+
+    def to_state(self, fields: Fields) -> LlamaState:
+        return LlamaState(**fields)
+
+
+class Bound(Unbound):
+    """For the states of one `Llama`. They are kept under its identity, without the scores that it never reads."""
+
+    def __init__(self, llm: Llama, store: Store) -> None:
+        # The Llama refers to its cache, and a cycle would keep a dropped model in memory.
+        self._llm: Callable[[], Llama | None] = weakref.ref(llm)
+        self._model = ModelIdentity(llm, family_of(llm), store, llm.n_ctx())
+        self._context_tokens = llm.n_ctx()
+        self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
+        self._shape = [self._keeps_scores, llm.context_params.n_seq_max]
+        self._sound_at: tuple[int, int, int] | None = None
+        """The counts of `_interference` when the context was last known to hold only what its identity says."""
+        if self._model.watch.is_watched_from_start:
+            self._sound_at = (0, 0, failed_steps())
+        self._sound_if_loaded: tuple[int, int, int] | None = None
+        """The counts that there will be if the `Llama` loads the state that it was last given."""
+        # After `load_state`, decoding recycles cells outside the window even with `swa_full`.
+        self._is_unsafe = rewinds_into_window(llm)
+        if self._is_unsafe:
+            store.faults.warn(
+                "window", "a Llama cannot rewind the states of a sliding-window model, so none are kept; use wrap()"
+            )
+
+    def identity(self) -> Identity | None:
+        # A wrapped Llama can change its adapters and has a namespace, and its own cache knows both.
+        if runner := getattr(self._llm(), "_llamakv", None):
+            identity: Identity | None = runner.model.identity()
+            return identity
+        return self._model.of_own_context(self._model.initial_adapters)
+
+    def scope(self) -> object | None:
+        identity = self.identity()
+        return [identity.key, self._shape] if identity and not self._is_unsafe else None
+
+    def serves(self, tokens: int) -> bool:
+        return tokens <= self._context_tokens
+
+    def begin_call(self, llm: Llama, prompt: Sequence[int]) -> None:
+        """Takes note of the context at the start of a completion, when the `Llama` looks its prompt up.
+
+        If the context's KV cannot be vouched for, the prompt starts afresh, unless the program means to go on from it.
+        """
+        if self._is_unsafe:
+            return
+        self._model.probe_once(llm)
+        if llm.n_tokens and not self.is_sound():
+            shared = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), prompt)
+            was_loaded = self._model.watch.counts.loaded_states != (self._sound_at[1] if self._sound_at else 0)
+            # A vision handler decodes its whole prompt by itself, before the lookup.
+            is_prepared = shared == len(prompt) == llm.n_tokens and llm.chat_handler is not None
+            if not (is_prepared or (was_loaded and shared >= min(llm.n_tokens - 1, WORTH_KEEPING_TOKENS))):
+                llm.reset()
+        if not llm.n_tokens:
+            self._sound_at = self._interference()
+
+    def note_hit(self) -> None:
+        changes, loaded_states, failures = self._interference()
+        self._sound_if_loaded = (changes, loaded_states + 1, failures)
+
+    def is_sound(self) -> bool:
+        """Returns whether the context's state may be stored.
+
+        It may not if part of it was computed under other adapters, came from elsewhere, or is from a failed step.
+        """
+        now = self._interference()
+        if now == self._sound_if_loaded:
+            self._sound_at = now
+        self._sound_if_loaded = None
+        return now == self._sound_at
+
+    def to_fields(self, state: LlamaState) -> Fields:
+        # `Llama` matches prompts against all of `input_ids`, so what lies beyond its tokens must match none.
+        input_ids = state.input_ids.copy()
+        input_ids[state.n_tokens :] = -1
+        scores = state.scores if self._keeps_scores else np.zeros((1, 1), np.single)
+        return super().to_fields(state) | {"input_ids": input_ids, "scores": scores}
+
+    def to_state(self, fields: Fields) -> LlamaState:
+        # `Llama` adopts this array whole, and the state may be from a context of another size.
+        input_ids = np.full(self._context_tokens, -1, np.intc)
+        input_ids[: fields["n_tokens"]] = fields["input_ids"][: fields["n_tokens"]]
+        llm = self._llm()
+        return super().to_state(fields | {"input_ids": input_ids, "seed": current_seed(llm) if llm else fields["seed"]})
+
+    def _interference(self) -> tuple[int, int, int]:
+        return self._model.watch.counts.changes, self._model.watch.counts.loaded_states, failed_steps()
+
+
+_SCOPE_BYTES = 16
+_COUNT_BYTES = 8
+# This starts the names of the states that a `Llama` put in a cache without `model=`. Direct lookups see them too.
+_FROM_A_LLAMA = b"used"
+Adapters = Mapping[StrPath, float] | Iterable[tuple[StrPath, float]] | None
+
+
+@dataclass(frozen=True, init=False)
+class LlamaCacheKey:
+    """Tokens, and the adapters with their scales that they were decoded under. The adapters' order does not count."""
+
+    active_lora_adapters: tuple[tuple[str, float], ...]
+    tokens: tuple[int, ...]
+
+    def __init__(self, active_lora_adapters: Adapters, tokens: Iterable[int]) -> None:
+        pairs = active_lora_adapters.items() if isinstance(active_lora_adapters, Mapping) else active_lora_adapters
+        try:
+            adapters = sorted((os.fspath(path), float(scale)) for path, scale in pairs or ())
+        except (TypeError, ValueError) as error:
+            raise LlamaKVError(
+                "active_lora_adapters must be pairs of adapter and scale, or a mapping of them"
+            ) from error
+        object.__setattr__(self, "active_lora_adapters", tuple(adapters))
+        object.__setattr__(self, "tokens", tuple(map(int, tokens)))
+
+
+Key = Sequence[int] | LlamaCacheKey
+BaseLlamaCache = llama_cache.BaseLlamaCache
+
+
+class _StateCache(llama_cache.BaseLlamaCache):
+    def __init__(self, cache_dir: StrPath | None, capacity_bytes: int | str, model: Llama | None) -> None:
+        self._values = BoundedValueStore(kinds.STATE, parse_size(capacity_bytes), cache_dir)
+        self._index = SortedKeys(self._values.store, kinds.STATE, lambda note: note[:-_COUNT_BYTES])
+        self._lock = threading.RLock()
+        self._bindings: weakref.WeakKeyDictionary[Llama, Bound] = weakref.WeakKeyDictionary()
+        self._has_model = model is not None
+        if not isinstance(model, Llama | None):
+            raise LlamaKVError(f"model is a {type(model).__name__}; give the Llama that this cache is set on")
+        self._direct_binding = Unbound() if model is None else self._binding_of(model)
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self._values.capacity_bytes
+
+    @capacity_bytes.setter
+    def capacity_bytes(self, capacity_bytes: int | str) -> None:
+        self._values.resize(parse_size(capacity_bytes))
+
+    @property
+    def cache_size(self) -> int:
+        return self._values.totals()[0]
+
+    def __getitem__(self, key: Key) -> LlamaState:
+        llm = calling_llama(self)
+        with self._lock:
+            if llm:
+                self._binding_of(llm).begin_call(llm, key.tokens if isinstance(key, LlamaCacheKey) else key)
+            binding = self._binding_of(llm) if llm else self._direct_binding
+            for stored_key in self._matches(key, binding):
+                if (fields := self._values.get(stored_key)) is not MISSING:
+                    if llm:
+                        self._binding_of(llm).note_hit()
+                    return binding.to_state(fields)
+        raise KeyError("Key not found")
+
+    def __contains__(self, key: Key) -> bool:
+        llm = calling_llama(self)
+        with self._lock:
+            return any(self._matches(key, self._binding_of(llm) if llm else self._direct_binding))
+
+    def __setitem__(self, key: Key, value: LlamaState) -> None:
+        llm = calling_llama(self)
+        with self._lock:
+            if llm and not self._binding_of(llm).is_sound():
+                return
+            binding = self._binding_of(llm) if llm else self._direct_binding
+            if (name := self._name(key, binding)) is None:
+                return
+            identity = binding.identity()
+            note = name + int(value.n_tokens).to_bytes(_COUNT_BYTES, "little")
+            record = Record(make_key(kinds.STATE, name), owner=identity.key if identity else "", note=note)
+            if identity and self._values.store.writes_disk:
+                self._values.store.touch(identity.register(self._values.store))
+            self._values.put(record, binding.to_fields(value))
+            self._index.add(record.key, name)
+            self._index.refresh()
+
+    def _binding_of(self, llm: Llama) -> Bound:
+        if llm not in self._bindings:
+            self._bindings[llm] = Bound(llm, self._values.store)
+        return self._bindings[llm]
+
+    def _name(self, key: Key, binding: Unbound) -> bytes | None:
+        """A hash of the model and the adapters, then the tokens: names with a common prefix have both in common."""
+        if (scope := binding.scope()) is None:
+            return None
+        if isinstance(key, str):
+            raise LlamaKVError("a key is a sequence of token ids or a LlamaCacheKey; tokenize the text first")
+        adapters, tokens = (key.active_lora_adapters, key.tokens) if isinstance(key, LlamaCacheKey) else ((), key)
+        scope_hash = hashlib.blake2b(values.encode([scope, adapters]), digest_size=_SCOPE_BYTES).digest()
+        if isinstance(binding, Bound) and not self._has_model:
+            scope_hash = _FROM_A_LLAMA + scope_hash[len(_FROM_A_LLAMA) :]
+        return scope_hash + as_tokens(tokens).tobytes()
+
+    def _matches(self, key: Key, binding: Unbound) -> Iterator[str]:
+        """Yields the keys of the stored states that share a prefix with `key`, the longest first."""
+        if (name := self._name(key, binding)) is None:
+            return
+        self._index.refresh()
+        names = [name]
+        has_adapters = isinstance(key, LlamaCacheKey) and key.active_lora_adapters
+        if not isinstance(binding, Bound) and not has_adapters:
+            names += [scope + name[_SCOPE_BYTES:] for scope in self._index.beginnings(_FROM_A_LLAMA, _SCOPE_BYTES)]
+        searches = (self._index.closest(each, _SCOPE_BYTES + TOKEN_TYPE.itemsize) for each in names)
+        gone = []
+        try:
+            for _, stored_key in merge(*searches, key=lambda match: -match[0]):
+                found = self._values.store.first(stored_key)
+                if found is None:
+                    gone.append(stored_key)
+                    continue
+                tokens = int.from_bytes(found.record.note[-_COUNT_BYTES:], "little")
+                if binding.serves(tokens):
+                    yield stored_key
+        finally:
+            for stored_key in gone:
+                self._index.discard(stored_key)
+
+
+class LlamaRAMCache(_StateCache):
+    """Keeps whole states in RAM, apart for each model. `model` says whose states direct lookups and writes are."""
+
+    def __init__(self, capacity_bytes: int | str = 2 << 30, *, model: Llama | None = None) -> None:
+        super().__init__(None, capacity_bytes, model)
+
+
+class LlamaDiskCache(_StateCache):
+    """Keeps whole states on disk, apart for each model. `model` says whose states direct lookups and writes are."""
+
+    def __init__(
+        self,
+        cache_dir: StrPath = ".cache/llama_cache",
+        capacity_bytes: int | str = 2 << 30,
+        *,
+        model: Llama | None = None,
+    ) -> None:
+        super().__init__(cache_dir, capacity_bytes, model)
+
+
+LlamaCache = LlamaRAMCache
