@@ -8,9 +8,9 @@ import llamakv
 from benchmarks import restore
 from benchmarks.harness import Bench, parser
 from tests import tiny
-from tests.support import DecodeCounter, LogitSpy, cached, first_logits, fresh_logits, gap, plain, random_tokens
-from tests.traffic import run_traffic
-from tests.workload import run_workload
+from tests.helpers.support import DecodeCounter, LogitSpy, cached, first_logits, fresh_logits, gap, plain, random_tokens
+from tests.helpers.traffic import run_traffic
+from tests.helpers.workload import run_workload
 
 # GPU kernels round differently for each batch size. One wrong token moves these models' logits by 0.058 or more.
 TOLERANCE = 0.03

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.harness import Bench, document, parser, require, timed
 from llamakv.wrapper.llama import runner_of
 from tests import tiny
-from tests.support import random_tokens
+from tests.helpers.support import random_tokens
 
 # The KV shape of an 8B model, and that of SmolLM2-135M, with hardly any weights, so that long prompts are cheap.
 SHAPE_8B = {"layers": 32, "heads": 8, "kv_heads": 8, "head_size": 128, "width": 32, "feed_forward": 32}

@@ -2,7 +2,7 @@
 
 from benchmarks.harness import Bench, parser, require
 from tests import tiny
-from tests.support import random_tokens
+from tests.helpers.support import random_tokens
 
 SHORT, LONG = 3_000, 30_000
 

@@ -15,7 +15,7 @@ from benchmarks.harness import Bench, parser
 from llamakv.llamacpp.sampling import Grammar, Sampler, Sampling
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.output.schemas import guide_for
-from tests.schemas import ORDINARY, holding
+from tests.helpers.schemas import ORDINARY, holding
 
 SCHEMAS = ORDINARY | {
     "a number range": holding({"type": "number", "minimum": 0, "maximum": 1}),

@@ -5,7 +5,7 @@ import llama_cpp
 import pytest
 
 from tests import tiny
-from tests.support import DecodeCounter
+from tests.helpers.support import DecodeCounter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,9 +13,9 @@ from click.testing import CliRunner
 
 from llamakv.cli.main import main
 from tests import tiny
-from tests.agents import ANSWER, FAMILIES
-from tests.documents import pdf, write_folder
-from tests.serving import serving
+from tests.helpers.agents import ANSWER, FAMILIES
+from tests.helpers.documents import pdf, write_folder
+from tests.helpers.serving import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import stand_in_backend
+from tests.helpers import stand_in_backend
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = """

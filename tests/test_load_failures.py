@@ -3,7 +3,7 @@
 import pytest
 
 from tests import tiny
-from tests.test_commands import cli
+from tests.cache.test_commands import cli
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
-from tests.serving import serving
-from tests.support import LogitSpy, cached, chat_messages, first_logits, gap, plain, random_text, random_tokens
-from tests.templates import template_source, vocabulary_file
-from tests.test_commands import cli
-from tests.test_messages import HI, prompt_of, tokens_of
+from tests.cache.test_commands import cli
+from tests.helpers.serving import serving
+from tests.helpers.support import LogitSpy, cached, chat_messages, first_logits, gap, plain, random_text, random_tokens
+from tests.helpers.templates import template_source, vocabulary_file
+from tests.prompt.test_messages import HI, prompt_of, tokens_of
 
 BOS = 259  # The first of a tiny model's `markers`.
 CHATML_HI = [tiny.IM_START, *b"user\nHi", tiny.IM_END, *b"\n", tiny.IM_START, *b"assistant\n"]

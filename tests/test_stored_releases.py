@@ -20,11 +20,11 @@ from llamakv.cache.fingerprint import fingerprint_model
 from llamakv.cli.main import main
 from llamakv.conversations.folder import ConversationFolder
 from llamakv.llamacpp.revision import llama_cpp_revision
-from tests.documents import block
-from tests.support import cached
-from tests.test_chat import answer, invoke, reused, text_of
-from tests.test_job_tables import read_any
-from tests.test_stored_fixture import REVISION
+from tests.cache.test_stored_fixture import REVISION
+from tests.chat.test_chat import answer, invoke, reused, text_of
+from tests.helpers.documents import block
+from tests.helpers.support import cached
+from tests.jobs.test_tables import read_any
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED_TOKENS = 25
