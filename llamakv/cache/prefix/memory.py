@@ -15,6 +15,21 @@ class MemoryFamily:
     window: int = 0
 
     @property
+    def forks_anywhere(self) -> bool:
+        """Whether a copy of a sequence can go on from any of its positions. Only dense attention keeps every cell."""
+        return self.name == "dense"
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the model has both KV ranges and a recurrent state."""
+        return self.name == "hybrid"
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the memory is of an unfamiliar kind, so that a sequence can only be saved and loaded whole."""
+        return self.name == "snapshot"
+
+    @property
     def has_ranges(self) -> bool:
         """Whether token ranges have KV of their own. Otherwise segments hold tokens alone, to guide lookups."""
         return self.name in ("dense", "window", "hybrid")
@@ -35,7 +50,7 @@ class MemoryFamily:
         Its first `restored` tokens came from the store into an empty context. Only a dense model leaves their cells
         as they were loaded, and only whole blocks are the same entries for every prompt that begins with them.
         """
-        return min(restored, wanted) // self.grid * self.grid if self.name == "dense" else 0
+        return min(restored, wanted) // self.grid * self.grid if self.forks_anywhere else 0
 
 
 class SequenceMemory(Protocol):
