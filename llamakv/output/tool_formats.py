@@ -13,7 +13,7 @@ from typing import Any, Literal
 import regex
 
 from llamakv.cache.namespaces import memoized
-from llamakv.prompt.messages import MessageCall
+from llamakv.output.tools import MessageCall
 
 # Private-use characters stand for what varies within a gap.
 ID, NAME, NUMBER, ANYTHING = "\ue000", "\ue001", "\ue002", "\ue003"

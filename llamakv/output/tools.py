@@ -1,9 +1,10 @@
 """The tools of a request, and what their schemas say of each argument."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
 
@@ -17,6 +18,16 @@ _MOST_BRANCHES = 64
 _SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
     ("allOf", "anyOf", "oneOf", "enum", "required"), list
 )
+
+
+class MessageCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    @property
+    def arguments_json(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from llamakv.output.tool_formats import (
     units,
     variants_of,
 )
-from llamakv.output.tools import Toolset
-from llamakv.prompt.messages import REASONING_FIELDS, Message, MessageCall
+from llamakv.output.tools import MessageCall, Toolset
+from llamakv.prompt.messages import REASONING_FIELDS, Message
 from llamakv.prompt.template import ChatTemplate, TemplateError, TemplateValue
 from llamakv.prompt.tokenizer import MEDIA
 

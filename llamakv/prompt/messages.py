@@ -4,25 +4,16 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from llamakv.errors import LlamaKVError
+from llamakv.output.tools import MessageCall
 from llamakv.prompt.tokenizer import media_mark
 
 Messages = Sequence[Mapping[str, Any]]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {"developer": "system", "function": "tool"}
 _READ_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_FIELDS}
-
-
-class MessageCall(NamedTuple):
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-    @property
-    def arguments_json(self) -> str:
-        return json.dumps(self.arguments, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import regex
 
 from llamakv.cache.namespaces import compiled
 from llamakv.output.tool_formats import pattern
-from llamakv.output.tools import Toolset
+from llamakv.output.tools import MessageCall, Toolset
 from llamakv.prompt.capabilities import TemplateCapabilities
-from llamakv.prompt.messages import Message, MessageCall
+from llamakv.prompt.messages import Message
 from llamakv.prompt.template import Rendered, TemplateError
 from llamakv.prompt.tokenizer import ASIDE, aside_mark
 
