@@ -7,9 +7,8 @@ from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.parser import ReplyFormat
-from llamakv.output.schemas import is_spelled_out, json_rule, subschemas
+from llamakv.output.schemas import Schema, branches, choices_in, is_spelled_out, json_rule, subschemas, types_in
 from llamakv.output.tool_formats import ANYTHING, ID, NAME, NUMBER, PYTHON_QUOTES, CallFormat, units
-from llamakv.output.tools import Schema, branches, choices_in, types_in
 
 _SPACE = r"/[ \n]{0,2}/"
 _ANY_TEXT = "/(?s:.*)/"

@@ -4,12 +4,24 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamakv.cache.namespaces import memoized
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.guidance import Guide
-from llamakv.output.tools import branches, choices_in
+
+if TYPE_CHECKING:
+    from llamakv.llamacpp.guidance import Guide
+
+Schema = dict[str, Any]
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+_PLAIN_TYPES = {"boolean": {"boolean"}, "integer": {"integer"}, "number": {"integer", "number"}}
+_DEEPEST_REFERENCE = 6
+_MOST_BRANCHES = 64
+# Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
+_SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
+    ("allOf", "anyOf", "oneOf", "enum", "required"), list
+)
+
 
 MAX_SCHEMA_BYTES = 2**20
 # No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
@@ -88,8 +100,14 @@ def checked_schema(text: str) -> tuple[dict[str, Any], Any]:
     return _without_annotations(text), draft
 
 
-def guide_for(schema: Mapping[str, Any]) -> Guide:
-    return Guide(f"start: {json_rule(schema)}")
+def guide_for(schema: Mapping[str, Any]) -> "Guide":
+    return _guide(json_rule(schema))
+
+
+def _guide(rule: str) -> "Guide":
+    from llamakv.llamacpp.guidance import Guide  # It loads llama.cpp, which reading a schema does not need.
+
+    return Guide(f"start: {rule}")
 
 
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
@@ -120,7 +138,7 @@ def _converted(text: str) -> tuple[str, str | None]:
         if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
             part.setdefault("additionalProperties", False)
     rule = _rule(schema)
-    problem = Guide(f"start: {rule}").problem()
+    problem = _guide(rule).problem()
     return rule, problem and f"the JSON schema cannot be served: {_explained(problem, parts)}"
 
 
@@ -166,7 +184,7 @@ def _explained(problem: str, parts: list[dict[str, Any]]) -> str:
         return f"`{unimplemented[1]}` is not supported; leave it out"
     for part in parts:
         for name in part.keys() & {"pattern", "enum", "multipleOf"}:
-            if own := Guide(f"start: {_rule({name: part[name]})}").problem():
+            if own := _guide(_rule({name: part[name]})).problem():
                 return f"its `{name}` fails ({own}); change it"
     keyword = "a `$ref` must point within the schema" if re.search("Pointer|Resource", problem) else "simplify it"
     return f"{problem}; {keyword}"
@@ -207,3 +225,78 @@ def _is_required_flag(error: Any) -> bool:
     Draft 3's `"required": true` is still written. That draft allows much else, so only this is excused.
     """
     return isinstance(error.instance, bool) and bool(error.json_path.endswith("required"))
+
+
+def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """The alternatives that `schema` allows, with references followed, parts merged, and one type each."""
+    if schema is True:
+        return [{}]
+    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
+        return []
+    own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
+    choices = [[part] for part in own.pop("allOf", ())] + [own.pop(name) for name in ("anyOf", "oneOf") if name in own]
+    choices += [[_referred_to(own.pop("$ref"), root)]] if "$ref" in own else []
+    found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
+    for options in choices:
+        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
+        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
+        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
+    return [branch for branch in found if choices_in(branch) != []]
+
+
+def property_types(schema: Schema) -> dict[str, str]:
+    """Return the type of each top-level property, in the schema's order: boolean, integer, number or string.
+
+    Null is ignored. A property that has none of the first three as its only type counts as a string.
+    """
+    found: dict[str, set[str]] = {}
+    for branch in branches(schema, schema):
+        for name, own in branch.get("properties", {}).items():
+            types = (_exact_types_in(option) or {"string"} for option in branches(own, schema))
+            found.setdefault(name, set()).update(*types)
+    return {name: _plain_type(types - {"null"}) for name, types in found.items()}
+
+
+def _plain_type(types: set[str]) -> str:
+    return next((name for name, held in _PLAIN_TYPES.items() if types and types <= held), "string")
+
+
+def _referred_to(reference: str, root: Schema) -> Any:
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
+def _merged(first: Schema, second: Schema) -> Schema | None:
+    if "type" in first and "type" in second and types_in(first) != types_in(second):
+        return None
+    merged = first | second
+    if "required" in merged:
+        merged["required"] = [*first.get("required", ()), *second.get("required", ())]
+    if "properties" in first and "properties" in second:
+        own, others = first["properties"], second["properties"]
+        in_both = {key: {"allOf": [own[key], others[key]]} for key in own.keys() & others.keys()}
+        merged["properties"] = own | others | in_both
+    return merged
+
+
+def json_type_of(value: object) -> str:
+    """Return the JSON type of a value. Integers count as numbers."""
+    return "number" if type(value) is int else _JSON_TYPES.get(type(value), "null")
+
+
+def choices_in(branch: Schema) -> list[Any] | None:
+    """Those that also have the branch's type."""
+    choices = [branch["const"]] if "const" in branch else branch.get("enum")
+    return choices and [each for each in choices if "type" not in branch or json_type_of(each) in types_in(branch)]
+
+
+def types_in(branch: Schema) -> set[str]:
+    return {"number" if kind == "integer" else kind for kind in _exact_types_in(branch)}
+
+
+def _exact_types_in(branch: Schema) -> set[str]:
+    if "type" in branch:
+        return {str(branch["type"])}
+    return {_JSON_TYPES.get(type(choice), "null") for choice in choices_in(branch) or ()}

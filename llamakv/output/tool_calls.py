@@ -12,6 +12,7 @@ from typing import Any
 import regex
 
 from llamakv.cache.namespaces import compiled, memoized
+from llamakv.output.schemas import json_type_of
 from llamakv.output.tool_formats import PYTHON_QUOTES, CallFormat, ValueStyle, pattern
 from llamakv.output.tools import Toolset
 
@@ -249,8 +250,6 @@ def _typed(value: str, types: set[str]) -> str:
         literal, end = read_literal(value + " ", 0)
     except (IncompleteError, MalformedError):
         return dumps(value)
-    kind = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}.get(
-        type(loads(literal)), "number"
-    )
+    kind = json_type_of(loads(literal))
     is_taken = kind != "string" and (kind in types or "string" not in types)
     return literal if is_taken and not value[end:].strip() else dumps(value)

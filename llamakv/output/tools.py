@@ -3,21 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, product
 from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
+from llamakv.output.schemas import Schema, branches, types_in
 
-Schema = dict[str, Any]
-_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 INPUT_GRAMMAR = "input_grammar"
 """A function's field with the Lark grammar that its argument `input` must follow. It stands for a custom tool's."""
-_DEEPEST_REFERENCE = 6
-_MOST_BRANCHES = 64
-# Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
-_SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
-    ("allOf", "anyOf", "oneOf", "enum", "required"), list
-)
 
 
 class MessageCall(NamedTuple):
@@ -104,53 +96,35 @@ def _completed(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"description": function.get("description", ""), "parameters": parameters}
 
 
-def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The alternatives that `schema` allows, with references followed, parts merged, and one type each."""
-    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
-        return []
-    own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
-    choices = [[part] for part in own.pop("allOf", ())] + [own.pop(name) for name in ("anyOf", "oneOf") if name in own]
-    choices += [[_referred_to(own.pop("$ref"), root)]] if "$ref" in own else []
-    found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
-    for options in choices:
-        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
-        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
-        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
-    return [branch for branch in found if choices_in(branch) != []]
+class ToolChoice(NamedTuple):
+    names: list[str]
+    """The tools that the reply may call."""
+    is_required: bool = False
+    is_named: bool = False
 
 
-def _referred_to(reference: str, root: Schema) -> Any:
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return target
-
-
-def _merged(first: Schema, second: Schema) -> Schema | None:
-    if "type" in first and "type" in second and types_in(first) != types_in(second):
-        return None
-    merged = first | second
-    if "required" in merged:
-        merged["required"] = [*first.get("required", ()), *second.get("required", ())]
-    if "properties" in first and "properties" in second:
-        own, others = first["properties"], second["properties"]
-        merged["properties"] = (
-            own | others | {key: {"allOf": [own[key], others[key]]} for key in own.keys() & others.keys()}
+def tool_choice_of(choice: object, tools: Toolset) -> ToolChoice:
+    if choice in (None, "auto", "none"):
+        return ToolChoice([] if choice == "none" else tools.names)
+    if choice == "required":
+        if not tools:
+            raise LlamaKVError("`tool_choice` is required, and the request has no `tools`; give some")
+        return ToolChoice(tools.names, is_required=True)
+    if not isinstance(choice, Mapping):
+        raise LlamaKVError(
+            f"`tool_choice` is {choice!r:.80}; give none, auto, required, or an object that names a tool"
         )
-    return merged
+    if isinstance(allowed := choice.get("allowed_tools"), Mapping) and isinstance(allowed.get("tools"), list):
+        return ToolChoice(
+            [_name_in(each, tools) for each in allowed["tools"]],
+            allowed.get("mode") == "required" and bool(allowed["tools"]),
+        )
+    return ToolChoice([_name_in(choice, tools)], is_required=True, is_named=True)
 
 
-def _type_of(value: object) -> str:
-    return _JSON_TYPES.get(type(value), "null")
-
-
-def choices_in(branch: Schema) -> list[Any] | None:
-    """Those that also have the branch's type."""
-    choices = [branch["const"]] if "const" in branch else branch.get("enum")
-    return choices and [each for each in choices if "type" not in branch or _type_of(each) in types_in(branch)]
-
-
-def types_in(branch: Schema) -> set[str]:
-    if "type" in branch:
-        return {"number" if branch["type"] == "integer" else str(branch["type"])}
-    return set(map(_type_of, choices_in(branch) or ()))
+def _name_in(choice: object, tools: Toolset) -> str:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(name, str) or name not in tools.names:
+        raise LlamaKVError(f"the tool {name!r:.80} is chosen, but it is not among the request's `tools`")
+    return name

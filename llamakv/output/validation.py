@@ -18,7 +18,14 @@ import regex
 from llamakv.cache.namespaces import compiled, memoized
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.guidance import Guide
-from llamakv.output.schemas import FORMATS, MAX_SCHEMA_BYTES, checked_schema, json_rule, schema_text, subschemas
+from llamakv.output.schemas import (
+    FORMATS,
+    MAX_SCHEMA_BYTES,
+    checked_schema,
+    guide_for,
+    schema_text,
+    subschemas,
+)
 from llamakv.output.tool_calls import MalformedError, loads
 from llamakv.output.tools import Toolset
 from llamakv.request import Check, Done, Event, Failed, Text, ToolCall
@@ -186,7 +193,7 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[Exce
     """Check a format with its grammar. jsonschema's own checks vary with the packages that happen to be installed."""
     if not isinstance(value, str) or name not in FORMATS:
         return
-    guide = Guide(f"start: {json_rule({'type': 'string', 'format': name})}")
+    guide = guide_for({"type": "string", "format": name})
     if not guide.accepts(json.dumps(value)) or (name in ("date", "date-time") and not _is_a_day(value[:10])):
         yield _error(f"{value!r} is not a valid {name}")
 

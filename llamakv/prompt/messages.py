@@ -12,6 +12,7 @@ from llamakv.prompt.tokenizer import media_mark
 
 Messages = Sequence[Mapping[str, Any]]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_BAD_PART = 'a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}'
 _ROLES = {"developer": "system", "function": "tool"}
 _READ_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_FIELDS}
 
@@ -30,6 +31,20 @@ class Message:
     """Fields that only some templates read, such as `name`."""
 
 
+def check_message(message: Mapping[str, Any]) -> None:
+    """Raise `LlamaKVError` unless the message has a role, and content that is text or a list of typed parts."""
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role != role.strip().lower() or not role:
+        raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
+    if isinstance(content, list):
+        for part in content:
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
+                raise LlamaKVError(_BAD_PART)
+    elif not isinstance(content, str) and (content is not None or role not in ("assistant", "tool", "function")):
+        raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
+
+
 class MessageReader:
     def __init__(self, protect: Callable[[Any], Any], split_reasoning: Callable[[str], tuple[str | None, str]]) -> None:
         self.media_urls: list[str] = []
@@ -40,12 +55,8 @@ class MessageReader:
         self._ids: set[str] = set()
 
     def read(self, given: Mapping[str, Any]) -> Message:
-        role, content = given.get("role"), given.get("content")
-        if not isinstance(role, str) or role != role.strip().lower() or not role:
-            raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
-        role = _ROLES.get(role, role)
-        if not isinstance(content, str | list) and (content is not None or role not in ("assistant", "tool")):
-            raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
+        check_message(given)
+        role, content = _ROLES.get(given["role"], given["role"]), given.get("content")
         parts = (
             content if isinstance(content, list) else [{"type": "text", "text": content or given.get("refusal") or ""}]
         )
@@ -75,8 +86,8 @@ class MessageReader:
         runs: list[list[str]] = [[]]
         thoughts: list[str] = []
         for part in parts:
-            kind = part.get("type") if isinstance(part, Mapping) else None
-            value = part.get(kind) if isinstance(kind, str) else None
+            kind = part["type"]
+            value = part.get(kind)
             if kind == "image_url" and isinstance(
                 url := value.get("url") if isinstance(value, Mapping) else value, str
             ):
@@ -84,8 +95,8 @@ class MessageReader:
                 runs.append([])
             elif kind in ("text", "refusal", "thinking") and isinstance(value, str):
                 (thoughts if kind == "thinking" else runs[-1]).append(value)
-            elif kind in ("text", "image_url") or not isinstance(kind, str):
-                raise LlamaKVError('a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}')
+            elif kind == "image_url":
+                raise LlamaKVError(_BAD_PART)
             else:
                 raise LlamaKVError(
                     f"a message has a part of type {kind!r:.80}; give images and audio as image_url parts"

@@ -19,6 +19,9 @@ from pydantic.json_schema import SkipJsonSchema
 from llamakv.cache.namespaces import memoized
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
+from llamakv.output.schemas import schema_of
+from llamakv.output.tools import Toolset, tool_choice_of
+from llamakv.prompt.messages import check_message
 
 SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
@@ -247,13 +250,23 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = Field({}, description="an object")
     label_template: str | None = Field(None, pattern=r"\{\}", description="the last message with {} for the row's text")
 
+    @property
+    def toolset(self) -> Toolset:
+        return Toolset.of(self.functions or self.tools)
+
+    @property
+    def requires_call(self) -> bool:
+        choice = self.function_call or self.tool_choice
+        # A user's own chat handler may take tools of any shape, so they are read only if the choice needs them.
+        return choice not in (None, "auto", "none") and tool_choice_of(choice, self.toolset).is_required
+
     def media_parts(self) -> list[dict[str, Any]]:
         contents = (message.get("content") for message in self.messages)
         return [part for parts in contents if isinstance(parts, list) for part in parts if part["type"] not in _TEXTS]
 
 
 _TEXTS = ("text", "refusal", "thinking")
-_KNOWN = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
+REQUEST_FIELDS = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -282,8 +295,29 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
     if body.best_of > body.n:
         raise LlamaKVError("`best_of` is not supported; ask for `n` choices with `logprobs`, and pick one")
     if isinstance(body, ChatBody):
-        _check_chat(body)
+        if body.functions and body.tools:
+            raise LlamaKVError("`functions` and `tools` both list the tools; put them all in `tools`")
+        for message in body.messages:
+            check_message(message)
+    if body.grammar or body.labels:
+        _check_constraints(body)
     return body
+
+
+def check_one_constraint(constraints: Mapping[str, object]) -> None:
+    """Raise `LlamaKVError` if several of the values are true. The keys name them as the user gave them."""
+    given = [name for name, is_given in constraints.items() if is_given]
+    if len(given) > 1:
+        raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
+
+
+def _check_constraints(body: Body) -> None:
+    constraints: dict[str, object] = {"`labels`": body.labels, "`grammar`": body.grammar}
+    if isinstance(body, ChatBody) and body.requires_call:
+        constraints["a chosen tool"] = True
+    else:
+        constraints["`response_format`"] = schema_of(body.response_format) is not None
+    check_one_constraint(constraints)
 
 
 def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
@@ -330,7 +364,7 @@ def _check_other_field(name: str, value: object) -> None:
         # An empty object does ask for something: any JSON, or a search with the usual options.
         if value not in _NEUTRAL_VALUES.get(name, [False, "", []]):
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
-    elif name in _KNOWN:
+    elif name in REQUEST_FIELDS:
         if value and name not in ("reasoning_effort", "parallel_tool_calls"):
             other = "messages" if name in ChatBody.model_fields else "prompt"
             raise LlamaKVError(f"`{name}` goes only with `{other}`; leave it out")
@@ -341,24 +375,7 @@ def _check_other_field(name: str, value: object) -> None:
 @memoized(256)
 def _misspelling_of(name: str) -> str | None:
     """Clients gain fields all the time, so one that is like none of ours gets a single warning and no error."""
-    meant = difflib.get_close_matches(name.lower(), _KNOWN, n=1, cutoff=0.88)
+    meant = difflib.get_close_matches(name.lower(), REQUEST_FIELDS, n=1, cutoff=0.88)
     if not meant:
         logging.getLogger("llamakv").warning("requests' `%s` is unknown, and is ignored", printable(name))
     return meant[0] if meant else None
-
-
-def _check_chat(body: ChatBody) -> None:
-    if body.functions and body.tools:
-        raise LlamaKVError("`functions` and `tools` both list the tools; put them all in `tools`")
-    for message in body.messages:
-        role, content = message.get("role"), message.get("content")
-        if not isinstance(role, str) or role != role.strip().lower() or not role:
-            raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
-        if not isinstance(content, str | list) and (
-            content is not None or role not in ("assistant", "tool", "function")
-        ):
-            raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
-        for part in content if isinstance(content, list) else ():
-            kind = part.get("type") if isinstance(part, dict) else None
-            if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
-                raise LlamaKVError('a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}')

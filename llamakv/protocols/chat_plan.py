@@ -1,28 +1,20 @@
 """A chat body's prompt, and the form that its reply must have."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.guidance import Guide
 from llamakv.model import Model
 from llamakv.output.grammar import reasoning_grammar, reply_grammar
 from llamakv.output.parser import ChatReplyReader
 from llamakv.output.schemas import schema_of
-from llamakv.output.tools import Toolset
+from llamakv.output.tools import ToolChoice, Toolset
+from llamakv.output.tools import tool_choice_of as tool_choice_of
 from llamakv.output.validation import ReplySchemas, reply_schemas
 from llamakv.prompt.render import ChatInput, RenderedChat, asks_for_reasoning, render_chat
 from llamakv.prompt.tokenizer import specials_of
 from llamakv.protocols.bodies import ChatBody
 from llamakv.settings import TemplateSettings
-
-
-class ToolChoice(NamedTuple):
-    names: list[str]
-    """The tools that the reply may call."""
-    is_required: bool = False
-    is_named: bool = False
 
 
 class PlannedChat(NamedTuple):
@@ -48,14 +40,9 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> Plann
     given = chat_of(body, settings)
     tools = given.tools
     choice = tool_choice_of(body.function_call or body.tool_choice, tools)
-    if body.labels and choice.is_required:
-        raise LlamaKVError("`labels` and a chosen tool cannot both shape the answer; give one")
     choice = ToolChoice([]) if body.labels else choice
     # `response_format` shapes text, and a call has none.
     schema = None if choice.is_required else schema_of(body.response_format)
-    if body.grammar and (choice.is_required or schema is not None):
-        other = "a chosen tool" if choice.is_required else "`response_format`"
-        raise LlamaKVError(f"`grammar` and {other} cannot both shape the answer; give one")
     schemas = reply_schemas(schema, tools if choice.names else None, choice.names if choice.is_required else ())
     chat, specials = render_chat(model, given), specials_of(model)
     call_formats = chat.reply_format.call_formats
@@ -87,30 +74,3 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> Plann
     banned = [opener] if opener is not None and opener not in specials.in_text(reply_format.markers) else []
     reading = ChatReplyReader(reply_format, markers, list(chat.rendered.stop))
     return PlannedChat(chat, reading, choice, guide, banned, schemas)
-
-
-def tool_choice_of(choice: object, tools: Toolset) -> ToolChoice:
-    if choice in (None, "auto", "none"):
-        return ToolChoice([] if choice == "none" else tools.names)
-    if choice == "required":
-        if not tools:
-            raise LlamaKVError("`tool_choice` is required, and the request has no `tools`; give some")
-        return ToolChoice(tools.names, is_required=True)
-    if not isinstance(choice, Mapping):
-        raise LlamaKVError(
-            f"`tool_choice` is {choice!r:.80}; give none, auto, required, or an object that names a tool"
-        )
-    if isinstance(allowed := choice.get("allowed_tools"), Mapping) and isinstance(allowed.get("tools"), list):
-        return ToolChoice(
-            [_name_in(each, tools) for each in allowed["tools"]],
-            allowed.get("mode") == "required" and bool(allowed["tools"]),
-        )
-    return ToolChoice([_name_in(choice, tools)], is_required=True, is_named=True)
-
-
-def _name_in(choice: object, tools: Toolset) -> str:
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str) or name not in tools.names:
-        raise LlamaKVError(f"the tool {name!r:.80} is chosen, but it is not among the request's `tools`")
-    return name

@@ -148,8 +148,6 @@ def _labelled(model: Model, request: Request, labels: Labels) -> Request:
 
 def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
     schema = schema_of(body.response_format)
-    if schema is not None and body.grammar:
-        raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
     return grammar_of(body) if schema is None else guide_for(schema)
 
 

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import llamakv
 from llamakv.cli.main import main
 from llamakv.output import validation as validating
+from llamakv.output.schemas import property_types
 from llamakv.output.validation import validator_for
 from llamakv.protocols.bodies import parse_body
 from tests import tiny
@@ -321,3 +322,16 @@ def test_on_a_wrapped_llama_only_a_strict_tool_needs_a_valid_schema(repeater, la
             assert choice["message"]["tool_calls"][0]["function"]["arguments"] == ANSWER
         with pytest.raises(llamakv.LlamaKVError, match="the tool 'weather'"):
             ask(llm.create_chat_completion, **body, tools=[tool(lax, strict=True)])
+
+
+def test_the_plain_type_of_each_property_follows_references_and_combinations():
+    properties = {
+        "optional": ({"anyOf": [{"$ref": "#/$defs/level"}, {"type": "null"}]}, "integer"),
+        "bounded": ({"allOf": [{"type": "integer"}, {"minimum": 1}, True]}, "integer"),
+        "mixed": ({"enum": [1, 2.5]}, "number"),
+        "flag": ({"type": ["boolean", "null"]}, "boolean"),
+        "open": ({"anyOf": [{"type": "integer"}, True]}, "string"),
+        "nested": ({"$ref": "#"}, "string"),
+    }
+    schema = {"properties": {name: own for name, (own, _) in properties.items()}, "$defs": {"level": {"enum": [1, 2]}}}
+    assert list(property_types(schema).items()) == [(name, kind) for name, (_, kind) in properties.items()]
