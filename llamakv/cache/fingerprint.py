@@ -33,10 +33,17 @@ def shard_paths(path: Path) -> list[Path]:
 
 
 def fingerprint_model(path: Path) -> str:
-    """A hash of the content of a GGUF file and its shards."""
-    hasher, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK_BYTES))
-    for shard in shard_paths(path):
-        with open(shard, "rb", buffering=0) as file:
+    """Return a hash of the content of a GGUF file and its shards."""
+    return hash_files(*shard_paths(path))
+
+
+def hash_files(*files: Path | int) -> str:
+    """Return one hash of the whole content of these files. A file descriptor is read from its start, and stays open."""
+    hasher = xxhash.xxh3_128()
+    block = memoryview(bytearray(_BLOCK_BYTES))
+    for each in files:
+        with open(each, "rb", buffering=0, closefd=not isinstance(each, int)) as file:
+            file.seek(0)
             while size := file.readinto(block):
                 hasher.update(block[:size])
     return hasher.hexdigest()

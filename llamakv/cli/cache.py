@@ -14,11 +14,12 @@ from pathlib import Path
 
 import click
 
+from llamakv.cache.kinds import BESIDES_PREFIXES
 from llamakv.cache.manage.clear import Cleared
 from llamakv.cache.manage.directory import CacheDirectory
 from llamakv.cache.manage.forget import Forgotten
 from llamakv.cache.manage.listing import Order, StoredPrefix
-from llamakv.cache.manage.stats import Stats, bytes_besides_prefixes
+from llamakv.cache.manage.stats import Stats
 from llamakv.cache.store.layout import CacheLayout
 from llamakv.cli.options import FILE, cache_dir_option, json_option, optional_size, print_json
 from llamakv.documents.text import printable, read_stream
@@ -99,7 +100,7 @@ def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | 
     for (name, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
         lines += [f"{printable(name)} [{model_id}]", *map(_line, group)]
     click.echo("\n".join(lines) or "no prefixes are stored")
-    if model is None and (others := bytes_besides_prefixes(CacheLayout(cache_dir or default_cache_dir()))):
+    if model is None and (others := CacheLayout(cache_dir or default_cache_dir()).bytes_by_kind(BESIDES_PREFIXES)):
         click.echo("also stored: " + ", ".join(f"{format_size(size)} of {kind}s" for kind, size in others.items()))
 
 

@@ -3,7 +3,6 @@
 Sizes against budgets, and what the cache has saved.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.store.entry import Record, bytes_on_disk, is_key, kind_of
-from llamakv.cache.store.layout import CacheLayout, read_budgets
+from llamakv.cache.store.layout import read_budgets
 from llamakv.cache.store.pins import Pin, read_pins
 from llamakv.cache.store.ram import bytes_in_ram
 from llamakv.cache.store.store import Store
@@ -43,16 +42,6 @@ def holdings(store: Store, known: Mapping[str, Holding] | None = None) -> dict[s
                 ram_bytes = held[key].ram_bytes if key in held else 0
                 held[key] = Holding(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
     return held
-
-
-def bytes_besides_prefixes(layout: CacheLayout) -> dict[str, int]:
-    """Returns the size on disk of the results, values, states and encodings, by kind."""
-    sizes: dict[str, int] = defaultdict(int)
-    for kind in (kinds.RESULT, kinds.VALUE, kinds.STATE, kinds.ENCODING):
-        for key in layout.stored_keys(kind):
-            with suppress(OSError):
-                sizes[kind] += os.stat(layout.entry(key)).st_size
-    return sizes
 
 
 def identities(store: Store) -> dict[str, Identity]:

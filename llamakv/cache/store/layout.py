@@ -10,7 +10,8 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,6 +95,15 @@ class CacheLayout:
     def folder_times(self) -> dict[str, int]:
         """They change whenever an entry comes or goes."""
         return {kind: os.stat(self.entries / kind).st_mtime_ns for kind in self.kinds()}
+
+    def bytes_by_kind(self, kinds: Iterable[str] | None = None) -> Counter[str]:
+        """Return the total size of the entry files of each kind, or of each of `kinds`. No file is opened."""
+        sizes = Counter[str]()
+        for kind in self.kinds() if kinds is None else kinds:
+            for key in self.stored_keys(kind):
+                with suppress(OSError):
+                    sizes[kind] += os.stat(self.entry(key)).st_size
+        return sizes
 
     def overhead_bytes(self) -> int:
         """Disk space taken by everything but the entries."""
