@@ -8,10 +8,12 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from llamakv.cache.prefix.tokens import Tokens, as_tokens
 from llamakv.settings import PromptSource
+
+if TYPE_CHECKING:  # Listing a cache must not load numpy.
+    from llamakv.cache.prefix.tokens import Tokens
 
 PREVIEW_TOKENS = 48
 _HEAD = struct.Struct("<II")
@@ -112,16 +114,17 @@ class TokenReader(Protocol):
     def piece(self, token_id: int) -> bytes:
         """Empty for a control token."""
 
-    def describe(self, tokens: Tokens) -> str: ...
+    def describe(self, tokens: "Tokens") -> str: ...
 
-    def message_starts(self, tokens: Tokens) -> list[int]: ...
+    def message_starts(self, tokens: "Tokens") -> list[int]: ...
 
 
-def spell(reader: TokenReader, tokens: Tokens, start: int, end: int) -> bytes:
+def spell(reader: TokenReader, tokens: "Tokens", start: int, end: int) -> bytes:
     """The spelling of `tokens[start:end]`."""
     first = max(0, start - _LONGEST_LINE_TOKENS)
-    ids = tokens[first : end + _LONGEST_LINE_TOKENS].tolist()
-    pieces = {token: _piece(reader, token) for token in set(ids)}
+    nearby = tokens[first : end + _LONGEST_LINE_TOKENS]
+    ids = nearby.tolist()
+    pieces = {token: _piece(reader, token, nearby) for token in set(ids)}
     spelled: list[bytes] = []
     for line in _lines([pieces[token] for token in ids]):
         is_boilerplate = _is_boilerplate(b"".join(line).decode(errors="replace").strip(), reader.chat_template)
@@ -129,12 +132,13 @@ def spell(reader: TokenReader, tokens: Tokens, start: int, end: int) -> bytes:
     return pack_spelling(spelled[start - first : end - first])
 
 
-def _piece(reader: TokenReader, token: int) -> bytes:
-    if reader.contains(token):
-        piece = reader.piece(token)
-        # The mark must not be taken from a user's text.
-        return piece.replace(BOILERPLATE, b"") if piece else BOILERPLATE + reader.describe(as_tokens([token])).encode()
-    return reader.describe(as_tokens([token])).encode()
+def _piece(reader: TokenReader, token: int, nearby: "Tokens") -> bytes:
+    """Return the text of one of the `nearby` tokens, with `BOILERPLATE` before it if it is a control token."""
+    is_in_vocabulary = reader.contains(token)
+    if is_in_vocabulary and (piece := reader.piece(token)):
+        return piece.replace(BOILERPLATE, b"")  # A user's text must not pass for the template's.
+    description = reader.describe(nearby[nearby == token][:1]).encode()
+    return BOILERPLATE + description if is_in_vocabulary else description
 
 
 def _lines(pieces: list[bytes]) -> Iterator[list[bytes]]:
