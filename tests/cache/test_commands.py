@@ -194,7 +194,9 @@ def test_previews_leave_out_what_the_template_wrote(tmp_path, name):
 
 
 @pytest.mark.parametrize(("is_spelled", "shared"), [(True, 20), (True, 100), (False, 20), (False, 100)])
-def test_an_imported_prefix_is_previewed_from_its_own_range(models, tmp_path, monkeypatch, is_spelled, shared):
+def test_an_imported_prefix_is_previewed_from_its_own_range_if_it_is_spelled(
+    models, tmp_path, monkeypatch, is_spelled, shared
+):
     def with_only_a_preview(start, tokens, **fields):
         return Segment(start, tokens, bytes(tokens[:48].tolist()).decode())
 
@@ -210,7 +212,8 @@ def test_an_imported_prefix_is_previewed_from_its_own_range(models, tmp_path, mo
     target.kv.import_pin(tmp_path / "file")
     (imported,) = [prefix for prefix in target.kv.ls() if prefix.end > 256]
     assert imported.start == shared
-    assert imported.preview.startswith("Imported" if is_spelled or shared < 48 else "Next block")
+    # A segment without a spelling has no text but that of its first tokens.
+    assert imported.preview.startswith("Imported" if is_spelled else " ".join(opening[:20].split()))
 
 
 @pytest.mark.parametrize("disk_bytes", [None, 0])

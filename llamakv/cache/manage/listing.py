@@ -4,11 +4,10 @@ The stored prefixes as lines of a tree, each with where it came from.
 """
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Literal
 
@@ -16,7 +15,7 @@ from llamakv.cache import kinds
 from llamakv.cache.manage.remove import KeptLengths, Remover, pin_reaches
 from llamakv.cache.manage.stats import current_pins, holdings, model_names, short_id, usages
 from llamakv.cache.manage.tree import Node, Tree
-from llamakv.cache.prefix.segment_header import BOILERPLATE, PREVIEW_TOKENS, SegmentHeader
+from llamakv.cache.prefix.segment_header import BOILERPLATE, SegmentHeader
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
 from llamakv.cache.store.usage import Usage
@@ -27,20 +26,12 @@ from llamakv.settings import PromptSource
 
 _PREVIEW_CHARACTERS = 80
 _GAP, _BAR = " ... ", " | "
-# Without a spelling, control tokens can only be told by their looks.
-_MARKER = re.compile(r"(?:<\|[^|<>\s]+\|>|<\w+_of_turn>|<bos>|</?s>)(?:(?:system|user|assistant|model)(?=[\n<]))?")
 
 
-def preview_of(
-    run: Sequence[SegmentHeader], start: int, end: int, branches: Sequence[int], parent: SegmentHeader | None
-) -> str:
+def preview_of(run: Sequence[SegmentHeader], start: int, end: int, branches: Sequence[int]) -> str:
     """The run's first words, and those with which it goes on where the first and the last of its branches leave."""
     if not run[0].spelling:
-        # Its first message may be the template's own, and must leave room for the next.
-        first, bar, rest = _tidy(_text_of_previews(run, start, parent)).partition(_BAR)
-        if rest and branches and len(first) > _PREVIEW_CHARACTERS // 2:
-            first, bar = first[: _PREVIEW_CHARACTERS // 2 - len(_GAP)].rstrip(), _GAP
-        return (first + bar + rest)[:_PREVIEW_CHARACTERS]
+        return _tidy(run[0].preview)[:_PREVIEW_CHARACTERS]
     preview = ""
     later = [
         position for position in sorted(set(branches)) if _text(run, start, position) and _text(run, position, end)
@@ -69,30 +60,6 @@ def _tidy(text: str) -> str:
     """One line, with a bar wherever the template had written something."""
     parts = (" ".join(part.split()) for part in text.split(BOILERPLATE.decode()))
     return _BAR.join(filter(None, parts))
-
-
-def _text_of_previews(run: Sequence[SegmentHeader], start: int, parent: SegmentHeader | None) -> str:
-    """A segment's preview covers all of it only if it is short, and then the next one's follows on."""
-    first, shared_tokens = run[0], start - run[0].start
-    # An imported segment's preview starts where it did in the other directory, which can be before its range here.
-    if shared_tokens >= PREVIEW_TOKENS:
-        return _text_of_previews(run[1:], first.end, None) if run[1:] else ""
-    text = first.preview
-    pairs = zip(text, _raw_text(parent) if parent and shared_tokens else "", strict=False)
-    shared = "".join(own for own, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    if len(shared.encode()) >= shared_tokens:
-        text, start = text.removeprefix(shared), first.start
-    for previous, segment in pairwise(run):
-        if previous.end - start >= PREVIEW_TOKENS:
-            break
-        text += segment.preview
-    return _MARKER.sub(BOILERPLATE.decode(), text)
-
-
-def _raw_text(segment: SegmentHeader) -> str:
-    if not segment.spelling:
-        return segment.preview
-    return b"".join(segment.pieces_from(segment.start)).translate(None, BOILERPLATE).decode(errors="ignore")
 
 
 Order = Literal["size", "used"]
@@ -299,10 +266,7 @@ def _lines(
         run, branches = _run_from(first)
         notes = [node.note for node in dict.fromkeys(part.node for part in run)]
         forks = [branch.start for branch in branches if branch.start < run[-1].end]
-        parent = first.node.parent
-        preview = preview_of(
-            notes, first.start, run[-1].end, forks, parent.note if parent and parent.is_range else None
-        )
+        preview = preview_of(notes, first.start, run[-1].end, forks)
         sources = {_label(source, labels) for source in first.sources}
         yield StoredPrefix(
             model,

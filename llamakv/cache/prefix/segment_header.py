@@ -15,7 +15,6 @@ from llamakv.settings import PromptSource
 if TYPE_CHECKING:  # Listing a cache must not load numpy.
     from llamakv.cache.prefix.tokens import Tokens
 
-PREVIEW_TOKENS = 48
 _HEAD = struct.Struct("<II")
 TOKEN_BYTES = 8
 BOILERPLATE = b"\x1f"
