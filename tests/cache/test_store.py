@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import llamakv
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.memory import MemoryFamily
@@ -249,3 +250,20 @@ def test_the_directory_keeps_its_budget_for_users_who_name_none(tmp_path):
     assert 300_000 < disk_use(tmp_path) <= 400_000
     Store(tmp_path, disk_bytes=200_000).flush()
     assert disk_use(tmp_path) <= 200_000
+
+
+@pytest.mark.parametrize("tiers", [{}, {"ram_bytes": 0}, {"disk_bytes": 0}])
+def test_a_purge_that_is_noticed_late_refuses_only_the_work_that_began_before_it(tmp_path, tiers):
+    store, source = Store(tmp_path, **tiers), PromptSource("program")
+    earlier = WriteOrigin.beginning_now(store, source)
+    llamakv.CacheDirectory(tmp_path).forget("anything")
+    store.put(Entry(Record(key("earlier")), b"x", since=earlier.since))
+    store.flush()
+    later = WriteOrigin.beginning_now(store, source)
+    store.put(Entry(Record(key("later")), b"x", since=later.since))
+    assert store.stored_keys("segment") == {key("later")}
+
+    llamakv.CacheDirectory(tmp_path).forget("anything")
+    store.put(Entry(Record(key("of no call")), b"x"))
+    store.notice_removals()
+    assert (store.first(key("earlier")), key("of no call") in store.stored_keys("segment")) == (None, True)

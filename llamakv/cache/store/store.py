@@ -96,7 +96,8 @@ class Store:
 
     def put(self, entry: Entry) -> bool:
         """Offer `entry` to both tiers, and say whether either may keep it. The payload must not change afterwards."""
-        self.notice_removals()
+        if entry.since is None:  # Its work begins now, so an earlier purge must not be held against it.
+            self.notice_removals()
         with self._lock:
             since = self.purges_seen
             if entry.since not in (None, since):
