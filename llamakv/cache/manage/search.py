@@ -10,6 +10,7 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -156,14 +157,21 @@ def patterns_for(text: str) -> Patterns:
     except UnicodeEncodeError:
         raise LlamaKVError("the text to forget is not valid Unicode; type it again") from None
     text = text.strip()
-    anywhere, spelled = _any_of(_forms(text)), _forms(text.replace(BOILERPLATE.decode(), ""))
+    forms = _forms(text)
+    anywhere = _any_of(forms)
+    # Spellings leave this byte out. Few texts have it, and the pattern of a long text is slow to build.
+    if BOILERPLATE.decode() in text:
+        forms = _forms(text.replace(BOILERPLATE.decode(), ""))
+        in_spellings = _any_of(forms)
+    else:
+        in_spellings = anywhere
     # A token has at least a byte, and mostly several, so this leaves room for wider white space.
-    most_bytes = max(len(form.encode()) for form in spelled) + 2 * _MOST_SPACES
-    in_cache = _as_word(_any_of(spelled), text, _NOT_WITHIN_UTF8_LETTERS)
+    most_bytes = max(len(form.encode()) for form in forms) + 2 * _MOST_SPACES
+    in_cache = _as_word(in_spellings, text, _NOT_WITHIN_UTF8_LETTERS)
     opening = None
     if len(text) > _OPENING_CHARACTERS:
         start = _any_of(_forms(text[:_OPENING_CHARACTERS].rstrip()))
-        opening = PartialMatch(re.compile(start.encode(), re.IGNORECASE), [folded(form.encode()) for form in spelled])
+        opening = PartialMatch(re.compile(start.encode(), re.IGNORECASE), [folded(form.encode()) for form in forms])
     return Patterns(
         re.compile(_as_word(anywhere, text, _NOT_WITHIN_LETTERS), re.IGNORECASE),
         Search(re.compile(in_cache.encode(), re.IGNORECASE), most_bytes, opening=opening),
@@ -185,6 +193,7 @@ def _any_of(texts: list[str]) -> str:
     return "|".join(spaces.join("".join(map(_in_any_case, word)) for word in _SPACES.split(text)) for text in texts)
 
 
+@cache
 def _in_any_case(character: str) -> str:
     """Returns a pattern for a character in either letter case.
 
