@@ -142,41 +142,51 @@ class Remover:
         return kept if length else []
 
     def _pin_again(self, before: Pin, removal: Removal, rekeyed: Mapping[Node, Entry]) -> None:
-        """Gives a pin what is left of its blocks and copies that were cut, and the segments that now lead there."""
+        """Give a pin back the starts of its blocks and copies that were cut, and so lost their keys.
+
+        `before` is the pin as it was before the removal.
+        """
+        added_keys, chains = [], []
+        for chain in before.chains:
+            ranges = _ranges_of(self.tree, chain)
+            # The prefix now ends in the first of its ranges that changed.
+            last = next((node for node in ranges if node in removal.ends), None)
+            new_keys = {}
+            if last and last in rekeyed and (keys := self._store_copy(rekeyed[last], ranges)):
+                new_keys[last] = keys[0]
+                added_keys += keys
+            if shorter := self._shortened(chain, removal, new_keys):
+                chains.append(shorter)
+        if added_keys:
+            keys = self.transaction.pins[before.name].keys + added_keys
+            self.transaction.set_pin(before.name, Pin(before.name, list(dict.fromkeys(keys)), chains))
+
+    def _store_copy(self, entry: Entry, ranges: list[Node]) -> list[str]:
+        """Store `entry`, which is one of a pinned prefix's `ranges` after a cut, as a copy for exports.
+
+        Return the copy's key and then those of the segments that a lookup follows to its end, or no key on failure.
+        """
         from llamakv.cache.manage.pins import copy_key
         from llamakv.cache.prefix.match import Matcher, PrefixKeys
         from llamakv.cache.prefix.tokens import unpacked
 
-        keys, chains = list(self.transaction.pins[before.name].keys), []
-        for chain in before.chains:
-            ranges = _ranges_of(self.tree, chain)
-            cut, new_keys = next((node for node in ranges if node in removal.ends), None), {}
-            if cut in rekeyed and cut and (identity := self._identity_of(cut)):
-                prefix = PrefixKeys(
-                    identity.key, unpacked(_joined(ranges, None).tokens_between(0, removal.ends[cut] or 0))
-                )
-                record = replace(
-                    rekeyed[cut].record, key=copy_key(prefix, cut.note.start, len(prefix.tokens)), parent=identity.key
-                )
-                if self.transaction.has(record.key) or self.transaction.add(Entry(record, rekeyed[cut].payload)):
-                    new_keys[cut] = record.key
-                    keys += [
-                        record.key,
-                        *(piece.key for piece in Matcher(self._disk, prefix).match(identity.settings["grid"])),
-                    ]
-            if shorter := self._shortened(chain, removal, new_keys):
-                chains.append(shorter)
-        if len(keys) > len(self.transaction.pins[before.name].keys):
-            self.transaction.set_pin(before.name, Pin(before.name, list(dict.fromkeys(keys)), chains))
+        identity, header = self._identity_of(entry.record), SegmentHeader.unpack(entry.record.note)
+        if identity is None or header is None:
+            return []
+        prefix = PrefixKeys(identity.key, unpacked(_joined(ranges, None).tokens_between(0, header.end)))
+        record = replace(entry.record, key=copy_key(prefix, header.start, len(prefix.tokens)), parent=identity.key)
+        if not (self.transaction.has(record.key) or self.transaction.add(Entry(record, entry.payload))):
+            return []
+        return [record.key, *(piece.key for piece in Matcher(self._disk, prefix).match(identity.settings["grid"]))]
 
-    def _identity_of(self, node: Node) -> Identity | None:
-        model = self.tree.nodes.get(node.record.owner)
+    def _identity_of(self, record: Record) -> Identity | None:
+        model = self.tree.nodes.get(record.owner)
         return Identity.from_record(model.record) if model else None
 
     def _cut_arrays(self, node: Node, end: int) -> "list[Array] | None":
         from llamakv.cache.prefix.state_bytes import cut_range
 
-        identity, payload = self._identity_of(node), self.payload_of(node)
+        identity, payload = self._identity_of(node.record), self.payload_of(node)
         if payload is None or not identity:
             return None
         return cut_range(payload, str(identity.settings.get("memory")), node.note.start, node.note.end, end)
