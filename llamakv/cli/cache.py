@@ -20,6 +20,7 @@ from llamakv.cache.manage.directory import CacheDirectory
 from llamakv.cache.manage.forget import Forgotten
 from llamakv.cache.manage.listing import Order, StoredPrefix
 from llamakv.cache.manage.stats import Stats
+from llamakv.cache.manage.verify import Verification
 from llamakv.cache.store.layout import CacheLayout
 from llamakv.cli.options import FILE, cache_dir_option, json_option, optional_size, print_json
 from llamakv.documents.text import printable, read_stream
@@ -43,13 +44,10 @@ def stats_command(as_json: bool, cache_dir: Path | None) -> None:
     llamakv stats
     """
     stats = CacheDirectory(cache_dir).stats()
-    if as_json:
-        print_json(asdict(stats))
-    else:
-        click.echo(printable("\n".join(_lines(stats))))
+    _show(asdict(stats), _describe_stats(stats), as_json=as_json)
 
 
-def _lines(stats: Stats) -> list[str]:
+def _describe_stats(stats: Stats) -> str:
     disk, ram = stats.disk, stats.ram
     lines = [
         f"Directory  {stats.directory}",
@@ -69,7 +67,8 @@ def _lines(stats: Stats) -> list[str]:
         f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"
         for model in stats.models
     ]
-    return lines + [f"Pin        {name}: {format_size(size)}" for name, size in stats.pins.items()]
+    lines += [f"Pin        {name}: {format_size(size)}" for name, size in stats.pins.items()]
+    return "\n".join(lines)
 
 
 @click.command("ls")
@@ -150,7 +149,7 @@ def clear_command(
     max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
     clear = partial(CacheDirectory(cache_dir).clear, *ids, model=model, older_than=max_idle, to_size=target)
     if not (yes or dry_run) and sys.stdin is not None and sys.stdin.isatty():
-        click.echo(_account_of(clear(dry_run=True), dry_run=True), err=True)
+        click.echo(_describe_cleared(clear(dry_run=True), dry_run=True), err=True)
         limits = {"at {}": ", ".join(ids) or None, "of {}": model, "unused for {}": older_than, "down to {}": to_size}
         which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
         question = (
@@ -158,13 +157,10 @@ def clear_command(
         )
         click.confirm(printable(question), abort=True, err=True)
     cleared = clear(dry_run=dry_run)
-    if as_json:
-        print_json(asdict(cleared))
-    else:
-        click.echo(_account_of(cleared, dry_run=dry_run))
+    _show(asdict(cleared), _describe_cleared(cleared, dry_run=dry_run), as_json=as_json)
 
 
-def _account_of(cleared: Cleared, *, dry_run: bool) -> str:
+def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
     verb = "would remove" if dry_run else "removed"
     lines = [f"{verb} {cleared.entries:,} entries ({format_size(cleared.size_bytes)})"]
     lines += [f"  {name}: {format_size(size)}" for name, size in cleared.bytes_by_model.items()]
@@ -186,10 +182,8 @@ def budget_command(ram: str | None, disk: str | None, as_json: bool, cache_dir: 
     llamakv budget --disk 100GB --ram 4GiB
     """
     budgets = CacheDirectory(cache_dir).budget(ram_bytes=ram, disk_bytes=disk)
-    if as_json:
-        print_json(budgets._asdict())
-    else:
-        click.echo(f"RAM {format_size(budgets.ram_bytes)}, disk {format_size(budgets.disk_bytes)}")
+    text = f"RAM {format_size(budgets.ram_bytes)}, disk {format_size(budgets.disk_bytes)}"
+    _show(budgets._asdict(), text, as_json=as_json)
 
 
 @click.command("verify")
@@ -204,20 +198,18 @@ def verify_command(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
     llamakv verify --repair --json
     """
     report = CacheDirectory(cache_dir).verify(repair=repair)
-    if as_json:
-        print_json({"ok": not report.problems} | asdict(report))
-    else:
-        for label, lines in (
-            ("repaired", report.repaired),
-            ("problem", report.problems),
-            ("not checked", report.unchecked),
-        ):
-            for line in lines:
-                click.echo(printable(f"{label}: {line}"))
-        verdict = "no problems" if not report.problems else "problems remain" if repair else "run again with --repair"
-        click.echo(f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}")
+    _show({"ok": not report.problems} | asdict(report), _describe_verification(report, repair=repair), as_json=as_json)
     if report.problems:
         raise SystemExit(1)
+
+
+def _describe_verification(report: Verification, *, repair: bool) -> str:
+    groups = {"repaired": report.repaired, "problem": report.problems, "not checked": report.unchecked}
+    lines = [f"{label}: {finding}" for label, findings in groups.items() for finding in findings]
+    verdict = "no problems"
+    if report.problems:
+        verdict = "problems remain" if repair else "run again with --repair"
+    return "\n".join([*lines, f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}"])
 
 
 _NAMED_UNSEARCHABLE = 10
@@ -250,16 +242,13 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     if not (yes or dry_run):
         planned = directory.forget(text, dry_run=True)
         if _lines_of_changes(planned):
-            click.echo(_report_of_forget(planned, dry_run=True), err=True)
+            click.echo(_describe_forgotten(planned, dry_run=True), err=True)
             if not is_terminal:
                 raise LlamaKVError("nothing was removed, since there is no terminal to ask on; add --yes")
             click.confirm("Remove it?", abort=True, err=True)
     # Even where nothing is found, running processes must let go of what they have not stored yet.
     forgotten = directory.forget(text, dry_run=dry_run)
-    if as_json:
-        print_json(asdict(forgotten))
-    else:
-        click.echo(_report_of_forget(forgotten, dry_run=dry_run))
+    _show(asdict(forgotten), _describe_forgotten(forgotten, dry_run=dry_run), as_json=as_json)
 
 
 def _ask_unseen() -> str:
@@ -285,7 +274,7 @@ def _lines_of_changes(forgotten: Forgotten) -> list[str]:
     return lines
 
 
-def _report_of_forget(forgotten: Forgotten, *, dry_run: bool) -> str:
+def _describe_forgotten(forgotten: Forgotten, *, dry_run: bool) -> str:
     heading = "The text would be removed from:" if dry_run else "The text was removed from:"
     changes, doubts = _lines_of_changes(forgotten), forgotten.unsearchable
     lines = [heading, *changes] if changes else ["The text was not found."]
@@ -337,3 +326,11 @@ def import_command(file: Path, cache_dir: Path | None) -> None:
     llamakv import handbook.llamakv
     """
     click.echo(f"imported {CacheDirectory(cache_dir).import_pin(file)}")
+
+
+def _show(result: object, text: str, *, as_json: bool) -> None:
+    """Print a command's result as JSON, or else its description for people."""
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(printable(text))

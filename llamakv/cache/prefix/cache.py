@@ -115,7 +115,7 @@ class OpenPrefix:
             return True
         family = self._memory.family
         # A dense context keeps all its cells, so its saves can wait until the weights are hashed.
-        recorder = self._recorder_now(wait=family.name != "dense") if length >= family.grid else None
+        recorder = self._recorder_now(wait=not family.forks_anywhere) if length >= family.grid else None
         return recorder is not None and recorder.has_full_block(length)
 
     def advance(self, tokens: Tokens, *, checkpoint: bool = False) -> bool:

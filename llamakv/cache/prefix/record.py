@@ -3,7 +3,7 @@
 Where a model that cannot rewind should stop to save its state: where later prompts are likely to branch.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,7 +25,7 @@ from llamakv.cache.prefix.memory import MAX_GRID, SequenceMemory
 from llamakv.cache.prefix.restore import RestorePlan
 from llamakv.cache.prefix.segment_header import TokenReader, spell, with_source
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
-from llamakv.cache.store.entry import Entry, FoundEntry, Record, kind_of, make_key
+from llamakv.cache.store.entry import Entry, FoundEntry, Payload, Record, kind_of, make_key
 from llamakv.cache.store.store import Store
 from llamakv.settings import PromptSource
 
@@ -123,9 +123,12 @@ class Recorder:
                 if end <= len(tokens):
                     self._settled, self._parent = end, last_key
             if checkpoint and not self._memory.family.rewinds:
-                self._save_checkpoint(matcher, keys, last_key)
+                key = keys.key(checkpoint_kind(self._memory.family), len(tokens))
+                self._save_point(matcher, key, last_key, self._memory.export_checkpoint)
         if tail and self._last_source != self._writer.source:
-            self._save_mark(matcher, keys, last_key)
+            # The tokens end in another source's segment, so only a mark shows that this source needs them too.
+            key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, len(tokens)).encode(), self._writer.source))
+            self._save_point(matcher, key, last_key, lambda: b"", self._writer.source)
 
     def _save_block(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
         """Returns the pieces that now cover the block, or none if that cannot be had."""
@@ -175,25 +178,15 @@ class Recorder:
             start = max(start, edge_after(tokens, end) - window) if tokens[start] < 0 else start
         return start >= end or self._memory.can_export(start, end)
 
-    def _save_checkpoint(self, matcher: Matcher, keys: PrefixKeys, parent: str) -> None:
-        key = keys.key(checkpoint_kind(self._memory.family), len(keys.tokens))
+    def _save_point(
+        self, matcher: Matcher, key: str, parent: str, export: Callable[[], Payload], source: PromptSource | None = None
+    ) -> None:
+        """Store a checkpoint or a mark at the end of the tokens. If it is stored already, only count a use."""
         if matcher.find(key):
             self._use([key])
         else:
-            note = Segment(len(keys.tokens), keys.tokens[:0]).pack()
-            record = Record(key, parent, keys.owner, note)
-            self._store.put(Entry(record, self._memory.export_checkpoint(), since=self._writer.since))
-            self._seen.add(key)
-
-    def _save_mark(self, matcher: Matcher, keys: PrefixKeys, parent: str) -> None:
-        """Records that this source has used another's tokens up to here, which nothing else that it stored shows."""
-        length, source = len(keys.tokens), self._writer.source
-        key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, length).encode(), source))
-        if matcher.find(key):
-            self._use([key])
-        else:
-            note = Segment(length, keys.tokens[:0], source=source).pack()
-            self._store.put(Entry(Record(key, parent, keys.owner, note), b"", since=self._writer.since))
+            note = Segment(len(self._keys.tokens), NO_TOKENS, source=source).pack()
+            self._store.put(Entry(Record(key, parent, self._keys.owner, note), export(), since=self._writer.since))
             self._seen.add(key)
 
     def _use_pieces(self, pieces: list[Piece]) -> None:

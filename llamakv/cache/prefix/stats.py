@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass
@@ -42,10 +43,8 @@ class Counters:
     draft_seconds_saved: float = 0.0
 
     @classmethod
-    def from_mapping(cls, amounts: Mapping[str, float]) -> "Counters":
-        counters = cls()
-        vars(counters).update({field.name: amounts.get(field.name, 0) for field in fields(cls)})
-        return counters
+    def from_mapping(cls, amounts: Mapping[str, Any]) -> "Counters":
+        return cls(**{field.name: amounts.get(field.name, 0) for field in fields(cls)})
 
     @classmethod
     def of_call(cls, stats: CallStats, prefill_tokens: int, *, is_warming: bool = False) -> "Counters":
