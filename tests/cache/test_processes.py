@@ -95,8 +95,8 @@ def test_a_kill_at_each_step_of_a_write_is_swept_up(models, cache_dir, caplog, d
 import os, signal, llamakv.cache.store.usage
 from tests.helpers.support import *
 llm = cached({str(models["dense"])!r}, ram_bytes=0)
-real = {dies_in}
-{dies_in} = lambda *a, **k: real(*a, **k) if type(a[0]).__name__ == "UsageIndex" else os.kill(os.getpid(), signal.SIGKILL)
+real, die = {dies_in}, lambda: os.kill(os.getpid(), signal.SIGKILL)
+{dies_in} = lambda *a, **k: real(*a, **k) if type(a[0]).__name__ == "UsageIndex" else die()
 first_logits(llm, random_tokens(1, 900))
 llm.close()
 """
