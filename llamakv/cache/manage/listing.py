@@ -31,7 +31,7 @@ _GAP, _BAR = " ... ", " | "
 def preview_of(run: Sequence[SegmentHeader], start: int, end: int, branches: Sequence[int]) -> str:
     """The run's first words, and those with which it goes on where the first and the last of its branches leave."""
     if not run[0].spelling:
-        return _tidy(run[0].preview)[:_PREVIEW_CHARACTERS]
+        return _tidy("".join(segment.preview for segment in run))[:_PREVIEW_CHARACTERS]
     preview = ""
     later = [
         position for position in sorted(set(branches)) if _text(run, start, position) and _text(run, position, end)
