@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
-from llamakv.cache.prefix import record as recording
+from llamakv.cache.prefix import record
 from llamakv.cache.prefix.match import Segment
 from llamakv.cli.main import main
 from tests import tiny
@@ -204,7 +204,7 @@ def test_an_imported_prefix_is_previewed_from_its_own_range_if_it_is_spelled(
     opening = random_text(3, shared)
     with monkeypatch.context() as patches:
         if not is_spelled:  # As the first release wrote them.
-            patches.setattr(recording, "Segment", with_only_a_preview)
+            patches.setattr(record, "Segment", with_only_a_preview)
         source.kv.warm(opening + "Imported".ljust(256 - shared, ".") + "Next block", pin="mine")
     source.kv.export_pin("mine", tmp_path / "file")
     for text in (opening[:60], opening + "Local"):

@@ -16,9 +16,7 @@ import filelock
 import pytest
 
 import llamakv
-from llamakv.cache.store import entry as entryfile
-from llamakv.cache.store import transaction as locking
-from llamakv.cache.store import usage as index
+from llamakv.cache.store import entry, transaction, usage
 from llamakv.cache.store.entry import Record, make_key
 from llamakv.cache.store.faults import DamagedError
 from llamakv.llamacpp.memory import ContextMemory
@@ -124,8 +122,8 @@ def test_a_payload_that_llama_cpp_refuses_is_dropped(models, cache_dir):
     llm, reference = cached(models["dense"], ram_bytes=0), plain(models["dense"])
     ask(llm, reference)
     for file in cache_dir.glob(FILES["segment"]):
-        record, _ = entryfile.parse(memoryview(file.read_bytes()))
-        file.write_bytes(entryfile.encode_header(record, b"nonsense") + b"nonsense")
+        record, _ = entry.parse(memoryview(file.read_bytes()))
+        file.write_bytes(entry.encode_header(record, b"nonsense") + b"nonsense")
     assert [ask(llm, reference).disk_tokens for _ in range(2)] == [0, 599]
 
 
@@ -220,8 +218,8 @@ def test_a_file_in_place_of_the_directory(models, cache_dir, caplog):
 
 @pytest.mark.parametrize("held", ["lock", "index"])
 def test_a_locked_directory_still_serves_and_answers(models, cache_dir, monkeypatch, caplog, held):
-    monkeypatch.setattr(locking, "LOCK_TIMEOUT_SECONDS", 0.1)
-    monkeypatch.setattr(index, "_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(transaction, "LOCK_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(usage, "_TIMEOUT_SECONDS", 0.1)
     reference = plain(models["dense"])
     ask(cached(models["dense"]), reference)
     lock = filelock.FileLock(cache_dir / "store-v1" / ("lock" if held == "lock" else "unrelated"))
@@ -275,8 +273,8 @@ def test_nothing_that_the_index_names_is_unpickled_or_deleted(models, cache_dir,
 def test_the_entry_parser_survives_fuzzing(tmp_path, long_mode):
     rng = random.Random(0)
     record = Record(make_key("segment", b"a"), make_key("model", b"b"), make_key("model", b"b"), b"note" * 20)
-    sound = entryfile.encode_header(record, b"payload" * 30) + b"payload" * 30
-    assert entryfile.parse(memoryview(sound)) == (record, b"payload" * 30)
+    sound = entry.encode_header(record, b"payload" * 30) + b"payload" * 30
+    assert entry.parse(memoryview(sound)) == (record, b"payload" * 30)
     for round_ in range(300_000 if long_mode else 10_000):
         data = bytearray(sound)
         start = rng.randrange(len(data) if round_ % 2 else 48)
@@ -285,15 +283,15 @@ def test_the_entry_parser_survives_fuzzing(tmp_path, long_mode):
         if data == sound:
             continue
         with pytest.raises(DamagedError):
-            entryfile.parse(memoryview(data))
+            entry.parse(memoryview(data))
         # With the header's checksum made to fit, only the checks of lengths and names are left.
-        data[8:16] = entryfile.xxhash.xxh3_64_digest(bytes(data[16 : len(sound) - 210]))
+        data[8:16] = entry.xxhash.xxh3_64_digest(bytes(data[16 : len(sound) - 210]))
         try:
-            parsed, payload = entryfile.parse(memoryview(data))
+            parsed, payload = entry.parse(memoryview(data))
         except DamagedError:
             continue
         assert payload == b"payload" * 30
-        assert all(entryfile.is_key(name) for name in (parsed.key, parsed.parent or parsed.key))
+        assert all(entry.is_key(name) for name in (parsed.key, parsed.parent or parsed.key))
 
 
 def test_a_newer_format_is_left_untouched(models, cache_dir, caplog):
@@ -382,10 +380,10 @@ def test_the_budget_holds_after(models, cache_dir, accident):
 
 
 def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
-    waits, locked = [], locking.DirectoryLock._locked
-    monkeypatch.setattr(locking, "LOCK_TIMEOUT_SECONDS", 0.2)
+    waits, locked = [], transaction.DirectoryLock._locked
+    monkeypatch.setattr(transaction, "LOCK_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr(
-        locking.DirectoryLock, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
+        transaction.DirectoryLock, "_locked", lambda self, timeout: (waits.append(timeout), locked(self, timeout))[1]
     )
     cache = llamakv.ResultCache(cache_dir=tmp_path)
     cache.set(0, 0)
@@ -394,4 +392,4 @@ def test_a_lock_is_waited_for_once(tmp_path, monkeypatch):
         cache.set(2, 2)
     cache.set(3, 3)
     cache.set(4, 4)
-    assert waits == [0.2, 0.2, locking.BRIEF_TIMEOUT_SECONDS, locking.BRIEF_TIMEOUT_SECONDS, 0.2]
+    assert waits == [0.2, 0.2, transaction.BRIEF_TIMEOUT_SECONDS, transaction.BRIEF_TIMEOUT_SECONDS, 0.2]

@@ -26,7 +26,7 @@ SMALL_WINDOW = {"swa_full": False, "n_ubatch": 64}
 
 def push_traffic(llm, num_bytes):
     seed = 100
-    while llm.kv._model.store.transact(lambda transaction: transaction.accounts.totals.clock) < num_bytes:
+    while llm.kv._model.store.transact(lambda transaction: transaction.index.totals.clock) < num_bytes:
         seed += 1
         # Used twice, so that it competes as well as traffic can.
         for ending in "ab":

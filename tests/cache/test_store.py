@@ -16,7 +16,7 @@ from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.record import Recorder, WriteOrigin
 from llamakv.cache.prefix.restore import restore
 from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens, common_length, edge_before, media_tokens
-from llamakv.cache.store import disk as queue
+from llamakv.cache.store import disk
 from llamakv.cache.store.entry import Entry, KindRules, Record, make_key
 from llamakv.cache.store.eviction import Evictor
 from llamakv.cache.store.store import Store
@@ -150,22 +150,22 @@ def test_a_lookup_reads_one_header_for_each_piece(tmp_path, monkeypatch):
 
 
 class Tier:
-    """A accounts driven as the tiers drive it."""
+    """A usage index and an evictor, driven as the real tiers drive them."""
 
     def __init__(self, budget, rules=None):
-        self.budget, self.rules, self.accounts, self.evictor = budget, rules or KindRules(), UsageIndex({}), Evictor()
+        self.budget, self.rules, self.index, self.evictor = budget, rules or KindRules(), UsageIndex({}), Evictor()
 
     def request(self, names, size=1000, pinned=frozenset()):
         keys = [key(name) for name in names]
-        hits = [each for each in keys if each in self.accounts.rows]
-        self.accounts.touch(hits, reused=True)
+        hits = [each for each in keys if each in self.index.rows]
+        self.index.touch(hits, reused=True)
         for parent, each in list(zip(["", *keys], keys, strict=False))[len(hits) :]:
-            victims = self.evictor.make_room(self.accounts, Record(each, parent), size, self.budget, self.rules, pinned)
+            victims = self.evictor.make_room(self.index, Record(each, parent), size, self.budget, self.rules, pinned)
             if victims is None:
                 break
             for victim in victims:
-                self.accounts.remove(victim)
-            self.accounts.add(Record(each, parent), size, uses=0 if self.rules.plain_lru else 1)
+                self.index.remove(victim)
+            self.index.add(Record(each, parent), size, uses=0 if self.rules.plain_lru else 1)
         return len(hits)
 
 
@@ -178,11 +178,11 @@ def test_eviction_keeps_the_budget_every_prefix_and_every_pin(seed):
         base = rng.choice(chains[-200:])
         chains.append(base[: rng.randint(0, len(base))] + [(step, n) for n in range(rng.randint(0, 4))])
         tier.request(chains[-1], rng.randint(100, 3000), pinned)
-        rows = tier.accounts.rows
-        assert tier.accounts.bytes_used() == sum(usage.size for usage in rows.values()) <= 200_000
+        rows = tier.index.rows
+        assert tier.index.bytes_used() == sum(usage.size for usage in rows.values()) <= 200_000
         assert all(usage.parent in rows for usage in rows.values() if usage.parent)
         assert pinned <= rows.keys()
-    assert tier.accounts.bytes_used() > 195_000
+    assert tier.index.bytes_used() > 195_000
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -192,7 +192,7 @@ def test_plain_lru_evicts_exactly_as_a_list_does(seed):
         name = int(rng.expovariate(1 / 60))
         tier.request([name])
         naive = [*(other for other in naive if other != name), name][-50:]
-        assert tier.accounts.rows.keys() == set(map(key, naive))
+        assert tier.index.rows.keys() == set(map(key, naive))
 
 
 def test_a_one_off_scan_leaves_a_hot_prompt_alone():
@@ -230,8 +230,8 @@ def test_an_entry_larger_than_the_budget_is_skipped_and_evicts_nothing(tmp_path)
 def test_writes_are_off_the_callers_path_and_the_queue_is_bounded(tmp_path, monkeypatch):
     disk_is_free, write = threading.Event(), Transaction._write
     monkeypatch.setattr(Transaction, "_write", lambda *arguments: (disk_is_free.wait(30), write(*arguments)))
-    monkeypatch.setattr(queue, "MAX_QUEUED_BYTES", 350_000)
-    monkeypatch.setattr(queue, "_MAX_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(disk, "MAX_QUEUED_BYTES", 350_000)
+    monkeypatch.setattr(disk, "_MAX_WAIT_SECONDS", 0.01)
     store = Store(tmp_path, ram_bytes=0)
     accepted = [store.put(Entry(Record(key(n)), bytes([n]) * 100_000)) for n in range(6)]
     assert accepted == [True] * 3 + [False] * 3

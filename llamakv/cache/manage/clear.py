@@ -44,7 +44,7 @@ class Selection:
 def clear(store: Store, selection: Selection, *, dry_run: bool) -> Cleared:
     def change(remover: Remover) -> Cleared:
         transaction = remover.transaction
-        rows, pins = transaction.accounts.snapshot(), dict(transaction.pins)
+        rows, pins = transaction.index.snapshot(), dict(transaction.pins)
         limits = _selected(remover, selection, rows)
         removal = _plan(remover, selection, rows, limits, remover.pin_claims())
         freed = sum(removal.freed_bytes.values())
@@ -57,8 +57,8 @@ def clear(store: Store, selection: Selection, *, dry_run: bool) -> Cleared:
         if not dry_run and (removal.ends or selection.is_purge):
             remover.carry_out(removal, is_purge=selection.is_purge)
             if selection == Selection():
-                transaction.accounts.write_json("counters", {})
-                transaction.accounts.write_history(b"")
+                transaction.index.write_json("counters", {})
+                transaction.index.write_history(b"")
         content, by_model = [], Counter[str]()
         for node, size in removal.freed_bytes.items():
             # Windows cannot delete a file that is mapped.
@@ -93,18 +93,18 @@ def _selected(remover: Remover, selection: Selection, rows: dict[str, Usage]) ->
 def _plan(
     remover: Remover, selection: Selection, rows: dict[str, Usage], limits: KeptLengths, claims: Claims
 ) -> Removal:
-    """Evicts from a copy of the accounts, so that a dry run names just what a real one removes."""
+    """Evicts from a copy of the index, so that a dry run names just what a real one removes."""
     removal = remover.plan(limits, claims)
     if selection.to_bytes is None:
         return removal
     transaction = remover.transaction
-    accounts = UsageIndex(dict(rows), deepcopy(transaction.accounts.totals))
-    accounts.write_history(transaction.accounts.read_history())
+    index = UsageIndex(dict(rows), deepcopy(transaction.index.totals))
+    index.write_history(transaction.index.read_history())
     room = selection.to_bytes - transaction.overhead_bytes
     for node, end in removal.ends.items():
         if end is None:
-            accounts.remove(node.record.key)
+            index.remove(node.record.key)
         else:
             room += removal.freed_bytes[node]
-    evicted = Evictor().shrink(accounts, room, {node.record.key for node in claims})
+    evicted = Evictor().shrink(index, room, {node.record.key for node in claims})
     return remover.plan(limits | dict.fromkeys(filter(None, map(remover.tree.nodes.get, evicted)), 0), claims)

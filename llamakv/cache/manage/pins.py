@@ -18,8 +18,7 @@ from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, checkpoint_
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
-from llamakv.cache.store import entry as entryfile
-from llamakv.cache.store.entry import Entry, Record, kind_of, make_key
+from llamakv.cache.store.entry import Entry, Record, bytes_on_disk, encode_header, kind_of, make_key, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import decode_document, encode_document
 from llamakv.cache.store.pins import Pin
@@ -43,7 +42,7 @@ def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
 
 
 def _size_of(transaction: Transaction, keys: set[str]) -> int:
-    return sum(usage.size for key in keys if (usage := transaction.accounts.rows.get(key)))
+    return sum(usage.size for key in keys if (usage := transaction.index.rows.get(key)))
 
 
 def refusal(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVError:
@@ -96,7 +95,7 @@ def _namespace_of(transaction: Transaction, chain: list[str]) -> object:
 def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin:
     """Returns the part of a pin that belongs to other namespaces, such as other API keys."""
     chains = [chain for chain in pin.chains if _namespace_of(transaction, chain) not in {*namespaces, None}]
-    in_chains, rows = {key for chain in chains for key in chain}, transaction.accounts.rows
+    in_chains, rows = {key for chain in chains for key in chain}, transaction.index.rows
     keys = [key for key in pin.keys if key in in_chains or (key in rows and rows[key].owner in in_chains)]
     return Pin(pin.name, keys, chains)
 
@@ -164,7 +163,7 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
                 if found is None or (payload := disk.read(found)) is None:
                     raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
                 with archive.open(key, "w", force_zip64=True) as member:
-                    member.write(entryfile.encode_header(_without_source(found.record), payload))
+                    member.write(encode_header(_without_source(found.record), payload))
                     member.write(payload)
     except OSError as error:
         raise LlamaKVError(f"cannot write {path}: {error.strerror}") from error
@@ -195,11 +194,11 @@ class _Export:
         self.sizes: dict[str, int] = {}
         for key in self.pin.keys:
             entry = self.entry(key)
-            self.records[key], self.sizes[key] = entry.record, entryfile.bytes_on_disk(entry.record, len(entry.payload))
+            self.records[key], self.sizes[key] = entry.record, bytes_on_disk(entry.record, len(entry.payload))
         self.prefixes = [self._prefix_of(chain) for chain in self.pin.chains]
 
     def entry(self, key: str) -> Entry:
-        record, payload = entryfile.parse(memoryview(self._member(key)))
+        record, payload = parse(memoryview(self._member(key)))
         if record.key != key:
             raise DamagedError("an entry is under another's name")
         return Entry(record, payload)

@@ -143,7 +143,7 @@ def _stored_tallies(store: Store) -> dict[str, Counters]:
     if not (store.writes_disk and store.layout.home.is_dir()):
         return {}
     try:
-        counters = store.transact(lambda transaction: transaction.accounts.read_json("counters"))
+        counters = store.transact(lambda transaction: transaction.index.read_json("counters"))
     except OSError as error:
         store.faults.warn("disk", f"the counts of calls and tokens cannot be read ({error})")
         return {}

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llamakv.cache.store import entry as entryfile
-from llamakv.cache.store.entry import is_key
+from llamakv.cache.store.entry import bytes_on_disk, is_key, map_file, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import FORMAT_VERSION, CacheLayout, read_document
 from llamakv.cache.store.pins import read_pins
@@ -51,7 +50,7 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
     # Payloads are read without the lock, so that a long check holds up no writer.
     for key in filter(is_key, layout.stored_keys()):
         try:
-            record, payload = entryfile.parse(entryfile.map_file(layout.entry(key)))
+            record, payload = parse(map_file(layout.entry(key)))
             if record.key != key:
                 raise DamagedError("it holds another key")
         except FileNotFoundError:
@@ -61,7 +60,7 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
             report.problems.append(f"the entry {key} is damaged: {error}")
         else:
             report.entries += 1
-            report.size_bytes += entryfile.bytes_on_disk(record, len(payload))
+            report.size_bytes += bytes_on_disk(record, len(payload))
     if problems := _document_problems(layout):
         report.problems += problems
         report.unchecked.append("the accounting, since opening the index would repair the files above")
@@ -93,21 +92,23 @@ def _document_problems(layout: CacheLayout) -> list[str]:
 
 
 def _accounting_problems(transaction: Transaction) -> list[str]:
-    layout, rows = transaction.layout, transaction.accounts.snapshot()
+    layout, rows = transaction.layout, transaction.index.snapshot()
     on_disk = set(filter(is_key, layout.stored_keys()))
     problems = [f"the index lists {key}, which is missing" for key in sorted(rows.keys() - on_disk)]
     problems += [f"the index lacks {key}" for key in sorted(on_disk - rows.keys())]
     problems += [
-        f"the index has a wrong size for {key}" for key in on_disk & rows.keys() if not transaction.fits(key, rows[key])
+        f"the index has a wrong size for {key}"
+        for key in on_disk & rows.keys()
+        if not transaction.has_right_size(key, rows[key])
     ]
     problems += [f"{path.relative_to(layout.root)} is a leftover" for path in transaction.leftovers()]
     recounted = UsageIndex({})
     recounted.recount(rows)
-    if (recounted.bytes_used(), recounted.count()) != (transaction.accounts.bytes_used(), transaction.accounts.count()):
+    if (recounted.bytes_used(), recounted.count()) != (transaction.index.bytes_used(), transaction.index.count()):
         problems.append("the index's totals are not the sum of its rows")
     pins = read_pins(layout)[0]
     problems += [
-        f"the pin {name!r} has lost its file" for name in transaction.accounts.read_json("pins").keys() - pins.keys()
+        f"the pin {name!r} has lost its file" for name in transaction.index.read_json("pins").keys() - pins.keys()
     ]
     problems += [f"the pin {name!r} has lost entries; warm it again" for name in pins if set(pins[name].keys) - on_disk]
     pinned = {key for pin in pins.values() for key in pin.keys}

@@ -1,4 +1,24 @@
-"""The one policy for restoring a prompt and storing what is new, under both the engine and the wrapper."""
+"""The prefix cache: restores the longest stored prefix of a prompt, and saves what the model then computes.
+
+The engine and the wrapper both use it in this way:
+
+    prefix = cache.open(memory, held, prompt, policy)   # The sequence now holds prefix.plan.length tokens.
+    prefix.advance(tokens)                              # After each decode: saves any block that is full.
+    prefix.close(tokens)                                # At the end: saves the rest.
+
+A sequence is cut into *blocks* on a fixed *grid* of 256 tokens, or fewer under a small sliding window. A *segment* is
+the stored KV of a range of tokens inside one block, and storing never changes one. Its key is a hash of the model's
+`Identity` and of all tokens up to the one at which lookups enter it, so a prompt that branches off in the middle of a
+segment just adds another. Matching is thus exact to the token (see `match.py`), and recomputing one lost block leads
+back to the blocks after it.
+
+The state of a recurrent layer cannot be cut into ranges, so a model that has such layers resumes only from a
+*checkpoint*, which is that state at one position. Prefill stops to save one where later prompts are likely to branch
+(see `CheckpointSchedule`).
+
+Each segment names the *source* that stored it, such as a conversation. A prompt that ends inside another source's
+segment leaves a *mark* there, an empty entry, so that deleting that source keeps the tokens that this prompt needs.
+"""
 
 import sys
 import time
@@ -20,54 +40,84 @@ EVERYTHING = sys.maxsize
 
 @dataclass(frozen=True)
 class CachePolicy:
+    """What one request may reuse, and what it stores."""
+
     identity: Callable[[bool], Identity | None]
-    """None if the model has none, or, unless the argument says to wait, while its weights are still being hashed."""
+    """Returns the model's identity, or None if it has none, and then nothing is cached.
+
+    The argument says whether to wait for the weights to be hashed. If it is False, the result is None until they are.
+    """
     reuse_limit: int
-    """The most tokens that may go undecoded. KV has no logits, so this is usually all but the last."""
+    """The most tokens that may skip prefill. KV has no logits, so this is usually all but the last."""
     writer: WriteOrigin
+    """The call on whose behalf entries are stored."""
     reads: bool = True
-    """Without this, only what the sequence holds is reused."""
+    """Whether to look in the store. Otherwise only what the sequence already holds is reused."""
     is_private: bool = False
-    """Leave no trace in the store."""
+    """Whether to leave no trace in the store: no entry, and no count of a use."""
     store_limit: int = EVERYTHING
+    """The most tokens to store. A batch sets this to the part that a prompt shares with others."""
     is_warming: bool = False
-    """No reply follows, so later prompts will go on from this one's very end."""
+    """Whether no reply follows, so that later prompts will go on from this one's very end."""
     is_pinning: bool = False
+    """Whether the prompt is to be pinned.
+
+    Its entries then hold no other prompt's tokens, and each save waits for the disk.
+    """
     branches: tuple[int, ...] = ()
-    """Positions that get a checkpoint, beside the usual ones."""
+    """The positions that get a checkpoint, beside the usual ones."""
 
 
 class PrefixCache:
+    """One model's access to the prefixes in a `Store`, shared by all of its sequences and requests.
+
+    It holds no KV itself. Each request calls `open`, and then works with the `OpenPrefix` that this returns.
+    """
+
     def __init__(self, store: Store, reader: TokenReader) -> None:
         self.store = store
         self.reader = reader
         self.counters_by_identity: dict[str, Counters] = {}
 
     def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy) -> "OpenPrefix":
-        """Bring a sequence that holds `held` to the longest prefix of `prompt` that needs no decoding."""
+        """Bring a sequence that holds the tokens `held` to the longest prefix of `prompt` that needs no prefill.
+
+        That prefix comes from the sequence itself, from the store, or from both. Its length is the result's
+        `plan.length`.
+        """
         return OpenPrefix(self, memory, held, prompt, policy)
 
     def stored_length(self, identity: Identity | None, family: MemoryFamily, prompt: Tokens, at_most: int) -> int:
-        """Returns how many tokens of `prompt` could be restored into an empty sequence. Nothing is read but headers."""
+        """Return how many tokens of `prompt` could be restored into an empty sequence. Only headers are read."""
         if identity is None:
             return 0
         return Matcher(self.store, PrefixKeys(identity.key, prompt)).resumable_length(family, at_most)
 
     def count(self, identity_key: str, counters: Counters) -> None:
+        """Add a call's counters to the statistics of this process and of the directory."""
         self.counters_by_identity.setdefault(identity_key, Counters()).add(counters)
         self.store.count(identity_key, vars(counters))
 
 
 class OpenPrefix:
-    """Follows one sequence as it grows. No fault of the cache is raised: it costs a miss.
+    """One request's handle on the cache. It restores the prompt when it is made, and saves the sequence as it grows.
 
-    Whoever decodes ends each batch by `next_stop`, and calls `advance` before any other decode or restore in the
-    context, because a sliding window recycles cells.
+    The caller has two duties. It ends each prefill batch at or before `next_stop`, so that checkpoints can be taken.
+    And it calls `advance` after each decode, before any other decode or restore in the context, because a sliding
+    window recycles cells.
+
+    No fault of the cache is raised. A failed restore is a miss. A failed save empties the sequence, and `advance` or
+    `close` then returns False, so that the caller prefills again.
+
+    Attributes:
+        plan: What was restored, and from where.
+        is_storing: Whether anything more will be saved.
     """
 
     def __init__(self, cache: PrefixCache, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy):
         started = time.perf_counter()
-        self._store, self._reader = cache.store, cache.reader
+        self._store = cache.store
+        self._reader = cache.reader
         self._memory = memory
         self._policy = policy
         self._prompt = prompt[: policy.store_limit]
@@ -75,7 +125,8 @@ class OpenPrefix:
         self._schedule: CheckpointSchedule | None = None
         self.is_storing = not policy.is_private and self._store.accepts_entries
         self.plan = self._restore(held, prompt)
-        self.is_storing &= self._has_news(self.plan) and self.plan.length <= policy.store_limit
+        if self.plan.length > policy.store_limit or not self._may_add_entries(self.plan):
+            self.is_storing = False
         if self.is_storing and not memory.family.rewinds:
             self._schedule = CheckpointSchedule(
                 memory,
@@ -89,37 +140,44 @@ class OpenPrefix:
         self._restore_seconds = time.perf_counter() - started
 
     def report(self, stats: CallStats) -> None:
-        """Fill in what was reused, and from where."""
-        plan = self.plan
-        stats.cached_tokens, stats.live_tokens, stats.restore_seconds = plan.length, plan.kept, self._restore_seconds
-        stats.ram_tokens, stats.disk_tokens = plan.tokens_from("ram"), plan.tokens_from("disk")
+        """Write into `stats` how many tokens were reused, and from where."""
+        stats.cached_tokens, stats.live_tokens = self.plan.length, self.plan.kept
+        stats.ram_tokens, stats.disk_tokens = self.plan.tokens_from("ram"), self.plan.tokens_from("disk")
+        stats.restore_seconds = self._restore_seconds
 
     def divergence(self) -> int | None:
-        """Where the prompt leaves a stored one, if both go on for long. Lookups tell no more than a block's worth."""
-        last, grid = self.plan.pieces[-1] if self.plan.pieces else None, self._memory.family.grid
+        """Return the position at which the prompt leaves a stored one, if both go on for long, or else None.
+
+        Only the last matched segment is known, so the stored prompt counts as long if it fills that block or goes on
+        for half of one.
+        """
+        last = self.plan.pieces[-1] if self.plan.pieces else None
         if last is None or last.end == last.segment.end or len(self._prompt) - last.end < MAX_GRID:
             return None
-        goes_on = last.segment.end % grid == 0 or last.segment.end - last.end >= MAX_GRID // 2
+        goes_on = last.segment.end % self._memory.family.grid == 0 or last.segment.end - last.end >= MAX_GRID // 2
         return last.end if goes_on and last.end >= self.plan.length else None
 
     def next_stop(self, position: int) -> int:
-        """Where the next checkpoint is wanted."""
+        """Return the next position after `position` at which a checkpoint is wanted, or `EVERYTHING`."""
         has_stops = self.is_storing and position < len(self._prompt)
         return self._schedule.next_stop(position) if self._schedule and has_stops else EVERYTHING
 
     def is_due(self, length: int) -> bool:
-        """Whether `advance` has anything to do for a sequence of this length."""
+        """Return whether `advance` has anything to save of a sequence of this length."""
         if not self.is_storing:
             return False
         if length >= self._policy.store_limit or self._wants_checkpoint(length) or self._is_before_image(length):
             return True
         family = self._memory.family
         # A dense context keeps all its cells, so its saves can wait until the weights are hashed.
-        recorder = self._recorder_now(wait=not family.forks_anywhere) if length >= family.grid else None
+        recorder = self._recorder_if_ready(wait=not family.forks_anywhere) if length >= family.grid else None
         return recorder is not None and recorder.has_full_block(length)
 
     def advance(self, tokens: Tokens, *, checkpoint: bool = False) -> bool:
-        """Store what is due of `tokens`, which the sequence holds. False: a fault emptied the sequence."""
+        """Save the full blocks of `tokens`, which the sequence holds, and a checkpoint if one is due or asked for.
+
+        Return False if a fault has emptied the sequence.
+        """
         if len(tokens) >= self._policy.store_limit:
             return self.close(tokens)
         if not (checkpoint or self.is_due(len(tokens))):
@@ -128,18 +186,22 @@ class OpenPrefix:
         return self._save(tokens, tail=self._is_before_image(len(tokens)), checkpoint=checkpoint)
 
     def close(self, tokens: Tokens) -> bool:
-        """Store all of `tokens`, and answer as `advance` does. The sequence may still grow afterwards."""
+        """Save all of `tokens`, the unfinished block included. Return False if a fault has emptied the sequence.
+
+        The sequence may still grow afterwards.
+        """
         limit = self._policy.store_limit
         # The end of a prompt has a checkpoint just before it, which serves a repeat as well.
         is_served = len(tokens) == len(self._prompt) < limit and not self._policy.is_warming
         is_intact = self._save(tokens[:limit], tail=True, checkpoint=len(tokens) <= limit and not is_served)
-        self.is_storing &= len(tokens) < limit
+        if len(tokens) >= limit:
+            self.is_storing = False
         return is_intact
 
     def _restore(self, held: Tokens, prompt: Tokens) -> RestorePlan:
         memory, policy = self._memory, self._policy
         identity = policy.identity(policy.is_pinning)
-        # It is made first, so that it notices the damage that the restore finds.
+        # The recorder is made first, so that it notices the damage that the restore finds.
         recorder = self._new_recorder(identity) if identity and self.is_storing else None
         try:
             if identity and policy.reads:
@@ -149,35 +211,46 @@ class OpenPrefix:
         except Exception as error:
             self._warn("restore", error)
             plan = rewind(memory, held, 0)
-        if recorder and self._has_news(plan):
+        if recorder and self._may_add_entries(plan):
             recorder.start_from(plan, prompt)
         return plan
 
-    def _has_news(self, plan: RestorePlan) -> bool:
-        """Under a limit, whoever computed the shared part has stored it, so those who fork it leave the store alone."""
+    def _may_add_entries(self, plan: RestorePlan) -> bool:
+        """Return whether this request can have anything to store.
+
+        It has not if the sequence already held everything up to the store limit. Whoever computed that shared part has
+        stored it, so those who fork it leave the store alone.
+        """
         return plan.kept < max(plan.length, self._policy.store_limit)
 
     def _wants_checkpoint(self, length: int) -> bool:
         return self._schedule is not None and length < len(self._prompt) and self._schedule.is_due(length)
 
     def _is_before_image(self, length: int) -> bool:
-        """One that ends the block here, and whose decoding may recycle the block's sliding-window cells."""
+        """Return whether the prompt goes on with an image that ends the block here, under a sliding window.
+
+        Decoding the image may recycle the block's cells, so they must be saved now.
+        """
         family = self._memory.family
         line = (length // family.grid + 1) * family.grid
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
-        writer, exact = self._policy.writer, self._policy.is_pinning
-        self._recorder = Recorder(self._memory, self._store, identity, self._reader, writer, exact=exact)
+        writer = self._policy.writer
+        self._recorder = Recorder(
+            self._memory, self._store, identity, self._reader, writer, exact=self._policy.is_pinning
+        )
         return self._recorder
 
-    def _recorder_now(self, *, wait: bool) -> Recorder | None:
+    def _recorder_if_ready(self, *, wait: bool) -> Recorder | None:
+        """Return the recorder, or None while there is no identity. With `wait`, wait for the weights' hash."""
         if self._recorder is None and (identity := self._policy.identity(wait)):
             self._new_recorder(identity).start_from(RestorePlan(0, 0), NO_TOKENS)
         return self._recorder
 
     def _save(self, tokens: Tokens, *, tail: bool, checkpoint: bool) -> bool:
-        recorder = self._recorder_now(wait=True) if self.is_storing else None
+        """Save through the recorder. After a fault, stop storing, empty the sequence and return False."""
+        recorder = self._recorder_if_ready(wait=True) if self.is_storing else None
         if recorder is None:
             self.is_storing = False
             return True

@@ -1,4 +1,4 @@
-"""Identity: everything besides the tokens that changes the KV."""
+"""A model's identity: everything besides the tokens that changes the KV."""
 
 import json
 import re
@@ -13,18 +13,25 @@ from llamakv.cache.store.store import Store
 
 @dataclass(frozen=True)
 class Identity:
+    """The weights, adapters, KV types, namespace and other settings under which KV was computed.
+
+    Every key of a prefix is a hash that begins with the identity's key, so two identities never share an entry.
+    """
+
     name: str
-    """For people. It is not part of the key."""
+    """The model's name, for people. It is not part of the key."""
     settings: dict[str, Any]
     file_entries: tuple[Entry, ...] = ()
-    """What is remembered about the model's files. The first must outlive this identity's entries."""
+    """The entries that remember the model's files. The first is the identity's parent, and so outlives it."""
 
     @cached_property
     def key(self) -> str:
+        """The key of the entry that describes this identity, which is the `owner` of its other entries."""
         return make_key(kinds.MODEL, json.dumps(self.settings, sort_keys=True).encode())
 
     @classmethod
     def from_record(cls, record: Record) -> "Identity | None":
+        """Return the identity that a stored record describes, or None if its note is malformed."""
         try:
             described = json.loads(record.note)
             return cls(str(described["name"]), dict(described["settings"]))
@@ -44,14 +51,19 @@ class Identity:
         return present
 
     def differences(self, other: "Identity") -> list[str]:
+        """Return the names of the settings in which two identities differ."""
         names = sorted(self.settings.keys() | other.settings.keys())
         return [name for name in names if self.settings.get(name) != other.settings.get(name)]
 
 
 def salted(namespace: str, salt: str | None) -> str:
-    """A narrower namespace. It is written into the cache directory, so it holds only a hash of the salt."""
+    """Return the narrower namespace that a request's salt selects.
+
+    A namespace is written into the cache directory, so it holds only a hash of the salt.
+    """
     return f"{namespace} salt {make_key('', salt.encode(errors='surrogatepass'))[1:]}" if salt else namespace
 
 
 def unsalted(namespace: str) -> str:
+    """Return the namespace that `salted` narrowed, or `namespace` itself if it has no salt."""
     return re.sub(r" salt [0-9a-f]{32}\Z", "", namespace)

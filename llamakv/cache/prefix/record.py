@@ -1,7 +1,4 @@
-"""Saving what is new in a sequence, as it grows.
-
-Where a model that cannot rewind should stop to save its state: where later prompts are likely to branch.
-"""
+"""Saves what is new in a sequence as it grows, and decides where checkpoints are taken."""
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -35,25 +32,36 @@ _MAX_PIECES = 4
 # would load a whole segment of some other prompt for the first few tokens that they share.
 _LEAD_RATIO = 8
 
+# Decoding this many tokens again costs less than another checkpoint.
+_MIN_GAP = 8
+# In long text, checkpoints cost at most this much for each token: about what a dense model's KV does.
+_BYTES_PER_TOKEN = 64 * 1024
+
 
 @dataclass(frozen=True)
 class WriteOrigin:
     """The call or request on whose behalf entries are stored."""
 
     source: PromptSource
+    """Where the prompt came from. It is stored with each segment."""
     since: int
-    """The store's `purges_seen` when it began."""
+    """The store's `purges_seen` when the call began. After a later purge, the call's entries are refused."""
     segment_keys: list[str] = field(default_factory=list)
-    """Collects the keys of the segments that it has stored."""
+    """The keys of the segments that the call has stored so far, for the history that drafts come from."""
 
     @classmethod
     def beginning_now(cls, store: Store, source: PromptSource) -> "WriteOrigin":
+        """Return the origin of a call that begins now. The store first catches up with any removal."""
         store.notice_removals()
         return cls(source, store.purges_seen)
 
 
 class Recorder:
-    """Follows one sequence through one call. The tokens given to it may only grow."""
+    """Saves one sequence during one call, block by block. The tokens given to it may only grow.
+
+    For each block it looks up what is stored, counts a use of that, and exports only the rest. Once a block cannot be
+    stored it stops, since no lookup could reach the blocks after that one.
+    """
 
     def __init__(
         self,
@@ -65,7 +73,10 @@ class Recorder:
         *,
         exact: bool = False,
     ) -> None:
-        """With `exact`, each block is also made available in entries that hold no other prompt's tokens."""
+        """Start at position 0.
+
+        With `exact`, each block is also stored in entries that hold no other prompt's tokens.
+        """
         self._writer = writer
         self._exact = exact
         self._memory = memory
@@ -73,37 +84,48 @@ class Recorder:
         self._identity = identity
         self._reader = reader
         self._damage_before = store.damage_seen
+        # The keys whose use has been counted for this call, and those of them that were not used to their end.
         self._seen: set[str] = set()
         self._seen_in_part: set[str] = set()
         self._last_source: PromptSource | None = None
+        # The end of the full blocks that are stored, and the key of the last of their pieces.
         self._settled = 0
         self._parent = identity.key
         self._stopped = False
         self._keys = PrefixKeys(identity.key, NO_TOKENS)
 
     def start_from(self, plan: RestorePlan, prompt: Tokens) -> None:
-        """Mark the matched chain as used, also where RAM or the live context served it, and skip what it covers."""
+        """Count a use of the entries that matched, and skip the full blocks that they cover.
+
+        An entry counts as used even if the sequence already held its tokens.
+        """
         self._use(self._identity.register(self._store))
         self._use_pieces(plan.pieces)
         if plan.checkpoint:
             self._use([plan.checkpoint.found.record.key])
         if self._exact or self._store.damage_seen > self._damage_before:
-            return
+            return  # Every block must be looked at again.
         index_by_end = {piece.end: index for index, piece in enumerate(plan.pieces)}
         previous = -1
         for _, end in blocks(prompt, self._memory.family.grid):
             index = index_by_end.get(end)
             if index is None or end > plan.length or index - previous > _MAX_PIECES:
                 break
-            self._settled, self._parent, previous = end, plan.pieces[index].key, index
+            self._settled, self._parent = end, plan.pieces[index].key
+            previous = index
             self._last_source = plan.pieces[index].segment.source
 
     def has_full_block(self, length: int) -> bool:
+        """Return whether a sequence of this length has a full block that is not saved yet."""
         grid = self._memory.family.grid
         return not self._stopped and length // grid > self._settled // grid
 
     def save(self, tokens: Tokens, *, tail: bool, checkpoint: bool = False) -> None:
-        """Store the full blocks of `tokens`, which the sequence holds, and with `tail` the unfinished one too."""
+        """Store the full blocks of `tokens`, which the sequence holds.
+
+        With `tail`, also store the unfinished block. With `checkpoint`, store that block and, if the model cannot
+        rewind, its state at the end of `tokens`.
+        """
         if self._stopped or not len(tokens):
             return
         keys = self._keys
@@ -115,7 +137,7 @@ class Recorder:
             for start, end in blocks(tokens, self._memory.family.grid, self._settled):
                 if end > len(tokens) and not (tail or checkpoint):
                     break
-                pieces = self._save_block(matcher, keys, start, end, tail)
+                pieces = self._save_block(matcher, start, end, tail)
                 if not pieces:
                     self._stopped = True
                     return
@@ -130,32 +152,38 @@ class Recorder:
             key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, len(tokens)).encode(), self._writer.source))
             self._save_point(matcher, key, last_key, lambda: b"", self._writer.source)
 
-    def _save_block(self, matcher: Matcher, keys: PrefixKeys, start: int, line: int, tail: bool) -> list[Piece]:
-        """Returns the pieces that now cover the block, or none if that cannot be had."""
-        end = min(line, len(keys.tokens))
-        pieces = matcher.match_block(start, line)
+    def _save_block(self, matcher: Matcher, start: int, block_end: int, tail: bool) -> list[Piece]:
+        """Store what the store lacks of one block. Return the pieces that now cover it, or none after a failure."""
+        end = min(block_end, len(self._keys.tokens))
+        pieces = matcher.match_block(start, block_end)
         self._use_pieces(pieces)
-        family = self._memory.family
         # Only an image makes a block longer than the grid, and a window's cache has no room to load it in one piece.
-        most = family.grid if family.window else end - start
+        most = self._memory.family.grid if self._memory.family.window else end - start
         while (position := matched_length(pieces) or start) < end:
             has_lead = _LEAD_RATIO * (position - start) <= end - position and end - start <= most
-            key, parent = keys.key(kinds.SEGMENT, position + 1), pieces[-1].key if pieces else self._parent
-            first, piece_end = start if has_lead else position, min(end, position + most)
-            if (piece := self._put(keys, Record(key, parent), first, position, piece_end)) is None:
+            place = Record(self._keys.key(kinds.SEGMENT, position + 1), pieces[-1].key if pieces else self._parent)
+            piece = self._put(place, start if has_lead else position, position, min(end, position + most))
+            if piece is None:
                 return []
             pieces.append(piece)
         if end - start > most:
             return pieces
-        lacks_exact = self._exact and (end == line or tail) and not exact_cover(pieces)
-        if lacks_exact or (end == line and len(pieces) > _MAX_PIECES):
-            key = keys.key(kinds.BLOCK, end)
-            whole = matcher.best_piece(key, start, end) or self._put(keys, Record(key, self._parent), start, start, end)
-            if whole and end == line:
+        is_full = end == block_end
+        lacks_exact = self._exact and (is_full or tail) and not exact_cover(pieces)
+        if lacks_exact or (is_full and len(pieces) > _MAX_PIECES):
+            key = self._keys.key(kinds.BLOCK, end)
+            whole = matcher.best_piece(key, start, end) or self._put(Record(key, self._parent), start, start, end)
+            if whole and is_full:
                 return [whole]
         return pieces
 
-    def _put(self, keys: PrefixKeys, place: Record, first: int, entered_at: int, end: int) -> Piece | None:
+    def _put(self, place: Record, first: int, entered_at: int, end: int) -> Piece | None:
+        """Store the tokens [first, end) under the key and the parent of `place`.
+
+        Return them as a piece that lookups enter at `entered_at`, or None if their cells are gone or the store refuses
+        them.
+        """
+        keys = self._keys
         has_ranges = self._memory.family.has_ranges
         if has_ranges and not self._can_export(keys.tokens, first, end):
             return None
@@ -173,9 +201,12 @@ class Recorder:
         return Piece(FoundEntry(record, "ram", len(payload)), segment, entered_at, end)
 
     def _can_export(self, tokens: Tokens, start: int, end: int) -> bool:
-        """Nothing resumes inside an image, so of its sliding-window cells only the last window is ever read."""
-        if window := self._memory.family.window:
-            start = max(start, edge_after(tokens, end) - window) if tokens[start] < 0 else start
+        """Return whether the sequence still has the cells of [start, end) that a later prompt could read.
+
+        Nothing resumes inside an image, so of its sliding-window cells only the last window is ever read.
+        """
+        if (window := self._memory.family.window) and tokens[start] < 0:
+            start = max(start, edge_after(tokens, end) - window)
         return start >= end or self._memory.can_export(start, end)
 
     def _save_point(
@@ -190,6 +221,7 @@ class Recorder:
             self._seen.add(key)
 
     def _use_pieces(self, pieces: list[Piece]) -> None:
+        """Count a use of each piece, and note which of them were not used to their end."""
         in_part = {piece.key for piece in pieces if piece.end < piece.segment.end}
         # A reply can follow a segment to its end after the prompt has matched only its start.
         if completed := [piece.key for piece in pieces if piece.key in self._seen_in_part - in_part]:
@@ -198,18 +230,20 @@ class Recorder:
         self._use((piece.key for piece in pieces), in_part)
 
     def _use(self, keys: Iterable[str], in_part: Container[str] = ()) -> None:
+        """Count a use of each entry, but only once for this call."""
         if fresh := [key for key in keys if key not in self._seen]:
             self._seen.update(fresh)
             self._store.touch(fresh, in_part=in_part)
 
 
-# Decoding this many tokens again costs less than another checkpoint.
-_MIN_GAP = 8
-# In long text, checkpoints cost at most this much for each token: about what a dense model's KV does.
-_BYTES_PER_TOKEN = 64 * 1024
-
-
 class CheckpointSchedule:
+    """The positions at which the prefill of a model that cannot rewind stops to save a checkpoint.
+
+    Such a model resumes only from a checkpoint, and each one is large. So they go where later prompts are likely to
+    branch: after the system prompt, before the newest turn, after the last image, where this prompt left a stored one,
+    and at its end. Long text also gets one at regular intervals.
+    """
+
     def __init__(
         self,
         memory: SequenceMemory,
@@ -221,30 +255,40 @@ class CheckpointSchedule:
         branches: Iterable[int] = (),
         repeats: bool = True,
     ) -> None:
-        """`repeats`: the prompt may come again just as it is, and must then resume before its last token."""
+        """Plan the checkpoints of `prompt` after `start`, which is where prefill begins.
+
+        `diverged_at` is where the prompt leaves the stored ones. With `repeats`, it may come again just as it is, and
+        must then resume before its last token.
+        """
         self._memory = memory
         self.saved_at = start
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
-        wanted = {*messages[:1], *messages[-2:], *media_ends, *branches, diverged_at, len(prompt) - repeats}
+        wanted = {*messages[:1], *messages[-2:], *media_ends, *branches, diverged_at}
+        wanted.add(len(prompt) - 1 if repeats else len(prompt))
         self._stops: list[int] = []
         for position in sorted(wanted):
-            if position - (self._stops[-1] if self._stops else start) >= _MIN_GAP or start < position in messages[:1]:
+            previous = self._stops[-1] if self._stops else start
+            if position - previous >= _MIN_GAP or (position > start and position in messages[:1]):
                 self._stops.append(position)
 
     def next_stop(self, position: int) -> int:
+        """Return the first position after `position` that gets a checkpoint."""
         interval = self._interval()
         return min([(position // interval + 1) * interval, *(stop for stop in self._stops if stop > position)])
 
     def is_due(self, position: int) -> bool:
+        """Return whether a sequence of this length should save a checkpoint now."""
         interval = self._interval()
         is_stop = position in self._stops or position // interval > self.saved_at // interval
         return is_stop and position > self.saved_at
 
     def _interval(self) -> int:
+        """Return the distance between the regular checkpoints, in tokens."""
         # A snapshot grows with the sequence, so this spaces snapshots further and further apart.
-        size, interval = self._memory.checkpoint_bytes(), MAX_GRID
+        size = self._memory.checkpoint_bytes()
+        interval = MAX_GRID
         while interval * _BYTES_PER_TOKEN < size:
             interval *= 2
         return interval

@@ -15,49 +15,34 @@ from llamakv.cache.store.entry import Payload
 
 Array = npt.NDArray[Any]
 
-_ATTENTION_PARTS = {"dense": 1, "window": 2, "hybrid": 1}
+# By the name of a memory family: how many attention caches it has, and whether a recurrent state follows them.
+_PARTS = {"dense": (1, False), "window": (2, False), "hybrid": (1, True)}
 # A cell has a position, a count of sequences and one sequence. Some models add a place in an image and a token.
 _CELL_WORDS = (3, 6)
 _MOST_LAYERS = 1024
 _MOST_RECURRENT_HEADER_BYTES = 32
 
 
-class _LayoutError(Exception):
-    """The bytes do not have the layout that was tried."""
-
-
-class _StateReader:
-    def __init__(self, payload: Payload) -> None:
-        self.rest: Array = np.frombuffer(payload, np.uint8)
-
-    def take(self, size: int) -> Array:
-        if size > len(self.rest):
-            raise _LayoutError
-        taken, self.rest = self.rest[:size], self.rest[size:]
-        return taken
-
-    def words(self, count: int) -> Array:
-        return self.take(4 * count).view("<u4")
-
-
 def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int) -> list[Array] | None:
-    """Returns the state of the tokens [start, new_end), given that of [start, end), or None if it is not understood.
+    """Return the state of the tokens [start, new_end), given that of [start, end), or None if it is not understood.
 
-    The result is a list of arrays whose bytes make up the state. Most are views of `payload`.
+    `family` is the name of the memory family in the stored identity. The result is a list of arrays whose bytes make up
+    the state. Most are views of `payload`.
     """
     if not len(payload):  # The segments of a recurrent model hold only tokens.
         return []
-    if family not in _ATTENTION_PARTS:
+    if family not in _PARTS:
         return None
+    attention_parts, has_recurrent_part = _PARTS[family]
     results = []
     # The bytes do not say how wide a cell is, nor whether V is stored, which it is not under latent attention.
     for cell_words, has_values in product(_CELL_WORDS, (True, False)):
         reader = _StateReader(payload)
         try:
             arrays = [reader.words(2)]
-            for _ in range(_ATTENTION_PARTS[family]):
+            for _ in range(attention_parts):
                 arrays += _cut_part(reader, range(start, end), new_end, cell_words, has_values=has_values)
-            if family == "hybrid":
+            if has_recurrent_part:
                 arrays += _empty_recurrent_state(reader)
         except _LayoutError:
             continue
@@ -67,8 +52,9 @@ def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int)
 
 
 def _cut_part(
-    reader: _StateReader, positions: range, new_end: int, cell_words: int, *, has_values: bool
+    reader: "_StateReader", positions: range, new_end: int, cell_words: int, *, has_values: bool
 ) -> list[Array]:
+    """Read the part of one attention cache, and return it without the cells from `new_end` on."""
     streams, count = reader.words(2).tolist()
     if streams != 1:
         raise _LayoutError
@@ -102,9 +88,30 @@ def _cut_part(
     return [counts, *arrays] if kept_count else [counts]
 
 
-def _empty_recurrent_state(reader: _StateReader) -> list[Array]:
+def _empty_recurrent_state(reader: "_StateReader") -> list[Array]:
+    """Read the headers of a recurrent state that has no cells, and return them unchanged."""
     header = reader.words(3)
     cells, is_transposed, layers = header.tolist()
     if cells or is_transposed or len(reader.rest) > _MOST_RECURRENT_HEADER_BYTES * min(layers, _MOST_LAYERS):
         raise _LayoutError
     return [header, reader.take(len(reader.rest))]
+
+
+class _LayoutError(Exception):
+    """The bytes do not have the layout that was tried."""
+
+
+class _StateReader:
+    """A cursor over state bytes, which raises `_LayoutError` at their end. A word has 32 bits."""
+
+    def __init__(self, payload: Payload) -> None:
+        self.rest: Array = np.frombuffer(payload, np.uint8)
+
+    def take(self, size: int) -> Array:
+        if size > len(self.rest):
+            raise _LayoutError
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken
+
+    def words(self, count: int) -> Array:
+        return self.take(4 * count).view("<u4")

@@ -1,7 +1,4 @@
-"""Reading the disk tier. A key is a file name, so this takes no lock, writes nothing and needs no index.
-
-Disk work done off the caller's path, in order, through a queue that is bounded in bytes.
-"""
+"""The disk tier's two paths: reads on the caller's thread, and a queue of writes for a background thread."""
 
 import os
 import sys
@@ -14,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from llamakv.cache.store import entry as entryfile
-from llamakv.cache.store.entry import Entry, FoundEntry, Payload, Record
+from llamakv.cache.store.entry import Entry, FoundEntry, Payload, Record, map_file, parse, read_header
 from llamakv.cache.store.faults import DamagedError, FaultLog
 from llamakv.cache.store.layout import CacheLayout
 from llamakv.cache.store.transaction import Transaction, is_in_transaction
@@ -28,16 +24,30 @@ _ENTRIES_AHEAD = 3
 # In /proc/<pid>/stat, counted from the field after the command's name.
 _PROCESSOR_FIELD = 36
 
+MAX_QUEUED_BYTES = 128 * 2**20
+# A caller waits this long for room, then goes on without writing.
+_MAX_WAIT_SECONDS = 1.0
+# Other processes wait for the lock while a batch is written.
+_MAX_BATCH_BYTES = 32 * 2**20
+_WRITE_OVERHEAD_BYTES = 4096
+
 
 class DiskReader:
+    """Reads entry files. A key is a file name, so reading takes no lock, writes nothing and needs no index.
+
+    A damaged file is logged, reported to `on_damage` by its key, and treated as missing.
+    """
+
     def __init__(self, layout: CacheLayout, faults: FaultLog, on_damage: Callable[[str], None]) -> None:
         self._layout = layout
         self._faults = faults
         self._on_damage = on_damage
 
     def find(self, key: str) -> FoundEntry | None:
+        """Return the entry under `key` from its header alone, or None."""
+
         def attempt(path: str) -> FoundEntry:
-            header = entryfile.read_header(path)
+            header = read_header(path)
             if header.record.key != key:
                 raise DamagedError("it holds another key")
             return FoundEntry(header.record, "disk", header.payload_size)
@@ -45,10 +55,10 @@ class DiskReader:
         return self._guarded(key, attempt)
 
     def read(self, record: Record) -> memoryview | None:
-        """The checked payload, or None if the file has gone, is damaged or now holds another record."""
+        """Return the mapped and checked payload, or None if the file has gone, is damaged or holds another record."""
 
         def attempt(path: str) -> memoryview | None:
-            stored, payload = entryfile.parse(entryfile.map_file(path))
+            stored, payload = parse(map_file(path))
             return payload if stored == record else None
 
         return self._guarded(record.key, attempt)
@@ -60,6 +70,7 @@ class DiskReader:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _guarded(self, key: str, attempt: Callable[[str], _Result]) -> _Result | None:
+        """Return what `attempt` gives for the path of `key`, or None after any fault."""
         path = self._layout.entry(key)
         try:
             return attempt(path)
@@ -76,7 +87,11 @@ class DiskReader:
 def read_ahead(
     read: Callable[[FoundEntry], Payload | None], prefetch: Callable[[str], None], wanted: Sequence[FoundEntry]
 ) -> Generator[Payload | None, None, None]:
-    """`read` of each in turn. Only a few files are mapped at a time, however many are wanted."""
+    """Yield what `read` gives for each of `wanted`, in order.
+
+    While the caller copies one payload into the context, a thread maps and checks the next few. Only those few are
+    mapped at a time, however many are wanted.
+    """
     if sum(found.size for found in wanted[1:] if found.tier == "disk") < _OVERLAP_FROM_BYTES:
         yield from map(read, wanted)
         return
@@ -98,7 +113,10 @@ def read_ahead(
 
 
 def _other_processors() -> set[int]:
-    """Linux starts a short-lived thread on its creator's core and leaves it there, where nothing overlaps."""
+    """Return the cores that this thread may use, apart from the one that it is on.
+
+    Linux starts a short-lived thread on its creator's core and leaves it there, where nothing overlaps.
+    """
     if sys.platform == "linux":
         with suppress(OSError, ValueError, IndexError):
             fields = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()
@@ -107,59 +125,63 @@ def _other_processors() -> set[int]:
 
 
 def _move_to(processors: set[int]) -> None:
+    """Keep the calling thread on these cores, if there are any."""
     if sys.platform == "linux" and processors:
         with suppress(OSError):
             os.sched_setaffinity(0, processors)
 
 
-MAX_QUEUED_BYTES = 128 * 2**20
-# A caller waits this long for room, then goes on without writing.
-_MAX_WAIT_SECONDS = 1.0
-# Other processes wait for the lock while a batch is written.
-_MAX_BATCH_BYTES = 32 * 2**20
-_WRITE_OVERHEAD_BYTES = 4096
+class QueuedWrite(NamedTuple):
+    """A change to the disk tier that waits for the writer thread."""
 
-
-class Write(NamedTuple):
     change: Callable[[Transaction], object]
     entry: Entry | None = None
+    """The entry that the change stores, if any. Lookups are served from here until it is on disk."""
     since: int | None = None
-    """As for `Entry`."""
+    """The store's `purges_seen` when the entry was accepted. The write is dropped if a purge has come since."""
 
     @property
     def size(self) -> int:
+        """What the write counts towards the queue's limit, in bytes."""
         return _WRITE_OVERHEAD_BYTES + (len(self.entry.payload) if self.entry else 0)
 
 
 class WriteQueue:
-    """The thread lives only while there is work. It is no daemon, so an exiting process waits for it."""
+    """Carries out writes in order on a background thread, with back-pressure at `MAX_QUEUED_BYTES`.
 
-    def __init__(self, apply: Callable[[list[Write]], bool]) -> None:
-        """`apply` writes a batch and says whether the disk took it. After a refusal the rest is dropped too."""
+    The thread lives only while there is work. It is no daemon, so an exiting process waits for it.
+    """
+
+    def __init__(self, apply: Callable[[list[QueuedWrite]], bool]) -> None:
+        """Take the function that writes a batch. If `apply` returns False, the rest of the queue is dropped too."""
         self._apply = apply
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Start empty. A forked child must: the thread and its writes belong to the parent."""
+    def reset(self) -> None:
+        """Start with an empty queue. A forked child must, since the thread and its writes belong to the parent."""
         self._lock = threading.RLock()
-        self._writes: deque[Write] = deque()
+        self._writes: deque[QueuedWrite] = deque()
         self._pending: dict[str, Entry] = {}
         self._queued_bytes = 0
-        # The writer takes this itself. Python takes a thread for dead once Ctrl-C has interrupted a `join` on it.
+        # The writer holds this while it works. `is_alive` is no test: it is False once Ctrl-C has interrupted a `join`.
         self._writing = threading.Lock()
-        self._writer = 0
+        self._writer_thread = 0
         self._gave_up_waiting = False
 
     def pending(self, key: str) -> Entry | None:
+        """Return the entry that is queued under `key`, or None."""
         return self._pending.get(key)
 
     def hide_pending(self) -> None:
-        """Stops serving the entries that are queued now. They are still handed to `apply`."""
+        """Stop serving the entries that are queued now. They are still handed to `apply`."""
         with self._lock:
             self._pending = {}
 
-    def submit(self, write: Write, *, start: bool = True) -> bool:
-        """Queue `write` unless there is no room. Without `start` it waits for the next write that starts the thread."""
+    def submit(self, write: QueuedWrite, *, start: bool = True) -> bool:
+        """Queue `write`, and return False if the queue stayed too full for it.
+
+        Without `start`, the write stays queued until something else starts the thread.
+        """
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while self._writes and self._queued_bytes + write.size > MAX_QUEUED_BYTES:
             self.start()
@@ -177,6 +199,7 @@ class WriteQueue:
         return True
 
     def start(self) -> None:
+        """Start the writer thread, unless it is running or has nothing to do."""
         with self._lock:
             if not self._writes or self._writing.locked():
                 return
@@ -188,26 +211,29 @@ class WriteQueue:
         self._drain()
 
     def flush(self) -> None:
+        """Wait until the queue is empty. A thread that the writer would have to wait for returns at once."""
         self.start()
-        while self._writes and self._writer != threading.get_ident() and not is_in_transaction():
+        while self._writes and self._writer_thread != threading.get_ident() and not is_in_transaction():
             if sys.is_finalizing():  # Other threads no longer run, so a writer would never finish.
                 return
             time.sleep(0.001)
             self.start()
 
     def _drain(self) -> None:
+        """Write batches until the queue is empty. This is the body of the writer thread."""
         # Writes that came just as the last writer left have no thread of their own.
         while self._writes and self._writing.acquire(blocking=False):
             try:
-                self._writer = threading.get_ident()
+                self._writer_thread = threading.get_ident()
                 while batch := self._next_batch():
-                    self._finish(len(batch) if self._apply(batch) else None)
+                    was_written = self._apply(batch)
+                    self._finish(len(batch) if was_written else None)
             finally:
-                self._writer = 0
+                self._writer_thread = 0
                 self._writing.release()
 
     def _finish(self, count: int | None) -> None:
-        """Take `count` writes off the queue, or all."""
+        """Take the first `count` writes off the queue, or all of them if it is None."""
         with self._lock:
             for _ in range(count or len(self._writes)):
                 self._writes.popleft()
@@ -216,8 +242,9 @@ class WriteQueue:
             self._pending = {key: entry for key, entry in self._pending.items() if id(entry) in queued}
             self._gave_up_waiting = False
 
-    def _next_batch(self) -> list[Write]:
-        batch: list[Write] = []
+    def _next_batch(self) -> list[QueuedWrite]:
+        """Return the writes for the next transaction. They stay in the queue until `_finish`."""
+        batch: list[QueuedWrite] = []
         size = 0
         with self._lock:
             while len(batch) < len(self._writes) and size < _MAX_BATCH_BYTES:

@@ -1,7 +1,4 @@
-"""What the store knows about an entry besides its payload.
-
-The file that holds one entry. docs/format.md describes it.
-"""
+"""An entry of the store, its key, and the file that holds it on disk. docs/format.md describes the file."""
 
 import hashlib
 import mmap
@@ -24,64 +21,6 @@ DIGEST_BYTES = 16
 # A key is also a relative path, so keys that come from files are checked against this before use.
 _KEY = re.compile(rf"[a-z]{{1,16}}/[0-9a-f]{{{2 * DIGEST_BYTES}}}")
 
-
-def make_key(kind: str, content: bytes) -> str:
-    return f"{kind}/{hashlib.blake2b(content, digest_size=DIGEST_BYTES).hexdigest()}"
-
-
-def is_key(text: object) -> bool:
-    return isinstance(text, str) and _KEY.fullmatch(text) is not None
-
-
-def kind_of(key: str) -> str:
-    return key.partition("/")[0]
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    key: str
-    parent: str = ""
-    """The entry that this one extends. A parent is evicted only after its children."""
-    owner: str = ""
-    """The entry that describes the model this one belongs to."""
-    note: bytes = b""
-    """What a lookup needs to know without reading the payload."""
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A record and its payload, on their way into the store."""
-
-    record: Record
-    payload: Payload
-    replace: bool = False
-    on_conflict: Callable[[Record], Record | None] | None = None
-    """Given the record that another writer put under the key first, says where this entry goes instead."""
-    since: int | None = None
-    """The store's `purges_seen` when the work on it began. After a purge, such an entry is no longer taken."""
-
-
-class FoundEntry(NamedTuple):
-    record: Record
-    tier: Tier
-    size: int
-
-
-@dataclass(frozen=True, slots=True)
-class KindRules:
-    """How one kind of entry is bounded and evicted, inside a tier's budget."""
-
-    max_share: float = 1.0
-    max_bytes: int | None = None
-    max_entries: int | None = None
-    plain_lru: bool = False
-    """Evict by recency alone, with no credit for being used often."""
-
-    def byte_limit(self, budget: int) -> int:
-        share = int(budget * self.max_share)
-        return share if self.max_bytes is None else min(share, self.max_bytes)
-
-
 _MAGIC = b"llamakv\x01"
 # Magic, checksum of the rest of the header, payload checksum, payload size, sizes of the names and of the note.
 _FIXED = struct.Struct("<8s8s8sQII")
@@ -92,55 +31,98 @@ BLOCK_BYTES = 4096
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What the store knows about an entry besides its payload. On disk, this is the file's header."""
+
+    key: str
+    parent: str = ""
+    """The key of the entry that this one extends, if any. A parent is evicted only after its children."""
+    owner: str = ""
+    """The key of the identity (the model and its settings) that this entry belongs to, if any."""
+    note: bytes = b""
+    """What a lookup needs to know without reading the payload, such as a segment's tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A record and its payload, on their way into the store."""
+
+    record: Record
+    payload: Payload
+    replace: bool = False
+    """Whether it takes the place of a file under the same key. Otherwise the first writer wins."""
+    on_conflict: Callable[[Record], Record | None] | None = None
+    """Given the record that another writer put under the key first, returns another record to try, or None."""
+    since: int | None = None
+    """The store's `purges_seen` when the work on this entry began. None means that it begins now."""
+
+
+class FoundEntry(NamedTuple):
+    """The result of a lookup: a record, the tier that has it, and the size of its payload."""
+
+    record: Record
+    tier: Tier
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class KindRules:
+    """How one kind of entry is bounded and evicted, inside a tier's budget."""
+
+    max_share: float = 1.0
+    """The largest share of the budget that entries of this kind may take together."""
+    max_bytes: int | None = None
+    max_entries: int | None = None
+    plain_lru: bool = False
+    """Whether to evict by recency alone, with no credit for being used often."""
+
+    def byte_limit(self, budget: int) -> int:
+        """Return the most bytes that this kind may take of a tier with this budget."""
+        share = int(budget * self.max_share)
+        return share if self.max_bytes is None else min(share, self.max_bytes)
+
+
 class EntryHeader(NamedTuple):
+    """The parsed header of an entry file."""
+
     record: Record
     payload_offset: int
     payload_size: int
     payload_checksum: bytes
 
 
-def _aligned(size: int, unit: int) -> int:
-    return size + -size % unit
+def make_key(kind: str, content: bytes) -> str:
+    """Return the key `KIND/HASH` for `content`. The key is also the path of the entry's file."""
+    return f"{kind}/{hashlib.blake2b(content, digest_size=DIGEST_BYTES).hexdigest()}"
 
 
-def _names(record: Record) -> bytes:
-    return f"{record.key} {record.parent} {record.owner}".encode()
+def is_key(text: object) -> bool:
+    """Return whether `text` has the form of a key, and is therefore safe to use as a path."""
+    return isinstance(text, str) and _KEY.fullmatch(text) is not None
+
+
+def kind_of(key: str) -> str:
+    return key.partition("/")[0]
 
 
 def bytes_on_disk(record: Record, payload_size: int) -> int:
-    header_size = _aligned(_FIXED.size + len(_names(record)) + len(record.note), _PAYLOAD_ALIGNMENT)
-    return _aligned(header_size + payload_size, BLOCK_BYTES)
+    """Return the space that an entry's file takes, in whole blocks of the file system."""
+    header_size = rounded_up(_FIXED.size + len(_names(record)) + len(record.note), _PAYLOAD_ALIGNMENT)
+    return rounded_up(header_size + payload_size, BLOCK_BYTES)
 
 
 def encode_header(record: Record, payload: Payload) -> bytes:
+    """Return the bytes that go before `payload` in its file."""
     names = _names(record)
     fixed = _FIXED.pack(_MAGIC, b"", xxhash.xxh3_64_digest(payload), len(payload), len(names), len(record.note))
     header = fixed + names + record.note
-    checked = header.ljust(_aligned(len(header), _PAYLOAD_ALIGNMENT), b"\0")[_CHECKED_FROM:]
+    checked = header.ljust(rounded_up(len(header), _PAYLOAD_ALIGNMENT), b"\0")[_CHECKED_FROM:]
     return _MAGIC + xxhash.xxh3_64_digest(checked) + checked
 
 
-def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> EntryHeader:
-    fixed = first_bytes(_FIXED.size)
-    if len(fixed) < _FIXED.size or not fixed.startswith(_MAGIC):
-        raise DamagedError("not an entry file")
-    _, checksum, payload_checksum, payload_size, names_size, note_size = _FIXED.unpack(fixed)
-    note_start = _FIXED.size + names_size
-    payload_offset = _aligned(note_start + note_size, _PAYLOAD_ALIGNMENT)
-    if names_size > _MAX_NAMES_BYTES or payload_offset + payload_size != file_size:
-        raise DamagedError("its size is not what its header says")
-    header = first_bytes(payload_offset)
-    if xxhash.xxh3_64_digest(header[_CHECKED_FROM:]) != checksum:
-        raise DamagedError("its header fails its checksum")
-    key, *links = header[_FIXED.size : note_start].decode("latin-1").split(" ")
-    if len(links) != 2 or not is_key(key) or not all(link == "" or is_key(link) for link in links):
-        raise DamagedError("its header names no valid key")
-    record = Record(key, links[0], links[1], header[note_start : note_start + note_size])
-    return EntryHeader(record, payload_offset, payload_size, payload_checksum)
-
-
 def parse(data: memoryview) -> tuple[Record, memoryview]:
-    """The record and the payload of a whole file, both checked."""
+    """Return the record and the payload of a whole file. Raise DamagedError if either fails its checksum."""
     header = _parse_header(lambda size: bytes(data[:size]), len(data))
     payload = data[header.payload_offset :]
     if xxhash.xxh3_64_digest(payload) != header.payload_checksum:
@@ -149,6 +131,7 @@ def parse(data: memoryview) -> tuple[Record, memoryview]:
 
 
 def read_header(path: str) -> EntryHeader:
+    """Read and check a file's header, but not its payload. Raise DamagedError or OSError."""
     descriptor = os.open(path, _OPEN_FLAGS)
     try:
         block = os.read(descriptor, BLOCK_BYTES)
@@ -162,7 +145,7 @@ def read_header(path: str) -> EntryHeader:
 
 
 def map_file(path: str) -> memoryview:
-    """The file's bytes, mapped until the last view of them is dropped."""
+    """Return a file's bytes through mmap. The file stays mapped until the last view of them is dropped."""
     descriptor = os.open(path, _OPEN_FLAGS)
     try:
         if sys.platform == "linux":
@@ -173,3 +156,31 @@ def map_file(path: str) -> memoryview:
         raise DamagedError("it is empty") from error
     finally:
         os.close(descriptor)
+
+
+def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> EntryHeader:
+    """Check and parse a header, or raise DamagedError. `first_bytes(n)` returns the file's first n bytes."""
+    fixed = first_bytes(_FIXED.size)
+    if len(fixed) < _FIXED.size or not fixed.startswith(_MAGIC):
+        raise DamagedError("not an entry file")
+    _, checksum, payload_checksum, payload_size, names_size, note_size = _FIXED.unpack(fixed)
+    note_start = _FIXED.size + names_size
+    payload_offset = rounded_up(note_start + note_size, _PAYLOAD_ALIGNMENT)
+    if names_size > _MAX_NAMES_BYTES or payload_offset + payload_size != file_size:
+        raise DamagedError("its size is not what its header says")
+    header = first_bytes(payload_offset)
+    if xxhash.xxh3_64_digest(header[_CHECKED_FROM:]) != checksum:
+        raise DamagedError("its header fails its checksum")
+    key, *links = header[_FIXED.size : note_start].decode("latin-1").split(" ")
+    if len(links) != 2 or not is_key(key) or not all(link == "" or is_key(link) for link in links):
+        raise DamagedError("its header names no valid key")
+    record = Record(key, links[0], links[1], header[note_start : note_start + note_size])
+    return EntryHeader(record, payload_offset, payload_size, payload_checksum)
+
+
+def rounded_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _names(record: Record) -> bytes:
+    return f"{record.key} {record.parent} {record.owner}".encode()

@@ -1,4 +1,15 @@
-"""Which entries leave a tier: tails before the prefixes they extend, and the least promising first."""
+"""Chooses which entries leave a tier when it is full.
+
+Entries form a tree, in which each extends its parent's prefix. Only leaves are evicted, so a prompt loses its tail
+before its beginning, and whatever stays can still be reached.
+
+Among the leaves, the one with the least *worth* goes first. Time is counted in bytes stored, and an entry's worth is
+the time of its last use plus a bonus for each doubling of its use count. With a small bonus this is LRU, and with a
+large one it is close to LFU. `EvictionHistory` adapts the bonus to the traffic.
+
+The most valuable of the entries that were used three times or more are *hot*. They go last, so that a scan of one-off
+prompts cannot push out a system prompt.
+"""
 
 import heapq
 import math
@@ -10,14 +21,17 @@ from dataclasses import dataclass, field
 from llamakv.cache.store.entry import KindRules, Record, kind_of
 from llamakv.cache.store.usage import Usage, UsageIndex
 
+# The stored history: the bonus, the clock when it last moved and four counts, then a hash, uses and clock per ghost.
 _HEAD = struct.Struct("<dQ4d")
 _GHOST = struct.Struct("<QIQ")
 _GHOSTS_PER_ENTRY = 8
+# What a doubling of uses adds to an entry's worth, in budgets.
 _MIN_BONUS, _MAX_BONUS = 1 / 64, 3.0
 # Both in budgets of traffic: how soon a return counts as a near miss, and how often the bonus moves.
 _NEAR_MISS = 0.25
 _ADAPT_EVERY = 0.25
 _ADAPT_RATE = 0.4
+# The share of the counts that is kept each time the bonus moves.
 _DECAY = 0.6
 # Keeps a handful of evictions from moving the bonus far.
 _PRIOR_EVICTIONS = 50
@@ -29,70 +43,13 @@ _HOT_USES = 3
 _HOT_SHARE = 1 / 3
 
 _EvictionPlan = deque[tuple[str, Usage]]
-
-
-def _ghost_id(key: str) -> int:
-    return int(key[-16:], 16)
-
-
-@dataclass
-class EvictionHistory:
-    """Use counts of evicted entries ("ghosts"), and the bonus that a doubling of uses earns.
-
-    The bonus is right when entries used once and entries used often, at the point of being evicted, are equally
-    likely to be wanted again soon. It moves towards whichever of the two comes back more.
-    """
-
-    bonus: float = 1.0
-    adapted_at: int = 0
-    evicted: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    returned: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    ghosts: dict[int, tuple[int, int]] = field(default_factory=dict)
-
-    @classmethod
-    def unpack(cls, data: bytes) -> "EvictionHistory":
-        if len(data) < _HEAD.size:
-            return cls()
-        bonus, adapted_at, *counts = _HEAD.unpack_from(data)
-        ghosts = {ghost: (uses, clock) for ghost, uses, clock in _GHOST.iter_unpack(data[_HEAD.size :])}
-        return cls(bonus, adapted_at, counts[:2], counts[2:], ghosts)
-
-    def pack(self, live_entries: int) -> bytes:
-        newest = list(self.ghosts.items())[-_GHOSTS_PER_ENTRY * max(live_entries, 1) :]
-        head = _HEAD.pack(self.bonus, self.adapted_at, *self.evicted, *self.returned)
-        return head + b"".join(_GHOST.pack(ghost, min(uses, 2**32 - 1), clock) for ghost, (uses, clock) in newest)
-
-    def remember(self, key: str, usage: Usage, clock: int) -> None:
-        """Note that `key` is next in line for eviction."""
-        if usage.uses:
-            self.ghosts[_ghost_id(key)] = (usage.uses, clock)
-            self.evicted[usage.uses > 1] += 1
-
-    def learn(self, accounts: UsageIndex, rows: dict[str, Usage], budget: int) -> None:
-        """Give returned entries their old counts back, in `accounts` and in its snapshot `rows`, and adapt."""
-        for key, usage in rows.items():
-            ghost = self.ghosts.pop(_ghost_id(key), None)
-            if ghost is None:
-                continue
-            uses, clock = ghost
-            if usage.born <= clock:  # It was in line, but its turn never came.
-                self.evicted[uses > 1] = max(0.0, self.evicted[uses > 1] - 1)
-                continue
-            accounts.rows[key] = rows[key] = usage._replace(uses=usage.uses + uses)
-            self.returned[uses > 1] += usage.born - clock < _NEAR_MISS * budget
-        if accounts.totals.clock - self.adapted_at >= _ADAPT_EVERY * budget:
-            self.adapted_at = accounts.totals.clock
-            self._adapt()
-
-    def _adapt(self) -> None:
-        once, often = ((self.returned[group] + 1) / (self.evicted[group] + _PRIOR_EVICTIONS) for group in (0, 1))
-        self.bonus = min(_MAX_BONUS, max(_MIN_BONUS, self.bonus * (often / once) ** _ADAPT_RATE))
-        self.evicted = [count * _DECAY for count in self.evicted]
-        self.returned = [count * _DECAY for count in self.returned]
+"""The entries that are next in line, children before parents, each with its row as it was when the plan was made."""
 
 
 @dataclass
 class _Shortfall:
+    """The bytes and entries that must still go. It is false once there is room."""
+
     num_bytes: int
     entries: int = 0
 
@@ -105,63 +62,71 @@ class _Shortfall:
 
 
 class Evictor:
-    """Chooses victims from a tier's accounts. The caller removes them."""
+    """Chooses victims from a tier's usage index. The caller removes them.
+
+    Ranking reads every row, so one scan also lines up the next victims in a plan. An entry that has been used or
+    extended since then drops out of the plan, and so do its ancestors.
+    """
 
     def __init__(self) -> None:
         self._plans: dict[str | None, _EvictionPlan] = {}
 
     def make_room(
         self,
-        accounts: UsageIndex,
+        index: UsageIndex,
         record: Record,
         size: int,
         budget: int,
         rules: KindRules,
         pinned: Set[str] = frozenset(),
     ) -> list[str] | None:
-        """The keys that must go for `record` to fit, or None if it cannot fit and nothing should go."""
+        """Return the keys that must go for `record` to fit both its kind's limits and the budget.
+
+        None means that it cannot fit, and that nothing should go.
+        """
         kind = kind_of(record.key)
         limit = rules.byte_limit(budget)
         if size > limit or rules.max_entries == 0:
             return None
-        parent = accounts.rows.get(record.parent) if record.parent else None
-        spare_hot = parent is not None and parent.uses == 1
-        over_count = 0 if rules.max_entries is None else accounts.count(kind) + 1 - rules.max_entries
-        over_quota = _Shortfall(accounts.bytes_used(kind) + size - limit if limit < budget else 0, over_count)
-        over_budget = _Shortfall(accounts.bytes_used() + size - budget)
+        parent = index.rows.get(record.parent) if record.parent else None
+        # The tail of a prompt that was used only once must not push out hot entries.
+        spares_hot = parent is not None and parent.uses == 1
+        over_count = 0 if rules.max_entries is None else index.count(kind) + 1 - rules.max_entries
+        over_quota = _Shortfall(index.bytes_used(kind) + size - limit if limit < budget else 0, over_count)
+        over_budget = _Shortfall(index.bytes_used() + size - budget)
         victims: dict[str, Usage] = {}
         for scope, shortfall in ((kind, over_quota), (None, over_budget)):
             for usage in victims.values():
                 shortfall.subtract(usage)
             if shortfall:
-                self._choose(accounts, scope, shortfall, budget, {*pinned, record.parent}, victims, spare_hot)
+                self._choose(index, scope, shortfall, budget, {*pinned, record.parent}, victims, spares_hot)
             if shortfall:
                 return None
         return list(victims)
 
-    def shrink(self, accounts: UsageIndex, budget: int, pinned: Set[str]) -> list[str]:
-        """The keys that must go for the rest to fit in `budget`, as far as pins allow."""
+    def shrink(self, index: UsageIndex, budget: int, pinned: Set[str]) -> list[str]:
+        """Return the keys that must go for the rest to fit in `budget`, as far as pins allow."""
         victims: dict[str, Usage] = {}
-        if shortfall := _Shortfall(accounts.bytes_used() - budget):
-            self._choose(accounts, None, shortfall, max(budget, 0), set(pinned), victims, spare_hot=False)
+        if shortfall := _Shortfall(index.bytes_used() - budget):
+            self._choose(index, None, shortfall, max(budget, 0), set(pinned), victims, spares_hot=False)
         return list(victims)
 
     def _choose(
         self,
-        accounts: UsageIndex,
+        index: UsageIndex,
         kind: str | None,
         shortfall: _Shortfall,
         budget: int,
         kept: set[str],
         victims: dict[str, Usage],
-        spare_hot: bool,
+        spares_hot: bool,
     ) -> None:
-        """Add to `victims` until `shortfall` is met or nothing more may go."""
+        """Add entries of `kind`, or of any if it is None, to `victims` until `shortfall` is met or no more may go."""
         plan = self._plans.setdefault(kind, deque())
         outdated: set[str] = set()
         while shortfall and plan:
             key, planned = plan.popleft()
-            current = accounts.rows.get(key)
+            current = index.rows.get(key)
             if current is None or key in victims:
                 continue
             if key in kept or key in outdated or current != planned:
@@ -172,11 +137,11 @@ class Evictor:
         if outdated:
             self._plans[kind] = _without_ancestors(plan, outdated)
         if shortfall:
-            self._plans[kind] = _scan(accounts, kind, shortfall, budget, kept, victims, spare_hot)
+            self._plans[kind] = _scan(index, kind, shortfall, budget, kept, victims, spares_hot)
 
 
 def _without_ancestors(plan: _EvictionPlan, outdated: set[str]) -> _EvictionPlan:
-    """Children stand before their parents in a plan, so one pass finds every ancestor."""
+    """Return a plan without the `outdated` keys and their ancestors. Children come first, so one pass finds all."""
     remaining: _EvictionPlan = deque()
     for key, usage in plan:
         if key in outdated:
@@ -187,20 +152,20 @@ def _without_ancestors(plan: _EvictionPlan, outdated: set[str]) -> _EvictionPlan
 
 
 def _scan(
-    accounts: UsageIndex,
+    index: UsageIndex,
     kind: str | None,
     shortfall: _Shortfall,
     budget: int,
     kept: set[str],
     victims: dict[str, Usage],
-    spare_hot: bool,
+    spares_hot: bool,
 ) -> _EvictionPlan:
-    """Rank all entries, move the first into `victims`, and return those next in line."""
-    rows = accounts.snapshot()
-    accounts.recount(rows)
-    history = EvictionHistory.unpack(accounts.read_history())
-    history.learn(accounts, rows, budget)
-    clock = accounts.totals.clock
+    """Rank all entries, move the first into `victims` until `shortfall` is met, and return those next in line."""
+    rows = index.snapshot()
+    index.recount(rows)
+    history = EvictionHistory.unpack(index.read_history())
+    history.learn(index, rows, budget)
+    clock = index.totals.clock
     for key in victims:
         history.remember(key, rows.pop(key), clock)
     worth = {key: usage.tick + history.bonus * budget * math.log2(usage.uses or 1) for key, usage in rows.items()}
@@ -208,7 +173,7 @@ def _scan(
     candidates = {key for key in rows if key not in kept and (kind is None or kind_of(key) == kind)}
     plan: _EvictionPlan = deque()
     for key in _leaves_first(rows, candidates, worth, hot):
-        if shortfall and not (spare_hot and key in hot):
+        if shortfall and not (spares_hot and key in hot):
             victims[key] = rows[key]
             shortfall.subtract(rows[key])
         else:
@@ -218,11 +183,12 @@ def _scan(
                 break
             plan.append((key, rows[key]))
         history.remember(key, rows[key], clock)
-    accounts.write_history(history.pack(len(rows)))
+    index.write_history(history.pack(len(rows)))
     return plan
 
 
 def _hot_keys(rows: dict[str, Usage], worth: dict[str, float], room: int) -> set[str]:
+    """Return the keys of the often used entries, the most valuable first, for as long as they fit in `room` bytes."""
     hot = set()
     often_used = (key for key, usage in rows.items() if usage.uses >= _HOT_USES)
     for key in sorted(often_used, key=lambda key: (-worth[key], rows[key].born)):
@@ -236,6 +202,7 @@ def _hot_keys(rows: dict[str, Usage], worth: dict[str, float], room: int) -> set
 def _leaves_first(
     rows: dict[str, Usage], candidates: set[str], worth: dict[str, float], hot: set[str]
 ) -> Iterator[str]:
+    """Yield `candidates` in the order of eviction. A parent becomes a leaf once all its children have been yielded."""
     children = Counter(usage.parent for usage in rows.values())
     leaves = [(key in hot, worth[key], key) for key in candidates if not children[key]]
     heapq.heapify(leaves)
@@ -246,3 +213,74 @@ def _leaves_first(
         children[parent] -= 1
         if not children[parent] and parent in candidates:
             heapq.heappush(leaves, (parent in hot, worth[parent], parent))
+
+
+@dataclass
+class EvictionHistory:
+    """The use counts of evicted entries ("ghosts"), and the bonus that a doubling of uses earns.
+
+    The bonus is right when entries used once and entries used often, at the point of being evicted, are equally likely
+    to be wanted again soon. It moves towards whichever of the two groups comes back more.
+    """
+
+    bonus: float = 1.0
+    adapted_at: int = 0
+    evicted: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """For each group, a decaying count of the entries that were evicted."""
+    returned: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """For each group, a decaying count of the evicted entries that were soon stored again."""
+    ghosts: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By a hash of its key, each evicted entry's use count and the clock when it was lined up."""
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "EvictionHistory":
+        if len(data) < _HEAD.size:
+            return cls()
+        bonus, adapted_at, *counts = _HEAD.unpack_from(data)
+        ghosts = {ghost: (uses, clock) for ghost, uses, clock in _GHOST.iter_unpack(data[_HEAD.size :])}
+        return cls(bonus, adapted_at, counts[:2], counts[2:], ghosts)
+
+    def pack(self, live_entries: int) -> bytes:
+        """Return the history as bytes, with only as many of the newest ghosts as a tier of this size needs."""
+        newest = list(self.ghosts.items())[-_GHOSTS_PER_ENTRY * max(live_entries, 1) :]
+        head = _HEAD.pack(self.bonus, self.adapted_at, *self.evicted, *self.returned)
+        return head + b"".join(_GHOST.pack(ghost, min(uses, 2**32 - 1), clock) for ghost, (uses, clock) in newest)
+
+    def remember(self, key: str, usage: Usage, clock: int) -> None:
+        """Make a ghost of an entry that is evicted or next in line."""
+        if usage.uses:
+            self.ghosts[_ghost_id(key)] = (usage.uses, clock)
+            self.evicted[_group_of(usage.uses)] += 1
+
+    def learn(self, index: UsageIndex, rows: dict[str, Usage], budget: int) -> None:
+        """Give returned entries their old use counts back, in `index` and its snapshot `rows`. Then adapt the bonus."""
+        for key, usage in rows.items():
+            ghost = self.ghosts.pop(_ghost_id(key), None)
+            if ghost is None:
+                continue
+            uses, clock = ghost
+            group = _group_of(uses)
+            if usage.born <= clock:  # It was in line, but its turn never came.
+                self.evicted[group] = max(0.0, self.evicted[group] - 1)
+                continue
+            index.rows[key] = rows[key] = usage._replace(uses=usage.uses + uses)
+            if usage.born - clock < _NEAR_MISS * budget:
+                self.returned[group] += 1
+        if index.totals.clock - self.adapted_at >= _ADAPT_EVERY * budget:
+            self.adapted_at = index.totals.clock
+            self._adapt()
+
+    def _adapt(self) -> None:
+        once, often = ((self.returned[group] + 1) / (self.evicted[group] + _PRIOR_EVICTIONS) for group in (0, 1))
+        self.bonus = min(_MAX_BONUS, max(_MIN_BONUS, self.bonus * (often / once) ** _ADAPT_RATE))
+        self.evicted = [count * _DECAY for count in self.evicted]
+        self.returned = [count * _DECAY for count in self.returned]
+
+
+def _ghost_id(key: str) -> int:
+    return int(key[-16:], 16)
+
+
+def _group_of(uses: int) -> int:
+    """Return 0 for an entry that was used once, and 1 for one that was used often."""
+    return 1 if uses > 1 else 0

@@ -15,16 +15,17 @@ class DamagedError(Exception):
 
 
 class NewerFormatError(LlamaKVError):
-    """A later release of llamakv wrote this."""
+    """The directory is in a format that only a later release of llamakv can read."""
 
 
 class FaultLog:
-    """One warning for one event, although a single event can break many files or fail many writes."""
+    """Logs at most one warning a minute on each topic, since one fault can break many files or fail many writes."""
 
     def __init__(self) -> None:
         self._warned_at: dict[str, float] = {}
 
     def warn(self, topic: str, message: str) -> None:
+        """Log `message` as a warning, or at debug level if `topic` has had a warning lately."""
         now = time.monotonic()
         if now - self._warned_at.get(topic, -math.inf) < _QUIET_SECONDS:
             logger.debug("%s", message)
@@ -33,4 +34,5 @@ class FaultLog:
             logger.warning("%s", message)
 
     def damage(self, what: object, problem: object) -> None:
+        """Warn that `what`, a file or an entry, is damaged."""
         self.warn("damage", f"{what} is damaged ({problem}); it will be rebuilt")

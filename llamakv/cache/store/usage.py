@@ -1,6 +1,7 @@
-"""The accounts of one tier: what it holds, and how each entry has been used.
+"""The usage index of a tier: the size of each entry, and how it has been used. Eviction works from this alone.
 
-The disk tier's accounts, kept in diskcache. Lookups never read them, and the entry files can rebuild them.
+The RAM tier keeps its `UsageIndex` in a dict. The disk tier keeps it in SQLite through diskcache, where `IndexDatabase`
+opens it as a `DiskUsageIndex`. Lookups never read the index, and it can be rebuilt from the entry files.
 """
 
 import json
@@ -21,54 +22,69 @@ from diskcache.core import MODE_RAW
 from llamakv.cache.store.entry import Record, is_key, kind_of
 from llamakv.cache.store.faults import DamagedError
 
+_TIMEOUT_SECONDS = 1.0
+_USAGE = struct.Struct("<QQQQd")
+# SQLite's words for a disk that refuses, as opposed to a file that is damaged.
+_REFUSALS = ("locked", "readonly", "disk is full", "disk I/O error", "unable to open")
+
 
 class Usage(NamedTuple):
+    """One entry's row in the index."""
+
     size: int
     parent: str
     owner: str
     born: int
-    """The accounts' clock when the entry was stored."""
+    """The index's clock when the entry was stored."""
     tick: int
-    """The accounts' clock at the last use."""
+    """The index's clock at the last use."""
     uses: int
-    """Stays 0 for kinds under plain LRU."""
+    """How many calls have stored or reused the entry. It stays 0 for kinds under plain LRU."""
     used_at: float
-    """When all of it was last used. A prompt that only begins as a segment does keeps its end no fresher."""
+    """The wall time when the entry was last used to its end. `clear --older-than` goes by this."""
 
 
 @dataclass
 class Totals:
+    """The sums over an index's rows, and its clock."""
+
     clock: int = 0
-    """Advances with every byte stored, so that ages can be measured in budgets."""
+    """A logical time that advances with every byte stored, so that ages can be measured in budgets."""
     bytes_by_kind: dict[str, int] = field(default_factory=dict)
     entries_by_kind: dict[str, int] = field(default_factory=dict)
 
 
 class UsageIndex:
+    """A row for each entry of a tier, with running totals."""
+
     def __init__(self, rows: MutableMapping[str, Usage], totals: Totals | None = None) -> None:
         self.rows = rows
         self.totals = totals or Totals()
         self._history = b""
 
     def read_history(self) -> bytes:
-        """What the eviction policy remembers between scans."""
+        """Return what the eviction policy stored after its last scan."""
         return self._history
 
     def write_history(self, history: bytes) -> None:
         self._history = history
 
     def snapshot(self) -> dict[str, Usage]:
+        """Return a copy of all rows."""
         return dict(self.rows.items())
 
     def bytes_used(self, kind: str | None = None) -> int:
+        """Return the total size of the entries of one kind, or of all."""
         sizes = self.totals.bytes_by_kind
         return sum(sizes.values()) if kind is None else sizes.get(kind, 0)
 
     def count(self, kind: str | None = None) -> int:
+        """Return the number of entries of one kind, or of all."""
         counts = self.totals.entries_by_kind
         return sum(counts.values()) if kind is None else counts.get(kind, 0)
 
     def add(self, record: Record, size: int, uses: int = 1) -> None:
+        """Give a new entry its row, in place of any under its key."""
         self.remove(record.key)
         self.totals.clock += size
         # A changed tick tells every evictor with an older plan that the parent is no longer a leaf.
@@ -84,7 +100,13 @@ class UsageIndex:
             self._count(key, -usage.size, -1)
 
     def touch(self, keys: Iterable[str], *, reused: bool, in_part: Container[str] = ()) -> None:
-        """Marks `keys` as just used, those of `in_part` not to their end. Without `reused` it counts no use."""
+        """Mark `keys` as just used.
+
+        Args:
+            keys: The entries. Those without a row are ignored.
+            reused: Whether this counts as one more use, or only renews their recency.
+            in_part: Those of the keys that were not used to their end, and so keep their `used_at`.
+        """
         self.totals.clock += 1
         now = time.time()
         for key in keys:
@@ -106,58 +128,146 @@ class UsageIndex:
         self.totals.entries_by_kind[kind] = self.count(kind) + entries
 
 
-_TIMEOUT_SECONDS = 1.0
-_USAGE = struct.Struct("<QQQQd")
-# SQLite's words for a disk that refuses, as opposed to a file that is damaged.
-_REFUSALS = ("locked", "readonly", "disk is full", "disk I/O error", "unable to open")
+class DiskUsageIndex(UsageIndex):
+    """The disk tier's index for the length of one transaction. Any method may raise DamagedError or OSError.
+
+    It also holds small named JSON values, such as the statistics and copies of the pins and settings.
+    """
+
+    def __init__(self, table: "_Table") -> None:
+        self._table = table
+        totals = self.read_json("totals")
+        self.is_new = not totals
+        with _translated_errors():
+            super().__init__(table, Totals(**totals))
+
+    def snapshot(self) -> dict[str, Usage]:
+        try:
+            return super().snapshot()
+        except KeyError as error:
+            raise DamagedError("a listed row cannot be read") from error
+
+    def read_history(self) -> bytes:
+        return self._table.read("#history") or b""
+
+    def write_history(self, history: bytes) -> None:
+        self._table.write("#history", history)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Return a named value, which is empty if it was never written."""
+        with _translated_errors():
+            return dict(json.loads(self._table.read(f"#{name}") or b"{}"))
+
+    def write_json(self, name: str, value: dict[str, Any]) -> None:
+        self._table.write(f"#{name}", json.dumps(value).encode())
 
 
-class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
-    """Stock diskcache unpickles, opens and deletes whatever a row names (CVE-2025-69872)."""
+class IndexDatabase:
+    """The SQLite file of the disk tier's index. Whoever changes it holds the directory's lock."""
 
-    def get(self, key: object, raw: bool) -> str:
-        if not raw or not isinstance(key, str):
-            raise DamagedError("a key is not text")
-        return key
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._cache: diskcache.Cache | None = None
 
-    def store(self, value: bytes, read: bool, key: object = None) -> tuple[int, int, None, bytes]:
-        return 0, MODE_RAW, None, value
+    def copy_in_memory(self) -> DiskUsageIndex:
+        """Return a copy of the index, which needs no lock or write access. It is empty if the file cannot be read."""
+        with suppress(OSError, DamagedError), _translated_errors():
+            with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as database:
+                query = "SELECT key, value FROM Cache WHERE typeof(key) = 'text' AND typeof(value) = 'blob'"
+                table = _Table(_MemoryCopy(database.execute(query)))
+            index = DiskUsageIndex(table)
+            index.snapshot()
+            return index
+        return DiskUsageIndex(_Table(_MemoryCopy()))
 
-    def fetch(self, mode: int, filename: object, value: object, read: bool) -> bytes:
-        if mode != MODE_RAW or not isinstance(value, bytes):
-            raise DamagedError("a value is not plain bytes")
-        return value
+    def delete(self) -> None:
+        for suffix in ("-journal", ""):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._path}{suffix}")
 
-    def remove(self, file_path: object) -> None:
-        """No row of ours owns a file."""
+    def recreate(self) -> None:
+        """Replace the file with an empty one."""
+        self._cache = None
+        self.delete()
+        # SQLite gives its journal the permissions of this file.
+        self._path.touch(mode=0o600)
 
+    @contextmanager
+    def transaction(self, timeout: float) -> Iterator[DiskUsageIndex]:
+        """Open the index for a block, and commit only if the block succeeds."""
+        # An interrupt can leave a connection half closed, so it is kept only if this runs to its end.
+        cache = self._open(timeout)
+        self._cache = None
+        transaction = cache.transact()
+        try:
+            with _translated_errors():
+                transaction.__enter__()
+            try:
+                index = DiskUsageIndex(_Table(cache))
+                yield index
+                index.write_json("totals", asdict(index.totals))
+            except BaseException as error:
+                # After a full disk SQLite has rolled back by itself, and complains about a second rollback.
+                with suppress(sqlite3.Error):
+                    transaction.__exit__(type(error), error, error.__traceback__)
+                raise
+            with _translated_errors():
+                transaction.__exit__(None, None, None)
+        finally:
+            # A connection kept open would outlive a rebuilt index, and must not cross a fork.
+            cache.close()
+        self._cache = cache
 
-@contextmanager
-def _translated_errors() -> Iterator[None]:
-    """Turn whatever SQLite and diskcache raise into OSError (the disk refused) or DamagedError."""
-    try:
-        yield
-    except diskcache.Timeout as error:
-        raise TimeoutError("the index is locked") from error
-    except sqlite3.Error as error:
-        if isinstance(error, sqlite3.ProgrammingError) or any(refusal in str(error) for refusal in _REFUSALS):
-            raise OSError(f"index: {error}") from error
-        raise DamagedError(str(error)) from error
-    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
-        raise DamagedError(repr(error)) from error
+    def _open(self, timeout: float) -> diskcache.Cache:
+        if not self._path.exists():
+            raise DamagedError("it is missing")
+        if os.path.expandvars(self._path) != str(self._path):
+            raise OSError("diskcache would expand the variable in this path; choose one without `$`")
+        self._try_lock(min(timeout, _TIMEOUT_SECONDS))
+        if self._cache is not None:
+            return self._cache
+        with _translated_errors():
+            # No WAL and no mmap: both map files, and a mapped file that someone truncates kills the process.
+            return diskcache.Cache(
+                str(self._path.parent),
+                timeout=_TIMEOUT_SECONDS,
+                disk=_BytesOnly,
+                eviction_policy="none",
+                cull_limit=0,
+                statistics=0,
+                sqlite_journal_mode="delete",
+                sqlite_mmap_size=0,
+                sqlite_secure_delete=1,
+                sqlite_synchronous=0,
+                sqlite_cache_size=512,
+            )
 
+    def _try_lock(self, timeout: float) -> None:
+        """Raise if the database cannot be locked and written within `timeout`.
 
-class _Copy(dict[str, bytes]):
-    """Takes the place of diskcache when nothing can be written."""
-
-    set = dict.__setitem__
-
-    def delete(self, key: str) -> None:
-        self.pop(key, None)
+        diskcache itself waits a minute for a locked database, whatever its timeout.
+        """
+        try:
+            with (
+                _translated_errors(),
+                closing(sqlite3.connect(self._path, timeout=timeout, isolation_level=None)) as database,
+            ):
+                database.execute("BEGIN EXCLUSIVE")
+                # Only a write shows a header that claims to be read-only. Closing rolls it back.
+                database.execute("PRAGMA user_version = 0")
+        except OSError as error:
+            if "locked" in str(error):
+                raise TimeoutError("the index is locked") from error
+            # A lack of file descriptors gives "unable to open" too, and says nothing about the file.
+            is_blocked = not os.access(self._path, os.R_OK | os.W_OK) or os.path.isdir(f"{self._path}-journal")
+            is_misset = "readonly" in str(error) or ("unable to open" in str(error) and is_blocked)
+            if is_misset and os.access(self._path.parent, os.W_OK):
+                raise DamagedError(str(error)) from error
+            raise
 
 
 class _Table(MutableMapping[str, Usage]):
-    """Checksummed rows: one for each entry, and a few named ones that start with '#'."""
+    """The checksummed rows in the diskcache: one for each entry, and a few named ones whose keys start with '#'."""
 
     def __init__(self, cache: diskcache.Cache) -> None:
         self._cache = cache
@@ -167,7 +277,7 @@ class _Table(MutableMapping[str, Usage]):
             value: bytes | None = self._cache.get(key)
         if value is not None and value[:4] != _row_checksum(key, value[4:]):
             raise DamagedError("a row fails its checksum")
-        return value and value[4:]
+        return None if value is None else value[4:]
 
     def write(self, key: str, value: bytes) -> None:
         with _translated_errors():
@@ -201,136 +311,52 @@ class _Table(MutableMapping[str, Usage]):
         return sum(1 for _ in self)
 
 
+class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
+    """A diskcache codec that takes only bytes in the row itself.
+
+    The stock one unpickles, opens and deletes whatever a row names (CVE-2025-69872).
+    """
+
+    def get(self, key: object, raw: bool) -> str:
+        if not raw or not isinstance(key, str):
+            raise DamagedError("a key is not text")
+        return key
+
+    def store(self, value: bytes, read: bool, key: object = None) -> tuple[int, int, None, bytes]:
+        return 0, MODE_RAW, None, value
+
+    def fetch(self, mode: int, filename: object, value: object, read: bool) -> bytes:
+        if mode != MODE_RAW or not isinstance(value, bytes):
+            raise DamagedError("a value is not plain bytes")
+        return value
+
+    def remove(self, file_path: object) -> None:
+        """Delete nothing, since no row of ours owns a file."""
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    """Turn whatever SQLite and diskcache raise into OSError (the disk refused) or DamagedError."""
+    try:
+        yield
+    except diskcache.Timeout as error:
+        raise TimeoutError("the index is locked") from error
+    except sqlite3.Error as error:
+        if isinstance(error, sqlite3.ProgrammingError) or any(refusal in str(error) for refusal in _REFUSALS):
+            raise OSError(f"index: {error}") from error
+        raise DamagedError(str(error)) from error
+    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
+        raise DamagedError(repr(error)) from error
+
+
+class _MemoryCopy(dict[str, bytes]):
+    """A stand-in for the diskcache, for when nothing can be written."""
+
+    set = dict.__setitem__
+
+    def delete(self, key: str) -> None:
+        self.pop(key, None)
+
+
 def _row_checksum(key: str, value: bytes) -> bytes:
     return zlib.crc32(value, zlib.crc32(key.encode())).to_bytes(4, "little")
-
-
-class DiskUsageIndex(UsageIndex):
-    """The accounts for the length of one transaction."""
-
-    def __init__(self, table: _Table) -> None:
-        self._table = table
-        totals = self.read_json("totals")
-        self.is_new = not totals
-        with _translated_errors():
-            super().__init__(table, Totals(**totals))
-
-    def snapshot(self) -> dict[str, Usage]:
-        try:
-            return super().snapshot()
-        except KeyError as error:
-            raise DamagedError("a listed row cannot be read") from error
-
-    def read_history(self) -> bytes:
-        return self._table.read("#history") or b""
-
-    def write_history(self, history: bytes) -> None:
-        self._table.write("#history", history)
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        with _translated_errors():
-            return dict(json.loads(self._table.read(f"#{name}") or b"{}"))
-
-    def write_json(self, name: str, value: dict[str, Any]) -> None:
-        self._table.write(f"#{name}", json.dumps(value).encode())
-
-
-class IndexDatabase:
-    """Callers hold the directory's lock."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._cache: diskcache.Cache | None = None
-
-    def copy_in_memory(self) -> DiskUsageIndex:
-        """Empty accounts if the index cannot be read."""
-        with suppress(OSError, DamagedError), _translated_errors():
-            with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as database:
-                query = "SELECT key, value FROM Cache WHERE typeof(key) = 'text' AND typeof(value) = 'blob'"
-                table = _Table(_Copy(database.execute(query)))
-            accounts = DiskUsageIndex(table)
-            accounts.snapshot()
-            return accounts
-        return DiskUsageIndex(_Table(_Copy()))
-
-    def delete(self) -> None:
-        for suffix in ("-journal", ""):
-            with suppress(FileNotFoundError):
-                os.unlink(f"{self._path}{suffix}")
-
-    def recreate(self) -> None:
-        self._cache = None
-        self.delete()
-        # SQLite gives its journal the permissions of this file.
-        self._path.touch(mode=0o600)
-
-    @contextmanager
-    def transaction(self, timeout: float) -> Iterator[DiskUsageIndex]:
-        # An interrupt can leave a connection half closed, so it is kept only if this runs to its end.
-        cache, self._cache = self._open(timeout), None
-        transaction = cache.transact()
-        try:
-            with _translated_errors():
-                transaction.__enter__()
-            try:
-                accounts = DiskUsageIndex(_Table(cache))
-                yield accounts
-                accounts.write_json("totals", asdict(accounts.totals))
-            except BaseException as error:
-                # After a full disk SQLite has rolled back by itself, and complains about a second rollback.
-                with suppress(sqlite3.Error):
-                    transaction.__exit__(type(error), error, error.__traceback__)
-                raise
-            with _translated_errors():
-                transaction.__exit__(None, None, None)
-        finally:
-            # A connection kept open would outlive a rebuilt index, and must not cross a fork.
-            cache.close()
-        self._cache = cache
-
-    def _open(self, timeout: float) -> diskcache.Cache:
-        if not self._path.exists():
-            raise DamagedError("it is missing")
-        if os.path.expandvars(self._path) != str(self._path):
-            raise OSError("diskcache would expand the variable in this path; choose one without `$`")
-        self._try_lock(min(timeout, _TIMEOUT_SECONDS))
-        with _translated_errors():
-            # No WAL and no mmap: both map files, and a mapped file that someone truncates kills the process.
-            self._cache = (
-                self._cache
-                if self._cache is not None
-                else diskcache.Cache(
-                    str(self._path.parent),
-                    timeout=_TIMEOUT_SECONDS,
-                    disk=_BytesOnly,
-                    eviction_policy="none",
-                    cull_limit=0,
-                    statistics=0,
-                    sqlite_journal_mode="delete",
-                    sqlite_mmap_size=0,
-                    sqlite_secure_delete=1,
-                    sqlite_synchronous=0,
-                    sqlite_cache_size=512,
-                )
-            )
-        return self._cache
-
-    def _try_lock(self, timeout: float) -> None:
-        """diskcache waits a minute for a locked database, whatever its timeout."""
-        try:
-            with (
-                _translated_errors(),
-                closing(sqlite3.connect(self._path, timeout=timeout, isolation_level=None)) as database,
-            ):
-                database.execute("BEGIN EXCLUSIVE")
-                # Only a write shows a header that claims to be read-only. Closing rolls it back.
-                database.execute("PRAGMA user_version = 0")
-        except OSError as error:
-            if "locked" in str(error):
-                raise TimeoutError("the index is locked") from error
-            # A lack of file descriptors gives "unable to open" too, and says nothing about the file.
-            is_blocked = not os.access(self._path, os.R_OK | os.W_OK) or os.path.isdir(f"{self._path}-journal")
-            is_misset = "readonly" in str(error) or ("unable to open" in str(error) and is_blocked)
-            if is_misset and os.access(self._path.parent, os.W_OK):
-                raise DamagedError(str(error)) from error
-            raise
