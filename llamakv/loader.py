@@ -1,11 +1,11 @@
-"""Loading and wrapping the model that the command line's flags describe."""
+"""Loads a `Model`, for every command and for a Python program that gives a model's path or name."""
 
 import logging
-import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llama_cpp
 from llama_cpp import Llama
@@ -15,63 +15,127 @@ from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
+from llamakv.llamacpp.handle import has_lora
 from llamakv.llamacpp.log import LoggedErrors, logged_errors, spell_out_control_characters
-from llamakv.llamacpp.metadata import ggml_type, read_header
+from llamakv.llamacpp.metadata import ggml_type, overridden_yarn, read_header
 from llamakv.llamacpp.prompts import tolerating_bad_templates
 from llamakv.llamacpp.sampling import penalty_tokens_in
-from llamakv.model import ContextSize
+from llamakv.model import LoadInfo, Model
 from llamakv.prompt.template import check_template, checked_template_settings
-from llamakv.settings import CacheSettings, Modelfile, ModelSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
+from llamakv.settings import CacheSettings, Modelfile, ModelSettings, usable_cores
+
+if TYPE_CHECKING:
+    from llama_cpp.server.settings import ModelSettings as ConfigEntry
 
 DEFAULT_CONTEXT_TOKENS = 8192
-NO_CONTEXT = 1
-"""The `n_ctx` of a `Llama` whose work an engine does, so that the KV is not held twice."""
+_BATCH_TOKENS = 512
+# The `Llama` gets the smallest context there is, since engines make their own, and the KV should be held only once.
+_NO_CONTEXT = 1
+# These chat handlers decode in the `Llama`'s own context, so there it has the real size.
+_FORMATS_WITH_OWN_HANDLER = ("functionary", "chatml-function-calling")
 _UNQUANTIZED_TYPES = ("f32", "f16", "bf16")
 
 
-def _default_threads() -> int:
-    """Generation gains nothing from hyperthreads, so a large machine gets half its cores."""
-    cores = _usable_cores()
-    return cores if cores <= 4 else max(4, cores // 2)
+def load_model(
+    settings: ModelSettings,
+    cache: CacheSettings,
+    *,
+    files: ModelFiles | None = None,
+    alias: str | None = None,
+    config_entry: "ConfigEntry | None" = None,
+    needs_chat_template: bool = True,
+) -> Model:
+    """Find, download or convert a model, and load it. Whatever is wrong with it raises `LlamaKVError` now.
+
+    Args:
+        files: What `find_files` returned, if the caller has needed that already.
+        alias: What responses call the model.
+        config_entry: The model's entry in a config file of llama-cpp-python's server. It takes the place of the flags
+            that describe a `Llama`, such as `-c` and `-ngl`.
+        needs_chat_template: False for a model that may serve only embeddings.
+    """
+    spell_out_control_characters()
+    checked_template_settings(settings.template)
+    files = files or find_files(settings)
+    with ExitStack() as on_failure:
+        try:
+            llm, loaded = _new_llama(settings, files, alias, config_entry)
+            on_failure.callback(llm.close)
+            model = Model(llm, replace(cache, exact=settings.exact), loaded)
+            model.projector()  # A projector of another model fails now, and not at every request.
+        except ProjectorError as error:
+            if settings.projector or not files.projector:
+                raise
+            # Nobody asked for the projector that came with the model, so it must not stop work on text.
+            cause = str(error).rpartition(";")[0]
+            logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
+            on_failure.close()
+            files = replace(files, projector=None)
+            return load_model(settings, cache, files=files, alias=alias, needs_chat_template=needs_chat_template)
+        adapters: dict[StrPath, float] = dict([*((path, 1.0) for path in files.adapters), *settings.adapters.items()])
+        if adapters:
+            model.set_adapters(adapters)
+        if needs_chat_template and model.family:
+            check_template(model, settings.template)
+        on_failure.pop_all()
+    return model
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def find_files(settings: ModelSettings) -> ModelFiles:
+    """Return a model's files, downloaded or converted if need be. Local files are checked before any download."""
+    for adapter in settings.adapters:
+        check_gguf(Path(adapter), "adapter")
+    if settings.projector is None:
+        return locate(settings)
+    projector = check_gguf(settings.projector, "projector")
+    return replace(locate(settings), projector=projector)
 
 
-def llama_arguments(model: ModelSettings, files: ModelFiles) -> dict[str, Any]:
-    """The arguments of `Llama` for these settings, without the adapters and the projector."""
-    if model.flash_attention is False and model.value_type not in _UNQUANTIZED_TYPES:
-        raise LlamaKVError(f"-ctv {model.value_type} needs flash attention; drop `-fa off` or use -ctv f16")
-    if model.exact and model.value_type not in _UNQUANTIZED_TYPES:
-        raise LlamaKVError(f"-ctv {model.value_type} needs flash attention, which --exact turns off; use -ctv f16")
+def llama_arguments(settings: ModelSettings, files: ModelFiles) -> dict[str, Any]:
+    """Return the arguments of `Llama` for these flags, without the adapters and the projector.
+
+    A flag wins over the Modelfile, and that wins over our default.
+    """
+    if settings.value_type not in _UNQUANTIZED_TYPES:
+        problem = f"-ctv {settings.value_type} needs flash attention"
+        if settings.flash_attention is False:
+            raise LlamaKVError(f"{problem}; drop `-fa off` or use -ctv f16")
+        if settings.exact:
+            raise LlamaKVError(f"{problem}, which --exact turns off; use -ctv f16")
     header, modelfile = read_header(files.weights), files.modelfile
-    default_context = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
-    default_context = min(default_context, header.trained_context or default_context)
-    gpu_layers = 0
-    if llama_cpp.llama_supports_gpu_offload():
+
+    context_tokens = settings.context_tokens
+    if context_tokens is None:
+        context_tokens = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
+        context_tokens = min(context_tokens, header.trained_context or context_tokens)
+    gpu_layers = settings.gpu_layers
+    if gpu_layers is None and llama_cpp.llama_supports_gpu_offload():
         gpu_layers = -1 if modelfile.gpu_layers is None else modelfile.gpu_layers
+    flash_attention = settings.flash_attention
+    if flash_attention is None:
+        flash_attention = header.supports_flash_attention and not settings.exact
+    cores = usable_cores()
     # A Modelfile may have been written for a larger machine.
-    threads = model.threads or min(modelfile.threads or 0, _usable_cores())
+    threads = settings.threads or min(modelfile.threads or 0, cores)
+
     return {
         "model_path": str(files.weights),
-        "n_ctx": default_context if model.context_tokens is None else model.context_tokens or header.trained_context,
-        "n_gpu_layers": gpu_layers if model.gpu_layers is None else model.gpu_layers,
-        "n_threads": threads or _default_threads(),
-        "n_threads_batch": threads or _usable_cores(),
-        "flash_attn": header.supports_flash_attention and not model.exact
-        if model.flash_attention is None
-        else model.flash_attention,
-        "type_k": ggml_type(model.key_type),
-        "type_v": ggml_type(model.value_type),
+        "n_ctx": context_tokens,
+        "n_gpu_layers": gpu_layers or 0,
+        # Generation gains nothing from hyperthreads, so a large machine uses half its cores for that.
+        "n_threads": threads or min(cores, max(4, cores // 2)),
+        "n_threads_batch": threads or cores,
+        "flash_attn": flash_attention,
+        "type_k": ggml_type(settings.key_type),
+        "type_v": ggml_type(settings.value_type),
+        "swa_full": settings.full_window or settings.exact,
         "verbose": False,
         **header.yarn_arguments,
     }
 
 
 def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
-    """The line for an `error` from making a `Llama`, whose own text never says why."""
+    """Return the message for a failed load. `error` never says why, so the cause comes from llama.cpp's log."""
     summary = str(error).partition("\n")[0]
     if reason.is_unsupported:
         fix = "upgrade llama-cpp-python, or choose another model"
@@ -86,19 +150,61 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
     return f"cannot load {name}{str(reason) or f' ({summary})'}; {fix}"
 
 
-def with_own_adapters(files: ModelFiles | None, adapters: Mapping[str, float]) -> dict[StrPath, float]:
-    return dict([*((path, 1.0) for path in (files.adapters if files else ())), *adapters.items()])
+def _new_llama(
+    settings: ModelSettings, files: ModelFiles, alias: str | None, entry: "ConfigEntry | None"
+) -> tuple[Llama, LoadInfo]:
+    try:
+        with logged_errors() as reason, tolerating_bad_templates():
+            if entry:
+                sizes = (entry.n_ctx, entry.n_batch, entry.n_ubatch)
+                llm = _llama_from_config(entry)
+            else:
+                arguments = llama_arguments(settings, files)
+                sizes = (arguments["n_ctx"], _BATCH_TOKENS, _BATCH_TOKENS)
+                handler = MTMDChatHandler(str(files.projector), verbose=False) if files.projector else None
+                arguments["n_ctx"] = _NO_CONTEXT
+                llm = Llama(**arguments, chat_handler=handler)
+    except LlamaKVError:
+        raise
+    except Exception as error:  # The config file's loader also asserts, imports, downloads and reads files.
+        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
+    context_tokens = sizes[0] or llama_cpp.llama_model_n_ctx_train(llm.model)
+    chosen = entry.model_dump(exclude_unset=True, exclude_none=True) if entry else {}
+    _use_models_own_defaults(llm, files.modelfile, context_tokens, chosen)
+    full_window = settings.full_window or settings.exact
+    return llm, LoadInfo(context_tokens, *sizes[1:], full_window, files.modelfile, files.name, alias)
 
 
-def use_models_own_defaults(llm: CachedLlama, files: ModelFiles | None, chosen: Collection[str] = ()) -> None:
+def _llama_from_config(entry: "ConfigEntry") -> Llama:
+    """Make a `Llama` with llama-cpp-python's own code, which gives every key of a config file its stock meaning."""
+    from llama_cpp.server.model import LlamaProxy
+
+    # Engines do these things in their own contexts.
+    changes = {"chat_template_kwargs": None, "logits_all": False, "draft_model": None, "embedding": False}
+    has_own_handler = (entry.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
+    context = {} if has_own_handler else {"n_ctx": _NO_CONTEXT}
+    llm = LlamaProxy.load_llama_from_model_settings(entry.model_copy(update=changes | context))
+    with ExitStack() as unwanted:
+        unwanted.callback(llm.close)
+        if entry.lora_path and not has_lora(llm):
+            raise LlamaKVError(
+                f"lora_path {entry.lora_path} is not a LoRA adapter for this model; give one made for it"
+            )
+        if entry.clip_model_path and llm.chat_handler is None:
+            raise LlamaKVError(f"chat_format {entry.chat_format} would ignore the projector; use mtmd")
+        # That code may download the model, so its own YaRN settings cannot be read beforehand.
+        yarn = {name: value for name, value in overridden_yarn(llm).items() if name not in entry.model_fields_set}
+        if not yarn:
+            unwanted.pop_all()
+            return llm
+    return _llama_from_config(entry.model_copy(update=yarn))
+
+
+def _use_models_own_defaults(llm: Llama, modelfile: Modelfile, context_tokens: int, chosen: Collection[str]) -> None:
     """Replace the fallbacks of `Llama` with what the GGUF and the Modelfile say.
 
     `chosen` names the arguments of `Llama` that the user gave, which stay as they are.
     """
-    model, modelfile = model_of(llm), files.modelfile if files else Modelfile()
-    if files and files.name:
-        model.rename(files.name)
-    model.use_modelfile(modelfile)
     if llm.chat_format == "llama-2" and llm.chat_handler is None:
         if "chat_format" in chosen:
             llm.chat_handler = get_chat_completion_handler(llm.chat_format)
@@ -106,52 +212,5 @@ def use_models_own_defaults(llm: CachedLlama, files: ModelFiles | None, chosen: 
             llm.chat_format = None
     penalty_tokens = penalty_tokens_in(llm.metadata) if modelfile.penalty_tokens is None else modelfile.penalty_tokens
     if penalty_tokens is not None and "last_n_tokens_size" not in chosen:
-        most = max(model.context_tokens, llama_cpp.llama_model_n_ctx_train(llm.model))
+        most = max(context_tokens, llama_cpp.llama_model_n_ctx_train(llm.model))
         llm.last_n_tokens_size = most if penalty_tokens < 0 else min(penalty_tokens, most)
-
-
-def warn_of_unusable_projector(error: ProjectorError) -> None:
-    """Nobody asked for a projector that came with the model, so one that fails must not stop work on text."""
-    cause = str(error).rpartition(";")[0]
-    logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
-
-
-def load_model(model: ModelSettings, cache: CacheSettings, *, for_engine: bool = True) -> CachedLlama:
-    spell_out_control_characters()
-    checked_template_settings(model.template)
-    for adapter in model.adapters:
-        check_gguf(Path(adapter), "adapter")
-    given_projector = model.projector and check_gguf(model.projector, "projector")
-    files = locate(model)
-    try:
-        return _load(model, files, given_projector or files.projector, cache, for_engine)
-    except ProjectorError as error:
-        if given_projector:
-            raise
-        warn_of_unusable_projector(error)
-    return _load(model, files, None, cache, for_engine)
-
-
-def _load(
-    model: ModelSettings, files: ModelFiles, projector: Path | None, cache: CacheSettings, for_engine: bool
-) -> CachedLlama:
-    handler = MTMDChatHandler(str(projector), verbose=False) if projector else None
-    arguments = llama_arguments(model, files)
-    size = ContextSize(arguments["n_ctx"], full_window=model.full_window) if for_engine else None
-    arguments |= {"n_ctx": NO_CONTEXT} if for_engine else {}
-    try:
-        with logged_errors() as reason, tolerating_bad_templates():
-            plain = Llama(**arguments, swa_full=model.full_window or model.exact, chat_handler=handler)
-    except ValueError as error:
-        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
-    llm = wrap_with(plain, replace(cache, exact=model.exact), size)
-    use_models_own_defaults(llm, files)
-    model_of(llm).template = model_of(llm).engine_template = model.template
-    try:
-        llm.kv.set_adapters(with_own_adapters(files, model.adapters))
-        model_of(llm).projector()
-        check_template(model_of(llm), model.template)
-    except BaseException:
-        llm.close()
-        raise
-    return llm

@@ -1,106 +1,130 @@
-"""A loaded model with its cache: all that the wrapper's calls and the engine's requests share."""
+"""`Model`: a loaded GGUF model and its cache. The engine and the wrapper both work on one."""
 
+import atexit
 import random
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import llama_cpp
 from llama_cpp import Llama
+from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamakv.cache import kinds
 from llamakv.cache.prefix.cache import PrefixCache
 from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, default_cache_dir
 from llamakv.forking import restart_after_fork
 from llamakv.llamacpp.adapters import Adapter, AdapterLibrary, as_watched
-from llamakv.llamacpp.batch import Batch
-from llamakv.llamacpp.exact import ExactBatch, ExactPadding, device_of, proven_padding
-from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed
-from llamakv.llamacpp.identity import ModelIdentity, with_rope_of
+from llamakv.llamacpp.context import EngineContext, StateSize, measure_state
+from llamakv.llamacpp.embedding import Embedder
+from llamakv.llamacpp.exact import ExactPadding, device_of, proven_padding
+from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed, on_close
+from llamakv.llamacpp.identity import ModelIdentity, context_settings, with_rope_of
 from llamakv.llamacpp.media import Projector, has_stock_media_handler
 from llamakv.llamacpp.metadata import restore_yarn
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.llamacpp.revision import trusted_family
 from llamakv.llamacpp.sampling import SEEDS, fixed_seed, sampling_in
-from llamakv.llamacpp.vocabulary import Vocabulary
+from llamakv.llamacpp.vocabulary import Vocabulary, WholeTokenizer
 from llamakv.llamacpp.watch import WatchedAdapter
-from llamakv.settings import CacheSettings, Modelfile, TemplateSettings
+from llamakv.settings import CacheSettings, Modelfile
 from llamakv.speculative import Drafter, DraftHistories
 
+# llama.cpp rounds a context's size up to a multiple of this.
 _CONTEXT_PADDING = 256
+# These settings can change without opening the store again.
 _NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact", "source")
+
+_loaded_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class ContextSize(NamedTuple):
-    """The context that engines get, where the `Llama` has only a token one so as not to hold the KV twice."""
+class LoadInfo(NamedTuple):
+    """What `load_model` knows about a model that its `Llama` does not say.
 
-    tokens: int
-    batch_tokens: int = 512
-    micro_batch_tokens: int = 512
-    full_window: bool = False
+    The loader gives the `Llama` the smallest context there is, so that only the engine's context holds KV. The sizes
+    here are the real ones.
+    """
+
+    context_tokens: int
+    batch_tokens: int
+    micro_batch_tokens: int
+    full_window: bool
+    modelfile: Modelfile
+    name: str | None
+    """What to call a model whose file is named by a hash, as Ollama's are."""
+    alias: str | None
+    """What responses call the model, if not by its name or its path."""
 
 
 class Model:
-    def __init__(self, llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> None:
+    """The weights, the vocabulary and the prefix cache of one GGUF model.
+
+    There are two ways to get one. `load_model` makes a `Model` that owns its `Llama`. `wrap` makes one for a `Llama`
+    that the user owns, which lives as long as that does. Engines make contexts of their own with `new_context`, and
+    share everything else.
+    """
+
+    def __init__(self, llm: Llama, settings: CacheSettings, loaded: LoadInfo | None = None) -> None:
         self.handle = LlamaHandle(llm)
-        self.vocabulary = Vocabulary(llm)
-        self.context_params = params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
-        if size:
-            params.n_ctx = size.tokens or llama_cpp.llama_model_n_ctx_train(llm.model)
-            params.swa_full = size.full_window or settings.exact
-            params.n_batch = min(size.batch_tokens, params.n_ctx)
-            params.n_ubatch = min(size.micro_batch_tokens, params.n_batch)
-        else:  # The user made this `Llama`. A loader has already chosen for its own.
-            restore_yarn(llm, params)
-        self.context_tokens = int(params.n_ctx + -params.n_ctx % _CONTEXT_PADDING) if size else llm.n_ctx()
         self.settings = settings
+        self.vocabulary = Vocabulary(llm)
+        if type(llm.tokenizer_) is LlamaTokenizer:
+            llm.tokenizer_ = WholeTokenizer(llm)
+        self.trained_context = int(llama_cpp.llama_model_n_ctx_train(llm.model))
+        self.context_params = _context_params(llm, loaded)
+        """llama.cpp's parameters for new contexts."""
+        self._context_tokens = llm.n_ctx()
+        if loaded:
+            self._context_tokens = loaded.context_tokens + -loaded.context_tokens % _CONTEXT_PADDING
+
         self.cache = PrefixCache(open_store(settings), self.vocabulary)
         self.family = trusted_family(llm, self.store)
-        self.identities = ModelIdentity(llm, self.family, self.store, self.context_tokens)
-        self._adapters = self.identities.initial_adapters
-        self._adapters_follow: frozenset[WatchedAdapter] | None = None
-        self.applied_adapters = self._adapters
-        """Those of the `Llama`'s own context just now. A chat that names others swaps them while it runs."""
-        self.applied_namespace: str | None = None
-        """Likewise, in place of that of the settings."""
-        self.adapter_library = AdapterLibrary(llm.model)
-        self.usual_sampling: dict[str, Any] = sampling_in(llm.metadata)
+        """The kind of memory that the model has. None means that it has no prefixes to reuse, as an encoder has not."""
+        self.identities = ModelIdentity(llm, self.family, self.store, self._context_tokens)
+        if loaded and loaded.name:
+            self.identities.name = loaded.name
+        self._alias = (loaded.alias or loaded.name) if loaded else None
+
+        self.modelfile = loaded.modelfile if loaded else Modelfile()
+        self.usual_sampling: dict[str, Any] = {**sampling_in(llm.metadata), **self.modelfile.sampling}
         """The fields that a request gets unless it gives its own."""
-        self.modelfile = Modelfile()
-        self.template = TemplateSettings()
-        """Those of the command line."""
-        self.engine_template: TemplateSettings | None = None
-        """Those of the latest `Engine`, which `warm` and `explain` follow."""
-        self.alias: str | None = None
-        """What responses call it, in place of its path."""
-        self.private_blocks: list[object] = []
-        self.times_private = 0
-        self._histories = DraftHistories()
-        self.engines: weakref.WeakSet[Closable] = weakref.WeakSet()
-        self.contexts: weakref.WeakSet[Closable] = weakref.WeakSet()
-        self.is_closing = self.is_closed = False
+        if "stop" in self.modelfile.sampling:
+            self.vocabulary.stop_at_control_tokens(self.modelfile.sampling["stop"])
         self.reseed(current_seed(llm))
-        self._users: Counter[int] = Counter()
-        self._lock = threading.RLock()
+
+        self.adapter_library = AdapterLibrary(llm.model)
+        self._adapters = self.identities.initial_adapters
+        self._followed_adapters: frozenset[WatchedAdapter] | None = None
+        self._draft_histories = DraftHistories()
         self._projector: Projector | None = None
-        self.padding: ExactPadding | None = None
-        """Only in exact mode."""
+        self._lock = threading.RLock()
+        self._private_blocks: list[object] = []
+        self._times_private = 0
+
+        self.is_closing = False
+        self.is_closed = False
+        self._users: Counter[int] = Counter()
+        self._engines: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self._contexts: weakref.WeakSet[EngineContext | Embedder] = weakref.WeakSet()
+        self.exact_padding: ExactPadding | None = None
         self._set_exact(settings.exact)
         restart_after_fork(self)
+        if loaded:
+            self._take_ownership(llm)
 
     @property
     def llm(self) -> Llama:
@@ -113,75 +137,195 @@ class Model:
     @property
     def name(self) -> str:
         """The name that responses give, whichever model their request asked for."""
-        return self.alias or self.llm.model_path
+        return self._alias or self.llm.model_path
 
     @property
-    def adapters(self) -> list[Adapter]:
-        """Those of requests that name none. They follow the ones that the program sets through the C API."""
-        watched = self.identities.watch.program_adapters
-        if watched is not None and watched != self._adapters_follow:
-            try:
-                found = [self.identities.adapter_of(each, []) for each in watched]
-            except OSError as error:
-                raise LlamaKVError(f"an Engine or a batch cannot use this Llama's adapters: {error}") from error
-            # They are loaded again, since the program may free its own while a request is still waiting.
-            scales: dict[StrPath, float] = {adapter.path: adapter.scale for adapter in found}
-            is_initial = watched == as_watched(self.identities.initial_adapters)
-            self._adapters = (
-                self.identities.initial_adapters if is_initial else self.adapter_library.load(scales, self.store)
-            )
-            self._adapters_follow = watched
-        return self._adapters
+    def is_exact(self) -> bool:
+        """Whether exact mode is on, in which logits are the same to the bit however a prompt is served."""
+        return self.exact_padding is not None
 
-    @adapters.setter
-    def adapters(self, adapters: list[Adapter]) -> None:
-        self._adapters, self._adapters_follow, self.identities.watch.program_adapters = adapters, None, None
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether any of the model's layers run on a GPU."""
+        return bool(self.llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload())
 
-    def check_can_be_copied(self) -> None:
-        """Raises if another context could not compute what the `Llama`'s own does."""
+    def identity(
+        self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
+    ) -> Identity | None:
+        """Return the identity under which an engine stores KV. The adapters and the namespace default to the model's.
+
+        The result is None if the model runs uncached. Without `wait`, it is also None while the weights are hashed.
+        """
+        if not (wait or self.identities.is_worth_waiting_for):
+            return None
+        if adapters is None:
+            adapters = self.adapters
+        if namespace is None:
+            namespace = self.settings.namespace
+        return with_rope_of(self.context_params, self.identities.under(adapters, namespace))
+
+    def reconfigure(self, settings: CacheSettings) -> None:
+        """Change the cache's settings. The RAM tier is kept, unless a setting of the store itself has changed."""
+        self._set_exact(settings.exact)
+        unrelated = {name: getattr(self.settings, name) for name in _NOT_OF_THE_STORE}
+        if replace(settings, **unrelated) != self.settings:
+            self.store.flush()
+            self.cache.store = open_store(settings)
+        self.settings = settings
+
+    def _set_exact(self, is_exact: bool) -> None:
+        if is_exact == self.is_exact:
+            return
+        if not all(context.is_closed for context in self._contexts):
+            raise LlamaKVError("exact mode cannot change while an Engine or a batch is open on this Llama; close that")
+        if is_exact:
+            self.exact_padding = proven_padding(self.llm, self.family, self.identities.under([]), self.store)
+            self.identities.mark_exact([*self.exact_padding, device_of(self.llm)])
+        else:
+            self.exact_padding = None
+            self.identities.mark_exact(None)
+
+    # Contexts
+
+    @property
+    def context_tokens(self) -> int:
+        """The size of the contexts that engines get."""
+        return self._context_tokens
+
+    def can_resize_context(self, tokens: int) -> bool:
+        """Return whether a context of this size computes the same KV. On a LongRoPE model, that depends on the size."""
+        llm, family = self.llm, self.family
+        return context_settings(llm, family, tokens) == context_settings(llm, family, self._context_tokens)
+
+    def resize_context(self, tokens: int) -> None:
+        """Choose the size of later contexts. An open engine keeps its context, so close that first."""
+        if not self.can_resize_context(tokens):
+            raise LlamaKVError(f"this model computes differently in a context of {tokens:,} tokens; load it again")
+        self._context_tokens = tokens
+
+    def new_context(self, sequences: int) -> EngineContext:
+        """Make a context for an engine, with up to this many sequences. It is freed with the model at the latest."""
+        projector = self.projector()
+        context = EngineContext(
+            self.llm,
+            self.context_params,
+            self.family or MemoryFamily("snapshot"),
+            tokens=self._context_tokens,
+            sequences=sequences,
+            least_step_tokens=projector.whole_image_tokens if projector else 0,
+            takes_drafts=self.settings.drafts is not False,
+            exact_padding=self.exact_padding,
+        )
+        self._contexts.add(context)
+        return context
+
+    def new_embedder(self, pooling: str) -> Embedder:
+        """Make a context for embeddings. It is freed with the model."""
+        embedder = Embedder(self.llm, self.context_params, self.family, self._context_tokens, self.adapters, pooling)
+        self._contexts.add(embedder)
+        return embedder
+
+    def measure_state(self) -> StateSize:
+        """Measure how many bytes a sequence's KV takes. This empties the `Llama`'s own context, and decodes in it."""
+        return measure_state(self.llm, self.family) if self.family else StateSize(0, 0, 0)
+
+    def check_engine_can_run(self) -> None:
+        """Raise if an engine's context could not compute what the `Llama`'s own context does."""
         if self.identities.watch.control_vector or self.identities.has_unseen_changes:
             raise LlamaKVError(
                 "this Llama has a control vector, or an adapter that was set before llamakv could see that, which an "
                 "Engine or a batch would lack; call the Llama itself, or give adapters with llm.kv.set_adapters"
             )
 
+    # What requests use
+
     @property
-    def namespace(self) -> str:
-        """That of the `Llama`'s own context just now."""
-        return self.applied_namespace or self.settings.namespace
+    def adapters(self) -> list[Adapter]:
+        """The LoRA adapters of requests that name none. They follow any that the program sets through the C API."""
+        watched = self.identities.watch.program_adapters
+        if watched is not None and watched != self._followed_adapters:
+            self._adapters = self._copies_of(watched)
+            self._followed_adapters = watched
+        return self._adapters
+
+    def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
+        """Load these LoRA files, and make them the adapters of requests that name none."""
+        self._adapters = self.adapter_library.load(scales, self.store)
+        self._followed_adapters = None
+        self.identities.watch.program_adapters = None
+
+    def _copies_of(self, watched: frozenset[WatchedAdapter]) -> list[Adapter]:
+        """Load a program's adapters again, since it may free its own while a request is still waiting."""
+        try:
+            found = [self.identities.adapter_of(each, []) for each in watched]
+        except OSError as error:
+            raise LlamaKVError(f"an Engine or a batch cannot use this Llama's adapters: {error}") from error
+        if watched == as_watched(self.identities.initial_adapters):
+            return self.identities.initial_adapters
+        return self.adapter_library.load({adapter.path: adapter.scale for adapter in found}, self.store)
+
+    def projector(self) -> Projector | None:
+        """Return the encoder of images and audio, or None unless the chat handler is a stock multimodal one."""
+        llm = self.llm
+        if not self.family or not has_stock_media_handler(llm):
+            return None
+        with self._lock:
+            if self._projector is None or not self._projector.serves(llm, self.store):
+                self._projector = Projector(llm, self.store, self.context_params)
+            return self._projector
+
+    def check_takes(self, prompt: Prompt) -> None:
+        """Raise if the prompt has images or audio, and the model is in exact mode."""
+        if self.is_exact and prompt.media:
+            raise LlamaKVError("exact mode cannot be had with images or audio; leave out one or the other")
+
+    def new_drafter(
+        self, stats: CallStats, identity: Identity | None, *, is_private: bool, is_repeatable: bool
+    ) -> Drafter:
+        """Make what guesses one reply's tokens for speculative decoding, from the texts stored under `identity`."""
+        history = self._draft_histories.of(self.store, identity) if identity else None
+        return Drafter(stats, history, self.vocabulary.size, is_private=is_private, is_repeatable=is_repeatable)
+
+    def next_seed(self) -> int:
+        """Return a seed for a request that gives none."""
+        return self._seeds.randrange(SEEDS)
+
+    def reseed(self, seed: int) -> None:
+        """Restart `next_seed`, so that a `Llama` with a fixed seed repeats its run of unseeded requests."""
+        self._seeds = random.Random(fixed_seed(seed))
+        self._is_seeded = fixed_seed(seed) is not None
+
+    def must_repeat(self, seed: object) -> bool:
+        """Return whether a call with this seed needs care to give the same text again. Exact mode needs none."""
+        return not self.is_exact and (fixed_seed(seed) is not None or self._is_seeded)
+
+    # Privacy
+
+    @contextmanager
+    def private(self) -> Iterator[None]:
+        """Make all calls and requests, on any thread, store nothing while this block is open."""
+        block = object()
+        self._private_blocks.append(block)
+        self._times_private += 1
+        try:
+            yield
+        finally:
+            self._private_blocks.remove(block)
 
     @property
     def is_private(self) -> bool:
-        return bool(self.private_blocks)
-
-    @cached_property
-    def is_offloaded(self) -> bool:
-        """Whether any of its layers run on a GPU."""
-        return bool(self.llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload())
-
-    def rename(self, alias: str) -> None:
-        """Before its first use, which writes its name into the cache."""
-        self.alias = self.identities.name = alias
-
-    def use_modelfile(self, modelfile: Modelfile) -> None:
-        """Make a Modelfile's messages and sampling the model's defaults, above those of its GGUF."""
-        self.modelfile = modelfile
-        self.usual_sampling |= modelfile.sampling
-        if "stop" in modelfile.sampling:
-            self.vocabulary.stop_at_control_tokens(modelfile.sampling["stop"])
+        return bool(self._private_blocks)
 
     def watch_privacy(self) -> Callable[[], bool]:
-        """The function says whether a `private()` block has been open at any time since now."""
-        was_private, times = self.is_private, self.times_private
-        return lambda: was_private or self.times_private != times
+        """Return a function that says whether a `private()` block has been open at any time since now."""
+        was_private, times = self.is_private, self._times_private
+        return lambda: was_private or self._times_private != times
 
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise UnavailableError(CLOSED)
+    # Lifetime
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keeps the model from being freed by another thread. Any number of threads may be inside."""
+        """Keep other threads from freeing the model during this block. Any number of threads may be inside."""
         thread = threading.get_ident()
         try:
             self._users[thread] += 1
@@ -193,94 +337,20 @@ class Model:
             if self._users[thread] <= 0:
                 del self._users[thread]
 
-    def identity(
-        self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
-    ) -> Identity | None:
-        """Returns that of an engine's context under `adapters`, or by default of the `Llama`'s own as it is now.
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise UnavailableError(CLOSED)
 
-        It is None if the model runs uncached, and without `wait` also while new weights are being hashed.
-        """
-        if not (wait or self.identities.is_worth_waiting_for):
-            return None
-        if namespace is None:
-            namespace = self.namespace
-        if adapters is None:
-            return self.identities.of_own_context(self.applied_adapters, namespace)
-        return with_rope_of(self.context_params, self.identities.under(adapters, namespace))
-
-    @cached_property
-    def own_batch(self) -> Batch:
-        """For the `Llama`'s own context."""
-        context = self.llm.ctx
-        return self.new_batch(context, min(llama_cpp.llama_n_ubatch(context), self.llm.n_batch))
-
-    def new_batch(self, context: llama_cpp.llama_context_p, size: int) -> Batch:
-        tokens = self.vocabulary.size
-        return ExactBatch(context, size, tokens, self.padding) if self.padding else Batch(context, size, tokens)
-
-    def check_takes(self, prompt: Prompt) -> None:
-        if self.padding and prompt.media:
-            raise LlamaKVError("exact mode cannot be had with images or audio; leave out one or the other")
-
-    def new_drafter(
-        self, stats: CallStats, identity: Identity | None, *, is_private: bool, is_repeatable: bool
-    ) -> Drafter:
-        history = self._histories.of(self.store, identity) if identity else None
-        return Drafter(stats, history, self.vocabulary.size, is_private=is_private, is_repeatable=is_repeatable)
-
-    def next_seed(self) -> int:
-        return self._seeds.randrange(SEEDS)
-
-    def reseed(self, seed: int) -> None:
-        """A `Llama` that was given a seed repeats its run of unseeded requests. Any other does not."""
-        self._seeds, self._is_unseeded = random.Random(fixed_seed(seed)), fixed_seed(seed) is None
-
-    def must_repeat(self, seed: object) -> bool:
-        """Returns whether a call with this seed needs care to give the same text again. Exact mode needs none."""
-        return not self.padding and (fixed_seed(seed) is not None or not self._is_unseeded)
-
-    def projector(self) -> Projector | None:
-        """None unless the chat handler is a multimodal one that the cache can follow."""
-        llm, params = self.llm, self.context_params
-        if not self.family or not has_stock_media_handler(llm):
-            return None
-        with self._lock:
-            if self._projector is None or not self._projector.serves(llm, self.store):
-                self._projector = Projector(llm, self.store, params)
-            return self._projector
-
-    def reconfigure(self, settings: CacheSettings) -> None:
-        """Settings that do not concern the store leave its RAM tier as it is."""
-        self._set_exact(settings.exact)
-        if replace(settings, **{name: getattr(self.settings, name) for name in _NOT_OF_THE_STORE}) != self.settings:
-            self.store.flush()
-            self.cache.store = open_store(settings)
-        self.settings = settings
-
-    def _set_exact(self, is_exact: bool) -> None:
-        if is_exact == bool(self.padding):
-            return
-        if self.contexts:
-            raise LlamaKVError("exact mode cannot change while an Engine or a batch is open on this Llama; close that")
-        identity = self.identities.under([]) if is_exact else None
-        self.padding = proven_padding(self.llm, self.family, identity, self.store) if is_exact else None
-        self.identities.mark_exact(self.padding and [*self.padding, device_of(self.llm)])
-        vars(self).pop("own_batch", None)
-
-    def restart_in_child(self) -> None:
-        self._users = Counter(thread for thread in self._users.elements() if thread == threading.get_ident())
-        if self._is_unseeded:
-            self._seeds = random.Random()
-        self._lock, self._projector = threading.RLock(), None
-        self.adapter_library.restart_in_child()
-        self._histories = DraftHistories()
+    def add_engine(self, engine: Closable) -> None:
+        """Register something that decodes on a thread of its own, and so must stop before the model is freed."""
+        self._engines.add(engine)
 
     def stop_engines(self) -> None:
-        for engine in list(self.engines):
+        for engine in list(self._engines):
             engine.close()
 
     def stop_users(self) -> None:
-        """End the engines, and wait until no thread is inside `in_use`."""
+        """Stop the engines, and wait until no thread is inside `in_use`."""
         if threading.get_ident() in self._users:
             raise LlamaKVError("a request's own callback cannot close its model; close it afterwards")
         self.stop_engines()
@@ -289,13 +359,43 @@ class Model:
             time.sleep(0.005)
 
     def close(self) -> None:
+        """Stop the engines, write the cache to disk, and free the weights."""
+        self.stop_users()
+        self.llm.close()
+
+    def release(self) -> None:
+        """Free all that depends on the weights, and write the cache to disk. This runs when the `Llama` closes."""
         self.is_closed = True
-        for context in list(self.contexts):
+        for context in list(self._contexts):
             context.close()
         self._projector = None
         self.adapter_library.close()
         self.store.flush()
         self.store.remove_from_ram(list(self.store.ram.entries))
+
+    def _take_ownership(self, llm: Llama) -> None:
+        self._owned_llama = llm
+        _loaded_models.add(self)
+        # A strong reference back would be a cycle, which keeps a dropped model in memory until the next collection.
+        reference, store = weakref.ref(self), self.store
+
+        def release() -> None:
+            if model := reference():
+                model.release()
+            else:
+                store.flush()
+
+        on_close(llm, release)
+
+    def restart_in_child(self) -> None:
+        """Forget what the parent's other threads held, after a fork."""
+        self._users = Counter(thread for thread in self._users.elements() if thread == threading.get_ident())
+        if not self._is_seeded:
+            self._seeds = random.Random()
+        self._lock = threading.RLock()
+        self._projector = None
+        self.adapter_library.restart_in_child()
+        self._draft_histories = DraftHistories()
 
 
 def open_store(settings: CacheSettings) -> Store:
@@ -306,3 +406,22 @@ def open_store(settings: CacheSettings) -> Store:
         read_only=settings.read_only,
         rules=kinds.RULES,
     )
+
+
+def _context_params(llm: Llama, loaded: LoadInfo | None) -> llama_cpp.llama_context_params:
+    params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
+    if loaded is None:
+        restore_yarn(llm, params)  # The loader has done this for its own `Llama`.
+        return params
+    params.n_ctx = loaded.context_tokens
+    params.swa_full = loaded.full_window
+    params.n_batch = min(loaded.batch_tokens, params.n_ctx)
+    params.n_ubatch = min(loaded.micro_batch_tokens, params.n_batch)
+    return params
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    for model in list(_loaded_models):
+        model.stop_engines()
+        model.store.flush()

@@ -71,6 +71,8 @@ class Request:
     """None means that of the model's settings."""
     is_seeded: bool = False
     is_private: bool = False
+    is_pinning: bool = False
+    """The prompt is to be pinned, so it goes to disk at once, in entries that hold no other prompt's tokens."""
     storing: Storing = "all"
     branches: tuple[int, ...] = ()
     """Positions at which requests still to come will leave this prompt."""

@@ -136,3 +136,10 @@ def model_name(model: ModelSettings) -> str:
     if model.hf_repo and model.hf_file:
         return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
     return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -27,11 +27,12 @@ VISION_MARKERS = ("\u010a\u010a", "<fake_token_around_image>", "<global-img>")
 
 
 def from_flags(path, **settings):
+    """The model as the commands load it."""
     return load_model(ModelSettings(path=path, threads=1, **settings), CacheSettings())
 
 
-def engine_prompt(llm, **body):
-    with closing(llm), llamakv.Engine(llm, chat_template=model_of(llm).template.source) as engine:
+def engine_prompt(model, chat_template=None, **body):
+    with closing(model), llamakv.Engine(model, chat_template=chat_template) as engine:
         return prompt_of(engine, **{"messages": HI} | body)
 
 
@@ -70,7 +71,7 @@ def test_a_chat_has_bos_once_whether_the_template_or_the_tokenizer_gives_it(tmp_
     source = opening + tiny.CHATML_TEMPLATE
     path = with_bos(tmp_path / "m.gguf", source, **tokenizer)
     assert engine_prompt(from_flags(path)) == expected + CHATML_HI
-    assert engine_prompt(from_flags(path, template=TemplateSettings(source=source))) == expected + CHATML_HI
+    assert engine_prompt(from_flags(path, template=TemplateSettings(source=source)), source) == expected + CHATML_HI
     assert engine_prompt(from_flags(path, projector=tiny.write_vision(tmp_path)[1])) == expected + CHATML_HI
     assert wrapped_prompt(cached(path)) == expected + CHATML_HI
 
@@ -87,7 +88,7 @@ def test_a_wrapped_llama_with_a_projector_has_bos_once(tmp_path, opening, adds_b
 def test_bos_on_a_real_tokenizer_is_as_llama_cpp_puts_it(template):
     """llama.cpp takes a template's own BOS off the text, and tokenizes the rest with special tokens added."""
     llm = cached(vocabulary_file("llama-spm"), {"vocab_only": True, "n_ctx": 8192})
-    model_of(llm).context_tokens = 8192
+    model_of(llm).resize_context(8192)
     formatter = llama_cpp.llama_chat_format.Jinja2ChatFormatter(template_source(template), "</s>", "<s>")
     text = formatter(messages=HI).prompt.removeprefix("<s>")
     assert tokens_of(llm, HI, template) == llm.tokenize(text.encode(), add_bos=True, special=True)
@@ -160,7 +161,10 @@ def test_a_template_that_jinja_refuses_can_be_replaced(tmp_path, source):
         message = cli(*command, "-m", path, stdin="Hi\n", code=1)
         assert "not valid Jinja" in message
         assert "--chat-template-file" in message
-    assert engine_prompt(from_flags(path, template=TemplateSettings(source=tiny.CHATML_TEMPLATE))) == CHATML_HI
+    assert (
+        engine_prompt(from_flags(path, template=TemplateSettings(source=tiny.CHATML_TEMPLATE)), tiny.CHATML_TEMPLATE)
+        == CHATML_HI
+    )
 
 
 def test_a_bad_template_for_tools_stops_only_chats_with_tools(tmp_path):
@@ -210,7 +214,7 @@ def test_an_engine_on_a_users_llama_follows_the_ggufs_yarn_and_shares_only_the_c
 def test_yarn_that_equals_llamas_defaults_changes_no_identity(tmp_path):
     usual = {"llama.rope.scaling.yarn_beta_fast": 32.0, "llama.rope.scaling.yarn_beta_slow": 1.0}
     path = tiny.write_model(tmp_path / "m.gguf", floats=usual)
-    assert model_of(from_flags(path)).identity() == model_of(cached(path, {"flash_attn": True})).identity()
+    assert from_flags(path).identity() == model_of(cached(path, {"flash_attn": True})).identity()
     assert yarn_arguments("grok", lambda key: None) == {"yarn_beta_fast": -1}
 
 

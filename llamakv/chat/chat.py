@@ -37,12 +37,12 @@ from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.loader import load_model
+from llamakv.model import Model
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.prepare import prepare
 from llamakv.request import Progress, Request
 from llamakv.reuse.preview import render_opening
 from llamakv.settings import CacheSettings, ModelSettings, PromptSource
-from llamakv.wrapper.llama import CachedLlama, model_of
 
 
 class _TurnPlan(NamedTuple):
@@ -55,21 +55,21 @@ class _TurnPlan(NamedTuple):
 class Chat:
     def __init__(
         self,
-        llm: CachedLlama,
+        model: Model,
         transcript: Transcript,
         sampling: dict[str, Any],
         display: Display,
         encoding: str | None = None,
     ) -> None:
         """`sampling` holds completion arguments, with `max_tokens` positive or absent. `encoding` is that of files."""
-        self.llm = llm
+        self.model = model
         self.transcript = transcript
-        transcript.cache_dir = model_of(llm).store.layout.root
+        transcript.cache_dir = model.store.layout.root
         self.sampling = sampling
         self.display = display
         self.counters = Counters()
         self.prepared_tokens = 0
-        self._window = self._window_on(llm, transcript.conversation.model)
+        self._window = self._window_on(model, transcript.conversation.model)
         self._engine: EngineLoop | None = None
         self._edits = EditFinder(encoding, display.note)
         self._retries = 0
@@ -77,7 +77,7 @@ class Chat:
 
     @property
     def context_tokens(self) -> int:
-        return model_of(self.llm).context_tokens
+        return self.model.context_tokens
 
     def catch_up(self) -> None:
         """Takes in what other terminals have added, undone or forgotten. Raises if one has deleted the conversation."""
@@ -145,7 +145,7 @@ class Chat:
         """
         turn = self._last_turn("undo")
         self.catch_up()
-        turn, transcript, store = self._as_saved(turn), self.transcript, model_of(self.llm).store
+        turn, transcript, store = self._as_saved(turn), self.transcript, self.model.store
         if transcript.saves:
             conversation = transcript.conversation
             rest = replace(conversation, turns=[each for each in conversation.turns if each.id != turn.id])
@@ -166,13 +166,13 @@ class Chat:
             conversation = self.transcript.conversation
             kept = self._keys_of_opening(conversation.turns, [])
             try:
-                remove_unsent_traces(conversation, model_of(self.llm).store, kept)
+                remove_unsent_traces(conversation, self.model.store, kept)
             except OSError as error:
                 raise LlamaKVError(f"the files cannot be removed from the cache ({error})") from error
 
     def forgets_so_far(self) -> int:
         """Returns how often `forget` has been run on this chat's cache directory."""
-        removals = read_removals(model_of(self.llm).store.layout)
+        removals = read_removals(self.model.store.layout)
         return removals.forgets if removals else 0
 
     def set_system(self, system: str | None) -> None:
@@ -184,17 +184,17 @@ class Chat:
     def set_model(self, settings: ModelSettings, documents: Sequence[Document] = ()) -> None:
         """The present model stays unless the other loads, and can take the conversation and these documents."""
         conversation = self.transcript.conversation
-        llm = load_model(settings, model_of(self.llm).settings)
-        before = (self.llm, self._window, self._engine, conversation.model)
+        model = load_model(settings, self.model.settings)
+        before = (self.model, self._window, self._engine, conversation.model)
         try:
-            if llm.chat_handler is None and any(turn.images for turn in conversation.turns):
+            if model.llm.chat_handler is None and any(turn.images for turn in conversation.turns):
                 raise LlamaKVError("this conversation has images, and that model has no projector; type /new first")
-            self.llm, self._window, self._engine = llm, self._window_on(llm, settings), None
+            self.model, self._window, self._engine = model, self._window_on(model, settings), None
             conversation.model = settings
             self.make_room(documents)
         except BaseException:
-            self.llm, self._window, self._engine, conversation.model = before
-            llm.close()
+            self.model, self._window, self._engine, conversation.model = before
+            model.close()
             raise
         before[0].close()
         if conversation.turns:
@@ -235,9 +235,9 @@ class Chat:
             if submission := submitted.result():
                 submission.cancel()
 
-    def _window_on(self, llm: CachedLlama, settings: ModelSettings) -> ContextWindow:
+    def _window_on(self, model: Model, settings: ModelSettings) -> ContextWindow:
         may_grow = settings.context_tokens is None
-        return ContextWindow(llm, lambda: self.transcript.conversation.template, may_grow=may_grow)
+        return ContextWindow(model, lambda: self.transcript.conversation.template, may_grow=may_grow)
 
     def _close_engine(self) -> None:
         if self._engine:
@@ -246,15 +246,16 @@ class Chat:
 
     def _engine_of(self, context_tokens: int) -> EngineLoop:
         """A context cannot grow, so another takes its place and restores from the cache."""
-        model = model_of(self.llm)
+        model = self.model
         if context_tokens != model.context_tokens:
             self._close_engine()
         if self._engine is None:
-            before, model.context_tokens = model.context_tokens, context_tokens
+            before = model.context_tokens
+            model.resize_context(context_tokens)
             try:
                 self._engine = EngineLoop(model, parallel=1)
             except LlamaKVError:
-                model.context_tokens = before
+                model.resize_context(before)
                 raise
         return self._engine
 
@@ -269,7 +270,7 @@ class Chat:
         self, history: Sequence[Turn], images: Sequence[str], documents: Sequence[Document]
     ) -> tuple[_TurnPlan, Prompt]:
         """Returns the prompt of the turn after `history`, up to where the user's words will start."""
-        system, template, model = self.transcript.conversation.system, self._window.template, model_of(self.llm)
+        system, template, model = self.transcript.conversation.system, self._window.template, self.model
         # Some templates refuse an empty message.
         plan = self._plan(Turn("?", images=list(images), documents=list(documents)), history)
         turn = plan.turn
@@ -278,7 +279,7 @@ class Chat:
             return plan, render_opening(model, messages, template.render, continued=True)
 
     def _submit_opening(self, images: Sequence[str], documents: Sequence[Document]) -> Submission | None:
-        conversation, model = self.transcript.conversation, model_of(self.llm)
+        conversation, model = self.transcript.conversation, self.model
         try:
             (turn, _, branches), opening = self._opening(conversation.turns, images, documents)
             # The opening holds the last turn's text, and so must go when that is undone.
@@ -294,7 +295,7 @@ class Chat:
 
     def _keys_of_opening(self, history: Sequence[Turn], documents: Sequence[Document]) -> dict[str, int]:
         """Returns the segments that hold the next turn's opening, each with the position up to which it does."""
-        model = model_of(self.llm)
+        model = self.model
         self._close_engine()  # What it is still preparing must be stored before it can be removed.
         model.store.flush()
         identity = model.identity()
@@ -317,7 +318,7 @@ class Chat:
             yield
         except DeletedError as error:
             self._close_engine()
-            store = model_of(self.llm).store
+            store = self.model.store
             store.flush()
             remove_traces([error.conversation], list(self.transcript.folder.readable().values()), [store.layout.root])
             raise
@@ -355,9 +356,7 @@ class Chat:
                 self.display.replying(is_prose=not sampling.keys() & {"grammar", "response_format"}),
                 self.display.prefill_progress() as report,
             ):
-                exchange = prepare(
-                    model_of(self.llm), parse_body({"messages": messages, **sampling}), conversation.template
-                )
+                exchange = prepare(self.model, parse_body({"messages": messages, **sampling}), conversation.template)
                 requests = [replace(request, source=source, branches=branches) for request in exchange.requests]
                 reply.stream(engine, exchange._replace(requests=requests), self.display.piece, report)
         except KeyboardInterrupt:
@@ -385,9 +384,9 @@ def open_chat(
     if not transcript.saves:
         cache = replace(cache, read_only=True)
     with ExitStack() as stack:
-        llm = stack.enter_context(closing(load_model(transcript.conversation.model, cache)))
-        chat = Chat(llm, transcript, sampling, display, encoding)
-        stack.callback(lambda: chat.llm.close())  # `/model` may have replaced the first.
+        model = stack.enter_context(closing(load_model(transcript.conversation.model, cache)))
+        chat = Chat(model, transcript, sampling, display, encoding)
+        stack.callback(lambda: chat.model.close())  # `/model` may have replaced the first.
         for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
             # One that is ignored, as under nohup, stays ignored.
             if signal.getsignal(number) == signal.SIG_DFL:

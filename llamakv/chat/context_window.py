@@ -10,7 +10,7 @@ turn's documents open the next message that stays, so those of the first turn ke
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -18,7 +18,6 @@ import llama_cpp
 from llamakv.chat.messages import MessageDict, system_messages, user_message
 from llamakv.conversations.conversation import Document, Turn, current_documents, message_text
 from llamakv.errors import ContextLengthError, LlamaKVError
-from llamakv.llamacpp.identity import context_settings
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
 from llamakv.output.tools import Toolset
@@ -26,7 +25,6 @@ from llamakv.prompt.messages import Messages
 from llamakv.prompt.render import ChatInput, render_chat
 from llamakv.settings import TemplateSettings
 from llamakv.units import format_size
-from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
 
 # Growing costs a new context and a restore, so it goes in large steps, with this much left for the conversation.
 _STEP_TOKENS = 4096
@@ -40,16 +38,11 @@ def _rounded_up(tokens: int, step: int) -> int:
     return tokens + -tokens % step
 
 
-def trained_context(llm: CachedLlama) -> int:
-    return int(llama_cpp.llama_model_n_ctx_train(llm.model))
-
-
 class ContextSizer:
-    def __init__(self, llm: CachedLlama, *, may_grow: bool) -> None:
-        self._llm = llm
-        self._model = model_of(llm)
+    def __init__(self, model: Model, *, may_grow: bool) -> None:
+        self._model = model
         self._may_grow = may_grow
-        self._trained = trained_context(llm)
+        self._trained = model.trained_context
 
     @property
     def most_counted_tokens(self) -> int:
@@ -81,8 +74,7 @@ class ContextSizer:
         return LlamaKVError(f"{problem}; -c {enough} would hold it{f', but {obstacle}' if obstacle else ''}")
 
     def _obstacle(self, size: int) -> str | None:
-        settings_at = partial(context_settings, self._llm, self._model.family)
-        if settings_at(size) != settings_at(self._model.context_tokens):
+        if not self._model.can_resize_context(size):
             return "this model computes differently at that size, so nothing cached so far would be reused"
         if (needed := size * self._bytes_per_token) > self._spare_bytes:
             return f"it needs {format_size(needed)} of memory, where {format_size(self._spare_bytes)} can be spared"
@@ -93,26 +85,15 @@ class ContextSizer:
         import psutil
 
         # Mapped weights count as available, but every token reads them all.
-        available = psutil.virtual_memory().available - llama_cpp.llama_model_size(self._llm.model)
+        available = psutil.virtual_memory().available - llama_cpp.llama_model_size(self._model.llm.model)
         return max(0, int(available * _MEMORY_SHARE))
 
     @cached_property
     def _bytes_per_token(self) -> int:
-        """Measured, since headers do not say which layers keep KV, or in what form."""
-        runner, sizes = runner_of(self._llm), []
-        if (live := runner.live) is None:
-            return 0
-        has_full_window = self._model.context_params.swa_full
-
-        def measure() -> None:
-            live.clear()
-            for _ in range(2):
-                live.decode([0])
-                sizes.append(live.memory.sequence_bytes() - (0 if has_full_window else live.memory.window_bytes()))
-            live.clear()
-
-        runner.between_calls(measure)
-        return sizes[1] - sizes[0]
+        size = self._model.measure_state()
+        if self._model.context_params.swa_full:
+            return size.bytes_per_token
+        return size.bytes_per_token - size.window_bytes_per_token
 
 
 _KEPT_SHARE = 1 / 3
@@ -193,14 +174,14 @@ def last_cut(history: Sequence[Turn], context_tokens: int) -> int:
 class ContextWindow:
     def __init__(
         self,
-        llm: CachedLlama,
+        model: Model,
         settings: Callable[[], TemplateSettings],
         *,
         may_grow: bool,
         tools: Sequence[Any] | None = None,
     ) -> None:
-        self._sizer = ContextSizer(llm, may_grow=may_grow)
-        self.template = ChatFormat(model_of(llm), settings, self._sizer.most_counted_tokens, Toolset.of(tools))
+        self._sizer = ContextSizer(model, may_grow=may_grow)
+        self.template = ChatFormat(model, settings, self._sizer.most_counted_tokens, Toolset.of(tools))
 
     def fit(self, system: str | None, history: Sequence[Turn], turn: Turn, reply_tokens: int | None = None) -> Fitted:
         """The context that the turn needs, and how many turns must go to make room in that."""

@@ -25,10 +25,13 @@ class FileOrder:
         files = sorted((each for each in turn.documents if each.name), key=lambda each: each.changed_at)
         if len(files) < 2:
             return turn
-        if self._template.model.padding:  # In exact mode, the prompt must not depend on the cache or on clocks.
+        if self._template.model.is_exact:  # In exact mode, the prompt must not depend on the cache or on clocks.
             files.sort(key=lambda each: each.name or "")
         else:
-            order = self._prompts_of(turn).cached_first(self._template.model, [each.text for each in files])
+            model = self._template.model
+            order = self._prompts_of(turn).cached_first(
+                model, model.identity(wait=False), [each.text for each in files]
+            )
             files = [files[index] for index in order]
         return replace(turn, documents=[*files, *(each for each in turn.documents if not each.name)])
 

@@ -28,6 +28,7 @@ from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from llamakv.cache.manage.stats import gather_stats
 from llamakv.chat.chat import Chat
 from llamakv.chat.context_window import last_cut
 from llamakv.chat.files import listed, mentioned_files, read_files
@@ -369,10 +370,10 @@ class Terminal:
         self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
 
     def _model_name(self) -> str:
-        return self._chat.transcript.conversation.model.ollama_name or Path(self._chat.llm.model_path).name
+        return self._chat.transcript.conversation.model.ollama_name or Path(self._chat.model.llm.model_path).name
 
     def _image(self, name: str) -> None:
-        if self._chat.llm.chat_handler is None:
+        if self._chat.model.llm.chat_handler is None:
             raise LlamaKVError("images need the model's projector; start the chat with --mmproj FILE")
         if not name:
             raise LlamaKVError("/image needs a file; type /image FILE")
@@ -380,7 +381,9 @@ class Terminal:
         self._note(f"Images attached to the next message: {len(self._images)}.")
 
     def _stats(self) -> None:
-        chat, cache = self._chat, self._chat.llm.kv.stats()
+        chat = self._chat
+        chat.model.store.flush()
+        cache = gather_stats(chat.model.store, chat.model.cache.counters_by_identity)
         counters, turns, context_tokens = chat.counters, chat.transcript.conversation.turns, chat.context_tokens
         share = counters.cached_tokens / max(1, counters.prompt_tokens)
         ram, disk = (f"{format_size(t.used_bytes)} of {format_size(t.budget_bytes)}" for t in (cache.ram, cache.disk))

@@ -50,7 +50,6 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
     type=click.Choice(get_args(Pooling)),
     help="How tokens make one embedding; implies --embeddings [default: the model's own, else mean].",
 )
-@click.option("--logits-all", is_flag=True, expose_value=False, help="No effect: logprobs always work.")
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
 @model_options
 @cache_options

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,8 +35,8 @@ from llamakv.settings import CacheSettings, ModelSettings, PromptSource
 
 if TYPE_CHECKING:
     from llamakv.cache.prefix.stats import CallStats
+    from llamakv.model import Model
     from llamakv.reuse.explain import Explanation
-    from llamakv.wrapper.llama import CachedLlama
 
 
 @click.command("warm")
@@ -73,14 +73,17 @@ def warm_command(
     llamakv warm -f notes/ && llamakv chat -f notes/ "What is still open?"
     llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
+    from llamakv.loader import load_model
+
     if not (files or patterns or system or tools):
         raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file or --tools")
     if add and not pin:
         raise LlamaKVError("--add adds to a pin; name one with --pin")
     cache = replace(cache, namespace=namespace)
     turns = _turns(files, patterns, encoding)
-    with closing(_load(model, cache, system, tools, turns)) as llm:
-        reports = _warm(llm, system, tools, turns, pin, add=add)
+    # No reply follows, and a hybrid would keep copies of its state for drafts.
+    with closing(load_model(model, replace(cache, drafts=False))) as loaded:
+        reports = _warm(loaded, model, system, tools, turns, pin, add=add)
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
         return
@@ -91,32 +94,9 @@ def warm_command(
         )
 
 
-def _load(
-    settings: ModelSettings,
-    cache: CacheSettings,
-    system: str | None,
-    tools: list[Any] | None,
-    turns: list[tuple[str, Turn]],
-) -> "CachedLlama":
-    """With the context that chat would take. Only a loaded model counts tokens, so a larger one takes a second load."""
-    from llamakv.chat.context_window import ContextWindow
-    from llamakv.loader import load_model
-
-    llm = load_model(settings, cache, for_engine=False)
-    if settings.context_tokens is not None:
-        return llm
-    with ExitStack() as unused:
-        unused.callback(llm.close)
-        window = ContextWindow(llm, lambda: settings.template, may_grow=True, tools=tools)
-        size = max(window.size_for(system, documents=turn.documents) for _, turn in turns)
-        if size == llm.n_ctx():
-            unused.pop_all()
-            return llm
-    return load_model(replace(settings, context_tokens=size), cache, for_engine=False)
-
-
 def _warm(
-    llm: "CachedLlama",
+    model: "Model",
+    settings: ModelSettings,
     system: str | None,
     tools: list[Any] | None,
     turns: list[tuple[str, Turn]],
@@ -124,39 +104,42 @@ def _warm(
     *,
     add: bool,
 ) -> list[tuple[str, "CallStats"]]:
-    """Elsewhere a disk that refuses is only a warning, but here storing is the whole job."""
+    """Warm the prompt that chat would send for each turn, in the context that chat would take."""
     from llamakv.chat.context_window import ContextWindow
     from llamakv.chat.file_order import FileOrder
+    from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
     from llamakv.reuse.preview import Preview
-    from llamakv.reuse.warm import check_on_disk, warm
-    from llamakv.wrapper.llama import model_of, runner_of
+    from llamakv.reuse.warm import EngineWarmContext, check_on_disk, warm
 
-    runner, model, prompts, reports = runner_of(llm), model_of(llm), [], []
+    # Elsewhere a disk that refuses is only a warning, but here storing is the whole job.
     model.store.transact(lambda transaction: None)
-    window = ContextWindow(llm, lambda: model.template, may_grow=False, tools=tools)
-    for number, (label, given) in enumerate(turns):
-        if any(document.name for document in given.documents):
-            window.size_for(system, documents=given.documents)
-        arranger = FileOrder(window.template, system)
-        turn = arranger.ordered(given)
-        messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
-        preview = Preview(model, messages, model.template, tools, continued=messages[-1]["role"] == "user")
-        source = PromptSource("files", label if given.documents else "")
-        with _progress_bar(label) as report, llm.kv.progress(report):
-            prompt, stats = warm(
-                runner, preview, pin, None, add=add or number > 0, branches=arranger.branches(turn), source=source
-            )
-        prompts.append(prompt)
-        reports.append((label, stats))
+    may_grow = settings.context_tokens is None
+    window = ContextWindow(model, lambda: settings.template, may_grow=may_grow, tools=tools)
+    for _, turn in turns:
+        if may_grow or any(document.name for document in turn.documents):
+            model.resize_context(window.size_for(system, documents=turn.documents))
+    prompts, reports = [], []
+    with closing(Scheduler(model, 1, step_seconds=STEP_SECONDS)) as scheduler:
+        for number, (label, given) in enumerate(turns):
+            order = FileOrder(window.template, system)
+            turn = order.ordered(given)
+            messages = opening_messages(system, turn.text and turn.text + DOCUMENT_SEPARATOR)
+            preview = Preview(model, messages, settings.template, tools, continued=messages[-1]["role"] == "user")
+            source = PromptSource("files", label if given.documents else "")
+            with _progress_bar(label, len(preview.rendered.tokens)) as report:
+                context = EngineWarmContext(model, scheduler, source, order.branches(turn), report)
+                reports.append((label, warm(preview, context, pin, add=add or number > 0)))
+            prompts.append(preview.rendered)
     for prompt in prompts:
-        check_on_disk(runner, prompt)
+        check_on_disk(model, prompt)
     return reports
 
 
 @contextmanager
-def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    with click.progressbar(length=100, label=printable(label), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
-        yield lambda done, total: bar.update(100 * done // total - bar.pos)
+def _progress_bar(label: str, tokens: int) -> Iterator[Callable[[int], None]]:
+    is_hidden = not sys.stderr.isatty()
+    with click.progressbar(length=tokens, label=printable(label), file=sys.stderr, hidden=is_hidden) as bar:
+        yield lambda held: bar.update(held - bar.pos)
 
 
 def _turns(files: tuple[Path, ...], patterns: tuple[str, ...], encoding: str | None) -> list[tuple[str, Turn]]:
@@ -214,32 +197,33 @@ def explain_command(
         raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
-    llm = load_model(model, CacheSettings(cache_dir, read_only=True, namespace=namespace), for_engine=False)
-    try:
-        text = _as_chat_sends(llm, model, system, tools, turn)
-        explanation = llm.kv.explain(opening_messages(system, text, turn.images), tools=tools)
-    finally:
-        llm.close()
+    with closing(load_model(model, CacheSettings(cache_dir, read_only=True, namespace=namespace))) as loaded:
+        explanation = _explain(loaded, model, system, tools, turn)
     if as_json:
         print_json(asdict(explanation))
     else:
         click.echo(printable("\n".join(_lines(explanation))))
 
 
-def _as_chat_sends(
-    llm: "CachedLlama", settings: ModelSettings, system: str | None, tools: list[Any] | None, turn: Turn
-) -> str:
-    from llamakv.chat.context_window import ContextWindow, trained_context
+def _explain(
+    model: "Model", settings: ModelSettings, system: str | None, tools: list[Any] | None, turn: Turn
+) -> "Explanation":
+    """Explain the prompt that chat would send for this turn."""
+    from llamakv.chat.context_window import ContextWindow
     from llamakv.chat.file_order import FileOrder
-    from llamakv.wrapper.llama import model_of
+    from llamakv.reuse.explain import explain
+    from llamakv.reuse.preview import Preview
 
-    if settings.context_tokens is None:
-        # Chat's context may grow this far. Nothing is decoded here, so it need not exist.
-        model_of(llm).context_tokens = max(llm.n_ctx(), trained_context(llm))
-    window = ContextWindow(llm, lambda: settings.template, may_grow=False, tools=tools)
+    # Chat's context may grow this far. Nothing is decoded here, so it need not exist.
+    largest = max(model.context_tokens, model.trained_context)
+    if settings.context_tokens is None and model.can_resize_context(largest):
+        model.resize_context(largest)
+    window = ContextWindow(model, lambda: settings.template, may_grow=False, tools=tools)
     if turn.documents:
         window.size_for(system, documents=turn.documents)
-    return FileOrder(window.template, system).ordered(turn).text
+    text = FileOrder(window.template, system).ordered(turn).text
+    preview = Preview(model, opening_messages(system, text, turn.images), settings.template, tools)
+    return explain(preview, model.identity())
 
 
 def _lines(found: "Explanation") -> list[str]:

@@ -6,16 +6,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llama_cpp import Llama
-
-from llamakv.client.llama_adapter import HandlerChat, needs_own_handler
+from llamakv.client.llama_adapter import HandlerChat, ModelLease, ModelSource, needs_own_handler
 from llamakv.engine.planning import plan, staged_waves
 from llamakv.engine.scheduler import Scheduler, check_parallel
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.adapters import adapter_settings
+from llamakv.model import Model
 from llamakv.output.schemas import schema_of
 from llamakv.output.validation import InvalidAnswerError
 from llamakv.protocols.bodies import ChatBody, CompletionBody, parse_body, with_defaults
@@ -23,7 +23,6 @@ from llamakv.protocols.completions import Json
 from llamakv.protocols.prepare import PreparedRequest, prepare
 from llamakv.request import Done, Failed, Request
 from llamakv.settings import BATCH_PARALLEL, WINDOW_ROWS, Storing, TemplateSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
 
 Rows = Iterable[tuple[int, object]]
 
@@ -76,12 +75,12 @@ def error_result(error: Exception) -> Json:
     return {"error": {"message": message, "type": kind}}
 
 
-def read_windows(llm: CachedLlama, rows: Rows) -> Iterator[Window]:
-    window, template = Window(), model_of(llm).template.dated()
+def read_windows(model: Model, rows: Rows, template: TemplateSettings) -> Iterator[Window]:
+    window, template = Window(), template.dated()
     for index, fields in rows:
-        model_of(llm).check_open()
+        model.check_open()
         try:
-            window.add(_prepared(llm, index, fields, template))
+            window.add(_prepared(model, index, fields, template))
         except Exception as error:
             window.errors.append((index, error_result(error)))
         if window.is_full:
@@ -91,11 +90,11 @@ def read_windows(llm: CachedLlama, rows: Rows) -> Iterator[Window]:
         yield window
 
 
-def _prepared(llm: CachedLlama, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
+def _prepared(model: Model, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
     body = parse_body(fields)
     if body.stream:
         raise LlamaKVError("`stream` is not supported in a batch; leave it out")
-    exchange = None if needs_own_handler(llm, body, template) else prepare(model_of(llm), body, template)
+    exchange = None if needs_own_handler(model, body, template) else prepare(model, body, template)
     return PreparedRow(index, body, exchange)
 
 
@@ -104,11 +103,12 @@ _Choices = dict[Request, tuple[PreparedRow, int]]
 
 
 def batch(
-    llm: Llama,
+    llm: ModelSource,
     requests: Iterable[Mapping[str, Any]],
     parallel: int = BATCH_PARALLEL,
     *,
     store: Storing = "shared",
+    n_ctx: int | None = None,
     **defaults: Any,
 ) -> Iterator[Json]:
     """Answer many requests together, and yield the results in input order.
@@ -123,45 +123,50 @@ def batch(
     """
     if isinstance(requests, Mapping | str):
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
-    wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+    check_batch_options(parallel, store)
     rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
-    return _in_order(run_unordered(wrapped, rows, parallel=parallel, store=store))
+    lease = ModelLease(llm, n_ctx=n_ctx)
+    results = run_unordered(lease.model, rows, TemplateSettings(), parallel=parallel, store=store)
+    return _in_order(results, lease)
+
+
+def check_batch_options(parallel: int, store: Storing) -> None:
+    check_parallel(parallel)
+    if store not in ("shared", "all", "none"):
+        raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
 
 
 def run_unordered(
-    llm: CachedLlama, rows: Rows, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
+    model: Model, rows: Rows, template: TemplateSettings, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
 ) -> Generator[tuple[int, Json], None, None]:
-    """Yields each row's index and result. A window's rows all finish before the next is read."""
-    parallel = check_parallel(parallel)
-    if store not in ("shared", "all", "none"):
-        raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
-    return _BatchRun(llm, parallel, store).run(rows)
+    """Yield each row's index and result as it finishes. A window's rows all finish before the next is read."""
+    return _BatchRun(model, int(parallel), store).run(rows, template)
 
 
-def _in_order(results: Iterator[tuple[int, Json]]) -> Iterator[Json]:
+def _in_order(results: Generator[tuple[int, Json], None, None], lease: ModelLease) -> Iterator[Json]:
+    """Yield the results by their indexes, and then give the model back."""
     early: dict[int, Json] = {}
     due = 0
-    for index, result in results:
-        early[index] = result
-        while due in early:
-            yield early.pop(due)
-            due += 1
+    with closing(lease), closing(results):
+        for index, result in results:
+            early[index] = result
+            while due in early:
+                yield early.pop(due)
+                due += 1
 
 
 class _BatchRun:
-    def __init__(self, llm: CachedLlama, parallel: int, storing: Storing) -> None:
-        self._llm = llm
-        self._model = model_of(llm)
+    def __init__(self, model: Model, parallel: int, storing: Storing) -> None:
+        self._model = model
         self._parallel = parallel
         self._storing = storing
         # Once any part of a job has run inside `private()`, the rest of it stores nothing either.
         self._is_private = self._model.watch_privacy()
         self._scheduler: Scheduler | None = None
 
-    def run(self, rows: Rows) -> Generator[tuple[int, Json], None, None]:
-        runner_of(self._llm).probe_once()
+    def run(self, rows: Rows, template: TemplateSettings) -> Generator[tuple[int, Json], None, None]:
         try:
-            for window in read_windows(self._llm, rows):
+            for window in read_windows(self._model, rows, template):
                 yield from window.errors
                 for row in window.rows:
                     if row.exchange is None:
@@ -226,7 +231,7 @@ class _BatchRun:
         results: list[Json] = []
         try:
             stores = self._storing != "none" and not self._is_private()
-            HandlerChat(self._llm, row.body, stores=stores).run(results.append)
+            HandlerChat(self._model, row.body, stores=stores).run(results.append)
             return _checked(row, results[0])
         except Exception as error:
             self._model.check_open()

@@ -11,12 +11,11 @@ from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import aclosing, closing
 from typing import Any
 
-from llama_cpp import Llama
-
-from llamakv.client.llama_adapter import HandlerChat, needs_own_handler
+from llamakv.client.llama_adapter import HandlerChat, ModelLease, ModelSource, needs_own_handler
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.engine.scheduler import check_parallel
 from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.model import Model
 from llamakv.output.tools import Toolset
 from llamakv.prompt.template import checked_template_settings
 from llamakv.protocols.bodies import Body, ChatBody, CompletionBody, StreamOptions, parse_body
@@ -25,7 +24,6 @@ from llamakv.protocols.prepare import PreparedRequest, count_tokens, prepare
 from llamakv.protocols.translation import BlockResponse, ending_of, events_in
 from llamakv.request import Event, Progress
 from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, runner_of, wrap
 
 Step = tuple[int, Event, list[Json]]
 """A choice's index, one of its events, and the results that this brings."""
@@ -125,8 +123,9 @@ def _unless_failed(result: Json | Exception) -> Json:
 
 
 class Responder:
-    def __init__(self, llm: CachedLlama, parallel: int, template: TemplateSettings) -> None:
-        self.llm = llm
+    def __init__(self, model: Model, parallel: int, template: TemplateSettings) -> None:
+        self._model = model
+        self._llm = model.llm  # A user's `Llama` must outlive the streams that use it.
         self._template = template
         self._parallel = parallel
         self._loop: EngineLoop | None = None
@@ -143,7 +142,7 @@ class Responder:
         """Make the engine's context now. Otherwise the first request that needs it does."""
         with self._lock:
             if self._loop is None:
-                self._loop = EngineLoop(model_of(self.llm), self._parallel)
+                self._loop = EngineLoop(self._model, self._parallel)
                 weakref.finalize(self, self._loop.stop)
             return self._loop
 
@@ -157,22 +156,22 @@ class Responder:
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
         if other:
-            other.model_name = model_of(self.llm).name
-        if not needs_own_handler(self.llm, body, self._template):
-            exchange = prepare(model_of(self.llm), body, self._template, namespace)
+            other.model_name = self._model.name
+        if not needs_own_handler(self._model, body, self._template):
+            exchange = prepare(self._model, body, self._template, namespace)
             return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
         if other and isinstance(body, ChatBody):
             # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
             changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
             # A handler would also write a tool's missing description or parameters as None.
             body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
-        self._chats.add(chat := HandlerChat(self.llm, body, namespace=namespace))
+        self._chats.add(chat := HandlerChat(self._model, body, namespace=namespace))
         return HandlerAnswer(chat, body.stream, other)
 
     def count_tokens(self, body: ChatBody | CompletionBody) -> int:
-        if not isinstance(body, ChatBody) or needs_own_handler(self.llm, body, self._template):
+        if not isinstance(body, ChatBody) or needs_own_handler(self._model, body, self._template):
             raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
-        return count_tokens(model_of(self.llm), body, self._template)
+        return count_tokens(self._model, body, self._template)
 
     def close(self) -> None:
         self._is_closed = True
@@ -198,7 +197,7 @@ class Engine:
 
     def __init__(
         self,
-        llm: Llama,
+        llm: ModelSource,
         parallel: int = SERVER_PARALLEL,
         *,
         reasoning: ReasoningMode = "auto",
@@ -206,16 +205,20 @@ class Engine:
         chat_template: str | None = None,
         date: datetime.date | None = None,
         exact: bool = False,
+        n_ctx: int | None = None,
     ) -> None:
         parallel = check_parallel(parallel)
         template = checked_template_settings(
             TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
         )
-        wrapped = llm if isinstance(llm, CachedLlama) and not exact else wrap(llm, exact=exact)
-        runner_of(wrapped).probe_once()
-        self._responder = Responder(wrapped, parallel, template)
-        self._responder.start()
-        model_of(wrapped).engine_template = template
+        self._lease = ModelLease(llm, n_ctx=n_ctx, exact=exact)
+        try:
+            self._responder = Responder(self._lease.model, parallel, template)
+            self._responder.start()
+        except BaseException:
+            self._lease.close()
+            raise
+        self._lease.share_template(template)
 
     def create(self, /, **body: Any) -> Any:
         """The completion as a dict, or with `stream=True`, a generator of chunks. Closing that cancels the request.
@@ -235,6 +238,7 @@ class Engine:
     def close(self) -> None:
         """Free the engine's context. Requests that have not ended raise `LlamaKVError`. The `Llama` stays open."""
         self._responder.close()
+        self._lease.close()
 
     def __enter__(self) -> "Engine":
         return self

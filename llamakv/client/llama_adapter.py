@@ -1,14 +1,18 @@
-"""Chats whose handler is more than a template. It may complete several times or decode by itself.
+"""The one place where the engine's clients meet a `Llama`: a user's own, or one whose chat handler needs it.
 
-Such a handler expects a real `Llama`, so these chats take turns on the wrapped one, through the same cache.
+`ModelLease` gets the `Model` out of what a program gives to `Engine`, `batch` or `map_table`. `HandlerChat` runs a chat
+whose handler is more than a template. Such a handler may complete several times or decode by itself, and expects a real
+`Llama`, so these chats take turns on the wrapped one, through the same cache.
 """
 
 import inspect
 import json
+import os
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from numbers import Integral
 from typing import Any
 
 import jinja2
@@ -18,7 +22,11 @@ from llama_cpp.llama_grammar import LlamaGrammar
 from llamakv.cache.prefix.identity import salted
 from llamakv.engine.loop import STOPPED, Channel
 from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.files import StrPath
+from llamakv.hub.resolve import with_model_named
 from llamakv.llamacpp.handle import current_seed
+from llamakv.loader import load_model
+from llamakv.model import Model
 from llamakv.output.schemas import schema_of
 from llamakv.output.tools import Toolset
 from llamakv.prompt.template import has_template
@@ -26,35 +34,86 @@ from llamakv.protocols.bodies import Body, ChatBody
 from llamakv.protocols.chat_plan import tool_choice_of
 from llamakv.protocols.completions import Json
 from llamakv.protocols.prepare import adapters_of, grammar_of, logit_bias_of
-from llamakv.settings import TemplateSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, runner_of
+from llamakv.settings import MOST_CONTEXT_TOKENS, CacheSettings, ModelSettings, TemplateSettings
+from llamakv.wrapper.llama import CachedLlama, attach, model_of, runner_of, wrap
 
 _PARAMETERS = inspect.signature(Llama.create_chat_completion).parameters.keys() - {"model"}
 _PASSED_ON = _PARAMETERS & ChatBody.model_fields.keys()
 _REFUSED = ("n", "min_tokens", "ignore_eos", "repeat_last_n", "stopping_criteria", "chat_template_kwargs", "labels")
 
 
-def needs_own_handler(llm: CachedLlama, body: Body, template: TemplateSettings) -> bool:
-    with model_of(llm).in_use():
-        return isinstance(body, ChatBody) and not has_template(model_of(llm), template)
+_attach_lock = threading.Lock()
+
+ModelSource = Model | Llama | StrPath
+"""A loaded model, or a name: what the commands take after `-m`, or `hf:` and what they take after `-hf`."""
+
+
+class ModelLease:
+    """A `Model` for as long as one client needs it.
+
+    A path or a name is loaded with the commands' defaults, and `close` frees it. A `Llama` is wrapped if it is not
+    wrapped yet, is kept alive, and stays open afterwards.
+    """
+
+    def __init__(self, source: ModelSource, *, n_ctx: int | None = None, exact: bool = False) -> None:
+        self._llm: CachedLlama | None = None
+        self._is_owner = isinstance(source, str | os.PathLike)
+        if isinstance(source, str | os.PathLike):
+            self.model = load_model(_settings_for(source, n_ctx, exact), CacheSettings())
+        elif n_ctx is not None:
+            raise LlamaKVError("n_ctx goes with a model's path or name; a Llama has the n_ctx that it was made with")
+        elif isinstance(source, Model):
+            self.model = source
+        else:
+            self._llm = source if isinstance(source, CachedLlama) and not exact else wrap(source, exact=exact)
+            runner_of(self._llm).probe_once()
+            self.model = model_of(self._llm)
+
+    def share_template(self, template: TemplateSettings) -> None:
+        """Make `llm.kv.warm`, `explain` and `order` render with these settings, until this is closed."""
+        if self._llm:
+            runner_of(self._llm).engine_templates[self] = template
+
+    def close(self) -> None:
+        if self._llm:
+            runner_of(self._llm).engine_templates.pop(self, None)
+        if self._is_owner:
+            self.model.close()
+
+
+def _settings_for(name: StrPath, n_ctx: int | None, exact: bool) -> ModelSettings:
+    if n_ctx is not None and not (isinstance(n_ctx, Integral) and 0 <= n_ctx <= MOST_CONTEXT_TOKENS):
+        raise LlamaKVError(
+            f"n_ctx is {n_ctx!r}; give a whole number up to {MOST_CONTEXT_TOKENS:,}, or 0 for the model's"
+        )
+    if not os.fspath(name):
+        raise LlamaKVError("the model's name is empty; give a .gguf file, or a name that `llamakv models` lists")
+    return with_model_named(ModelSettings(context_tokens=n_ctx, exact=exact), os.fspath(name))
+
+
+def needs_own_handler(model: Model, body: Body, template: TemplateSettings) -> bool:
+    """Return whether a body is a chat that only `HandlerChat` can answer."""
+    with model.in_use():
+        return isinstance(body, ChatBody) and not has_template(model, template)
 
 
 class HandlerChat:
-    def __init__(self, llm: CachedLlama, body: Body, *, stores: bool = True, namespace: str | None = None) -> None:
+    def __init__(self, model: Model, body: Body, *, stores: bool = True, namespace: str | None = None) -> None:
         refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
         if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
             raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
-        self._llm = llm
+        with _attach_lock:
+            self._llm = attach(model)
         self._stores = stores
-        usual = model_of(llm).settings.namespace
+        usual = model.settings.namespace
         self._namespace = own if (own := salted(namespace or usual, body.cache_salt)) != usual else None
         self._is_closed = False
-        self._is_private = model_of(llm).watch_privacy()
-        body = body.with_defaults(model_of(llm).usual_sampling)
-        with model_of(llm).in_use():
-            self._adapters = adapters_of(model_of(llm), body)
-            self._arguments = _arguments(llm, body)
-        self._seed = model_of(llm).next_seed() if body.seed is None else body.seed
+        self._is_private = model.watch_privacy()
+        body = body.with_defaults(model.usual_sampling)
+        with model.in_use():
+            self._adapters = adapters_of(model, body)
+            self._arguments = _arguments(model, body)
+        self._seed = model.next_seed() if body.seed is None else body.seed
 
     def run(self, deliver: Callable[[Json], None]) -> None:
         """Give `deliver` the completion, or each of its chunks."""
@@ -98,7 +157,7 @@ class HandlerChat:
             finally:
                 results.end()
 
-        model_of(self._llm).engines.add(self)
+        model_of(self._llm).add_engine(self)
         threading.Thread(target=run, name="llamakv-handler", daemon=True).start()
         return results
 
@@ -119,7 +178,7 @@ def _was_raised_by_llamakv(error: Exception) -> bool:
     return isinstance(error, LlamaKVError) or (module.startswith("llamakv.") and module != __name__)
 
 
-def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
+def _arguments(model: Model, body: Body) -> dict[str, Any]:
     """Only what the body gives, since a subclass's override may take no more."""
     given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
     if (grammar := grammar_of(body)) and schema_of(body.response_format) is not None:
@@ -129,7 +188,7 @@ def _arguments(llm: CachedLlama, body: Body) -> dict[str, Any]:
     converted = {
         "max_tokens": body.token_limit,
         "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
-        "logit_bias": logit_bias_of(model_of(llm), body) or None,
+        "logit_bias": logit_bias_of(model, body) or None,
         "logits_processor": LogitsProcessorList(body.logits_processor) or None,
         "stream_options": {"include_usage": True} if body.includes_usage else None,
     }

@@ -154,7 +154,7 @@ class Generation:
         shape = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
         shape += [request.reading.key] if request.reading and request.reading.key else []
         key = {"tokens": self.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
-        self._stored = StoredResult.of(self._model, key, adapters=request.adapters, namespace=request.namespace)
+        self._stored = StoredResult.of(self._model, key, self._identity)
         events = self._stored.replay(self.stats, is_private=self.leaves_no_trace) if self._stored else []
         if events:
             self.stats.first_token_seconds = self.stats.total_seconds = self._elapsed()
@@ -174,6 +174,7 @@ class Generation:
             is_private=self.leaves_no_trace,
             store_limit=self.store_limit,
             is_warming=not request.max_tokens,
+            is_pinning=request.is_pinning,
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
         slot.inherit(slot, self.sequence.cells_before(self._prefix.plan.kept))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-from llamakv.engine.scheduler import Scheduler
+from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.forking import restart_after_fork
 from llamakv.model import Model
@@ -67,8 +67,6 @@ class Channel(Generic[_Item]):
                 self._wake()
 
 
-# Long enough to prefill at full speed, and short enough for streams, arrivals and cancellations.
-_STEP_SECONDS = 0.5
 _RESTART_SECONDS = 2.0
 STOPPED = "the engine stopped before the answer was complete; send the request again"
 _FAILED = "the engine failed before the answer was complete (the log says why); send the request again"
@@ -107,7 +105,7 @@ class EngineLoop:
 
     def __init__(self, model: Model, parallel: int) -> None:
         self._model = model
-        self._new_scheduler = partial(Scheduler, model, parallel, step_seconds=_STEP_SECONDS)
+        self._new_scheduler = partial(Scheduler, model, parallel, step_seconds=STEP_SECONDS)
         self._scheduler: Scheduler | None = self._new_scheduler()
         self._taken: set[Request] = set()
         """The requests that have left the inbox and have not ended."""
@@ -120,7 +118,7 @@ class EngineLoop:
         # The thread holds the Llama, so that the collector cannot free it in the middle of a step.
         self._thread = threading.Thread(target=self._run, args=[model.llm], name="llamakv-engine", daemon=True)
         self._thread.start()
-        model.engines.add(self)
+        model.add_engine(self)
         restart_after_fork(self)
 
     @property

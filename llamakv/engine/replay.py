@@ -1,6 +1,6 @@
 """Answering a repeated deterministic request from the store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,14 +34,18 @@ class StoredResult:
         self._record = Record(key, owner=identity.key)
 
     @classmethod
-    def of(cls, model: Model, request: Arguments, **scope: Any) -> "StoredResult | None":
-        """`request` is all that decides the result, and `scope` is as for `Model.identity`."""
+    def of(cls, model: Model, request: Arguments, identity: Callable[[], Identity | None]) -> "StoredResult | None":
+        """Return the place of a request's result, or None if it is not to be stored.
+
+        `request` is all that decides the result besides the identity. That is only asked for if results are on, since
+        it may have to wait for the weights' hash.
+        """
         # A tokenizer of the user's is a callback like any other.
         if not model.settings.results or type(model.llm.tokenizer_) not in (LlamaTokenizer, WholeTokenizer):
             return None
-        identity = model.identity(**scope)
+        found = identity()
         try:
-            return cls(model, identity, request) if identity else None
+            return cls(model, found, request) if found else None
         except LlamaKVError:  # An argument that is not plain data.
             return None
 

@@ -19,13 +19,15 @@ from llamakv.engine.labels import Bias, Calibrator, LabelScoring
 from llamakv.engine.slots import SlotMatch, Slots
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.batch import TokenSpan
-from llamakv.llamacpp.context import MAX_SCORED_TOKENS, EngineContext
+from llamakv.llamacpp.context import MAX_SCORED_TOKENS
 from llamakv.llamacpp.log import FailedStepError
 from llamakv.llamacpp.prompts import MediaChunk
 from llamakv.model import Model
 from llamakv.request import Event, Failed, FinishReason, Request
 from llamakv.speculative import MOST_ROWS, DraftPolicy
 
+# A step this long prefills at full speed, and is short enough for streams, arrivals and cancellations.
+STEP_SECONDS = 0.5
 # Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
 MIN_SHARED_TOKENS = 8
 # How many waiting requests beyond the free places have their branches noted.
@@ -59,7 +61,7 @@ class Scheduler:
         idle_slots = max(parallel // 2, min(parallel, _USUAL_IDLE_SLOTS) if step_seconds else _USUAL_IDLE_SLOTS)
         self._sequences = parallel + idle_slots
         with model.in_use():
-            self._context = EngineContext(model, self._sequences)
+            self._context = model.new_context(self._sequences)
         self._model = model
         self._slots = Slots(self._context)
         self._parallel = max(1, min(parallel, len(self._slots) - 1))
@@ -446,7 +448,7 @@ class Scheduler:
         for generation in reversed(self._running.copy()):
             self._requeue(generation)
         self._context.close()
-        self._context = EngineContext(self._model, self._sequences)
+        self._context = self._model.new_context(self._sequences)
         self._slots, self._free_cells, self._is_crowded = Slots(self._context), 0, False
 
     def _remove(self, generation: Generation, *, keep: bool) -> None:

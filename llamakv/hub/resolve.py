@@ -19,12 +19,16 @@ _REPO_PREFIX = "hf:"
 
 
 def with_default(model: ModelSettings) -> ModelSettings:
-    chosen = os.environ.get(_DEFAULT_VARIABLE)
-    if model.is_chosen or not chosen:
-        return model
-    if chosen.startswith(_REPO_PREFIX):
-        return replace(model, hf_repo=chosen.removeprefix(_REPO_PREFIX))
-    return replace(model, path=Path(chosen))
+    """Return the settings with the model of `$LLAMAKV_MODEL`, if they name none themselves."""
+    name = os.environ.get(_DEFAULT_VARIABLE)
+    return with_model_named(model, name) if name and not model.is_chosen else model
+
+
+def with_model_named(model: ModelSettings, name: str) -> ModelSettings:
+    """Return the settings with the model that `name` stands for: `hf:REPO[:QUANT]`, or else what `-m` takes."""
+    if name.startswith(_REPO_PREFIX):
+        return replace(model, hf_repo=name.removeprefix(_REPO_PREFIX))
+    return replace(model, path=Path(name))
 
 
 def interpreted(model: ModelSettings) -> ModelSettings:

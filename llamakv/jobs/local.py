@@ -21,12 +21,10 @@ from llamakv.jobs.job import ERRORS_SHOWN, Runner
 from llamakv.jobs.rows import Row
 from llamakv.jobs.spec import RequestFields
 from llamakv.llamacpp.batch import TokenSpan
-from llamakv.llamacpp.context import EngineContext
 from llamakv.loader import load_model
 from llamakv.model import Model
 from llamakv.request import Request
-from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing
-from llamakv.wrapper.llama import CachedLlama, model_of
+from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing, TemplateSettings
 
 _LISTED_ERRORS = 5
 # Memory must not grow with the rows. The prefixes that were last shared are the ones that a job still has at hand.
@@ -56,10 +54,10 @@ class Estimate:
     error_count: int = 0
 
 
-def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
-    model, total = model_of(llm), Estimate()
+def estimate(model: Model, rows: Rows, template: TemplateSettings) -> Estimate:
+    total = Estimate()
     earlier_prefixes: dict[str, int] = {}
-    for window in read_windows(llm, rows):
+    for window in read_windows(model, rows, template):
         total.rows += len(window.rows) + len(window.errors)
         total.error_count += len(window.errors)
         total.errors = sorted(total.errors + [(i, r["error"]["message"]) for i, r in window.errors])[:_LISTED_ERRORS]
@@ -80,10 +78,9 @@ def estimate(llm: CachedLlama, rows: Rows) -> Estimate:
     return total
 
 
-def measure_speed(llm: CachedLlama, parallel: int) -> Speed:
+def measure_speed(model: Model, parallel: int) -> Speed:
     """Times a short prompt, and a step of `parallel` replies, in a context that the cache never sees."""
-    model = model_of(llm)
-    with model.in_use(), closing(EngineContext(model, parallel)) as context:
+    with model.in_use(), closing(model.new_context(parallel)) as context:
 
         def tokens_a_second(spans: list[TokenSpan]) -> float:
             started = time.perf_counter()
@@ -123,12 +120,14 @@ class RunSettings:
 
 @contextmanager
 def local_runner(settings: RunSettings) -> Iterator[Runner]:
-    with closing(load_model(settings.model, settings.cache)) as llm, ExitStack() as latest:
+    with closing(load_model(settings.model, settings.cache)) as model, ExitStack() as latest:
 
         def run(requests: Iterable[tuple[int, RequestFields]]) -> Iterator[tuple[int, Result]]:
             # An interrupted run must free its context before the model goes.
             latest.close()
-            results = run_unordered(llm, requests, parallel=settings.parallel, store=settings.store)
+            results = run_unordered(
+                model, requests, settings.model.template, parallel=settings.parallel, store=settings.store
+            )
             return latest.enter_context(closing(results))
 
         yield run
@@ -150,8 +149,8 @@ def dry_run(left: Iterable[Row], settings: RunSettings) -> Estimate:
             if len(errors) < ERRORS_SHOWN:
                 errors.append((row.line, row.problem))
 
-    with closing(load_model(settings.model, settings.cache)) as llm:
-        found = estimate(llm, requests())
-        found.speed = measure_speed(llm, settings.parallel) if found.prompt_tokens else None
+    with closing(load_model(settings.model, settings.cache)) as model:
+        found = estimate(model, requests(), settings.model.template)
+        found.speed = measure_speed(model, settings.parallel) if found.prompt_tokens else None
     errors = sorted(errors + found.errors)[:ERRORS_SHOWN]
     return replace(found, rows=rows, errors=errors, error_count=found.error_count + unreadable)

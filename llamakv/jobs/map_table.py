@@ -3,35 +3,33 @@
 import datetime
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llama_cpp import Llama
-
-from llamakv.client.batch import run_unordered
+from llamakv.client.batch import check_batch_options, run_unordered
+from llamakv.client.llama_adapter import ModelLease, ModelSource
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.answers import AnswerColumns, Shape
 from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
 from llamakv.jobs.job import JobTotals, progress_display
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
-from llamakv.jobs.migration import changes_of_wrapped, reason_to_run_again
+from llamakv.jobs.migration import changes_of_model, reason_to_run_again
 from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
 from llamakv.jobs.rows import Row
 from llamakv.jobs.sources import table_library
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, RequestFields
+from llamakv.model import Model
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import parse_body, with_our_names
-from llamakv.settings import BATCH_PARALLEL, Storing
-from llamakv.wrapper.llama import CachedLlama, model_of, wrap
+from llamakv.settings import BATCH_PARALLEL, Storing, TemplateSettings
 
 Table = TypeVar("Table")
 
 
 def map_table(
-    llm: Llama,
+    llm: ModelSource,
     table: Table,
     *,
     template: str,
@@ -44,16 +42,19 @@ def map_table(
     progress: bool = True,
     parallel: int = BATCH_PARALLEL,
     store: Storing = "shared",
+    n_ctx: int | None = None,
     **defaults: Any,
 ) -> Table:
     """Answer every row of a pandas, polars or Arrow table, and return a table of that kind with the new columns.
 
     Args:
+        llm: A `Llama`, or a model's path or name, as for `Engine`.
         template: The user's message, with `{column}` for each row's value.
         labels: The only answers. Each row gets its best, with a `confidence`.
         schema: A JSON schema for the answers. Each of its properties becomes a column.
         examples: Messages that go between the system prompt and each row.
         resume: A file that keeps finished rows, so that a later call does only the rest.
+        n_ctx: The context's size, for a path or a name.
         defaults: Request fields for every row, such as `temperature=0`.
     """
     narwhals = table_library("narwhals", "map_table")
@@ -89,7 +90,7 @@ def map_table(
     names = {str(name): name for name in frame.columns}
     used = [column_of(name, names) or _refuse(name, names) for name in row_template.names]
     answers = AnswerColumns(names, recipe, Shape(is_table=True, is_flat=False), answer_column)
-    wrapped = llm if isinstance(llm, CachedLlama) else wrap(llm)
+    check_batch_options(parallel, store)
 
     def rows() -> Iterator[Row]:
         columns = [frame.get_column(names[name]) for name in used]
@@ -102,11 +103,16 @@ def map_table(
             except LlamaKVError as error:
                 yield Row(index, index, record, False, {}, str(error))
 
-    with open_journal(None if resume is None else Path(resume)) as journal:
-        date = _begin(journal, wrapped, recipe, answers, resume)
-        with _dated(wrapped, date), progress_display(shown=progress) as report:
+    with (
+        open_journal(None if resume is None else Path(resume)) as journal,
+        closing(ModelLease(llm, n_ctx=n_ctx)) as lease,
+    ):
+        date = _begin(journal, lease.model, recipe, answers, resume)
+        with progress_display(shown=progress) as report:
             totals = JobTotals(len(frame))
-            with closing(_run(wrapped, journal, rows(), totals, parallel, store)) as results:
+            with closing(
+                _run(lease.model, TemplateSettings(date=date), journal, rows(), totals, parallel, store)
+            ) as results:
                 for row, digest, result in results:
                     text = json.dumps(answers.typed(answers.values(result, row.line))).encode()
                     journal.put(row.index, SavedRow(totals.add(row, result), digest, text))
@@ -125,18 +131,18 @@ def _refuse(name: str, columns: Mapping[str, Any]) -> str:
 
 
 def _begin(
-    journal: Journal, llm: CachedLlama, recipe: JobSpec, answers: AnswerColumns, path: StrPath | None
+    journal: Journal, model: Model, recipe: JobSpec, answers: AnswerColumns, path: StrPath | None
 ) -> datetime.date:
     """Refuse a job that has changed, forget the rows that must run again, and return the day that the job is dated."""
-    identity, template = model_of(llm).identity(), model_of(llm).template
+    identity, template = model.identity(), TemplateSettings()
     settings = identity.settings if identity else {}
-    model = identity and [settings["weights"], settings["adapters"]]
+    weights = identity and [settings["weights"], settings["adapters"]]
     limit = recipe.max_tokens if (recipe.max_tokens or 0) > 0 else None
     earlier = journal.description()
     has_answers = journal.count(better_than=Outcome.FAILED)
     first_date = earlier.get("model", {}).get("date") if earlier and has_answers else None
     description = {
-        "fixed": recipe_parts(recipe) | {"model": model, "columns": answers.names},
+        "fixed": recipe_parts(recipe) | {"model": weights, "columns": answers.names},
         "model": {
             "date": str(template.date or first_date or template.dated().date),
             "KV cache types": [settings.get("key type"), settings.get("value type")],
@@ -160,7 +166,7 @@ def _begin(
     drop_from = Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED
     outdated = {}
     if "rules" not in before:
-        model_changes, request = changes_of_wrapped(llm), recipe.from_text("?")
+        model_changes, request = changes_of_model(model), recipe.from_text("?")
         for index, entry in journal.rows(better_than=drop_from):
             answer = json.loads(entry.text)[answers.names["answer"]]
             if reason := reason_to_run_again(request, answer, model_changes):
@@ -170,23 +176,14 @@ def _begin(
     return datetime.date.fromisoformat(now["model"]["date"])
 
 
-@contextmanager
-def _dated(llm: CachedLlama, date: datetime.date) -> Iterator[None]:
-    """Inside, the model's chat template takes `date` for today."""
-    model = model_of(llm)
-    template = model.template
-    if template.dated().date == date:
-        yield
-        return
-    model.template = replace(template, date=date)
-    try:
-        yield
-    finally:
-        model.template = template
-
-
 def _run(
-    llm: CachedLlama, journal: Journal, rows: Iterator[Row], totals: JobTotals, parallel: int, store: Storing
+    model: Model,
+    template: TemplateSettings,
+    journal: Journal,
+    rows: Iterator[Row],
+    totals: JobTotals,
+    parallel: int,
+    store: Storing,
 ) -> Generator[tuple[Row, bytes, RequestFields], None, None]:
     """The results of the rows that the journal lacks, or has for other values."""
     running: dict[int, tuple[Row, bytes]] = {}
@@ -199,7 +196,7 @@ def _run(
                 running[row.index] = row, row.digest
                 yield row.index, row.request
 
-    with closing(run_unordered(llm, requests(), parallel=parallel, store=store)) as results:
+    with closing(run_unordered(model, requests(), template, parallel=parallel, store=store)) as results:
         for index, result in results:
             row, digest = running.pop(index)
             if row.problem:

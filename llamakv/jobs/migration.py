@@ -18,13 +18,13 @@ from llamakv.llamacpp.prompts import chat_formatter_of, tolerating_bad_templates
 from llamakv.llamacpp.sampling import penalty_tokens_in
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.loader import load_failure
+from llamakv.model import Model
 from llamakv.output.schemas import schema_of
 from llamakv.output.tools import Toolset
 from llamakv.output.validation import validator_for
 from llamakv.prompt.template import follows_gguf, is_jinja_source
 from llamakv.protocols.chat_plan import tool_choice_of
 from llamakv.settings import Modelfile
-from llamakv.wrapper.llama import CachedLlama, model_of
 
 # Stands for a chat format that is written in Python. Those have always had their BOS token.
 _WRITES_BOS = "{{ bos_token }}"
@@ -57,13 +57,13 @@ def changes_of_files(files: ModelFiles, template: str | None) -> ModelChanges:
         return _changes(llm, template, modelfile)
 
 
-def changes_of_wrapped(llm: CachedLlama) -> ModelChanges:
+def changes_of_model(model: Model) -> ModelChanges:
     """Return the changes for a `Llama` that the user made."""
-    model = model_of(llm)
+    llm = model.llm
     if overridden_yarn(llm):
         return _everywhere("ignored the model's YaRN settings")
-    template = model.template.source
-    if template is None and not follows_gguf(model):
+    template = None
+    if not follows_gguf(model):
         template = getattr(chat_formatter_of(llm), "template", _WRITES_BOS)
     return _changes(llm, template, model.modelfile)
 

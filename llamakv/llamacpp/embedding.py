@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import llama_cpp
 import numpy as np
 import numpy.typing as npt
-from llama_cpp import _internals
+from llama_cpp import Llama, _internals
 
+from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.adapters import apply_adapters
+from llamakv.llamacpp.adapters import Adapter, apply_adapters
 from llamakv.llamacpp.log import checked_step
 from llamakv.llamacpp.metadata import model_setting
-from llamakv.model import Model
 
 Vectors = npt.NDArray[np.float32]
 _POOLING_TYPES = {
@@ -25,30 +25,43 @@ _FEWEST_TOKENS = 512
 _MOST_SEQUENCES = 32
 
 
-def own_pooling(model: Model) -> str | None:
+def own_pooling(llm: Llama) -> str | None:
     """None if the model was not trained with one."""
-    kind = int(str(model_setting(model.llm, "pooling_type") or 0))
+    kind = int(str(model_setting(llm, "pooling_type") or 0))
     if kind > 0 and kind not in _POOLING_TYPES.values():
         raise LlamaKVError("this model ranks texts, and gives no embeddings; choose another, or give --pooling")
     return next((name for name, value in _POOLING_TYPES.items() if value == kind > 0), None)
 
 
 class Embedder:
-    def __init__(self, model: Model, pooling: str) -> None:
+    def __init__(
+        self,
+        llm: Llama,
+        base_params: llama_cpp.llama_context_params,
+        family: MemoryFamily | None,
+        context_tokens: int,
+        adapters: list[Adapter],
+        pooling: str,
+    ) -> None:
         self.pooling = pooling
-        trained = llama_cpp.llama_model_n_ctx_train(model.llm.model)
+        trained = llama_cpp.llama_model_n_ctx_train(llm.model)
         # An encoder has a table of positions, and llama.cpp aborts past its end.
-        self.most_tokens = model.context_tokens if model.family else min(model.context_tokens, trained)
-        self.width = int(llama_cpp.llama_model_n_embd_out(model.llm.model))
-        self._model = model
-        self._most_sequences = _MOST_SEQUENCES if model.family is None or model.family.name == "dense" else 1
+        self.most_tokens = context_tokens if family else min(context_tokens, trained)
+        self.width = int(llama_cpp.llama_model_n_embd_out(llm.model))
+        self._weights = llm._model
+        self._base_params = base_params
+        self._adapters = adapters
+        self._most_sequences = _MOST_SEQUENCES if family is None or family.forks_anywhere else 1
         self._context: _internals.LlamaContext | None = None
         self._room = 0
         self._lock = threading.Lock()
-        model.contexts.add(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._context is None
 
     def embed(self, texts: Sequence[list[int]]) -> Iterator[Vectors]:
-        """A vector for each text, or without pooling, a row for each of its tokens."""
+        """A vector for each text, or without pooling, a row for each of its tokens. Call it inside `Model.in_use`."""
         group: list[list[int]] = []
         for tokens in texts:
             is_full = len(group) == self._most_sequences or sum(map(len, group)) + len(tokens) > _FEWEST_TOKENS
@@ -64,7 +77,7 @@ class Embedder:
             context.close()
 
     def _embed_together(self, group: list[list[int]]) -> list[Vectors]:
-        with self._model.in_use(), self._lock:
+        with self._lock:
             context = self._context_for(total := sum(map(len, group)))
             batch = _internals.LlamaBatch(n_tokens=total, embd=0, n_seq_max=1, verbose=False)
             try:
@@ -87,14 +100,14 @@ class Embedder:
         if self._context is None or tokens > self._room:
             self.close()
             room = max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
-            params = llama_cpp.llama_context_params.from_buffer_copy(self._model.context_params)
+            params = llama_cpp.llama_context_params.from_buffer_copy(self._base_params)
             params.n_ctx = params.n_batch = params.n_ubatch = room
             params.n_seq_max, params.kv_unified, params.n_outputs_max = self._most_sequences, True, 0
             params.embeddings, params.pooling_type = True, _POOLING_TYPES[self.pooling]
             try:
-                self._context = _internals.LlamaContext(model=self._model.llm._model, params=params, verbose=False)
+                self._context = _internals.LlamaContext(model=self._weights, params=params, verbose=False)
             except ValueError as error:
                 raise LlamaKVError(f"llama.cpp has no room to embed {tokens:,} tokens; shorten the text") from error
             self._room = room
-            apply_adapters(self._context.ctx, self._model.adapters)
+            apply_adapters(self._context.ctx, self._adapters)
         return self._context

@@ -81,6 +81,15 @@ class ExactBatch(Batch):
             raise RuntimeError("llama.cpp refused to remove a range of tokens")
 
 
+def new_batch(
+    context: llama_cpp.llama_context_p, size: int, vocabulary_size: int, padding: ExactPadding | None
+) -> Batch:
+    """Make the batch for a context: an exact one if there is a `padding`, and otherwise a plain one."""
+    if padding:
+        return ExactBatch(context, size, vocabulary_size, padding)
+    return Batch(context, size, vocabulary_size)
+
+
 def evaluate_exactly(handle: LlamaHandle, batch: Batch, tokens: Sequence[int]) -> None:
     """As `Llama.eval`."""
     llm, tokens_left = handle.llm, as_tokens(tokens)

@@ -33,6 +33,11 @@ def is_closed(llm: Llama) -> bool:
     return llm._ctx.ctx is None
 
 
+def has_lora(llm: Llama) -> bool:
+    """Return whether `lora_path` was loaded. `Llama` compares a null pointer with None, and so misses a failure."""
+    return bool(llm._lora_adapter)
+
+
 def current_seed(llm: Llama) -> int:
     return llm._seed
 

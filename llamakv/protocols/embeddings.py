@@ -45,7 +45,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
     texts = [_tokens(model, embedder, each) for each in body.inputs]
     writer = WriteOrigin.beginning_now(model.store, model.settings.source)
     request = {"embedded": texts, "pooling": embedder.pooling}
-    stored = StoredResult.of(model, request, adapters=model.adapters, namespace=namespace)
+    stored = StoredResult.of(model, request, lambda: model.identity(namespace=namespace))
     vectors = stored.get(is_private=False) if stored else MISSING
     if vectors is MISSING:
         vectors = []

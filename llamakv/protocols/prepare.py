@@ -45,7 +45,7 @@ def prepare(
 ) -> PreparedRequest:
     """`namespace` takes the place of the model's own."""
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
-    model.check_can_be_copied()
+    model.check_engine_can_run()
     body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use(), memos_of(namespace):

@@ -1,18 +1,18 @@
 """Saying how much of a prompt would be reused, and why not more."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamakv.cache import kinds
 from llamakv.cache.manage.stats import identities, short_id
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, Segment, matched_length
-from llamakv.cache.prefix.memory import MAX_GRID
+from llamakv.cache.prefix.memory import MAX_GRID, SequenceMemory
 from llamakv.cache.prefix.restore import plan_restore
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, common_length
+from llamakv.llamacpp.memory import main_memory
 from llamakv.model import Model
 from llamakv.reuse.preview import Preview
-from llamakv.wrapper.live_context import LiveContext
 
 _EXCERPT_TOKENS = 24
 
@@ -52,16 +52,24 @@ class Explanation:
     other_identities: list[OtherIdentity] = field(default_factory=list)
 
 
-def explain(preview: Preview, live: LiveContext | None) -> Explanation:
-    model, prompt = preview.model, preview.render().tokens
-    identity = model.identity()
-    if live is None or identity is None or not len(prompt):
+class HeldPrefix(NamedTuple):
+    """What a wrapped `Llama`'s context holds now, which a call could go on from."""
+
+    memory: SequenceMemory
+    tokens: Tokens
+    has_logits: bool
+
+
+def explain(preview: Preview, identity: Identity | None, held: HeldPrefix | None = None) -> Explanation:
+    """Work out what a prompt would reuse, and where it leaves what is stored. Nothing is decoded or changed."""
+    model, prompt = preview.model, preview.rendered.tokens
+    if model.family is None or identity is None or not len(prompt):
         return Explanation(len(prompt))
-    live.sync()
-    held = live.tokens if live.origin == "ours" else NO_TOKENS
-    has_logits = model.handle.has_fresh_logits and len(held) == len(prompt) == common_length(held, prompt)
-    limit = len(prompt) - (not has_logits)
-    plan = plan_restore(live.memory, held, model.store, PrefixKeys(identity.key, prompt), limit)
+    held = held or HeldPrefix(main_memory(model.llm.ctx, model.family), NO_TOKENS, has_logits=False)
+    # KV has no logits, so the last token is decoded again unless the context has just done that.
+    is_ready = held.has_logits and len(held.tokens) == len(prompt) == common_length(held.tokens, prompt)
+    limit = len(prompt) if is_ready else len(prompt) - 1
+    plan = plan_restore(held.memory, held.tokens, model.store, PrefixKeys(identity.key, prompt), limit)
     matched = matched_length(plan.pieces)
     difference = _difference(model, identity, prompt, plan.pieces)
     if difference and difference.position in preview.date_positions():

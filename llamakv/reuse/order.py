@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, common_length
 from llamakv.errors import LlamaKVError
@@ -66,9 +67,9 @@ class DocumentPrompts:
         self._parts = functools.cache(_parts)
         self._separator = separator
 
-    def cached_first(self, model: Model, texts: Sequence[str]) -> list[int]:
+    def cached_first(self, model: Model, identity: Identity | None, texts: Sequence[str]) -> list[int]:
         """The indexes of the longest run that is stored, and then the others' in their order."""
-        identity, family = model.identity(wait=False), model.family
+        family = model.family
         if identity is None or family is None:
             return list(range(len(texts)))
 
@@ -134,7 +135,11 @@ def _parts(text: str) -> tuple[str, ...] | None:
 
 
 def order(
-    preview: Preview, documents: Iterable[_Document], separator: str, key: Callable[[_Document], str] | None
+    preview: Preview,
+    identity: Identity | None,
+    documents: Iterable[_Document],
+    separator: str,
+    key: Callable[[_Document], str] | None,
 ) -> list[_Document]:
     """`preview` holds what comes before the documents."""
     if isinstance(documents, str):
@@ -151,13 +156,13 @@ def order(
             before = [*before, {"role": "user", "content": ""}]
 
     def renderer(start: Any) -> DocumentRenderer:
-        return lambda text: replace(preview, prompt=_followed_by(start, text), continued=False).render().tokens
+        return lambda text: replace(preview, prompt=_followed_by(start, text), continued=False).rendered.tokens
 
     if len(given) < 2:
         return given
     alone = "" if isinstance(before, str) else [{"role": "user", "content": ""}]
     prompts = DocumentPrompts(renderer(before), renderer(alone), separator)
-    return [given[index] for index in prompts.cached_first(preview.model, texts)]
+    return [given[index] for index in prompts.cached_first(preview.model, identity, texts)]
 
 
 def _followed_by(prompt: Any, text: str) -> Any:

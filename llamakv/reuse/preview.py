@@ -7,7 +7,7 @@ import binascii
 import datetime
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jinja2
@@ -84,7 +84,8 @@ class Preview:
     tools: Sequence[Any] | None = None
     continued: bool = False
 
-    def render(self) -> Prompt:
+    @cached_property
+    def rendered(self) -> Prompt:
         return render_opening(self.model, self.prompt, self._render_chat, continued=self.continued)
 
     def date_positions(self) -> range:
@@ -94,7 +95,7 @@ class Preview:
         if not has_template(self.model, settings) or not isinstance(self.prompt, list | tuple):
             return range(0)
         own, *others = (
-            replace(self, settings=replace(settings, date=day)).render().tokens for day in (today, *_OTHER_DAYS)
+            replace(self, settings=replace(settings, date=day)).rendered.tokens for day in (today, *_OTHER_DAYS)
         )
         start = min(common_length(own, other) for other in others)
         end = len(own) - min(common_length(own[::-1], other[::-1]) for other in others)

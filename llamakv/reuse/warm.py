@@ -1,128 +1,165 @@
-"""Computing a prefix ahead of time, and pinning it."""
+"""`warm`: prefills a prompt ahead of time so that its KV is stored, and can pin it there."""
 
 import datetime
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 from llamakv.cache.manage.pins import disk_view, make_room, pin_prefix
+from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.prefix.tokens import blocks
 from llamakv.cache.store.layout import read_budgets
 from llamakv.cache.store.pins import check_pin_name
 from llamakv.cache.store.store import Store
+from llamakv.engine.scheduler import Scheduler
 from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.context import StateSize
 from llamakv.llamacpp.prompts import Prompt
+from llamakv.model import Model
+from llamakv.request import Done, Failed, Progress, Request
 from llamakv.reuse.preview import Preview
 from llamakv.settings import PromptSource
 from llamakv.units import format_size
-from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.live_context import LiveContext
-from llamakv.wrapper.prefill import Prefiller
-from llamakv.wrapper.runner import CallRunner
 
 _DATED_PIN = (
     "the chat template writes today's date at token %d, so the pin %s will stop matching at midnight; "
     "give --date %s (date=) wherever it is to be used"
 )
+_ADDED_UP = ("ram_tokens", "disk_tokens", "restore_seconds", "prefill_seconds", "save_seconds", "total_seconds")
 
 
-def warm(
-    runner: CallRunner,
-    preview: Preview,
-    pin: str | None,
-    should_stop: Callable[[], bool] | None,
-    *,
-    add: bool = False,
-    branches: tuple[int, ...] = (),
-    source: PromptSource | None = None,
-) -> tuple[Prompt, CallStats]:
-    prompt = preview.render()
-    live, prefiller, context_tokens = runner.live, runner.prefiller, runner.model.llm.n_ctx()
-    if live is None or prefiller is None:
+class WarmContext(Protocol):
+    """Where a prompt is prefilled: in an engine's context, or in that of a wrapped `Llama`."""
+
+    def identity(self) -> Identity | None: ...
+
+    def measure_state(self) -> StateSize: ...
+
+    def prefill(self, prompt: Prompt, *, is_pinning: bool) -> CallStats:
+        """Restore what is stored of the prompt, decode the rest, and store that."""
+
+
+def warm(preview: Preview, context: WarmContext, pin: str | None = None, *, add: bool = False) -> CallStats:
+    """Prefill and store a prompt. With `pin`, keep it from eviction under that name.
+
+    The prompt takes the place of what the pin had, unless `add` is set.
+    """
+    model, prompt = preview.model, preview.rendered
+    if model.family is None:
         raise LlamaKVError("this model has no prefixes to keep: it is no causal decoder")
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
-    prompt.check_fits(context_tokens)
-    call = LlamaCall(runner.model.is_private, is_warming=True, is_pinning=pin is not None, should_stop=should_stop)
-    call.branches, call.source = branches, source
+    prompt.check_fits(model.context_tokens)
+    model.check_takes(prompt)
     if pin is None:
-        runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
-    else:
-        _warm_and_pin(runner, live, prefiller, call, prompt, pin, replaces=not add)
-        if not (preview.settings and preview.settings.date) and (dated := preview.date_positions()):
-            logging.getLogger("llamakv").warning(_DATED_PIN, dated.start, pin, datetime.date.today())
-    return prompt, call.report()
+        return context.prefill(prompt, is_pinning=False)
+    stats = _warm_and_pin(model, model.family, context, prompt, pin, replaces=not add)
+    has_fixed_date = preview.settings is not None and preview.settings.date is not None
+    if not has_fixed_date and (dated := preview.date_positions()):
+        logging.getLogger("llamakv").warning(_DATED_PIN, dated.start, pin, datetime.date.today())
+    return stats
 
 
-def check_on_disk(runner: CallRunner, prompt: Prompt) -> None:
-    """Raise unless another process would find all of a warmed prompt."""
-    runner.flush()
-    identity, family, store = runner.model.identity(), runner.model.family, runner.model.store
-    if identity is None or family is None:
+class EngineWarmContext:
+    """Prefills one prompt of a loaded model in a scheduler, on the caller's thread.
+
+    `branches` are the positions at which later prompts will leave this one. `report` hears how many of its tokens the
+    context holds after each step.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scheduler: Scheduler,
+        source: PromptSource,
+        branches: tuple[int, ...],
+        report: Callable[[int], None],
+    ) -> None:
+        self.identity = model.identity
+        self.measure_state = model.measure_state
+        self._scheduler = scheduler
+        self._report = report
+        self._new_request = partial(
+            Request,
+            max_tokens=0,
+            adapters=model.adapters,
+            namespace=model.settings.namespace,
+            source=source,
+            branches=branches,
+        )
+
+    def prefill(self, prompt: Prompt, *, is_pinning: bool) -> CallStats:
+        self._scheduler.add(self._new_request(prompt, is_pinning=is_pinning))
+        while True:
+            for _, event in self._scheduler.step():
+                if isinstance(event, Progress):
+                    self._report(len(prompt.tokens) - event.total + event.done)
+                elif isinstance(event, Failed):
+                    raise event.error
+                elif isinstance(event, Done):
+                    return event.stats
+
+
+def check_on_disk(model: Model, prompt: Prompt) -> None:
+    """Raise unless another process would find all of a prompt that an engine has warmed."""
+    identity, store, length = model.identity(), model.store, len(prompt.tokens)
+    store.flush()
+    if identity is None or model.family is None:
         raise LlamaKVError("nothing was stored, since this model runs uncached")
-    matcher = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens))
-    if (stored := matcher.resumable_length(family, len(prompt.tokens))) < len(prompt.tokens):
+    stored = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens)).resumable_length(model.family, length)
+    if stored < length:
         _check_not_purged(store, 0)
         raise LlamaKVError(
-            f"only {stored:,} of {len(prompt.tokens):,} tokens are on disk; raise its budget of "
+            f"only {stored:,} of {length:,} tokens are on disk; raise its budget of "
             f"{format_size(read_budgets(store.layout).disk_bytes)}, or free some space"
         )
 
 
 def _warm_and_pin(
-    runner: CallRunner,
-    live: LiveContext,
-    prefiller: Prefiller,
-    call: LlamaCall,
-    prompt: Prompt,
-    name: str,
-    *,
-    replaces: bool,
-) -> None:
+    model: Model, family: MemoryFamily, context: WarmContext, prompt: Prompt, name: str, *, replaces: bool
+) -> CallStats:
+    """Make room for the whole pin first, so that its own blocks cannot evict each other. Then prefill, and pin."""
     check_pin_name(name)
-    identity, store, family = runner.model.identity(), runner.model.store, live.memory.family
-    if identity is None or call.private:
+    identity, store = context.identity(), model.store
+    if identity is None or model.is_private:
         raise LlamaKVError("nothing can be pinned while the model runs uncached or inside private()")
-    matcher = Matcher(store, PrefixKeys(identity.key, prompt.tokens))
-    fixed_bytes, bytes_per_token = runner.between_calls(lambda: _measure(live))
-    sizes = {piece.key: (piece.end - piece.start) * bytes_per_token for piece in matcher.match(family.grid)}
-    needed_bytes = fixed_bytes + bytes_per_token * prompt.cells
+    size = context.measure_state()
+    needed_bytes = size.fixed_bytes + size.bytes_per_token * prompt.cells
+    pieces = Matcher(store, PrefixKeys(identity.key, prompt.tokens)).match(family.grid)
+    stored = {piece.key: (piece.end - piece.start) * size.bytes_per_token for piece in pieces}
     replaced = {identity.settings["namespace"]} if replaces else set()
-    store.transact(
-        lambda transaction: make_room(transaction, name, needed_bytes, already_stored=sizes, replaced=replaced)
-    )
+    store.transact(lambda transaction: make_room(transaction, name, needed_bytes, stored, replaced=replaced))
 
-    runner.run(call, lambda: _prepare_exactly(live, prefiller, call, prompt))
-    _check_not_purged(store, call.writer.since)
-    pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes, replaces=replaces)
-
-
-def _check_not_purged(store: Store, since: int) -> None:
     store.notice_removals()
-    if store.purges_seen != since:
+    purges_before = store.purges_seen
+    if family.window:
+        stats = _prefill_by_blocks(context, prompt, family.grid)
+    else:
+        stats = context.prefill(prompt, is_pinning=True)
+    _check_not_purged(store, purges_before)
+    pin_prefix(store, name, identity, family, prompt.tokens, needed_bytes, replaces=replaces)
+    return stats
+
+
+def _prefill_by_blocks(context: WarmContext, prompt: Prompt, grid: int) -> CallStats:
+    """Restore or decode each block, and save it before the next, since a sliding window forgets its older cells."""
+    parts = [
+        context.prefill(replace(prompt, tokens=prompt.tokens[:end]), is_pinning=True)
+        for _, end in blocks(prompt.tokens, grid)
+    ]
+    total = CallStats(prompt_tokens=len(prompt.tokens), live_tokens=parts[0].live_tokens)
+    for name in _ADDED_UP:
+        setattr(total, name, sum(getattr(part, name) for part in parts))
+    total.cached_tokens = total.live_tokens + total.ram_tokens + total.disk_tokens
+    return total
+
+
+def _check_not_purged(store: Store, purges_before: int) -> None:
+    store.notice_removals()
+    if store.purges_seen != purges_before:
         raise LlamaKVError("`clear` or `forget` ran meanwhile, so the rest was not stored; warm it again")
-
-
-def _measure(live: LiveContext) -> tuple[int, int]:
-    """The size of a sequence's state, as a fixed part and a part for each token. This empties the context."""
-    sizes = []
-    live.clear()
-    for _ in range(2):
-        live.decode([0])
-        sizes.append(live.memory.sequence_bytes())
-    live.clear()
-    return sizes[0], sizes[1] - sizes[0]
-
-
-def _prepare_exactly(live: LiveContext, prefiller: Prefiller, call: LlamaCall, prompt: Prompt) -> None:
-    """A sliding window forgets cells, so there each is restored and saved before the next."""
-    family, length = live.memory.family, len(prompt.tokens)
-    ends = [min(end, length) for _, end in blocks(prompt.tokens, family.grid)] if family.window else [length]
-    stats, ram_tokens, disk_tokens = call.stats, 0, 0
-    for end in ends:
-        plan = prefiller.prepare(call, Prompt(prompt.tokens[:end], prompt.media), end)
-        prefiller.save_due(call)
-        ram_tokens, disk_tokens = ram_tokens + plan.tokens_from("ram"), disk_tokens + plan.tokens_from("disk")
-    stats.prompt_tokens, stats.cached_tokens = length, ram_tokens + disk_tokens
-    stats.ram_tokens, stats.disk_tokens = ram_tokens, disk_tokens

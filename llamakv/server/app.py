@@ -12,7 +12,7 @@ import socket
 import ssl
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -30,13 +30,12 @@ from starlette.requests import ClientDisconnect
 from llamakv import __version__
 from llamakv.cache.namespaces import checked_keys, key_namespace
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.log import spell_out_control_characters
 from llamakv.protocols.bodies import ChatBody, CompletionBody, StreamOptions
 from llamakv.protocols.embeddings import EmbeddingBody
 from llamakv.server.access import Access, CallerGuard, host_in
-from llamakv.server.config import Config, model_from_flags, read_config
+from llamakv.server.config import Config, model_from_flags, models_from_config, read_config
 from llamakv.server.errors import RefusalError, encoder_for
-from llamakv.server.model_pool import LoadSettings, ModelPool
+from llamakv.server.model_pool import ModelPool
 from llamakv.server.request_log import CLIENT_LEFT, LOG, RequestLogMiddleware, RequestTracker
 from llamakv.server.routes import DetokenizeBody, ModelBody, RequestLimits, Routes, TokenizeBody
 from llamakv.server.streaming import Deliveries
@@ -179,26 +178,16 @@ class _Server(uvicorn.Server):
 
 def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. `on_ready` hears the base URL once the first model is loaded."""
-    spell_out_control_characters()
     config = _configure(flags, model)
     keys = checked_keys(flags.api_keys or ([] if config.api_key is None else [config.api_key]))
     namespaces = [key_namespace(key) for key in keys]
+    models = models_from_config(config, model)
     # The port comes first: a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
-        if not config.models:
+        if not models:
             has_cap = flags.max_tokens is not None
-            config.models = [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling, has_token_cap=has_cap)]
-        # llama-cpp-python's server, whose config files these are, gives a vector for each token.
-        pooling: Pooling = "none" if flags.config_file else "mean"
-        settings = LoadSettings(
-            replace(cache, exact=model.exact),
-            model.adapters,
-            flags.parallel,
-            model.full_window,
-            model.template,
-            pooling,
-        )
-        with closing(ModelPool(config.models, settings)) as pool:
+            models = [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling, has_token_cap=has_cap)]
+        with closing(ModelPool(models, cache, flags.parallel)) as pool:
             if keys and pool.is_cached("") and not any(map(pool.is_cached, namespaces)):
                 logging.getLogger("llamakv").warning(_NOT_WARMED_FOR_KEYS)
             deliveries = Deliveries(pings=not config.disable_ping_events)

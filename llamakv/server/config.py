@@ -2,8 +2,8 @@
 
 import json
 import logging
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf, locate
+from llamakv.hub import check_gguf
 from llamakv.hub.local import ModelFiles
-from llamakv.loader import llama_arguments
+from llamakv.loader import find_files
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings, Pooling
 
+# The server has a cache and drafts of its own, and `logprobs` always work.
+_IGNORED_KEYS = ("cache", "cache_type", "cache_size", "draft_model", "logits_all")
 _log = logging.getLogger("llamakv")
 
 
@@ -37,56 +39,76 @@ class _WithoutEnvironment(BaseSettings):
         return (init_settings,)
 
 
-class ServedModel(_WithoutEnvironment, stock.ModelSettings):
+class ConfigEntry(_WithoutEnvironment, stock.ModelSettings):
+    """One model of a config file, with our defaults where they differ from the stock server's."""
+
     n_ctx: int = Field(default=stock.ModelSettings.model_fields["n_ctx"].default, ge=0, le=MOST_CONTEXT_TOKENS)
     logits_all: bool = False
     use_mlock: bool = False
     verbose: bool = False
     pooling: Pooling | None = None
-    _given_path: str | None = None
-    _files: ModelFiles | None = None
-
-    def answers_to(self, name: str | None) -> bool:
-        return name is not None and name in (self.model_alias, self._given_path)
-
-    @property
-    def name(self) -> str:
-        """Never a path, which would tell clients about the machine."""
-        return self.model_alias or Path(self.model).stem
 
 
 class Config(_WithoutEnvironment, stock.ServerSettings):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     interrupt_requests: bool = False
-    models: list[ServedModel] = Field(default_factory=list)
+    models: list[ConfigEntry] = Field(default_factory=list)
+
+
+@dataclass
+class ServedModel:
+    """A model that clients can ask for, and all that `load_model` needs to load it."""
+
+    name: str
+    """What clients call it. This is never a path, which would tell them about the machine."""
+    settings: ModelSettings
+    files: ModelFiles
+    takes_images: bool
+    embeds: bool
+    pooling: Pooling | None
+    config_entry: ConfigEntry | None = None
+    other_name: str | None = None
+    """A model with no alias also answers to its path, as the config file gives that."""
 
 
 def model_from_flags(
-    model: ModelSettings, *, embeds: bool, pooling: Pooling | None, has_token_cap: bool
+    settings: ModelSettings, *, embeds: bool, pooling: Pooling | None, has_token_cap: bool
 ) -> ServedModel:
-    """The adapters are only checked: the stock settings hold one, without a scale."""
-    for adapter in model.adapters:
-        check_gguf(Path(adapter), "adapter")
-    given_projector = model.projector and check_gguf(model.projector, "projector")
-    files = locate(model)
+    """Return the model that the flags name, downloaded or converted if need be."""
+    files = find_files(settings)
     if has_token_cap:  # The flag -n wins over the Modelfile's limit.
         sampling = {name: value for name, value in files.modelfile.sampling.items() if name != "max_tokens"}
         files = replace(files, modelfile=replace(files.modelfile, sampling=sampling))
-    projector = str(given_projector or files.projector or "") or None
-    arguments = llama_arguments(model, files)
-    arguments["model"] = arguments.pop("model_path")
-    arguments["n_gpu_layers"] = max(arguments["n_gpu_layers"], -1)
-    chat_format = "mtmd" if projector else None
-    arguments |= {"embedding": embeds, "pooling": pooling}
-    alias = files.name or files.weights.stem
-    served = ServedModel(**arguments, model_alias=alias, clip_model_path=projector, chat_format=chat_format)
-    served._files = files
-    return served
+    return ServedModel(files.name or files.weights.stem, settings, files, bool(files.projector), embeds, pooling)
+
+
+def models_from_config(config: Config, settings: ModelSettings) -> list[ServedModel]:
+    """Return a config file's models. `settings` has the flags that apply to all of them.
+
+    Their files are checked now, so that a bad one does not wait for its first request to fail.
+    """
+    taken = {entry.model_alias for entry in config.models}
+    models = []
+    for entry in config.models:
+        name = entry.model_alias or _free_name(Path(entry.model).stem, taken)
+        taken.add(name)
+        other_name = None if entry.model_alias else entry.model
+        _check_files(entry)
+        if ignored := [key for key in _IGNORED_KEYS if key in entry.model_fields_set and getattr(entry, key)]:
+            _log.warning("%s: ignoring `%s`, which llamakv does not need", name, "`, `".join(ignored))
+        entry.cache = False
+        if entry.clip_model_path:
+            # Without a format, the stock loader drops the projector and the model answers without seeing the image.
+            entry.chat_format = entry.chat_format or "mtmd"
+        variables = {**settings.template.variables, **(entry.chat_template_kwargs or {})}
+        own = replace(settings, template=replace(settings.template, variables=variables))
+        files, takes_images = ModelFiles(Path(entry.model)), bool(entry.clip_model_path)
+        models.append(ServedModel(name, own, files, takes_images, entry.embedding, entry.pooling, entry, other_name))
+    return models
 
 
 def read_config(path: Path) -> Config:
-    """Every model is checked now, so that a bad one does not wait for its first request to fail."""
     document = _parse(path)
     models = document.get("models") if isinstance(document, dict) else None
     if not models or not isinstance(models, list) or not all(isinstance(model, dict) for model in models):
@@ -101,19 +123,12 @@ def read_config(path: Path) -> Config:
     for alias in aliases:
         if aliases.count(alias) > 1:
             raise LlamaKVError(f"{path} has two models named {alias}; give each its own model_alias")
-    for model in config.models:
-        _name(model, config.models)
-        _check_files(model)
-        _adjust(model)
     return config
 
 
-def _name(model: ServedModel, models: list[ServedModel]) -> None:
-    """A model with no alias goes by its file's name, and still answers to the path as the config file gives it."""
-    if not model.model_alias:
-        taken = {other.model_alias for other in models}
-        names = (model.name + f"-{number}" * (number > 1) for number in count(1))
-        model.model_alias, model._given_path = next(name for name in names if name not in taken), model.model
+def _free_name(stem: str, taken: set[str | None]) -> str:
+    numbered = (f"{stem}-{number}" for number in count(2))
+    return next(name for name in chain([stem], numbered) if name not in taken)
 
 
 def _first_problem(error: ValidationError) -> str:
@@ -135,21 +150,10 @@ def _parse(path: Path) -> Any:
         raise LlamaKVError(f"{path} is not valid YAML; correct {f'line {mark.line + 1}' if mark else 'it'}") from error
 
 
-def _check_files(model: ServedModel) -> None:
+def _check_files(model: ConfigEntry) -> None:
     if model.lora_path:
         model.lora_path = str(check_gguf(Path(model.lora_path), "adapter"))
     if model.hf_model_repo_id is None:
         model.model = str(check_gguf(Path(model.model)))
         if model.clip_model_path:
             model.clip_model_path = str(check_gguf(Path(model.clip_model_path), "projector"))
-
-
-def _adjust(model: ServedModel) -> None:
-    if model.cache:
-        model.cache = False
-        _log.warning("%s: `cache` is ignored; --ram and --disk size the cache", model.model_alias)
-    if model.clip_model_path:
-        # Without a format, the stock loader drops the projector and the model answers without seeing the image.
-        model.chat_format = model.chat_format or "mtmd"
-    if model.draft_model is not None:
-        _log.warning("%s: `draft_model` is ignored; the answers are the same without it", model.model_alias)

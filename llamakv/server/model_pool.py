@@ -3,64 +3,36 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from llama_cpp import Llama
-from llama_cpp.server.model import LlamaProxy
-
 from llamakv.cache.store.store import Store
 from llamakv.client.engine import Responder
-from llamakv.errors import LlamaKVError, ProjectorError, UnavailableError
+from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.llamacpp.embedding import Embedder, own_pooling
-from llamakv.llamacpp.log import logged_errors
-from llamakv.llamacpp.metadata import overridden_yarn
-from llamakv.llamacpp.prompts import tolerating_bad_templates
-from llamakv.loader import (
-    NO_CONTEXT,
-    load_failure,
-    use_models_own_defaults,
-    warn_of_unusable_projector,
-    with_own_adapters,
-)
-from llamakv.model import ContextSize
-from llamakv.prompt.template import check_template, checked_template_settings
+from llamakv.loader import load_model
+from llamakv.model import Model
+from llamakv.prompt.template import has_template
 from llamakv.protocols.completions import Json
 from llamakv.server.config import ServedModel
 from llamakv.server.errors import RefusalError
-from llamakv.settings import CacheSettings, Pooling, TemplateSettings
-from llamakv.wrapper.llama import CachedLlama, model_of, wrap_with
-
-_FORMATS_WITH_OWN_HANDLER = ("functionary", "chatml-function-calling")
-
-
-@dataclass(frozen=True)
-class LoadSettings:
-    """What the command line says of every model."""
-
-    cache: CacheSettings
-    adapters: Mapping[str, float]
-    parallel: int
-    full_window: bool
-    template: TemplateSettings
-    usual_pooling: Pooling
-    """For a model that has none of its own."""
+from llamakv.settings import CacheSettings
 
 
 class Loaded(NamedTuple):
     served: ServedModel
-    llm: CachedLlama
+    model: Model
     responder: Responder
     embedder: Embedder | None
 
 
 class ModelPool:
-    def __init__(self, models: Sequence[ServedModel], settings: LoadSettings) -> None:
+    def __init__(self, models: Sequence[ServedModel], cache: CacheSettings, parallel: int) -> None:
         self.models = models
-        self.settings = settings
+        self._cache = cache
+        self._parallel = parallel
         self._loaded: Loaded | None = None
         self._started_at = int(time.time())
         self._users = 0
@@ -69,7 +41,9 @@ class ModelPool:
         self._switch_to(models[0])
 
     def find(self, name: str | None) -> ServedModel | None:
-        return next((model for model in self.models if model.answers_to(name)), None)
+        if name is None:
+            return None
+        return next((model for model in self.models if name in (model.name, model.other_name)), None)
 
     def named(self, name: str | None) -> ServedModel:
         return self.find(name) or self.models[0]
@@ -94,13 +68,13 @@ class ModelPool:
 
     def current_store(self) -> Store | None:
         loaded = self._loaded
-        return model_of(loaded.llm).store if loaded else None
+        return loaded.model.store if loaded else None
 
     def is_cached(self, namespace: str) -> bool:
         """Return whether anything is stored for the loaded model in this namespace."""
         if self._loaded is None:
             return False
-        model = model_of(self._loaded.llm)
+        model = self._loaded.model
         identity = model.identity(False, namespace=namespace)
         return identity is not None and model.store.first(identity.key) is not None
 
@@ -127,7 +101,7 @@ class ModelPool:
         """This writes the model's cache to disk."""
         loaded, self._loaded = self._loaded, None
         if loaded:
-            loaded.llm.close()
+            loaded.model.close()
 
     async def _switch_in_thread(self, model: ServedModel) -> Loaded:
         switch = asyncio.ensure_future(asyncio.to_thread(self._switch_for_client, model))
@@ -147,63 +121,35 @@ class ModelPool:
                 500, f"cannot load {model.name} (the server's log says why); use another model"
             ) from None
 
-    def _switch_to(self, model: ServedModel) -> Loaded:
+    def _switch_to(self, served: ServedModel) -> Loaded:
         self.close()
         try:
-            with logged_errors() as reason:
-                self._loaded = _load(model, self.settings)
+            self._loaded = self._load(served)
         except LlamaKVError as error:
-            if isinstance(error, ProjectorError) and model._files and model._files.projector:
-                warn_of_unusable_projector(error)
-                model.clip_model_path = model.chat_format = None
-                return self._switch_to(model)
             raise UnavailableError(str(error)) from error
-        except Exception as error:  # The stock loader asserts, imports, downloads and reads files.
-            raise UnavailableError(load_failure(model.model, error, reason)) from error
         return self._loaded
 
-
-def _load_llama(served: ServedModel, context_tokens: int) -> Llama:
-    """Load with llama-cpp-python's own loader, which gives every key of a config file its stock meaning."""
-    changes = {"chat_template_kwargs": None, "logits_all": False, "draft_model": None, "embedding": False}
-    with tolerating_bad_templates():
-        plain = LlamaProxy.load_llama_from_model_settings(served.model_copy(update=changes | {"n_ctx": context_tokens}))
-    # That loader may download the model, so its own YaRN settings cannot be read beforehand.
-    yarn = {name: value for name, value in overridden_yarn(plain).items() if name not in served.model_fields_set}
-    if not yarn:
-        return plain
-    plain.close()
-    return _load_llama(served.model_copy(update=yarn), context_tokens)
-
-
-def _load(served: ServedModel, settings: LoadSettings) -> Loaded:
-    uses_own_context = (served.chat_format or "").startswith(_FORMATS_WITH_OWN_HANDLER)
-    plain = _load_llama(served, served.n_ctx if uses_own_context else NO_CONTEXT)
-    try:
-        # The stock check compares a null pointer with None, and so lets a failed load through.
-        if served.lora_path and not plain._lora_adapter:
-            raise LlamaKVError(
-                f"lora_path {served.lora_path} is not a LoRA adapter for this model; give one made for it"
-            )
-        size = ContextSize(served.n_ctx, served.n_batch, served.n_ubatch, settings.full_window)
-        llm = wrap_with(plain, settings.cache, size)
-        if served.clip_model_path and llm.chat_handler is None:
-            raise LlamaKVError(f"chat_format {served.chat_format} would ignore the projector; use mtmd")
-        use_models_own_defaults(llm, served._files, chosen=served.model_dump(exclude_unset=True, exclude_none=True))
-        model_of(llm).alias = served.name
-        variables = {**settings.template.variables, **(served.chat_template_kwargs or {})}
-        template = checked_template_settings(replace(settings.template, variables=variables))
-        if adapters := with_own_adapters(served._files, settings.adapters):
-            llm.kv.set_adapters(adapters)
-        model_of(llm).projector()  # A projector of another model fails now, not at every request.
-        responder = Responder(llm, settings.parallel, template)
-        embedder = None
-        if served.embedding:
-            embedder = Embedder(model_of(llm), served.pooling or own_pooling(model_of(llm)) or settings.usual_pooling)
-        elif not uses_own_context and model_of(llm).family:
-            check_template(model_of(llm), template)
-            responder.start()
-    except BaseException:
-        plain.close()
-        raise
-    return Loaded(served, llm, responder, embedder)
+    def _load(self, served: ServedModel) -> Loaded:
+        entry, template = served.config_entry, served.settings.template
+        model = load_model(
+            served.settings,
+            self._cache,
+            files=served.files,
+            alias=served.name,
+            config_entry=entry,
+            needs_chat_template=not served.embeds,
+        )
+        if model.llm.chat_handler is None:
+            served.takes_images = False  # The loader goes on without a projector that came with the model and fails.
+        try:
+            responder, embedder = Responder(model, self._parallel, template), None
+            if served.embeds:
+                # llama-cpp-python's server, whose config files these are, gives a vector for each token.
+                usual_pooling = "none" if entry else "mean"
+                embedder = model.new_embedder(served.pooling or own_pooling(model.llm) or usual_pooling)
+            elif model.family and has_template(model, template):
+                responder.start()
+        except BaseException:
+            model.close()
+            raise
+        return Loaded(served, model, responder, embedder)

@@ -14,6 +14,7 @@ from llamakv.cache.namespaces import use_memos_of
 from llamakv.cache.prefix.identity import salted
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llamacpp.prompts import check_length
+from llamakv.model import Model
 from llamakv.protocols.anthropic import MessageResponse, translate_messages
 from llamakv.protocols.bodies import ChatBody, CompletionBody, TokenIdList, parse_body, validated, with_our_names
 from llamakv.protocols.completions import Json
@@ -25,7 +26,6 @@ from llamakv.server.errors import AnthropicEncoder, RefusalError, ResponsesEncod
 from llamakv.server.model_pool import Loaded, ModelPool
 from llamakv.server.request_log import request_log_of
 from llamakv.server.streaming import Deliveries, EventStream, Results, WholeAnswer
-from llamakv.wrapper.llama import CachedLlama, model_of
 
 # With this temperature, every sampling default is that of llama.cpp's server.
 _DEFAULTS = {"temperature": 0.8}
@@ -85,13 +85,13 @@ class Routes:
 
     async def message(self, request: Request) -> Response:
         fields = await _fields(request)
-        translation = translate_messages(fields, self._pool.settings.template.reasoning)
+        translation = translate_messages(fields, self._pool.models[0].settings.template.reasoning)
         body = self._body(translation.chat_fields())
         return self._respond(request, body, AnthropicEncoder(), MessageResponse(translation, fields), translation)
 
     async def count_message_tokens(self, request: Request) -> Response:
         fields = await _fields(request)
-        translation = translate_messages(fields, self._pool.settings.template.reasoning, awaits_reply=False)
+        translation = translate_messages(fields, self._pool.models[0].settings.template.reasoning, awaits_reply=False)
         body = self._body(translation.chat_fields())
         return self._with_model(
             body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicEncoder()
@@ -105,15 +105,15 @@ class Routes:
 
     async def embed(self, request: Request) -> Response:
         body, visit = validated(EmbeddingBody, await _fields(request)), request_log_of(request.scope)
-        if not (served := self._pool.named(body.model)).embedding:
+        if not (served := self._pool.named(body.model)).embeds:
             fix = "serve with --embeddings, or set `embedding: true` in a --config file"
             raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
 
         def compute(loaded: Loaded) -> Json:
             assert loaded.embedder
-            model = model_of(loaded.llm)
+            model = loaded.model
             with model.in_use():
-                _check_input(loaded.llm, "".join(each for each in body.inputs if isinstance(each, str)))
+                _check_input(loaded.model, "".join(each for each in body.inputs if isinstance(each, str)))
                 return embed(
                     model, loaded.embedder, body, salted(visit.namespace, body.cache_salt), lambda: visit.is_running
                 )
@@ -132,19 +132,21 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
-        return self._with_model(body.model, lambda loaded: {"tokens": _tokenized(loaded.llm, body.input)}, SSEEncoder())
+        return self._with_model(
+            body.model, lambda loaded: {"tokens": _tokenized(loaded.model, body.input)}, SSEEncoder()
+        )
 
     async def count_tokens(self, request: Request) -> Response:
         body = validated(TokenizeBody, await _fields(request))
         return self._with_model(
-            body.model, lambda loaded: {"count": len(_tokenized(loaded.llm, body.input))}, SSEEncoder()
+            body.model, lambda loaded: {"count": len(_tokenized(loaded.model, body.input))}, SSEEncoder()
         )
 
     async def detokenize(self, request: Request) -> Response:
         body = validated(DetokenizeBody, await _fields(request))
         return self._with_model(
             body.model,
-            lambda loaded: {"text": loaded.llm.detokenize(body.tokens).decode(errors="replace")},
+            lambda loaded: {"text": loaded.model.llm.detokenize(body.tokens).decode(errors="replace")},
             SSEEncoder(),
         )
 
@@ -209,7 +211,7 @@ class Routes:
 
     def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: SSEEncoder) -> Response:
         def guarded(loaded: Loaded) -> Json:
-            with model_of(loaded.llm).in_use():
+            with loaded.model.in_use():
                 return compute(loaded)
 
         async def result() -> Results:
@@ -222,7 +224,7 @@ class Routes:
         served = self._pool.named(body.model)
         for image in (part.get("image_url") for part in body.media_parts() if part["type"] == "image_url"):
             url = image.get("url") if isinstance(image, dict) else image
-            if not served.clip_model_path:
+            if not served.takes_images:
                 raise LlamaKVError(f"{served.name} cannot see images; serve it with its projector (--mmproj)")
             if not isinstance(url, str):
                 raise LlamaKVError('an image must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
@@ -265,15 +267,15 @@ async def _next_part(parts: AsyncIterator[bytes]) -> bytes:
         raise RefusalError(408, message) from None
 
 
-def _tokenized(llm: CachedLlama, text: str) -> list[int]:
-    _check_input(llm, text)
-    return llm.tokenize(text.encode(), special=True)
+def _tokenized(model: Model, text: str) -> list[int]:
+    _check_input(model, text)
+    return model.llm.tokenize(text.encode(), special=True)
 
 
-def _check_input(llm: CachedLlama, text: str) -> None:
-    limit = max(_MAX_INPUT_TOKENS, model_of(llm).context_tokens)
+def _check_input(model: Model, text: str) -> None:
+    limit = max(_MAX_INPUT_TOKENS, model.context_tokens)
     try:
-        check_length(llm, text.encode(), limit)
+        check_length(model.llm, text.encode(), limit)
     except UnicodeEncodeError:
         raise LlamaKVError("`input` holds half of a surrogate pair, which is not text; remove or complete it") from None
     except ContextLengthError:

@@ -20,7 +20,6 @@ from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.handle import SamplingState
 from llamakv.llamacpp.prompts import Prompt
-from llamakv.settings import PromptSource
 from llamakv.speculative import Drafter
 from llamakv.wrapper.last_call import StreamOrigin
 
@@ -53,11 +52,6 @@ class LlamaCall:
     should_stop: Callable[[], bool] | None = None
     max_tokens: int = sys.maxsize
     origin: StreamOrigin | None = None
-    branches: tuple[int, ...] = ()
-    """Positions at which later prompts will leave this one."""
-    source: PromptSource | None = None
-    """None means that of the model's settings."""
-
     writer: WriteOrigin = field(init=False)
     """It is set when the call takes its first step."""
     stats: CallStats = field(default_factory=CallStats)

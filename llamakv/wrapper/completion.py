@@ -184,7 +184,11 @@ class _Completion:
             "penalty_tokens": llm.last_n_tokens_size,
             **dict.fromkeys(("stopping_criteria", "stream", "model")),
         }
-        return StoredResult.of(self._runner.model, request) if is_seeded or arguments["temperature"] == 0 else None
+        return (
+            StoredResult.of(self._runner.model, request, self._runner.scope.identity)
+            if is_seeded or arguments["temperature"] == 0
+            else None
+        )
 
 
 class _PieceReader:

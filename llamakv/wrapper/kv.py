@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,19 +13,23 @@ from llama_cpp import Llama
 from llamakv.cache.manage.clear import Cleared
 from llamakv.cache.manage.directory import CacheDirectory
 from llamakv.cache.manage.forget import Forgotten
+from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.stats import CallStats, Counters
+from llamakv.cache.prefix.tokens import NO_TOKENS
 from llamakv.cache.store.store import Store
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
+from llamakv.llamacpp.context import StateSize
+from llamakv.llamacpp.prompts import Prompt
 from llamakv.prompt.messages import Messages
 from llamakv.prompt.template import checked_template_settings
-from llamakv.reuse import explain as explaining
-from llamakv.reuse import order as ordering
-from llamakv.reuse import warm as warming
-from llamakv.reuse.explain import Explanation
+from llamakv.reuse.explain import Explanation, HeldPrefix, explain
+from llamakv.reuse.order import order
 from llamakv.reuse.preview import Preview, Promptable
+from llamakv.reuse.warm import warm
 from llamakv.settings import ReasoningMode, TemplateSettings
+from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.runner import CallRunner
 
 _Document = TypeVar("_Document")
@@ -115,7 +119,7 @@ class KVCache(CacheDirectory):
         """
         runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, _loaded(prompt), template, tools, continued)
-        return runner.locked(lambda: warming.warm(runner, preview, pin, should_stop, add=add)[1])
+        return runner.locked(lambda: warm(preview, _OwnContext(runner, should_stop), pin, add=add))
 
     def explain(
         self,
@@ -132,7 +136,7 @@ class KVCache(CacheDirectory):
         preview = Preview(self._model, _loaded(prompt), template, tools)
         self.flush()
         runner.between_calls(runner.honour_removals)
-        return runner.locked(lambda: explaining.explain(preview, runner.live))
+        return runner.locked(lambda: explain(preview, runner.scope.identity(), self._held_prefix()))
 
     def order(
         self,
@@ -160,29 +164,31 @@ class KVCache(CacheDirectory):
         """
         template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, after, template, tools, continued)
-        return self._runner.between_calls(lambda: ordering.order(preview, documents, separator, key))
+        runner = self._runner
+        return runner.between_calls(lambda: order(preview, runner.scope.identity(False), documents, separator, key))
+
+    def _held_prefix(self) -> HeldPrefix | None:
+        live = self._runner.live
+        if live is None:
+            return None
+        live.sync()
+        tokens = live.tokens if live.origin == "ours" else NO_TOKENS
+        return HeldPrefix(live.memory, tokens, self._model.handle.has_fresh_logits)
 
     def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
         """None if nothing says that the prompts will go through an engine, and not the `Llama`'s own handler."""
         names = ("reasoning", "variables", "source", "date")
         given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
-        usual = self._model.engine_template
+        usual = next(reversed(list(self._runner.engine_templates.values())), None)
         return checked_template_settings(replace(usual or TemplateSettings(), **given)) if given or tools else usual
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
         """Use these LoRA files at these scales from now on, in place of any others. `{}` is none."""
         self._runner.set_adapters(adapters)
 
-    @contextmanager
-    def private(self) -> Iterator[None]:
+    def private(self) -> AbstractContextManager[None]:
         """Calls made inside, on any thread, read the cache and store nothing."""
-        blocks, block = self._model.private_blocks, object()
-        blocks.append(block)
-        self._model.times_private += 1
-        try:
-            yield
-        finally:
-            blocks.remove(block)
+        return self._model.private()
 
     @contextmanager
     def progress(self, report: Callable[[int, int], None]) -> Iterator[None]:
@@ -196,6 +202,34 @@ class KVCache(CacheDirectory):
             yield
         finally:
             prefiller.report_progress = before
+
+
+class _OwnContext:
+    """Lets `warm` prefill in the `Llama`'s own context, so that it needs no memory for another."""
+
+    def __init__(self, runner: CallRunner, should_stop: Callable[[], bool] | None) -> None:
+        self._runner = runner
+        self._should_stop = should_stop
+
+    def identity(self) -> Identity | None:
+        self._runner.probe_once()
+        return self._runner.scope.identity()
+
+    def measure_state(self) -> StateSize:
+        def measure() -> StateSize:
+            try:
+                return self._runner.model.measure_state()
+            finally:
+                self._runner.forget_context()
+
+        return self._runner.between_calls(measure)
+
+    def prefill(self, prompt: Prompt, *, is_pinning: bool) -> CallStats:
+        runner, prefiller = self._runner, self._runner.prefiller
+        assert prefiller
+        call = LlamaCall(runner.model.is_private, is_warming=True, is_pinning=is_pinning, should_stop=self._should_stop)
+        runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
+        return call.report()
 
 
 def _loaded(prompt: Promptable | os.PathLike[str]) -> Promptable:

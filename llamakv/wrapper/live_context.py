@@ -9,16 +9,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
+import llama_cpp
 import numpy as np
 
+from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.restore import RestorePlan, reusable_length, rewind
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
+from llamakv.llamacpp.batch import Batch
+from llamakv.llamacpp.exact import ExactPadding, new_batch
 from llamakv.llamacpp.handle import LlamaHandle, Logits
 from llamakv.llamacpp.log import FailedStepError
 from llamakv.llamacpp.memory import ContextMemory, SharedMemory, SoleMemory
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.llamacpp.watch import watch_of
+from llamakv.model import Model
 from llamakv.wrapper.state_caches import WORTH_KEEPING_TOKENS
 
 _Result = TypeVar("_Result")
@@ -29,6 +34,34 @@ ContextOrigin = Literal["ours", "loaded", "unknown", "stale"]
 "loaded" has true tokens from an unknown model, and "unknown" has not even those. "stale" was computed before the
 program changed the context's adapters or positions, so it serves only a call that asks to continue it.
 """
+
+
+class ContextScope:
+    """The adapters and the namespace under which a `Llama`'s own context runs just now.
+
+    These are the model's, except while an `Engine`'s request that names others runs on the `Llama`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.adapters = model.identities.initial_adapters
+        """The adapters that llamakv last applied to the context."""
+        self.request_namespace: str | None = None
+        """The namespace of the running request. None means that of the model's settings."""
+
+    @property
+    def namespace(self) -> str:
+        return self.request_namespace or self._model.settings.namespace
+
+    def identity(self, wait: bool = True) -> Identity | None:
+        """Return the identity of the context's KV, with whatever the program has set on it through the C API.
+
+        The result is None if the context runs uncached. Without `wait`, it is also None while the weights are hashed.
+        """
+        identities = self._model.identities
+        if not (wait or identities.is_worth_waiting_for):
+            return None
+        return identities.of_own_context(self.adapters, self.namespace)
 
 
 class LiveContext:
@@ -46,11 +79,20 @@ class LiveContext:
         self.is_decoding = False
         self._is_unsettled = False
         self._handle = handle
+        self._batch: tuple[ExactPadding | None, Batch] | None = None
         self._cells = CellCount(memory)
         self._watch = watch_of(handle.llm.ctx)
         self._known_calls = self._watch.counts
         if handle.llm.n_tokens:
             self.adopt("unknown")
+
+    def batch(self, padding: ExactPadding | None) -> Batch:
+        """Return a batch for decoding without `Llama.eval`, as drafts and exact mode must."""
+        if self._batch is None or self._batch[0] != padding:
+            llm = self._handle.llm
+            size = min(llama_cpp.llama_n_ubatch(llm.ctx), llm.n_batch)
+            self._batch = padding, new_batch(llm.ctx, size, llm.n_vocab(), padding)
+        return self._batch[1]
 
     def adopt(self, origin: ContextOrigin) -> None:
         """Take the `Llama`'s word for its tokens."""

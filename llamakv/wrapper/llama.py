@@ -8,7 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, SupportsIndex, TypeVar, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
@@ -22,7 +22,7 @@ from llamakv.llamacpp.log import checked_step
 from llamakv.llamacpp.prompts import Arguments, chat_formatter_of, check_length, stand_in_for
 from llamakv.llamacpp.sampling import CheckedSampler, Grammar, GuidedGrammar, apply_processors
 from llamakv.llamacpp.vocabulary import WholeTokenizer
-from llamakv.model import ContextSize, Model
+from llamakv.model import Model
 from llamakv.prompt.template import handler_of
 from llamakv.protocols.completions import usage_chunk, usage_of
 from llamakv.settings import CacheSettings
@@ -32,7 +32,12 @@ from llamakv.wrapper.completion import check_prompt_length, complete
 from llamakv.wrapper.kv import KVCache
 from llamakv.wrapper.runner import CallRunner
 from llamakv.wrapper.schemas import call_arguments, format_arguments, schemas_in, validated, with_valid_strings
-from llamakv.wrapper.signatures import Signatures
+
+if TYPE_CHECKING:
+    from llamakv.wrapper.signatures import Signatures
+else:
+    # At run time the wrapped methods have the stock signatures. Type checkers read wider ones from a stub.
+    Signatures = Llama
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
@@ -58,7 +63,7 @@ class CachedLlama(Llama):
     @_like(Llama.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _attach(self, CacheSettings())
+        self._llamakv = CallRunner(Model(self, CacheSettings()))
 
     @property
     def kv(self) -> KVCache:
@@ -207,13 +212,16 @@ def model_of(llm: CachedLlama) -> Model:
     return llm._llamakv.model
 
 
-def _attach(llm: CachedLlama, settings: CacheSettings, size: ContextSize | None = None) -> None:
-    llm._llamakv = CallRunner(Model(llm, settings, size))
-    if type(llm.tokenizer_) is LlamaTokenizer:
-        llm.tokenizer_ = WholeTokenizer(llm)
+def attach(model: Model) -> CachedLlama:
+    """Turn the model's `Llama` into a `CachedLlama`, in place, unless it is one already."""
+    llm = cast(CachedLlama, model.llm)
+    if not isinstance(model.llm, CachedLlama):
+        llm._llamakv = CallRunner(model)
+        llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
+    return llm
 
 
-def wrap_with(llm: Llama, settings: CacheSettings, size: ContextSize | None = None) -> CachedLlama:
+def wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
     if not isinstance(llm, Llama):
         raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
     if is_closed(llm):
@@ -224,10 +232,7 @@ def wrap_with(llm: Llama, settings: CacheSettings, size: ContextSize | None = No
     if isinstance(llm, CachedLlama):
         runner_of(llm).reconfigure(settings)
         return llm
-    wrapped = cast(CachedLlama, llm)
-    _attach(wrapped, settings, size)
-    llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
-    return wrapped
+    return attach(Model(llm, settings))
 
 
 def wrap(
@@ -335,7 +340,7 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
     runner.model.identities.probe_once(llm)
     writer = runner.new_writer()
-    stored = StoredResult.of(runner.model, arguments | {"embedding": settings})
+    stored = StoredResult.of(runner.model, arguments | {"embedding": settings}, runner.scope.identity)
     if stored and (result := stored.get(is_private=is_private)) is not MISSING:
         return result
     if runner.live and llm.context_params.embeddings:

@@ -19,7 +19,7 @@ from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
 from llamakv.speculative import Drafter, DraftPolicy
 from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.live_context import LiveContext
+from llamakv.wrapper.live_context import ContextScope, LiveContext
 
 # A prefill that is watched, or can be stopped, starts with small steps and doubles them while they are this quick.
 _WATCHED_STEP = (64, 0.5)
@@ -27,7 +27,8 @@ _STOPPABLE_STEP = (8, 0.05)
 
 
 class Prefiller:
-    def __init__(self, model: Model, live: LiveContext) -> None:
+    def __init__(self, model: Model, live: LiveContext, scope: ContextScope) -> None:
+        self._scope = scope
         self.report_progress: Callable[[int, int], None] | None = None
         self._model = model
         self._live = live
@@ -37,10 +38,10 @@ class Prefiller:
         """Make the context hold `prompt`, or its tokens up to `end`, reusing at most `limit` of them."""
         live, stats = self._live, call.stats
         self._model.check_takes(prompt)
-        if self._model.padding and call.handler_tokens is not None:
+        if self._model.is_exact and call.handler_tokens is not None:
             live.clear()
             raise LlamaKVError("exact mode cannot be had with a chat handler that decodes its prompt itself")
-        if self._model.padding and live.origin == "loaded":  # Nothing says how that state was computed.
+        if self._model.is_exact and live.origin == "loaded":  # Nothing says how that state was computed.
             live.clear()
         call.prefix, call.may_save = None, False
         limit = min(limit, live.scored if call.needs_prompt_logits else self._model.llm.n_ctx())
@@ -58,7 +59,7 @@ class Prefiller:
             call.has_begun = True
             if self._can_draft() and not call.is_warming:
                 call.drafter = self._model.new_drafter(
-                    stats, self._model.identity(False), is_private=call.private, is_repeatable=call.is_repeatable
+                    stats, self._scope.identity(False), is_private=call.private, is_repeatable=call.is_repeatable
                 )
         self._decode_to(call, prompt, end=end)
         return plan
@@ -88,7 +89,10 @@ class Prefiller:
         """If the store has all but the last token, drops whatever a restore might give otherwise, and returns True."""
         live, model, last = self._live, self._model, len(prompt) - 1
         family = live.memory.family
-        if call.needs_prompt_logits or model.cache.stored_length(model.identity(False), family, prompt, last) < last:
+        if (
+            call.needs_prompt_logits
+            or model.cache.stored_length(self._scope.identity(False), family, prompt, last) < last
+        ):
             return False
         kept = family.reloaded_from(live.restored, min(common_length(live.tokens, prompt), last))
         live.move_to(prompt, lambda: rewind(live.memory, live.tokens, kept))
@@ -134,14 +138,13 @@ class Prefiller:
 
     def _open(self, call: LlamaCall, prompt: Tokens, limit: int) -> OpenPrefix:
         policy = CachePolicy(
-            self._model.identity,
+            self._scope.identity,
             limit,
             call.writer,
             reads=not call.needs_prompt_logits,
             is_private=call.private,
             is_warming=call.is_warming,
             is_pinning=call.is_pinning,
-            branches=call.branches,
         )
         call.prefix = self._model.cache.open(self._live.memory, self._live.tokens, prompt, policy)
         call.may_save = call.prefix.is_storing
@@ -167,7 +170,7 @@ class Prefiller:
             if report:
                 report(max(0, start - first), length - first)
             if start in prompt.media:
-                live.decode_media(prompt, self._model.namespace, None if call.private else call.writer)
+                live.decode_media(prompt, self._scope.namespace, None if call.private else call.writer)
             else:
                 stop = min(start + step, end, call.prefix.next_stop(start) if call.prefix else end)
                 live.decode(prompt.tokens[start : prompt.text_end(start, stop)].tolist())
@@ -206,7 +209,7 @@ class Lookahead:
             live.guarded(lambda: live.accept(live.unchecked.popleft(), self._logits.popleft()))
             return
         live.drop_unchecked()
-        tokens, batch = np.append(live.tokens, token), self._model.own_batch
+        tokens, batch = np.append(live.tokens, token), self._live.batch(self._model.exact_padding)
         (draft,) = self._policy.choose([(drafter, tokens, min(most_tokens, llm.n_ctx() - len(tokens)))], batch.size, 1)
         started = time.perf_counter()
         if draft:
@@ -220,7 +223,7 @@ class Lookahead:
 
     def _decode(self, token: int, draft: list[int]) -> None:
         """Until this ends, the context has cells and logits of which the `Llama` knows nothing."""
-        live, batch, tokens = self._live, self._model.own_batch, as_tokens([token, *draft])
+        live, batch, tokens = self._live, self._live.batch(self._model.exact_padding), as_tokens([token, *draft])
         if not batch.decode([TokenSpan(0, len(live.tokens), tokens, len(tokens), live.tokens)]):
             raise RuntimeError(f"llama_decode found no room for {len(tokens)} tokens")
         self._logits = deque(batch.logits(output).copy() for output in range(len(tokens)))

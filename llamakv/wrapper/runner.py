@@ -24,10 +24,10 @@ from llamakv.llamacpp.log import checked_step
 from llamakv.llamacpp.memory import main_memory
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
-from llamakv.settings import CacheSettings, PromptSource
+from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.wrapper.call import CallLock, LlamaCall, Suspension
 from llamakv.wrapper.last_call import LastCalls
-from llamakv.wrapper.live_context import LiveContext
+from llamakv.wrapper.live_context import ContextScope, LiveContext
 from llamakv.wrapper.prefill import Prefiller
 
 _EXIT_WAIT_SECONDS = 1.0
@@ -41,19 +41,22 @@ class CallRunner:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.lock = CallLock()
+        self.scope = ContextScope(model)
         self.live = LiveContext(model.handle, main_memory(model.llm.ctx, model.family)) if model.family else None
         """None, like `prefiller`, for a model that has no prefixes to reuse."""
-        self.prefiller = Prefiller(model, self.live) if self.live else None
+        self.prefiller = Prefiller(model, self.live, self.scope) if self.live else None
         self.last_calls = LastCalls()
         self.before_eval: Callable[[], None] | None = None
         """Whoever has the turn can set this, and end the call by raising from it."""
         self.is_turn_private = False
         """Likewise, for what `private()` does, without touching the engine's other requests."""
+        self.engine_templates: weakref.WeakKeyDictionary[object, TemplateSettings] = weakref.WeakKeyDictionary()
+        """The template settings of each open `Engine` on this `Llama`, oldest first. `warm` follows the latest."""
         self.this_thread = threading.local()
         self._removals_seen = 0
         self._active: LlamaCall | None = None
         self._stepping: LlamaCall | None = None
-        if model.padding:
+        if model.is_exact:
             self.forget_context()
         on_close(model.llm, self.close)
         _runners.add(self)
@@ -69,8 +72,8 @@ class CallRunner:
         """The call that this thread is in the middle of."""
         return self._stepping if self.lock.is_inside else None
 
-    def new_writer(self, source: PromptSource | None = None) -> WriteOrigin:
-        return WriteOrigin.beginning_now(self.model.store, source or self.model.settings.source)
+    def new_writer(self) -> WriteOrigin:
+        return WriteOrigin.beginning_now(self.model.store, self.model.settings.source)
 
     def locked(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
         """Run `action` with the `Llama` to itself."""
@@ -89,7 +92,7 @@ class CallRunner:
 
     def own_memos(self) -> AbstractContextManager[None]:
         """Return a context that uses the memos of the running call's namespace."""
-        return memos_of(self.model.namespace)
+        return memos_of(self.scope.namespace)
 
     def between_calls(self, action: Callable[[], _Result]) -> _Result:
         """Run something that changes the context, after saving what the last call left in it."""
@@ -165,7 +168,7 @@ class CallRunner:
             self.before_eval()
         live, call = self.live, self.stepping
         evaluate = partial(self._evaluate_checked, evaluate)
-        if live and self.model.padding:
+        if live and self.model.is_exact:
             evaluate = partial(self._evaluate_exactly, live, evaluate)
         evaluate = partial(live.evaluate, evaluate) if live else evaluate
         if live is None:
@@ -204,7 +207,7 @@ class CallRunner:
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
         def choose() -> None:
             self.use_adapters(self.model.adapter_library.load(scales, self.model.store))
-            self.model.adapters = self.model.applied_adapters
+            self.model.set_adapters(scales)
 
         self.locked(choose)
 
@@ -212,15 +215,15 @@ class CallRunner:
         def swap() -> None:
             watch = self.model.identities.watch
             # The program may have set others through the C API since.
-            if adapters == self.model.applied_adapters and watch.adapters in (None, as_watched(adapters)):
+            if adapters == self.scope.adapters and watch.adapters in (None, as_watched(adapters)):
                 return
             self.forget_context()
             with watch.own_calls():
                 try:
                     apply_adapters(self.model.llm.ctx, adapters)
-                    self.model.applied_adapters = adapters
+                    self.scope.adapters = adapters
                 except BaseException:
-                    apply_adapters(self.model.llm.ctx, self.model.applied_adapters)
+                    apply_adapters(self.model.llm.ctx, self.scope.adapters)
                     raise
 
         self.between_calls(swap)
@@ -235,9 +238,9 @@ class CallRunner:
 
         def swap() -> None:
             self.forget_context()
-            self.model.applied_namespace = namespace
+            self.scope.request_namespace = namespace
 
-        if namespace != self.model.applied_namespace:
+        if namespace != self.scope.request_namespace:
             self.between_calls(swap)
 
     def reconfigure(self, settings: CacheSettings) -> None:
@@ -265,7 +268,7 @@ class CallRunner:
                 self._save_so_far()
             finally:
                 self._active = None
-                self.model.close()
+                self.model.release()
 
         self.model.stop_users()
         self.lock.run(release, queue=False)
@@ -285,7 +288,7 @@ class CallRunner:
         outer = self._stepping
         try:
             if not call.started_at:
-                call.writer, call.started_at = self.new_writer(call.source), time.perf_counter()
+                call.writer, call.started_at = self.new_writer(), time.perf_counter()
             call.private |= self.is_private
             self._stepping = self.this_thread.call = call
             self.last_calls.record_start(call.stats)
@@ -315,7 +318,7 @@ class CallRunner:
                 previous.suspension = Suspension(
                     live.tokens if live else self.model.handle.listed_tokens(),
                     self.model.handle.sampling_state(),
-                    self.model.applied_adapters,
+                    self.scope.adapters,
                     # A draft is checked against the logits of its whole batch, and those are gone.
                     can_be_rebuilt=live is not None and live.can_be_saved and self.model.llm.draft_model is None,
                     may_save=previous.may_save,
@@ -333,7 +336,7 @@ class CallRunner:
         prefiller = self.prefiller
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
-        elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.model.applied_adapters:
+        elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.scope.adapters:
             call.continues = False
             prefiller.prepare(call, call.prompt_for(suspension.tokens), len(suspension.tokens))
         else:
@@ -358,7 +361,7 @@ class CallRunner:
             # After a stream has failed to resume, the context holds another call's text.
             if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
                 call.drafter.remember(self.live.tokens, call.writer.segment_keys)
-            if call.stats.prompt_tokens and not call.private and (identity := self.model.identity()):
+            if call.stats.prompt_tokens and not call.private and (identity := self.scope.identity()):
                 self.model.cache.count(identity.key, call.counters())
         self.model.store.start_writing()
 
@@ -375,7 +378,7 @@ class CallRunner:
     ) -> None:
         """Padding decodes earlier tokens again, which would change a context that someone else has made."""
         if live.origin == "ours":
-            evaluate_exactly(self.model.handle, self.model.own_batch, tokens)
+            evaluate_exactly(self.model.handle, live.batch(self.model.exact_padding), tokens)
         else:
             self.model.store.faults.warn("exact", _NOT_EXACT)
             stock(tokens)

@@ -24,6 +24,7 @@ from llamakv.cli.main import main
 from llamakv.conversations.conversation import Document
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.conversations.input_history import InputHistory
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.support import assert_right, cached, first_logits, plain, random_text
 from tests.helpers.traces import holders
@@ -57,7 +58,10 @@ def reused(path, prompt, llama=None):
 
 def new_chat(llm, name):
     return Chat(
-        llm, Transcript(ConversationFolder(), name), {"max_tokens": 4, "temperature": 0}, Display(is_quiet=True)
+        model_of(llm),
+        Transcript(ConversationFolder(), name),
+        {"max_tokens": 4, "temperature": 0},
+        Display(is_quiet=True),
     )
 
 

@@ -14,6 +14,7 @@ from llamakv.chat.display import Display
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.conversations.input_history import InputHistory
 from llamakv.reuse.preview import Preview
+from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.helpers.serving import serving
 from tests.helpers.support import cached, first_logits, fresh_logits, gap, plain, random_text
@@ -48,7 +49,7 @@ class Mix:
     def note(self, kind, secret, messages, started, name=""):
         self.llm.kv.flush()
         model = model_of(self.llm)
-        tokens = Preview(model, messages, model.template).render().tokens.tolist()
+        tokens = Preview(model, messages, TemplateSettings()).rendered.tokens.tolist()
         sent = Sent(kind, secret, tokens, started, name)
         deadline = time.monotonic() + 30
         # The server writes in the background.
@@ -76,7 +77,7 @@ class Mix:
         if kind == "chat":
             if name not in self.chats:
                 self.chats[name] = Chat(
-                    self.llm,
+                    model_of(self.llm),
                     Transcript(ConversationFolder(), name),
                     {"max_tokens": 5, "temperature": 0},
                     Display(is_quiet=True),

@@ -21,6 +21,7 @@ from llamakv.conversations.conversation import Turn
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.documents.text import printable
 from llamakv.request import Text
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.support import cached, chat_messages, plain, random_text, run_cli
 
@@ -61,7 +62,9 @@ def latest():
 
 
 def open_chat(llm, name="talk", **sampling):
-    return Chat(llm, Transcript(ConversationFolder(), name), {"max_tokens": 8, "temperature": 0} | sampling, Display())
+    return Chat(
+        model_of(llm), Transcript(ConversationFolder(), name), {"max_tokens": 8, "temperature": 0} | sampling, Display()
+    )
 
 
 def pause(chat):

@@ -19,6 +19,7 @@ from llamakv.cli.main import main
 from llamakv.conversations.conversation import Turn
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.settings import ModelSettings
+from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.cache.test_commands import cli
 from tests.chat.test_chat import TURN_OVERHEAD, answer, invoke, latest, reused, text_of, write_image
@@ -197,7 +198,7 @@ def test_a_stopped_turns_files_stay_and_only_a_files_latest_version_outlasts_a_c
     with closing(cached(models["dense"])) as llm:
         transcript = Transcript(ConversationFolder())
         transcript.conversation.model = ModelSettings(context_tokens=1024)
-        chat = Chat(llm, transcript, {"max_tokens": 8}, Display())
+        chat = Chat(model_of(llm), transcript, {"max_tokens": 8}, Display())
         chat.transcript.put(Turn("Stopped?", ending="interrupted", documents=attached("x" * 300)))
         once = len(block("a.txt", "x" * 300)) + TURN_OVERHEAD
         assert chat.ask("One?", documents=attached("x" * 300)).stats.prompt_tokens == once + len("One?")

@@ -22,7 +22,7 @@ from llamakv.loader import load_model
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Failed, Text
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.support import (
@@ -62,7 +62,7 @@ class Stepper:
 
     def add(self, **body):
         model = model_of(self.llm)
-        (request,) = prepare(model, parse_body({"temperature": 0} | body), model.template).requests
+        (request,) = prepare(model, parse_body({"temperature": 0} | body), TemplateSettings()).requests
         self.scheduler.add(request)
         self.events[request] = []
         return request

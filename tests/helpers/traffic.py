@@ -12,6 +12,7 @@ from llamakv.engine.scheduler import Scheduler
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Failed, Progress, Text
+from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.helpers.support import LogitSpy, cached, gap, plain
 from tests.tiny import TEXT_TOKENS
@@ -63,7 +64,7 @@ def _send(model, rng, count, adapters, seen):
             body["adapters"] = {each.adapter: 1.0} if each.adapter else {}
             if rng.random() < 0.5:  # The reply to an earlier request with this seed and prompt makes good drafts.
                 body["seed"], body["temperature"] = 0, rng.choice([0, 0.8])
-            (request,) = prepare(model, parse_body(body), model.template).requests
+            (request,) = prepare(model, parse_body(body), TemplateSettings()).requests
             if not body["seed"]:  # A repeatable request would take no drafts from the history.
                 request = replace(request, is_repeatable=False, staging=None)
             sent[request] = each

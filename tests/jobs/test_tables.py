@@ -21,7 +21,7 @@ import xlsxwriter
 from python_calamine import CalamineWorkbook
 
 import llamakv
-from llamakv.wrapper.llama import model_of
+from llamakv.settings import TemplateSettings
 from tests.helpers.documents import pdf
 from tests.helpers.support import cached
 from tests.jobs.test_command import batch, read_rows, write_rows  # noqa: F401
@@ -321,22 +321,19 @@ def test_several_tables_are_one_row_each_only_on_request(run):
     assert "1 answered" in run("-i", "tables", "--format", "files").stderr
 
 
-def test_a_resumed_map_table_keeps_its_date(tmp_path):
+def test_a_resumed_map_table_keeps_its_date(tmp_path, monkeypatch):
     path = write_model(tmp_path / "dated.gguf", chat_template="{{ strftime_now('%B') }}" + CHATML_TEMPLATE)
     job = {"template": "{body}", "resume": tmp_path / "job.resume", "progress": False, "max_tokens": 1}
     # This month's name has another length than today's.
-    month = 9 if datetime.date.today().month == 5 else 5
+    then = datetime.date(2020, 9 if datetime.date.today().month == 5 else 5, 1)
     with closing(cached(path)) as llm:
-        undated = model_of(llm).template
-        model_of(llm).template = replace(undated, date=datetime.date(2020, month, 1))
-        llamakv.map_table(llm, pd.DataFrame({"body": ["a"]}), **job)
-        model_of(llm).template = undated
+        with monkeypatch.context() as patch:
+            patch.setattr(TemplateSettings, "dated", lambda settings: replace(settings, date=settings.date or then))
+            llamakv.map_table(llm, pd.DataFrame({"body": ["a"]}), **job)
         table = llamakv.map_table(llm, pd.DataFrame({"body": ["a", "b"]}), **job)
-        assert (table["prompt_tokens"].nunique(), model_of(llm).template) == (1, undated)
-        for name, change in {"date": {"date": datetime.date(2021, 1, 1)}, "reasoning": {"reasoning": "off"}}.items():
-            model_of(llm).template = replace(undated, **change)
-            with pytest.raises(ValueError, match=f"the {name}.* changed"):
-                llamakv.map_table(llm, table[["body"]], **job)
+        assert table["prompt_tokens"].nunique() == 1
+        today = llamakv.map_table(llm, table[["body"]], **job | {"resume": None})
+        assert today["prompt_tokens"][0] != table["prompt_tokens"][0]
 
 
 def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path):

@@ -112,8 +112,7 @@ def test_only_the_libraries_of_llama_cpp_lib_path_are_loaded(tmp_path):
     bundled = Path(llama_cpp.llama_cpp._lib._name).parent
     shutil.copytree(bundled, tmp_path / "lib")
     script = (
-        "from llamakv.llama.exact_proof import _device_names; assert _device_names();"
-        "print(open('/proc/self/maps').read())"
+        "from llamakv.llamacpp.exact import _device_names; assert _device_names();print(open('/proc/self/maps').read())"
     )
     swapped = os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path / "lib")}
     mapped = subprocess.check_output([sys.executable, "-c", script], env=swapped, text=True)
@@ -124,7 +123,7 @@ def test_only_the_libraries_of_llama_cpp_lib_path_are_loaded(tmp_path):
 def test_the_self_test_rejects_a_padding_that_does_not_hold(models, monkeypatch):
     monkeypatch.setattr(ExactPadding, "rows_for", lambda self, count: count)
     with closing(cached(models["dense"], exact=True, **NO_TIERS)) as llm:
-        assert model_of(llm).padding == ONE_BY_ONE
+        assert model_of(llm).exact_padding == ONE_BY_ONE
     monkeypatch.setattr(exact_proof, "_PADDINGS", [ExactPadding(2, 1)])
     with pytest.raises(llamakv.LlamaKVError, match="self-test failed"):
         cached(models["dense"], exact=True, **NO_TIERS)
@@ -175,7 +174,7 @@ def test_the_commands_and_a_llama_of_any_batch_size_agree_and_share_entries(mode
             rows_of(lambda text, **body: engine.create(prompt=text, **body), prompt * 2)[:1], expected
         )
         assert decoded.batches[0] == 64, "the prompt went in one token at a time"
-        assert llm.kv.stats().cached_tokens == 90
+    assert llamakv.CacheDirectory().stats().cached_tokens == 90
 
 
 def ways_that_differ(path, folder, count, reply_tokens, *, exact):

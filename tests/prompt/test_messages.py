@@ -52,7 +52,7 @@ def run(*arguments, stdin=""):
 )
 def test_users_text_stays_text_on_real_tokenizers(vocabulary, template, specials):
     llm = cached(vocabulary_file(vocabulary), {"vocab_only": True, "n_ctx": 8192})
-    model_of(llm).context_tokens = 8192
+    model_of(llm).resize_context(8192)
 
     def tokens_with(text):
         call = {"id": "abcdefghi", "function": {"name": "f", "arguments": json.dumps({"k": text})}}

@@ -426,7 +426,7 @@ def test_the_models_are_listed_for_both_clients(server):
 
 
 def test_a_long_prefill_is_kept_alive_and_a_stop_is_an_error_event(models, tmp_path):
-    setup = "from llamakv.server import delivery; delivery._PING_SECONDS = 0.01"
+    setup = "from llamakv.server import streaming; streaming._PING_SECONDS = 0.01"
     messages = [{"role": "user", "content": random_text(1, 6000)}]
     with serving(tmp_path, "-m", models["dense"], "-t", 1, setup=setup) as server:
         body = {"stream": True, "max_tokens": 2}

@@ -15,7 +15,8 @@ HI = [{"role": "user", "content": "Hi"}]
 # Runs in the server. Each of these functions raises a ValueError while a file of its name exists.
 SETUP = """
 import os
-from llamakv.engine import loop, responder
+from llamakv.client import engine
+from llamakv.engine import loop
 from llamakv.engine.scheduler import Scheduler
 from llamakv.server import routes
 
@@ -27,7 +28,7 @@ def break_on_demand(owner, name):
         return sound(*arguments, **options)
     setattr(owner, name, broken)
 
-for owner, name in [(Scheduler, "step"), (Scheduler, "__init__"), (responder, "prepare"), (routes, "parse_body")]:
+for owner, name in [(Scheduler, "step"), (Scheduler, "__init__"), (engine, "prepare"), (routes, "parse_body")]:
     break_on_demand(owner, name)
 loop._RESTART_SECONDS = 0.05
 """
@@ -126,7 +127,7 @@ def test_only_a_handlers_own_value_error_is_taken_for_a_refusal(models, monkeypa
     with llamakv.Engine(cached(models["dense"], {"chat_handler": handler})) as engine:
         with pytest.raises(llamakv.LlamaKVError, match="not this one"):
             engine.create(messages=[{"role": "user", "content": "Refuse"}])
-        monkeypatch.setattr("llamakv.wrapper.completion.Reply", int)  # Called as Reply is, this raises a ValueError.
+        monkeypatch.setattr("llamakv.wrapper.completion.Detokenizer", int)  # With those arguments it raises.
         with pytest.raises(ValueError, match="base must be") as raised:
             engine.create(messages=HI)
         assert not isinstance(raised.value, llamakv.LlamaKVError)

@@ -371,7 +371,7 @@ def test_adapters_logprobs_and_replayed_results(models, adapters, reference, tmp
     adapted = cached(models["dense"], {"flash_attn": True}, ram_bytes=0, disk_bytes=0)
     adapted.kv.set_adapters({adapters["a"]: 1.0, adapters["b"]: 0.5})
     prompt = random_text(50, 100)
-    flags = ("--lora", adapters["a"], "--lora-scaled", adapters["b"], 0.5, "--logits-all", "--cache-results")
+    flags = ("--lora", adapters["a"], "--lora-scaled", adapters["b"], 0.5, "--cache-results")
     with serving(tmp_path, "-m", models["dense"], "-t", 1, "--api-key", KEY, *flags) as server:
         for stream in (False, True):
             text, _ = ask(server.client, prompt, stream)
@@ -448,7 +448,7 @@ def test_switching_models_keeps_each_ones_cache(configured):
             print(alias, usage.prompt_tokens_details.cached_tokens, "of", usage.prompt_tokens)
             assert text == expected(reference, chat_messages(system, question))
             assert least <= cached_share(usage) <= most
-    assert configured.log.read_text().count("`cache` is ignored") == 1
+    assert configured.log.read_text().count("ignoring `cache`") == 1
 
 
 def test_the_config_files_key_is_required(configured):

@@ -14,7 +14,7 @@ CONFIG = f"""
 strict = True
 follow_imports = skip
 mypy_path = {ROOT}
-[mypy-llamakv,llamakv.wrapper.llama,llamakv.wrapper.signatures,llamakv.wrapper.controls,llama_cpp,llama_cpp.llama,llama_cpp.llama_types]
+[mypy-llamakv,llamakv.wrapper.llama,llamakv.wrapper.signatures,llamakv.wrapper.kv,llama_cpp,llama_cpp.llama,llama_cpp.llama_types]
 follow_imports = silent
 """
 PROGRAM = """
