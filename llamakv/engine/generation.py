@@ -1,10 +1,13 @@
-"""One request's way through the engine: its prefix, the tokens to decode next, and the events that it gives."""
+"""`Generation`: the state of one request inside the scheduler, from its restored prefix to its last event."""
 
+import enum
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import astuple, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,44 +45,77 @@ _GROWTH_TOKENS = 256
 _NO_IDS = np.zeros(0, np.intc)
 
 
+class Status(enum.Enum):
+    WAITING = enum.auto()
+    """The request is in the queue, because it is new or was preempted."""
+    RUNNING = enum.auto()
+    """The request has a slot, and is prefilling or generating."""
+    STAGED = enum.auto()
+    """The request is seeded, its prefix is stored, and it waits for the rest of its group. See `Staging`."""
+    FINISHED = enum.auto()
+
+
+class DraftCost(NamedTuple):
+    """What speculative decoding cost and saved in one step."""
+
+    seconds_per_drafted_token: float
+    seconds_saved_per_accepted_token: float
+
+
 class Generation:
+    """One request while the scheduler has it.
+
+    The scheduler asks for `next_span`, decodes that, and calls `advance` and `read_logits`. Once the whole prompt is
+    decoded, each such round samples one token, which becomes the next span. `save` hands new KV to the cache.
+
+    Args:
+        emit: Takes the request's events.
+        counts: When the request ends, its statistics are added here, under its identity's key.
+    """
+
     slot: Slot
-    """Only while it runs."""
+    """The slot that it runs in. This is set by `start`."""
     _prefix: OpenPrefix
     _sampler: Sampler
 
     def __init__(
         self, model: Model, request: Request, emit: Callable[[Event], None], counts: dict[str, Counters]
     ) -> None:
-        """When it ends, it adds to `counts` under its identity."""
-        self._counts = counts
         self.request = request
+        self.status = Status.WAITING
+        self.has_started = False
         self.sequence = replace(request.prompt)
         """The prompt and the reply so far."""
-        self.writer = WriteOrigin.beginning_now(model.store, request.source or model.settings.source)
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.store.removals_seen)
+        """What another request must have in common with this one, besides tokens, to share its cells."""
         self.branches = set(request.branches)
+        """The positions at which other requests' prompts leave this one."""
         self.is_staging = request.staging is not None
-        """It has yet to see that its prefix is stored, and to wait for the rest of its group."""
-        reading = request.reading
-        self.reply: GrowingReply = (reading.new_reply if reading else Detokenizer)(request.stop, request.max_tokens)
-        self._markers = reading.markers if reading else frozenset()
+        """Whether it has yet to see that its prefix is stored, and to wait for the rest of its group."""
+        self.reply: GrowingReply
+        if request.reading:
+            self.reply = request.reading.new_reply(request.stop, request.max_tokens)
+        else:
+            self.reply = Detokenizer(request.stop, request.max_tokens)
         self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
+        self._counts = counts
+        self._origin = WriteOrigin.beginning_now(model.store, request.source or model.settings.source)
+        self._markers = request.reading.markers if request.reading else frozenset()
         self._send = checking(request.new_check(), emit) if request.new_check else emit
         self._has_met_private_block = model.watch_privacy()
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
         self._added_at = time.perf_counter()
-        self.has_started = False
-        self._decoded_tokens = self._reasoning_tokens = 0
+        self._prefilled_tokens = 0
+        self._reasoning_tokens = 0
         self._stored: StoredResult | None = None
         self._recorded: list[Event] = []
-        self._scored: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob] = []
         if request.scores_prompt:
-            self._scored.append(TokenLogprob(model.vocabulary.piece(int(request.prompt.tokens[0])), None))
+            self._prompt_logprobs.append(TokenLogprob(model.vocabulary.piece(int(request.prompt.tokens[0])), None))
 
     @property
     def tokens(self) -> Tokens:
@@ -87,36 +123,43 @@ class Generation:
 
     @property
     def position(self) -> int:
+        """How many of its tokens have KV in its slot."""
         return len(self.slot.tokens)
 
     @property
     def remaining(self) -> int:
-        """The tokens to decode before the next can be sampled."""
+        """How many tokens must be decoded before the next can be sampled. While it generates, this is 1."""
         return len(self.sequence.tokens) - len(self.slot.tokens)
 
     @property
+    def tokens_left(self) -> int:
+        """How many more tokens the reply may have."""
+        return self.request.max_tokens - self.reply.token_count
+
+    @property
     def is_scoring(self) -> bool:
-        return 0 < len(self._scored) < self.stats.prompt_tokens
+        """Whether it still needs the logits of prompt tokens, as `echo` with `logprobs` does."""
+        return 0 < len(self._prompt_logprobs) < self.stats.prompt_tokens
 
     @property
     def reuse_limit(self) -> int:
-        """KV has no logits, so decoding starts at the first token whose logits are needed."""
+        """The most tokens that may be reused. KV has no logits, so a token whose logits are needed is decoded."""
         staging = self.request.staging
         # By the next run, later rows of a batch will have stored more of this prompt.
         if staging and (self.is_staging or self.request.storing == "shared"):
             return staging.tokens
-        return len(self._scored) - 1 if self.is_scoring else len(self.tokens) - bool(self.request.max_tokens)
-
-    @property
-    def tokens_left(self) -> int:
-        return self.request.max_tokens - self.reply.token_count
+        if self.is_scoring:
+            return len(self._prompt_logprobs) - 1
+        return len(self.tokens) - 1 if self.request.max_tokens else len(self.tokens)
 
     @property
     def store_limit(self) -> int:
+        """How many of its tokens go into the cache."""
         return self.request.shared_tokens if self.request.storing == "shared" else EVERYTHING
 
     @property
     def next_media(self) -> MediaChunk | None:
+        """The image or audio that is to be decoded next, if that is not text."""
         return self.sequence.media.get(self.position)
 
     @property
@@ -124,107 +167,156 @@ class Generation:
         return self.request.is_private or self._has_met_private_block()
 
     @property
-    def leaves_no_trace(self) -> bool:
+    def stores_nothing(self) -> bool:
         return self.is_private or self.request.storing == "none"
 
     def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
-        """For the tokens that it has, and for at most `reply_tokens` more."""
+        """Return how many more cells it needs for the tokens that it has, and for up to `reply_tokens` of reply."""
         return self.sequence.cells - held_cells + min(reply_tokens, self.tokens_left)
 
-    def is_staged(self) -> bool:
-        """Returns whether the store holds all of the prefix that it is to start from."""
+    def is_prefix_stored(self) -> bool:
+        """Return whether the store holds all of the prefix that this seeded request is to start from."""
         staging, family = self.request.staging, self._model.family
         assert staging
         if family is None:
             return False
-        return (
-            self._model.cache.stored_length(self._identity(False), family, self.tokens, staging.tokens)
-            == staging.tokens
-        )
+        stored = self._model.cache.stored_length(self._identity(False), family, self.tokens, staging.tokens)
+        return stored == staging.tokens
 
     def replay(self) -> bool:
-        """Answer from the result cache, if that has this very request."""
+        """Answer from the result cache and return True, if that has this very request."""
         request, sampling = self.request, self.request.sampling
-        is_repeatable = sampling.temperature == 0 or request.is_seeded
-        if not (self._model.settings.results and is_repeatable and request.max_tokens):
+        is_deterministic = sampling.temperature == 0 or request.is_seeded
+        has_callbacks = request.stopping_criteria or sampling.logits_processors
+        if has_callbacks or not (self._model.settings.results and is_deterministic and request.max_tokens):
             return False
-        if request.stopping_criteria or sampling.logits_processors:
-            return False
-        sampling = replace(sampling, seed=sampling.seed if sampling.temperature else 0)
-        shape = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
-        shape += [request.reading.key] if request.reading and request.reading.key else []
+        if sampling.temperature == 0:
+            sampling = replace(sampling, seed=0)
+        shape: list[object] = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
+        if request.reading and request.reading.key:
+            shape.append(request.reading.key)
         key = {"tokens": self.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
         self._stored = StoredResult.of(self._model, key, self._identity)
-        events = self._stored.replay(self.stats, is_private=self.leaves_no_trace) if self._stored else []
-        if events:
-            self.stats.first_token_seconds = self.stats.total_seconds = self._elapsed()
-            self._count()
-            self._send(Started(self.stats))
-        for event in events:
+        events = self._stored.replay(self.stats, is_private=self.stores_nothing) if self._stored else []
+        if not events:
+            return False
+        self.stats.first_token_seconds = self.stats.total_seconds = self._elapsed()
+        self._count()
+        for event in (Started(self.stats), *events):
             self._send(event)
-        return bool(events)
+        return True
 
     def start(self, slot: Slot) -> None:
-        """Go on from what `slot` holds, or from more in the store. After a preemption this happens again."""
-        request, self.slot = self.request, slot
+        """Restore the longest prefix that `slot` or the cache has. After a preemption, this is called again."""
+        request = self.request
+        self.slot = slot
         policy = CachePolicy(
             self._identity,
             self.reuse_limit,
-            self.writer,
-            is_private=self.leaves_no_trace,
+            self._origin,
+            is_private=self.stores_nothing,
             store_limit=self.store_limit,
             is_warming=not request.max_tokens,
             is_pinning=request.is_pinning,
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
         slot.inherit(slot, self.sequence.cells_before(self._prefix.plan.kept))
-        self._hold(self._prefix.plan.length)
-        if not self.has_started:
-            self.has_started = True
-            self._sampler = Sampler(request.sampling, self._model.vocabulary)
-            self._prefix.report(self.stats)
-            if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
-                self.drafter = self._model.new_drafter(
-                    self.stats,
-                    self._identity(False),
-                    is_private=self.leaves_no_trace,
-                    is_repeatable=request.is_repeatable,
-                )
-                self.drafter.expect(self.tokens, request.prediction)
-            self._send(Started(self.stats, self._prefix.divergence()))
-            self._report_progress()
+        self._set_position(self._prefix.plan.length)
+        if self.has_started:
+            return
+        self.has_started = True
+        self._sampler = Sampler(request.sampling, self._model.vocabulary)
+        self._prefix.report(self.stats)
+        if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
+            self.drafter = self._model.new_drafter(
+                self.stats, self._identity(False), is_private=self.stores_nothing, is_repeatable=request.is_repeatable
+            )
+            self.drafter.expect(self.tokens, request.prediction)
+        self._send(Started(self.stats, self._prefix.divergence()))
+        self._report_progress()
 
     def next_span(self, room: int) -> TokenSpan:
+        """Return up to `room` of its next tokens. They end early at media, and wherever its state is to be saved."""
         start, length = self.position, len(self.tokens)
         end = min(start + room, length)
         if end - start > 1:
-            ahead = () if self.slot.memory.family.name == "dense" else (b for b in self.branches if b > start)
-            end = self.sequence.text_end(start, min(end, self._prefix.next_stop(start), *ahead))
+            end = min(end, self._prefix.next_stop(start))
+            if not self.slot.memory.family.forks_anywhere:
+                end = min([end, *(branch for branch in self.branches if branch > start)])
+            end = self.sequence.text_end(start, end)
         if self.is_staging:
             end = min(end, self.reuse_limit)
-        outputs = end - start if self.is_scoring else int(end == length and self.request.max_tokens > 0)
+        outputs = 0
+        if self.is_scoring:
+            outputs = end - start
+        elif end == length and self.request.max_tokens:
+            outputs = 1
         return TokenSpan(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
 
     def drafted_span(self, draft: list[int]) -> TokenSpan:
+        """Return the reply's last token and a draft after it, with logits wanted for each."""
         tokens = as_tokens([self.tokens[-1], *draft])
         return TokenSpan(self.slot.memory.sequence, self.position, tokens, len(tokens), self.slot.tokens)
 
-    def check_draft(
-        self, batch: Batch, span: TokenSpan, first_output: int, extra_seconds: float, token_seconds: float
-    ) -> None:
-        """Sample on for as long as the draft foresaw each token, and take the rest of it out of the sequence.
+    def encode_next_media(self, *, in_background: bool) -> Future[Payload]:
+        """Start to encode the next image or audio, unless that is under way already."""
+        if self.encoding:
+            return self.encoding
+        chunk, origin = self.next_media, None if self.stores_nothing else self._origin
+        assert chunk
+        future: Future[Payload] = Future()
+        self.encoding = future
 
-        The draft cost `extra_seconds`, and each token of it that is kept saves `token_seconds`.
+        def encode() -> None:
+            try:
+                with self._model.in_use():
+                    future.set_result(chunk.encode(self.request.namespace, origin))
+            except Exception as error:
+                future.set_exception(error)
+
+        if in_background:
+            threading.Thread(target=encode, name="llamakv-encoder").start()
+        else:
+            encode()
+        return future
+
+    def take_encoding(self) -> Payload:
+        """Return the finished encoding of the next image or audio, or raise what the encoder raised."""
+        assert self.encoding
+        encoding, self.encoding = self.encoding, None
+        return encoding.result()
+
+    def advance(self, count: int, seconds: float) -> None:
+        """Note that `count` more of its tokens have been decoded, in this much time."""
+        self._set_position(self.position + count)
+        if not self.reply.token_count:
+            self._prefilled_tokens += count
+            self.stats.prefill_seconds += seconds
+            self._report_progress()
+
+    def read_logits(self, batch: Batch, span: TokenSpan, first_output: int) -> None:
+        """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
+        while self.is_scoring and (row := len(self._prompt_logprobs) - 1 - span.position) < len(span.tokens):
+            logprobs = log_softmax(batch.logits(first_output + row))
+            self._prompt_logprobs.append(self._logprob(logprobs, int(self.tokens[len(self._prompt_logprobs)])))
+        if not self.remaining and self.request.max_tokens:
+            self._emit_prompt_logprobs()
+            self._sample(batch, first_output + len(span.tokens) - 1)
+
+    def verify_draft(self, batch: Batch, span: TokenSpan, first_output: int, cost: DraftCost) -> None:
+        """Sample on for as long as the draft foresaw each token, and take the rest of it out of the slot.
+
+        Every token is sampled from the model's own logits, so a draft never changes the reply.
         """
         assert self.drafter
         draft = span.tokens[1:].tolist()
-        self.drafter.count_draft(len(draft), extra_seconds)
+        self.drafter.count_draft(len(draft), len(draft) * cost.seconds_per_drafted_token)
         for output, guess in enumerate([*draft, None], first_output):
-            self._hold(self.position + 1)
+            self._set_position(self.position + 1)
             self._sample(batch, output)
             if self.reply.finish_reason or guess != self.tokens[-1]:
                 break
-            self.drafter.count_accepted(token_seconds)
+            self.drafter.count_accepted(cost.seconds_saved_per_accepted_token)
         if self.position < span.position + len(span.tokens):
             try:
                 self.slot.memory.take_back(self.position)
@@ -232,49 +324,37 @@ class Generation:
                 self._model.store.faults.warn("draft", f"could not take a draft back ({error}); decoding again")
                 self.slot.clear()
 
-    def advance(self, count: int, seconds: float) -> None:
-        """Note that `count` more of its tokens have been decoded."""
-        self._hold(self.position + count)
-        if not self.reply.token_count:
-            self._decoded_tokens += count
-            self.stats.prefill_seconds += seconds
-            self._report_progress()
-
-    def read_logits(self, batch: Batch, span: TokenSpan, first_output: int) -> None:
-        """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
-        while self.is_scoring and (row := len(self._scored) - 1 - span.position) < len(span.tokens):
-            logprobs = log_softmax(batch.logits(first_output + row))
-            self._scored.append(self._logprob(logprobs, int(self.tokens[len(self._scored)])))
-        if not self.remaining and self.request.max_tokens:
-            self._emit_scores()
-            self._sample(batch, first_output + len(span.tokens) - 1)
-
     def save(self, *, at_branch: bool = False, everything: bool = False) -> None:
-        """Store what is due, or `everything`. A fault empties the slot, and the tokens are decoded again."""
+        """Store the full blocks that are new, or `everything`. A fault empties the slot, to be decoded again."""
         prefix, started = self._prefix, time.perf_counter()
-        prefix.is_storing &= not self.is_private
+        if self.is_private:
+            prefix.is_storing = False
         held = self.slot.tokens
-        if not (prefix.close(held) if everything else prefix.advance(held, checkpoint=at_branch)):
+        is_intact = prefix.close(held) if everything else prefix.advance(held, checkpoint=at_branch)
+        if not is_intact:
             self.slot.clear()
         self.stats.save_seconds += time.perf_counter() - started
 
     def finish(self, reason: FinishReason) -> None:
+        """Emit the text that was held back, and then `Done`."""
         if reason != "cancelled":
-            self._emit_scores()
+            self._emit_prompt_logprobs()
         if not self.reply.finish_reason:
             for text in self.reply.end(reason):
                 self._emit(text)
-        self.stats.completion_tokens, self.stats.total_seconds = self.reply.token_count, self._elapsed()
+        self.stats.completion_tokens = self.reply.token_count
+        self.stats.total_seconds = self._elapsed()
         done = Done(reason, self.stats, self.reply.stop_string, self._reasoning_tokens)
-        if self._stored and reason != "cancelled" and not self.leaves_no_trace:
-            self._stored.record(self._recorded, done, self.request.prompt.tokens, self.writer)
+        if self._stored and reason != "cancelled" and not self.stores_nothing:
+            self._stored.record(self._recorded, done, self.request.prompt.tokens, self._origin)
         if self.has_started:
             self._count()
-        if self.drafter and not self.leaves_no_trace:
-            self.drafter.remember(self.tokens, self.writer.segment_keys)
+        if self.drafter and not self.stores_nothing:
+            self.drafter.remember(self.tokens, self._origin.segment_keys)
         self._send(done)
 
     def _sample(self, batch: Batch, output: int) -> None:
+        """Sample one token from a row of logits, and emit the text that it completes."""
         request, vocabulary, logits = self.request, self._model.vocabulary, batch.logits(output)
         # The sampler changes the logits, and log probabilities are the model's own.
         logprobs = None if request.logprobs is None else log_softmax(logits)
@@ -283,15 +363,13 @@ class Generation:
         token = self._sampler.sample(batch.context, batch.row(output), logits, input_ids)
         if self.drafter:
             self.drafter.learn(token)
-        self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
+        self._note_first_token()
         if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
             texts = self.reply.end("stop")
         else:
             self._append(token)
-            texts = self.reply.add(
-                vocabulary.piece(token, special=token in self._markers),
-                None if logprobs is None else self._logprob(logprobs, token),
-            )
+            logprob = None if logprobs is None else self._logprob(logprobs, token)
+            texts = self.reply.add(vocabulary.piece(token, special=token in self._markers), logprob)
         for text in texts:
             self._emit(text)
 
@@ -305,15 +383,17 @@ class Generation:
     def _logprob(self, logprobs: Logits, token: int) -> TokenLogprob:
         return token_logprob(logprobs, token, self.request.logprobs or 0, self._model.vocabulary.piece)
 
-    def _hold(self, length: int) -> None:
-        self.slot.tokens, self.slot.cells = self.tokens[:length], self.sequence.cells_before(length)
+    def _set_position(self, length: int) -> None:
+        self.slot.tokens = self.tokens[:length]
+        self.slot.cells = self.sequence.cells_before(length)
 
-    def _emit_scores(self) -> None:
-        if self._scored:
-            self._emit(PromptLogprobs(tuple(self._scored)))
-            self._scored = []
+    def _emit_prompt_logprobs(self) -> None:
+        if self._prompt_logprobs:
+            self._emit(PromptLogprobs(tuple(self._prompt_logprobs)))
+            self._prompt_logprobs = []
 
     def _emit(self, event: Event) -> None:
+        """Send a part of the answer, and keep it for the result cache."""
         if self._stored:
             self._recorded.append(event)
         if isinstance(event, Reasoning):
@@ -325,13 +405,17 @@ class Generation:
         self._send(Progress(max(0, self.position - cached), self.stats.prompt_tokens - cached))
 
     def _count(self) -> None:
-        # Clients can make any number of salts, and counts are kept for good.
+        # Clients can make any number of salts, and counts are kept for good, so they go under the plain namespace.
         namespace = unsalted(self.request.namespace)
         if not self.is_private and (identity := self._identity(True, namespace=namespace)):
             if namespace != self.request.namespace:
                 identity.register(self._model.store)
-            counters = Counters.of_call(self.stats, self._decoded_tokens, is_warming=not self.request.max_tokens)
+            counters = Counters.of_call(self.stats, self._prefilled_tokens, is_warming=not self.request.max_tokens)
             self._counts.setdefault(identity.key, Counters()).add(counters)
+
+    def _note_first_token(self) -> None:
+        if not self.stats.first_token_seconds:
+            self.stats.first_token_seconds = self._elapsed()
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._added_at

@@ -221,7 +221,7 @@ class LabelScoring(Generation):
         self.sequence.tokens = self._buffer[:length]
         if len(slot.tokens) >= length and self._rewind(length):
             slot.inherit(slot, self.sequence.cells_before(length))
-            self._hold(length)
+            self._set_position(length)
         else:
             slot.clear()
             self.start(slot)
@@ -244,7 +244,7 @@ class LabelScoring(Generation):
             scores -= np.log(self._bias)
         probabilities = dict(zip(by_label, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
         best = max(probabilities, key=probabilities.__getitem__)
-        self.stats.first_token_seconds = self.stats.first_token_seconds or self._elapsed()
+        self._note_first_token()
         reasoning = (output for output in self.reply.end("stop") if not isinstance(output, Text))
         for event in (*reasoning, Text(best), Scores(probabilities, probabilities[best] * any_label)):
             self._emit(event)

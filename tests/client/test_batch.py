@@ -114,8 +114,8 @@ def test_only_shared_prefixes_are_stored_by_default(models, store, kept):
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
 @pytest.mark.parametrize("budget", [0, None])
 def test_rows_wait_or_are_set_back_when_the_context_fills(models, monkeypatch, family, budget):
-    set_back, make_room = [], Scheduler._make_room
-    monkeypatch.setattr(Scheduler, "_make_room", lambda self: (set_back.append(1), make_room(self)))
+    set_back, make_room = [], Scheduler._evict_or_preempt
+    monkeypatch.setattr(Scheduler, "_evict_or_preempt", lambda self: (set_back.append(1), make_room(self)))
     llm = cached(models[family], {"n_ctx": 512}, ram_bytes=budget, disk_bytes=budget)
     prompts = questions(documents=2, each=4, length=250)
     assert_rows_match_alone(llm, plain(models[family]), prompts, tolerance(family), max_tokens=90, parallel=8)
