@@ -108,9 +108,11 @@ def test_a_long_prefill_stalls_neither_a_stream_nor_a_short_request(models, flas
     engine = Stepper(cached(models["dense"], {"n_ctx": 4096, "n_ubatch": 64, "flash_attn": flash_attn}))
     stream = engine.add(prompt="Go on", max_tokens=500)
     long = engine.add(prompt=random_tokens(0, 3000), max_tokens=1)
-    engine.step(10)
+    # Under flash attention, the stream's token and the chunk of prefill are separate batches.
+    steps_per_chunk = 2 if flash_attn else 1
+    engine.step(1 + 9 * steps_per_chunk)
     short = engine.add(prompt="And me?", max_tokens=1)
-    engine.step(3)
+    engine.step(3 * steps_per_chunk)
     assert len(engine.text(stream)) == 13
     assert (engine.ending(short).finish_reason, engine.ending(long)) == ("length", None)
 
