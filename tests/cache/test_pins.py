@@ -34,13 +34,13 @@ def push_traffic(llm, num_bytes):
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "lfm2", "mamba", "lfm2-swa"])
-def test_a_pin_survives_traffic_then_export_and_import(models, tmp_path, cache_dir, family):
+def test_a_pin_survives_traffic_then_export_and_import(models, tmp_path, cache_dir, long_mode, family):
     budget, reference = 3_000_000, plain(models[family], **SMALL_WINDOW)
     llm = cached(models[family], SMALL_WINDOW, ram_bytes=0, disk_bytes=budget)
     first_logits(llm, chat_messages(HANDBOOK[:100] + "a secret of another prompt", "hi"))
     first_logits(llm, chat_messages(HANDBOOK, "a secret question"))
     llm.kv.warm(chat_messages(HANDBOOK), pin="handbook")
-    push_traffic(llm, 10 * budget)
+    push_traffic(llm, (10 if long_mode else 2) * budget)
     assert disk_use(cache_dir) <= budget
     llm.kv.clear()
     llm.kv.export_pin("handbook", tmp_path / "pin")

@@ -59,7 +59,7 @@ def test_four_writers_killed_at_random(models, cache_dir, long_mode):
 
     writers, peak, interrupted = [start(slot) for slot in range(4)], 0, 0
     try:
-        for _ in range(200 if long_mode else 20):
+        for _ in range(200 if long_mode else 12):
             slot = rng.randrange(4)
             wanted = progress[slot].calls + rng.randint(1, 4)
             while progress[slot].calls < wanted and writers[slot].is_alive():
@@ -149,7 +149,7 @@ llm = cached({str(path)!r}, {{"flash_attn": True}}, ram_bytes={budget}, disk_byt
 with llm.kv.private():
     first_logits(llm, random_tokens(0, 300))
 before, peak, seed, pushed = private_bytes(), 0, 0, 0
-while pushed < 10 * {budget}:
+while pushed < {10 if long_mode else 3} * {budget}:
     seed += 1
     first_logits(llm, random_tokens(seed, 20 + seed * 37 % 260))
     pushed += (llm.kv.last.prompt_tokens - llm.kv.last.cached_tokens) * 4 * 8 * 128 * 2 * 2

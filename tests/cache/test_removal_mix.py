@@ -189,9 +189,15 @@ def test_what_is_removed_is_gone_and_the_rest_still_hits(models, own_directories
         with serving(own_directories, "-m", models[family], "-t", 1, "-c", 2048) as server:
             mix = Mix(models[family], server, own_directories, seed)
             with closing(mix.llm):
-                for step in range(60 if long_mode else 20):
-                    mix.remove() if step % 4 == 3 and mix.sent else mix.add()
+                for step in range(60 if long_mode else 12):
+                    if step % 4 == 3 and mix.sent:
+                        mix.remove()
+                    else:
+                        mix.add()
                     time.sleep(0.05)
+                # A short run may not draw this way of removing.
+                if chat := next((each for each in mix.sent if each.kind == "chat"), None):
+                    mix.delete(chat)
         assert mix.removed
         delete_conversations(ConversationFolder(), ConversationFolder().names())
         for name in mix.directory.stats().pins:
