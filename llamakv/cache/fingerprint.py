@@ -23,47 +23,14 @@ _SETTLED_AFTER_SECONDS = 2.0
 _HAS_CHANGE_TIME = os.name != "nt"
 
 
-def shard_paths(path: Path) -> list[Path]:
-    found = _SHARD_NAME.fullmatch(path.name)
-    if found:
-        shards = [path.with_name(f"{found[1]}-{n:05}-of-{found[2]}.gguf") for n in range(1, int(found[2]) + 1)]
-        if shards and all(shard.exists() for shard in shards):
-            return shards
-    return [path]
-
-
-def fingerprint_model(path: Path) -> str:
-    """Return a hash of the content of a GGUF file and its shards."""
-    return hash_files(*shard_paths(path))
-
-
-def hash_files(*files: Path | int) -> str:
-    """Return one hash of the whole content of these files. A file descriptor is read from its start, and stays open."""
-    hasher = xxhash.xxh3_128()
-    block = memoryview(bytearray(_BLOCK_BYTES))
-    for each in files:
-        with open(each, "rb", buffering=0, closefd=not isinstance(each, int)) as file:
-            file.seek(0)
-            while size := file.readinto(block):
-                hasher.update(block[:size])
-    return hasher.hexdigest()
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    stat = os.stat(path)
-    # The change time is there because copying over a file can keep its size, inode and modification time.
-    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-def _sample(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - _SAMPLE_BYTES))
-        return b"%d " % size + file.read()
-
-
 class Fingerprint:
-    """Raises OSError, here or from `value`, when the files cannot be read or change while they are hashed."""
+    """The hash of a model's files, which is part of its identity.
+
+    A hash that the store remembers is used while the files' stamps are the same. Otherwise small files are hashed at
+    once, and large ones on a thread, so that the first prefill need not wait.
+
+    The constructor and `value` raise OSError if the files cannot be read, or change while they are hashed.
+    """
 
     def __init__(self, path: Path, store: Store) -> None:
         self.path = path.absolute()
@@ -83,16 +50,20 @@ class Fingerprint:
 
     @property
     def changed_at(self) -> float:
-        """When the files, or the links that name them, last changed."""
+        """The time when the files, or the links that name them, last changed."""
         stats = [stat(shard) for shard in self._shards for stat in (os.lstat, os.stat)]
         return max(each.st_ctime if _HAS_CHANGE_TIME else max(each.st_ctime, each.st_mtime) for each in stats)
 
     @property
     def is_worth_waiting_for(self) -> bool:
-        """False while the hash is still running and the store has never met these files, so a lookup would miss."""
+        """Whether a lookup should wait for the hash.
+
+        It should not while hashing is under way and the store has never met these files, since it would miss.
+        """
         return self._seen_before or not self._thread.is_alive()
 
     def value(self) -> str:
+        """Return the hash, and wait for it if need be."""
         if self._thread.is_alive():
             self._thread.join()
         if self._value is None:
@@ -100,15 +71,17 @@ class Fingerprint:
         return self._value
 
     def entries(self) -> tuple[Entry, ...]:
+        """Return the entries by which a store knows these files again. The hash is left out if they are too young."""
         sample = Entry(Record(self._sample_key), b"")
         memo = Entry(Record(self._memo_key, note=self.value().encode()), b"")
         return (sample, memo) if self._is_settled else (sample,)
 
     def was_overwritten(self) -> bool:
-        """Whether a file was written in place. A model that is mapped from it then has other weights."""
+        """Return whether a file was written in place. A model that is mapped from it then has other weights."""
         for shard, before in zip(self._shards, self._stamps, strict=True):
             with suppress(OSError):
                 now = _stamp(shard)
+                # The same device and inode, but another size or modification time.
                 if now[:2] == before[:2] and now[2:4] != before[2:4]:
                     return True
         return False
@@ -122,3 +95,45 @@ class Fingerprint:
     def _hash_quietly(self) -> None:
         with suppress(OSError):  # `value` tries again, and raises on the caller's thread.
             self._value = self._hash()
+
+
+def fingerprint_model(path: Path) -> str:
+    """Return a hash of the content of a GGUF file and its shards."""
+    return hash_files(*shard_paths(path))
+
+
+def hash_files(*files: Path | int) -> str:
+    """Return one hash of the whole content of these files. A file descriptor is read from its start, and stays open."""
+    hasher = xxhash.xxh3_128()
+    block = memoryview(bytearray(_BLOCK_BYTES))
+    for each in files:
+        with open(each, "rb", buffering=0, closefd=not isinstance(each, int)) as file:
+            file.seek(0)
+            while size := file.readinto(block):
+                hasher.update(block[:size])
+    return hasher.hexdigest()
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """Return all the files of a split GGUF model if `path` is one of a complete set, or else `path` alone."""
+    found = _SHARD_NAME.fullmatch(path.name)
+    if found:
+        shards = [path.with_name(f"{found[1]}-{n:05}-of-{found[2]}.gguf") for n in range(1, int(found[2]) + 1)]
+        if shards and all(shard.exists() for shard in shards):
+            return shards
+    return [path]
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Return a file's device, inode, size, modification time and change time."""
+    stat = os.stat(path)
+    # The change time is there because copying over a file can keep its size, inode and modification time.
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _sample(path: Path) -> bytes:
+    """Return a file's size and last bytes, which tell quickly whether the store may have met it before."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _SAMPLE_BYTES))
+        return b"%d " % size + file.read()

@@ -1,11 +1,11 @@
-"""The kinds of entry that share the store, and the rules for each."""
+"""The kinds of entry that share the store, and the rules for each. A kind is the first part of a key."""
 
 from llamakv.cache.store.entry import KindRules
 
 MODEL = "model"
-"""Describes one identity. It is the parent of that identity's first segments."""
+"""The description of one identity. It is the parent of that identity's first segments."""
 FILE = "file"
-"""Remembers a hash of model files, or the verdict of a self-test."""
+"""A remembered hash of model files, or the verdict of a self-test."""
 SEGMENT = "segment"
 """The KV of a token range, keyed by the tokens up to and including the one where a lookup enters it."""
 BLOCK = "cell"
@@ -17,9 +17,11 @@ CHECKPOINT = "checkpoint"
 SNAPSHOT = "snapshot"
 """All of a sequence's state, for memory that cannot be cut into ranges."""
 MARK = "mark"
-"""Says that a prompt ends in a segment that another source stored, so that removing that source spares the prompt."""
+"""A note that a prompt ends in a segment that another source stored, so that removing that source spares the prompt."""
 ENCODING = "encoding"
+"""A projector's output for one image or audio chunk."""
 STATE = "state"
+"""A whole `LlamaState`, in a state cache such as `LlamaDiskCache`."""
 RESULT = "result"
 """A completion or an embedding, kept for replay."""
 RECENT = "recent"
@@ -28,9 +30,12 @@ VALUE = "value"
 """What a user put in a `ResultCache`."""
 
 RANGES = (SEGMENT, BLOCK, COPY)
+"""The kinds that hold a range of tokens."""
 CHECKPOINTS = (CHECKPOINT, SNAPSHOT)
 BESIDES_PREFIXES = (RESULT, VALUE, STATE, ENCODING)
+"""The kinds that `ls` only sums up, since they are no part of a prefix."""
 BOOKKEEPING = (MODEL, FILE, MARK)
+"""The kinds that only serve other entries, and that reports do not count."""
 RULES = {
     CHECKPOINT: KindRules(max_share=0.5),
     STATE: KindRules(plain_lru=True),

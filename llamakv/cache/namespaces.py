@@ -1,11 +1,8 @@
-"""Memoization that keeps namespaces apart.
+"""Namespaces, which keep clients apart: the namespace of an API key, and memoization for each namespace.
 
-A shared memo answers sooner when someone else has sent the same schema, labels or template variables, and so confirms
-a guess at them. Whatever is keyed by a part of a request uses `memoized` in place of `functools.lru_cache`.
-
-Compiling regular expressions that hold a part of a request.
-
-API keys and their namespaces. This module needs no server library, since `warm` and `explain` use it too.
+A shared memo answers sooner when someone else has sent the same schema, labels or template variables, and so confirms a
+guess at them by timing. So whatever is keyed by a part of a request uses `memoized` in place of `functools.lru_cache`,
+and `compiled` in place of `regex.compile`.
 """
 
 import functools
@@ -26,6 +23,8 @@ _MOST_OWNERS = 1024
 
 
 class _Client(NamedTuple):
+    """The namespace whose memos are in use."""
+
     owner: str
     """The namespace without its salt."""
     digest: str
@@ -61,7 +60,7 @@ def namespace_digest() -> str:
 
 
 def memoized(size: int) -> Callable[[_Function], _Function]:
-    """Remember a function's latest `size` results for each API key.
+    """Return a decorator that remembers a function's latest `size` results for each API key.
 
     No namespace gets another's result, and no key evicts another's. The salts of one key share its `size`, so memory
     stays bounded however many salts a client makes.
@@ -84,13 +83,14 @@ def memoized(size: int) -> Callable[[_Function], _Function]:
 
 @memoized(1024)
 def compiled(source: str, flags: int = regex.DOTALL) -> regex.Pattern[str]:
+    """Compile a regular expression that holds a part of a request, and remember it for the current namespace."""
     # `regex` has a cache for the whole process, in which this comment keeps namespaces apart. That cache is not turned
     # off, since `regex` then keeps the text of every pattern for good.
     return regex.compile(f"(?#{namespace_digest()}){source}", flags)
 
 
 def checked_keys(keys: Iterable[str]) -> list[str]:
-    """Return the distinct keys as a header carries them, which is without white space around them."""
+    """Return the distinct API keys without white space around them, as a header carries them. Raise if one is empty."""
     stripped = [key.strip() for key in keys]
     if "" in stripped:
         raise LlamaKVError("the API key is empty; give a key, or leave it out")

@@ -1,9 +1,4 @@
-"""The commands that report on a cache directory and tidy it.
-
-`llamakv forget`.
-
-The commands that remove and move pins.
-"""
+"""The commands that report on a cache directory and tidy it: stats, ls, clear, budget, verify, forget and pins."""
 
 import sys
 from dataclasses import asdict
@@ -32,6 +27,8 @@ _NAMED_SOURCES = 2
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
+
+_NAMED_UNSEARCHABLE = 10
 
 
 @click.command("stats")
@@ -97,13 +94,13 @@ def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | 
         return
     lines = []
     for (name, model_id), group in groupby(prefixes, key=lambda prefix: (prefix.model, prefix.model_id)):
-        lines += [f"{printable(name)} [{model_id}]", *map(_line, group)]
+        lines += [f"{printable(name)} [{model_id}]", *map(_describe_prefix, group)]
     click.echo("\n".join(lines) or "no prefixes are stored")
     if model is None and (others := CacheLayout(cache_dir or default_cache_dir()).bytes_by_kind(BESIDES_PREFIXES)):
         click.echo("also stored: " + ", ".join(f"{format_size(size)} of {kind}s" for kind, size in others.items()))
 
 
-def _line(prefix: StoredPrefix) -> str:
+def _describe_prefix(prefix: StoredPrefix) -> str:
     columns = [prefix.id, format_size(prefix.total_bytes), f"{prefix.start}-{prefix.end}"]
     if prefix.last_used is not None:
         hits = "1 hit" if prefix.hits == 1 else f"{prefix.hits:,} hits"
@@ -146,16 +143,15 @@ def clear_command(
     llamakv clear --model old-model.gguf
     llamakv clear --older-than 30d --to-size 5GB --dry-run
     """
-    max_idle, target = None if older_than is None else parse_age(older_than), optional_size(to_size)
-    clear = partial(CacheDirectory(cache_dir).clear, *ids, model=model, older_than=max_idle, to_size=target)
+    max_idle = None if older_than is None else parse_age(older_than)
+    directory = CacheDirectory(cache_dir)
+    clear = partial(directory.clear, *ids, model=model, older_than=max_idle, to_size=optional_size(to_size))
     if not (yes or dry_run) and sys.stdin is not None and sys.stdin.isatty():
-        click.echo(_describe_cleared(clear(dry_run=True), dry_run=True), err=True)
+        click.echo(printable(_describe_cleared(clear(dry_run=True), dry_run=True)), err=True)
         limits = {"at {}": ", ".join(ids) or None, "of {}": model, "unused for {}": older_than, "down to {}": to_size}
         which = " ".join(phrase.format(value) for phrase, value in limits.items() if value is not None)
-        question = (
-            f"Remove {f'entries {which}' if which else 'all unpinned entries'} from {cache_dir or default_cache_dir()}?"
-        )
-        click.confirm(printable(question), abort=True, err=True)
+        what = f"entries {which}" if which else "all unpinned entries"
+        click.confirm(printable(f"Remove {what} from {cache_dir or default_cache_dir()}?"), abort=True, err=True)
     cleared = clear(dry_run=dry_run)
     _show(asdict(cleared), _describe_cleared(cleared, dry_run=dry_run), as_json=as_json)
 
@@ -165,9 +161,10 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
     lines = [f"{verb} {cleared.entries:,} entries ({format_size(cleared.size_bytes)})"]
     lines += [f"  {name}: {format_size(size)}" for name, size in cleared.bytes_by_model.items()]
     if cleared.kept_by_pins:
-        rest, pins = "the rest is" if cleared.entries else "what could go is", ", ".join(cleared.kept_by_pins)
+        rest = "the rest is" if cleared.entries else "what could go is"
+        pins = ", ".join(cleared.kept_by_pins)
         lines.append(f"{rest} pinned as {pins}; run `llamakv unpin NAME` first to remove it")
-    return printable("\n".join(lines))
+    return "\n".join(lines)
 
 
 @click.command("budget")
@@ -212,9 +209,6 @@ def _describe_verification(report: Verification, *, repair: bool) -> str:
     return "\n".join([*lines, f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}"])
 
 
-_NAMED_UNSEARCHABLE = 10
-
-
 @click.command("forget", short_help="Remove a text from everything that llamakv keeps.")
 @click.argument("words", metavar="[TEXT]", nargs=-1)
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
@@ -242,7 +236,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     if not (yes or dry_run):
         planned = directory.forget(text, dry_run=True)
         if _lines_of_changes(planned):
-            click.echo(_describe_forgotten(planned, dry_run=True), err=True)
+            click.echo(printable(_describe_forgotten(planned, dry_run=True)), err=True)
             if not is_terminal:
                 raise LlamaKVError("nothing was removed, since there is no terminal to ask on; add --yes")
             click.confirm("Remove it?", abort=True, err=True)
@@ -252,7 +246,7 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
 
 
 def _ask_unseen() -> str:
-    """Asks for the text, and shows asterisks in its place.
+    """Ask for the text to forget, and show asterisks in its place.
 
     Unlike `getpass`, the line editor takes a paste of several lines whole.
     """
@@ -264,6 +258,7 @@ def _ask_unseen() -> str:
 
 
 def _lines_of_changes(forgotten: Forgotten) -> list[str]:
+    """Return a line for each place that held the text."""
     lines = []
     if forgotten.entries:
         lines.append(f"  cache entries: {forgotten.entries:,} ({format_size(forgotten.size_bytes)})")
@@ -276,7 +271,8 @@ def _lines_of_changes(forgotten: Forgotten) -> list[str]:
 
 def _describe_forgotten(forgotten: Forgotten, *, dry_run: bool) -> str:
     heading = "The text would be removed from:" if dry_run else "The text was removed from:"
-    changes, doubts = _lines_of_changes(forgotten), forgotten.unsearchable
+    changes = _lines_of_changes(forgotten)
+    doubts = forgotten.unsearchable
     lines = [heading, *changes] if changes else ["The text was not found."]
     if doubts:
         lines += ["These may still hold it:", *(f"  {doubt}" for doubt in doubts[:_NAMED_UNSEARCHABLE])]
@@ -284,7 +280,7 @@ def _describe_forgotten(forgotten: Forgotten, *, dry_run: bool) -> str:
             lines.append(f"  and {len(doubts) - _NAMED_UNSEARCHABLE:,} more, which --json lists")
         if any(doubt.startswith("the entry") for doubt in doubts):
             lines.append("`llamakv clear` removes every entry that is not pinned.")
-    return printable("\n".join(lines))
+    return "\n".join(lines)
 
 
 @click.command("unpin")

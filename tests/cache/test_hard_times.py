@@ -12,8 +12,10 @@ import threading
 import diskcache
 import filelock
 import pytest
+import xxhash
 
 import llamakv
+from llamakv.cache.fingerprint import hash_files
 from llamakv.llamacpp.sampling import Grammar
 from llamakv.wrapper.llama import model_of
 from tests import tiny
@@ -203,3 +205,11 @@ def test_control_characters_in_a_sound_grammar_keep_their_meaning(models):
     assert result["choices"][0]["text"] == "\x1b\r\x07\\\x01"
     with pytest.raises(llamakv.LlamaKVError):
         Grammar('root ::= "\\\x1b"').check(model_of(llm).vocabulary)
+
+
+def test_a_file_hashes_alike_by_path_and_by_a_descriptor_that_stays_open(tmp_path):
+    path, content = tmp_path / "rows.csv", b"one,two\n" * 200_000
+    with open(path, "w+b", buffering=0) as file:
+        file.write(content)
+        assert hash_files(file.fileno()) == hash_files(path) == xxhash.xxh3_128_hexdigest(content)
+        assert file.tell() == len(content)

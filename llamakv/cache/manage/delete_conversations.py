@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from llamakv.cache import kinds
-from llamakv.cache.manage.remove import Claims, KeptLengths, Remover, with_remover
+from llamakv.cache.manage.remove import KeptLengths, Remover, with_remover
 from llamakv.cache.manage.search import Search, limit_to_before, matches_in
-from llamakv.cache.manage.tree import Node
+from llamakv.cache.manage.stats import open_directory
+from llamakv.cache.manage.tree import Node, Tree
 from llamakv.cache.prefix.segment_header import split_source
 from llamakv.cache.store.store import Store
 from llamakv.conversations.conversation import Conversation, Turn
@@ -18,12 +19,13 @@ from llamakv.files import default_cache_dir
 from llamakv.settings import PromptSource
 
 _SEARCHED_CHARACTERS = 200
+_SourceTest = Callable[[PromptSource], bool]
 
 
 def delete_conversations(
     folder: ConversationFolder, names: Sequence[str], cache_dir: Path | None = None, *, force: bool = False
 ) -> None:
-    """Deletes all of them or none. Only `force` deletes a file that cannot be opened.
+    """Delete all of these conversations or none. Only `force` deletes a file that cannot be opened.
 
     The files go last, so that running this again finishes a deletion that was cut short.
     """
@@ -34,8 +36,8 @@ def delete_conversations(
 
 
 def remove_traces(deleted: Sequence[Conversation], others: Sequence[Conversation], cache_dirs: Iterable[Path]) -> None:
-    """Removes what only the `deleted` conversations had stored. `others` are the saved ones that stay."""
-    ids, is_saved = {conversation.id for conversation in deleted}, _saved_in(others)
+    """Remove what only the `deleted` conversations had stored. `others` are the saved ones that stay."""
+    ids = {conversation.id for conversation in deleted}
     typed = {turn.user.strip() for conversation in deleted for turn in conversation.turns}
     typed |= {conversation.system.strip() for conversation in deleted if conversation.system}
 
@@ -45,10 +47,7 @@ def remove_traces(deleted: Sequence[Conversation], others: Sequence[Conversation
     InputHistory().remove(was_typed_there)
     search = _search_for(_texts_of(deleted) - _texts_of(others))
     for store in _stores(deleted, cache_dirs):
-        with_remover(
-            store,
-            lambda remover: _remove(remover, lambda source: source.name in ids, is_saved, search, {}),
-        )
+        _remove(store, lambda source: source.name in ids, _saved_in(others), search, {})
 
 
 def remove_turn_traces(
@@ -58,56 +57,68 @@ def remove_turn_traces(
     store: Store,
     kept_keys: dict[str, int],
 ) -> None:
-    """Removes what only `turn` had stored. `saved` are all conversations as they will be without it.
+    """Remove what only `turn` had stored. `saved` are all conversations as they will be without it.
 
     `kept_keys` are the segments of `store` that the chat still needs, each with the position up to which it does.
     """
     typed_there = (conversation.id, "")
     InputHistory().remove(lambda line: line.conversation in typed_there and line.message == turn.user.strip(), most=1)
     alone = replace(conversation, system=None, turns=[turn])
-    search, is_saved = _search_for(_texts_of([alone]) - _texts_of(saved)), _saved_in(saved)
+    search = _search_for(_texts_of([alone]) - _texts_of(saved))
 
     def is_of_turn(source: PromptSource) -> bool:
         return (source.name, source.turn) == (conversation.id, turn.id)
 
     store.flush()
     for each in _stores([conversation], [store.layout.root]):
-        with_remover(each, lambda remover: _remove(remover, is_of_turn, is_saved, search, kept_keys))
+        _remove(each, is_of_turn, _saved_in(saved), search, kept_keys)
 
 
 def remove_unsent_traces(conversation: Conversation, store: Store, kept_keys: dict[str, int]) -> None:
-    """Removes what was stored ahead of time for files that will not be sent after all. `kept_keys` is as above."""
+    """Remove what was stored ahead of time for files that will not be sent after all.
+
+    `kept_keys` are the segments that the chat still needs, each with the position up to which it does.
+    """
     # That is stored under the last turn, or under one that has been undone since.
     earlier = {"", *(turn.id for turn in conversation.turns[:-1])} if conversation.turns else set()
 
     def is_later(source: PromptSource) -> bool:
         return source.name == conversation.id and source.turn not in earlier
 
-    with_remover(
-        store, lambda remover: _remove(remover, is_later, lambda source: not is_later(source), None, kept_keys)
-    )
+    _remove(store, is_later, lambda source: not is_later(source), None, kept_keys)
 
 
 def _stores(conversations: Sequence[Conversation], cache_dirs: Iterable[Path]) -> list[Store]:
+    """Open each of `cache_dirs`, and each cache directory that the conversations have used."""
     used = (Path(directory) for conversation in conversations for directory in conversation.cache_dirs)
     directories = {directory.resolve() for directory in (*cache_dirs, *used)}
-    return [Store(directory, rules=kinds.RULES, even_without_budget=True) for directory in sorted(directories)]
+    return [open_directory(directory) for directory in sorted(directories)]
 
 
-def _saved_in(conversations: Sequence[Conversation]) -> Callable[[PromptSource], bool]:
-    """Returns a test of whether a source is part of these conversations. A copy of a file has the same ids."""
+def _saved_in(conversations: Sequence[Conversation]) -> _SourceTest:
+    """Return a test of whether a source is part of these conversations. A copy of a file has the same ids."""
     saved = {(each.id, turn_id) for each in conversations for turn_id in ("", *(turn.id for turn in each.turns))}
     return lambda source: (source.name, source.turn) in saved
 
 
 def _remove(
-    remover: Remover,
-    is_deleted: Callable[[PromptSource], bool],
-    is_saved: Callable[[PromptSource], bool],
-    search: Search | None,
-    kept_keys: dict[str, int],
+    store: Store, is_deleted: _SourceTest, is_saved: _SourceTest, search: Search | None, kept_keys: dict[str, int]
 ) -> None:
-    tree, limits = remover.tree, KeptLengths()
+    """Remove the entries that `_limits` chooses from one directory, but keep what pins and `kept_keys` need."""
+
+    def change(remover: Remover) -> None:
+        claims = remover.pin_claims()
+        for key, end in kept_keys.items():
+            if node := remover.tree.nodes.get(key):
+                claims[node] = max(claims.get(node, 0), min(end, node.header.end))
+        remover.carry_out(remover.plan(_limits(remover.tree, is_deleted, is_saved, search), claims), is_purge=False)
+
+    with_remover(store, change)
+
+
+def _limits(tree: Tree, is_deleted: _SourceTest, is_saved: _SourceTest, search: Search | None) -> KeptLengths:
+    """Choose the entries whose source is deleted and saved nowhere else, and those without one that `search` finds."""
+    limits = KeptLengths()
     sources = {node: _conversation_of(node) for node in tree.top_down}
     for node, source in sources.items():
         parent_source = sources[node.parent] if node.parent in limits else None
@@ -117,26 +128,24 @@ def _remove(
             limits[node] = 0
     if search:
         found = KeptLengths()
-        for node, match in matches_in(tree, search, lambda node: node.note.source is None):
+        for node, match in matches_in(tree, search, lambda node: node.header.source is None):
             limit_to_before(found, node, match)
-        limits |= {node: limit for node, limit in found.items() if node.is_range and node.note.source is None}
+        limits |= {node: limit for node, limit in found.items() if node.is_range and node.header.source is None}
     # What an earlier deletion had to leave for the sake of these prompts goes with them.
     for node in reversed(tree.top_down):
         if node in limits and node.parent and (source := sources[node.parent]) and not is_saved(source):
             limits[node.parent] = 0
-    claims: Claims = remover.pin_claims()
-    for key, end in kept_keys.items():
-        if node_kept := tree.nodes.get(key):
-            claims[node_kept] = max(claims.get(node_kept, 0), min(end, node_kept.note.end))
-    remover.carry_out(remover.plan(limits, claims), is_purge=False)
+    return limits
 
 
 def _conversation_of(node: Node) -> PromptSource | None:
-    source = split_source(node.record.note)[1] if node.kind in (kinds.RESULT, kinds.ENCODING) else node.note.source
+    """Return an entry's source if that is a conversation, or else None."""
+    source = split_source(node.record.note)[1] if node.kind in (kinds.RESULT, kinds.ENCODING) else node.header.source
     return source if source and source.kind == "conversation" else None
 
 
 def _texts_of(conversations: Sequence[Conversation]) -> set[str]:
+    """Return the system prompts, users' messages and documents of these conversations."""
     texts = [conversation.system or "" for conversation in conversations]
     for turn in (turn for conversation in conversations for turn in conversation.turns):
         texts += [turn.user, *(document.text for document in turn.documents)]
@@ -144,9 +153,9 @@ def _texts_of(conversations: Sequence[Conversation]) -> set[str]:
 
 
 def _search_for(messages: set[str]) -> Search | None:
-    """Returns a search for these messages in the cache, or None if there are none.
+    """Return a search for these messages in the cache, or None if there are none.
 
-    Entries from before sources were kept can only be told by their text: a whole message, or a long one's start.
+    An entry that was stored without a source can only be told by its text: a whole message, or a long one's start.
     """
     if not messages:
         return None

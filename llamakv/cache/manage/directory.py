@@ -1,15 +1,12 @@
-"""The Python twin of the commands that manage a cache directory."""
+"""`CacheDirectory`, the Python twin of the commands that manage a cache directory."""
 
 import os
 from pathlib import Path
 
-from llamakv.cache import kinds
-from llamakv.cache.manage import clear as clearing
-from llamakv.cache.manage import forget as forgetting
-from llamakv.cache.manage.clear import Cleared, Selection
-from llamakv.cache.manage.forget import Forgotten
+from llamakv.cache.manage.clear import Cleared, Selection, clear
+from llamakv.cache.manage.forget import Forgotten, forget
 from llamakv.cache.manage.listing import Order, StoredPrefix, list_prefixes
-from llamakv.cache.manage.stats import Stats, current_pins, gather_stats, owners_named
+from llamakv.cache.manage.stats import Stats, current_pins, gather_stats, open_directory, owners_named
 from llamakv.cache.manage.verify import Verification, verify
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.store.layout import Budgets, CacheLayout, read_budgets
@@ -28,23 +25,26 @@ class CacheDirectory:
         self._layout = CacheLayout(default_cache_dir() if cache_dir is None else Path(cache_dir))
 
     def _open(self) -> Store:
+        """Return the store to work on. `llm.kv` overrides this to give its model's."""
         self._layout.stated_format()
         if self._layout.root.exists() and not self._layout.root.is_dir():
             raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
-        return Store(self._layout.root, rules=kinds.RULES, even_without_budget=True)
+        return open_directory(self._layout.root)
 
     def _own_counters(self) -> dict[str, Counters]:
+        """Return this process's statistics by identity, for when the directory keeps none."""
         return {}
 
     def stats(self) -> Stats:
+        """Return the sizes against the budgets, and how much the cache has saved."""
         return gather_stats(self._open(), self._own_counters())
 
     def ls(self, *, model: str | None = None, sort: Order = "size") -> list[StoredPrefix]:
-        """Returns the stored prefixes, as a tree in depth-first order.
+        """Return the stored prefixes, as a tree in depth-first order.
 
         Args:
-            model: As for `clear`.
-            sort: Puts the largest branches first, or with "used", those that were used last.
+            model: Only those of this model, by file name or by the id that `stats` gives.
+            sort: "size" puts the largest branches first, and "used" those that were used last.
         """
         store = self._open()
         return list_prefixes(store, None if model is None else owners_named(store, str(model)), sort)
@@ -70,14 +70,14 @@ class CacheDirectory:
         owners = None if model is None else owners_named(store, str(model))
         max_idle = None if older_than is None else parse_age(older_than)
         selection = Selection(owners, max_idle, None if to_size is None else parse_size(to_size), ids)
-        return clearing.clear(store, selection, dry_run=dry_run)
+        return clear(store, selection, dry_run=dry_run)
 
     def forget(self, text: str, *, dry_run: bool = False) -> Forgotten:
-        """Removes a text, and all that was computed after it, from the cache, conversations and the input history.
+        """Remove a text, and all that was computed after it, from the cache, conversations and the input history.
 
         What came before the text stays cached. The result's `unsearchable` names whatever may still hold it.
         """
-        return forgetting.forget(self._open(), text, dry_run=dry_run)
+        return forget(self._open(), text, dry_run=dry_run)
 
     def budget(self, *, ram_bytes: int | str | None = None, disk_bytes: int | str | None = None) -> Budgets:
         """Set the budgets that users of this directory get unless they ask for others, and return them."""
@@ -104,15 +104,16 @@ class CacheDirectory:
         self._open().free_room(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
 
     def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
-        from llamakv.cache.manage import pins as transfer
+        """Write a pin to a file for `import_pin`. The file reveals the pinned text."""
+        from llamakv.cache.manage import pins  # It loads numpy, which the other commands do without.
 
         if os.path.lexists(path) and not overwrite:
             raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
         store = self._open()
-        transfer.export_pin(store, pin_named(current_pins(store), name), Path(path))
+        pins.export_pin(store, pin_named(current_pins(store), name), Path(path))
 
     def import_pin(self, path: StrPath) -> str:
         """Add an exported pin, and return its name. The whole file is checked before anything changes."""
-        from llamakv.cache.manage import pins as transfer
+        from llamakv.cache.manage import pins
 
-        return transfer.import_pin(self._open(), Path(path))
+        return pins.import_pin(self._open(), Path(path))

@@ -1,6 +1,8 @@
-"""The words that tell a stored prefix from the others.
+"""`ls`: the stored prefixes as the lines of a tree, each with a preview and with where it came from.
 
-The stored prefixes as lines of a tree, each with where it came from.
+Lines do not follow the edges of segments. `_parts_of` splits each segment wherever a prompt branches off or ends in it,
+`_run_from` joins consecutive parts into a line, and `_preview_of` chooses the words that tell that line from the
+others.
 """
 
 import hashlib
@@ -13,7 +15,7 @@ from typing import Literal
 
 from llamakv.cache import kinds
 from llamakv.cache.manage.remove import KeptLengths, Remover, pin_reaches
-from llamakv.cache.manage.stats import current_pins, holdings, model_names, short_id, usages
+from llamakv.cache.manage.stats import current_pins, model_names, short_id, stored_entries, usages
 from llamakv.cache.manage.tree import Node, Tree
 from llamakv.cache.prefix.segment_header import BOILERPLATE, SegmentHeader
 from llamakv.cache.store.pins import Pin
@@ -27,41 +29,6 @@ from llamakv.settings import PromptSource
 _PREVIEW_CHARACTERS = 80
 _GAP, _BAR = " ... ", " | "
 
-
-def preview_of(run: Sequence[SegmentHeader], start: int, end: int, branches: Sequence[int]) -> str:
-    """The run's first words, and those with which it goes on where the first and the last of its branches leave."""
-    if not run[0].spelling:
-        return _tidy("".join(segment.preview for segment in run))[:_PREVIEW_CHARACTERS]
-    preview = ""
-    later = [
-        position for position in sorted(set(branches)) if _text(run, start, position) and _text(run, position, end)
-    ]
-    cuts = sorted({*later[:1], *later[-1:]})
-    for number, cut in enumerate(cuts, 1):
-        room = _PREVIEW_CHARACTERS * number // (len(cuts) + 1) - len(preview)
-        if len(text := _text(run, start, cut)) > room:
-            preview, start = preview + text[: room - len(_GAP)].rstrip() + _GAP, cut
-    return (preview + _text(run, start, end))[:_PREVIEW_CHARACTERS]
-
-
-def _text(run: Sequence[SegmentHeader], start: int, end: int) -> str:
-    """Of the tokens [start, end), or of enough of them to fill a preview."""
-    spelled, text = b"", ""
-    for segment in (segment for segment in run if segment.end > start):
-        if start >= end or not segment.spelling or len(text) > _PREVIEW_CHARACTERS:
-            break
-        pieces = segment.pieces_from(start)[: end - start]
-        spelled += b"".join(BOILERPLATE if piece.startswith(BOILERPLATE) else piece for piece in pieces)
-        text, start = _tidy(spelled.decode(errors="ignore")), segment.end
-    return text
-
-
-def _tidy(text: str) -> str:
-    """One line, with a bar wherever the template had written something."""
-    parts = (" ".join(part.split()) for part in text.split(BOILERPLATE.decode()))
-    return _BAR.join(filter(None, parts))
-
-
 Order = Literal["size", "used"]
 _ID_CHARACTERS = 10
 _NAMED_FILES = 3
@@ -70,7 +37,10 @@ _DELETED = "an unsaved or deleted conversation"
 
 @dataclass(frozen=True)
 class StoredPrefix:
-    """Tokens [start, end) of a prompt. It branches off the nearest item before it that has a smaller `depth`."""
+    """One line of `ls`: the tokens [start, end) of a prompt.
+
+    It branches off the nearest line before it that has a smaller `depth`.
+    """
 
     model: str
     model_id: str
@@ -83,18 +53,18 @@ class StoredPrefix:
     hits: int = 0
     """How often a later call reused any of the range."""
     last_used: float | None = None
-    """Of it or any of its branches, in seconds since the epoch. None if the index cannot be read."""
+    """The last use of the line or any of its branches, in seconds since the epoch. None if the index cannot be read."""
     id: str = ""
-    """`clear` takes this, and then removes the line with its branches."""
+    """The id that `clear` takes to remove the line with its branches."""
     total_bytes: int = 0
-    """With its branches."""
+    """The size of the line with its branches."""
     sources: list[str] = field(default_factory=list)
     """The conversations, files, jobs, servers and programs whose prompts go through it."""
 
 
 @dataclass(eq=False)
 class _SegmentPart:
-    """The tokens of one entry between two positions at which prompts part or end."""
+    """The tokens of one entry between two positions at which prompts branch or end."""
 
     node: Node
     start: int
@@ -115,29 +85,32 @@ class _SegmentPart:
 
     @property
     def has_users_text(self) -> bool:
-        pieces = self.node.note.pieces_from(self.start)[: self.end - self.start]
+        """Whether any of the tokens is more than white space and the chat template's own text."""
+        pieces = self.node.header.pieces_from(self.start)[: self.end - self.start]
         return not pieces or any(piece.strip() and not piece.startswith(BOILERPLATE) for piece in pieces)
 
 
 def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "size") -> list[StoredPrefix]:
+    """Return the lines of `ls` in depth-first order, for the identities in `owners` or else for all."""
     if order not in ("size", "used"):
         raise LlamaKVError(f'sort is {order!r}; give "size" or "used"')
-    tree, pins = Tree(holdings(store)), current_pins(store)
+    tree = Tree(stored_entries(store))
+    pins = current_pins(store)
     # Reading the pins rebuilds a lost index, so the usages come after them.
     roots = [parts[0] for node, parts in _parts_of(tree, pins, usages(store)).items() if _is_root(node)]
     by_owner: dict[str, list[_SegmentPart]] = defaultdict(list)
     for root in _sorted(roots, order):
         by_owner[root.node.record.owner].append(root)
-    names, labels = model_names(store), _conversation_labels()
+    names = model_names(store)
+    labels = _conversation_labels()
     shown = [owner for owner in by_owner if owners is None or owner in owners]
     return [line for owner in shown for line in _lines(names[owner], short_id(owner), by_owner[owner], order, labels)]
 
 
 def limits_of_lines(remover: Remover, ids: Sequence[str]) -> KeptLengths:
-    """Returns what is to go for the lines with these ids, and for their branches."""
-    by_id = {
-        part.id: part for parts in _parts_of(remover.tree, remover.transaction.pins, {}).values() for part in parts
-    }
+    """Return what is to go for the lines with these ids, and for their branches. Raise if an id is unknown."""
+    parts_by_node = _parts_of(remover.tree, remover.transaction.pins, {})
+    by_id = {part.id: part for parts in parts_by_node.values() for part in parts}
     limits = KeptLengths()
     for line_id in ids:
         if (part := by_id.get(line_id.lower())) is None:
@@ -145,53 +118,32 @@ def limits_of_lines(remover: Remover, ids: Sequence[str]) -> KeptLengths:
         limits[part.node] = min(limits.get(part.node, part.start), part.start)
         waiting = [child for child in _below(part.node) if _position_of(child) > part.start]
         while waiting:
-            limits[node := waiting.pop()] = 0
+            node = waiting.pop()
+            limits[node] = 0
             waiting += _below(node)
         limits.update(dict.fromkeys(_results_through(remover.tree, part), 0))
     return limits
 
 
 def _results_through(tree: Tree, part: _SegmentPart) -> list[Node]:
-    """Returns the stored results whose prompts go through a part. Their notes start with the prompt's text."""
-    pieces = (
-        piece
-        for node, end in part.node.path(part.start + 1)
-        for piece in node.note.pieces_from(node.branch)[: end - node.branch]
-    )
+    """Return the stored results whose prompts go through a part. Their notes start with the prompt's text."""
+    path = part.node.path(part.start + 1)
+    pieces = (piece for node, end in path for piece in node.header.pieces_from(node.branch)[: end - node.branch])
     text = b"".join(pieces).translate(None, BOILERPLATE)
-    results = (
-        node for node in tree.top_down if node.kind == kinds.RESULT and node.record.owner == part.node.record.owner
-    )
-    return [node for node in results if text and node.record.note.startswith(text)]
-
-
-def _below(node: Node) -> list[Node]:
-    """Returns what the listing puts below a range. A block that is also stored in pieces counts towards those."""
-    if node.twin:
-        return []
-    children = [child for child in node.children if not child.twin]
-    return children + [
-        each for block in node.blocks for each in (block, *block.children) if each is block or not each.twin
-    ]
-
-
-def _position_of(node: Node) -> int:
-    return node.note.end if node.twin else node.branch
-
-
-def _is_root(node: Node) -> bool:
-    return node.parent is None or not node.parent.is_range
+    results = (node for node in tree.top_down if node.kind == kinds.RESULT and node.record.note.startswith(text))
+    return [node for node in results if text and node.record.owner == part.node.record.owner]
 
 
 def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) -> dict[Node, list[_SegmentPart]]:
-    """Splits each range into parts, and works out from the leaves up what goes through each."""
+    """Split each range into parts, and work out from the leaves up what goes through each part."""
     pinned: dict[Node, dict[str, int]] = defaultdict(dict)
     for name, pin in pins.items():
         for node, reach in pin_reaches(tree, pin).items():
-            for each, end in node.twin.path(reach) if node.twin else [(node, reach)]:
+            ends = node.twin.path(reach) if node.twin else [(node, reach)]
+            for each, end in ends:
                 pinned[each][name] = max(pinned[each].get(name, 0), end)
     parts_by_node: dict[Node, list[_SegmentPart]] = {}
-    ranges = [node for node in tree.top_down if node.is_range and not node.twin and node.branch < node.note.end]
+    ranges = [node for node in tree.top_down if node.is_range and not node.twin and node.branch < node.header.end]
     for node in sorted(ranges, key=lambda node: -node.branch):
         parts_by_node[node] = parts = _split(node, pinned.get(node, {}), used)
         for child in _below(node):
@@ -200,10 +152,10 @@ def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) ->
                 part.children.append(parts_by_node[child][0])
                 continue
             part.size_bytes += child.size
-            part.sources.update(_without_turn(child.note.source))
+            part.sources.update(_without_turn(child.header.source))
             if usage := used.get(child.record.key):
                 part.last_used = max(part.last_used or 0, usage.used_at)
-        parts[-1].sources.update(_without_turn(node.note.source))
+        parts[-1].sources.update(_without_turn(node.header.source))
         for part, following in pairwise(parts):
             part.children.append(following)
         for part in reversed(parts):
@@ -215,10 +167,13 @@ def _parts_of(tree: Tree, pins: Mapping[str, Pin], used: Mapping[str, Usage]) ->
 
 
 def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -> list[_SegmentPart]:
-    first, last, usage = node.branch, node.note.end, used.get(node.record.key)
+    """Split one range wherever a prompt branches off or a pin ends, and share its size and hits out."""
+    first, last = node.branch, node.header.end
+    usage = used.get(node.record.key)
     forks = [child for child in _below(node) if child.kind not in kinds.CHECKPOINTS and not child.twin]
     inner = {edge for edge in (*(child.branch for child in forks), *pin_ends.values()) if first < edge < last}
-    parts, hits = [], usage.uses - 1 if usage else 0
+    hits = usage.uses - 1 if usage else 0  # The first use stored it.
+    parts = []
     for start, end in pairwise([first, *sorted(inner), last]):
         size = node.size * (end - first) // (last - first) - node.size * (start - first) // (last - first)
         pins = {name for name, reach in pin_ends.items() if reach >= end}
@@ -228,45 +183,43 @@ def _split(node: Node, pin_ends: Mapping[str, int], used: Mapping[str, Usage]) -
     return parts
 
 
+def _below(node: Node) -> list[Node]:
+    """Return the entries that the listing puts below a range.
+
+    A block that is also stored in pieces is listed under its twin, and so are its children.
+    """
+    if node.twin:
+        return []
+    below = [child for child in node.children if not child.twin]
+    for block in node.blocks:
+        below += [block, *(child for child in block.children if not child.twin)]
+    return below
+
+
+def _position_of(node: Node) -> int:
+    """Return the position at which an entry hangs on the range that it is listed below."""
+    return node.header.end if node.twin else node.branch
+
+
+def _is_root(node: Node) -> bool:
+    return node.parent is None or not node.parent.is_range
+
+
 def _without_turn(source: PromptSource | None) -> list[PromptSource]:
     return [source._replace(turn="")] if source else []
-
-
-def _sorted(parts: Iterable[_SegmentPart], order: Order) -> list[_SegmentPart]:
-    if order == "size":
-        return sorted(parts, key=lambda part: (-part.total_bytes, part.start, part.id))
-    return sorted(parts, key=lambda part: (-(part.last_used or 0), part.start, part.id))
-
-
-def _run_from(first: _SegmentPart) -> tuple[list[_SegmentPart], list[_SegmentPart]]:
-    """Returns the parts of one line, and the first parts of its branches.
-
-    A line follows the longest prompt for as long as its sources and pins stay the same. What prompts share of the chat
-    template alone is a line of its own, so that no prompt looks like a branch of an unrelated one.
-    """
-    run, has_text = [first], False
-    branches: list[_SegmentPart] = []
-    while True:
-        last = run[-1]
-        has_text = has_text or last.has_users_text
-        alike = [child for child in last.children if (child.sources, child.pins) == (last.sources, last.pins)]
-        following = max(alike, key=lambda child: (child.reach, child.node is last.node), default=None)
-        if following is None or (len(last.children) > 1 and not has_text):
-            return run, branches + last.children
-        branches += [child for child in last.children if child is not following]
-        run.append(following)
 
 
 def _lines(
     model: str, model_id: str, roots: list[_SegmentPart], order: Order, labels: Mapping[str, str]
 ) -> Iterator[StoredPrefix]:
+    """Yield the lines of one model, in depth-first order."""
     waiting = [(0, root) for root in reversed(roots)]
     while waiting:
         depth, first = waiting.pop()
         run, branches = _run_from(first)
-        notes = [node.note for node in dict.fromkeys(part.node for part in run)]
+        headers = [node.header for node in dict.fromkeys(part.node for part in run)]
         forks = [branch.start for branch in branches if branch.start < run[-1].end]
-        preview = preview_of(notes, first.start, run[-1].end, forks)
+        preview = _preview_of(headers, first.start, run[-1].end, forks)
         sources = {_label(source, labels) for source in first.sources}
         yield StoredPrefix(
             model,
@@ -281,13 +234,39 @@ def _lines(
             last_used=first.last_used,
             id=first.id,
             total_bytes=first.total_bytes,
-            sources=sorted(sources - {_DELETED} or sources),
+            sources=sorted(sources - {_DELETED} if len(sources) > 1 else sources),
         )
         waiting += [(depth + 1, branch) for branch in reversed(_sorted(branches, order))]
 
 
+def _run_from(first: _SegmentPart) -> tuple[list[_SegmentPart], list[_SegmentPart]]:
+    """Return the parts of the line that starts with `first`, and the first parts of its branches.
+
+    A line follows the longest prompt for as long as its sources and pins stay the same. What prompts share of the chat
+    template alone is a line of its own, so that no prompt looks like a branch of an unrelated one.
+    """
+    run = [first]
+    has_text = False
+    branches: list[_SegmentPart] = []
+    while True:
+        last = run[-1]
+        has_text = has_text or last.has_users_text
+        alike = [child for child in last.children if (child.sources, child.pins) == (last.sources, last.pins)]
+        following = max(alike, key=lambda child: (child.reach, child.node is last.node), default=None)
+        if following is None or (len(last.children) > 1 and not has_text):
+            return run, branches + last.children
+        branches += [child for child in last.children if child is not following]
+        run.append(following)
+
+
+def _sorted(parts: Iterable[_SegmentPart], order: Order) -> list[_SegmentPart]:
+    if order == "size":
+        return sorted(parts, key=lambda part: (-part.total_bytes, part.start, part.id))
+    return sorted(parts, key=lambda part: (-(part.last_used or 0), part.start, part.id))
+
+
 def _conversation_labels() -> dict[str, str]:
-    """Returns the name of each saved conversation, with its first few files, by its id."""
+    """Return the name of each saved conversation, with its first few files, by its id."""
     labels = {}
     for name, conversation in ConversationFolder().readable().items():
         documents = [*conversation.system_files, *current_documents(conversation.turns)]
@@ -303,3 +282,41 @@ def _label(source: PromptSource, conversations: Mapping[str, str]) -> str:
     if source.kind != "conversation":
         return f"{source.kind} {source.name}".strip()
     return f"conversation {conversations[source.name]}" if source.name in conversations else _DELETED
+
+
+def _preview_of(run: Sequence[SegmentHeader], start: int, end: int, forks: Sequence[int]) -> str:
+    """Return a line's first words, and those with which it goes on where its first and last branches leave.
+
+    `run` has the segments of the tokens [start, end), and `forks` the positions of the branches. Segments without a
+    spelling can show only the previews that were stored with them.
+    """
+    if not run[0].spelling:
+        return _tidy("".join(segment.preview for segment in run))[:_PREVIEW_CHARACTERS]
+    preview = ""
+    later = [fork for fork in sorted(set(forks)) if _text(run, start, fork) and _text(run, fork, end)]
+    cuts = sorted({*later[:1], *later[-1:]})
+    for number, cut in enumerate(cuts, 1):
+        room = _PREVIEW_CHARACTERS * number // (len(cuts) + 1) - len(preview)
+        if len(text := _text(run, start, cut)) > room:
+            preview += text[: room - len(_GAP)].rstrip() + _GAP
+            start = cut
+    return (preview + _text(run, start, end))[:_PREVIEW_CHARACTERS]
+
+
+def _text(run: Sequence[SegmentHeader], start: int, end: int) -> str:
+    """Return the text of the tokens [start, end), or of enough of them to fill a preview."""
+    spelled, text = b"", ""
+    for segment in (segment for segment in run if segment.end > start):
+        if start >= end or not segment.spelling or len(text) > _PREVIEW_CHARACTERS:
+            break
+        pieces = segment.pieces_from(start)[: end - start]
+        spelled += b"".join(BOILERPLATE if piece.startswith(BOILERPLATE) else piece for piece in pieces)
+        text = _tidy(spelled.decode(errors="ignore"))
+        start = segment.end
+    return text
+
+
+def _tidy(text: str) -> str:
+    """Return text as one line, with a bar wherever the template had written something."""
+    parts = (" ".join(part.split()) for part in text.split(BOILERPLATE.decode()))
+    return _BAR.join(filter(None, parts))

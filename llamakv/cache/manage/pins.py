@@ -1,6 +1,8 @@
-"""Pinning a stored prefix.
+"""Makes pins from stored prefixes, and moves them between directories as ZIP files of entry files.
 
-Moving a pin between directories, as one ZIP file of entry files.
+A pin has two lists of entries. Its *keys* are all that eviction must keep, including segments that lookups pass through
+but that go on with other prompts' text. Its *chains* have, for each prefix, only entries that hold nothing else, and
+are what an export carries.
 """
 
 import zipfile
@@ -14,7 +16,7 @@ import numpy as np
 
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import Identity
-from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, checkpoint_kind, exact_cover, matched_length
+from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, Segment, checkpoint_kind, exact_cover, matched_length
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
@@ -31,35 +33,19 @@ from llamakv.units import format_size
 # The prefix's end, and the two places before it where a repeat or a new last turn would resume.
 _PINNED_CHECKPOINTS = 3
 
-
-def disk_view(store: Store) -> Store:
-    """The same directory as any other process sees it."""
-    return Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
-
-
-def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
-    return make_key(kinds.COPY, f"{start} {keys.key(kinds.BLOCK, end)}".encode())
-
-
-def _size_of(transaction: Transaction, keys: set[str]) -> int:
-    return sum(usage.size for key in keys if (usage := transaction.index.rows.get(key)))
-
-
-def refusal(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVError:
-    pinned_bytes = _size_of(transaction, transaction.pinned_keys())
-    return LlamaKVError(
-        f"the pin {name!r} needs {format_size(needed_bytes)} and does not fit: the disk budget is "
-        f"{format_size(transaction.budget)}, of which pins take {format_size(pinned_bytes)} and the index "
-        f"{format_size(transaction.overhead_bytes)}; raise the budget, free disk space or remove a pin"
-    )
+EXPORT_VERSION = 1
+_MANIFEST = "llamakv-pin.json"
+# zipfile reports a damaged archive in all of these ways.
+_DAMAGE = (DamagedError, zipfile.BadZipFile, zlib.error, LookupError, ValueError, OSError, EOFError, RuntimeError)
 
 
 def make_room(
     transaction: Transaction, name: str, needed_bytes: int, already_stored: Mapping[str, int], *, replaced: set[object]
 ) -> None:
-    """Evicts for a pin before it is written, so that its parts cannot evict each other. Raises if it cannot fit.
+    """Evict for a pin before it is written, so that its parts cannot evict each other. Raise if it cannot fit.
 
-    What the pin has in the `replaced` namespaces stays until the new part is whole, unless there is no room for both.
+    `already_stored` has the sizes of those of its entries that need no more room. What the pin has in the `replaced`
+    namespaces stays until the new part is whole, unless there is no room for both.
     """
     stored = {key: size for key, size in already_stored.items() if transaction.has(key)}
 
@@ -71,33 +57,9 @@ def make_room(
         others = {key for pin in transaction.pins.values() if pin.name != name for key in pin.keys}
         rest = _outside(transaction, transaction.pins.get(name, Pin(name)), replaced)
         if not (replaced and fits_beside(others.union(rest.keys))):
-            raise refusal(transaction, name, needed_bytes)
+            raise _does_not_fit(transaction, name, needed_bytes)
         transaction.set_pin(name, rest if rest.chains else None)
     transaction.shrink(transaction.budget - max(0, needed_bytes - sum(stored.values())), also_keep=stored.keys())
-
-
-def set_pin(transaction: Transaction, pin: Pin, needed_bytes: int, *, replaces: bool) -> None:
-    """Writes `pin`, in place of what a pin of the same name has in its namespaces, or else added to it."""
-    if not all(map(transaction.has, pin.keys)):
-        raise refusal(transaction, pin.name, needed_bytes)
-    earlier = transaction.pins.get(pin.name, Pin(pin.name))
-    if replaces:
-        earlier = _outside(transaction, earlier, {_namespace_of(transaction, chain) for chain in pin.chains})
-    transaction.set_pin(pin.name, earlier.merged(pin))
-
-
-def _namespace_of(transaction: Transaction, chain: list[str]) -> object:
-    records = filter(None, (transaction.stored_record(key) for key in chain if kind_of(key) == kinds.MODEL))
-    identity = next(map(Identity.from_record, records), None)
-    return identity and identity.settings.get("namespace")
-
-
-def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin:
-    """Returns the part of a pin that belongs to other namespaces, such as other API keys."""
-    chains = [chain for chain in pin.chains if _namespace_of(transaction, chain) not in {*namespaces, None}]
-    in_chains, rows = {key for chain in chains for key in chain}, transaction.index.rows
-    keys = [key for key in pin.keys if key in in_chains or (key in rows and rows[key].owner in in_chains)]
-    return Pin(pin.name, keys, chains)
 
 
 def pin_prefix(
@@ -110,18 +72,19 @@ def pin_prefix(
     *,
     replaces: bool,
 ) -> None:
-    """Pin `tokens`, which a recorder has saved with `exact`."""
+    """Pin `tokens`, which a `Recorder` has saved with `exact`. Raise if the disk did not take all of them."""
 
     def change(transaction: Transaction) -> None:
-        pin = _describe(disk_view(store), name, identity, family, tokens)
+        pin = _pin_of(disk_view(store), name, identity, family, tokens)
         if pin is None:
-            raise refusal(transaction, name, needed_bytes)
-        set_pin(transaction, pin, needed_bytes, replaces=replaces)
+            raise _does_not_fit(transaction, name, needed_bytes)
+        _save_pin(transaction, pin, needed_bytes, replaces=replaces)
 
     store.transact(change)
 
 
-def _describe(disk: Store, name: str, identity: Identity, family: MemoryFamily, tokens: Tokens) -> Pin | None:
+def _pin_of(disk: Store, name: str, identity: Identity, family: MemoryFamily, tokens: Tokens) -> Pin | None:
+    """Return a pin of the entries that hold `tokens`, or None if any is missing."""
     keys = PrefixKeys(identity.key, tokens)
     matcher = Matcher(disk, keys)
     chain = [*(entry.record.key for entry in identity.file_entries[:1]), identity.key]
@@ -129,31 +92,81 @@ def _describe(disk: Store, name: str, identity: Identity, family: MemoryFamily, 
     for start, line in blocks(tokens, family.grid):
         end = min(line, len(tokens))
         pieces = matcher.match_block(start, line)
-        exact = exact_cover(pieces) or list(filter(None, [matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)]))
+        exact = exact_cover(pieces)
+        if not exact and (whole := matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)):
+            exact = [whole]
         if matched_length(pieces) < end or not exact:
             return None
         looked_up += [piece.key for piece in pieces]
         chain += [piece.key for piece in exact]
-    position = len(tokens)
-    for _ in range(0 if family.rewinds else _PINNED_CHECKPOINTS):
-        checkpoint = matcher.last_checkpoint(checkpoint_kind(family), at_most=position, above=0)
-        if position == len(tokens) and (checkpoint is None or checkpoint.position < position):
+    if not family.rewinds:
+        kind = checkpoint_kind(family)
+        at_most = len(tokens)
+        if not matcher.find(keys.key(kind, at_most)):
             return None
-        if checkpoint is None:
-            break
-        chain.append(checkpoint.found.record.key)
-        position = checkpoint.position - 1
+        for _ in range(_PINNED_CHECKPOINTS):
+            if checkpoint := matcher.last_checkpoint(kind, at_most, above=0):
+                chain.append(checkpoint.found.record.key)
+                at_most = checkpoint.position - 1
     return Pin(name, list(dict.fromkeys(chain + looked_up)), [chain])
 
 
-EXPORT_VERSION = 1
-_MANIFEST = "llamakv-pin.json"
+def _save_pin(transaction: Transaction, pin: Pin, needed_bytes: int, *, replaces: bool) -> None:
+    """Add `pin` to any of the same name. With `replaces`, drop what that one had in the same namespaces."""
+    if not all(map(transaction.has, pin.keys)):
+        raise _does_not_fit(transaction, pin.name, needed_bytes)
+    earlier = transaction.pins.get(pin.name, Pin(pin.name))
+    if replaces:
+        earlier = _outside(transaction, earlier, {_namespace_of(transaction, chain) for chain in pin.chains})
+    transaction.set_pin(pin.name, earlier.merged(pin))
+
+
+def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin:
+    """Return the part of a pin that belongs to none of these namespaces, such as that of other API keys."""
+    chains = [chain for chain in pin.chains if _namespace_of(transaction, chain) not in {*namespaces, None}]
+    in_chains = {key for chain in chains for key in chain}
+    rows = transaction.index.rows
+    keys = [key for key in pin.keys if key in in_chains or (key in rows and rows[key].owner in in_chains)]
+    return Pin(pin.name, keys, chains)
+
+
+def _namespace_of(transaction: Transaction, chain: list[str]) -> object:
+    """Return the namespace of a pinned prefix, or None if its identity cannot be read."""
+    records = filter(None, (transaction.stored_record(key) for key in chain if kind_of(key) == kinds.MODEL))
+    identity = next(map(Identity.from_record, records), None)
+    return identity.settings.get("namespace") if identity else None
+
+
+def _does_not_fit(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVError:
+    """Return the error that refuses a pin for its size."""
+    pinned_bytes = _size_of(transaction, transaction.pinned_keys())
+    return LlamaKVError(
+        f"the pin {name!r} needs {format_size(needed_bytes)} and does not fit: the disk budget is "
+        f"{format_size(transaction.budget)}, of which pins take {format_size(pinned_bytes)} and the index "
+        f"{format_size(transaction.overhead_bytes)}; raise the budget, free disk space or remove a pin"
+    )
+
+
+def _size_of(transaction: Transaction, keys: set[str]) -> int:
+    return sum(usage.size for key in keys if (usage := transaction.index.rows.get(key)))
+
+
+def disk_view(store: Store) -> Store:
+    """Return a read-only store that sees the directory as any other process does: without RAM or queued writes."""
+    return Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
+
+
+def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
+    """Return the key under which the tokens [start, end) of a pinned prefix are kept as a copy for exports."""
+    return make_key(kinds.COPY, f"{start} {keys.key(kinds.BLOCK, end)}".encode())
 
 
 def export_pin(store: Store, pin: Pin, path: Path) -> None:
+    """Write a pin's chains to a ZIP file. Raise if an entry is missing or damaged, and leave `path` as it was."""
     if not pin.chains:
         raise LlamaKVError(f"all of the pin {pin.name!r} has been forgotten; warm it again, or unpin it")
-    disk, keys = disk_view(store), list(dict.fromkeys(key for chain in pin.chains for key in chain))
+    disk = disk_view(store)
+    keys = list(dict.fromkeys(key for chain in pin.chains for key in chain))
     try:
         with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys))}
@@ -170,12 +183,32 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
 
 
 def _without_source(record: Record) -> Record:
-    """Returns the record without the note of where its prompt came from.
+    """Return a record without its source. The name of a job or a program on this machine is no part of the pin."""
+    header = SegmentHeader.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
+    return replace(record, note=header._replace(source=None).pack()) if header else record
 
-    The name of a job or a program on this machine is no part of the pin.
-    """
-    note = SegmentHeader.unpack(record.note) if kind_of(record.key) in kinds.RANGES else None
-    return replace(record, note=note._replace(source=None).pack()) if note else record
+
+def import_pin(store: Store, path: Path) -> str:
+    """Add an exported pin in place of what its name had in the same namespaces, and return that name."""
+    with _opened(path) as export:
+        name = export.pin.name
+        needed_bytes = sum(export.sizes.values())
+        replaced = {identity.settings.get("namespace") for identity, _ in export.prefixes}
+
+        def change(transaction: Transaction) -> None:
+            disk = disk_view(store)
+            same = [key for key, record in export.records.items() if transaction.stored_record(key) == record]
+            make_room(transaction, name, needed_bytes, {key: export.sizes[key] for key in same}, replaced=replaced)
+            pin = Pin(name)
+            for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
+                grafted = _graft(transaction, disk, export, chain, identity, tokens)
+                if grafted is None:
+                    raise _does_not_fit(transaction, name, needed_bytes)
+                pin = pin.merged(grafted)
+            _save_pin(transaction, pin, needed_bytes, replaces=True)
+
+        store.transact(change)
+    return name
 
 
 class _Export:
@@ -194,7 +227,8 @@ class _Export:
         self.sizes: dict[str, int] = {}
         for key in self.pin.keys:
             entry = self.entry(key)
-            self.records[key], self.sizes[key] = entry.record, bytes_on_disk(entry.record, len(entry.payload))
+            self.records[key] = entry.record
+            self.sizes[key] = bytes_on_disk(entry.record, len(entry.payload))
         self.prefixes = [self._prefix_of(chain) for chain in self.pin.chains]
 
     def entry(self, key: str) -> Entry:
@@ -216,6 +250,7 @@ class _Export:
         return self._archive.read(name)
 
     def _prefix_of(self, chain: list[str]) -> tuple[Identity, Tokens]:
+        """Return the identity and the tokens of a chain, or raise DamagedError if it is no prefix."""
         models = [Identity.from_record(self.records[key]) for key in chain if kind_of(key) == kinds.MODEL]
         identity = models[0] if len(models) == 1 else None
         if identity is None or identity.key not in chain or not isinstance(identity.settings.get("grid"), int):
@@ -234,6 +269,7 @@ class _Export:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[_Export]:
+    """Open an export and check all of it. Raise LlamaKVError if it is damaged."""
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError as error:
@@ -243,75 +279,33 @@ def _opened(path: Path) -> Iterator[_Export]:
             export = _Export(zipfile.ZipFile(file))
         except LlamaKVError:
             raise
-        # zipfile reports a damaged archive in all of these ways.
-        except (
-            DamagedError,
-            zipfile.BadZipFile,
-            zlib.error,
-            LookupError,
-            ValueError,
-            OSError,
-            EOFError,
-            RuntimeError,
-        ) as error:
+        except _DAMAGE as error:
             raise LlamaKVError(f"{path} is damaged or is no llamakv export ({error}); nothing was imported") from error
         yield export
-
-
-def import_pin(store: Store, path: Path) -> str:
-    with _opened(path) as export:
-        name, needed_bytes = export.pin.name, sum(export.sizes.values())
-
-        replaced = {identity.settings.get("namespace") for identity, _ in export.prefixes}
-
-        def change(transaction: Transaction) -> None:
-            disk = disk_view(store)
-            same = {
-                key: size for key, size in export.sizes.items() if transaction.stored_record(key) == export.records[key]
-            }
-            make_room(transaction, name, needed_bytes, already_stored=same, replaced=replaced)
-            pin = Pin(name)
-            for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
-                grafted = _graft(transaction, disk, export, chain, identity, tokens)
-                if grafted is None:
-                    raise refusal(transaction, name, needed_bytes)
-                pin = pin.merged(grafted)
-            set_pin(transaction, pin, needed_bytes, replaces=True)
-
-        store.transact(change)
-    return name
 
 
 def _graft(
     transaction: Transaction, disk: Store, export: _Export, chain: list[str], identity: Identity, tokens: Tokens
 ) -> Pin | None:
-    """Add one prefix. This directory may hold other prompts under the same keys, so each range is keyed anew."""
+    """Store one prefix of an export, and return its pin, or None if it did not fit.
+
+    This directory may hold other prompts under the same keys, so each range is keyed anew.
+    """
     keys = PrefixKeys(identity.key, tokens)
-    matcher, grid = Matcher(disk, keys), max(1, identity.settings["grid"])
+    matcher = Matcher(disk, keys)
+    grid = max(1, identity.settings["grid"])
     exported = []
     pieces = matcher.match(grid)
     for key in chain:
         record = export.records[key]
         if kind_of(key) in kinds.RANGES:
-            segment, position = export.segment(key), matched_length(pieces)
-            if position < segment.start:
+            segment = export.segment(key)
+            if matched_length(pieces) < segment.start:
                 return None
-            if position < segment.end:
-                parent = pieces[-1].key if pieces else identity.key
-                record = replace(record, key=keys.key(kinds.SEGMENT, position + 1), parent=parent)
-            elif same := [
-                p.found.record
-                for p in pieces
-                if (p.segment.start, p.segment.end, p.end) == (segment.start, segment.end, segment.end)
-            ]:
-                record = same[0]
-            else:
-                record = replace(record, key=copy_key(keys, segment.start, segment.end), parent=identity.key)
+            record = _placed(record, segment, keys, pieces)
         elif kind_of(key) in kinds.CHECKPOINTS:
-            position = export.segment(key).start
-            record = replace(
-                record, parent=next((piece.key for piece in pieces if piece.end >= position), identity.key)
-            )
+            parents = (piece.key for piece in pieces if piece.end >= export.segment(key).start)
+            record = replace(record, parent=next(parents, identity.key))
         if not transaction.has(record.key):
             transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
@@ -319,3 +313,15 @@ def _graft(
     if matched_length(pieces) < len(tokens):
         return None
     return Pin(export.pin.name, list(dict.fromkeys(exported + [piece.key for piece in pieces])), [exported])
+
+
+def _placed(record: Record, segment: Segment, keys: PrefixKeys, pieces: list[Piece]) -> Record:
+    """Return the record for an imported range, in a directory where `pieces` of its prefix match already."""
+    if (position := matched_length(pieces)) < segment.end:
+        parent = pieces[-1].key if pieces else keys.owner
+        return replace(record, key=keys.key(kinds.SEGMENT, position + 1), parent=parent)
+    for piece in pieces:
+        if piece.segment.start == segment.start and piece.segment.end == piece.end == segment.end:
+            return piece.found.record
+    # Lookups find these tokens in segments of other bounds, so this range is kept only for exports.
+    return replace(record, key=copy_key(keys, segment.start, segment.end), parent=keys.owner)

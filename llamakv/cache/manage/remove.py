@@ -1,7 +1,10 @@
 """Removes prompts from a directory, and keeps exactly the tokens that other prompts still need.
 
 Prompts that begin alike share a segment, which holds the whole of the first one. So a segment whose own prompt goes is
-cut after the last token that another prompt or a pin uses.
+not always deleted: it is cut after the last token that another prompt or a pin uses.
+
+A caller runs inside `with_remover`. It says what should go (`KeptLengths`) and what must stay (`Claims`), gets a
+`Removal` from `Remover.plan`, and passes that to `Remover.carry_out` unless this is a dry run.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from llamakv.cache import kinds
-from llamakv.cache.manage.stats import Holding, holdings
+from llamakv.cache.manage.stats import StoredEntry, stored_entries
 from llamakv.cache.manage.tree import Node, Tree, first_difference
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.segment_header import TOKEN_BYTES, SegmentHeader
@@ -29,36 +32,43 @@ _Result = TypeVar("_Result")
 _RETIRED_KINDS = ("history", "reply")
 
 KeptLengths = dict[Node, int]
-"""The entries that are to go, each with the position up to which it may stay for its own sake."""
+"""The entries that are to go, each with the position up to which it may stay. At 0, it stays only for others' sake."""
 Claims = dict[Node, int]
-"""The entries that are needed whatever else goes, each with the position up to which it is."""
+"""The entries that must stay whatever else goes, each with the position up to which it must."""
 PrefixLength = Callable[[list[Node]], int]
+"""A function that is given the ranges of a pinned prefix, and returns how many of its tokens the pin may keep."""
 
 
 @dataclass
 class Removal:
+    """A plan of which entries are deleted or cut."""
+
     ends: dict[Node, int | None] = field(default_factory=dict)
     """The new end of each entry that changes, parents first, or None for one that goes whole."""
     freed_bytes: dict[Node, int] = field(default_factory=dict)
 
     def removes(self, node: Node) -> bool:
-        """Whether the entry's key will be gone. The key of a block or a copy names all of it, so a cut changes that."""
+        """Return whether an entry's key will be gone.
+
+        A cut changes the key of a block or a copy, but not a segment's.
+        """
         return node in self.ends and (self.ends[node] is None or node.kind != kinds.SEGMENT)
 
 
 class Remover:
     """Plans and carries out removals inside one transaction."""
 
-    def __init__(self, disk: Store, transaction: Transaction, held: Mapping[str, Holding]) -> None:
+    def __init__(self, disk: Store, transaction: Transaction, entries: Mapping[str, StoredEntry]) -> None:
         self.transaction = transaction
-        self.tree = Tree(held)
+        self.tree = Tree(entries)
         self._disk = disk
 
     def payload_of(self, node: Node) -> memoryview | bytes | None:
+        """Return an entry's payload from disk, or None if it has gone or is damaged."""
         return self._disk.read(FoundEntry(node.record, "disk", node.size))
 
     def pin_claims(self, length_of: PrefixLength | None = None) -> Claims:
-        """Returns what the pins need. `length_of` is as for `pin_reaches`."""
+        """Return what all pins need. By default that is every token of their prefixes."""
         claims: Claims = {}
         for pin in self.transaction.pins.values():
             for node, reach in pin_reaches(self.tree, pin, length_of).items():
@@ -66,9 +76,14 @@ class Remover:
         return claims
 
     def plan(self, limits: KeptLengths, claims: Claims, *, spares_pins: bool = True) -> Removal:
-        """Works out what goes. A segment that cannot be cut goes with all that follows it, unless a pin is spared."""
+        """Work out which entries are deleted or cut. Nothing changes yet.
+
+        A segment whose bytes are not understood cannot be cut, so it goes with all that follows it. With `spares_pins`,
+        a pinned one stays whole instead.
+        """
         limits = limits | {node: 0 for node in self.tree.top_down if node.kind in (*_RETIRED_KINDS, kinds.COPY)}
-        claims, sizes = dict(claims), dict[tuple[Node, int], int | None]()
+        claims = dict(claims)
+        sizes: dict[tuple[Node, int], int | None] = {}
         while True:
             ends = _new_ends(self.tree, limits, claims)
             cuts = [(node, end) for node, end in ends.items() if end is not None]
@@ -79,31 +94,26 @@ class Remover:
                 return Removal(ends, {node: node.size - left.get(node, 0) for node in ends})
             for node in uncuttable:
                 if spares_pins and node.record.key in self.transaction.pinned_keys():
-                    claims[node] = node.note.end
+                    claims[node] = node.header.end
                     continue
                 for lost in (node, *node.descendants()):
                     limits[lost] = 0
                     claims.pop(lost, None)
 
-    def changed_pins(self, removal: Removal) -> list[Pin]:
-        """Returns the pins whose prefixes become shorter, or that lose entries, as they will then be."""
-        pins = []
-        for pin in self.transaction.pins.values():
-            if any(self.tree.nodes.get(key) in removal.ends for key in pin.keys):
-                keys = [key for key in pin.keys if (node := self.tree.nodes.get(key)) and not removal.removes(node)]
-                chains = [shorter for chain in pin.chains if (shorter := self._shortened(chain, removal))]
-                pins.append(Pin(pin.name, keys, chains))
-        return pins
-
     def carry_out(self, removal: Removal, *, is_purge: bool, is_forgetting: bool = False) -> None:
-        """Changes the files. If this is killed, what it leaves of the removed prompts are orphans."""
+        """Change the files and the pins, and tell other processes.
+
+        Files change from the root down. So if this is killed, what it leaves of the removed prompts are orphans, which
+        the next `forget` removes.
+        """
         transaction = self.transaction
         # Other processes hear of it before anything goes, and again afterwards, in case they read it in between.
         with suppress(OSError):  # A full disk may have no room for the file until something has gone.
-            add_removals(transaction.layout, 1, int(is_purge), int(is_forgetting))
-        pins_before = dict(transaction.pins)
-        for pin in self.changed_pins(removal):
-            transaction.set_pin(pin.name, pin)
+            add_removals(transaction.layout, total=1, purges=int(is_purge), forgets=int(is_forgetting))
+        pins_before = list(transaction.pins.values())
+        for pin in pins_before:
+            self._shorten_pin(pin, removal)
+        # The key of a block or a copy names all its tokens, so what is left of one needs a new key.
         rekeyed: dict[Node, Entry] = {}
         for node, end in removal.ends.items():
             entry = None if end is None else self._cut_entry(node, end)
@@ -116,7 +126,7 @@ class Remover:
         for node, entry in rekeyed.items():
             if node.kind == kinds.BLOCK:
                 transaction.add(_as_segment(node, entry, removal.ends[node] or 0))
-        for pin in pins_before.values() if rekeyed else ():
+        for pin in pins_before:
             self._pin_again(pin, removal, rekeyed)
         # A damaged entry, and what a killed writer has left, can hold text too.
         for key in filter(is_key, set(transaction.layout.stored_keys()) - self.tree.nodes.keys()):
@@ -124,19 +134,32 @@ class Remover:
         for path in transaction.leftovers():
             delete_path(path)
         with suppress(OSError):
-            add_removals(transaction.layout, 1)
+            add_removals(transaction.layout, total=1)
 
-    def _shortened(self, chain: list[str], removal: Removal, new_keys: Mapping[Node, str] | None = None) -> list[str]:
-        """Returns what is left of a pinned prefix, which must have no gap. It is empty if no token is left."""
-        kept, length, has_ended = [], 0, False
+    def _shorten_pin(self, pin: Pin, removal: Removal) -> None:
+        """Rewrite a pin without the entries and tokens that `removal` takes, if it has any of them."""
+        if any(self.tree.nodes.get(key) in removal.ends for key in pin.keys):
+            keys = [key for key in pin.keys if (node := self.tree.nodes.get(key)) and not removal.removes(node)]
+            chains = [shorter for chain in pin.chains if (shorter := self._shortened(chain, removal, {}))]
+            self.transaction.set_pin(pin.name, Pin(pin.name, keys, chains))
+
+    def _shortened(self, chain: list[str], removal: Removal, new_keys: Mapping[Node, str]) -> list[str]:
+        """Return the keys that are left of a pinned prefix, up to its first gap. They are none if no token is left.
+
+        `new_keys` has the keys under which cut blocks and copies were stored again.
+        """
+        kept = []
+        length = 0
+        has_ended = False
         for node in filter(None, map(self.tree.nodes.get, chain)):
-            key = (new_keys or {}).get(node) if removal.removes(node) else node.record.key
+            key = new_keys.get(node) if removal.removes(node) else node.record.key
             if node.kind not in kinds.RANGES:
-                if key and node.note.start <= length:
+                if key and node.header.start <= length:
                     kept.append(key)
             elif key and not has_ended:
-                length, has_ended = removal.ends.get(node) or node.note.end, node in removal.ends
                 kept.append(key)
+                length = removal.ends.get(node) or node.header.end
+                has_ended = node in removal.ends
             else:
                 has_ended = True
         return kept if length else []
@@ -170,7 +193,8 @@ class Remover:
         from llamakv.cache.prefix.match import Matcher, PrefixKeys
         from llamakv.cache.prefix.tokens import unpacked
 
-        identity, header = self._identity_of(entry.record), SegmentHeader.unpack(entry.record.note)
+        identity = self._identity_of(entry.record)
+        header = SegmentHeader.unpack(entry.record.note)
         if identity is None or header is None:
             return []
         prefix = PrefixKeys(identity.key, unpacked(_joined(ranges, None).tokens_between(0, header.end)))
@@ -184,12 +208,14 @@ class Remover:
         return Identity.from_record(model.record) if model else None
 
     def _cut_arrays(self, node: Node, end: int) -> "list[Array] | None":
+        """Return the payload of an entry that is cut at `end`, in parts, or None if it cannot be cut."""
         from llamakv.cache.prefix.state_bytes import cut_range
 
-        identity, payload = self._identity_of(node.record), self.payload_of(node)
+        identity = self._identity_of(node.record)
+        payload = self.payload_of(node)
         if payload is None or not identity:
             return None
-        return cut_range(payload, str(identity.settings.get("memory")), node.note.start, node.note.end, end)
+        return cut_range(payload, str(identity.settings.get("memory")), node.header.start, node.header.end, end)
 
     def _size_when_cut(self, node: Node, end: int) -> int | None:
         arrays = self._cut_arrays(node, end)
@@ -201,17 +227,18 @@ class Remover:
 
 
 def with_remover(store: Store, change: Callable[[Remover], _Result]) -> _Result | None:
-    """Runs `change` with the directory to itself. It returns None if there is no directory that could be changed."""
+    """Run `change` under the directory's lock, and return its result, or None if there is no directory to change."""
     store.flush()
     if not (store.writes_disk and store.layout.home.is_dir()):
         return None
     disk = Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
     # Reading the headers is the slow part, and other writers must not wait for it.
-    removals_before, known = read_removals(store.layout), holdings(disk)
+    removals_before = read_removals(store.layout)
+    known = stored_entries(disk)
 
     def run(transaction: Transaction) -> _Result:
         is_current = read_removals(store.layout) == removals_before
-        return change(Remover(disk, transaction, holdings(disk, known if is_current else {})))
+        return change(Remover(disk, transaction, stored_entries(disk, known if is_current else {})))
 
     try:
         return store.free_room(run)
@@ -220,79 +247,75 @@ def with_remover(store: Store, change: Callable[[Remover], _Result]) -> _Result 
 
 
 def pin_reaches(tree: Tree, pin: Pin, length_of: PrefixLength | None = None) -> Claims:
-    """Returns how far a pin needs each of its entries. Lookups pass through some that go on with other prompts' text.
-
-    `length_of` is given the ranges of each pinned prefix, and says how many of its tokens count. By default all do.
-    """
+    """Return how far a pin needs each of its entries. Some go on with other prompts' tokens, which it does not need."""
     nodes = list(filter(None, map(tree.nodes.get, pin.keys)))
     if length_of is None and len(nodes) < len(pin.keys):
-        return {node: node.note.end for node in nodes}  # Its tokens are no longer known.
-    prompts = []
-    for chain in pin.chains:
-        if ranges := _ranges_of(tree, chain):
-            prompts.append((ranges[0].record.owner, _joined(ranges, length_of)))
-    reaches = {node: node.note.end for node in nodes}
-    for node in (node for node in nodes if node.kind in kinds.RANGES):
-        reaches[node] = max(
-            (_reach(node, prompt) for owner, prompt in prompts if owner == node.record.owner), default=0
-        )
-    return reaches
+        return {node: node.header.end for node in nodes}  # Its tokens are no longer known.
+    chains = (_ranges_of(tree, chain) for chain in pin.chains)
+    prompts = [(ranges[0].record.owner, _joined(ranges, length_of)) for ranges in chains if ranges]
+    return {node: _reach(node, prompts) for node in nodes}
 
 
 def _new_ends(tree: Tree, limits: KeptLengths, claims: Claims) -> dict[Node, int | None]:
+    """Return the new end of each entry that changes, parents first, or None for one that goes whole."""
+    # From the leaves up, since an entry must keep the tokens from which a child that stays branches off.
     kept: dict[Node, int] = {}
     for node in reversed(tree.top_down):
         # A checkpoint only makes tokens usable, so it is no reason to keep them.
         needed = [child.branch for child in node.children if child in kept and child.kind not in kinds.CHECKPOINTS]
         if node.is_range:
-            end = max(min(limits.get(node, node.note.end), node.note.end), claims.get(node, 0), *needed)
+            end = max(min(limits.get(node, node.header.end), node.header.end), claims.get(node, 0), *needed)
             if end > node.branch:
                 kept[node] = end
         elif node.kind == kinds.COPY:
-            if claims.get(node, 0) > node.note.start:
+            if claims.get(node, 0) > node.header.start:
                 kept[node] = claims[node]
-        elif needed or node not in limits or claims.get(node, -1) >= node.note.end:
-            kept[node] = node.note.end
+        elif needed or node not in limits or claims.get(node, -1) >= node.header.end:
+            kept[node] = node.header.end
     ends: dict[Node, int | None] = {}
     for node in tree.top_down:
+        # A checkpoint or a mark goes with the tokens before it.
         if node.is_point and node.parent and node.parent.is_range and node.branch > kept.get(node.parent, 0):
             kept.pop(node, None)
-        if kept.get(node) != node.note.end:
+        if kept.get(node) != node.header.end:
             ends[node] = kept.get(node)
     return ends
 
 
 def _ranges_of(tree: Tree, chain: list[str]) -> list[Node]:
-    """Returns the entries of a pinned prefix that hold tokens."""
+    """Return the entries of a pinned prefix that hold tokens."""
     return [node for key in chain if (node := tree.nodes.get(key)) and node.kind in kinds.RANGES]
 
 
 def _joined(ranges: list[Node], length_of: PrefixLength | None) -> SegmentHeader:
-    """Returns the tokens of a pinned prefix as one note."""
+    """Return the tokens of a pinned prefix as one header, cut to the length that `length_of` gives."""
     tokens = bytearray()
     for node in ranges:
-        tokens[node.note.start * TOKEN_BYTES :] = node.note.packed_tokens
+        tokens[node.header.start * TOKEN_BYTES :] = node.header.packed_tokens
     whole = SegmentHeader(0, bytes(tokens))
     return whole.until(length_of(ranges)) if length_of else whole
 
 
-def _reach(node: Node, prompt: SegmentHeader) -> int:
-    """Returns the position up to which a range has the prompt's tokens, or 0 if it has none of them."""
-    note = node.note
-    end = min(first_difference(prompt, note), prompt.end)
-    return end if end > note.start else 0
+def _reach(node: Node, prompts: list[tuple[str, SegmentHeader]]) -> int:
+    """Return the position up to which these prompts, each with its owner, need an entry, or 0 if they do not."""
+    if node.kind not in kinds.RANGES:
+        return node.header.end
+    own = (prompt for owner, prompt in prompts if owner == node.record.owner)
+    end = max((min(first_difference(prompt, node.header), prompt.end) for prompt in own), default=0)
+    return end if end > node.header.start else 0
 
 
 def _cut_record(node: Node, end: int) -> Record:
-    return replace(node.record, note=node.note.until(end).pack())
+    return replace(node.record, note=node.header.until(end).pack())
 
 
 def _as_segment(block: Node, entry: Entry, end: int) -> Entry:
-    """Returns a block that was cut under the key at which a lookup would need it, if other segments do not cover it."""
+    """Return what is left of a cut block as a segment, which is stored only if others do not cover its tokens."""
     from llamakv.cache.prefix.match import PrefixKeys, branch_off
     from llamakv.cache.prefix.tokens import unpacked
 
-    packed = b"".join(node.note.tokens_between(node.branch, stop) for node, stop in block.path(end))
-    owner, tokens = entry.record.owner, unpacked(packed)
-    record = replace(entry.record, key=PrefixKeys(owner, tokens).key(kinds.SEGMENT, block.note.start + 1))
+    packed = b"".join(node.header.tokens_between(node.branch, stop) for node, stop in block.path(end))
+    owner = entry.record.owner
+    tokens = unpacked(packed)
+    record = replace(entry.record, key=PrefixKeys(owner, tokens).key(kinds.SEGMENT, block.header.start + 1))
     return Entry(record, entry.payload, on_conflict=partial(branch_off, owner, tokens, record))

@@ -1,12 +1,11 @@
-"""What a store holds, read from the entries' own headers.
-
-Sizes against budgets, and what the cache has saved.
-"""
+"""`stats`, and the readings of a store that the other commands share: its entries, identities, usage and pins."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,38 +23,155 @@ from llamakv.errors import LlamaKVError
 _SHORT_ID_CHARACTERS = 8
 
 
-class Holding(NamedTuple):
+@dataclass(frozen=True)
+class TierStats:
+    """The size and use of the RAM or the disk tier. `tokens_served` counts the prompt tokens restored from it."""
+
+    used_bytes: int
+    budget_bytes: int
+    entries: int
+    tokens_served: int
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    """The size and use of one identity's entries."""
+
+    name: str
+    id: str
+    ram_bytes: int
+    disk_bytes: int
+    entries: int
+    calls: int
+    hit_rate: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a cache holds and has saved.
+
+    `hit_rate` is the share of prompt tokens that skipped prefill. The RAM tier is this process's own.
+    """
+
+    directory: str
+    ram: TierStats
+    disk: TierStats
+    models: list[ModelStats]
+    pins: dict[str, int]
+    """The size of each pin on disk, by name."""
+    calls: int
+    prompt_tokens: int
+    cached_tokens: int
+    hit_rate: float
+    estimated_seconds_saved: float
+    """The time that reusing prompts has saved. What drafts have saved is counted apart."""
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    draft_seconds_saved: float = 0.0
+
+
+class StoredEntry(NamedTuple):
+    """An entry's record, and the space that it takes in each tier. That is 0 in a tier that lacks it."""
+
     record: Record
     ram_bytes: int
     disk_bytes: int
 
 
-def holdings(store: Store, known: Mapping[str, Holding] | None = None) -> dict[str, Holding]:
-    """Returns what both tiers hold. The files whose keys are in `known` are not read again."""
-    held = {key: Holding(entry.record, bytes_in_ram(entry), 0) for key, entry in list(store.ram.entries.items())}
-    for key in filter(is_key, store.layout.stored_keys() if store.reads_disk else ()):
+def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
+    """Return a store's statistics. `own_counters` stand in where the directory is off, read-only or out of reach."""
+    counters_by_owner = _stored_counters(store) or own_counters
+    total = Counters()
+    for counters in counters_by_owner.values():
+        total.add(counters)
+    entries = stored_entries(store)
+    content = [entry for key, entry in entries.items() if not is_bookkeeping(key)]
+    in_ram = [entry for entry in content if entry.ram_bytes]
+    on_disk = [entry for entry in content if entry.disk_bytes]
+    has_disk = store.reads_disk and store.layout.home.is_dir()
+    disk_bytes = sum(entry.disk_bytes for entry in entries.values()) + store.layout.overhead_bytes() if has_disk else 0
+    disk_budget = read_budgets(store.layout).disk_bytes if store.reads_disk else 0
+    pins = current_pins(store)
+    return Stats(
+        str(store.layout.root),
+        TierStats(store.ram.accounts.bytes_used(), store.ram.budget, len(in_ram), total.ram_tokens),
+        TierStats(disk_bytes, disk_budget, len(on_disk), total.disk_tokens),
+        sorted(_model_stats(store, content, counters_by_owner), key=lambda model: (-model.disk_bytes, model.id)),
+        {name: sum(entries[key].disk_bytes for key in pin.keys if key in entries) for name, pin in pins.items()},
+        total.calls,
+        total.prompt_tokens,
+        total.cached_tokens,
+        _hit_rate(total),
+        sum(counters.seconds_saved for counters in counters_by_owner.values()),
+        total.accepted_draft_tokens,
+        total.rejected_draft_tokens,
+        total.draft_seconds_saved,
+    )
+
+
+def _model_stats(store: Store, content: list[StoredEntry], by_owner: dict[str, Counters]) -> Iterator[ModelStats]:
+    """Yield the statistics of each identity that has entries in `content`, given the counters `by_owner`."""
+    names = model_names(store)
+    owner_of = attrgetter("record.owner")
+    for owner, group in groupby(sorted(content, key=owner_of), owner_of):
+        owned = list(group)
+        sizes = sum(entry.ram_bytes for entry in owned), sum(entry.disk_bytes for entry in owned)
+        counters = by_owner.get(owner, Counters())
+        yield ModelStats(names[owner], short_id(owner), *sizes, len(owned), counters.calls, _hit_rate(counters))
+
+
+def _stored_counters(store: Store) -> dict[str, Counters]:
+    """Return the directory's counters by identity, which are none if its index cannot be written."""
+    if not (store.writes_disk and store.layout.home.is_dir()):
+        return {}
+    try:
+        counters = store.transact(lambda transaction: transaction.index.read_json("counters"))
+    except OSError as error:
+        store.faults.warn("disk", f"the counts of calls and tokens cannot be read ({error})")
+        return {}
+    return {owner: Counters.from_mapping(counts) for owner, counts in counters.items()}
+
+
+def _hit_rate(counters: Counters) -> float:
+    return counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else 0.0
+
+
+def open_directory(directory: Path) -> Store:
+    """Open a cache directory in order to manage it, whatever its budget."""
+    return Store(directory, rules=kinds.RULES, even_without_budget=True)
+
+
+def stored_entries(store: Store, known: Mapping[str, StoredEntry] | None = None) -> dict[str, StoredEntry]:
+    """Return what both tiers hold, by key. The files whose keys are in `known` are not read again."""
+    entries = {key: StoredEntry(entry.record, bytes_in_ram(entry), 0) for key, entry in list(store.ram.entries.items())}
+    if not store.reads_disk:
+        return entries
+    for key in filter(is_key, store.layout.stored_keys()):
         if known and key in known:
-            held[key] = known[key]
+            entries[key] = known[key]
             continue
         for found in store.find(key):
             if found.tier == "disk":
-                ram_bytes = held[key].ram_bytes if key in held else 0
-                held[key] = Holding(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
-    return held
+                ram_bytes = entries[key].ram_bytes if key in entries else 0
+                entries[key] = StoredEntry(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
+    return entries
 
 
 def identities(store: Store) -> dict[str, Identity]:
+    """Return the stored identities by key."""
     found = filter(None, map(store.first, sorted(store.stored_keys(kinds.MODEL))))
     return {each.record.key: identity for each in found if (identity := Identity.from_record(each.record))}
 
 
 def model_names(store: Store) -> defaultdict[str, str]:
-    """By owner."""
+    """Return each identity's model name by its key, with a stand-in for any other key."""
     return defaultdict(lambda: "(no model)", {owner: identity.name for owner, identity in identities(store).items()})
 
 
 def owners_named(store: Store, model: str) -> set[str]:
-    known, file = identities(store), Path(model).name
+    """Return the keys of the identities that a model's name, path or short id means. Raise if there are none."""
+    known = identities(store)
+    file = Path(model).name
     # Ollama ignores case, and its names have a tag. Its `me/model:4b` is no path to `model:4b`.
     tagged = (model.lower(), f"{model.lower()}:latest")
 
@@ -71,14 +187,14 @@ def owners_named(store: Store, model: str) -> set[str]:
 
 
 def usages(store: Store) -> dict[str, Usage]:
-    """From a copy of the index, which read-only media give too."""
+    """Return each entry's row of the usage index. This reads a copy, so it works on read-only media too."""
     on_disk = IndexDatabase(store.layout.index).copy_in_memory().snapshot() if store.reads_disk else {}
     in_ram = dict(store.ram.accounts.rows)
     return in_ram | on_disk if store.writes_disk else on_disk | in_ram
 
 
 def current_pins(store: Store) -> dict[str, Pin]:
-    """Through the index where it is within reach, since that restores a damaged pin file."""
+    """Return the pins by name. They are read through the index if possible, since that restores a damaged pin file."""
     if not (store.reads_disk and store.layout.home.is_dir()):
         return {}
     with suppress(OSError):
@@ -88,109 +204,10 @@ def current_pins(store: Store) -> dict[str, Pin]:
 
 
 def short_id(owner: str) -> str:
-    """Tells apart identities of one model file: other adapters, KV types and so on."""
+    """Return the id by which users tell apart the identities of one model file: other adapters, KV types and so on."""
     return owner.partition("/")[2][:_SHORT_ID_CHARACTERS]
 
 
 def is_bookkeeping(key: str) -> bool:
+    """Return whether an entry only serves other entries, so that reports do not count it."""
     return kind_of(key) in kinds.BOOKKEEPING
-
-
-@dataclass(frozen=True)
-class TierStats:
-    used_bytes: int
-    budget_bytes: int
-    entries: int
-    tokens_served: int
-
-
-@dataclass(frozen=True)
-class ModelStats:
-    name: str
-    id: str
-    ram_bytes: int
-    disk_bytes: int
-    entries: int
-    calls: int
-    hit_rate: float
-
-
-@dataclass(frozen=True)
-class Stats:
-    """`hit_rate` is the share of prompt tokens that were not decoded. The RAM tier is this process's own."""
-
-    directory: str
-    ram: TierStats
-    disk: TierStats
-    models: list[ModelStats]
-    pins: dict[str, int]
-    calls: int
-    prompt_tokens: int
-    cached_tokens: int
-    hit_rate: float
-    estimated_seconds_saved: float
-    """By reusing prompts."""
-    accepted_draft_tokens: int = 0
-    rejected_draft_tokens: int = 0
-    draft_seconds_saved: float = 0.0
-
-
-def _hit_rate(counters: Counters) -> float:
-    return counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else 0.0
-
-
-def _stored_tallies(store: Store) -> dict[str, Counters]:
-    if not (store.writes_disk and store.layout.home.is_dir()):
-        return {}
-    try:
-        counters = store.transact(lambda transaction: transaction.index.read_json("counters"))
-    except OSError as error:
-        store.faults.warn("disk", f"the counts of calls and tokens cannot be read ({error})")
-        return {}
-    return {owner: Counters.from_mapping(counts) for owner, counts in counters.items()}
-
-
-def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
-    """`own_counters` stand in where the directory keeps no counts: it is off, read-only or out of reach."""
-    counters_by_model, held = _stored_tallies(store) or own_counters, holdings(store)
-    total = Counters()
-    for counters in counters_by_model.values():
-        total.add(counters)
-    content = [holding for key, holding in held.items() if not is_bookkeeping(key)]
-    by_owner: dict[str, list[Holding]] = defaultdict(list)
-    for holding in content:
-        by_owner[holding.record.owner].append(holding)
-    names = model_names(store)
-    models = [
-        ModelStats(
-            names[owner],
-            short_id(owner),
-            sum(holding.ram_bytes for holding in owned),
-            sum(holding.disk_bytes for holding in owned),
-            len(owned),
-            counters_by_model.get(owner, Counters()).calls,
-            _hit_rate(counters_by_model.get(owner, Counters())),
-        )
-        for owner, owned in by_owner.items()
-    ]
-    has_disk = store.reads_disk and store.layout.home.is_dir()
-    disk_bytes = sum(holding.disk_bytes for holding in held.values()) + store.layout.overhead_bytes() if has_disk else 0
-    disk_budget = read_budgets(store.layout).disk_bytes if store.reads_disk else 0
-    pins = current_pins(store)
-    return Stats(
-        str(store.layout.root),
-        TierStats(
-            store.ram.accounts.bytes_used(), store.ram.budget, sum(h.ram_bytes > 0 for h in content), total.ram_tokens
-        ),
-        TierStats(disk_bytes, disk_budget, sum(h.disk_bytes > 0 for h in content), total.disk_tokens),
-        sorted(models, key=lambda model: (-model.disk_bytes, model.id)),
-        {name: sum(held[key].disk_bytes for key in pin.keys if key in held) for name, pin in pins.items()},
-        total.calls,
-        total.prompt_tokens,
-        total.cached_tokens,
-        _hit_rate(total),
-        sum(counters.seconds_saved for counters in counters_by_model.values()),
-        total.accepted_draft_tokens,
-        total.rejected_draft_tokens,
-        total.draft_seconds_saved,
-    )

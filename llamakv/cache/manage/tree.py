@@ -7,46 +7,52 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.cache import kinds
-from llamakv.cache.manage.stats import Holding
+from llamakv.cache.manage.stats import StoredEntry
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.store.entry import DIGEST_BYTES, Record, kind_of
 
 _LOOKED_UP_RANGES = (kinds.SEGMENT, kinds.BLOCK)
 _POINTS = (*kinds.CHECKPOINTS, kinds.MARK)
-_NO_NOTE = SegmentHeader(0, b"")
+_NO_HEADER = SegmentHeader(0, b"")
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One entry. A range holds tokens, a point (a checkpoint or a mark) has a position, and the rest have neither."""
+    """One entry in the tree.
+
+    A *range* is a segment or a block, which holds tokens that lookups follow. A *point* is a checkpoint or a mark,
+    which has only a position. Other entries are neither.
+    """
 
     record: Record
     kind: str
     size: int
-    note: SegmentHeader = _NO_NOTE
+    header: SegmentHeader = _NO_HEADER
+    """The entry's parsed note. It is empty unless the entry has tokens or a position."""
     is_range: bool = False
     is_point: bool = False
     parent: "Node | None" = None
     children: list["Node"] = field(default_factory=list)
     branch: int = 0
-    """How many tokens it shares with its parent's prompt. Its own text starts there."""
+    """The position at which the entry leaves its parent's prompt. Its own tokens start there."""
     is_orphan: bool = False
-    """The tokens before it are not in the store, so nothing says what it was computed from."""
+    """Whether the tokens before the entry are missing from the store, so that nothing says what it follows."""
     twin: "Node | None" = None
     """For a block whose tokens are also stored in pieces, the segment that has the last of them."""
     blocks: list["Node"] = field(default_factory=list)
-    """The blocks whose twin this is. Later entries can name either of the two as their parent."""
+    """The blocks whose twin this segment is. Later entries can name either of the two as their parent."""
     hasher: Any = None
-    """Has hashed the tokens before `branch`, as `PrefixKeys` does."""
+    """A hash of the tokens before `branch`, in the state that `PrefixKeys` would have there."""
 
     def descendants(self) -> Iterator["Node"]:
         waiting = list(self.children)
         while waiting:
-            yield (node := waiting.pop())
+            node = waiting.pop()
+            yield node
             waiting += node.children
 
     def path(self, end: int) -> list[tuple["Node", int]]:
-        """Returns the ranges that hold its prompt up to `end`, in order, each with where the prompt leaves it."""
+        """Return the ranges that hold this entry's prompt up to `end`, each with where the prompt leaves it."""
         ranges = [(self, end)]
         while (node := ranges[-1][0]).parent and node.parent.is_range:
             ranges.append((node.parent, node.branch))
@@ -54,10 +60,14 @@ class Node:
 
 
 class Tree:
-    """Links each entry to the one whose prompt it continues."""
+    """All entries, each linked to the one whose prompt it continues.
 
-    def __init__(self, held: Mapping[str, Holding]) -> None:
-        self.nodes = {key: _node_of(holding) for key, holding in held.items()}
+    A record names its parent, but that can be wrong after a race or a removal. So each link is checked by working out
+    the entry's key again from the tokens that lead to it.
+    """
+
+    def __init__(self, entries: Mapping[str, StoredEntry]) -> None:
+        self.nodes = {key: _node_of(entry) for key, entry in entries.items()}
         self.top_down: list[Node] = []
         """Every node, each after its parent."""
         self._stated_children: dict[str, list[Node]] = defaultdict(list)
@@ -78,38 +88,41 @@ class Tree:
                     block.twin.blocks.append(block)
 
     def _last_piece_of(self, block: Node) -> Node | None:
-        """Follows the keys of segments through a block, as a lookup does."""
-        position, piece = block.branch, None
-        while position < block.note.end:
+        """Follow segments through a block's tokens as a lookup does. Return the last, or None if one is missing."""
+        position = block.branch
+        piece = None
+        while position < block.header.end:
             hasher = block.hasher.copy()
-            hasher.update(block.note.tokens_between(block.branch, position + 1))
+            hasher.update(block.header.tokens_between(block.branch, position + 1))
             piece = self.nodes.get(f"{kinds.SEGMENT}/{hasher.hexdigest()}")
-            if piece is None or piece.is_orphan or (reach := first_difference(piece.note, block.note)) <= position:
+            if piece is None or piece.is_orphan or (reach := first_difference(piece.header, block.header)) <= position:
                 return None
             position = reach
         return piece
 
     def _attach_children(self, key: str, parent: Node | None) -> None:
+        """Add the entries that name `key` as their parent, and their descendants. Set aside those that do not fit."""
         waiting = [(child, parent) for child in self._stated_children.pop(key, ())]
         while waiting:
             node, parent = waiting.pop()
-            if _continues(node, parent):
+            if _link(node, parent):
                 self._add(node, parent)
                 waiting += [(child, node) for child in self._stated_children.pop(node.record.key, ())]
             else:
                 self._misfits.append(node)
 
     def _place(self, node: Node) -> None:
-        """Finds the parent of a node that does not continue the one it names, or else makes it an orphan.
+        """Find the parent of a node that does not continue the one it names, or else make it an orphan.
 
-        When two processes store under one key at once, the loser's segment goes below the winner's. Its children
-        still name that key.
+        When two processes store under one key at once, the loser's segment goes below the winner's. Its children still
+        name that key.
         """
         stated = self.nodes.get(node.record.parent)
         candidates = stated.descendants() if stated and not stated.is_orphan else ()
-        parent = next((each for each in candidates if each.is_range and _continues(node, each)), None)
+        parent = next((each for each in candidates if each.is_range and _link(node, each)), None)
         if parent is None:
-            node.is_orphan, node.branch = True, node.note.start
+            node.is_orphan = True
+            node.branch = node.header.start
         self._add(node, parent)
         self._attach_children(node.record.key, node)
 
@@ -120,41 +133,42 @@ class Tree:
             parent.children.append(node)
 
 
-def _node_of(holding: Holding) -> Node:
-    record, kind = holding.record, kind_of(holding.record.key)
-    node = Node(record, kind, holding.disk_bytes or holding.ram_bytes)
-    if kind in kinds.RANGES + _POINTS and (note := SegmentHeader.unpack(record.note)):
-        node.note, node.is_range, node.is_point = note, kind in _LOOKED_UP_RANGES, kind in _POINTS
-    return node
+def _node_of(entry: StoredEntry) -> Node:
+    kind = kind_of(entry.record.key)
+    size = entry.disk_bytes or entry.ram_bytes
+    if kind in kinds.RANGES + _POINTS and (header := SegmentHeader.unpack(entry.record.note)):
+        return Node(entry.record, kind, size, header, is_range=kind in _LOOKED_UP_RANGES, is_point=kind in _POINTS)
+    return Node(entry.record, kind, size)
 
 
-def _continues(node: Node, parent: Node | None) -> bool:
-    """Works out where `node` leaves `parent`, and returns whether its key agrees that it follows on from there."""
+def _link(node: Node, parent: Node | None) -> bool:
+    """Set where `node` would leave `parent`, and return whether its key confirms that it follows on from there."""
     if not (node.is_range or node.is_point):
         return True
-    note, record = node.note, node.record
+    header, record = node.header, node.record
     if parent is None or not parent.is_range:
-        node.branch, node.hasher = 0, hashlib.blake2b(record.owner.encode(), digest_size=DIGEST_BYTES)
-        if note.start or record.parent != record.owner:
+        node.branch = 0
+        node.hasher = hashlib.blake2b(record.owner.encode(), digest_size=DIGEST_BYTES)
+        if header.start or record.parent != record.owner:
             return False
     else:
-        node.branch = first_difference(parent.note, note)
-        if not parent.branch < node.branch <= parent.note.end:
+        node.branch = first_difference(parent.header, header)
+        if not parent.branch < node.branch <= parent.header.end:
             return False
         if parent.is_orphan:
             node.is_orphan = True
             return True
         node.hasher = parent.hasher.copy()
-        node.hasher.update(parent.note.tokens_between(parent.branch, node.branch))
+        node.hasher.update(parent.header.tokens_between(parent.branch, node.branch))
     if node.kind == kinds.MARK:
         return True
     keyed = node.hasher.copy()
-    keyed.update(note.tokens_between(node.branch, node.branch + 1 if node.kind == kinds.SEGMENT else note.end))
+    keyed.update(header.tokens_between(node.branch, node.branch + 1 if node.kind == kinds.SEGMENT else header.end))
     return bool(record.key == f"{node.kind}/{keyed.hexdigest()}")
 
 
 def first_difference(first: SegmentHeader, second: SegmentHeader) -> int:
-    """Returns the first position, from the later start on, at which two notes differ or one of them ends."""
+    """Return the first position, from the later start on, at which two segments differ or one of them ends."""
     position, end = max(first.start, second.start), min(first.end, second.end)
     if first.tokens_between(position, end) == second.tokens_between(position, end):
         return max(position, end)

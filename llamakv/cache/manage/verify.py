@@ -1,4 +1,4 @@
-"""Checking every entry and the accounting."""
+"""`verify`: checks every entry, and that the index agrees with the files."""
 
 from dataclasses import dataclass, field
 
@@ -16,15 +16,20 @@ _LOCK_TIMEOUT_SECONDS = 30.0
 
 @dataclass
 class Verification:
+    """What `verify` found. `entries` and `size_bytes` count the sound entries."""
+
     entries: int = 0
     size_bytes: int = 0
     problems: list[str] = field(default_factory=list)
     """What is wrong now."""
     repaired: list[str] = field(default_factory=list)
+    """The problems that were found and are gone now."""
     unchecked: list[str] = field(default_factory=list)
+    """What could not be checked, each with the reason."""
 
 
 def verify(store: Store, *, repair: bool) -> Verification:
+    """Check a directory. With `repair`, remove what is damaged, rebuild the index and check again."""
     store.flush()
     report, damaged = _check(store)
     if not repair or not report.problems:
@@ -43,7 +48,9 @@ def verify(store: Store, *, repair: bool) -> Verification:
 
 
 def _check(store: Store) -> tuple[Verification, list[str]]:
-    layout, report, damaged = store.layout, Verification(), []
+    """Return a report, and the keys of the damaged entries."""
+    layout = store.layout
+    report, damaged = Verification(), []
     if not layout.home.is_dir():
         report.unchecked.append(f"everything, since {layout.root} holds no cache")
         return report, []
@@ -68,8 +75,8 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
         report.unchecked.append("the accounting, since the directory is read-only")
     else:
         try:
-            editor = DirectoryLock(layout, store.faults)
-            report.problems += editor.run(_accounting_problems, heal=False, lock_timeout=_LOCK_TIMEOUT_SECONDS)
+            lock = DirectoryLock(layout, store.faults)
+            report.problems += lock.run(_accounting_problems, heal=False, lock_timeout=_LOCK_TIMEOUT_SECONDS)
         except TimeoutError as error:
             report.problems.append(f"the accounting cannot be checked: {error}")
         except DamagedError as error:
@@ -80,6 +87,7 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
 
 
 def _document_problems(layout: CacheLayout) -> list[str]:
+    """Return what is wrong with the pin files, the settings, the format file and the folders."""
     problems = [f"the pin file {path.name} is damaged" for path in read_pins(layout)[1]]
     problems += [f"{path.name} is a folder for a file, or a file for a folder" for path in layout.misshapen()]
     if layout.stated_format() != FORMAT_VERSION:
@@ -92,24 +100,22 @@ def _document_problems(layout: CacheLayout) -> list[str]:
 
 
 def _accounting_problems(transaction: Transaction) -> list[str]:
-    layout, rows = transaction.layout, transaction.index.snapshot()
+    """Return where the index and the pins disagree with the files, and whether the budget is exceeded."""
+    layout = transaction.layout
+    rows = transaction.index.snapshot()
     on_disk = set(filter(is_key, layout.stored_keys()))
     problems = [f"the index lists {key}, which is missing" for key in sorted(rows.keys() - on_disk)]
     problems += [f"the index lacks {key}" for key in sorted(on_disk - rows.keys())]
-    problems += [
-        f"the index has a wrong size for {key}"
-        for key in on_disk & rows.keys()
-        if not transaction.has_right_size(key, rows[key])
-    ]
+    missized = [key for key in on_disk & rows.keys() if not transaction.has_right_size(key, rows[key])]
+    problems += [f"the index has a wrong size for {key}" for key in missized]
     problems += [f"{path.relative_to(layout.root)} is a leftover" for path in transaction.leftovers()]
     recounted = UsageIndex({})
     recounted.recount(rows)
     if (recounted.bytes_used(), recounted.count()) != (transaction.index.bytes_used(), transaction.index.count()):
         problems.append("the index's totals are not the sum of its rows")
     pins = read_pins(layout)[0]
-    problems += [
-        f"the pin {name!r} has lost its file" for name in transaction.index.read_json("pins").keys() - pins.keys()
-    ]
+    copies = transaction.index.read_json("pins")
+    problems += [f"the pin {name!r} has lost its file" for name in copies.keys() - pins.keys()]
     problems += [f"the pin {name!r} has lost entries; warm it again" for name in pins if set(pins[name].keys) - on_disk]
     pinned = {key for pin in pins.values() for key in pin.keys}
     used = recounted.bytes_used() + layout.overhead_bytes()

@@ -199,7 +199,8 @@ class OpenPrefix:
         return is_intact
 
     def _restore(self, held: Tokens, prompt: Tokens) -> RestorePlan:
-        memory, policy = self._memory, self._policy
+        memory = self._memory
+        policy = self._policy
         identity = policy.identity(policy.is_pinning)
         # The recorder is made first, so that it notices the damage that the restore finds.
         recorder = self._new_recorder(identity) if identity and self.is_storing else None

@@ -141,7 +141,8 @@ class Recorder:
                 if not pieces:
                     self._stopped = True
                     return
-                last_key, self._last_source = pieces[-1].key, pieces[-1].segment.source
+                last_key = pieces[-1].key
+                self._last_source = pieces[-1].segment.source
                 if end <= len(tokens):
                     self._settled, self._parent = end, last_key
             if checkpoint and not self._memory.family.rewinds:

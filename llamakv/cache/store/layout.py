@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,7 +58,8 @@ class CacheLayout:
 
     def stored_keys(self, kind: str | None = None) -> Iterator[str]:
         """Yield `KIND/NAME` for every file of one kind or of all, whether or not that is a valid key."""
-        for folder in self.kinds() if kind is None else [kind]:
+        folders = self.kinds() if kind is None else [kind]
+        for folder in folders:
             for name in list_names(self.entries / folder):
                 yield f"{folder}/{name}"
 
@@ -100,10 +101,10 @@ class CacheLayout:
         """Return the modification time of each kind's folder, which changes whenever an entry comes or goes."""
         return {kind: os.stat(self.entries / kind).st_mtime_ns for kind in self.kinds()}
 
-    def bytes_by_kind(self, kinds: Iterable[str] | None = None) -> Counter[str]:
-        """Return the total size of the entry files of each kind, or of each of `kinds`. No file is opened."""
+    def bytes_by_kind(self, kinds: Sequence[str] = ()) -> Counter[str]:
+        """Return the total size of the entry files of each of `kinds`, or else of every kind. No file is opened."""
         sizes = Counter[str]()
-        for kind in self.kinds() if kinds is None else kinds:
+        for kind in kinds or self.kinds():
             for key in self.stored_keys(kind):
                 with suppress(OSError):
                     sizes[kind] += os.stat(self.entry(key)).st_size

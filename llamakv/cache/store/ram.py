@@ -23,7 +23,8 @@ class RamTier:
 
     def add(self, entry: Entry, rules: KindRules) -> bool:
         """Add `entry` in place of any under its key, and evict to make room. Return False if it cannot fit."""
-        record, size = entry.record, bytes_in_ram(entry)
+        record = entry.record
+        size = bytes_in_ram(entry)
         self.remove(record.key)
         victims = self._evictor.make_room(self.accounts, record, size, self.budget, rules)
         if victims is None:
