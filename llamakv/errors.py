@@ -1,4 +1,4 @@
-"""What llamakv raises for bad input."""
+"""The exceptions that llamakv raises. A fault of the cache raises none: it costs a miss."""
 
 
 class LlamaKVError(ValueError):
@@ -6,10 +6,13 @@ class LlamaKVError(ValueError):
 
 
 class ContextLengthError(LlamaKVError):
+    """The prompt does not fit in the context. Without `is_exact`, counting stopped at `prompt_tokens`."""
+
     def __init__(self, prompt_tokens: int, context_tokens: int, is_exact: bool = True) -> None:
-        """Without `is_exact`, counting stopped at `prompt_tokens`."""
         super().__init__(prompt_tokens, context_tokens, is_exact)
-        self.prompt_tokens, self.context_tokens, self.is_exact = prompt_tokens, context_tokens, is_exact
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens
+        self.is_exact = is_exact
 
     def __str__(self) -> str:
         return (

@@ -14,7 +14,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 def absolute_path(path: StrPath) -> Path:
-    """An unknown `~user` stays as it is, as in a shell."""
+    """Return `path` as an absolute one, with `~` expanded. An unknown `~user` stays as it is, as in a shell."""
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -36,9 +36,9 @@ def make_private_dir(path: Path) -> None:
 
 @contextmanager
 def atomic_writer(path: Path, *, durable: bool = True, folder: Path | None = None) -> Iterator[BinaryIO]:
-    """A private file that replaces `path` only if the block succeeds.
+    """Open a file that only its owner can read, and that replaces `path` if the block succeeds.
 
-    `durable` also survives a power cut. Until then the file is in `folder`, or else beside `path`.
+    With `durable`, the file also survives a power cut. While it is written, it is in `folder`, or else beside `path`.
     """
     descriptor, temporary = tempfile.mkstemp(
         prefix=f".{path.name[:40]}.", suffix=TEMPORARY_SUFFIX, dir=folder or path.parent

@@ -1,4 +1,7 @@
-"""A forked child has only the thread that forked, so whatever other threads held or were doing must start afresh."""
+"""Resets objects in the child of a fork.
+
+A child has only the thread that forked, so the locks that other threads held, and their work, must start afresh.
+"""
 
 import os
 import weakref
@@ -13,6 +16,7 @@ _registered: "weakref.WeakSet[Restartable]" = weakref.WeakSet()
 
 
 def restart_after_fork(owner: Restartable) -> None:
+    """Have `owner.restart_in_child` called after each fork, for as long as `owner` lives."""
     _registered.add(owner)
 
 

@@ -1,4 +1,9 @@
-"""The one request type, and the events that answer it."""
+"""`Request`, which is all that the engine takes, and the events with which it answers one.
+
+Every route ends here: the server's protocols, `Engine`, `batch` and chat all turn their input into requests. A request
+gives `Started`, then any `Progress` of its prefill, then the parts of its reply, and last exactly one `Done` or
+`Failed`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +26,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The only answers that a reply may have."""
+    """The only answers that a reply may have. The engine scores each of them, in place of sampling."""
 
     names: tuple[str, ...]
     spellings: dict[tuple[int, ...], str]
@@ -35,6 +40,7 @@ class Labels:
 
     @property
     def longest(self) -> int:
+        """The most tokens that scoring adds after the prompt."""
         return len(self.opener) + max(map(len, self.spellings))
 
     @property
@@ -50,41 +56,41 @@ class Request:
 
     prompt: Prompt
     max_tokens: int
-    """It fits in the context. 0 only computes the prompt."""
+    """The most tokens of reply, which fit in the context. With 0, the prompt is only prefilled and stored."""
     adapters: list[Adapter]
     namespace: str
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
     stopping_criteria: tuple[Callable[[TokenIds, Logits], bool], ...] = ()
     reading: "Reading | None" = None
-    """Without one, the reply is plain text."""
+    """How the reply is parsed. None means that it is plain text."""
     new_check: "Callable[[], Check] | None" = None
     """Makes what validates the reply, if the request has schemas for it."""
     logprobs: int | None = None
-    """How many alternatives to give for each token. None: no log probabilities at all."""
+    """How many alternatives to give for each token. None means no log probabilities at all."""
     scores_prompt: bool = False
     labels: Labels | None = None
-    """They are scored, not sampled. With them, the sampling's grammar is that of the reasoning alone."""
+    """The answers to choose among. With these, `sampling.grammar` constrains only the reasoning before the label."""
     prediction: tuple[int, ...] = ()
-    """What the client expects the reply to be like."""
+    """The tokens that the client expects in the reply, from which speculative decoding takes drafts."""
     source: PromptSource | None = None
-    """None means that of the model's settings."""
+    """Where the prompt came from. None means the source in the model's settings."""
     is_seeded: bool = False
     is_private: bool = False
     is_pinning: bool = False
-    """The prompt is to be pinned, so it goes to disk at once, in entries that hold no other prompt's tokens."""
+    """Whether the prompt is to be pinned. It then goes to disk at once, in entries of its own."""
     storing: Storing = "all"
     branches: tuple[int, ...] = ()
-    """Positions at which requests still to come will leave this prompt."""
+    """The positions at which prompts still to come will leave this one, so that its state is kept there."""
     shared_tokens: int = 0
-    """How much of the prompt is stored under "shared"."""
+    """How much of the prompt is stored if `storing` is "shared"."""
     is_repeatable: bool = False
-    """It must give the same text when it is run again, so no clock and no earlier request may shape its steps."""
+    """Whether a second run must give the same text, so that no clock and no earlier request may shape its batches."""
     staging: "Staging | None" = None
 
 
 class Staging(NamedTuple):
-    """Makes a miss compute the same logits as the hit that follows it.
+    """Makes a seeded request compute the same logits on a miss as on the hit that follows it.
 
     Rounding depends on how a prompt is split into batches, and on where its cells lie. So the requests of a group
     first see that a prefix of each is stored. Then they all start from the store, in an empty context, as on a hit.
@@ -99,58 +105,68 @@ class Staging(NamedTuple):
 class TokenLogprob(NamedTuple):
     piece: bytes
     logprob: float | None
-    """None for a prompt's first token."""
+    """This is None for a prompt's first token, which nothing predicts."""
     alternatives: tuple[tuple[bytes, float], ...] = ()
 
 
 class Started(NamedTuple):
+    """The request has a slot, and its cached prefix has been restored."""
+
     stats: CallStats
-    """It says what was reused, and is filled in further as the request runs."""
+    """What was reused. The same object is filled in further as the request runs."""
     diverged_at: int | None = None
     """Where the prompt left a stored one, if that cost much."""
 
 
 class Progress(NamedTuple):
-    """Of the prompt tokens that must be decoded."""
+    """How far the prefill has come, in prompt tokens that were not cached."""
 
     done: int
     total: int
 
 
 class PromptLogprobs(NamedTuple):
+    """The log probability of each prompt token, for a request with `scores_prompt`."""
+
     logprobs: tuple[TokenLogprob, ...]
 
 
 class Text(NamedTuple):
-    """Whole characters that no stop string can take back."""
+    """A part of the answer: whole characters that no stop string can take back."""
 
     text: str
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
 class Reasoning(NamedTuple):
+    """A part of what a thinking model writes before its answer."""
+
     text: str
 
 
 class ToolCall(NamedTuple):
-    """The first event of a call has its name, and the others have parts of its arguments' JSON."""
+    """A part of a tool call. The first part has the tool's name, and the others have pieces of its arguments' JSON."""
 
     number: int
     arguments: str
     name: str | None = None
     id: str | None = None
-    """Only if the model wrote one."""
+    """The call's id, if the model wrote one."""
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
 class Scores(NamedTuple):
+    """The outcome of scoring labels."""
+
     probabilities: dict[str, float]
-    """Of each label. They add up to 1."""
+    """The probability of each label. They add up to 1."""
     confidence: float
     """The best label's probability, times the probability that the model would write any label at all."""
 
 
 class Done(NamedTuple):
+    """The request has ended, because its reply is complete or it was cancelled."""
+
     finish_reason: FinishReason
     stats: CallStats
     stop_string: str | None = None
@@ -158,15 +174,19 @@ class Done(NamedTuple):
 
 
 class Failed(NamedTuple):
+    """The request has ended with an error."""
+
     error: Exception
 
 
 Output = Text | Reasoning | ToolCall
+"""A part of what the model wrote."""
 Event = Started | Progress | PromptLogprobs | Output | Scores | Done | Failed
-"""A request's events end with exactly one `Done` or `Failed`."""
 
 
 class GrowingReply(Protocol):
+    """Turns one reply's tokens into events as they are sampled, and notices when the reply must end."""
+
     finish_reason: FinishReason | None
     stop_string: str | None
 
@@ -187,12 +207,14 @@ class Check(Protocol):
 
 
 class Reading(Protocol):
+    """Says how a chat's reply is parsed into reasoning, an answer and tool calls."""
+
     @property
     def markers(self) -> frozenset[int]:
-        """The control tokens whose text the reply must be given."""
+        """The control tokens whose text the parser must see. The text of all others is left out."""
 
     @property
     def key(self) -> object:
-        """Plain data that differs wherever the same tokens would be read differently."""
+        """Plain data for the result cache, which differs wherever the same tokens would be parsed differently."""
 
     def new_reply(self, stop: Iterable[str], max_tokens: int) -> GrowingReply: ...

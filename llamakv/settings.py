@@ -1,4 +1,4 @@
-"""What a user chooses about a model and its cache, as plain values that can travel to a worker."""
+"""What a user chooses about a model and its cache. These are plain values, so they can be sent to a Ray worker."""
 
 import datetime
 import os
@@ -12,7 +12,10 @@ from llamakv.errors import LlamaKVError
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 MOST_CONTEXT_TOKENS = 2**25
-"""Past any model's own. llama.cpp wraps a size at 32 bits, and fills memory with cells before it refuses a huge one."""
+"""The largest context that can be asked for, which is more than any model's own.
+
+llama.cpp wraps a size at 32 bits, and fills memory with cells before it refuses a huge one.
+"""
 SERVER_PARALLEL = 4
 SERVER_QUEUE = 256
 BATCH_PARALLEL = 16
@@ -29,7 +32,7 @@ class PromptSource(NamedTuple):
 
     kind: Literal["conversation", "files", "job", "server", "program"]
     name: str = ""
-    """For a conversation this is its id."""
+    """The name of the program, the job or the files, or the id of a conversation."""
     turn: str = ""
     """The id of a conversation's turn. It is empty for what comes before the first."""
 
@@ -40,7 +43,7 @@ def _this_program() -> PromptSource:
 
 @dataclass(frozen=True)
 class CacheSettings:
-    """The arguments of `wrap`. None leaves a choice to the cache directory, then to the default."""
+    """The arguments of `wrap`, or the cache flags. None leaves a choice to the directory, and then to the default."""
 
     cache_dir: Path | None = None
     ram_bytes: int | None = None
@@ -49,7 +52,7 @@ class CacheSettings:
     namespace: str = ""
     results: bool = False
     drafts: bool | None = None
-    """None: an engine drafts, and the `Llama`'s own methods do not."""
+    """Whether to use speculative decoding. None means that an engine does, and a `Llama`'s own methods do not."""
     exact: bool = False
     source: PromptSource = field(default_factory=_this_program)
 
@@ -59,16 +62,16 @@ ReasoningMode = Literal["on", "off", "auto"]
 
 @dataclass(frozen=True)
 class TemplateSettings:
-    """How messages become a prompt."""
+    """How the chat template turns messages into a prompt."""
 
     reasoning: ReasoningMode = "auto"
     variables: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None
-    """Jinja in place of the model's own template."""
+    """Jinja text to use in place of the model's own template."""
     date: datetime.date | None = None
     """The day that the template takes for today."""
     has_raw_replies: bool = False
-    """A reply that has no field for reasoning is all that the model wrote, as in saved conversations."""
+    """Whether an earlier reply with no field for reasoning may have that in its text, as in saved conversations."""
 
     def __post_init__(self) -> None:
         if self.reasoning not in ("on", "off", "auto"):
@@ -79,7 +82,7 @@ class TemplateSettings:
             raise LlamaKVError("chat_template must be Jinja text, and date a datetime.date")
 
     def dated(self) -> "TemplateSettings":
-        """For work that must keep its prefixes past midnight."""
+        """Return these settings with the date fixed, for work whose prefixes must still match after midnight."""
         return replace(self, date=self.date or datetime.date.today())
 
 
@@ -91,7 +94,7 @@ class Modelfile:
     messages: tuple[tuple[str, str], ...] = ()
     """The role and the text of each example that opens a conversation."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """As fields of a request."""
+    """The sampling parameters, named as the fields of a request are."""
     penalty_tokens: int | None = None
     """How many of the latest tokens the penalties count. A negative number is the whole context."""
     context_tokens: int | None = None
@@ -120,11 +123,12 @@ class ModelSettings:
     hf_file: str | None = None
     ollama_name: str | None = None
     finds_projector: bool = True
-    """Without a `projector`, whether to use one that comes with the model."""
+    """Whether to use a projector that comes with the model, if `projector` names none."""
     exact: bool = False
 
     @property
     def is_chosen(self) -> bool:
+        """Whether the settings name a model."""
         return bool(self.path or self.hf_repo is not None or self.ollama_name)
 
     @property
@@ -133,6 +137,7 @@ class ModelSettings:
 
 
 def model_name(model: ModelSettings) -> str:
+    """Return a short name for the model that the settings choose, without finding or loading it."""
     if model.hf_repo and model.hf_file:
         return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
     return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"

@@ -1,4 +1,4 @@
-"""Sizes and ages as people write them."""
+"""Parses and formats sizes and ages as people write them."""
 
 import re
 from decimal import Decimal
@@ -20,7 +20,7 @@ def _scaled(value: object, units: dict[str, int]) -> Decimal | None:
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes in `size`: a number, or text such as "500MB" or "1.5 GiB"."""
+    """Return the bytes in `size`, which is a number, or text such as "500MB" or "1.5 GiB"."""
     if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < float("inf"):
         return int(size)
     scaled = _scaled(size, _BYTES_PER_UNIT)
@@ -30,7 +30,7 @@ def parse_size(size: int | float | str) -> int:
 
 
 def parse_age(age: float | str) -> float:
-    """Seconds in `age`: a number, or text such as "12h" or "30d"."""
+    """Return the seconds in `age`, which is a number, or text such as "12h" or "30d"."""
     if isinstance(age, int | float) and age >= 0:
         return float(age)
     scaled = _scaled(age, _SECONDS_PER_UNIT)

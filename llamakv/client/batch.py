@@ -1,6 +1,6 @@
-"""A batch's rows, checked and rendered a window at a time, which bounds memory whatever the length of the job.
+"""`llamakv.batch`: answers many requests on the caller's thread, in the order that shares the most.
 
-`llamakv.batch`: a scheduler on the caller's thread, given each window in the order that shares the most.
+Rows are checked, rendered and planned a window at a time, which bounds memory whatever the length of the job.
 """
 
 import json
@@ -31,77 +31,6 @@ _WINDOW_TOKENS = 4 * 2**20
 _WINDOW_MEDIA_CELLS = 8192
 
 
-@dataclass(eq=False)
-class PreparedRow:
-    index: int
-    body: ChatBody | CompletionBody
-    exchange: PreparedRequest | None
-    """None for a chat that needs the model's own handler."""
-    has_failed: bool = False
-
-
-@dataclass
-class Window:
-    rows: list[PreparedRow] = field(default_factory=list)
-    errors: list[tuple[int, Json]] = field(default_factory=list)
-    _tokens: int = 0
-    _media_cells: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def is_full(self) -> bool:
-        is_heavy = self._tokens >= _WINDOW_TOKENS or sum(self._media_cells.values()) >= _WINDOW_MEDIA_CELLS
-        return is_heavy or len(self.rows) + len(self.errors) >= WINDOW_ROWS
-
-    def add(self, row: PreparedRow) -> None:
-        self.rows.append(row)
-        for request in row.exchange.requests if row.exchange else ():
-            self._tokens += len(request.prompt.tokens)
-            self._media_cells |= {id(chunk): chunk.cells for chunk in request.prompt.media.values()}
-
-    def by_adapters(self) -> list[list[tuple[PreparedRow, int, Request]]]:
-        """Each request with its row and the number of its choice."""
-        groups = defaultdict(list)
-        for row in self.rows:
-            for choice, request in enumerate(row.exchange.requests if row.exchange else ()):
-                groups[repr(adapter_settings(request.adapters))].append((row, choice, request))
-        return list(groups.values())
-
-
-def error_result(error: Exception) -> Json:
-    kind = "invalid_request_error" if isinstance(error, LlamaKVError) else "server_error"
-    if isinstance(error, InvalidAnswerError):
-        kind = "invalid_answer"
-    message = str(error) if isinstance(error, LlamaKVError) else f"{type(error).__name__}: {error}"
-    return {"error": {"message": message, "type": kind}}
-
-
-def read_windows(model: Model, rows: Rows, template: TemplateSettings) -> Iterator[Window]:
-    window, template = Window(), template.dated()
-    for index, fields in rows:
-        model.check_open()
-        try:
-            window.add(_prepared(model, index, fields, template))
-        except Exception as error:
-            window.errors.append((index, error_result(error)))
-        if window.is_full:
-            yield window
-            window = Window()
-    if window.rows or window.errors:
-        yield window
-
-
-def _prepared(model: Model, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
-    body = parse_body(fields)
-    if body.stream:
-        raise LlamaKVError("`stream` is not supported in a batch; leave it out")
-    exchange = None if needs_own_handler(model, body, template) else prepare(model, body, template)
-    return PreparedRow(index, body, exchange)
-
-
-_Choices = dict[Request, tuple[PreparedRow, int]]
-"""Each request's row, and the number of its choice there."""
-
-
 def batch(
     llm: ModelSource,
     requests: Iterable[Mapping[str, Any]],
@@ -114,11 +43,12 @@ def batch(
     """Answer many requests together, and yield the results in input order.
 
     Args:
-        llm: It is wrapped with the default settings if it is not wrapped yet.
+        llm: A `Llama`, or a model's path or name, as for `Engine`. A model that is loaded here is freed at the end.
         requests: Dicts of `create_completion` or `create_chat_completion` arguments. One that fails yields
             `{"error": {"message": ..., "type": ...}}`, and the rest go on.
         parallel: How many rows decode at once.
         store: What goes into the cache: the prefixes that rows share, "all" rows, or "none".
+        n_ctx: The context's size, for a path or a name.
         defaults: Arguments for every request that does not give its own, such as `max_tokens=32`.
     """
     if isinstance(requests, Mapping | str):
@@ -155,7 +85,90 @@ def _in_order(results: Generator[tuple[int, Json], None, None], lease: ModelLeas
                 due += 1
 
 
+@dataclass(eq=False)
+class PreparedRow:
+    """One row of a batch, checked and rendered."""
+
+    index: int
+    body: ChatBody | CompletionBody
+    prepared: PreparedRequest | None
+    """Its requests and their response. This is None for a chat that needs the model's own handler."""
+    has_failed: bool = False
+
+    @property
+    def requests(self) -> list[Request]:
+        return self.prepared.requests if self.prepared else []
+
+
+@dataclass
+class Window:
+    """The rows that are planned and run together, and the results of those that could not be prepared."""
+
+    rows: list[PreparedRow] = field(default_factory=list)
+    errors: list[tuple[int, Json]] = field(default_factory=list)
+    _tokens: int = 0
+    _media_cells: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_full(self) -> bool:
+        is_heavy = self._tokens >= _WINDOW_TOKENS or sum(self._media_cells.values()) >= _WINDOW_MEDIA_CELLS
+        return is_heavy or len(self.rows) + len(self.errors) >= WINDOW_ROWS
+
+    def add(self, row: PreparedRow) -> None:
+        self.rows.append(row)
+        for request in row.requests:
+            self._tokens += len(request.prompt.tokens)
+            self._media_cells |= {id(chunk): chunk.cells for chunk in request.prompt.media.values()}
+
+    def by_adapters(self) -> list[list[tuple[PreparedRow, int, Request]]]:
+        """Group the requests by their adapters. Each comes with its row and the number of its choice."""
+        groups = defaultdict(list)
+        for row in self.rows:
+            for choice, request in enumerate(row.requests):
+                groups[repr(adapter_settings(request.adapters))].append((row, choice, request))
+        return list(groups.values())
+
+
+def error_result(error: Exception) -> Json:
+    """Return the result that stands in for the answer of a row that failed."""
+    kind = "invalid_request_error" if isinstance(error, LlamaKVError) else "server_error"
+    if isinstance(error, InvalidAnswerError):
+        kind = "invalid_answer"
+    message = str(error) if isinstance(error, LlamaKVError) else f"{type(error).__name__}: {error}"
+    return {"error": {"message": message, "type": kind}}
+
+
+def read_windows(model: Model, rows: Rows, template: TemplateSettings) -> Iterator[Window]:
+    """Prepare the rows, and yield them in windows. The template's date stays that of the first row."""
+    window, template = Window(), template.dated()
+    for index, fields in rows:
+        model.check_open()
+        try:
+            window.add(_prepared(model, index, fields, template))
+        except Exception as error:
+            window.errors.append((index, error_result(error)))
+        if window.is_full:
+            yield window
+            window = Window()
+    if window.rows or window.errors:
+        yield window
+
+
+def _prepared(model: Model, index: int, fields: object, template: TemplateSettings) -> PreparedRow:
+    body = parse_body(fields)
+    if body.stream:
+        raise LlamaKVError("`stream` is not supported in a batch; leave it out")
+    prepared = None if needs_own_handler(model, body, template) else prepare(model, body, template)
+    return PreparedRow(index, body, prepared)
+
+
+_Choices = dict[Request, tuple[PreparedRow, int]]
+"""Each request's row, and the number of its choice there."""
+
+
 class _BatchRun:
+    """One run of a batch. It makes its scheduler when the first window needs one, and keeps it for the rest."""
+
     def __init__(self, model: Model, parallel: int, storing: Storing) -> None:
         self._model = model
         self._parallel = parallel
@@ -169,7 +182,7 @@ class _BatchRun:
             for window in read_windows(self._model, rows, template):
                 yield from window.errors
                 for row in window.rows:
-                    if row.exchange is None:
+                    if row.prepared is None:
                         yield row.index, self._run_alone(row)
                 yield from self._run_together(window)
         finally:
@@ -187,7 +200,7 @@ class _BatchRun:
             yield from self._run_wave(scheduler, wave)
 
     def _waves(self, choices: _Choices) -> Iterator[_Choices]:
-        """Splits a window into runs of requests that start together. Only a seeded window needs more than one."""
+        """Split a window into runs of requests that start together. Only a seeded window needs more than one."""
         stores = self._storing != "none" and not self._is_private() and self._model.store.accepts_entries
         # Where nothing is stored, every run meets the same cache, and so repeats without any staging.
         if not (stores and all(request.is_repeatable for request in choices)):
@@ -197,12 +210,13 @@ class _BatchRun:
             yield {replace(request, staging=staging): choices[request] for request, staging in wave}
 
     def _run_wave(self, scheduler: Scheduler, choices: _Choices) -> Iterator[tuple[int, Json]]:
+        """Step the scheduler until these requests have ended, and yield each row's result when it is complete."""
         for request in choices:
             scheduler.add(request)
         while scheduler.has_work:
             for request, event in scheduler.step():
                 row, choice = choices[request]
-                if row.has_failed or row.exchange is None:
+                if row.has_failed or row.prepared is None:
                     continue
                 if isinstance(event, Failed):
                     row.has_failed = True
@@ -210,24 +224,29 @@ class _BatchRun:
                         scheduler.cancel(other)
                     yield row.index, error_result(event.error)
                     continue
-                row.exchange.response.take(choice, event)
-                if isinstance(event, Done) and row.exchange.response.is_complete:
-                    yield row.index, _checked(row, row.exchange.response.whole())
+                row.prepared.response.take(choice, event)
+                if isinstance(event, Done) and row.prepared.response.is_complete:
+                    yield row.index, _checked(row, row.prepared.response.whole())
 
     def _planned(self, window: Window) -> _Choices:
+        """Return a window's requests in the order to run them, each told which prefixes it shares with others."""
         planned = {}
         for group in window.by_adapters():
             for placed in plan([request.prompt.tokens for _, _, request in group]):
                 row, choice, request = group[placed.prompt]
-                hints: dict[str, Any] = {
-                    "branches": placed.branches,
-                    "shared_tokens": placed.shared_tokens,
-                    "staging": None,
-                }
-                planned[replace(request, storing=self._storing, is_private=self._is_private(), **hints)] = row, choice
+                request = replace(
+                    request,
+                    storing=self._storing,
+                    is_private=self._is_private(),
+                    branches=placed.branches,
+                    shared_tokens=placed.shared_tokens,
+                    staging=None,
+                )
+                planned[request] = row, choice
         return planned
 
     def _run_alone(self, row: PreparedRow) -> Json:
+        """Answer a row through the model's own chat handler."""
         results: list[Json] = []
         try:
             stores = self._storing != "none" and not self._is_private()
@@ -239,10 +258,8 @@ class _BatchRun:
 
 
 def _checked(row: PreparedRow, result: Json) -> Json:
-    """Nobody reads each row's finish reason, so JSON that was cut off is an error."""
-    wants_json = schema_of(row.body.response_format) is not None
-    cut_off = next((choice for choice in result["choices"] if wants_json and not _is_whole_json(choice)), None)
-    if cut_off is None:
+    """Return the result, or an error if its JSON was cut off, since nobody reads each row's finish reason."""
+    if schema_of(row.body.response_format) is None or all(map(_is_whole_json, result["choices"])):
         return result
     message = (
         f"the JSON was cut off after {result['usage']['completion_tokens']} tokens by the token limit; raise max_tokens"

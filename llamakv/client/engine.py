@@ -1,6 +1,7 @@
-"""Checked bodies in, a protocol's objects out, for callers that block and callers that await.
+"""`llamakv.Engine`, and the `Responder` under it, which the server uses too.
 
-`llamakv.Engine`.
+A `Responder` turns a checked body into requests, submits them to an `EngineLoop`, and returns an `Answer`. That turns
+their events into the protocol's objects, for a caller that blocks or for one that awaits.
 """
 
 import asyncio
@@ -29,12 +30,152 @@ Step = tuple[int, Event, list[Json]]
 """A choice's index, one of its events, and the results that this brings."""
 
 
-class Answer:
-    """A body that the engine has taken. Closing it, or dropping it, cancels what is left."""
+class Engine:
+    """Answers OpenAI chat and completion bodies, many at once, from any threads and tasks.
+
+    Args:
+        llm: A model's path, a name as `-m` takes it, or "hf:REPO[:QUANT]". The engine loads it with the commands'
+            defaults, and frees it when it closes. Or else a `Llama`, which is wrapped if it is not wrapped yet. The
+            engine then shares its weights and its cache, and has a second context of the same size.
+        parallel: How many requests decode at once. The others wait their turn.
+        reasoning: "on" or "off" for models that think. "auto" leaves it to the chat template.
+        chat_template_kwargs: Variables for the chat template. A request's own win over these.
+        chat_template: Jinja text to use in place of the model's own template.
+        date: The day that the template takes for today.
+        exact: Put the model in exact mode, as `wrap` does. Requests then decode one at a time.
+        n_ctx: The context's size, for a path or a name. 0 is the model's own. The default is 8192, or less if the
+            model was trained on less.
+    """
 
     def __init__(
         self,
-        owner: "Responder",
+        llm: ModelSource,
+        parallel: int = SERVER_PARALLEL,
+        *,
+        reasoning: ReasoningMode = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        date: datetime.date | None = None,
+        exact: bool = False,
+        n_ctx: int | None = None,
+    ) -> None:
+        parallel = check_parallel(parallel)
+        template = checked_template_settings(
+            TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
+        )
+        self._lease = ModelLease(llm, n_ctx=n_ctx, exact=exact)
+        try:
+            self._responder = Responder(self._lease.model, parallel, template)
+            self._responder.start()
+        except BaseException:
+            self._lease.close()
+            raise
+        self._lease.share_template(template)
+
+    def create(self, /, **body: Any) -> Any:
+        """Return the completion as a dict, or with `stream=True`, a generator of chunks.
+
+        Closing the generator cancels the request. A body that cannot be met raises `LlamaKVError` before any chunk.
+        """
+        parsed = parse_body(body)
+        answer = self._responder.answer(parsed)
+        return answer.results() if parsed.stream else next(answer.results())
+
+    async def acreate(self, /, **body: Any) -> Any:
+        """Do what `create` does, with an async generator for a stream. Cancelling the task cancels the request."""
+        parsed = parse_body(body)
+        answer = await asyncio.to_thread(self._responder.answer, parsed)
+        return results_of(answer) if parsed.stream else [result async for result in results_of(answer)].pop()
+
+    def close(self) -> None:
+        """Free the engine's context, and a model that it loaded. A `Llama` that it was given stays open.
+
+        Requests that have not ended raise `LlamaKVError`.
+        """
+        self._responder.close()
+        self._lease.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Engine":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+class Responder:
+    """Answers checked bodies on one model: through its engine, or through its own chat handler where that must be."""
+
+    def __init__(self, model: Model, parallel: int, template: TemplateSettings) -> None:
+        self._model = model
+        self._llm = model.llm  # A user's `Llama` must outlive the streams that use it.
+        self._template = template
+        self._parallel = parallel
+        self._loop: EngineLoop | None = None
+        self._chats: weakref.WeakSet[HandlerChat] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    @property
+    def has_lost_engine(self) -> bool:
+        """Whether the engine has failed, and no new one could be started yet."""
+        return self._loop is not None and not self._loop.is_running
+
+    def start(self) -> EngineLoop:
+        """Start the engine now, and return it. Otherwise the first request that needs it does that."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = EngineLoop(self._model, self._parallel)
+                weakref.finalize(self, self._loop.stop)
+            return self._loop
+
+    def answer(
+        self, body: ChatBody | CompletionBody, namespace: str | None = None, other: BlockResponse | None = None
+    ) -> "Answer | HandlerAnswer":
+        """This renders and tokenizes the prompt, so an event loop should call it on another thread.
+
+        `other` takes the events in place of a completion.
+        """
+        if self._is_closed:
+            raise UnavailableError("this engine is closed; make a new one")
+        if other:
+            other.model_name = self._model.name
+        if not needs_own_handler(self._model, body, self._template):
+            exchange = prepare(self._model, body, self._template, namespace)
+            return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
+        if other and isinstance(body, ChatBody):
+            # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
+            changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
+            # A handler would also write a tool's missing description or parameters as None.
+            body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
+        self._chats.add(chat := HandlerChat(self._model, body, namespace=namespace))
+        return HandlerAnswer(chat, body.stream, other)
+
+    def count_tokens(self, body: ChatBody | CompletionBody) -> int:
+        """Return the length of a chat's prompt."""
+        if not isinstance(body, ChatBody) or needs_own_handler(self._model, body, self._template):
+            raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
+        return count_tokens(self._model, body, self._template)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for chat in list(self._chats):
+            chat.close()
+        if self._loop:
+            self._loop.close()
+
+
+class Answer:
+    """The answer to a body that the engine has taken. Closing it, or dropping it, cancels what is left."""
+
+    def __init__(
+        self,
+        owner: Responder,
         submission: Submission,
         exchange: PreparedRequest,
         body: Body,
@@ -48,12 +189,13 @@ class Answer:
         self._body = body
 
     def results(self) -> Generator[Json, None, None]:
-        """The chunks of a stream, or else the one whole completion."""
+        """Yield the chunks of a stream, or else the one whole completion."""
         with closing(self):
             for index, event in self._submission:
                 yield from self._results_of(index, event)
 
     async def steps(self) -> AsyncGenerator[Step, None]:
+        """Yield each event with its results, for a server that also logs the events."""
         with closing(self):
             async for index, event in self._submission:
                 yield index, event, self._results_of(index, event)
@@ -74,7 +216,7 @@ class Answer:
 
 
 class HandlerAnswer:
-    """The same, for a chat that runs on the wrapped `Llama`, which gives finished objects."""
+    """The answer to a chat that runs through the model's own handler, which gives finished dicts and not events."""
 
     def __init__(self, chat: HandlerChat, is_streamed: bool, other: BlockResponse | None) -> None:
         self._chat = chat
@@ -120,134 +262,3 @@ def _unless_failed(result: Json | Exception) -> Json:
     if isinstance(result, Exception):
         raise result
     return result
-
-
-class Responder:
-    def __init__(self, model: Model, parallel: int, template: TemplateSettings) -> None:
-        self._model = model
-        self._llm = model.llm  # A user's `Llama` must outlive the streams that use it.
-        self._template = template
-        self._parallel = parallel
-        self._loop: EngineLoop | None = None
-        self._chats: weakref.WeakSet[HandlerChat] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self._is_closed = False
-
-    @property
-    def has_lost_engine(self) -> bool:
-        """Whether the engine has failed, and no new one could be started yet."""
-        return self._loop is not None and not self._loop.is_running
-
-    def start(self) -> EngineLoop:
-        """Make the engine's context now. Otherwise the first request that needs it does."""
-        with self._lock:
-            if self._loop is None:
-                self._loop = EngineLoop(self._model, self._parallel)
-                weakref.finalize(self, self._loop.stop)
-            return self._loop
-
-    def answer(
-        self, body: ChatBody | CompletionBody, namespace: str | None = None, other: BlockResponse | None = None
-    ) -> Answer | HandlerAnswer:
-        """This renders and tokenizes the prompt, so an event loop should call it on another thread.
-
-        `other` takes the events in place of a completion.
-        """
-        if self._is_closed:
-            raise UnavailableError("this engine is closed; make a new one")
-        if other:
-            other.model_name = self._model.name
-        if not needs_own_handler(self._model, body, self._template):
-            exchange = prepare(self._model, body, self._template, namespace)
-            return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
-        if other and isinstance(body, ChatBody):
-            # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
-            changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
-            # A handler would also write a tool's missing description or parameters as None.
-            body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
-        self._chats.add(chat := HandlerChat(self._model, body, namespace=namespace))
-        return HandlerAnswer(chat, body.stream, other)
-
-    def count_tokens(self, body: ChatBody | CompletionBody) -> int:
-        if not isinstance(body, ChatBody) or needs_own_handler(self._model, body, self._template):
-            raise LlamaKVError("this model's chat handler makes its own prompts, so their tokens cannot be counted")
-        return count_tokens(self._model, body, self._template)
-
-    def close(self) -> None:
-        self._is_closed = True
-        for chat in list(self._chats):
-            chat.close()
-        if self._loop:
-            self._loop.close()
-
-
-class Engine:
-    """Answers OpenAI chat and completion bodies, many at once, from any threads and tasks.
-
-    Args:
-        llm: It is wrapped with the default settings if it is not wrapped yet. The engine shares its weights and its
-            cache, and has a context of its own, of the same size.
-        parallel: How many requests decode at once. The others wait their turn.
-        reasoning: "on" or "off" for models that think. "auto" leaves it to the chat template.
-        chat_template_kwargs: Variables for the chat template. A request's own win over these.
-        chat_template: Jinja in place of the model's own template.
-        date: The day that the template takes for today.
-        exact: Put `llm` in exact mode, as `wrap` does. Requests then decode one at a time.
-    """
-
-    def __init__(
-        self,
-        llm: ModelSource,
-        parallel: int = SERVER_PARALLEL,
-        *,
-        reasoning: ReasoningMode = "auto",
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-        date: datetime.date | None = None,
-        exact: bool = False,
-        n_ctx: int | None = None,
-    ) -> None:
-        parallel = check_parallel(parallel)
-        template = checked_template_settings(
-            TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
-        )
-        self._lease = ModelLease(llm, n_ctx=n_ctx, exact=exact)
-        try:
-            self._responder = Responder(self._lease.model, parallel, template)
-            self._responder.start()
-        except BaseException:
-            self._lease.close()
-            raise
-        self._lease.share_template(template)
-
-    def create(self, /, **body: Any) -> Any:
-        """The completion as a dict, or with `stream=True`, a generator of chunks. Closing that cancels the request.
-
-        A body that cannot be met raises `LlamaKVError` here, before any chunk.
-        """
-        parsed = parse_body(body)
-        answer = self._responder.answer(parsed)
-        return answer.results() if parsed.stream else next(answer.results())
-
-    async def acreate(self, /, **body: Any) -> Any:
-        """As `create`, with an async generator for a stream. Cancelling the task cancels the request."""
-        parsed = parse_body(body)
-        answer = await asyncio.to_thread(self._responder.answer, parsed)
-        return results_of(answer) if parsed.stream else [result async for result in results_of(answer)].pop()
-
-    def close(self) -> None:
-        """Free the engine's context. Requests that have not ended raise `LlamaKVError`. The `Llama` stays open."""
-        self._responder.close()
-        self._lease.close()
-
-    def __enter__(self) -> "Engine":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> "Engine":
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)

@@ -27,11 +27,9 @@ from llamakv.hub.resolve import with_model_named
 from llamakv.llamacpp.handle import current_seed
 from llamakv.loader import load_model
 from llamakv.model import Model
-from llamakv.output.schemas import schema_of
-from llamakv.output.tools import Toolset
+from llamakv.output.tools import tool_choice_of
 from llamakv.prompt.template import has_template
 from llamakv.protocols.bodies import Body, ChatBody
-from llamakv.protocols.chat_plan import tool_choice_of
 from llamakv.protocols.completions import Json
 from llamakv.protocols.prepare import adapters_of, grammar_of, logit_bias_of
 from llamakv.settings import MOST_CONTEXT_TOKENS, CacheSettings, ModelSettings, TemplateSettings
@@ -98,15 +96,22 @@ def needs_own_handler(model: Model, body: Body, template: TemplateSettings) -> b
 
 
 class HandlerChat:
+    """One chat that runs through the model's own handler, on the wrapped `Llama`.
+
+    The `Llama` takes the request's adapters, namespace and seed for its turn, and gets its own back afterwards.
+    """
+
     def __init__(self, model: Model, body: Body, *, stores: bool = True, namespace: str | None = None) -> None:
-        refused = [name for name in _REFUSED if getattr(body, name) != ChatBody.model_fields[name].default]
-        if refused := refused + ["max_tokens: 0"] * (body.token_limit == 0):
-            raise LlamaKVError(f"this model's chat handler cannot honour `{refused[0]}`; leave it out")
+        for name in _REFUSED:
+            if getattr(body, name) != ChatBody.model_fields[name].default:
+                raise LlamaKVError(f"this model's chat handler cannot honour `{name}`; leave it out")
+        if body.token_limit == 0:
+            raise LlamaKVError("this model's chat handler cannot honour `max_tokens: 0`; leave it out")
         with _attach_lock:
             self._llm = attach(model)
         self._stores = stores
-        usual = model.settings.namespace
-        self._namespace = own if (own := salted(namespace or usual, body.cache_salt)) != usual else None
+        namespace = salted(namespace or model.settings.namespace, body.cache_salt)
+        self._namespace = None if namespace == model.settings.namespace else namespace
         self._is_closed = False
         self._is_private = model.watch_privacy()
         body = body.with_defaults(model.usual_sampling)
@@ -116,7 +121,7 @@ class HandlerChat:
         self._seed = model.next_seed() if body.seed is None else body.seed
 
     def run(self, deliver: Callable[[Json], None]) -> None:
-        """Give `deliver` the completion, or each of its chunks."""
+        """Wait for the turn, and give `deliver` the completion, or each of its chunks."""
         llm, runner = self._llm, runner_of(self._llm)
         create: Callable[..., Any] = llm.create_chat_completion
 
@@ -146,7 +151,7 @@ class HandlerChat:
             raise LlamaKVError(f"the model's chat handler cannot take this request: {error!r}") from error
 
     def start(self) -> Channel[Json | Exception]:
-        """Run on another thread, to the end, so that the turn never waits for a reader."""
+        """Run the chat on another thread, and return its results. The turn thus never waits for a slow reader."""
         results: Channel[Json | Exception] = Channel()
 
         def run() -> None:
@@ -162,7 +167,7 @@ class HandlerChat:
         return results
 
     def close(self) -> None:
-        """It stops before its next decode."""
+        """Stop the chat before its next decode."""
         self._is_closed = True
 
     def _check_open(self) -> None:
@@ -179,10 +184,9 @@ def _was_raised_by_llamakv(error: Exception) -> bool:
 
 
 def _arguments(model: Model, body: Body) -> dict[str, Any]:
-    """Only what the body gives, since a subclass's override may take no more."""
+    """Return the arguments of `create_chat_completion`: only the given ones, as an override may take no more."""
     given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
-    if (grammar := grammar_of(body)) and schema_of(body.response_format) is not None:
-        raise LlamaKVError("`grammar` and `response_format` cannot both shape the answer; give one")
+    grammar = grammar_of(body)
     if isinstance(body, ChatBody):
         given |= {"messages": list(map(_plainly_spelled, body.messages))} | _tool_arguments(body)
     converted = {
@@ -196,7 +200,10 @@ def _arguments(model: Model, body: Body) -> dict[str, Any]:
 
 
 def _plainly_spelled(message: Json) -> Json:
-    """The stock handlers write a list or a dict into the prompt as its `repr`, and end a turn for each `tool_calls`."""
+    """Return a message in the one spelling that the stock handlers render well.
+
+    They write a list or a dict into the prompt as its `repr`, and end a turn for each `tool_calls`, even an empty one.
+    """
     plain = {name: value for name, value in message.items() if value or name != "tool_calls"}
     if plain["role"] == "developer":
         plain["role"] = "system"
@@ -217,10 +224,10 @@ def _with_arguments_as_text(call: Any) -> Any:
 
 
 def _tool_arguments(body: ChatBody) -> Json:
-    """The stock handlers know only none, auto and one named function."""
+    """Translate `tool_choice` for the stock handlers, which know only none, auto and one named function."""
     if body.tool_choice in (None, "auto", "none"):
         return {}
-    tools = Toolset.of(body.functions or body.tools)
+    tools = body.toolset
     choice = tool_choice_of(body.tool_choice, tools)
     if not choice.is_required:
         allowed = [tool for tool in tools.as_list() if tool["function"]["name"] in choice.names]

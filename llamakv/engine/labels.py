@@ -1,12 +1,10 @@
-"""Measuring a model's bias among some labels, before the requests that have those labels run.
+"""Classification: scores a request's fixed labels in place of sampling a reply, and corrects for the model's bias.
 
 A small model favours some labels whatever the text, often by more than the text can outweigh. The bias is its mean
 answer to the labels' probes. They hold nothing of any row, so a row's answer does not depend on the other rows.
-
-Scoring fixed labels in place of sampling a reply.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -29,112 +27,15 @@ Bias = npt.NDArray[np.float64]
 """For each label, the number that its probability is divided by."""
 
 _REMEMBERED_BIASES = 64
-# As a share of an even probability. It bounds the correction for a label that no probe brings out.
+# This share of an even probability is added to each bias, to bound the correction for a label that no probe brings out.
 _LEAST_BIAS = 0.1
 
 
-@dataclass(eq=False)
-class _Measurement:
-    key: Hashable
-    answers: dict[Request, list[float]]
-    """Each probe's probabilities."""
-    unfinished: int
-    held: dict[Request, None] = field(default_factory=dict)
-    """The requests that wait for it, in order of arrival."""
-    error: Exception | None = None
-
-
-class Calibrator:
-    """Stands between a scheduler's callers and its queue, and holds requests back until their bias is known."""
-
-    def __init__(self, enqueue: Callable[[Request, Bias | None], None]) -> None:
-        self._enqueue = enqueue
-        self._biases: OrderedDict[Hashable, Bias] = OrderedDict()
-        self._running: dict[Hashable, _Measurement] = {}
-        self._probes: dict[Request, _Measurement] = {}
-
-    def add(self, request: Request) -> None:
-        """Enqueue `request`, or else the probes that it must wait for."""
-        if request.labels is None or not request.labels.probes:
-            self._enqueue(request, None)
-            return
-        key = _key_of(request)
-        if key in self._biases:
-            self._biases.move_to_end(key)
-            self._enqueue(request, self._biases[key])
-            return
-        if key not in self._running:
-            self._start(key, request)
-        self._running[key].held[request] = None
-
-    def release(self, request: Request) -> None:
-        """Enqueue `request` now if it is being held back, so that the scheduler can cancel it."""
-        measurement = self._running.get(_key_of(request))
-        if measurement and request in measurement.held:
-            del measurement.held[request]
-            self._enqueue(request, None)
-
-    def take(self, events: list[tuple[Request, Event]]) -> list[tuple[Request, Event]]:
-        """Keep the probes' events, and return the others."""
-        others = []
-        for request, event in events:
-            measurement = self._probes.get(request)
-            if measurement is None:
-                others.append((request, event))
-            elif isinstance(event, Scores):
-                measurement.answers[request] = list(event.probabilities.values())
-            elif isinstance(event, Done | Failed):
-                del self._probes[request]
-                measurement.unfinished -= 1
-                if isinstance(event, Failed):
-                    measurement.error = event.error
-                if not measurement.unfinished:
-                    others += self._finish(measurement)
-        return others
-
-    def _start(self, key: Hashable, request: Request) -> None:
-        assert request.labels
-        labels = replace(request.labels, probes=())
-        # They are private, so that they are neither stored nor counted as the user's requests.
-        probes = [
-            Request(prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
-            for prompt in request.labels.probes
-        ]
-        if request.staging:
-            # A seeded request must repeat to the bit. So its probes start in an empty context, and under a namespace
-            # in which nothing is ever stored, since a hit would split their prompts in another way.
-            namespace, staging = salted(request.namespace, "label probes"), Staging(object(), 0)
-            probes = [
-                replace(probe, namespace=namespace, staging=staging, storing="none", is_repeatable=True)
-                for probe in probes
-            ]
-        self._running[key] = measurement = _Measurement(key, {probe: [] for probe in probes}, len(probes))
-        for probe in probes:
-            self._probes[probe] = measurement
-            self._enqueue(probe, None)
-
-    def _finish(self, measurement: _Measurement) -> list[tuple[Request, Event]]:
-        """Enqueue the requests that waited. If a probe failed, return their failures instead."""
-        del self._running[measurement.key]
-        if measurement.error:
-            return [(request, Failed(measurement.error)) for request in measurement.held]
-        mean = np.mean(list(measurement.answers.values()), axis=0)
-        self._biases[measurement.key] = bias = mean + _LEAST_BIAS / len(mean)
-        if len(self._biases) > _REMEMBERED_BIASES:
-            self._biases.popitem(last=False)
-        for request in measurement.held:
-            self._enqueue(request, bias)
-        return []
-
-
-def _key_of(request: Request) -> Hashable:
-    return request.labels, repr(adapter_settings(request.adapters)), request.namespace, request.staging is None
-
-
 class LabelScoring(Generation):
-    """Walks the tree of the labels' tokens, a token for each step, in the one sequence that holds the prompt.
+    """A generation that decodes every spelling of every label, and answers with the likeliest label.
 
-    In sorted order, the spellings that begin with the same tokens are neighbours, so the tree is never built.
+    The spellings form a tree of tokens. This walks it a token for each step, in the one slot that holds the prompt, and
+    rewinds between branches. In sorted order, spellings that begin alike are neighbours, so the tree is never built.
     """
 
     def __init__(
@@ -154,10 +55,10 @@ class LabelScoring(Generation):
         """How many tokens each spelling has in common with the one before."""
         self._scores = np.zeros(len(self._spellings))
         self._current = 0
-        """The spelling that is being decoded."""
+        """The index of the spelling that is being decoded."""
         self._has_opened = not self._labels.opener
         self._root: int | None = None
-        """Where the labels start. None while the model may still be reasoning."""
+        """The position at which the labels start. It is None while the model may still be reasoning."""
         self._checkpoint: Payload | None = None
 
     @property
@@ -173,6 +74,7 @@ class LabelScoring(Generation):
         return False
 
     def _sample(self, batch: Batch, output: int) -> None:
+        """Use the logits to score the next tokens of the labels, and choose the token to decode next."""
         if self._root is None:
             if self.request.sampling.grammar and not self._sampler.is_finished:
                 super()._sample(batch, output)
@@ -227,13 +129,18 @@ class LabelScoring(Generation):
             self.start(slot)
 
     def _rewind(self, length: int) -> bool:
+        """Take the slot back to `length` tokens, through the checkpoint if need be. Return False if that fails."""
         memory = self.slot.memory
         if memory.family.rewinds and not memory.can_rewind(length):
             return False
-        memory.cut(length) if memory.family.has_ranges else memory.clear()
+        if memory.family.has_ranges:
+            memory.cut(length)
+        else:
+            memory.clear()
         return self._checkpoint is None or memory.import_checkpoint(self._checkpoint)
 
     def _answer(self) -> None:
+        """Add up each label's spellings, divide the bias out, and emit the best label with all the scores."""
         by_label = dict.fromkeys(self._labels.names, -np.inf)
         for spelling, score in zip(self._spellings, self._scores, strict=True):
             label = self._labels.spellings[spelling]
@@ -248,3 +155,106 @@ class LabelScoring(Generation):
         reasoning = (output for output in self.reply.end("stop") if not isinstance(output, Text))
         for event in (*reasoning, Text(best), Scores(probabilities, probabilities[best] * any_label)):
             self._emit(event)
+
+
+@dataclass(eq=False)
+class _Measurement:
+    """The probes of one set of labels, while they run."""
+
+    key: Hashable
+    answers: dict[Request, list[float]]
+    """Each probe's probabilities."""
+    unfinished: int
+    held: dict[Request, None] = field(default_factory=dict)
+    """The requests that wait for it, in order of arrival."""
+    error: Exception | None = None
+
+
+class Calibrator:
+    """Stands between a scheduler's callers and its queue, and holds a request back until its labels' bias is known."""
+
+    def __init__(self) -> None:
+        self.ready: deque[tuple[Request, Bias | None]] = deque()
+        """The requests and probes that may run now, each with its bias. The scheduler takes them from here."""
+        self._biases: OrderedDict[Hashable, Bias] = OrderedDict()
+        self._running: dict[Hashable, _Measurement] = {}
+        self._probes: dict[Request, _Measurement] = {}
+
+    def add(self, request: Request) -> None:
+        """Make `request` ready, or else the probes that it must wait for."""
+        if request.labels is None or not request.labels.probes:
+            self.ready.append((request, None))
+            return
+        key = _key_of(request)
+        if key in self._biases:
+            self._biases.move_to_end(key)
+            self.ready.append((request, self._biases[key]))
+            return
+        if key not in self._running:
+            self._start(key, request)
+        self._running[key].held[request] = None
+
+    def release(self, request: Request) -> None:
+        """Make `request` ready now if it is being held back, so that the scheduler can cancel it."""
+        measurement = self._running.get(_key_of(request))
+        if measurement and request in measurement.held:
+            del measurement.held[request]
+            self.ready.append((request, None))
+
+    def take(self, events: list[tuple[Request, Event]]) -> list[tuple[Request, Event]]:
+        """Consume the probes' events, and return the others."""
+        others = []
+        for request, event in events:
+            measurement = self._probes.get(request)
+            if measurement is None:
+                others.append((request, event))
+            elif isinstance(event, Scores):
+                measurement.answers[request] = list(event.probabilities.values())
+            elif isinstance(event, Done | Failed):
+                del self._probes[request]
+                measurement.unfinished -= 1
+                if isinstance(event, Failed):
+                    measurement.error = event.error
+                if not measurement.unfinished:
+                    others += self._finish(measurement)
+        return others
+
+    def _start(self, key: Hashable, request: Request) -> None:
+        """Make the probes ready for a request whose bias is not known yet."""
+        assert request.labels
+        labels = replace(request.labels, probes=())
+        # They are private, so that they are neither stored nor counted as the user's requests.
+        probes = [
+            Request(prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
+            for prompt in request.labels.probes
+        ]
+        if request.staging:
+            # A seeded request must repeat to the bit. So its probes start in an empty context, and under a namespace
+            # in which nothing is ever stored, since a hit would split their prompts in another way.
+            namespace, staging = salted(request.namespace, "label probes"), Staging(object(), 0)
+            probes = [
+                replace(probe, namespace=namespace, staging=staging, storing="none", is_repeatable=True)
+                for probe in probes
+            ]
+        self._running[key] = measurement = _Measurement(key, {probe: [] for probe in probes}, len(probes))
+        for probe in probes:
+            self._probes[probe] = measurement
+            self.ready.append((probe, None))
+
+    def _finish(self, measurement: _Measurement) -> list[tuple[Request, Event]]:
+        """Make the requests that waited ready. If a probe failed, return their failures instead."""
+        del self._running[measurement.key]
+        if measurement.error:
+            return [(request, Failed(measurement.error)) for request in measurement.held]
+        mean = np.mean(list(measurement.answers.values()), axis=0)
+        self._biases[measurement.key] = bias = mean + _LEAST_BIAS / len(mean)
+        if len(self._biases) > _REMEMBERED_BIASES:
+            self._biases.popitem(last=False)
+        for request in measurement.held:
+            self.ready.append((request, bias))
+        return []
+
+
+def _key_of(request: Request) -> Hashable:
+    """Return all that a bias depends on."""
+    return request.labels, repr(adapter_settings(request.adapters)), request.namespace, request.staging is None

@@ -1,7 +1,4 @@
-"""Items on their way from a worker thread to one reader, which may block or await.
-
-A scheduler on a thread of its own, for callers on any threads and event loops.
-"""
+"""Runs a scheduler on a thread of its own, and carries its events to callers on any threads and event loops."""
 
 import asyncio
 import logging
@@ -20,11 +17,20 @@ from llamakv.request import Done, Event, Failed, Output, Request
 
 # Waking an event loop takes a core from the model, so text that comes faster than this is read in bursts.
 _BURST_SECONDS = 0.05
+_RESTART_SECONDS = 2.0
+STOPPED = "the engine stopped before the answer was complete; send the request again"
+_FAILED = "the engine failed before the answer was complete (the log says why); send the request again"
+_NOT_RESTARTED = "the engine failed and cannot start again yet (the log says why); try again later"
+
+_log = logging.getLogger("llamakv")
 _Item = TypeVar("_Item")
 
 
 class Channel(Generic[_Item]):
-    """It has no bound, so a slow reader delays nobody."""
+    """A queue from one worker thread to one reader, which may iterate over it with `for` or with `async for`.
+
+    The queue has no bound, so a slow reader never holds up the worker.
+    """
 
     def __init__(self) -> None:
         self._items: queue.SimpleQueue[tuple[_Item, bool] | None] = queue.SimpleQueue()
@@ -32,6 +38,7 @@ class Channel(Generic[_Item]):
         self._is_resting = False
 
     def put(self, item: _Item, *, is_text: bool = False) -> None:
+        """Add an item. An async reader that has just read text is not woken for 50 ms, and then reads a burst."""
         self._items.put((item, is_text))
         if not self._is_resting:
             self._wake_reader()
@@ -51,8 +58,9 @@ class Channel(Generic[_Item]):
             while not self._items.empty():
                 if (entry := self._items.get()) is None:
                     return
-                has_read_text |= entry[1]
-                yield entry[0]
+                item, is_text = entry
+                has_read_text = has_read_text or is_text
+                yield item
             self._is_resting = has_read_text
             timer = loop.call_later(_BURST_SECONDS, arrived.set) if has_read_text else None
             if self._items.empty():
@@ -67,16 +75,8 @@ class Channel(Generic[_Item]):
                 self._wake()
 
 
-_RESTART_SECONDS = 2.0
-STOPPED = "the engine stopped before the answer was complete; send the request again"
-_FAILED = "the engine failed before the answer was complete (the log says why); send the request again"
-_NOT_RESTARTED = "the engine failed and cannot start again yet (the log says why); try again later"
-
-_log = logging.getLogger("llamakv")
-
-
 class Submission(Channel[tuple[int, Event]]):
-    """The events of some requests, each with its request's index."""
+    """The events of requests that were submitted together, each with its request's index."""
 
     def __init__(self, requests: Sequence[Request], cancel: Callable[[Request], None]) -> None:
         super().__init__()
@@ -85,19 +85,21 @@ class Submission(Channel[tuple[int, Event]]):
         self._open = len(requests)
 
     def cancel(self) -> None:
-        """Requests that have not ended yet then end as "cancelled"."""
-        for request in self._requests if self._open else ():
-            self._cancel(request)
+        """End the requests that have not ended yet as "cancelled"."""
+        if self._open:
+            for request in self._requests:
+                self._cancel(request)
 
     def deliver(self, index: int, event: Event) -> None:
         self.put((index, event), is_text=isinstance(event, Output))
-        self._open -= isinstance(event, Done | Failed)
-        if not self._open:
-            self.end()
+        if isinstance(event, Done | Failed):
+            self._open -= 1
+            if not self._open:
+                self.end()
 
 
 class EngineLoop:
-    """Steps a scheduler until it is closed.
+    """A thread that steps a scheduler until it is closed. Other threads reach it only through its inbox.
 
     An unexpected exception fails the requests that the scheduler had taken. A new scheduler, with a new context,
     then takes its place. If none can be made, this is tried again for each request and every few seconds.
@@ -126,6 +128,7 @@ class EngineLoop:
         return self._scheduler is not None and not self._is_closed
 
     def submit(self, requests: Sequence[Request]) -> Submission:
+        """Queue some requests, and return the channel on which their events will come."""
         if threading.current_thread() is self._thread:
             raise LlamaKVError("a request's own callback cannot wait for its engine; use another engine there")
         submission = Submission(requests, self._ask_to_cancel)
@@ -137,22 +140,24 @@ class EngineLoop:
         return submission
 
     def stop(self) -> None:
-        """Requests that have not ended fail, and what they have computed is stored. This does not wait for that."""
+        """Tell the thread to end, without waiting. It stores what open requests have computed, and fails them."""
         self._is_closed = True
         self._inbox.put(lambda: None)
 
     def close(self) -> None:
+        """Stop the thread, and wait for it."""
         self.stop()
         if threading.current_thread() is not self._thread:
             self._has_ended.wait()
 
     def restart_in_child(self) -> None:
-        self._lock, self._is_closed = threading.Lock(), True
+        self._lock = threading.Lock()
+        self._is_closed = True
         self._has_ended = threading.Event()
         self._has_ended.set()
 
     def _ask_to_cancel(self, request: Request) -> None:
-        # It takes no lock, since the collector can close a stream on any thread at any moment.
+        """Cancel a request from any thread. This takes no lock, as the collector can close a stream at any time."""
         self._inbox.put(partial(self._cancel, request))
 
     def _cancel(self, request: Request) -> None:

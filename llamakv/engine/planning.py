@@ -1,9 +1,10 @@
-"""Ordering a batch by prefix, so that what its requests share is decoded once and held only while it is needed.
+"""Plans a batch job's requests before they reach the scheduler, which a server cannot do.
 
-Plans a seeded batch so that it takes the same steps whether its prefixes miss or hit.
+`plan` orders prompts by prefix, so that what they share is prefilled once, and held only while it is needed.
 
-Rows that decode together affect each other's rounding. So a batch runs in waves. Each wave first stores the prefixes
-of its rows, which is the only work that depends on the cache, and then starts all of them from the store.
+`staged_waves` makes a seeded batch take the same steps whether its prefixes miss or hit. Rows that decode together
+affect each other's rounding, so such a batch runs in waves. Each wave first stores the prefixes of its rows, which is
+the only work that depends on the cache, and then starts all of them from the store.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ _MIN_STORED_TOKENS = 16
 
 
 class Placed(NamedTuple):
+    """A prompt's place in the tree of prefixes."""
+
     prompt: int
     """Its index among the prompts."""
     branches: tuple[int, ...]
@@ -28,14 +31,18 @@ class Placed(NamedTuple):
 
     @property
     def shared_tokens(self) -> int:
-        """The longest of those that is worth storing."""
+        """The length of its longest shared prefix that is worth storing."""
         return max(
             (end for start, end in pairwise((0, *self.branches)) if end - start >= _MIN_STORED_TOKENS), default=0
         )
 
 
 def plan(prompts: Sequence[Tokens]) -> list[Placed]:
-    """Depth first through the tree of prefixes. Small subtrees go first, so that few prefixes are held at a time."""
+    """Return the prompts in depth-first order of their tree of prefixes.
+
+    Small subtrees go first, so that few prefixes are held at a time. The tree is not built: in sorted order, a subtree
+    is a range of prompts, and it splits wherever two neighbours share least.
+    """
     order = sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
     # Each request decodes its own last token, for the logits.
     shared = np.array([common_length(prompts[a][:-1], prompts[b][:-1]) for a, b in pairwise(order)], np.int64)
@@ -57,7 +64,7 @@ def plan(prompts: Sequence[Tokens]) -> list[Placed]:
 
 
 def staged_waves(requests: Sequence[Request], context_tokens: int) -> Iterator[list[tuple[Request, Staging]]]:
-    """Yields the waves of a window's requests, which are in planned order, each request with its staging.
+    """Yield the waves of some requests that are in planned order, each request with its staging.
 
     A wave's prefixes add up to about one context, so that the cache need not hold more than that for it.
     """
@@ -76,7 +83,7 @@ def staged_waves(requests: Sequence[Request], context_tokens: int) -> Iterator[l
 
 
 def _prefix_length(request: Request) -> int:
-    """Returns how many tokens a request takes from the store. It follows from the batch alone, not from the cache."""
+    """Return how many tokens a request takes from the store. This follows from the batch alone, not from the cache."""
     if request.scores_prompt:
         return 0
     return len(request.prompt.tokens) - 1 if request.storing == "all" else request.shared_tokens

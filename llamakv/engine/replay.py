@@ -1,4 +1,4 @@
-"""Answering a repeated deterministic request from the store."""
+"""The result cache: stores the answer to a deterministic request, and replays it when the request comes again."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenL
 
 
 class StoredResult:
-    """Where one request's result is kept."""
+    """The place of one request's result in the store, whether or not it is there yet."""
 
     def __init__(self, model: Model, identity: Identity, request: Arguments) -> None:
         self._identity = identity
@@ -50,16 +50,17 @@ class StoredResult:
             return None
 
     def get(self, *, is_private: bool) -> Any:
+        """Return the stored value, or `MISSING`."""
         return self._values.get(self._record.key, touch=not is_private)
 
     def put(self, result: object, texts: Iterable[str], writer: WriteOrigin) -> None:
-        """Stores the result. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
+        """Store a value. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
         self._identity.register(self._values.store)
         note = with_source("\n".join(texts).encode(errors="replace"), writer.source)
         self._values.put(replace(self._record, note=note), result, since=writer.since)
 
     def replay(self, stats: CallStats, *, is_private: bool) -> list[Event]:
-        """The stored events, which end with `stats` filled in, or none."""
+        """Return the stored events, and fill in `stats`. The list is empty on a miss."""
         stored = self.get(is_private=is_private)
         if stored is MISSING:
             return []
@@ -71,6 +72,7 @@ class StoredResult:
         return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
 
     def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: WriteOrigin) -> None:
+        """Store the events of a reply that is complete."""
         texts = [event for event in events if isinstance(event, Text)]
         prompts = [event for event in events if isinstance(event, PromptLogprobs)]
         calls = [event for event in events if isinstance(event, ToolCall)]

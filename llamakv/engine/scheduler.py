@@ -65,7 +65,7 @@ class Scheduler:
         self._groups: Counter[object] = Counter()
         """How many open requests each staging group has. Requests without a group count under None."""
         self._events: list[tuple[Request, Event]] = []
-        self._calibrator = Calibrator(self._enqueue)
+        self._calibrator = Calibrator()
         self._counts: dict[str, Counters] = {}
         self._is_crowded = False
         """Whether a request was preempted, and none has ended since. No new request is admitted then."""
@@ -79,10 +79,12 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request. One with labels first waits until the model's bias among them has been measured."""
         self._calibrator.add(request)
+        self._enqueue_ready()
 
     def cancel(self, request: Request) -> None:
         """End a request as "cancelled". What it has computed stays cached."""
         self._calibrator.release(request)
+        self._enqueue_ready()
         if generation := self._generations.get(request):
             with self._model.in_use(), self._failing_alone(generation):
                 self._finish(generation, "cancelled")
@@ -99,8 +101,10 @@ class Scheduler:
             self._hand_in_counts()
         if not self._generations:
             self._model.store.start_writing()
-        events, self._events = self._events, []
-        return self._calibrator.take(events)
+        events = self._calibrator.take(self._events)
+        self._events = []
+        self._enqueue_ready()
+        return events
 
     def close(self) -> None:
         """Store what the open requests have computed, and free the context."""
@@ -321,6 +325,10 @@ class Scheduler:
             self._model.cache.count(*self._counts.popitem())
 
     # A request's status
+
+    def _enqueue_ready(self) -> None:
+        while self._calibrator.ready:
+            self._enqueue(*self._calibrator.ready.popleft())
 
     def _enqueue(self, request: Request, bias: Bias | None) -> None:
         def emit(event: Event) -> None:

@@ -1,4 +1,4 @@
-"""Saying how much of a prompt would be reused, and why not more."""
+"""`explain`: says how much of a prompt would be reused, and why not more."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -26,12 +26,12 @@ class Difference:
     prompt_text: str
     stored_text: str
     is_in_date: bool = False
-    """It lies in the date that the chat template writes."""
+    """Whether it lies in the date that the chat template writes."""
 
 
 @dataclass(frozen=True)
 class OtherIdentity:
-    """More of the prompt is stored under other settings. Each is given as (here, stored)."""
+    """Other settings under which more of the prompt is stored. Each that differs is given as (here, stored)."""
 
     model: str
     model_id: str
@@ -41,13 +41,15 @@ class OtherIdentity:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What a call with some prompt would reuse, from where, and what keeps it from reusing more."""
+
     prompt_tokens: int
     cached_tokens: int = 0
     live_tokens: int = 0
     ram_tokens: int = 0
     disk_tokens: int = 0
     matched_tokens: int = 0
-    """Stored tokens that match. A model that cannot rewind resumes from the last checkpoint among them."""
+    """How many stored tokens match. A model that cannot rewind resumes from the last checkpoint among them."""
     difference: Difference | None = None
     other_identities: list[OtherIdentity] = field(default_factory=list)
 
@@ -100,7 +102,7 @@ def _difference(model: Model, identity: Identity, prompt: Tokens, pieces: list[P
 
 
 def _stored_after(model: Model, parent: str, prompt: Tokens, position: int, last: list[Piece]) -> Tokens:
-    """How a stored prompt goes on after `position`, if any does."""
+    """Return how a stored prompt goes on after `position`, or no tokens. `last` is the last piece, if any."""
     if last and last[0].segment.end > position:
         return last[0].segment.tokens[position - last[0].segment.start :]
     # The difference falls between two segments. Children are keyed by their own tokens, so only a scan finds one.
@@ -113,6 +115,7 @@ def _stored_after(model: Model, parent: str, prompt: Tokens, position: int, last
 
 
 def _other_identities(model: Model, identity: Identity, prompt: Tokens, matched: int) -> list[OtherIdentity]:
+    """Return the other identities that have more than `matched` tokens of the prompt, the best first."""
     others = []
     for key, other in identities(model.store).items():
         pieces = Matcher(model.store, PrefixKeys(key, prompt)).match(other.settings.get("grid") or MAX_GRID)

@@ -1,6 +1,6 @@
-"""Putting documents in the order that reuses the most, and finding where each ends in its prompt.
+"""`order`: puts documents in the order that reuses the most, and finds where each ends in its prompt.
 
-Tokenizing every order would cost more than it saves. Tokenizers part before a space between two words, so the inside
+Tokenizing every order would cost more than it saves. Tokenizers split before a space between two words, so the inside
 of each document is tokenized once, and only the words around a separator depend on the order. Where that is wrong, the
 cost is a miss: no prompt is built from these tokens.
 """
@@ -22,116 +22,11 @@ from llamakv.reuse.preview import Preview, with_more_text
 
 _Document = TypeVar("_Document")
 DocumentRenderer = Callable[[str], Tokens]
-"""The tokens of a whole prompt that has this text in the documents' place."""
+"""Gives the tokens of a whole prompt that has some text in the documents' place."""
 
 _FIRST_WORD_INSIDE_AND_LAST_WORD = re.compile(r"(.*?\S)(?= \S)(.*\S|)( \S.*)", re.DOTALL)
 # The search follows one stored run to its end, and then spends this many lookups on finding a longer one.
 _MOST_FURTHER_TRIES = 1000
-
-
-class _DocumentPrefix(NamedTuple):
-    """A prompt up to the end of some documents."""
-
-    settled: tuple[Tokens, ...] = ()
-    """Runs of tokens that no later text can change."""
-    rest: str = ""
-
-    @property
-    def settled_length(self) -> int:
-        return sum(map(len, self.settled))
-
-
-class _CachedRun(NamedTuple):
-    """Documents that the store has in this order."""
-
-    indexes: tuple[int, ...] = ()
-    opening: _DocumentPrefix = _DocumentPrefix()
-    length: int = 0
-    last_block: int = 0
-
-
-def _without_ending(render: DocumentRenderer) -> DocumentRenderer:
-    """Leaves out what the template writes after the text. A further word keeps it from trimming or merging that."""
-    longer = render("A A")
-    ending = len(longer) - common_length(render("A"), longer)
-    return functools.cache(lambda text: render(f"{text} A")[:-ending])
-
-
-class DocumentPrompts:
-    """The prompts that differ in their documents, each of which is followed by `separator`."""
-
-    def __init__(self, render: DocumentRenderer, render_alone: DocumentRenderer, separator: str) -> None:
-        """`render_alone` leaves out all that comes before the documents, which may be long."""
-        self._from_start = _without_ending(render)
-        self._alone = _without_ending(render_alone)
-        self._parts = functools.cache(_parts)
-        self._separator = separator
-
-    def cached_first(self, model: Model, identity: Identity | None, texts: Sequence[str]) -> list[int]:
-        """The indexes of the longest run that is stored, and then the others' in their order."""
-        family = model.family
-        if identity is None or family is None:
-            return list(range(len(texts)))
-
-        def longer_runs(run: _CachedRun) -> Iterator[_CachedRun | None]:
-            """One for each document that could come next. None if the store does not go on with it."""
-            taken = set(run.indexes)
-            untried = {text: index for index, text in reversed(list(enumerate(texts))) if index not in taken}
-            for index in sorted(untried.values()):
-                opening = self._with(run.opening, texts[index])
-                # The very last token can merge with whatever follows the documents.
-                tokens = np.concatenate([*opening.settled, self._next(opening, opening.rest.rstrip())[:-1]])
-                matcher, last_block = Matcher(model.store, PrefixKeys(identity.key, tokens)), run.last_block
-                for start, end in blocks(tokens, family.grid, run.last_block):
-                    if matched_length(matcher.match_block(start, end)) < min(end, len(tokens)):
-                        yield None
-                        break
-                    last_block = end if end < opening.settled_length else last_block
-                else:
-                    yield _CachedRun((*run.indexes, index), opening, len(tokens), last_block)
-
-        best, searches, further_tries = _CachedRun(), [longer_runs(_CachedRun())], 0
-        while searches and len(best.indexes) < len(texts) and further_tries < _MOST_FURTHER_TRIES:
-            further_tries += bool(further_tries)
-            try:
-                found = next(searches[-1])
-            except StopIteration:
-                searches.pop()
-                further_tries = further_tries or 1
-                continue
-            if found:
-                best = max(best, found, key=lambda run: run.length)
-                searches.append(longer_runs(found))
-        return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
-
-    def ends(self, texts: Sequence[str]) -> list[int]:
-        """For each document, how many tokens stay the same whatever comes after it and its separator."""
-        opening, ends = _DocumentPrefix(), []
-        for text in texts:
-            opening = self._with(opening, text)
-            first, *others = (self._next(opening, opening.rest + word) for word in ("What", "7", "<"))
-            ends.append(opening.settled_length + min(common_length(first, other) for other in others))
-        return ends
-
-    def _with(self, opening: _DocumentPrefix, text: str) -> _DocumentPrefix:
-        if (words := self._parts(text)) is None:
-            return _DocumentPrefix(opening.settled, opening.rest + text + self._separator)
-        first, inside, last = words
-        joint = self._next(opening, opening.rest + first)
-        return _DocumentPrefix((*opening.settled, joint, self._later(inside)), last + self._separator)
-
-    def _next(self, opening: _DocumentPrefix, text: str) -> Tokens:
-        return self._later(text) if opening.settled else self._from_start(text)
-
-    def _later(self, text: str) -> Tokens:
-        """`text` begins with the space after a word."""
-        return self._alone(f"A{text}")[len(self._alone("A")) :] if text else NO_TOKENS
-
-
-def _parts(text: str) -> tuple[str, ...] | None:
-    """Up to the first space between two words, up to the last, and the rest."""
-    found = _FIRST_WORD_INSIDE_AND_LAST_WORD.match(text)
-    return found.groups() if found else None
 
 
 def order(
@@ -141,7 +36,7 @@ def order(
     separator: str,
     key: Callable[[_Document], str] | None,
 ) -> list[_Document]:
-    """`preview` holds what comes before the documents."""
+    """Return the documents with the longest cached run first. `preview` is the prompt that comes before them."""
     if isinstance(documents, str):
         raise LlamaKVError("`documents` is one text; give a list of them")
     given = list(documents)
@@ -163,6 +58,120 @@ def order(
     alone = "" if isinstance(before, str) else [{"role": "user", "content": ""}]
     prompts = DocumentPrompts(renderer(before), renderer(alone), separator)
     return [given[index] for index in prompts.cached_first(preview.model, identity, texts)]
+
+
+class _DocumentPrefix(NamedTuple):
+    """A prompt up to the end of some documents."""
+
+    settled: tuple[Tokens, ...] = ()
+    """Runs of tokens that no later text can change."""
+    rest: str = ""
+
+    @property
+    def settled_length(self) -> int:
+        return sum(map(len, self.settled))
+
+
+class _CachedRun(NamedTuple):
+    """Some documents that the store has in this order."""
+
+    indexes: tuple[int, ...] = ()
+    opening: _DocumentPrefix = _DocumentPrefix()
+    length: int = 0
+    last_block: int = 0
+
+
+def _without_ending(render: DocumentRenderer) -> DocumentRenderer:
+    """Return a renderer that leaves out what the template writes after the text.
+
+    A further word is rendered after the text, and then cut off, so that the template cannot trim or merge its end.
+    """
+    longer = render("A A")
+    ending = len(longer) - common_length(render("A"), longer)
+    return functools.cache(lambda text: render(f"{text} A")[:-ending])
+
+
+class DocumentPrompts:
+    """The prompts that differ only in their documents, each of which is followed by `separator`.
+
+    `render` gives the whole prompt. `render_alone` leaves out all that comes before the documents, which may be long.
+    """
+
+    def __init__(self, render: DocumentRenderer, render_alone: DocumentRenderer, separator: str) -> None:
+        self._from_start = _without_ending(render)
+        self._alone = _without_ending(render_alone)
+        self._parts = functools.cache(_parts)
+        self._separator = separator
+
+    def cached_first(self, model: Model, identity: Identity | None, texts: Sequence[str]) -> list[int]:
+        """Return the indexes of the longest run of texts that is stored, and then the others in their order."""
+        family = model.family
+        if identity is None or family is None:
+            return list(range(len(texts)))
+
+        def longer_runs(run: _CachedRun) -> Iterator[_CachedRun | None]:
+            """Try each document as the next one. Yield the longer run, or None if the store does not go on with it."""
+            taken = set(run.indexes)
+            untried = {text: index for index, text in reversed(list(enumerate(texts))) if index not in taken}
+            for index in sorted(untried.values()):
+                opening = self._with(run.opening, texts[index])
+                # The very last token can merge with whatever follows the documents.
+                tokens = np.concatenate([*opening.settled, self._next(opening, opening.rest.rstrip())[:-1]])
+                matcher, last_block = Matcher(model.store, PrefixKeys(identity.key, tokens)), run.last_block
+                for start, end in blocks(tokens, family.grid, run.last_block):
+                    if matched_length(matcher.match_block(start, end)) < min(end, len(tokens)):
+                        yield None
+                        break
+                    last_block = end if end < opening.settled_length else last_block
+                else:
+                    yield _CachedRun((*run.indexes, index), opening, len(tokens), last_block)
+
+        # This is a depth-first search. `further_tries` starts to count at the first dead end.
+        best, searches, further_tries = _CachedRun(), [longer_runs(_CachedRun())], 0
+        while searches and len(best.indexes) < len(texts) and further_tries < _MOST_FURTHER_TRIES:
+            if further_tries:
+                further_tries += 1
+            try:
+                found = next(searches[-1])
+            except StopIteration:
+                searches.pop()
+                further_tries = max(further_tries, 1)
+                continue
+            if found:
+                best = max(best, found, key=lambda run: run.length)
+                searches.append(longer_runs(found))
+        return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
+
+    def ends(self, texts: Sequence[str]) -> list[int]:
+        """Return, for each document, how many tokens stay the same whatever comes after it and its separator."""
+        opening, ends = _DocumentPrefix(), []
+        for text in texts:
+            opening = self._with(opening, text)
+            first, *others = (self._next(opening, opening.rest + word) for word in ("What", "7", "<"))
+            ends.append(opening.settled_length + min(common_length(first, other) for other in others))
+        return ends
+
+    def _with(self, opening: _DocumentPrefix, text: str) -> _DocumentPrefix:
+        """Return the prefix with one more document."""
+        if (words := self._parts(text)) is None:
+            return _DocumentPrefix(opening.settled, opening.rest + text + self._separator)
+        first, inside, last = words
+        joint = self._next(opening, opening.rest + first)
+        return _DocumentPrefix((*opening.settled, joint, self._later(inside)), last + self._separator)
+
+    def _next(self, opening: _DocumentPrefix, text: str) -> Tokens:
+        """Return the tokens of `text` where it follows the prefix's settled tokens."""
+        return self._later(text) if opening.settled else self._from_start(text)
+
+    def _later(self, text: str) -> Tokens:
+        """Return the tokens of a text in the middle of a prompt. It begins with the space after a word."""
+        return self._alone(f"A{text}")[len(self._alone("A")) :] if text else NO_TOKENS
+
+
+def _parts(text: str) -> tuple[str, ...] | None:
+    """Split a text at its first and its last space between two words. Return None if it has no such space."""
+    found = _FIRST_WORD_INSIDE_AND_LAST_WORD.match(text)
+    return found.groups() if found else None
 
 
 def _followed_by(prompt: Any, text: str) -> Any:

@@ -1,6 +1,7 @@
-"""What later prompts will begin with, for warming and explaining them.
+"""Renders the start of a prompt that has not been sent yet, for `warm`, `explain` and `order`.
 
-The prompt that `warm` and `explain` are asked about.
+The tokens at the end of an unfinished prompt depend on what follows. So it is rendered with several different endings,
+and only the tokens that they all share are kept.
 """
 
 import binascii
@@ -35,41 +36,6 @@ ChatRenderer = Callable[[Messages], Prompt]
 
 # Endings that tokenize differently from their first character on.
 _PROBES = ("What", "7", '"')
-
-
-def render_opening(model: Model, prompt: Promptable, render_chat: ChatRenderer, *, continued: bool) -> Prompt:
-    """Text and tokens are as `create_completion` takes them.
-
-    Messages that await a reply are such a prompt themselves. Any others await a user's message. With `continued`,
-    more text will follow in the last message or the plain prompt.
-    """
-    if isinstance(prompt, str):
-        texts = [prompt + probe for probe in _PROBES] if continued else [prompt]
-        return reduce(_common_part, (prompt_of(model.llm, text, model.context_tokens) for text in texts))
-    items: list[Any] = list(prompt)
-    if not items or not all(isinstance(item, Mapping) for item in items):
-        if not all(hasattr(item, "__index__") and model.vocabulary.contains(item) for item in items):
-            raise LlamaKVError("a prompt is text, a list of the model's token ids, or a list of chat messages")
-        return prompt_of(model.llm, items, model.context_tokens)
-    variants = [items]
-    if continued:
-        variants = [[*items[:-1], with_more_text(items[-1], probe)] for probe in _PROBES]
-    elif items[-1].get("role") in ("system", "developer", "assistant"):
-        variants = [[*items, {"role": "user", "content": probe}] for probe in _PROBES]
-    return reduce(_common_part, map(render_chat, variants))
-
-
-def with_more_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
-    content = message.get("content") or ""
-    longer = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
-    return {**message, "content": longer}
-
-
-def _common_part(first: Prompt, second: Prompt) -> Prompt:
-    length = edge_before(first.tokens, common_length(first.tokens, second.tokens))
-    return Prompt(first.tokens[:length], {start: chunk for start, chunk in first.media.items() if start < length})
-
-
 # In any spelling, every day of our time differs from one of these in its first character.
 _OTHER_DAYS = (datetime.date(1987, 1, 5), datetime.date(1999, 12, 28))
 _MOST_DATE_TOKENS = 24
@@ -77,10 +43,12 @@ _MOST_DATE_TOKENS = 24
 
 @dataclass(frozen=True)
 class Preview:
+    """A prompt that `warm`, `explain` or `order` is asked about, and how to render it."""
+
     model: Model
     prompt: Promptable
     settings: TemplateSettings | None
-    """None: messages are rendered as the `Llama`'s own chat handler does."""
+    """An engine's template settings. With None, messages are rendered as the `Llama`'s own chat handler does it."""
     tools: Sequence[Any] | None = None
     continued: bool = False
 
@@ -89,7 +57,7 @@ class Preview:
         return render_opening(self.model, self.prompt, self._render_chat, continued=self.continued)
 
     def date_positions(self) -> range:
-        """Where the template first writes the date. Empty if it writes none."""
+        """Return the positions at which the template first writes today's date, if it writes one."""
         settings = self.settings or TemplateSettings()
         today = settings.date or datetime.date.today()
         if not has_template(self.model, settings) or not isinstance(self.prompt, list | tuple):
@@ -118,7 +86,42 @@ class Preview:
             raise LlamaKVError(f"the model's chat template cannot render these messages: {error}") from error
 
 
+def render_opening(model: Model, prompt: Promptable, render_chat: ChatRenderer, *, continued: bool) -> Prompt:
+    """Return the tokens with which every later prompt that begins with `prompt` will begin.
+
+    Text and tokens are taken as `create_completion` takes them. Messages that await a reply are a whole prompt already,
+    and any others await a user's message. With `continued`, more will follow in the last message or the plain text.
+    """
+    if isinstance(prompt, str):
+        texts = [prompt + probe for probe in _PROBES] if continued else [prompt]
+        return reduce(_common_part, (prompt_of(model.llm, text, model.context_tokens) for text in texts))
+    items: list[Any] = list(prompt)
+    if not items or not all(isinstance(item, Mapping) for item in items):
+        if not all(hasattr(item, "__index__") and model.vocabulary.contains(item) for item in items):
+            raise LlamaKVError("a prompt is text, a list of the model's token ids, or a list of chat messages")
+        return prompt_of(model.llm, items, model.context_tokens)
+    variants = [items]
+    if continued:
+        variants = [[*items[:-1], with_more_text(items[-1], probe)] for probe in _PROBES]
+    elif items[-1].get("role") in ("system", "developer", "assistant"):
+        variants = [[*items, {"role": "user", "content": probe}] for probe in _PROBES]
+    return reduce(_common_part, map(render_chat, variants))
+
+
+def with_more_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
+    """Return a copy of a message, with `text` at the end of its content."""
+    content = message.get("content") or ""
+    longer = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+    return {**message, "content": longer}
+
+
+def _common_part(first: Prompt, second: Prompt) -> Prompt:
+    length = edge_before(first.tokens, common_length(first.tokens, second.tokens))
+    return Prompt(first.tokens[:length], {start: chunk for start, chunk in first.media.items() if start < length})
+
+
 def _stock_prompt(model: Model, arguments: dict[str, Any]) -> Prompt:
+    """Return the prompt that the `Llama`'s own chat handler would complete, by running it until it asks for that."""
     llm = model.llm
     if formatter := chat_formatter_of(llm):
         chat = formatter(**arguments)
