@@ -295,7 +295,7 @@ def test_labels_are_tokenized_as_they_would_follow_the_prompt(vocabulary):
     spaced, unspaced = ["Label:", "Great ->", "Great =>", '"Great"', "정답은"], ["Label:\n", "Label: (", "答案是"]
     with closing(cached(vocabulary_file(vocabulary), {"vocab_only": True})) as llm:
         model = model_of(llm)
-        model.context_tokens = 512
+        model.resize_context(512)
         for text in spaced + unspaced:
             found = labels_after(model, prompt_of(llm, text, 512), labels)
             assert set(found.spellings.values()) == set(labels)
