@@ -1,1 +1,6 @@
-"""Turns sampled tokens into text, reasoning and tool calls, and holds them to a request's schemas."""
+"""Turns sampled tokens into text, reasoning and tool calls, and holds them to a request's schemas.
+
+Before sampling, `schemas` and `grammar` write the grammar for constrained decoding. While tokens are sampled,
+`detokenizer` makes text of them, and `parser` splits that up by the model's `reasoning_formats` and `tool_formats`.
+`validation` then checks the answer and the calls against the whole schemas.
+"""

@@ -1,4 +1,4 @@
-"""Sampled tokens as text: whole characters, stop strings, the token limit and log probabilities."""
+"""Turns sampled tokens into text as they come, applying stop strings and the token limit, and computes logprobs."""
 
 import codecs
 import sys
@@ -9,13 +9,17 @@ import numpy as np
 from llamakv.llamacpp.handle import Logits
 from llamakv.request import FinishReason, Text, TokenLogprob
 
+NO_LIMIT = sys.maxsize
 # JSON has no infinity, and this is what OpenAI gives for an impossible token.
 _LOWEST_LOGPROB = -9999.0
-NO_LIMIT = sys.maxsize
 
 
 class Detokenizer:
-    """A streamed reply and a whole one are the same events, so they cannot differ."""
+    """An incremental detokenizer for one reply.
+
+    Text is held back while it is part of a character, or may be the start of a stop string. `finish_reason` is None
+    until the reply has ended. A streamed reply and a whole one are made of the same events, so they cannot differ.
+    """
 
     def __init__(self, stop: Iterable[str], max_tokens: int) -> None:
         self.finish_reason: FinishReason | None = None
@@ -27,7 +31,7 @@ class Detokenizer:
         self._held: list[Text] = []
 
     def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Text]:
-        """Take the next token, and return the text that is now settled."""
+        """Take the bytes of the next token, and return the text that is now safe to send."""
         self.token_count += 1
         self._hold(piece, (logprob,) if logprob else ())
         if self.token_count >= self._max_tokens:
@@ -35,11 +39,12 @@ class Detokenizer:
         return self._release()
 
     def add_text(self, text: Text) -> list[Text]:
+        """Take text that is already decoded, and return what is now safe to send. It counts as no token."""
         self._hold(text.text.encode(), text.logprobs)
         return self._release()
 
     def end(self, reason: FinishReason, rest: bytes = b"") -> list[Text]:
-        """All that was held back, except the bytes of an unfinished character."""
+        """End the reply after `rest`, and return all that was held back, but for an unfinished character."""
         self._hold(rest, ())
         self.finish_reason = reason
         return self._release()
@@ -51,32 +56,38 @@ class Detokenizer:
         self._held.append(Text(self._decoder.decode(piece), logprobs))
 
     def _release(self) -> list[Text]:
+        """Take out the held text that no stop string can take back, and end the reply if one has appeared."""
         text = "".join(held.text for held in self._held)
         if stop_positions := {position: stop for stop in self._stops if (position := text.find(stop)) >= 0}:
-            self.finish_reason, self.stop_string = "stop", stop_positions[min(stop_positions)]
-        settled = min(stop_positions, default=len(text) if self.finish_reason else self._undecided_from(text))
+            safe_length = min(stop_positions)
+            self.finish_reason, self.stop_string = "stop", stop_positions[safe_length]
+        else:
+            safe_length = self._partial_stop_start(text) if self._stops and not self.finish_reason else len(text)
         released = []
-        while self._held and 0 < len(self._held[0].text) <= settled:
+        while self._held and 0 < len(self._held[0].text) <= safe_length:
             released.append(self._held.pop(0))
-            settled -= len(released[-1].text)
+            safe_length -= len(released[-1].text)
         if self.finish_reason and self._held:
-            rest = Text(self._held[0].text[:settled], tuple(each for held in self._held for each in held.logprobs))
-            released += [rest] if rest.text or rest.logprobs else []
+            rest = Text(self._held[0].text[:safe_length], tuple(each for held in self._held for each in held.logprobs))
+            if rest.text or rest.logprobs:
+                released.append(rest)
             self._held = []
         return released
 
-    def _undecided_from(self, text: str) -> int:
-        """Where the text's end may be the start of a stop string."""
-        starts = range(len(text)) if self._stops else ()
-        return next((start for start in starts if any(s.startswith(text[start:]) for s in self._stops)), len(text))
+    def _partial_stop_start(self, text: str) -> int:
+        """Return where the text begins to look like the start of a stop string, or else its length."""
+        starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        return next(starts, len(text))
 
 
 def log_softmax(logits: Logits) -> Logits:
+    """Return the log probabilities of one position's logits. All of them are finite."""
     shifted = logits - logits.max()
     return np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)  # type: ignore[no-any-return]
 
 
 def token_logprob(logprobs: Logits, token: int, alternatives: int, piece: Callable[[int], bytes]) -> TokenLogprob:
+    """Return the logprob of `token`, with those of the `alternatives` likeliest tokens. `piece` gives their bytes."""
     count = min(max(alternatives, 0), len(logprobs))
     best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
     listed = tuple((piece(each), float(logprobs[each])) for each in sorted(best, key=lambda each: -logprobs[each]))

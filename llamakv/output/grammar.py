@@ -1,4 +1,8 @@
-"""The grammar of a reply that must be JSON or a tool call. Its reasoning stays free."""
+"""Writes the Lark grammar for constrained decoding of a chat's reply that must be JSON or tool calls.
+
+The grammar covers the whole reply, with the markers of its `ReplyFormat`, and leaves the reasoning free. Its text is
+part of the result cache's keys, so even a change in the order of its rules makes stored results miss.
+"""
 
 import json
 import re
@@ -7,8 +11,11 @@ from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.parser import ReplyFormat
-from llamakv.output.schemas import Schema, branches, choices_in, is_spelled_out, json_rule, subschemas, types_in
+from llamakv.output.schemas import Schema, branches, choices_in, json_rule, pattern_repeats_format, subschemas, types_in
 from llamakv.output.tool_formats import ANYTHING, ID, NAME, NUMBER, PYTHON_QUOTES, CallFormat, units
+
+_Options = list[tuple[str, str]]
+"""Alternatives, each as its head and the rule for the rest. The caller joins a head to the text before it."""
 
 _SPACE = r"/[ \n]{0,2}/"
 _ANY_TEXT = "/(?s:.*)/"
@@ -24,7 +31,7 @@ _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5
 _HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,30}[a-zA-Z0-9])?"
 _HEX = r"[\da-fA-F]{1,4}"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-# For strings that are not written as JSON. llguidance has the same formats for those that are.
+# The formats of strings that are not written as JSON. llguidance has the same formats for those that are.
 _FORMAT_PATTERNS = {
     "date": _DATE,
     "time": _TIME,
@@ -41,187 +48,207 @@ _FORMAT_PATTERNS = {
 
 def reply_grammar(
     reply_format: ReplyFormat,
-    *,
     answer: Mapping[str, Any] | None,
     callable_tools: Sequence[str],
-    may_reason: bool,
     before_ending: Callable[[str], str],
+    *,
+    may_reason: bool,
 ) -> str:
-    """Lark for an `answer` that fits this schema, or calls. With neither, the answer is any text.
+    """Return the grammar of a reply that is an answer or calls.
 
-    `before_ending` cuts text at a token that ends replies.
+    Args:
+        answer: The answer's schema. Without one, the reply must call a tool, or be any text if there is none to call.
+        callable_tools: The names of the tools that the reply may call.
+        before_ending: Cuts a text off at a token that ends replies, since the grammar must end before that.
+        may_reason: Whether the reply may open a reasoning by itself.
     """
-    writer, layout, opening = _GrammarWriter(reply_format, before_ending), reply_format.layout, reply_format.opening
-    joiner = f"({writer.literal(layout.joiner)})?" if layout.joiner else ""
-    is_answering = layout.is_answering_after(opening)
+    writer, tags = _GrammarWriter(reply_format), reply_format.reasoning_format
+    joiner = f"({_literal(tags.joiner)})?" if tags.joiner else ""
+    is_answering = tags.is_answering_after(reply_format.opening)
     bodies = []
     if answer is not None or not callable_tools:
-        start = layout.answer_starts[0] if layout.answer_starts and not is_answering else ""
+        start = tags.answer_starts[0] if tags.answer_starts and not is_answering else ""
         text = writer.text_without(units(start.strip())[:1]) if answer is None else writer.rule(json_rule(answer))
         bodies.append(f"{writer.spaced(start)} {text}")
     if callable_tools:
-        bodies.append(writer.calls(callable_tools, after=layout.answer_end * is_answering))
+        bodies.append(writer.calls(callable_tools, tags.answer_end if is_answering else "", before_ending))
     reasoning = ""
-    if layout.reasoning_start:
+    if tags.reasoning_start:
         thought = writer.thought()
-        if layout.is_reasoning_after(opening):
+        if tags.is_reasoning_after(reply_format.opening):
             reasoning = thought
-        elif may_reason and not opening:
-            reasoning = f"({joiner} {writer.spaced(layout.reasoning_start)} {thought})?"
+        elif may_reason and not reply_format.opening:
+            reasoning = f"({joiner} {writer.spaced(tags.reasoning_start)} {thought})?"
     return "\n".join([f"start: {reasoning} {joiner} ({' | '.join(bodies)})", *writer.lines])
 
 
 def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
-    """Lark for a reasoning and all that follows it up to the answer's first character."""
-    writer, layout = _GrammarWriter(reply_format, str), reply_format.layout
-    start = "" if layout.is_reasoning_after(reply_format.opening) else writer.spaced(layout.reasoning_start)
-    return "\n".join([f"start: {start} {writer.thought()} {writer.literal(before_answer)}", *writer.lines])
+    """Return the grammar of a reasoning, and of all that follows it up to the answer's first character."""
+    writer, tags = _GrammarWriter(reply_format), reply_format.reasoning_format
+    start = "" if tags.is_reasoning_after(reply_format.opening) else writer.spaced(tags.reasoning_start)
+    return "\n".join([f"start: {start} {writer.thought()} {_literal(before_answer)}", *writer.lines])
 
 
 class _GrammarWriter:
-    def __init__(self, reply_format: ReplyFormat, before_ending: Callable[[str], str]) -> None:
+    """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them."""
+
+    def __init__(self, reply_format: ReplyFormat) -> None:
         self.lines: list[str] = []
         self._format = reply_format
-        self._before_ending = before_ending
 
     def rule(self, body: str, options: str = "") -> str:
+        """Define a rule, and return its name."""
         self.lines.append(f"rule{len(self.lines)}{options}: {body}")
         return f"rule{len(self.lines) - 1}"
 
     def terminal(self, body: str) -> str:
-        """llguidance's lexer cannot back up, so what it must choose between should be as long as possible."""
+        """Define a terminal, and return its name. An empty body defines nothing.
+
+        llguidance's lexer cannot back up, so the terminals that it must choose between should be as long as possible.
+        """
         if not body.strip():
             return ""
         self.lines.append(f"TEXT{len(self.lines)}: {body}")
         return f"TEXT{len(self.lines) - 1}"
 
-    def literal(self, gap: str, name: str = "") -> str:
-        pieces = re.split(f"([{ID}{NUMBER}{ANYTHING}])", gap.replace(NAME, name))
-        return " ".join(_WILDCARDS.get(piece, json.dumps(piece, ensure_ascii=False)) for piece in pieces if piece)
-
     def spaced(self, gap: str) -> str:
-        return self.terminal(f"{_SPACE} {self.literal(gap)}") if gap else r"/[ \n]{1,2}/?"
+        """Return an expression for a gap, which a little white space may come before."""
+        return self.terminal(f"{_SPACE} {_literal(gap)}") if gap else r"/[ \n]{1,2}/?"
 
     def thought(self) -> str:
-        return self.rule(f"{_ANY_TEXT} {self.literal(self._format.layout.reasoning_end)}", "[lazy]")
+        """Return a rule for any text up to and including the end of the reasoning."""
+        return self.rule(f"{_ANY_TEXT} {_literal(self._format.reasoning_format.reasoning_end)}", "[lazy]")
 
     def text_without(self, markers: Sequence[str]) -> str:
-        return self.terminal(" & ".join([_ANY_TEXT, *map(self._without, markers)]))
+        """Return a terminal for any text that has none of the markers."""
+        return self.terminal(" & ".join([_ANY_TEXT, *map(_without, markers)]))
 
-    def _without(self, marker: str) -> str:
-        return f"~({_ANY_TEXT} {self.literal(marker)} {_ANY_TEXT})"
-
-    def calls(self, names: Sequence[str], after: str) -> str:
-        calls = self._format.call_formats[0]
-        end = self._before_ending(calls.end)
-        first, others = [], []
+    def calls(self, names: Sequence[str], lead: str, before_ending: Callable[[str], str]) -> str:
+        """Return an expression for the text `lead`, and then one or more calls of these tools."""
+        call_format = self._format.call_formats[0]
+        write_arguments = self._json_arguments if call_format.arguments == "json" else self._keyed_arguments
+        first, later = [], []
         for name in names:
             try:
-                heads_and_rests = self._json(calls, name) if calls.arguments == "json" else self._keys(calls, name)
+                options = write_arguments(call_format, name)
             except LlamaKVError as error:
                 raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
-            for head, rest in heads_and_rests:
-                first.append(f"{self.terminal(f'{_SPACE} {self.literal(after + calls.start + name)} {head}')} {rest}")
-                others.append(f"{self.terminal(self.literal((calls.next_call or '') + name) + f' {head}')} {rest}")
-        has_more = calls.next_call is not None and not self._format.has_one_call
-        more = f"({' | '.join(others)})*" if has_more else ""
-        return f"({' | '.join(first)}) {more} {self.terminal(self.literal(end))}"
+            for head, rest in options:
+                first.append(f"{self.terminal(f'{_SPACE} {_literal(lead + call_format.start + name)} {head}')} {rest}")
+                later.append(f"{self.terminal(_literal((call_format.next_call or '') + name) + f' {head}')} {rest}")
+        more = "" if call_format.next_call is None or self._format.has_one_call else f"({' | '.join(later)})*"
+        return f"({' | '.join(first)}) {more} {self._gap(before_ending(call_format.end))}"
 
-    def _json(self, calls: CallFormat, name: str) -> list[tuple[str, str]]:
+    def _gap(self, gap: str, name: str = "") -> str:
+        return self.terminal(_literal(gap, name))
+
+    def _json_arguments(self, call_format: CallFormat, name: str) -> _Options:
+        """Return what follows a tool's name, where the arguments are one JSON object."""
         parameters = self._format.tools.parameters_of(name)
-        closed = (
-            {"additionalProperties": False}
-            if parameters.get("properties") == {} and not parameters.get("required")
-            else {}
-        )
-        arguments = self.rule(json_rule(closed | parameters))
-        return [
-            (self.literal(calls.after_name, name), f"{arguments} {self.terminal(self.literal(calls.call_end, name))}")
-        ]
+        if parameters.get("properties") == {} and not parameters.get("required"):
+            parameters = {"additionalProperties": False} | parameters
+        arguments = self.rule(json_rule(parameters))
+        return [(_literal(call_format.after_name, name), f"{arguments} {self._gap(call_format.call_end, name)}")]
 
-    def _keys(self, calls: CallFormat, name: str) -> list[tuple[str, str]]:
-        """For each key that can come first, the gap up to its value and a rule for all that follows."""
-        root, options = self._format.tools.parameters_of(name), []
-        json_rule(root)
+    def _keyed_arguments(self, call_format: CallFormat, name: str) -> _Options:
+        """Return what follows a tool's name, where keys have gaps around them: an option for each possible first key.
+
+        Each alternative of the schema is built from its last key backwards, so `rest` is all that follows a value.
+        """
+        root = self._format.tools.parameters_of(name)
+        json_rule(root)  # This refuses a schema that is invalid or cannot be served.
+        options = []
         for branch in branches(root, root):
-            required = branch.get("required", [])
-            properties = branch.get("properties", {}) | {
-                key: {} for key in required if key not in branch.get("properties", {})
-            }
-            rest = self.terminal(self.literal(calls.call_end, name))
-            heads = [(self.literal(calls.without_arguments, name), "")]
+            required, named = branch.get("required", []), branch.get("properties", {})
+            properties = named | {key: {} for key in required if key not in named}
+            rest = self._gap(call_format.call_end, name)
+            heads = [(_literal(call_format.without_arguments, name), "")]
             if branch.get("additionalProperties") not in (None, False):
-                heads, rest = self._other_keys(calls, name, branch, rest, heads)
-            for key in reversed(sorted(properties, key=str.lower) if calls.sorts_keys else list(properties)):
-                values = [
-                    (key + start, self.rule(f"{value} {rest}"))
-                    for start, value in self._values(calls, properties[key], root)
-                ]
-                following = [f"{self.terminal(self.literal(calls.next_key + gap))} {value}" for gap, value in values]
-                rest = self.rule(" | ".join(following + [rest] * (key not in required)))
-                heads = [(self.literal(calls.after_name + gap, name), value) for gap, value in values] + heads * (
-                    key not in required
-                )
+                other_heads, rest = self._other_keys(call_format, name, branch, rest)
+                heads = other_heads + heads
+            for key in reversed(sorted(properties, key=str.lower) if call_format.sorts_keys else list(properties)):
+                styles = self._values(call_format, properties[key], root)
+                pairs = [(key + start, self.rule(f"{value} {rest}")) for start, value in styles]
+                as_later_key = [f"{self._gap(call_format.next_key + gap)} {value}" for gap, value in pairs]
+                as_first_key = [(_literal(call_format.after_name + gap, name), value) for gap, value in pairs]
+                rest = self.rule(" | ".join(as_later_key if key in required else [*as_later_key, rest]))
+                heads = as_first_key if key in required else as_first_key + heads
             options += heads
         return options
 
-    def _other_keys(
-        self, calls: CallFormat, name: str, branch: Schema, end: str, heads: list[tuple[str, str]]
-    ) -> tuple[list[tuple[str, str]], str]:
-        """Add keys of the model's own choice, which come after the named ones."""
-        named = " | ".join(map(self.literal, branch.get("properties", ())))
-        key = f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
-        values = self._values(calls, branch["additionalProperties"], self._format.tools.parameters_of(name))
-        pairs = [(f"{key} {self.literal(start)}", value) for start, value in values]
-        more = " | ".join(f"{self.terminal(f'{self.literal(calls.next_key)} {gap}')} {value}" for gap, value in pairs)
-        rest = self.rule(f"({more})* {end}")
-        return [
-            (f"{self.literal(calls.after_name, name)} {gap}", f"{value} {rest}") for gap, value in pairs
-        ] + heads, rest
+    def _other_keys(self, call_format: CallFormat, name: str, branch: Schema, end: str) -> tuple[_Options, str]:
+        """Allow keys of the model's own choice, which come after the named ones and before `end`.
 
-    def _values(self, calls: CallFormat, schema: Any, root: Schema) -> list[tuple[str, str]]:
-        """For each style that the value may have, the gap before it, and the value with the gap after it."""
+        Return the options in which such a key comes first, and a rule for any number of them and `end`.
+        """
+        named = " | ".join(map(_literal, branch.get("properties", ())))
+        key = f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
+        styles = self._values(call_format, branch["additionalProperties"], self._format.tools.parameters_of(name))
+        pairs = [(f"{key} {_literal(start)}", value) for start, value in styles]
+        more = [f"{self.terminal(f'{_literal(call_format.next_key)} {gap}')} {value}" for gap, value in pairs]
+        rest = self.rule(f"({' | '.join(more)})* {end}")
+        return [(f"{_literal(call_format.after_name, name)} {gap}", f"{value} {rest}") for gap, value in pairs], rest
+
+    def _values(self, call_format: CallFormat, schema: Any, root: Schema) -> list[tuple[str, str]]:
+        """For each style that a value may have, return the gap before it, and an expression for it and its end."""
         options: dict[str, list[str]] = {}
         for branch in branches(schema, root) or [{}]:
             for kind in sorted(types_in(branch)) or ["string", "number", "boolean", "object", "array"]:
-                is_raw = kind == "string" and calls.quote not in PYTHON_QUOTES
-                fitting = (each for each in calls.values if kind in each.types and (is_raw or kind != "string"))
-                style = next(fitting, calls.values[-1])
-                typed = _standing_alone({"type": kind} | branch, root)
-                value = (
-                    self._raw_string(branch, style.end)
-                    if is_raw
-                    else f"{self.rule(json_rule(typed))} {self.terminal(self.literal(style.end))}"
-                )
+                is_raw = kind == "string" and call_format.quote not in PYTHON_QUOTES
+                fitting = (each for each in call_format.values if kind in each.types and (is_raw or kind != "string"))
+                style = next(fitting, call_format.values[-1])
+                if is_raw:
+                    value = self._raw_string(branch, style.end)
+                else:
+                    typed = _standing_alone({"type": kind} | branch, root)
+                    value = f"{self.rule(json_rule(typed))} {self._gap(style.end)}"
                 options.setdefault(style.start, []).append(value)
         return [(start, f"({' | '.join(values)})") for start, values in options.items()]
 
     def _raw_string(self, schema: Schema, end: str) -> str:
-        from llguidance import regex_to_lark
-
+        """Return an expression for a string that has no quotes or escapes, and for the gap that ends it."""
         if (choices := choices_in(schema)) is not None:
-            return self.terminal(" | ".join(self.literal(each + end) for each in choices if isinstance(each, str)))
-        ending = self.literal(end.rstrip())
-        rest = self.terminal(self.literal(end[len(end.rstrip()) :]))
-        limits = [
-            f"/{regex_to_lark(each, 'dw')}/" for each in [_FORMAT_PATTERNS.get(str(schema.get("format")))] if each
-        ]
-        most = schema.get("maxLength", _NO_BOUND)
-        if schema.get("minLength") or most < _NO_BOUND:
-            limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{most if most < _NO_BOUND else ''}}})/")
-        if (wanted := schema.get("pattern")) and not is_spelled_out(schema):
-            before, after = _ANY_TEXT * (not wanted.startswith("^")), _ANY_TEXT * (not wanted.endswith("$"))
-            limits.append(f"({before} /{regex_to_lark(wanted.removeprefix('^').removesuffix('$'), 'dw')}/ {after})")
-        if not limits:
-            return f"{self.rule(f'{_ANY_TEXT} {self.literal(end.strip())}', '[lazy]')} {rest}"
-        return f"{self.terminal('(' + ' & '.join([*limits, self._without(end.strip())]) + ') ' + ending)} {rest}"
+            return self.terminal(" | ".join(_literal(each + end) for each in choices if isinstance(each, str)))
+        trailing_space = self._gap(end[len(end.rstrip()) :])
+        if limits := _string_limits(schema):
+            text = " & ".join([*limits, _without(end.strip())])
+            return f"{self.terminal(f'({text}) {_literal(end.rstrip())}')} {trailing_space}"
+        return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
+
+
+def _string_limits(schema: Schema) -> list[str]:
+    """Return the regular expressions that a string must match for its `format`, its length and its `pattern`."""
+    from llguidance import regex_to_lark
+
+    limits = []
+    if format_pattern := _FORMAT_PATTERNS.get(str(schema.get("format"))):
+        limits.append(f"/{regex_to_lark(format_pattern, 'dw')}/")
+    most = schema.get("maxLength", _NO_BOUND)
+    if schema.get("minLength") or most < _NO_BOUND:
+        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{most if most < _NO_BOUND else ''}}})/")
+    if (wanted := schema.get("pattern")) and not pattern_repeats_format(schema):
+        before = "" if wanted.startswith("^") else _ANY_TEXT
+        after = "" if wanted.endswith("$") else _ANY_TEXT
+        limits.append(f"({before} /{regex_to_lark(wanted.removeprefix('^').removesuffix('$'), 'dw')}/ {after})")
+    return limits
+
+
+def _literal(gap: str, name: str = "") -> str:
+    """Return a Lark expression for the text of a gap, in a call of the tool `name`."""
+    pieces = re.split(f"([{ID}{NUMBER}{ANYTHING}])", gap.replace(NAME, name))
+    return " ".join(_WILDCARDS.get(piece, json.dumps(piece, ensure_ascii=False)) for piece in pieces if piece)
+
+
+def _without(marker: str) -> str:
+    return f"~({_ANY_TEXT} {_literal(marker)} {_ANY_TEXT})"
 
 
 def _standing_alone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with all that its references need."""
+    """Return a part of `root` as a schema of its own, with all that its references need."""
     if '"$ref"' not in json.dumps(part):
         return part
     whole: Schema = json.loads(json.dumps(part | {"$defs": {"root": root}}))
-    for each in (each for each in subschemas(whole) if isinstance(each.get("$ref"), str)):
-        each["$ref"] = each["$ref"].replace("#", "#/$defs/root", 1)
+    for each in subschemas(whole):
+        if isinstance(each.get("$ref"), str):
+            each["$ref"] = each["$ref"].replace("#", "#/$defs/root", 1)
     return whole

@@ -1,6 +1,7 @@
-"""A reply's text as reasoning, answer and tool calls, piece by piece. How the text is cut never changes the result.
+"""Splits a chat's reply into reasoning, an answer and tool calls while it is generated.
 
-Reading a chat's reply as reasoning, an answer and tool calls while it is generated.
+`ReplyFormat` says which markers to expect. `ReplyParser` is the streaming parser, whose result never depends on where
+the text is cut. `ChatReplyReader` is what a request carries, and makes the `ParsedReply` that the engine gives tokens.
 """
 
 from collections import deque
@@ -14,96 +15,95 @@ from llamakv.cache.namespaces import compiled
 from llamakv.output.detokenizer import NO_LIMIT, Detokenizer
 from llamakv.output.reasoning_formats import ReasoningFormat
 from llamakv.output.tool_calls import ReadCall, read_call
-from llamakv.output.tool_formats import CallFormat, pattern, units
+from llamakv.output.tool_formats import CallFormat, gap_pattern, units
 from llamakv.output.tools import Toolset
 from llamakv.request import FinishReason, Output, Reasoning, Text, TokenLogprob, ToolCall
 
-_NEVER = "(?!)"
 _BETWEEN_PARTS = "\n\n"
-# An unfinished call is read from its start, so that happens only each time it has grown by this part.
+# An unfinished call is read again from its start, so that happens only each time it has grown by one part in this many.
 _REREAD_GROWTH = 32
 _MOST_TRIED_STARTS = 16
 
 
-def _any_of(*gaps: str) -> str:
-    return "|".join(filter(None, map(pattern, gaps))) or _NEVER
-
-
 @dataclass(frozen=True)
 class ReplyFormat:
-    layout: ReasoningFormat = field(default_factory=ReasoningFormat)
+    """All that decides how the text of one reply is parsed.
+
+    The `repr` is part of the result cache's keys (see `ChatReplyReader.key`), so the fields keep their names and order.
+    """
+
+    reasoning_format: ReasoningFormat = field(default_factory=ReasoningFormat)
     opening: str = ""
-    """What the prompt holds of the reply already."""
+    """What the prompt already holds of the reply, such as `<think>`."""
     call_formats: tuple[CallFormat, ...] = ()
-    """None unless the reply may call tools."""
+    """The formats that a call may have. It is empty unless the reply may call tools."""
     tools: Toolset = field(default_factory=Toolset)
     is_constrained: bool = False
-    """Every call will parse, so its arguments can be given out as they come."""
+    """Whether constrained decoding makes every call parse, so that its arguments can be streamed as they come."""
     has_one_call: bool = False
+    """Whether the reply ends where a second call would begin."""
     allowed: tuple[str, ...] | None = None
-    """The only tools that may be called."""
+    """The only tools that may be called. None means any."""
 
     @property
     def is_plain(self) -> bool:
-        return not self.layout.markers and not self.call_formats
+        """Whether the reply can have no markers, so that all of it is the answer."""
+        return not self.reasoning_format.markers and not self.call_formats
 
     @cached_property
     def markers(self) -> str:
-        """All the text that shapes such a reply."""
-        return " ".join([*self.layout.markers, *(gap for calls in self.call_formats for gap in calls.gaps)])
+        """All the fixed text that shapes the reply, joined into one string in which to look for special tokens."""
+        return " ".join([*self.reasoning_format.markers, *(gap for each in self.call_formats for gap in each.gaps)])
 
 
 class ReplyPart(NamedTuple):
+    """An event, and the range of the reply's text that it was read from."""
+
     event: Reasoning | Text | ToolCall
     start: int
     end: int
 
 
-@dataclass
-class Parsed:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ReadCall] = field(default_factory=list)
-
-
-def parse(reply_format: ReplyFormat, text: str) -> Parsed:
-    parser = ReplyParser(reply_format)
-    parser.feed(text)
-    parser.finish(is_cut_off=False)
-    return parser.parsed
-
-
 class ReplyParser:
+    """A streaming parser for one reply. `reasoning`, `content` and `calls` hold all that it has read so far.
+
+    It is a state machine with a method for each state: between parts, in reasoning, and in the answer. Each returns
+    whether it got anywhere, so False means that it needs more text. Whatever does not parse as a call is content.
+    """
+
     def __init__(self, reply_format: ReplyFormat) -> None:
-        self.parsed = Parsed()
+        self.reasoning = ""
+        self.content = ""
+        self.calls: list[ReadCall] = []
         self.is_done = False
-        """The reply has begun a call that it may not have."""
+        """Whether the reply must end, because it has begun a second call where it may have only one."""
         self._format = reply_format
-        self._layout = layout = reply_format.layout
         self._text = ""
         self._position = 0
         self._parts: list[ReplyPart] = []
         self._is_final = self._is_cut_off = False
         self._follows_marker = bool(reply_format.opening)
         self._is_part_new = True
-        self._last_calls: CallFormat | None = None
-        self._resting_until = 0
-        self._given_arguments: int | None = None
-        """How much of the unfinished call has been given out."""
-        self._state: Callable[[], bool] = self._between
-        """It returns whether it got anywhere."""
-        if layout.is_reasoning_after(reply_format.opening):
-            self._state = self._reasoning
-        elif layout.is_answering_after(reply_format.opening):
-            self._state = self._answer
-        starts = [calls.start for calls in reply_format.call_formats if not calls.is_bare]
-        self._call_starts = compiled(_any_of(*starts))
-        self._answer_stops = compiled(f"(?P<end>{_any_of(layout.answer_end)})|{_any_of(*starts)}")
-        self._reasoning_stops = compiled(_any_of(layout.reasoning_end, layout.joiner))
+        self._last_call_format: CallFormat | None = None
+        self._reread_at = 0
+        """The length that the text must reach before an unfinished call is read again."""
+        self._sent_arguments: int | None = None
+        """How much of the unfinished call's arguments has been emitted. None means that not even its name has."""
+        self._state: Callable[[], bool] = self._between_parts
+        tags = reply_format.reasoning_format
+        if tags.is_reasoning_after(reply_format.opening):
+            self._state = self._in_reasoning
+        elif tags.is_answering_after(reply_format.opening):
+            self._state = self._in_answer
+        call_starts = _any_of(*(each.start for each in reply_format.call_formats if not each.is_bare))
+        self._call_starts = compiled(call_starts)
+        self._answer_stops = compiled(f"(?P<end>{_any_of(tags.answer_end)})|{call_starts}")
+        self._reasoning_stops = compiled(_any_of(tags.reasoning_end, tags.joiner))
 
     def feed(self, text: str) -> list[ReplyPart]:
+        """Take more of the reply, and return the parts that no later text can change."""
         self._text += text
-        if len(self._text) < self._resting_until and not self._is_final:
+        if len(self._text) < self._reread_at and not self._is_final:
             return []
         while not self.is_done and self._position < len(self._text) and self._state():
             pass
@@ -111,162 +111,194 @@ class ReplyParser:
         return parts
 
     def finish(self, *, is_cut_off: bool) -> list[ReplyPart]:
+        """End the reply, and return what was held back. Only a reply that is cut off may end in an unfinished call."""
         self._is_final, self._is_cut_off = True, is_cut_off
         return self.feed("")
-
-    def _between(self) -> bool:
-        layout, last = self._layout, self._last_calls
-        idle = _any_of(layout.reasoning_end, layout.answer_end, layout.joiner, last.end if last else "")
-        starts = f"(?P<reasoning>{_any_of(layout.reasoning_start)})|(?P<answer>{_any_of(*layout.answer_starts)})"
-        marker = compiled(rf"\s*(?:{starts}|{idle})").match(self._text, self._position, partial=True)
-        is_whole = marker is not None and not marker.partial
-        starts_text = marker and is_whole and (marker["reasoning"] or marker["answer"])
-        if not starts_text and (has_read := self._call(self._position, is_first_in_part=True)) is not None:
-            return has_read
-        if marker and is_whole:
-            self._enter(
-                self._reasoning if marker["reasoning"] else self._answer if marker["answer"] else self._between,
-                marker.end(),
-            )
-        elif marker and (not self._is_final or last):
-            return False  # What a template puts after its calls may end with a token that the reply never holds.
-        else:
-            self._state = self._answer
-        return True
 
     def _enter(self, state: Callable[[], bool], position: int) -> None:
         self._state, self._position = state, position
         self._follows_marker = self._is_part_new = True
 
-    def _reasoning(self) -> bool:
+    def _between_parts(self) -> bool:
+        tags, last = self._format.reasoning_format, self._last_call_format
+        skipped = _any_of(tags.reasoning_end, tags.answer_end, tags.joiner, last.end if last else "")
+        starts = f"(?P<reasoning>{_any_of(tags.reasoning_start)})|(?P<answer>{_any_of(*tags.answer_starts)})"
+        marker = compiled(rf"\s*(?:{starts}|{skipped})").match(self._text, self._position, partial=True)
+        if marker and not marker.partial and (marker["reasoning"] or marker["answer"]):
+            self._enter(self._in_reasoning if marker["reasoning"] else self._in_answer, marker.end())
+        elif (has_read := self._try_call(self._position, is_first_in_part=True)) is not None:
+            return has_read
+        elif marker and not marker.partial:
+            self._enter(self._between_parts, marker.end())
+        elif marker and (not self._is_final or last):
+            return False  # What a template puts after its calls may end with a token that the reply never holds.
+        else:
+            self._state = self._in_answer
+        return True
+
+    def _in_reasoning(self) -> bool:
         stop = self._reasoning_stops.search(self._text, self._position, partial=not self._is_final)
         if stop and not stop.partial:
-            self._give_text(Reasoning, stop.start())
-            self._enter(self._between, stop.end())
+            self._emit_text(Reasoning, stop.start())
+            self._enter(self._between_parts, stop.end())
             return True
         calls_start = self._start_of_last_calls()
-        self._give_text(Reasoning, min(stop.start() if stop else calls_start, calls_start))
+        self._emit_text(Reasoning, min(stop.start(), calls_start) if stop else calls_start)
         if not self._is_final or calls_start == len(self._text):
             return False
-        self._enter(self._between, calls_start)
+        self._enter(self._between_parts, calls_start)
         return True
 
     def _start_of_last_calls(self) -> int:
-        """Models sometimes end on calls without closing their reasoning. Until the end, any opener may be that."""
+        """Return where calls begin that end the reply within its reasoning, or else the length of the text.
+
+        Models sometimes end on calls without closing their reasoning. Until the end, any call's start may be that.
+        """
         starts = self._call_starts.finditer(self._text, self._position, partial=not self._is_final)
-        for start in islice((found.start() for found in starts), _MOST_TRIED_STARTS):
+        for found in islice(starts, _MOST_TRIED_STARTS):
             if not self._is_final:
-                return start
-            rest = parse(replace(self._format, opening=""), self._text[start:])
+                return found.start()
+            rest = parse(replace(self._format, opening=""), self._text[found.start() :])
             if not self._is_cut_off and rest.calls and not rest.content.strip():
-                return start
+                return found.start()
         return len(self._text)
 
-    def _answer(self) -> bool:
+    def _in_answer(self) -> bool:
         searched = self._position
         while stop := self._answer_stops.search(self._text, searched, partial=not self._is_final):
-            self._give_text(Text, stop.start())
+            self._emit_text(Text, stop.start())
             if stop.partial:
                 return False
             if stop["end"]:
-                self._enter(self._between, stop.end())
+                self._enter(self._between_parts, stop.end())
                 return True
-            if (has_read := self._call(stop.start(), is_first_in_part=False)) is not None:
+            if (has_read := self._try_call(stop.start(), is_first_in_part=False)) is not None:
                 return has_read
             searched = stop.start() + 1
-        self._give_text(Text, len(self._text), keeps_space=self._is_final)
+        self._emit_text(Text, len(self._text), keeps_space=self._is_final)
         return False
 
-    def _give_text(self, kind: type[Reasoning | Text], end: int, *, keeps_space: bool = False) -> None:
-        """White space next to a marker is the template's, so it waits until more text comes. An indent stays."""
-        start, earlier = self._position, self.parsed.content if kind is Text else self.parsed.reasoning
-        text = self._text[start:end] if keeps_space else self._text[start:end].rstrip()
+    def _emit_text(self, kind: type[Reasoning | Text], end: int, *, keeps_space: bool = False) -> None:
+        """Emit the text up to `end` as reasoning or as the answer.
+
+        White space next to a marker is the template's. So it is dropped after one, and waits until more text comes.
+        """
+        text = self._text[self._position : end] if keeps_space else self._text[self._position : end].rstrip()
         if not text:
             return
         self._position += len(text)
         if self._is_part_new and self._follows_marker:
             space = text[: len(text) - len(text.lstrip())]
-            text = text[space.rfind("\n") + 1 if kind is Text and "\n" in space and space != text else len(space) :]
+            keeps_indent = kind is Text and "\n" in space and space != text
+            text = text[space.rfind("\n") + 1 :] if keeps_indent else text.lstrip()
         start = self._position - len(text)
-        text = _BETWEEN_PARTS + text if self._is_part_new and earlier and text else text
+        if self._is_part_new and text and (self.content if kind is Text else self.reasoning):
+            text = _BETWEEN_PARTS + text
         self._is_part_new = False
         if kind is Text:
-            self.parsed.content += text
+            self.content += text
         else:
-            self.parsed.reasoning += text
-        self._parts += [ReplyPart(kind(text), start, self._position)] if text else []
+            self.reasoning += text
+        if text:
+            self._parts.append(ReplyPart(kind(text), start, self._position))
 
-    def _call(self, start: int, *, is_first_in_part: bool) -> bool | None:
-        """None if there is no call here, and False if that is not known yet."""
-        last = self._last_calls
-        options = [(last, last.next_call)] if last and last.next_call is not None and is_first_in_part else []
-        options += [(each, each.start) for each in self._format.call_formats if is_first_in_part or not each.is_bare]
-        for calls, opening in options:
-            call = self._read(calls, opening, start)
-            if call and call.name and self._format.allowed is not None and call.name not in self._format.allowed:
+    def _try_call(self, start: int, *, is_first_in_part: bool) -> bool | None:
+        """Read a call at `start`. Return True if one was read, None if there is none, and False to wait for more."""
+        options = [(each, each.start) for each in self._format.call_formats if is_first_in_part or not each.is_bare]
+        last, allowed = self._last_call_format, self._format.allowed
+        if last and last.next_call is not None and is_first_in_part:
+            options.insert(0, (last, last.next_call))
+        for call_format, opening in options:
+            call = self._read_call(call_format, opening, start)
+            if call is None or (call.name and allowed is not None and call.name not in allowed):
                 continue
-            if call is None or (call.end is None and self._is_final and not (self._is_cut_off and call.name)):
-                continue
-            if call.name and self._format.has_one_call and self.parsed.calls:
-                self.is_done = True
-                return False
-            if call.end is not None or self._is_final or (call.name and self._format.is_constrained):
-                self._give_call(call, start)
-            if call.end is None and not self._is_final:
-                self._resting_until = len(self._text) + (len(self._text) - start) // _REREAD_GROWTH
-                return False
-            self.parsed.calls.append(call)
-            self._last_calls, self._given_arguments = calls, None
-            self._enter(self._between, min(call.end or len(self._text), len(self._text)))
-            return True
+            if call.end is not None or not self._is_final or (self._is_cut_off and call.name):
+                return self._accept_call(call, call_format, start)
         return None
 
-    def _read(self, calls: CallFormat, opening: str, start: int) -> ReadCall | None:
-        call = read_call(calls, opening, self._format.tools, self._text, start)
+    def _read_call(self, call_format: CallFormat, opening: str, start: int) -> ReadCall | None:
+        call = read_call(call_format, opening, self._format.tools, self._text, start)
         if call and call.end is None and call.name and self._is_final and not self._is_cut_off:
-            # Models often stop before a call's last tags.
-            closing = units(calls.call_end + calls.end)
+            # Models often stop before a call's last tags, so try it with each tail of those added.
+            closing = units(call_format.call_end + call_format.end)
             for index in range(len(closing)):
-                completed = read_call(calls, opening, self._format.tools, self._text + "".join(closing[index:]), start)
-                if completed and completed.end is not None and _is_same_start(call, completed, calls):
-                    return completed
+                text = self._text + "".join(closing[index:])
+                closed = read_call(call_format, opening, self._format.tools, text, start)
+                # A closing brace of the format must not pass for the end of unfinished arguments.
+                if closed and closed.end and (call_format.arguments == "keys" or closed.arguments == call.arguments):
+                    return closed
         return call
 
-    def _give_call(self, call: ReadCall, start: int) -> None:
-        index, given, end = len(self.parsed.calls), self._given_arguments, call.end or len(self._text)
-        if given is None:
-            self._parts.append(ReplyPart(ToolCall(index, "", call.name, call.id), start, start))
-        if arguments := call.arguments[given:]:
-            self._parts.append(ReplyPart(ToolCall(index, arguments), start, end))
-        self._given_arguments = max(given or 0, len(call.arguments))
+    def _accept_call(self, call: ReadCall, call_format: CallFormat, start: int) -> bool:
+        """Emit what is certain of a call, and move past it if it has ended. Return whether it has."""
+        if call.name and self._format.has_one_call and self.calls:
+            self.is_done = True
+            return False
+        has_ended = call.end is not None or self._is_final
+        if has_ended or (call.name and self._format.is_constrained):
+            self._emit_call(call, start)
+        if not has_ended:
+            self._reread_at = len(self._text) + (len(self._text) - start) // _REREAD_GROWTH
+            return False
+        self.calls.append(call)
+        self._last_call_format = call_format
+        self._sent_arguments = None
+        self._enter(self._between_parts, min(call.end or len(self._text), len(self._text)))
+        return True
+
+    def _emit_call(self, call: ReadCall, start: int) -> None:
+        if self._sent_arguments is None:
+            self._parts.append(ReplyPart(ToolCall(len(self.calls), "", call.name, call.id), start, start))
+            self._sent_arguments = 0
+        if arguments := call.arguments[self._sent_arguments :]:
+            self._parts.append(ReplyPart(ToolCall(len(self.calls), arguments), start, call.end or len(self._text)))
+            self._sent_arguments += len(arguments)
 
 
-def _is_same_start(call: ReadCall, completed: ReadCall, calls: CallFormat) -> bool:
-    """A closing brace of the format must not pass for the end of unfinished arguments."""
-    return calls.arguments == "keys" or call.arguments == completed.arguments
+def _any_of(*gaps: str) -> str:
+    """Return a pattern that matches any of the gaps that are not empty. With no such gap, it never matches."""
+    return "|".join(filter(None, map(gap_pattern, gaps))) or "(?!)"
+
+
+def parse(reply_format: ReplyFormat, text: str) -> ReplyParser:
+    """Parse a whole reply, and return the finished parser."""
+    parser = ReplyParser(reply_format)
+    parser.feed(text)
+    parser.finish(is_cut_off=False)
+    return parser
 
 
 @dataclass(frozen=True)
 class ChatReplyReader:
+    """How the engine reads the reply to a chat request. It implements `request.Reading`."""
+
     reply_format: ReplyFormat
     markers: frozenset[int]
+    """The control tokens whose text the parser must see."""
     format_stops: Sequence[str]
+    """The template's own stop strings, which end the reply wherever they appear."""
 
     @property
     def key(self) -> object:
+        """This reader's part of a key in the result cache."""
         if self.reply_format.is_plain and not self.format_stops:
             return []
-        # Stored results are keyed by this text, in which a reasoning format is spelled "Layout".
-        return [repr(self.reply_format).replace("=ReasoningFormat(", "=Layout(", 1), self.format_stops]
+        # Stored keys have their own spelling of the first field.
+        spelled = repr(self.reply_format).replace("reasoning_format=ReasoningFormat(", "layout=Layout(", 1)
+        return [spelled, self.format_stops]
 
     def new_reply(self, stop: Iterable[str], max_tokens: int) -> "Detokenizer | ParsedReply":
+        """Return what takes the tokens of one reply."""
         if self.reply_format.is_plain:
             return Detokenizer([*stop, *self.format_stops], max_tokens)
         return ParsedReply(self.reply_format, Detokenizer(self.format_stops, max_tokens), stop)
 
 
 class ParsedReply:
-    """As `Detokenizer`, with reasoning and calls set apart. The user's stop strings apply to the answer alone."""
+    """A `Detokenizer` that sets reasoning and calls apart. The user's stop strings apply to the answer alone.
+
+    Tokens go through the detokenizer `whole` and then the parser. The answer's text then passes a second detokenizer.
+    """
 
     def __init__(self, reply_format: ReplyFormat, whole: Detokenizer, stop: Iterable[str]) -> None:
         self.finish_reason: FinishReason | None = None
@@ -276,36 +308,43 @@ class ParsedReply:
         self._answer = Detokenizer(stop, NO_LIMIT)
         self._length = 0
         self._logprobs: deque[tuple[int, Text]] = deque()
-        """Tokens that no event has taken yet, each with where its text starts."""
+        """The tokens whose logprobs no event has taken yet, each with where its text starts."""
 
     @property
     def token_count(self) -> int:
         return self._whole.token_count
 
     def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Output]:
+        """Take the bytes of the next token, and return the events that are now safe to send."""
         return self._parse(self._whole.add(piece, logprob))
 
     def end(self, reason: FinishReason) -> list[Output]:
+        """End the reply, and return the events that were held back."""
         return self._parse(self._whole.end(reason))
 
     def _parse(self, texts: Sequence[Text]) -> list[Output]:
         for text in texts:
-            self._logprobs += [(self._length, text)] * bool(text.logprobs)
+            if text.logprobs:
+                self._logprobs.append((self._length, text))
             self._length += len(text.text)
-        parts, reason = self._parser.feed("".join(text.text for text in texts)), self._whole.finish_reason
-        if reason:
-            parts += self._parser.finish(is_cut_off=reason != "stop")
+        parts = self._parser.feed("".join(text.text for text in texts))
+        if self._whole.finish_reason:
+            parts += self._parser.finish(is_cut_off=self._whole.finish_reason != "stop")
+        # A stop string may end the answer at any part, and the parts after that are dropped.
         outputs = [output for part in parts if not self._answer.finish_reason for output in self._outputs(part)]
-        if not self._answer.finish_reason and (reason := "stop" if self._parser.is_done else reason):
+        reason = "stop" if self._parser.is_done else self._whole.finish_reason
+        if reason and not self._answer.finish_reason:
             outputs += self._answer.end(reason)
         self.finish_reason, self.stop_string = self._answer.finish_reason, self._answer.stop_string
         return outputs
 
     def _outputs(self, part: ReplyPart) -> Sequence[Output]:
+        """Return a part's events, with the logprobs of the tokens that overlap it. Reasoning gets no logprobs."""
         logprobs: tuple[TokenLogprob, ...] = ()
         while self._logprobs and self._logprobs[0][0] < part.end:
             start, token = self._logprobs.popleft()
-            logprobs += token.logprobs if start + len(token.text) > part.start else ()
+            if start + len(token.text) > part.start:
+                logprobs += token.logprobs
         if isinstance(part.event, Text):
             return self._answer.add_text(Text(part.event.text, logprobs))
         return [part.event if isinstance(part.event, Reasoning) else part.event._replace(logprobs=logprobs)]

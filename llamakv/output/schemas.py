@@ -1,4 +1,8 @@
-"""`response_format` and tools' parameters as grammars."""
+"""JSON schemas: walking them, checking that they are valid, and converting them for constrained decoding.
+
+`subschemas` lists all that is nested in a schema, and `branches` lists the alternatives that one value may fit.
+`json_rule` rewrites a schema into what llguidance can follow. Importing this module loads neither that nor llama.cpp.
+"""
 
 import json
 import re
@@ -13,36 +17,34 @@ if TYPE_CHECKING:
     from llamakv.llamacpp.guidance import Guide
 
 Schema = dict[str, Any]
-_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
-_PLAIN_TYPES = {"boolean": {"boolean"}, "integer": {"integer"}, "number": {"integer", "number"}}
-_DEEPEST_REFERENCE = 6
-_MOST_BRANCHES = 64
-# Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
-_SHAPES: dict[str, type] = {"$ref": str, "properties": dict} | dict.fromkeys(
-    ("allOf", "anyOf", "oneOf", "enum", "required"), list
-)
-
 
 MAX_SCHEMA_BYTES = 2**20
-# No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
-# pydantic writes them for every `set` and for a `dict` with typed keys.
-_LEFT_TO_VALIDATION = ("uniqueItems", "propertyNames")
+FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+"""The values of `format` that are enforced. Any other is only a label."""
+_MOST_SUBSCHEMAS = 5000
+_MOST_BRANCHES = 64
+_DEEPEST_REFERENCE = 6
 
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+_PLAIN_TYPES = {"boolean": {"boolean"}, "integer": {"integer"}, "number": {"integer", "number"}}
+# The keywords that hold one schema, a list of schemas, and a mapping of names to schemas.
 _ONE_SCHEMA = """
     additionalItems additionalProperties contains else if items not propertyNames then unevaluatedItems
     unevaluatedProperties
 """
 _SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
 _SCHEMA_MAPS = "$defs definitions dependencies dependentSchemas patternProperties properties"
-FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
-# Bounds beyond these never bind, and llguidance cannot count so far.
-_LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1) | dict.fromkeys(
-    ("maximum", "exclusiveMaximum"), 2**62
-)
-_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _ANNOTATIONS = ("$comment", "$schema", "default", "description", "examples", "title")
-_MOST_SUBSCHEMAS = 5000
-# A reply cannot run on in white space.
+# Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
+_SHAPES = {"$ref": str, "properties": dict} | dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required"), list)
+
+# No grammar can hold to these, so only the finished answer is validated against them. They are not refused, since
+# pydantic writes them for every `set` and for a `dict` with typed keys.
+_LEFT_TO_VALIDATION = ("uniqueItems", "propertyNames")
+# Bounds beyond these never bind, and llguidance cannot count so far.
+_LARGEST = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**31 - 1)
+_LARGEST |= dict.fromkeys(("maximum", "exclusiveMaximum"), 2**62)
+# llguidance's options. Without flexible white space, a reply cannot run on in it.
 _STYLE = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -57,7 +59,7 @@ class UnservableSchemaError(LlamaKVError):
 
 
 def schema_of(response_format: Any) -> Mapping[str, Any] | None:
-    """The schema under either spelling. It is empty for any JSON object, and None for free text."""
+    """Return the schema of a `response_format`. It is empty for any JSON object, and None for free text."""
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
     if response_format is None or kind == "text":
         return None
@@ -70,12 +72,108 @@ def schema_of(response_format: Any) -> Mapping[str, Any] | None:
     return schema or {}
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """A Lark expression for the JSON that fits `schema`. One that cannot be served is refused, with no model."""
-    rule, problem = _converted(schema_text(schema))
-    if problem:
-        raise UnservableSchemaError(problem)
-    return rule
+# Walking a schema
+
+
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """Yield `schema` and every schema nested in it, without following references."""
+    if isinstance(schema, dict):
+        yield schema
+        nested = [schema.get(keyword) for keyword in _ONE_SCHEMA.split()]
+        for keyword in (*_SCHEMA_LISTS.split(), *_SCHEMA_MAPS.split()):
+            holder = schema.get(keyword)
+            if isinstance(holder, list) or (isinstance(holder, dict) and keyword != "items"):
+                nested += holder.values() if isinstance(holder, dict) else holder
+        for each in nested:
+            yield from subschemas(each)
+
+
+def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """Return the alternatives that `schema` allows, each as a flat schema with at most one `type`.
+
+    `anyOf`, `oneOf` and lists of types are multiplied out, and `allOf` and each `$ref` into `root` are merged in.
+    Alternatives that nothing fits are left out, and so are those beyond `_MOST_BRANCHES` and `_DEEPEST_REFERENCE`.
+    """
+    if schema is True:
+        return [{}]
+    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
+        return []
+    own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
+    # A value must fit one option of each group.
+    groups = [[part] for part in own.pop("allOf", ())] + [own.pop(name) for name in ("anyOf", "oneOf") if name in own]
+    if "$ref" in own:
+        groups.append([_referred_to(own.pop("$ref"), root)])
+    found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
+    for options in groups:
+        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
+        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
+        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
+    return [branch for branch in found if choices_in(branch) != []]
+
+
+def _referred_to(reference: str, root: Schema) -> Any:
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
+def _merged(first: Schema, second: Schema) -> Schema | None:
+    """Return a branch for the values that fit both, or None if their types differ."""
+    if "type" in first and "type" in second and types_in(first) != types_in(second):
+        return None
+    merged = first | second
+    if "required" in merged:
+        merged["required"] = [*first.get("required", ()), *second.get("required", ())]
+    if "properties" in first and "properties" in second:
+        own, others = first["properties"], second["properties"]
+        in_both = {key: {"allOf": [own[key], others[key]]} for key in own.keys() & others.keys()}
+        merged["properties"] = own | others | in_both
+    return merged
+
+
+def choices_in(branch: Schema) -> list[Any] | None:
+    """Return the values of a branch's `const` or `enum` that also have its type, or None if it has neither keyword."""
+    choices = [branch["const"]] if "const" in branch else branch.get("enum")
+    if choices is None or "type" not in branch:
+        return choices
+    return [each for each in choices if json_type_of(each) in types_in(branch)]
+
+
+def types_in(branch: Schema) -> set[str]:
+    """Return the JSON types that a branch allows, or an empty set if it does not say. Integers count as numbers."""
+    return {"number" if kind == "integer" else kind for kind in _exact_types_in(branch)}
+
+
+def _exact_types_in(branch: Schema) -> set[str]:
+    if "type" in branch:
+        return {str(branch["type"])}
+    return {_JSON_TYPES.get(type(choice), "null") for choice in choices_in(branch) or ()}
+
+
+def json_type_of(value: object) -> str:
+    """Return the JSON type of a value. Integers count as numbers."""
+    return "number" if type(value) is int else _JSON_TYPES.get(type(value), "null")
+
+
+def property_types(schema: Schema) -> dict[str, str]:
+    """Return the type of each top-level property, in the schema's order: boolean, integer, number or string.
+
+    Null is ignored. A property that has none of the first three as its only type counts as a string.
+    """
+    found: dict[str, set[str]] = {}
+    for branch in branches(schema, schema):
+        for name, own in branch.get("properties", {}).items():
+            types = (_exact_types_in(option) or {"string"} for option in branches(own, schema))
+            found.setdefault(name, set()).update(*types)
+    return {name: _plain_type(types - {"null"}) for name, types in found.items()}
+
+
+def _plain_type(types: set[str]) -> str:
+    return next((name for name, held in _PLAIN_TYPES.items() if types and types <= held), "string")
+
+
+# Checking a schema
 
 
 def schema_text(schema: Mapping[str, Any]) -> str:
@@ -89,7 +187,7 @@ def schema_text(schema: Mapping[str, Any]) -> str:
     return text
 
 
-def checked_schema(text: str) -> tuple[dict[str, Any], Any]:
+def checked_schema(text: str) -> tuple[Schema, Any]:
     """Return a new copy of the schema without its annotations, and the jsonschema class of its draft.
 
     An invalid schema raises `LlamaKVError`.
@@ -100,98 +198,8 @@ def checked_schema(text: str) -> tuple[dict[str, Any], Any]:
     return _without_annotations(text), draft
 
 
-def guide_for(schema: Mapping[str, Any]) -> "Guide":
-    return _guide(json_rule(schema))
-
-
-def _guide(rule: str) -> "Guide":
-    from llamakv.llamacpp.guidance import Guide  # It loads llama.cpp, which reading a schema does not need.
-
-    return Guide(f"start: {rule}")
-
-
-def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """`schema` and all those within it."""
-    if isinstance(schema, dict):
-        yield schema
-        within = [schema.get(keyword) for keyword in _ONE_SCHEMA.split()]
-        for keyword in (*_SCHEMA_LISTS.split(), *_SCHEMA_MAPS.split()):
-            holder = schema.get(keyword)
-            if isinstance(holder, list) or (isinstance(holder, dict) and keyword != "items"):
-                within += holder.values() if isinstance(holder, dict) else holder
-        for each in within:
-            yield from subschemas(each)
-
-
-@memoized(64)
-def _converted(text: str) -> tuple[str, str | None]:
-    """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
-    schema, _ = checked_schema(text)
-    parts = list(subschemas(schema))
-    merges_objects = any(len(part.get("allOf", ())) > 1 or _extends_another(part) for part in parts)
-    for part in parts:
-        _drop_what_says_nothing(part)
-        _respell(part, schema, merges_objects=merges_objects)
-        for name in _LEFT_TO_VALIDATION:
-            part.pop(name, None)
-        # The standard allows any further keys, and a model would invent some.
-        if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
-            part.setdefault("additionalProperties", False)
-    rule = _rule(schema)
-    problem = _guide(rule).problem()
-    return rule, problem and f"the JSON schema cannot be served: {_explained(problem, parts)}"
-
-
-def _rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _STYLE})
-
-
-def _extends_another(part: dict[str, Any]) -> bool:
-    return bool(part.keys() & {"properties", "required"} and part.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
-
-
-def _drop_what_says_nothing(part: dict[str, Any]) -> None:
-    idle = [name for name, largest in _LARGEST.items() if part.get(name, 0) > largest >= part.get("minimum", 0)]
-    idle += [name for name in _LOWER_BOUNDS if part.get(name, 0) < -_LARGEST["maximum"]]
-    idle += ["format"] * (part.get("format") not in FORMATS)
-    idle += ["required"] * isinstance(part.get("required"), bool)
-    idle += ["pattern"] * is_spelled_out(part)
-    for name in idle:
-        part.pop(name, None)
-
-
-def is_spelled_out(part: dict[str, Any]) -> bool:
-    """zod repeats a format as a pattern with look-around, which no grammar can follow."""
-    return part.get("format") in FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
-
-
-def _respell(part: dict[str, Any], root: dict[str, Any], *, merges_objects: bool) -> None:
-    """Say in keywords that llguidance has what libraries write in others."""
-    if others := [option for option in part.get("anyOf", ()) if option != {"not": {}}]:
-        part["anyOf"] = others
-    if "unevaluatedProperties" in part and not merges_objects:
-        part.setdefault("additionalProperties", part.pop("unevaluatedProperties"))
-    keys = [choices_in(each) for each in branches(part.get("propertyNames"), root)]
-    if keys and all(keys) and "properties" not in part:
-        values = part.get("additionalProperties", {})
-        part |= {"properties": {str(key): values for each in keys for key in each or ()}, "additionalProperties": False}
-        del part["propertyNames"]
-
-
-def _explained(problem: str, parts: list[dict[str, Any]]) -> str:
-    """llguidance does not always name the keyword."""
-    if unimplemented := re.search(r'Unimplemented keys: \["([^"]+)"', problem):
-        return f"`{unimplemented[1]}` is not supported; leave it out"
-    for part in parts:
-        for name in part.keys() & {"pattern", "enum", "multipleOf"}:
-            if own := _guide(_rule({name: part[name]})).problem():
-                return f"its `{name}` fails ({own}); change it"
-    keyword = "a `$ref` must point within the schema" if re.search("Pointer|Resource", problem) else "simplify it"
-    return f"{problem}; {keyword}"
-
-
-def _without_annotations(text: str) -> dict[str, Any]:
-    schema: dict[str, Any] = json.loads(text)
+def _without_annotations(text: str) -> Schema:
+    schema: Schema = json.loads(text)
     parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
     if len(parts) > _MOST_SUBSCHEMAS:
         raise LlamaKVError(f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it")
@@ -227,76 +235,99 @@ def _is_required_flag(error: Any) -> bool:
     return isinstance(error.instance, bool) and bool(error.json_path.endswith("required"))
 
 
-def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The alternatives that `schema` allows, with references followed, parts merged, and one type each."""
-    if schema is True:
-        return [{}]
-    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
-        return []
-    own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
-    choices = [[part] for part in own.pop("allOf", ())] + [own.pop(name) for name in ("anyOf", "oneOf") if name in own]
-    choices += [[_referred_to(own.pop("$ref"), root)]] if "$ref" in own else []
-    found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
-    for options in choices:
-        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
-        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
-        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
-    return [branch for branch in found if choices_in(branch) != []]
+# Converting a schema for constrained decoding
 
 
-def property_types(schema: Schema) -> dict[str, str]:
-    """Return the type of each top-level property, in the schema's order: boolean, integer, number or string.
+def guide_for(schema: Mapping[str, Any]) -> "Guide":
+    """Return the grammar of a reply that is only JSON which fits `schema`. It raises as `json_rule` does."""
+    return _guide(json_rule(schema))
 
-    Null is ignored. A property that has none of the first three as its only type counts as a string.
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """Return a Lark expression for the JSON that fits `schema`. No model is needed.
+
+    An invalid schema raises `LlamaKVError`, and one that llguidance cannot follow raises `UnservableSchemaError`.
     """
-    found: dict[str, set[str]] = {}
-    for branch in branches(schema, schema):
-        for name, own in branch.get("properties", {}).items():
-            types = (_exact_types_in(option) or {"string"} for option in branches(own, schema))
-            found.setdefault(name, set()).update(*types)
-    return {name: _plain_type(types - {"null"}) for name, types in found.items()}
+    rule, problem = _converted(schema_text(schema))
+    if problem:
+        raise UnservableSchemaError(f"the JSON schema cannot be served: {problem}")
+    return rule
 
 
-def _plain_type(types: set[str]) -> str:
-    return next((name for name, held in _PLAIN_TYPES.items() if types and types <= held), "string")
+@memoized(64)
+def _converted(text: str) -> tuple[str, str | None]:
+    """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
+    schema, _ = checked_schema(text)
+    parts = list(subschemas(schema))
+    merges_objects = any(map(_merges_objects, parts))
+    for part in parts:
+        _drop_idle_keywords(part)
+        _respell(part, schema, merges_objects=merges_objects)
+        for name in _LEFT_TO_VALIDATION:
+            part.pop(name, None)
+        # The standard allows any further keys, and a model would invent some.
+        if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
+            part.setdefault("additionalProperties", False)
+    rule = _rule(schema)
+    problem = _guide(rule).problem()
+    return rule, _explained(problem, parts) if problem else None
 
 
-def _referred_to(reference: str, root: Schema) -> Any:
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return target
+def _rule(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _STYLE})
 
 
-def _merged(first: Schema, second: Schema) -> Schema | None:
-    if "type" in first and "type" in second and types_in(first) != types_in(second):
-        return None
-    merged = first | second
-    if "required" in merged:
-        merged["required"] = [*first.get("required", ()), *second.get("required", ())]
-    if "properties" in first and "properties" in second:
-        own, others = first["properties"], second["properties"]
-        in_both = {key: {"allOf": [own[key], others[key]]} for key in own.keys() & others.keys()}
-        merged["properties"] = own | others | in_both
-    return merged
+def _guide(rule: str) -> "Guide":
+    from llamakv.llamacpp.guidance import Guide  # It loads llama.cpp, which reading a schema does not need.
+
+    return Guide(f"start: {rule}")
 
 
-def json_type_of(value: object) -> str:
-    """Return the JSON type of a value. Integers count as numbers."""
-    return "number" if type(value) is int else _JSON_TYPES.get(type(value), "null")
+def _merges_objects(part: Schema) -> bool:
+    """Return whether an object may get its properties from several schemas, so that none can forbid other keys."""
+    extends_another = part.keys() & {"properties", "required"} and part.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    return len(part.get("allOf", ())) > 1 or bool(extends_another)
 
 
-def choices_in(branch: Schema) -> list[Any] | None:
-    """Those that also have the branch's type."""
-    choices = [branch["const"]] if "const" in branch else branch.get("enum")
-    return choices and [each for each in choices if "type" not in branch or json_type_of(each) in types_in(branch)]
+def _drop_idle_keywords(part: Schema) -> None:
+    """Remove the keywords that constrain nothing, and that llguidance would fail on."""
+    idle = [name for name, largest in _LARGEST.items() if part.get(name, 0) > largest >= part.get("minimum", 0)]
+    idle += [name for name in ("minimum", "exclusiveMinimum") if part.get(name, 0) < -_LARGEST["maximum"]]
+    if part.get("format") not in FORMATS:
+        idle.append("format")
+    if isinstance(part.get("required"), bool):
+        idle.append("required")
+    if pattern_repeats_format(part):
+        idle.append("pattern")
+    for name in idle:
+        part.pop(name, None)
 
 
-def types_in(branch: Schema) -> set[str]:
-    return {"number" if kind == "integer" else kind for kind in _exact_types_in(branch)}
+def pattern_repeats_format(part: Schema) -> bool:
+    """Return whether a `format` comes with a look-around `pattern`, as zod writes it. No grammar can follow that."""
+    return part.get("format") in FORMATS and bool(re.search(r"\(\?<?[=!]", part.get("pattern", "")))
 
 
-def _exact_types_in(branch: Schema) -> set[str]:
-    if "type" in branch:
-        return {str(branch["type"])}
-    return {_JSON_TYPES.get(type(choice), "null") for choice in choices_in(branch) or ()}
+def _respell(part: Schema, root: Schema, *, merges_objects: bool) -> None:
+    """Replace keywords that libraries write, and that llguidance lacks, with equivalent ones that it has."""
+    if others := [option for option in part.get("anyOf", ()) if option != {"not": {}}]:
+        part["anyOf"] = others
+    if "unevaluatedProperties" in part and not merges_objects:
+        part.setdefault("additionalProperties", part.pop("unevaluatedProperties"))
+    keys = [choices_in(each) for each in branches(part.get("propertyNames"), root)]
+    if keys and all(keys) and "properties" not in part:
+        values = part.get("additionalProperties", {})
+        part |= {"properties": {str(key): values for each in keys for key in each or ()}, "additionalProperties": False}
+        del part["propertyNames"]
+
+
+def _explained(problem: str, parts: list[Schema]) -> str:
+    """Return llguidance's complaint with a fix, and with the keyword at fault, which it does not always name."""
+    if unimplemented := re.search(r'Unimplemented keys: \["([^"]+)"', problem):
+        return f"`{unimplemented[1]}` is not supported; leave it out"
+    for part in parts:
+        for name in part.keys() & {"pattern", "enum", "multipleOf"}:
+            if own := _guide(_rule({name: part[name]})).problem():
+                return f"its `{name}` fails ({own}); change it"
+    fix = "a `$ref` must point within the schema" if re.search("Pointer|Resource", problem) else "simplify it"
+    return f"{problem}; {fix}"

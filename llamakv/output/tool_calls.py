@@ -1,67 +1,227 @@
-"""A value as a model writes it, in JSON, in Python or with quote tokens, as JSON text.
+"""Reads one tool call from a reply that may still be growing, and gives its arguments as JSON text.
 
-Reading one tool call from a reply that may still be growing.
+`read_call` follows the gaps of a `CallFormat`. `_read_literal` reads the values between them, which models write in
+JSON, in Python, or with special tokens for quotes.
 """
 
 import ast
 import json
 import warnings
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import regex
 
 from llamakv.cache.namespaces import compiled, memoized
 from llamakv.output.schemas import json_type_of
-from llamakv.output.tool_formats import PYTHON_QUOTES, CallFormat, ValueStyle, pattern
+from llamakv.output.tool_formats import PYTHON_QUOTES, CallFormat, ValueStyle, gap_pattern
 from llamakv.output.tools import Toolset
 
-_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-class IncompleteError(Exception):
-    """More text could still make it whole."""
+_NAME = r"[\w.\-]++"
+_KEY = r"""[^\s<>"'=(){}[\],:]++"""
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class MalformedError(Exception):
-    pass
+    """The text is not what was expected, and more text cannot change that."""
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(name)
+class _IncompleteError(Exception):
+    """The text ends too early, and more text could still make it whole."""
 
 
-def loads(text: str) -> Any:
-    """Strict JSON, so without NaN."""
+@dataclass
+class ReadCall:
+    """As much of a tool call as has been read."""
+
+    name: str = ""
+    """The tool's name. It is empty until all that comes before the arguments has been read."""
+    arguments: str = ""
+    """The arguments as JSON text, or the start of that."""
+    id: str | None = None
+    """The id that the model gave the call, if its format has one."""
+    end: int | None = None
+    """Where the call ends in the text. None means that it is unfinished."""
+
+
+def read_call(call_format: CallFormat, opening: str, tools: Toolset, text: str, start: int) -> ReadCall | None:
+    """Read the call whose `opening` gap is at `start`, as far as it goes. Return None if this cannot become a call."""
+    reader = _CallReader(call_format, tools, text, start)
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError):
-        raise MalformedError from None
+        with suppress(_IncompleteError):
+            reader.read(opening)
+    except MalformedError:
+        return None
+    return reader.call
 
 
-def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+class _CallReader:
+    """A cursor over the text, which fills in `call` as it goes. Any step may raise either of this module's errors."""
+
+    def __init__(self, call_format: CallFormat, tools: Toolset, text: str, start: int) -> None:
+        self.call = ReadCall()
+        self._format = call_format
+        self._tools = tools
+        self._text = text
+        self._position = start
+
+    def read(self, opening: str) -> None:
+        if self._format.arguments == "object":
+            self._take(rf"{gap_pattern(opening)}\s*(?=\{{)")
+            self._read_object()
+        elif self._format.arguments == "json":
+            self._read_json(self._read_name(opening))
+        else:
+            self._read_keys(self._read_name(opening))
+        self.call.end = self._position
+
+    def _read_name(self, opening: str) -> str:
+        found = self._take(rf"{gap_pattern(opening)}\s*(?P<name>{_known_or(self._tools.names, _NAME)})(?=.)")
+        return self._checked_name(found["name"])
+
+    def _checked_name(self, name: object) -> str:
+        if not isinstance(name, str) or not name or (self._format.is_bare and name not in self._tools.names):
+            raise MalformedError
+        return name
+
+    def _take(self, pattern: str) -> regex.Match[str]:
+        """Move past any white space and a match of `pattern`, and note the call's id if the match has it."""
+        found = compiled(rf"\s*{pattern}").match(self._text, self._position, partial=True)
+        if found is None:
+            raise MalformedError
+        if found.partial:
+            raise _IncompleteError
+        self.call.id = next(iter(found.capturesdict().get("id", [])), self.call.id)
+        self._position = found.end()
+        return found
+
+    def _take_literal(self) -> str:
+        value, self._position = _read_literal(self._text, self._position, self._format.quote)
+        return value
+
+    def _read_json(self, name: str) -> None:
+        self._take(rf"{gap_pattern(self._format.after_name)}\s*(?=\{{)")
+        # While the JSON is unfinished, all the rest of the text is its start.
+        self.call.name, self.call.arguments = name, self._text[self._position :]
+        self.call.arguments = self._take_literal()
+        self._take(gap_pattern(self._format.call_end))
+
+    def _read_object(self) -> None:
+        whole = strict_loads(self._take_literal())
+        name = self._checked_name(whole.get("name"))
+        arguments: Any = next((whole[field] for field in _ARGUMENT_FIELDS if field in whole), {})
+        arguments = strict_loads(arguments) if isinstance(arguments, str) else arguments
+        # With further keys, it would be a call with its arguments lost, or some other object with a name.
+        if whole.keys() - {"name", "id", "type", *_ARGUMENT_FIELDS} or not isinstance(arguments, dict):
+            raise MalformedError
+        self.call.name, self.call.arguments = name, _dumps(arguments)
+        self._take(gap_pattern(self._format.call_end))
+
+    def _read_keys(self, name: str) -> None:
+        call_format, call = self._format, self.call
+        # The longest comes first, since one style's start can begin with another's.
+        styles = sorted(call_format.values, key=lambda style: -len(style.start))
+        starts = "|".join(f"(?P<style{index}>{gap_pattern(style.start)})" for index, style in enumerate(styles))
+        key = rf"\s*(?P<key>{_known_or(self._tools.keys_of(name), _KEY)})\s*(?:{starts})"
+        found = self._take(
+            f"(?:{gap_pattern(call_format.after_name)}{key}|{gap_pattern(call_format.without_arguments)})"
+        )
+        call.name, call.arguments = name, "{"
+        next_key_or_end = rf"(?:{gap_pattern(call_format.next_key)}{key}|{gap_pattern(call_format.call_end)})"
+        while found["key"] is not None:
+            style = next(each for index, each in enumerate(styles) if found[f"style{index}"] is not None)
+            self._check_style_is_certain(styles, found.end("key"))
+            separator = "" if call.arguments == "{" else ", "
+            call.arguments += f"{separator}{_dumps(found['key'])}: "
+            self._read_value(style, self._tools.types_of(name, found["key"]), next_key_or_end)
+            found = self._take(next_key_or_end)
+        call.arguments += "}"
+
+    def _check_style_is_certain(self, styles: list[ValueStyle], key_end: int) -> None:
+        """Raise `_IncompleteError` while the text after a key could still become the start of another style."""
+        for style in styles:
+            found = compiled(rf"\s*{gap_pattern(style.start)}.").match(self._text, key_end, partial=True)
+            if found and found.partial:
+                raise _IncompleteError
+
+    def _read_value(self, style: ValueStyle, types: set[str], following: str) -> None:
+        """Add one value to the arguments. `types` are those of its schema, and `following` matches what comes next."""
+        if self._format.quote and style.kind == "other":
+            self.call.arguments += self._take_literal()
+            return
+        is_string = style.kind == "string" or (style.kind == "either" and types == {"string"})
+        is_python = self._format.quote in PYTHON_QUOTES
+        # White space next to a string belongs to it, except for what the template puts there.
+        padding = style.start[len(style.start.rstrip()) :]
+        start = self._position + len(padding) if self._text.startswith(padding, self._position) else self._position
+        ending = gap_pattern(style.end)
+        if padding := style.end.removesuffix(style.end.lstrip()):
+            ending = f"(?:{regex.escape(padding)})?{ending}"
+        if is_python:
+            # An escaped quote ends nothing, and neither does the one in `print('a')`.
+            ending, following = rf"(?<!(?<!\\)\\(?:\\\\)*){ending}", rf"{following}(?(key)|\s*[],])"
+        # A value may hold the text that ends one, unless another key or the call's end comes after that.
+        end = compiled(rf"{ending}(?=\s*{following})").search(self._text, start, partial=True)
+        value = self._text[start : end.start() if end else None]
+        if end is None or end.partial:
+            if is_string and not is_python:
+                self.call.arguments += _dumps(value)[:-1]
+            raise _IncompleteError
+        self._position = end.end()
+        if is_string and is_python:
+            value = _unescaped(value)
+        self.call.arguments += _dumps(value) if is_string else _typed(value, types)
 
 
-def python_string(body: str) -> str:
-    """What is between the quotes. Models leave line breaks and quotes in it unescaped."""
-    safe = regex.sub(
-        r'\\.|["\n\r]', lambda found: found[0] if len(found[0]) > 1 else dumps(found[0])[1:-1], body, flags=regex.DOTALL
-    )
+def _known_or(names: list[str], usual: str) -> str:
+    """Return a pattern that matches the `usual` one, and also those of the `names` that do not fit it."""
+    unusual = sorted((name for name in names if not regex.fullmatch(usual, name)), key=len, reverse=True)
+    return f"(?:{'|'.join([*map(regex.escape, unusual), usual])})"
+
+
+def _typed(value: str, types: set[str]) -> str:
+    """Return an unquoted value as JSON. It is a string, unless it reads as another of the `types` that it may have."""
     try:
-        return str(json.loads(f'"{safe}"', strict=False))
-    except ValueError:
-        pass
+        literal, end = _read_literal(value + " ", 0)
+    except (_IncompleteError, MalformedError):
+        return _dumps(value)
+    kind = json_type_of(strict_loads(literal))
+    is_allowed = kind != "string" and (kind in types or "string" not in types)
+    return literal if is_allowed and not value[end:].strip() else _dumps(value)
+
+
+def _read_literal(text: str, start: int, quote: str = "") -> tuple[str, int]:
+    """Return the value at `start` as JSON, and where it ends. Valid JSON is kept as it is written.
+
+    `quote` is a marker that the model writes around strings.
+    """
+    tokens: list[regex.Match[str]] = []
+    position, depth = start, 0
+    while depth or not tokens:
+        token = _literal_token(quote).match(text, position, partial=True)
+        if token is None:
+            raise MalformedError
+        if token.partial or (token["word"] and token.end() == len(text)):
+            raise _IncompleteError
+        tokens.append(token)
+        position = token.end()
+        depth += _DEPTH_CHANGES.get(token["sign"], 0)
+        if depth < 0:
+            raise MalformedError
+    written = text[start:position].strip()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of an escape that Python does not know, and keeps.
-            return str(ast.literal_eval(f'"{safe}"'))
-    except (ValueError, SyntaxError):
-        return body
+        strict_loads(written)
+    except MalformedError:
+        written = _dumps(strict_loads(" ".join(_as_json(token, is_nested=len(tokens) > 1) for token in tokens)))
+    return written, position
 
 
 @memoized(16)
-def _token(quote: str) -> regex.Pattern[str]:
+def _literal_token(quote: str) -> regex.Pattern[str]:
+    """Return the pattern of one token of a literal: a string between markers or quotes, a sign, or a bare word."""
     marker = regex.escape(quote) if len(quote) > 1 else "(?!)"
     return regex.compile(
         rf"""\s*+(?:{marker}(?P<raw>.*?){marker}|(?P<q>["'])(?P<string>(?:[^"'\\]++|\\.|(?!(?P=q)).)*+)(?P=q)"""
@@ -70,186 +230,39 @@ def _token(quote: str) -> regex.Pattern[str]:
     )
 
 
-def read_literal(text: str, start: int, quote: str = "") -> tuple[str, int]:
-    """The JSON for the value at `start`, and where that ends. Valid JSON is kept as it is written."""
-    tokens: list[regex.Match[str]] = []
-    position, depth = start, 0
-    while depth or not tokens:
-        token = _token(quote).match(text, position, partial=True)
-        if token is None:
-            raise MalformedError
-        if token.partial or (token["word"] and token.end() == len(text)):
-            raise IncompleteError
-        tokens.append(token)
-        position, depth = token.end(), depth + (token["sign"] in ("{", "[")) - (token["sign"] in ("}", "]"))
-        if depth < 0:
-            raise MalformedError
-    written = text[start:position].strip()
-    try:
-        loads(written)
-    except MalformedError:
-        written = dumps(loads(" ".join(_as_json(token, is_nested=len(tokens) > 1) for token in tokens)))
-    return written, position
-
-
 def _as_json(token: regex.Match[str], *, is_nested: bool) -> str:
     if token["raw"] is not None:
-        return dumps(token["raw"])
+        return _dumps(token["raw"])
     if token["string"] is not None:
-        return dumps(python_string(token["string"]))
+        return _dumps(_unescaped(token["string"]))
     word: str = token["word"] or token["sign"]
-    return dumps(word) if token["is_key"] is not None and is_nested else _WORDS.get(word, word)
+    return _dumps(word) if token["is_key"] is not None and is_nested else _PYTHON_WORDS.get(word, word)
 
 
-_NAME = r"[\w.\-]++"
-_KEY = r"""[^\s<>"'=(){}[\],:]++"""
-_ARGUMENT_FIELDS = ("arguments", "parameters", "args")
+def _unescaped(body: str) -> str:
+    """Return the value of a JSON or Python string, given the text between its quotes."""
+    # Models leave line breaks and quotes unescaped.
+    safe = regex.sub(r'(?s)(\\.)|["\n\r]', lambda found: found[1] or _dumps(found[0])[1:-1], body)
+    with suppress(ValueError):
+        return str(json.loads(f'"{safe}"', strict=False))
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of an escape that it does not know, and keeps it.
+        return str(ast.literal_eval(f'"{safe}"'))
+    return body
 
 
-@dataclass
-class ReadCall:
-    name: str = ""
-    """Empty until all that comes before the arguments has been read."""
-    arguments: str = ""
-    """JSON text, or its start."""
-    id: str | None = None
-    labels: list[str] = field(default_factory=list)
-    """The ids and numbers that the model gave the call."""
-    end: int | None = None
-    """None while it is unfinished."""
-
-
-def read_call(calls: CallFormat, opening: str, tools: Toolset, text: str, start: int) -> ReadCall | None:
-    """The call whose `opening` gap is at `start`, as far as it goes. None if this cannot become one."""
-    reader = _CallReader(calls, tools, text, start)
+def strict_loads(text: str) -> Any:
+    """Parse strict JSON, which has no NaN or Infinity. Raise `MalformedError` for anything else."""
     try:
-        reader.read(opening)
-    except IncompleteError:
-        pass
-    except MalformedError:
-        return None
-    return reader.call
+        return json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        raise MalformedError from None
 
 
-def _one_of(names: list[str], other: str) -> str:
-    odd = sorted((name for name in names if not regex.fullmatch(other, name)), key=len, reverse=True)
-    return f"(?:{'|'.join([*map(regex.escape, odd), other])})"
+def _refuse_constant(name: str) -> None:
+    raise ValueError(name)
 
 
-def _padding(space: str) -> str:
-    """White space next to a string belongs to it, except for what the template puts there."""
-    return f"(?:{regex.escape(space)})?" if space else ""
-
-
-class _CallReader:
-    def __init__(self, calls: CallFormat, tools: Toolset, text: str, start: int) -> None:
-        self.call = ReadCall()
-        self._format = calls
-        self._tools = tools
-        self._text = text
-        self._position = start
-
-    def read(self, opening: str) -> None:
-        calls = self._format
-        if calls.arguments == "object":
-            self._take(rf"{pattern(opening)}\s*(?=\{{)")
-            self._read_object()
-        else:
-            name = self._take(rf"{pattern(opening)}\s*(?P<name>{_one_of(self._tools.names, _NAME)})(?=.)")["name"]
-            self._check_name(name)
-            (self._read_json if calls.arguments == "json" else self._read_keys)(name)
-        self.call.end = self._position
-
-    def _check_name(self, name: object) -> None:
-        if not isinstance(name, str) or not name or (self._format.is_bare and name not in self._tools.names):
-            raise MalformedError
-
-    def _take(self, source: str) -> regex.Match[str]:
-        found = compiled(rf"\s*{source}").match(self._text, self._position, partial=True)
-        if found is None:
-            raise MalformedError
-        if found.partial:
-            raise IncompleteError
-        captures = found.capturesdict()
-        self.call.labels += captures.get("label", [])
-        self.call.id = next(iter(captures.get("id", [])), self.call.id)
-        self._position = found.end()
-        return found
-
-    def _literal(self) -> str:
-        value, self._position = read_literal(self._text, self._position, self._format.quote)
-        return value
-
-    def _read_json(self, name: str) -> None:
-        self._take(rf"{pattern(self._format.after_name)}\s*(?=\{{)")
-        self.call.name, self.call.arguments = name, self._text[self._position :]
-        self.call.arguments = self._literal()
-        self._take(pattern(self._format.call_end))
-
-    def _read_object(self) -> None:
-        whole = loads(self._literal())
-        self._check_name(whole.get("name"))
-        arguments: Any = next((whole[name] for name in _ARGUMENT_FIELDS if name in whole), {})
-        arguments = loads(arguments) if isinstance(arguments, str) else arguments
-        # Otherwise it would be a call with its arguments lost, or some other object with a name.
-        has_others = whole.keys() - {"name", "id", "type", *_ARGUMENT_FIELDS}
-        if has_others or not isinstance(arguments, dict):
-            raise MalformedError
-        self.call.name, self.call.arguments = whole["name"], dumps(arguments)
-        self._take(pattern(self._format.call_end))
-
-    def _read_keys(self, name: str) -> None:
-        calls, call = self._format, self.call
-        # The longest first, since one style's start can begin with another's.
-        styles = sorted(calls.values, key=lambda style: -len(style.start))
-        starts = "|".join(f"(?P<style{index}>{pattern(style.start)})" for index, style in enumerate(styles))
-        key = rf"\s*(?P<key>{_one_of(self._tools.keys_of(name), _KEY)})\s*(?:{starts})"
-        found = self._take(f"(?:{pattern(calls.after_name)}{key}|{pattern(calls.without_arguments)})")
-        call.name, call.arguments = name, "{"
-        following = rf"(?:{pattern(calls.next_key)}{key}|{pattern(calls.call_end)})"
-        while found["key"] is not None:
-            style = next(each for index, each in enumerate(styles) if found[f"style{index}"] is not None)
-            self._await_longer_start(styles, found)
-            call.arguments += ", " * (call.arguments != "{") + dumps(found["key"]) + ": "
-            self._read_value(style, self._tools.types_of(name, found["key"]), following)
-            found = self._take(following)
-        call.arguments += "}"
-
-    def _await_longer_start(self, styles: list[ValueStyle], found: regex.Match[str]) -> None:
-        starts = (compiled(rf"\s*{pattern(style.start)}.") for style in styles)
-        if any((each := start.match(self._text, found.end("key"), partial=True)) and each.partial for start in starts):
-            raise IncompleteError
-
-    def _read_value(self, style: ValueStyle, types: set[str], following: str) -> None:
-        if self._format.quote and style.kind == "other":
-            self.call.arguments += self._literal()
-            return
-        is_string = style.kind == "string" or (style.kind == "either" and types == {"string"})
-        is_python = self._format.quote in PYTHON_QUOTES
-        opening = compiled(_padding(style.start[len(style.start.rstrip()) :])).match(self._text, self._position)
-        start = opening.end() if opening else self._position
-        ending = _padding(style.end[: len(style.end) - len(style.end.lstrip())]) + pattern(style.end)
-        if is_python:
-            # An escaped quote ends nothing, and neither does the one in `print('a')`.
-            ending, following = rf"(?<!(?<!\\)\\(?:\\\\)*){ending}", rf"{following}(?(key)|\s*[],])"
-        # A value may hold the text that ends one, unless another key or the call's end comes after that.
-        end = compiled(rf"{ending}(?=\s*{following})").search(self._text, start, partial=True)
-        value = self._text[start : end.start() if end else None]
-        if end is None or end.partial:
-            self.call.arguments += dumps(value)[:-1] if is_string and not is_python else ""
-            raise IncompleteError
-        self._position = end.end()
-        self.call.arguments += (
-            dumps(python_string(value) if is_python else value) if is_string else _typed(value, types)
-        )
-
-
-def _typed(value: str, types: set[str]) -> str:
-    """An unquoted value is a string, unless it reads as other JSON that the tool takes there."""
-    try:
-        literal, end = read_literal(value + " ", 0)
-    except (IncompleteError, MalformedError):
-        return dumps(value)
-    kind = json_type_of(loads(literal))
-    is_taken = kind != "string" and (kind in types or "string" not in types)
-    return literal if is_taken and not value[end:].strip() else dumps(value)
+def _dumps(value: Any) -> str:
+    """Return a value as JSON, in which half of a surrogate pair stays escaped."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

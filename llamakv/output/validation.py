@@ -1,6 +1,8 @@
-"""Validation of JSON values against a whole schema, including the keywords that no grammar enforces.
+"""Validates a reply's answer and tool calls against the schemas that its request gave.
 
-Holding a reply's answer and tool calls to the schemas that its request gave.
+Constrained decoding cannot enforce every keyword, and most calls are not constrained at all. `reply_schemas` collects
+a request's validators, `ReplyCheck` applies them to the events of one reply, and `Validator` checks one value. The
+functions at the end replace jsonschema's checks of some keywords.
 """
 
 import contextvars
@@ -18,16 +20,9 @@ import regex
 from llamakv.cache.namespaces import compiled, memoized
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.guidance import Guide
-from llamakv.output.schemas import (
-    FORMATS,
-    MAX_SCHEMA_BYTES,
-    checked_schema,
-    guide_for,
-    schema_text,
-    subschemas,
-)
-from llamakv.output.tool_calls import MalformedError, loads
-from llamakv.output.tools import Toolset
+from llamakv.output.schemas import FORMATS, MAX_SCHEMA_BYTES, checked_schema, guide_for, schema_text, subschemas
+from llamakv.output.tool_calls import MalformedError, strict_loads
+from llamakv.output.tools import INPUT_GRAMMAR, Toolset
 from llamakv.request import Check, Done, Event, Failed, Text, ToolCall
 
 # Patterns can backtrack and references can multiply without end, and validation runs on the engine's thread.
@@ -36,11 +31,151 @@ _BRACED_CODE_POINT = regex.compile(r"\\[ux]\{([0-9a-fA-F]{1,6})\}|\\.", regex.DO
 _deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
 
 
+class InvalidAnswerError(LlamaKVError):
+    """The model's answer, or one of its tool calls, breaks the schema that the request gave."""
+
+
+@dataclass(frozen=True)
+class ReplySchemas:
+    """The schemas that a reply must fit."""
+
+    answer: "Validator | None" = None
+    calls: Mapping[str, "Validator | InputValidator"] = field(default_factory=dict)
+    """The validators of calls, by the tool's name. Calls of other tools are passed on as the model wrote them."""
+    tools: Toolset = field(default_factory=Toolset)
+
+    def new_check(self) -> "ReplyCheck":
+        """Return a check for one reply."""
+        return ReplyCheck(self)
+
+
+def reply_schemas(
+    answer: Mapping[str, Any] | None, tools: Toolset | None = None, required_tools: Collection[str] = ()
+) -> ReplySchemas | None:
+    """Return what the answer and the calls must fit, or None if they are free.
+
+    Calls are checked for strict tools, tools that have a grammar, and `required_tools`.
+    """
+    tools = tools or Toolset()
+    calls: dict[str, Validator | InputValidator] = {}
+    for name in tools.names:
+        try:
+            if (grammar := tools.functions[name].get(INPUT_GRAMMAR)) is not None:
+                calls[name] = _input_validator_of(str(grammar))
+            elif tools.is_strict(name) or name in required_tools:
+                calls[name] = validator_for(tools.parameters_of(name))
+        except LlamaKVError as error:
+            raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
+    if answer is None and not calls:
+        return None
+    return ReplySchemas(None if answer is None else validator_for(answer), calls, tools)
+
+
+@dataclass
+class _PendingCall:
+    """A tool call whose events are still coming."""
+
+    name: str = ""
+    arguments: str = ""
+    is_checked: bool = False
+
+
+class ReplyCheck:
+    """Validates one reply as it grows. `take` and `finish` raise `InvalidAnswerError` if it breaks a schema."""
+
+    def __init__(self, schemas: ReplySchemas) -> None:
+        self._schemas = schemas
+        self._texts: list[str] = []
+        self._calls: dict[int, _PendingCall] = {}
+
+    def take(self, event: Event) -> None:
+        """Note an event before it is sent.
+
+        Clients run a call as soon as its arguments are whole, so the event that completes them is checked at once.
+        """
+        if isinstance(event, Text):
+            self._texts.append(event.text)
+        if not isinstance(event, ToolCall):
+            return
+        call = self._calls.setdefault(event.number, _PendingCall())
+        call.arguments += event.arguments
+        if event.name:
+            call.name = call.name or event.name
+            self._check_name(call.name)
+        if event.arguments.strip() and call.name in self._schemas.calls:
+            call.is_checked = call.arguments.rstrip().endswith("}") and _is_whole(call.arguments)
+            if call.is_checked:
+                self._check_call(call)
+
+    def finish(self, *, is_cut_off: bool, stop_string: str | None = None) -> None:
+        """Check the ended reply. JSON that the token limit cut off passes, since its finish reason says so."""
+        for call in self._calls.values():
+            if call.name in self._schemas.calls and not call.is_checked and not is_cut_off:
+                self._check_call(call)
+        text = "".join(self._texts)
+        if self._schemas.answer is None or self._calls or (is_cut_off and not _is_whole(text)):
+            return
+        if stop_string is not None and not _is_whole(text):
+            raise InvalidAnswerError(f"the JSON was cut off by the stop string {stop_string!r:.80}; leave that out")
+        _check("the model's answer", text, self._schemas.answer)
+
+    def _check_name(self, name: str) -> None:
+        """Refuse a call of an unknown tool, if all of the request's tools are strict."""
+        tools = self._schemas.tools
+        if tools and name not in tools.names and all(map(tools.is_strict, tools.names)):
+            raise InvalidAnswerError(f"the model called {name!r:.80}, which is not among the request's strict `tools`")
+
+    def _check_call(self, call: _PendingCall) -> None:
+        _check(f"the model's call of the tool {call.name!r:.80}", call.arguments, self._schemas.calls[call.name])
+
+
+def checking(check: Check, send: Callable[[Event], None]) -> Callable[[Event], None]:
+    """Return a function that passes events on to `send` for as long as the reply is valid.
+
+    An invalid reply ends with `Failed` in place of `Done`. Its request still ends as usual, so its prompt stays cached.
+    """
+    failure: InvalidAnswerError | None = None
+
+    def check_and_send(event: Event) -> None:
+        nonlocal failure
+        try:
+            if failure is None and isinstance(event, Done) and event.finish_reason != "cancelled":
+                check.finish(is_cut_off=event.finish_reason == "length", stop_string=event.stop_string)
+            elif failure is None:
+                check.take(event)
+        except InvalidAnswerError as error:
+            failure = error
+        if failure is None:
+            send(event)
+        elif isinstance(event, Done):
+            send(Failed(failure))
+
+    return check_and_send
+
+
+def _check(subject: str, text: str, validator: "Validator | InputValidator") -> None:
+    """Raise `InvalidAnswerError` unless `text` is JSON that the validator accepts. The error names `subject`."""
+    try:
+        value = strict_loads(text)
+    except MalformedError:
+        raise InvalidAnswerError(f"{subject} is cut off or is not valid JSON: {text!r:.200}") from None
+    if problem := validator.problem_with(value):
+        raise InvalidAnswerError(f"{subject} {problem}")
+
+
+def _is_whole(text: str) -> bool:
+    """Return whether `text` is JSON that cannot go on. A number may always have had more digits."""
+    try:
+        return type(strict_loads(text)) not in (int, float)
+    except MalformedError:
+        return False
+
+
 class Validator:
     """Checks values against one schema. It never fetches a `$ref`."""
 
     def __init__(self, text: str) -> None:
-        """`text` is the schema as JSON. One that is invalid or refers to another document raises `LlamaKVError`."""
+        """Read a schema from JSON. One that is invalid or refers to another document raises `LlamaKVError`."""
         import referencing  # Like jsonschema, it is slow to import, and most programs send no schema.
 
         schema, draft = checked_schema(text)
@@ -79,7 +214,7 @@ class InputValidator:
     """Checks the arguments of a custom tool, whose `input` must follow a Lark grammar."""
 
     def __init__(self, lark: str) -> None:
-        """A grammar that cannot be used raises `LlamaKVError`."""
+        """Compile the grammar. One that cannot be used raises `LlamaKVError`."""
         if len(lark) > MAX_SCHEMA_BYTES:
             raise LlamaKVError(f"its grammar is over {MAX_SCHEMA_BYTES >> 20} MiB; shorten it")
         self._guide = Guide(lark)
@@ -96,15 +231,13 @@ class InputValidator:
         return f"has an input that does not follow the tool's grammar: {_shortened(repr(text))}"
 
 
-input_validator_for = memoized(64)(InputValidator)
-
-
 def validator_for(schema: Mapping[str, Any]) -> Validator:
     """Return the validator of `schema`. As in a `response_format`, an empty schema stands for any object."""
     return _validator_of(schema_text(schema))
 
 
 _validator_of = memoized(256)(Validator)
+_input_validator_of = memoized(64)(InputValidator)
 
 
 def _shortened(message: str) -> str:
@@ -137,6 +270,7 @@ def _extended(draft: Any) -> Any:
 
 
 def _seconds_left() -> float:
+    """Return the time that the running validation has left, or raise `TimeoutError`."""
     seconds = _deadline.get() - time.monotonic()
     if seconds <= 0:
         raise TimeoutError
@@ -170,6 +304,7 @@ def _pattern_properties(validator: Any, patterns: dict[str, Any], value: Any, sc
 
 
 def _additional_properties(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterator[Exception]:
+    """Check `additionalProperties`, matching the patterns beside it within the deadline."""
     if not isinstance(value, dict):
         return
     for key in value:
@@ -184,7 +319,7 @@ def _additional_properties(validator: Any, wanted: Any, value: Any, schema: Any)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
-    """Divide the numbers as they are written, since as floats 0.3 is no multiple of 0.1."""
+    """Check `multipleOf` on the numbers as they are written, since as floats 0.3 is no multiple of 0.1."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield _error(f"{value} is not a multiple of {step}")
 
@@ -204,138 +339,3 @@ def _is_a_day(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-class InvalidAnswerError(LlamaKVError):
-    """The model's answer, or one of its tool calls, breaks the schema that the request gave."""
-
-
-@dataclass(frozen=True)
-class ReplySchemas:
-    """The schemas that a reply must fit."""
-
-    answer: Validator | None = None
-    calls: Mapping[str, Validator | InputValidator] = field(default_factory=dict)
-    """By the tool's name. Calls of other tools are passed on as the model wrote them."""
-    tools: Toolset = field(default_factory=Toolset)
-
-    def new_check(self) -> "ReplyCheck":
-        return ReplyCheck(self)
-
-
-def reply_schemas(
-    answer: Mapping[str, Any] | None, tools: Toolset | None = None, required_tools: Collection[str] = ()
-) -> ReplySchemas | None:
-    """Return what the answer and the calls must fit, or None if they are free.
-
-    Calls are checked for strict tools, tools that have a grammar, and `required_tools`.
-    """
-    tools = tools or Toolset()
-    calls: dict[str, Validator | InputValidator] = {}
-    for name in tools.names:
-        try:
-            if (grammar := tools.input_grammar_of(name)) is not None:
-                calls[name] = input_validator_for(grammar)
-            elif tools.is_strict(name) or name in required_tools:
-                calls[name] = validator_for(tools.parameters_of(name))
-        except LlamaKVError as error:
-            raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
-    if answer is None and not calls:
-        return None
-    return ReplySchemas(None if answer is None else validator_for(answer), calls, tools)
-
-
-@dataclass
-class _PendingCall:
-    name: str = ""
-    arguments: str = ""
-    is_checked: bool = False
-
-
-class ReplyCheck:
-    """Follows one reply as it grows. Both methods raise `InvalidAnswerError`."""
-
-    def __init__(self, schemas: ReplySchemas) -> None:
-        self._schemas = schemas
-        self._texts: list[str] = []
-        self._calls: dict[int, _PendingCall] = {}
-
-    def take(self, event: Event) -> None:
-        """Note an event before it is sent.
-
-        Clients run a call as soon as its arguments are whole, so the event that completes them is checked at once.
-        """
-        if isinstance(event, Text):
-            self._texts.append(event.text)
-        if not isinstance(event, ToolCall):
-            return
-        call = self._calls.setdefault(event.number, _PendingCall())
-        call.name = call.name or event.name or ""
-        call.arguments += event.arguments
-        if event.name:
-            self._check_name(call.name)
-        if event.arguments.strip() and call.name in self._schemas.calls:
-            call.is_checked = call.arguments.rstrip().endswith("}") and _is_whole(call.arguments)
-            if call.is_checked:
-                self._check_call(call)
-
-    def finish(self, *, is_cut_off: bool, stop_string: str | None = None) -> None:
-        """Check the ended reply. JSON that the token limit cut off passes, since its finish reason says so."""
-        for call in self._calls.values():
-            if call.name in self._schemas.calls and not call.is_checked and not is_cut_off:
-                self._check_call(call)
-        text = "".join(self._texts)
-        if self._schemas.answer is None or self._calls or (is_cut_off and not _is_whole(text)):
-            return
-        if stop_string is not None and not _is_whole(text):
-            raise InvalidAnswerError(f"the JSON was cut off by the stop string {stop_string!r:.80}; leave that out")
-        _check("the model's answer", text, self._schemas.answer)
-
-    def _check_name(self, name: str) -> None:
-        tools = self._schemas.tools
-        if tools and name not in tools.names and all(map(tools.is_strict, tools.names)):
-            raise InvalidAnswerError(f"the model called {name!r:.80}, which is not among the request's strict `tools`")
-
-    def _check_call(self, call: _PendingCall) -> None:
-        _check(f"the model's call of the tool {call.name!r:.80}", call.arguments, self._schemas.calls[call.name])
-
-
-def checking(check: Check, send: Callable[[Event], None]) -> Callable[[Event], None]:
-    """Return a function that passes events on to `send` for as long as the reply is valid.
-
-    An invalid reply ends with `Failed` in place of `Done`. Its request still ends as usual, so its prompt stays cached.
-    """
-    failure: InvalidAnswerError | None = None
-
-    def check_and_send(event: Event) -> None:
-        nonlocal failure
-        try:
-            if failure is None and isinstance(event, Done) and event.finish_reason != "cancelled":
-                check.finish(is_cut_off=event.finish_reason == "length", stop_string=event.stop_string)
-            elif failure is None:
-                check.take(event)
-        except InvalidAnswerError as error:
-            failure = error
-        if failure is None:
-            send(event)
-        elif isinstance(event, Done):
-            send(Failed(failure))
-
-    return check_and_send
-
-
-def _check(subject: str, text: str, validator: Validator | InputValidator) -> None:
-    try:
-        value = loads(text)
-    except MalformedError:
-        raise InvalidAnswerError(f"{subject} is cut off or is not valid JSON: {text!r:.200}") from None
-    if problem := validator.problem_with(value):
-        raise InvalidAnswerError(f"{subject} {problem}")
-
-
-def _is_whole(text: str) -> bool:
-    """Return whether `text` is JSON that cannot go on. A number may always have had more digits."""
-    try:
-        return type(loads(text)) not in (int, float)
-    except MalformedError:
-        return False

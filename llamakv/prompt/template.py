@@ -1,6 +1,7 @@
-"""A chat template: the model's Jinja, or one of llama-cpp-python's formatting functions.
+"""Chooses the chat template for a model's conversations, and renders it.
 
-Which chat template a model's conversations go through.
+A `ChatTemplate` is Jinja source, or one of llama-cpp-python's formatting functions. `template_of` chooses one from the
+settings, the `Llama`'s chat format and the GGUF.
 """
 
 import datetime
@@ -23,21 +24,38 @@ from llamakv.model import Model
 from llamakv.settings import TemplateSettings
 
 TemplateValue = dict[str, Any]
+"""A message or a tool as a template is given it."""
+
+_TOOL_USE_TEMPLATE = "tokenizer.chat_template.tool_use"
+_CHATML_END = "<|im_end|>"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{{ (message.content or []) | map(attribute='text') | join }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_GIVE_ONE = "give a Jinja template with --chat-template-file (chat_template=)"
+# What the template is called with, which variables must not replace.
+_RESERVED_VARIABLES = frozenset(
+    "llama self messages tools add_generation_prompt bos_token eos_token raise_exception strftime_now".split()  # noqa: SIM905
+)
 
 
 class TemplateError(LlamaKVError):
-    pass
+    """A chat template cannot be used, or cannot render a conversation."""
 
 
 class Rendered(NamedTuple):
+    """A conversation as a prompt's text, with the template's own ways to end a reply."""
+
     text: str
     stop: Sequence[str] = ()
-    """What ends a reply, besides the model's end tokens."""
+    """Strings that end a reply, besides the model's end tokens."""
     stopping_criteria: Sequence[Callable[..., bool]] = ()
 
 
 class _Blank(jinja2.ChainableUndefined):
-    """Many templates are written for llama.cpp's engine, where a field that a tool lacks is just empty."""
+    """An undefined value that acts as empty text, as in llama.cpp's Jinja, which many templates are written for."""
 
     def __add__(self, other: Any) -> Any:
         return other if isinstance(other, str) else self._fail_with_undefined_error()
@@ -46,6 +64,8 @@ class _Blank(jinja2.ChainableUndefined):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Act as the `tojson` filter that templates expect, which neither sorts keys nor escapes HTML."""
+
     def plain(other: Any) -> Any:
         return None if isinstance(other, jinja2.Undefined) else list(other)
 
@@ -68,15 +88,19 @@ _ENVIRONMENT.filters["tojson"] = _to_json
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A chat template, with the texts of the tokens that it is rendered with. It is compiled on first use."""
+
     source: str = ""
     bos_token: str = ""
     eos_token: str = ""
     formatter: ChatFormatter | None = None
-    """In place of the three above."""
+    """A function that renders in place of `source`, and needs neither token."""
     opens_reply: bool = True
+    """Whether a prompt ends with the header of the reply (`add_generation_prompt`)."""
     shows_image_urls: bool = False
-    """As LLaVA's handlers do, which put each image where its URL is."""
+    """Whether the template prints an image's URL where the image goes, as those of LLaVA's handlers do."""
     usual_system: str | None = None
+    """The system message for conversations that have none."""
     stop: tuple[str, ...] = ()
     """Text that ends a reply, besides the model's end tokens."""
 
@@ -89,7 +113,11 @@ class ChatTemplate:
         *,
         awaits_reply: bool = True,
     ) -> Rendered:
-        arguments = dict.fromkeys(("functions", "function_call", "tool_choice")) | {**variables}
+        """Render messages that are spelled as this template needs them. Raise `TemplateError` if it fails.
+
+        `date` is the day that the template takes for today. With `awaits_reply`, the text ends by opening the reply.
+        """
+        arguments = {"functions": None, "function_call": None, "tool_choice": None, **variables}
         try:
             if self.formatter:
                 return self._formatted(self.formatter, arguments | {"messages": messages, "tools": tools})
@@ -115,7 +143,7 @@ class ChatTemplate:
 
     @cached_property
     def syntax_problem(self) -> str | None:
-        """Why Jinja cannot compile the source, or None if it can."""
+        """The reason that Jinja cannot compile the source, or None if it can."""
         try:
             self._compiled  # noqa: B018
         except jinja2.TemplateSyntaxError as error:
@@ -138,28 +166,16 @@ class ChatTemplate:
 
 # A template is compiled once for each object. No request can give one, so all namespaces share them.
 _template = functools.lru_cache(maxsize=16)(ChatTemplate)
-_TOOL_USE_TEMPLATE = "tokenizer.chat_template.tool_use"
-_CHATML_END = "<|im_end|>"
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}"
-    "{% else %}{{ (message.content or []) | map(attribute='text') | join }}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-_GIVE_ONE = "give a Jinja template with --chat-template-file (chat_template=)"
-# What the template is called with, which variables must not replace.
-_RESERVED_VARIABLES = frozenset(
-    "llama self messages tools add_generation_prompt bos_token eos_token raise_exception strftime_now".split()  # noqa: SIM905
-)
 
 
 def check_variables(variables: Mapping[str, Any]) -> None:
+    """Raise `LlamaKVError` if a variable would replace one that every template is called with."""
     if reserved := variables.keys() & _RESERVED_VARIABLES:
         raise LlamaKVError(f"`chat_template_kwargs` cannot set {min(reserved)}; leave that out")
 
 
 def checked_template_settings(settings: TemplateSettings) -> TemplateSettings:
-    """So that a mistake in them is reported once, and not for every request."""
+    """Return the settings, or raise `LlamaKVError`, so that a mistake is reported once and not for every request."""
     check_variables(settings.variables)
     if settings.source is not None and (problem := ChatTemplate(settings.source).syntax_problem):
         raise TemplateError(f"the chat template is not valid Jinja: {problem}")
@@ -167,7 +183,10 @@ def checked_template_settings(settings: TemplateSettings) -> TemplateSettings:
 
 
 def has_template(model: Model, settings: TemplateSettings) -> bool:
-    """Whether a chat is just its rendered prompt. Other handlers make several completions, or decode by themselves."""
+    """Return whether a chat is just its rendered prompt.
+
+    Otherwise the model has a chat handler of its own, which may make several completions, or decode by itself.
+    """
     if settings.source is not None or follows_gguf(model):
         return True
     return chat_formatter_of(model.llm) is not None or model.projector() is not None
@@ -186,17 +205,17 @@ def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) ->
     if settings.source is not None:
         return _template(settings.source, bos, eos)
     if projector and not isinstance(projector.handler, MTMDChatHandler):
-        source, system = str(projector.handler.CHAT_FORMAT), projector.handler.DEFAULT_SYSTEM_MESSAGE
-        return _template(source, bos, eos, shows_image_urls=True, usual_system=system)
+        system = projector.handler.DEFAULT_SYSTEM_MESSAGE
+        return _template(str(projector.handler.CHAT_FORMAT), bos, eos, shows_image_urls=True, usual_system=system)
     if projector or follows_gguf(model):
         return _gguf_template(model, bos, eos, has_tools=has_tools)
     _warn_if_llama_2(model)
     formatter = cast(Any, chat_formatter_of(llm))
+    # The source of a plain Jinja formatter is taken over, since more can be learned from that than from a function.
     if type(formatter) is not Jinja2ChatFormatter or formatter.stop_token_ids not in (None, {llm.token_eos()}):
         return ChatTemplate(formatter=formatter)
-    return _template(
-        formatter.template, formatter.bos_token, formatter.eos_token, opens_reply=formatter.add_generation_prompt
-    )
+    opens_reply = formatter.add_generation_prompt
+    return _template(formatter.template, formatter.bos_token, formatter.eos_token, opens_reply=opens_reply)
 
 
 def handler_of(model: Model, *, has_tools: bool) -> Any:
@@ -215,7 +234,7 @@ def _handler(source: str, bos: str, end: str) -> Any:
 
 
 def follows_gguf(model: Model) -> bool:
-    """Whether nobody has chosen a chat format or a handler, so that the GGUF decides."""
+    """Return whether nobody has chosen a chat format or a handler, so that the GGUF decides."""
     llm, vocabulary = model.llm, model.vocabulary
     if llm.chat_handler is not None:
         return False
@@ -227,7 +246,7 @@ def follows_gguf(model: Model) -> bool:
 
 
 def is_jinja_source(template: str) -> bool:
-    """Whether a GGUF's template is one to render. It may be missing, or be just the name of llama.cpp's ChatML."""
+    """Return whether a GGUF's template is one to render. It may be missing, or just name llama.cpp's ChatML."""
     return template.strip() not in ("", "chatml")
 
 

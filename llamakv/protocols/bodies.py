@@ -1,9 +1,8 @@
-"""Other servers' names for the fields of a request.
-
-OpenAI's chat and completion bodies, checked once and alike for every route.
+"""Parses OpenAI's chat and completion bodies, and checks them once and alike for every route.
 
 A field is honoured, harmlessly ignored, or refused by name. Null means the default, except that a null `max_tokens`
-means no limit. Each field's description finishes the sentence "give ...".
+means no limit. `parse_body` does all the checks that need no model. Each field's description finishes the sentence
+"give ..." in the error for a bad value.
 """
 
 import difflib
@@ -21,7 +20,7 @@ from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 from llamakv.output.schemas import schema_of
 from llamakv.output.tools import Toolset, tool_choice_of
-from llamakv.prompt.messages import check_message
+from llamakv.prompt.messages import TEXT_PARTS, check_message
 
 SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
@@ -37,40 +36,7 @@ SYNONYMS = {
     "mirostat": "mirostat_mode",
     "temp": "temperature",
 }
-
-
-def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields with each of the `SYNONYMS` under our own name."""
-    renamed = {name: value for name, value in fields.items() if name not in SYNONYMS}
-    for other, ours in SYNONYMS.items():
-        value, known = fields.get(other), renamed.get(ours)
-        if value is None or value == known:
-            continue
-        if known is None or _asks_for_nothing(ours, known):
-            renamed[ours] = value
-        elif ours == "stop":
-            renamed[ours] = _as_list(known) + _as_list(value)
-        elif not _asks_for_nothing(ours, value):
-            raise LlamaKVError(f"`{other}` means `{ours}`, and the request has two values for that; give one")
-    return renamed
-
-
-def _asks_for_nothing(name: str, value: object) -> bool:
-    """Return whether a value only stands for "not set".
-
-    Clients send -1 for a limit or a seed that the user has not set.
-    """
-    return name in ("max_tokens", "seed") and value == -1
-
-
-def _as_list(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields, and each of the defaults that they do not give under any of its names."""
-    given = {SYNONYMS.get(name, name) for name in fields}
-    return {name: value for name, value in defaults.items() if SYNONYMS.get(name, name) not in given} | dict(fields)
+"""Other servers' names for the fields of a request, each with our own name."""
 
 
 MAX_CHOICES = 128
@@ -79,20 +45,20 @@ _MAX_LABEL_CHARS = 1000
 _MAX_FLOAT32 = 3.4e38
 _MAX_INT32 = 2**31 - 1
 
-IGNORED = frozenset(
+# Labels for the caller's own records, and hints that an answer is right without.
+_IGNORED = frozenset(
     """
     cache_prompt id_slot keep_alive metadata models prompt_cache_key
     prompt_cache_retention safety_identifier service_tier store user verbosity
     """.split()  # noqa: SIM905
 )
-"""Labels for the caller's own records, and hints that an answer is right without."""
 
 # Other servers' fields that would change the prompt, the model, the sampling or the answers that are allowed. Each is
 # taken only with a value that asks for nothing: one of those here, or else an empty one or zero.
 _NEUTRAL_VALUES: dict[str, list[object]] = {
     **{name: [1] for name in ("encoder_repetition_penalty", "guidance_scale", "length_penalty", "num_beams")},
-    **{name: [True] for name in ("add_generation_prompt", "add_bos_token", "do_sample")},
     **{name: [1] for name in ("tfs", "tfs_z")},
+    **{name: [True] for name in ("add_generation_prompt", "add_bos_token", "do_sample")},
     **{name: [-1, 0] for name in ("adaptive_target", "t_max_predict_ms", "top_n_sigma")},
     **{name: [{}] for name in ("extra_body", "generation_config", "options", "sampling_params")},
     "min_keep": [0, 1],
@@ -112,13 +78,18 @@ _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     """.split()  # noqa: SIM905
 )
 
+# The fields that act on sampling, and so mean nothing with `labels`.
+_SAMPLED_ONLY = ("grammar", "response_format", "logprobs", "logit_bias", "logits_processor", "ignore_eos", "min_tokens")
+
 Number = Annotated[float, Field(gt=-_MAX_FLOAT32, lt=_MAX_FLOAT32, description="a finite number")]
 Whole = Annotated[int, Field(ge=-_MAX_INT32, le=_MAX_INT32, description="a whole number")]
 Count = Annotated[int, Field(ge=0, le=_MAX_INT32, description="a whole number, 0 or more")]
 TokenId = Annotated[int, Field(ge=0, le=_MAX_INT32)]
-# Otherwise a long list of the wrong kind would cost an error object for each item.
+# Without `fail_fast`, a long list of the wrong kind would cost an error object for each item.
 TokenIdList = Annotated[list[TokenId], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Prompts = str | TokenIdList | Texts | Annotated[list[TokenIdList], Field(fail_fast=True)]
+"""Text, token ids, or a list of several such. `each_prompt` lists them."""
 Flag = Annotated[bool, Field(description="true or false")]
 Functions = SkipJsonSchema[Annotated[list[Callable[..., Any]], Field(description="a list of functions")]]
 Objects = Annotated[
@@ -129,14 +100,17 @@ NameOrObject = Annotated[
 ]
 Label = Annotated[str, Field(pattern=r"\S", max_length=_MAX_LABEL_CHARS)]
 _Body = TypeVar("_Body", bound="Body")
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class StreamOptions(BaseModel):
+    """The options of a streamed response."""
+
     include_usage: bool | None = None
 
 
 def _unless_invalid(value: object, validate: Callable[[object], object]) -> object:
-    """For hints, which an answer is right without."""
+    """Validate a hint, which an answer is right without, and so drop one that is invalid."""
     try:
         return validate(value)
     except ValidationError:
@@ -148,6 +122,8 @@ class _TextPart(BaseModel):
 
 
 class Prediction(BaseModel):
+    """Text that the reply is likely to repeat, which speculative decoding takes its drafts from."""
+
     content: str | Annotated[list[_TextPart], Field(fail_fast=True)]
 
     @property
@@ -156,7 +132,7 @@ class Prediction(BaseModel):
 
 
 class Body(BaseModel):
-    """The defaults are those of a `Llama`'s own methods."""
+    """The fields that chat and completion bodies share. The defaults are those of a `Llama`'s own methods."""
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
 
@@ -198,15 +174,16 @@ class Body(BaseModel):
     logits_processor: Functions = []
     stopping_criteria: Functions = []
     _given: frozenset[str] = PrivateAttr(frozenset())
+    """The fields that the client gave, as opposed to those that a default filled in."""
 
     def with_defaults(self: _Body, defaults: Mapping[str, Any]) -> _Body:
-        """They take the place of any other defaults."""
+        """Return a body that has these values in the fields that the client did not give, over any other default."""
         changes = {name: value for name, value in defaults.items() if name not in self._given}
         return self.model_copy(update=changes) if changes else self
 
     @property
     def token_limit(self) -> int | None:
-        """As in llama.cpp, a negative limit is none."""
+        """The most tokens to generate, or None for no limit. As in llama.cpp, a negative limit is none."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return None if limit is None or limit < 0 else limit
 
@@ -216,25 +193,23 @@ class Body(BaseModel):
 
     @property
     def includes_usage(self) -> bool:
+        """Whether the response is a stream that must end with a chunk of usage."""
         return bool(self.stream and self.stream_options and self.stream_options.include_usage)
 
 
 class CompletionBody(Body):
-    prompt: str | TokenIdList | Texts | Annotated[list[TokenIdList], Field(fail_fast=True)] = Field(
-        description="text, a list of token ids, or a list of several such prompts"
-    )
+    """A request to go on from one or more prompts."""
+
+    prompt: Prompts = Field(description="text, a list of token ids, or a list of several such prompts")
     max_tokens: int | None = Field(16, description="a whole number")
     suffix: str = Field("", description="text")
     echo: Flag = False
     logprobs: Annotated[Count | None, Field(description="a whole number, 0 or more")] = None
 
-    @property
-    def prompts(self) -> list[Any]:
-        is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if is_several else [self.prompt]
-
 
 class ChatBody(Body):
+    """A request for the next message of a conversation."""
+
     messages: list[dict[str, Any]] = Field(
         min_length=1, fail_fast=True, description="a list of one or more objects, each with a role"
     )
@@ -252,39 +227,41 @@ class ChatBody(Body):
 
     @property
     def toolset(self) -> Toolset:
+        """The tools, from `tools` or the older `functions`. Malformed ones raise `LlamaKVError`."""
         return Toolset.of(self.functions or self.tools)
 
     @property
     def requires_call(self) -> bool:
+        """Whether the reply must be a tool call."""
         choice = self.function_call or self.tool_choice
         # A user's own chat handler may take tools of any shape, so they are read only if the choice needs them.
         return choice not in (None, "auto", "none") and tool_choice_of(choice, self.toolset).is_required
 
     def media_parts(self) -> list[dict[str, Any]]:
-        contents = (message.get("content") for message in self.messages)
-        return [part for parts in contents if isinstance(parts, list) for part in parts if part["type"] not in _TEXTS]
+        """Return the parts of all the messages that are not text."""
+        lists = (message["content"] for message in self.messages if isinstance(message.get("content"), list))
+        return [part for parts in lists for part in parts if part["type"] not in TEXT_PARTS]
 
 
-_TEXTS = ("text", "refusal", "thinking")
 REQUEST_FIELDS = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
-_Model = TypeVar("_Model", bound=BaseModel)
+"""The name of every field that a chat or a completion body has."""
 
 
 def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> ChatBody | CompletionBody:
-    """`defaults` take the place of the usual ones."""
+    """Parse a chat body if it has `messages`, and else a completion body. Raise `LlamaKVError` for a bad one.
+
+    `defaults` take the place of the usual ones.
+    """
     if not isinstance(fields, Mapping):
         raise LlamaKVError(f"a request is a dict of completion arguments, not a {type(fields).__name__}")
-    given = {
-        name: _plain(value)
-        for name, value in with_our_names(fields).items()
-        if value is not None or name == "max_tokens"
-    }
+    renamed = with_our_names(fields)
+    given = {name: _plain(value) for name, value in renamed.items() if value is not None or name == "max_tokens"}
     if given.get("logprobs") is False:  # For a prompt it would pass for 0, which asks for them.
         del given["logprobs"]
     if ("prompt" in given) == ("messages" in given):
         raise LlamaKVError("a request needs either `prompt` or `messages`, and not both")
     kind: type[ChatBody | CompletionBody] = ChatBody if "messages" in given else CompletionBody
-    for name in given.keys() - kind.model_fields.keys() - IGNORED:
+    for name in given.keys() - kind.model_fields.keys() - _IGNORED:
         _check_other_field(str(name), given.pop(name))
     body = validated(kind, {**(defaults or {}), **given})
     body._given = frozenset(given)
@@ -312,6 +289,7 @@ def check_one_constraint(constraints: Mapping[str, object]) -> None:
 
 
 def _check_constraints(body: Body) -> None:
+    """Refuse a body that constrains its answer in two ways. A required call just replaces `response_format`."""
     constraints: dict[str, object] = {"`labels`": body.labels, "`grammar`": body.grammar}
     if isinstance(body, ChatBody) and body.requires_call:
         constraints["a chosen tool"] = True
@@ -320,7 +298,48 @@ def _check_constraints(body: Body) -> None:
     check_one_constraint(constraints)
 
 
+def with_our_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields with each of the `SYNONYMS` under our own name."""
+    renamed = {name: value for name, value in fields.items() if name not in SYNONYMS}
+    for other, ours in SYNONYMS.items():
+        value, known = fields.get(other), renamed.get(ours)
+        if value is None or value == known:
+            continue
+        if known is None or _asks_for_nothing(ours, known):
+            renamed[ours] = value
+        elif ours == "stop":
+            renamed[ours] = _as_list(known) + _as_list(value)
+        elif not _asks_for_nothing(ours, value):
+            raise LlamaKVError(f"`{other}` means `{ours}`, and the request has two values for that; give one")
+    return renamed
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    """Return whether a value only stands for "not set".
+
+    Clients send -1 for a limit or a seed that the user has not set.
+    """
+    return name in ("max_tokens", "seed") and value == -1
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields, and each of the defaults that they do not give under any of its names."""
+    given = {SYNONYMS.get(name, name) for name in fields}
+    return {name: value for name, value in defaults.items() if SYNONYMS.get(name, name) not in given} | dict(fields)
+
+
+def each_prompt(given: Prompts) -> list[Any]:
+    """Return a list of prompts, each of them text or token ids, whether one was given or several."""
+    is_several = isinstance(given, list) and given and not isinstance(given[0], int)
+    return list(given) if is_several else [given]
+
+
 def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
+    """Build a pydantic model from the fields. Its first error becomes a `LlamaKVError` that says what to give."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -331,33 +350,27 @@ def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
 
 
 def _plain(value: object) -> Any:
-    """Values that come out of a table are numpy's."""
+    """Return a value as plain Python data. Those that come out of a table are numpy's."""
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 def _check_labels(body: Body, labels: list[str]) -> None:
     if len(set(labels)) < len(labels):
         raise LlamaKVError(f"`labels` has {max(labels, key=labels.count)!r:.80} twice; give each once")
-    for name in (
-        "grammar",
-        "response_format",
-        "logprobs",
-        "logit_bias",
-        "logits_processor",
-        "ignore_eos",
-        "min_tokens",
-    ):
+    for name in _SAMPLED_ONLY:
         if getattr(body, name) not in (type(body).model_fields[name].default, {"type": "text"}):
             raise LlamaKVError(f"`labels` are scored, not sampled, so they cannot go with `{name}`; leave one out")
 
 
 def _is_our_order(value: object) -> bool:
+    """Return whether an order of samplers has ours in the order that they run in."""
     if not isinstance(value, str | list):
         return False
     return any([each for each in value if each in order] == order for order in _OUR_ORDERS)
 
 
 def _check_other_field(name: str, value: object) -> None:
+    """Refuse a field that this kind of body lacks, unless the answer is right without it."""
     if name in _ORDER_FIELDS and _is_our_order(value):
         return
     if name in _UNSUPPORTED or name.startswith("guided_"):
@@ -374,7 +387,10 @@ def _check_other_field(name: str, value: object) -> None:
 
 @memoized(256)
 def _misspelling_of(name: str) -> str | None:
-    """Clients gain fields all the time, so one that is like none of ours gets a single warning and no error."""
+    """Return the field that `name` is a near miss of, or None.
+
+    Clients gain fields all the time, so one that is like none of ours gets a single warning and no error.
+    """
     meant = difflib.get_close_matches(name.lower(), REQUEST_FIELDS, n=1, cutoff=0.88)
     if not meant:
         logging.getLogger("llamakv").warning("requests' `%s` is unknown, and is ignored", printable(name))

@@ -1,10 +1,10 @@
-"""Events as OpenAI's completion objects, whole or in chunks."""
+"""Builds responses from the engine's events: the interface for every protocol, and OpenAI's completion objects."""
 
 import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,31 +14,68 @@ from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoni
 Json = dict[str, Any]
 
 
-def usage_of(stats: CallStats, reasoning_tokens: int = 0) -> Json:
-    details = {"reasoning_tokens": reasoning_tokens} if reasoning_tokens else {}
-    if stats.accepted_draft_tokens or stats.rejected_draft_tokens:
-        details["accepted_prediction_tokens"] = stats.accepted_draft_tokens
-        details["rejected_prediction_tokens"] = stats.rejected_draft_tokens
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.completion_tokens,
-        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-    } | ({"completion_tokens_details": details} if details else {})
+class ResponseBuilder(ABC):
+    """Turns the events of a body's requests into one protocol's response, whole or as the chunks of a stream.
 
+    Give every event to `results`, or else to just one of `take` and `chunks`. `index` is the request's place among
+    those of the body. All three raise the error of a `Failed` event.
+    """
 
-def usage_chunk(chunk: Json, usage: Json) -> Json:
-    """The last chunk of the stream that `chunk` is from."""
-    return {name: chunk[name] for name in ("id", "object", "created", "model")} | {"choices": [], "usage": usage}
+    _CALL_PREFIX = "call_"
+
+    def __init__(self, model_name: str, messages: Sequence[Json]) -> None:
+        """Begin a response. Its calls get no id that the conversation's `messages` have used."""
+        self.model_name = model_name
+        self._used_ids = {str(message.get("tool_call_id")) for message in messages}
+
+    def results(self, index: int, event: Event, *, stream: bool, includes_usage: bool = False) -> list[Json]:
+        """Take an event, and return what to send for it: a stream's chunks, or the response once it is whole."""
+        if not stream:
+            self.take(index, event)
+            return [self.whole()] if self.is_complete else []
+        chunks = self.chunks(index, event)
+        if includes_usage and self.is_complete and (usage := self.usage_chunk()):
+            chunks.append(usage)
+        return chunks
+
+    @property
+    @abstractmethod
+    def is_complete(self) -> bool:
+        """Whether every request has ended."""
+
+    def take(self, index: int, event: Event) -> None:
+        """Take an event, for a later `whole`."""
+        self.chunks(index, event)
+
+    @abstractmethod
+    def chunks(self, index: int, event: Event) -> list[Json]:
+        """Take an event, and return the chunks that a stream sends for it."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """Return the response as one object."""
+
+    def usage_chunk(self) -> Json:
+        """Return the chunk that `include_usage` adds to a stream. It is empty if the other chunks have the usage."""
+        return {}
+
+    def _id_for(self, call: ToolCall) -> str:
+        """Return a call's id. A model that writes ids expects to see its own again, but may write the same twice."""
+        call_id = call.id if call.id and call.id not in self._used_ids else self._CALL_PREFIX + uuid.uuid4().hex[:24]
+        self._used_ids.add(call_id)
+        return call_id
 
 
 @dataclass
 class Choice:
+    """The state of one choice of a completion, while its events come."""
+
     prompt_length: int = 0
-    """In characters."""
+    """The length of the prompt in characters, at which the offsets of logprobs start."""
     echo: str = ""
+    """The prompt, if the text must start with it."""
     hides_first_token: bool = False
-    """The tokenizer put it before the user's text."""
+    """Whether the prompt's first token is one that the tokenizer put before the user's text."""
     unsent: list[Output] = field(default_factory=list)
     has_calls: bool = False
     has_begun: bool = False
@@ -48,33 +85,44 @@ class Choice:
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
 
 
-class ResponseBuilder(ABC):
-    """Takes the events of a body's requests, one request for each choice."""
+class _ChoicesResponse(ResponseBuilder):
+    """What OpenAI's text and chat completions share: a choice for each request, and one usage for all of them."""
 
     _ID_PREFIX: str
     _WHOLE_KIND: str
     _CHUNK_KIND: str
 
-    def __init__(self, model_name: str, choices: list[Choice], *, per_prompt: int = 1, has_logprobs: bool) -> None:
-        self.choices = choices
+    def __init__(
+        self,
+        model_name: str,
+        choices: list[Choice],
+        per_prompt: int = 1,
+        messages: Sequence[Json] = (),
+        *,
+        has_logprobs: bool,
+    ) -> None:
+        """Begin a completion in which each run of `per_prompt` choices has the same prompt."""
+        super().__init__(model_name, messages)
+        self._choices = choices
         self._per_prompt = per_prompt
         self._has_logprobs = has_logprobs
-        self._id, self._created, self._model_name = f"{self._ID_PREFIX}-{uuid.uuid4()}", int(time.time()), model_name
+        self._id = f"{self._ID_PREFIX}-{uuid.uuid4()}"
+        self._created = int(time.time())
 
     @property
     def is_complete(self) -> bool:
-        return all(choice.done for choice in self.choices)
+        return all(choice.done for choice in self._choices)
 
     def take(self, index: int, event: Event) -> None:
-        """Raises the error of a request that failed."""
-        choice = self.choices[index]
+        choice = self._choices[index]
         if isinstance(event, Failed):
             raise event.error
         if isinstance(event, Output):
             choice.unsent.append(event)
-            choice.has_calls |= isinstance(event, ToolCall)
+            if isinstance(event, ToolCall):
+                choice.has_calls = True
         elif isinstance(event, PromptLogprobs):
-            first, *others = event.logprobs[choice.hides_first_token :] or event.logprobs
+            first, *others = event.logprobs[1:] if choice.hides_first_token and event.logprobs[1:] else event.logprobs
             choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
         elif isinstance(event, Scores):
             choice.scores = {"confidence": event.confidence, "probabilities": event.probabilities}
@@ -82,13 +130,11 @@ class ResponseBuilder(ABC):
             choice.done = event
 
     def chunks(self, index: int, event: Event) -> list[Json]:
-        """`take` the event, and return what a stream sends for it."""
         self.take(index, event)
-        choice, parts = self.choices[index], []
         if not isinstance(event, Output | Done):
             return []
-        if not choice.has_begun:
-            parts += self._opening(choice)
+        choice = self._choices[index]
+        parts = [] if choice.has_begun else self._opening()
         if choice.unsent or (choice.echo and not choice.has_begun):
             parts.append(self._content(choice, is_whole=False) | {"finish_reason": None})
         if choice.done:
@@ -96,60 +142,63 @@ class ResponseBuilder(ABC):
         choice.has_begun = True
         return [self._head(self._CHUNK_KIND) | {"choices": [{"index": index} | part]} for part in parts]
 
-    def usage_chunk(self) -> Json:
-        return usage_chunk(self._head(self._CHUNK_KIND), self._usage())
-
     def whole(self) -> Json:
         choices = [
             {"index": index} | self._content(choice, is_whole=True) | self._ending(choice)
-            for index, choice in enumerate(self.choices)
+            for index, choice in enumerate(self._choices)
         ]
         return self._head(self._WHOLE_KIND) | {"choices": choices, "usage": self._usage()}
 
+    def usage_chunk(self) -> Json:
+        return usage_chunk(self._head(self._CHUNK_KIND), self._usage())
+
     def _head(self, kind: str) -> Json:
-        return {"id": self._id, "object": kind, "created": self._created, "model": self._model_name}
+        return {"id": self._id, "object": kind, "created": self._created, "model": self.model_name}
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        total, stats = CallStats(), [choice.done.stats for choice in self.choices if choice.done]
+        """Add up the choices' usage. A prompt counts once, however many choices it has."""
+        total, stats = CallStats(), [choice.done.stats for choice in self._choices if choice.done]
         for start in range(0, len(stats), self._per_prompt):
             total.prompt_tokens += stats[start].prompt_tokens
             total.cached_tokens += min(each.cached_tokens for each in stats[start : start + self._per_prompt])
         total.completion_tokens = sum(each.completion_tokens for each in stats)
         total.accepted_draft_tokens = sum(each.accepted_draft_tokens for each in stats)
         total.rejected_draft_tokens = sum(each.rejected_draft_tokens for each in stats)
-        return usage_of(total, sum(choice.done.reasoning_tokens for choice in self.choices if choice.done))
+        return usage_of(total, sum(choice.done.reasoning_tokens for choice in self._choices if choice.done))
 
     def _ending(self, choice: Choice) -> Json:
-        return {"finish_reason": self._finish_reason(choice)} | choice.scores
-
-    def _finish_reason(self, choice: Choice) -> str | None:
-        return choice.done.finish_reason if choice.done and choice.done.finish_reason != "cancelled" else None
+        reason = choice.done.finish_reason if choice.done and choice.done.finish_reason != "cancelled" else None
+        return {"finish_reason": "tool_calls" if reason == "stop" and choice.has_calls else reason} | choice.scores
 
     def _content(self, choice: Choice, *, is_whole: bool) -> Json:
+        """Take the choice's unsent events, and return their fields."""
         outputs, choice.unsent = choice.unsent, []
         logprobs = [each for output in outputs if not isinstance(output, Reasoning) for each in output.logprobs]
         content = self._text(choice, outputs, is_whole=is_whole)
         return content | {"logprobs": self._logprobs(choice, logprobs) if self._has_logprobs else None}
 
-    @abstractmethod
-    def _opening(self, choice: Choice) -> list[Json]: ...
-
-    @abstractmethod
-    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json: ...
-
-    @abstractmethod
-    def _closing(self) -> Json: ...
-
-
-class CompletionResponse(ResponseBuilder):
-    _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "cmpl", "text_completion", "text_completion"
-
-    def _opening(self, choice: Choice) -> list[Json]:
+    def _opening(self) -> list[Json]:
+        """Return the fields of the chunks that a choice's stream starts with."""
         return []
+
+    @abstractmethod
+    def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
+        """Return the fields that hold these events, in a whole choice or in a chunk."""
+
+    @abstractmethod
+    def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
+        """Return the value of the field `logprobs`."""
+
+    @abstractmethod
+    def _closing(self) -> Json:
+        """Return the empty content of the chunk that has the finish reason."""
+
+
+class CompletionResponse(_ChoicesResponse):
+    """Builds a `text_completion`."""
+
+    _ID_PREFIX = "cmpl"
+    _WHOLE_KIND = _CHUNK_KIND = "text_completion"
 
     def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
         return {"text": ("" if choice.has_begun else choice.echo) + _joined(outputs, Text)}
@@ -164,53 +213,44 @@ class CompletionResponse(ResponseBuilder):
             "tokens": [_token_text(each.piece) for each in logprobs],
             "text_offset": offsets,
             "token_logprobs": [each.logprob for each in logprobs],
-            "top_logprobs": [top and {_token_text(piece): logprob for piece, logprob in top} for top in tops],
+            "top_logprobs": [{_token_text(piece): logprob for piece, logprob in top} if top else None for top in tops],
         }
 
     def _closing(self) -> Json:
         return {"text": ""}
 
 
-class ChatResponse(ResponseBuilder):
-    _ID_PREFIX, _WHOLE_KIND, _CHUNK_KIND = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    repeats_call = False
-    """As `function_call`, for older clients."""
-    used_ids: Set[object] = frozenset()
-    """Those of the conversation's earlier calls."""
+class ChatResponse(_ChoicesResponse):
+    """Builds a `chat.completion`."""
 
-    def _opening(self, choice: Choice) -> list[Json]:
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE_KIND, _CHUNK_KIND = "chat.completion", "chat.completion.chunk"
+    repeats_call = False
+    """Whether the first call is also given as `function_call`, for older clients."""
+
+    def _opening(self) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}]
 
     def _text(self, choice: Choice, outputs: Sequence[Output], *, is_whole: bool) -> Json:
-        content, reasoning, calls = _joined(outputs, Text), _joined(outputs, Reasoning), self._calls(outputs)
+        content, reasoning = _joined(outputs, Text), _joined(outputs, Reasoning)
         fields: Json = {"reasoning_content": reasoning} if reasoning else {}
-        if calls:
+        if calls := self._calls([each for each in outputs if isinstance(each, ToolCall)]):
             fields["tool_calls"] = [call if is_whole else {"index": number} | call for number, call in calls.items()]
         if self.repeats_call and 0 in calls:
             fields["function_call"] = dict(calls[0]["function"])
         if is_whole:
-            return {"message": {"role": "assistant", "content": content or (None if calls else "")} | fields}
-        return {"delta": ({"content": content} if content or not fields else {}) | fields}
+            return {"message": {"role": "assistant", "content": None if calls and not content else content} | fields}
+        return {"delta": {"content": content} | fields if content or not fields else fields}
 
-    def _calls(self, outputs: Sequence[Output]) -> dict[int, Json]:
+    def _calls(self, events: Sequence[ToolCall]) -> dict[int, Json]:
+        """Join the events of each call, by its number. Only one whose first event is among them has a name and id."""
         calls: dict[int, Json] = {}
-        for event in (each for each in outputs if isinstance(each, ToolCall)):
-            calls.setdefault(event.number, {"function": {"arguments": ""}})
+        for event in events:
             if event.name is not None:
-                # A model that writes ids expects to see its own again, but may write the same one twice.
-                call_id = event.id if event.id and event.id not in self.used_ids else f"call_{uuid.uuid4().hex[:24]}"
-                self.used_ids = self.used_ids | {call_id}
-                calls[event.number] = {
-                    "id": call_id,
-                    "type": "function",
-                    "function": {"name": event.name, "arguments": ""},
-                }
-            calls[event.number]["function"]["arguments"] += event.arguments
+                function = {"name": event.name, "arguments": ""}
+                calls[event.number] = {"id": self._id_for(event), "type": "function", "function": function}
+            calls.setdefault(event.number, {"function": {"arguments": ""}})["function"]["arguments"] += event.arguments
         return calls
-
-    def _finish_reason(self, choice: Choice) -> str | None:
-        reason = super()._finish_reason(choice)
-        return "tool_calls" if reason == "stop" and choice.has_calls else reason
 
     def _logprobs(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json:
         def entry(piece: bytes, logprob: float | None) -> Json:
@@ -223,12 +263,31 @@ class ChatResponse(ResponseBuilder):
         return {"delta": {}}
 
 
+def usage_of(stats: CallStats, reasoning_tokens: int = 0) -> Json:
+    """Return a call's counts as OpenAI's `usage`. Speculative decoding's draft tokens count as predicted ones."""
+    details = {"reasoning_tokens": reasoning_tokens} if reasoning_tokens else {}
+    if stats.accepted_draft_tokens or stats.rejected_draft_tokens:
+        details["accepted_prediction_tokens"] = stats.accepted_draft_tokens
+        details["rejected_prediction_tokens"] = stats.rejected_draft_tokens
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+    } | ({"completion_tokens_details": details} if details else {})
+
+
+def usage_chunk(chunk: Json, usage: Json) -> Json:
+    """Return a last chunk, which has only the usage, for the stream that `chunk` is from."""
+    return {name: chunk[name] for name in ("id", "object", "created", "model")} | {"choices": [], "usage": usage}
+
+
 def _joined(outputs: Sequence[Output], kind: type[Text] | type[Reasoning]) -> str:
     return "".join(output.text for output in outputs if isinstance(output, kind))
 
 
 def _token_text(piece: bytes) -> str:
-    """Part of a character is spelled as OpenAI spells it."""
+    """Return a token's bytes as text. Part of a character is spelled as OpenAI spells it."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

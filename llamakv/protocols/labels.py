@@ -1,6 +1,7 @@
-"""A body's `labels` as tokens: each way to spell one, and what may come before and after it.
+"""Prepares a body's `labels` for the engine, which scores them in place of sampling.
 
-How a chat is asked for a label: the words that open its reply, and the probes that measure the model's bias.
+`labels_after` tokenizes each way to spell a label, and finds the tokens that may close one. For a chat, `labelled_chat`
+also opens the reply with words that lead to a label, and adds the probes that measure the model's bias among them.
 """
 
 import re
@@ -28,17 +29,22 @@ from llamakv.request import Labels
 from llamakv.settings import TemplateSettings
 
 OPENER = 'The answer is "'
-"""A chat model means to write a sentence, so a bare label is improbable. After these words, a label is natural."""
+"""The words that open a chat's reply. A chat model means to write a sentence, so a bare label is improbable."""
 
 _LEADING_TOKENS = 4
 _REMEMBERED_SETS = 16
+_NO_CONTENT = "N/A"
+# Each label has a probe, and each probe scores every label, so the cost grows with the square of their length.
+_MOST_PROBED_TOKENS = 200
 # What a template's markers end with. An arrow is none.
 _MARKER_END = re.compile(r"((?<![-=])>|\])\Z")
+# An opening bracket or quote, which no space follows.
 _OPENING = re.compile(r"""([(\[{“«]|[\s:=](["'`]|\*\*))\Z""")
 # A comma closes nothing within quotes, where the model may be repeating the whole list of labels.
 _CLOSES_QUOTE = re.compile(r'[.,!]?["”]')
 _CLOSES_WORD = re.compile(r""" ?[\r\n]|[.,;:!)\]}"'`*”»\u3001\u3002\uff0c\uff01\uff09]""")
 
+# The closing tokens of each vocabulary, by whether the label is in quotes.
 _closers: weakref.WeakKeyDictionary[Vocabulary, dict[bool, npt.NDArray[np.intp]]] = weakref.WeakKeyDictionary()
 
 
@@ -61,14 +67,12 @@ def labels_after(
         has_examples: The prompt shows how to spell the labels, so no other letter case is tried.
     """
     lead = model.vocabulary.describe(prompt.tokens[-_LEADING_TOKENS:]) if lead is None else lead
-    opener_tokens: tuple[int, ...] = ()
-    if opener:
-        opener_tokens = _opener_tokens(weakref.ref(model), _anchor_after(lead), opener)
-    lead += opener
-    anchor = _anchor_after(lead)
-    space = " " if anchor and _takes_a_space(lead) else ""
-    is_quoted = lead.endswith(OPENER)
-    found = _tokenized(weakref.ref(model), tuple(labels), anchor, space, end, opener_tokens, is_quoted, has_examples)
+    full_lead = lead + opener
+    anchor = _anchor_after(full_lead)
+    space = " " if anchor and _takes_a_space(full_lead) else ""
+    opening = (_anchor_after(lead), opener) if opener else None
+    is_quoted = full_lead.endswith(OPENER)
+    found = _tokenized(weakref.ref(model), tuple(labels), anchor, space, end, opening, is_quoted, has_examples)
     if prompt.cells + found.longest >= model.context_tokens:
         raise ContextLengthError(prompt.cells + found.longest, model.context_tokens)
     return found
@@ -83,17 +87,10 @@ def _anchor_after(lead: str) -> bytes:
 
 
 def _takes_a_space(lead: str) -> bool:
-    """A word does after `Label:`, but not after an opening quote, nor in Chinese or Japanese."""
+    """Return whether a space follows `lead`. One does after `Label:`, but not after a quote, Chinese or Japanese."""
     last = lead[-1:] or "a"
     is_unspaced = unicodedata.east_asian_width(last) in "WF" and not unicodedata.name(last, "").startswith("HANGUL")
     return not (last.isspace() or is_unspaced or _OPENING.search(lead))
-
-
-@memoized(_REMEMBERED_SETS)
-def _opener_tokens(owner: weakref.ref[Model], anchor: bytes, opener: str) -> tuple[int, ...]:
-    model = owner()
-    assert model
-    return _tokens_after(model, anchor, opener, special=True)
 
 
 @memoized(_REMEMBERED_SETS)
@@ -103,11 +100,15 @@ def _tokenized(
     anchor: bytes,
     space: str,
     end: str,
-    opener: tuple[int, ...],
+    opening: tuple[bytes, str] | None,
     is_quoted: bool,
     has_examples: bool,
 ) -> Labels:
-    """A job's rows share their labels. The reference is weak, so that remembering them keeps no model loaded."""
+    """Tokenize each spelling of the labels after `anchor` and `space`. `opening` is the opener with its own anchor.
+
+    The result is remembered, since a job's rows share their labels. The reference to the model is weak, so that this
+    keeps no model loaded.
+    """
     model = owner()
     assert model
 
@@ -125,10 +126,12 @@ def _tokenized(
     if not len(model.vocabulary.ending_tokens):
         raise LlamaKVError("`labels` need a model with a token that ends a reply, and this has none")
     marker = np.array(model.llm.tokenize(end.encode(), add_bos=False, special=True)[:1], np.intp)
+    opener = _tokens_after(model, *opening, special=True) if opening else ()
     return Labels(labels, spellings, np.union1d(_closing_tokens(model.vocabulary, is_quoted), marker), opener)
 
 
 def _tokens_after(model: Model, anchor: bytes, text: str, *, special: bool = False) -> tuple[int, ...]:
+    """Return the tokens that `text` has after `anchor`, or by itself if the two would share a token."""
     llm, encoded = model.llm, text.encode()
     skipped = len(llm.tokenize(anchor, add_bos=False))
     anchored = llm.tokenize(anchor + encoded, add_bos=False, special=special)[skipped:]
@@ -147,39 +150,35 @@ def _closing_tokens(vocabulary: Vocabulary, is_quoted: bool) -> npt.NDArray[np.i
     return known[is_quoted]
 
 
-_NO_CONTENT = "N/A"
-# Each label has a probe, and each probe scores every label, so the cost grows with the square of their length.
-_MOST_PROBED_TOKENS = 200
-
-
 def labelled_chat(
     model: Model, body: ChatBody, planned: PlannedChat, settings: TemplateSettings
 ) -> tuple[Prompt, Labels]:
     """Return the prompt of a chat that has `labels`, and those labels as the engine scores them."""
     assert body.labels
-    chat, layout = planned.chat, planned.chat.dialect.layout
+    chat = planned.chat
     # Examples show the model how to answer, and other words before the label would break their pattern.
     has_examples = any(each.role == "assistant" and each.content.strip() in body.labels for each in chat.messages)
     opener = "" if has_examples else OPENER
     if planned.guide:  # The model reasons first, so the engine writes the opener after that.
-        lead = layout.reasoning_end + chat.dialect.before_answer
-        return chat.prompt, labels_after(
-            model, chat.prompt, body.labels, lead, layout.answer_end, opener=opener, has_examples=has_examples
-        )
+        tags = chat.capabilities.reasoning_format
+        lead, end = tags.reasoning_end + chat.capabilities.before_answer, tags.answer_end
+        found = labels_after(model, chat.prompt, body.labels, lead, end, opener=opener, has_examples=has_examples)
+        return chat.prompt, found
     prompt, labels = _opened(model, chat, body.labels, opener)
     if has_examples or sum(map(len, labels.spellings)) > _MOST_PROBED_TOKENS:
         return prompt, replace(labels, opener=())
     question = _question_of(body, chat_of(body, settings.dated()), labels.names)
-    return prompt, _with_probes(weakref.ref(model), labels, _Keyed(repr(question), question))
+    return prompt, _with_probes(weakref.ref(model), labels, _ChatKey(repr(question), question))
 
 
 def _opened(model: Model, chat: RenderedChat, names: Sequence[str], opener: str) -> tuple[Prompt, Labels]:
-    """Return the chat's prompt with the labels' opener at its end, and the labels."""
-    layout, has_examples = chat.dialect.layout, not opener
+    """Return the chat's prompt with `opener` at its end, and the labels. A chat that has examples has no opener."""
+    tags = chat.capabilities.reasoning_format
+    has_examples = not opener
     # A template with channels leaves the choice of one to the model when there are tools.
-    if layout.answer_starts and not layout.is_answering_after(chat.reply_format.opening):
-        opener = layout.answer_starts[0] + opener
-    labels = labels_after(model, chat.prompt, names, None, layout.answer_end, opener=opener, has_examples=has_examples)
+    if tags.answer_starts and not tags.is_answering_after(chat.reply_format.opening):
+        opener = tags.answer_starts[0] + opener
+    labels = labels_after(model, chat.prompt, names, None, tags.answer_end, opener=opener, has_examples=has_examples)
     return Prompt(np.concatenate([chat.prompt.tokens, as_tokens(labels.opener)]), chat.prompt.media), labels
 
 
@@ -200,21 +199,22 @@ def _question_of(body: ChatBody, chat: ChatInput, names: Sequence[str]) -> ChatI
 
 
 @dataclass(frozen=True)
-class _Keyed:
-    """A chat that a cache can use as a key."""
+class _ChatKey:
+    """A chat that a memo can use as a key. A `ChatInput` holds lists and dicts, so only `key` is compared."""
 
     key: str
     chat: ChatInput = field(compare=False)
 
 
 @memoized(16)
-def _with_probes(owner: weakref.ref[Model], labels: Labels, question: _Keyed) -> Labels:
+def _with_probes(owner: weakref.ref[Model], labels: Labels, question: _ChatKey) -> Labels:
     """Add a probe with each label as the text, and one with no content. A fair model favours no label over them all.
 
     A job's rows get the same object, so the engine runs its probes once.
     """
-    model, probes = owner(), []
+    model = owner()
     assert model
+    probes = []
     *earlier, last = question.chat.messages
     try:
         for text in (*labels.names, _NO_CONTENT):

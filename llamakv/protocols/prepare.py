@@ -1,4 +1,4 @@
-"""A checked body as the requests that answer it on one model."""
+"""Turns a parsed body into the requests that answer it on one model: renders, tokenizes, and checks the fit."""
 
 import math
 import sys
@@ -17,8 +17,8 @@ from llamakv.llamacpp.sampling import SEEDS, Grammar, Sampling, fixed_seed
 from llamakv.model import Model
 from llamakv.output.schemas import guide_for, schema_of
 from llamakv.output.validation import reply_schemas
-from llamakv.prompt.render import render_chat, render_infill
-from llamakv.protocols.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from llamakv.prompt.render import HALF_SURROGATE, render_chat, render_infill
+from llamakv.protocols.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, each_prompt
 from llamakv.protocols.chat_plan import chat_of, plan_chat
 from llamakv.protocols.completions import ChatResponse, Choice, CompletionResponse, ResponseBuilder
 from llamakv.protocols.labels import labelled_chat, labels_after
@@ -27,56 +27,68 @@ from llamakv.settings import TemplateSettings
 
 _MOST_COUNTED_TOKENS = 2**18
 _USUAL_MOST_TOKEN_CHARS = 8
+# The fields of `Sampling` that a body has under the same name: those that need converting, and the rest.
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
 
 
 class PreparedRequest(NamedTuple):
-    """Request `i` gives the response's choice `i`."""
+    """The engine's requests for one body, and the builder of its response. Request `i` gives choice `i`."""
 
     requests: list[Request]
     response: ResponseBuilder
     locate: Callable[[int], int | str] = lambda position: "the prompt"
-    """The index of the message that holds a token, or else words for its place."""
+    """Gives the index of the message that holds the token at a position, or else words for its place."""
 
 
 def prepare(
-    model: Model, body: ChatBody | CompletionBody, template: TemplateSettings, namespace: str | None = None
+    model: Model,
+    body: ChatBody | CompletionBody,
+    template: TemplateSettings,
+    namespace: str | None = None,
+    response: ResponseBuilder | None = None,
 ) -> PreparedRequest:
-    """`namespace` takes the place of the model's own."""
+    """Make the requests for a body. Raise `LlamaKVError` if this model cannot meet it.
+
+    `namespace` takes the place of the model's own. `response` is another protocol's builder, to use in place of that
+    of an OpenAI completion, and it is given the model's name.
+    """
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
     model.check_engine_can_run()
     body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use(), memos_of(namespace):
             if isinstance(body, ChatBody):
-                exchange = _chat(model, body, template, namespace)
+                prepared = _chat(model, body, template, namespace)
             else:
-                exchange = _completion(model, body, namespace)
+                prepared = _completion(model, body, namespace)
     except UnicodeEncodeError:
-        raise LlamaKVError(
-            "the request holds half of a surrogate pair, which is not text; remove or complete it"
-        ) from None
-    return exchange._replace(requests=_staged(exchange.requests))
+        raise LlamaKVError(HALF_SURROGATE) from None
+    if response:
+        response.model_name = model.name
+    return PreparedRequest(_staged(prepared.requests), response or prepared.response, prepared.locate)
 
 
 def count_tokens(model: Model, body: ChatBody, template: TemplateSettings) -> int:
-    """The prompt need not fit in the context, since clients count in order to find that out."""
+    """Return the size of a chat's prompt. It need not fit in the context, since clients count to find that out."""
     chat = chat_of(body, template)
     return render_chat(model, replace(chat, most_tokens=max(model.context_tokens, _MOST_COUNTED_TOKENS))).prompt.cells
 
 
 def adapters_of(model: Model, body: Body) -> list[Adapter]:
+    """Return the LoRA adapters that a body names, loading them if need be, or else the model's own."""
     return model.adapters if body.adapters is None else model.adapter_library.load(body.adapters, model.store)
 
 
 def grammar_of(body: Body) -> Grammar | None:
+    """Return a body's GBNF grammar, or None."""
     if not body.grammar:
         return None
     return Grammar(body.grammar) if isinstance(body.grammar, str) else Grammar.of(body.grammar)
 
 
 def logit_bias_of(model: Model, body: Body) -> dict[int, float]:
+    """Return a body's `logit_bias` by token id. Raise `LlamaKVError` for a key that is no token of the model."""
     biases: dict[int, float] = {}
     for key, bias in body.logit_bias.items():
         if body.logit_bias_type == "tokens":
@@ -90,30 +102,37 @@ def logit_bias_of(model: Model, body: Body) -> dict[int, float]:
 
 
 def _completion(model: Model, body: CompletionBody, namespace: str) -> PreparedRequest:
-    llm, requests, choices = model.llm, [], []
-    if len(body.prompts) * body.n > MAX_CHOICES:
+    prompts = each_prompt(body.prompt)
+    if len(prompts) * body.n > MAX_CHOICES:
         raise LlamaKVError(f"`prompt` and `n` ask for over {MAX_CHOICES} choices; send several requests")
-    schemas = reply_schemas(schema_of(body.response_format))
-    for given in body.prompts:
-        is_text = isinstance(given, str)
-        if is_text and body.labels and given.endswith(" ") and given[-2:-1].strip():
-            given = given[:-1]  # Most tokenizers join a space to the next word, so the labels bring their own.
-        if not is_text and len(given) >= model.context_tokens:
-            raise ContextLengthError(len(given), model.context_tokens)
-        text = given if is_text else llm.detokenize(given).decode(errors="ignore")
-        prompt = render_infill(model, text, body.suffix) if body.suffix else prompt_of(llm, given, model.context_tokens)
-        request = _request(model, body, namespace, prompt, _shape_of(body), body.logprobs)
+    schema = schema_of(body.response_format)
+    schemas = reply_schemas(schema)
+    grammar = grammar_of(body) if schema is None else guide_for(schema)
+    has_logprobs = body.logprobs is not None
+    requests, choices = [], []
+    for given in prompts:
+        text, prompt = _text_and_prompt(model, body, given)
+        request = _request(model, body, namespace, prompt, grammar, body.logprobs)
         if schemas:
             request = replace(request, new_check=schemas.new_check)
         if body.labels:
             request = _labelled(model, request, labels_after(model, prompt, body.labels))
-        requests += _for_each_choice(replace(request, scores_prompt=body.echo and body.logprobs is not None), body.n)
-        hides_first_token = is_text and prompt.tokens[0] == llm.token_bos()
-        choices += [Choice(len(text), text * body.echo, bool(hides_first_token)) for _ in range(body.n)]
-    has_logprobs = body.logprobs is not None
-    return PreparedRequest(
-        requests, CompletionResponse(model.name, choices, per_prompt=body.n, has_logprobs=has_logprobs)
-    )
+        requests += _for_each_choice(replace(request, scores_prompt=body.echo and has_logprobs), body.n)
+        hides_first_token = isinstance(given, str) and int(prompt.tokens[0]) == model.llm.token_bos()
+        choices += [Choice(len(text), text if body.echo else "", hides_first_token) for _ in range(body.n)]
+    return PreparedRequest(requests, CompletionResponse(model.name, choices, body.n, has_logprobs=has_logprobs))
+
+
+def _text_and_prompt(model: Model, body: CompletionBody, given: str | list[int]) -> tuple[str, Prompt]:
+    """Return one of a completion body's prompts both as text and as tokens."""
+    if isinstance(given, str) and body.labels and given.endswith(" ") and given[-2:-1].strip():
+        given = given[:-1]  # Most tokenizers join a space to the next word, so the labels bring their own.
+    if isinstance(given, list) and len(given) >= model.context_tokens:
+        raise ContextLengthError(len(given), model.context_tokens)
+    text = given if isinstance(given, str) else model.llm.detokenize(given).decode(errors="ignore")
+    if body.suffix:
+        return text, render_infill(model, text, body.suffix)
+    return text, prompt_of(model.llm, given, model.context_tokens)
 
 
 def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: str) -> PreparedRequest:
@@ -132,23 +151,15 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         prompt, labels = labelled_chat(model, body, planned, template)
         request = _labelled(model, replace(request, prompt=prompt), labels)
     choices = [Choice() for _ in range(body.n)]
-    response = ChatResponse(model.name, choices, per_prompt=body.n, has_logprobs=body.logprobs)
+    response = ChatResponse(model.name, choices, body.n, body.messages, has_logprobs=body.logprobs)
     response.repeats_call = bool(body.functions) or (planned.choice.is_required and len(planned.choice.names) == 1)
-    response.used_ids = {
-        message.get("tool_call_id") for message in body.messages if isinstance(message.get("tool_call_id"), str)
-    }
     return PreparedRequest(_for_each_choice(request, body.n), response, partial(planned.chat.locate, model))
 
 
 def _labelled(model: Model, request: Request, labels: Labels) -> Request:
-    """The token limit is left for the reasoning, which must leave room for a label."""
+    """Make a request score labels. Its token limit is left for the reasoning, which must leave room for a label."""
     room = model.context_tokens - request.prompt.cells - labels.longest
     return replace(request, labels=labels, stop=(), max_tokens=max(1, min(request.max_tokens, room)))
-
-
-def _shape_of(body: CompletionBody) -> Grammar | Guide | None:
-    schema = schema_of(body.response_format)
-    return grammar_of(body) if schema is None else guide_for(schema)
 
 
 def _request(
@@ -159,6 +170,7 @@ def _request(
     grammar: Grammar | Guide | None,
     logprobs: int | None,
 ) -> Request:
+    """Check a prompt against the model, and return its request with the fields that every kind of body has."""
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")
     prompt.check_fits(model.context_tokens)
@@ -194,18 +206,20 @@ def _request(
 
 
 def _penalty_tokens(model: Model, body: Body) -> int:
+    """Return how many of the latest tokens the repetition penalties count."""
     if body.repeat_last_n is None:
         return model.llm.last_n_tokens_size
     return model.context_tokens if body.repeat_last_n < 0 else min(body.repeat_last_n, model.context_tokens)
 
 
 def _tokens_of_prediction(model: Model, text: str) -> tuple[int, ...]:
+    """Tokenize about as much of a prediction as could fit in the context."""
     start = text[: _USUAL_MOST_TOKEN_CHARS * model.context_tokens]
     return tuple(model.llm.tokenize(start.encode(errors="replace"), add_bos=False))
 
 
 def _staged(requests: list[Request]) -> list[Request]:
-    """Makes a seeded body's requests start together from the store, with only the last token left to decode."""
+    """Make a repeatable body's requests start together from the store, with only the last token left to decode."""
     if not all(request.is_repeatable and request.max_tokens for request in requests):
         return requests
     group = object()
@@ -215,7 +229,7 @@ def _staged(requests: list[Request]) -> list[Request]:
 
 
 def _for_each_choice(request: Request, count: int) -> list[Request]:
-    """The engine computes what they share once, as it does for any requests."""
+    """Return `count` copies of a request, each with its own seed. The engine prefills their prompt only once."""
     sampling = request.sampling
     # A large step keeps one seed's second choice from being the next seed's first.
     seeds = ((sampling.seed + index * 2_654_435_761) % SEEDS for index in range(1, count))

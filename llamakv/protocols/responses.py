@@ -1,4 +1,8 @@
-"""OpenAI's Responses protocol, without stored state."""
+"""OpenAI's Responses protocol, without stored state.
+
+`translate_response` reads a body, and `ItemResponse` builds the response. The model knows only functions, so a tool of
+a namespace gets a flat name, and a custom tool becomes a function of one string.
+"""
 
 import time
 from collections.abc import Iterator
@@ -7,12 +11,13 @@ from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.tools import INPUT_GRAMMAR
-from llamakv.prompt.messages import arguments_of
+from llamakv.prompt.messages import arguments_of, text_part
 from llamakv.protocols.completions import Json
 from llamakv.protocols.translation import (
     Block,
     BlockResponse,
     Translation,
+    blocks_in,
     ending_of,
     events_in,
     joined_paragraphs,
@@ -24,6 +29,7 @@ from llamakv.protocols.translation import (
 )
 from llamakv.request import Done
 
+# Any field that is in none of these four lists goes into the chat body as it is.
 _TRANSLATED = ("input", "instructions", "max_output_tokens", "reasoning", "text", "tools", "tool_choice")
 _IGNORED = (
     *("access_programs", "client_metadata", "context_management", "include", "max_tool_calls", "moderation"),
@@ -31,31 +37,22 @@ _IGNORED = (
 )
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _REFUSED = ("messages", "n", "logprobs", "top_logprobs")
+# The fields of a request that its response repeats.
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 # A custom tool takes free text, which the model gives as this one argument.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_DELTA_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class _Tool(NamedTuple):
+    """A function or custom tool as the client gave it, and the namespace that it was in."""
+
     given: Json
     namespace: str | None
 
 
-def _flat_name(name: object, namespace: object) -> str:
-    return f"{namespace}__{name}" if namespace else str(name)
-
-
-def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Tool]]:
-    for tool in objects_in(tools or [], "tools"):
-        if tool.get("type") == "namespace":
-            yield from _tools(tool.get("tools"), text_in(tool, "name", "`tools`"))
-        elif tool.get("type") in ("function", "custom"):
-            yield _flat_name(text_in(tool, "name", "`tools`"), namespace), _Tool(tool, namespace)
-        else:
-            warn_of_hosted_tool(f"{tool.get('type')!s:.80}")
-
-
 def translate_response(fields: Json) -> Translation:
+    """Translate a Responses body to a chat body. Raise `LlamaKVError` for what is malformed or not supported."""
     if name := next((name for name in _NEED_STATE if fields.get(name)), None):
         raise LlamaKVError(f"`{name}` is not supported, since no response is stored; send the whole `input` each time")
     if name := next((name for name in _REFUSED if fields.get(name)), None):
@@ -84,6 +81,21 @@ def translate_response(fields: Json) -> Translation:
     }
     translation.fields |= {name: value for name, value in translated.items() if value}
     return translation
+
+
+def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Tool]]:
+    """Yield the tools of a list and of its namespaces, each with the name that the model sees."""
+    for tool in objects_in(tools or [], "tools"):
+        if tool.get("type") == "namespace":
+            yield from _tools(tool.get("tools"), text_in(tool, "name", "`tools`"))
+        elif tool.get("type") in ("function", "custom"):
+            yield _flat_name(text_in(tool, "name", "`tools`"), namespace), _Tool(tool, namespace)
+        else:
+            warn_of_hosted_tool(f"{tool.get('type')!s:.80}")
+
+
+def _flat_name(name: object, namespace: object) -> str:
+    return f"{namespace}__{name}" if namespace else str(name)
 
 
 def _function_for(name: str, tool: Json) -> Json:
@@ -121,6 +133,7 @@ def _regex_as_lark(pattern: str) -> str:
 
 
 def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:
+    """Return a `tool_choice` as a chat body spells it."""
     if not isinstance(choice, dict):
         return choice
     if "tools" not in choice:
@@ -130,7 +143,7 @@ def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:
 
 
 def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
-    """A function may be chosen without its namespace, as long as that leaves no doubt."""
+    """Return one chosen tool under its flat name. Its namespace may be left out, as long as that leaves no doubt."""
     name = _flat_name(text_in(choice, "name", "`tool_choice`"), choice.get("namespace"))
     found = [name] if name in tools else [flat for flat, tool in tools.items() if tool.given["name"] == name]
     if len(found) > 1:
@@ -139,15 +152,15 @@ def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
 
 
 def _add_item(translation: Translation, item: Json, place: str) -> None:
+    """Add one item of `input` as a message, or to the assistant's message that it goes on with."""
     kind = item.get("type", "message")
     if kind == "message" and item.get("role") != "assistant":
         translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        translation.add(
-            place, role="tool", tool_call_id=item.get("call_id"), content=paragraphs(_parts(item.get("output"), place))
-        )
+        output = paragraphs(_parts(item.get("output"), place))
+        translation.add(place, role="tool", tool_call_id=item.get("call_id"), content=output)
     elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
-        # One reply is several items.
+        # One reply is several items. Its texts stay lists until `translate_response` has seen them all.
         if not translation.messages or translation.messages[-1]["role"] != "assistant":
             translation.add(place, role="assistant", content=[], reasoning_content=[], tool_calls=[])
         _add_to_reply(translation.messages[-1], item, kind, place)
@@ -168,23 +181,21 @@ def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
 
 
 def _parts(content: Any, place: str) -> list[Json]:
-    parts: list[Json] = []
-    for part in (
-        [{"type": "text", "text": content}] if isinstance(content, str) else objects_in(content, f"{place}.content")
-    ):
-        if (kind := part.get("type")) in ("text", "input_text", "output_text", "refusal"):
-            parts.append({"type": "text", "text": text_in(part, "refusal" if kind == "refusal" else "text", place)})
-        elif kind == "input_image":
-            parts.append({"type": "image_url", "image_url": {"url": text_in(part, "image_url", place)}})
-        else:
-            raise LlamaKVError(
-                f"{place} has a part of type {kind!r:.80}, which is not supported; give text or an image"
-            )
-    return parts
+    """Return an item's content as the parts of a chat message."""
+    return [_part(block, place) for block in blocks_in(content, f"{place}.content")]
+
+
+def _part(block: Json, place: str) -> Json:
+    kind = block.get("type")
+    if kind in ("text", "input_text", "output_text", "refusal"):
+        return text_part(text_in(block, "refusal" if kind == "refusal" else "text", place))
+    if kind == "input_image":
+        return {"type": "image_url", "image_url": {"url": text_in(block, "image_url", place)}}
+    raise LlamaKVError(f"{place} has a part of type {kind!r:.80}, which is not supported; give text or an image")
 
 
 def response_for(fields: Json, completion: Json) -> Json:
-    """The response to the body `fields`, from the chat completion that answered its translation."""
+    """Return the response to the body `fields`, given the chat completion that answered its translation."""
     response = ItemResponse(translate_response(fields), fields)
     response.model_name = completion["model"]
     for event in (*events_in(completion), ending_of(completion["usage"], completion["choices"][0]["finish_reason"])):
@@ -193,13 +204,13 @@ def response_for(fields: Json, completion: Json) -> Json:
 
 
 class ItemResponse(BlockResponse):
-    _CALL_PREFIX = "call_"
+    """Builds the `response` that answers the body `fields`, or the events of its stream. Each block is an item."""
 
     def __init__(self, translation: Translation, fields: Json) -> None:
         super().__init__(translation)
         self._tools = dict(_tools(fields.get("tools")))
-        self._numbers = count()
-        self._settings = {name: fields.get(name) for name in _ECHOED} | {
+        self._sequence_numbers = count()
+        self._echoed = {name: fields.get(name) for name in _ECHOED} | {
             "created_at": int(time.time()),
             "tools": fields.get("tools") or [],
             "tool_choice": fields.get("tool_choice") or "auto",
@@ -208,34 +219,36 @@ class ItemResponse(BlockResponse):
         }
 
     def whole(self) -> Json:
-        done = self.done
-        status = "in_progress" if done is None else "completed" if done.finish_reason == "stop" else "incomplete"
-        return self._settings | {
-            "id": f"resp_{self.unique}",
+        status = "in_progress"
+        if self._done:
+            status = "completed" if self._done.finish_reason == "stop" else "incomplete"
+        return self._echoed | {
+            "id": f"resp_{self._unique}",
             "object": "response",
             "model": self.model_name,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self._item(block, is_done=True) for block in self.blocks] if done else [],
-            "usage": done and self._usage(done),
+            "output": [self._item(block, is_done=True) for block in self._blocks] if self._done else [],
+            "usage": self._usage(self._done) if self._done else None,
         }
 
     def keep_alive(self) -> Json:
+        """Return an event that only shows that the stream is alive."""
         return self._event("in_progress", response=self.whole())
 
     def failure(self, message: str) -> Json:
+        """Return the event that ends a stream with an error."""
         failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
         return self._event("failed", response=self.whole() | failed)
 
     def _usage(self, done: Done) -> Json:
-        stats = done.stats
         return {
-            "input_tokens": stats.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": stats.completion_tokens,
+            "input_tokens": done.stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": done.stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": done.stats.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
-            "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+            "total_tokens": done.stats.prompt_tokens + done.stats.completion_tokens,
         }
 
     def _is_custom(self, block: Block) -> bool:
@@ -243,23 +256,22 @@ class ItemResponse(BlockResponse):
 
     def _id(self, block: Block) -> str:
         prefix = {"reasoning": "rs", "text": "msg", "call": "ctc" if self._is_custom(block) else "fc"}[block.kind]
-        return f"{prefix}_{self.unique}{block.index}"
+        return f"{prefix}_{self._unique}{block.index}"
 
     def _part(self, block: Block) -> Json:
+        """Return a block of text or reasoning as the one content part of its item."""
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": block.text}
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
     def _item(self, block: Block, *, is_done: bool) -> Json:
-        status = "incomplete" if block.is_cut_off else "completed" if is_done else "in_progress"
-        item: Json = {"id": self._id(block), "status": status}
-        if block.kind != "call":
-            own = (
-                {"type": "message", "role": "assistant"}
-                if block.kind == "text"
-                else {"type": "reasoning", "summary": []}
-            )
-            return item | own | {"content": [self._part(block)] * is_done}
+        """Return a block as an output item. One that is not done is as a stream first announces it."""
+        status = "completed" if is_done else "in_progress"
+        item: Json = {"id": self._id(block), "status": "incomplete" if block.is_cut_off else status}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [self._part(block)] if is_done else []}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [self._part(block)] if is_done else []}
         item |= {"call_id": block.call_id, "name": block.name}
         if (tool := self._tools.get(block.name)) and tool.namespace:
             item |= {"name": tool.given["name"], "namespace": tool.namespace}
@@ -268,40 +280,39 @@ class ItemResponse(BlockResponse):
         return item | {"type": "function_call", "arguments": block.text}
 
     def _event(self, kind: str, block: Block | None = None, **fields: Any) -> Json:
+        """Return the stream's next event. With a block, it says which item and which part it is about."""
         place: Json = {"item_id": self._id(block), "output_index": block.index} if block else {}
-        place |= {"content_index": 0} if block and block.kind != "call" else {}
-        place |= {"logprobs": []} if kind.startswith("output_text") else {}
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **place, **fields}
+        if block and block.kind != "call":
+            place["content_index"] = 0
+        if kind.startswith("output_text"):
+            place["logprobs"] = []
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **place, **fields}
 
     def _opening(self) -> list[Json]:
         return [self._event("created", response=self.whole()), self.keep_alive()]
 
     def _block_start(self, block: Block) -> list[Json]:
         added = self._event("output_item.added", output_index=block.index, item=self._item(block, is_done=False))
-        return (
-            [added]
-            if block.kind == "call"
-            else [added, self._event("content_part.added", block, part=self._part(block))]
-        )
+        if block.kind == "call":
+            return [added]
+        return [added, self._event("content_part.added", block, part=self._part(block))]
 
     def _delta(self, block: Block, text: str) -> list[Json]:
-        kind = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}[block.kind]
-        return [] if self._is_custom(block) else [self._event(f"{kind}.delta", block, delta=text)]
+        # A custom tool's input is inside the JSON of its arguments, so it is sent only once that is whole.
+        return [] if self._is_custom(block) else [self._event(f"{_DELTA_EVENTS[block.kind]}.delta", block, delta=text)]
 
     def _block_end(self, block: Block) -> list[Json]:
         item = self._item(block, is_done=True)
         if block.kind != "call":
             part = self._part(block)
-            ends = [
-                self._event(f"{part['type']}.done", block, text=block.text),
-                self._event("content_part.done", block, part=part),
-            ]
+            text_done = self._event(f"{part['type']}.done", block, text=block.text)
+            ends = [text_done, self._event("content_part.done", block, part=part)]
         elif self._is_custom(block):
             ends = [self._event("custom_tool_call_input.done", block, input=item["input"])]
         else:
             ends = [self._event("function_call_arguments.done", block, name=item["name"], arguments=block.text)]
         return [*ends, self._event("output_item.done", output_index=block.index, item=item)]
 
-    def _closing(self, done: Done) -> list[Json]:
+    def _closing(self) -> list[Json]:
         whole = self.whole()
         return [self._event(whole["status"], response=whole)]

@@ -6,15 +6,16 @@ import jsonschema
 import pytest
 
 import llamakv
-from llamakv.output import parser as parsing
-from llamakv.output.parser import ReplyFormat, ReplyParser
+from llamakv.output import parser as parser_module
+from llamakv.output.parser import ChatReplyReader, ReplyFormat, ReplyParser
+from llamakv.output.reasoning_formats import ReasoningFormat
 from llamakv.output.tools import Toolset
 from tests import tiny
 from tests.helpers.agents import ANSWER, FAMILIES, HERMES, PARAMETERS, PLAN, QUESTION, TOOLS
 from tests.helpers.support import cached
 from tests.helpers.templates import template_source
 from tests.prompt.test_templates import TOOLS as EDIT_TOOLS
-from tests.prompt.test_templates import dialect_for, parsed
+from tests.prompt.test_templates import capabilities_for, parsed
 from tests.tiny.agent import write_agent
 
 QWEN, CODER, LLAMA, OSS = "Qwen-Qwen3-0.6B", "Qwen3-Coder", "meta-llama-Llama-3.1-8B-Instruct", "openai-gpt-oss-120b"
@@ -27,8 +28,8 @@ def tags(key, value):
 
 
 def read(name, text):
-    dialect = dialect_for(name)
-    reply_format = ReplyFormat(dialect.layout, "", dialect.call_formats, Toolset.of(EDIT_TOOLS))
+    capabilities = capabilities_for(name)
+    reply_format = ReplyFormat(capabilities.reasoning_format, "", capabilities.call_formats, Toolset.of(EDIT_TOOLS))
     whole = parsed(reply_format, [text])
     assert parsed(reply_format, text) == whole
     return whole
@@ -108,18 +109,28 @@ def test_calls_within_reasoning_count_only_if_the_reply_ends_on_them():
 
 
 def test_a_long_call_is_not_read_again_for_every_token(monkeypatch):
-    reads, read_call = [], parsing.read_call
-    monkeypatch.setattr(parsing, "read_call", lambda *given: (reads.append(len(given[3])), read_call(*given))[1])
+    reads, read_call = [], parser_module.read_call
+    monkeypatch.setattr(parser_module, "read_call", lambda *given: (reads.append(len(given[3])), read_call(*given))[1])
     text = CALL.replace('"a"', json.dumps([{"k": "v"}] * 500))
     assert read(QWEN, text)[2] == [("edit", {"code": [{"k": "v"}] * 500})]
     assert sum(reads) < 50 * len(text)
 
 
 def test_an_answer_keeps_its_indent_after_reasoning():
-    parser = ReplyParser(ReplyFormat(dialect_for(QWEN).layout))
+    parser = ReplyParser(ReplyFormat(capabilities_for(QWEN).reasoning_format))
     parser.feed("<think>\nHm.\n</think>\n\n    x = 1\n")
     parser.finish(is_cut_off=False)
-    assert (parser.parsed.reasoning, parser.parsed.content) == ("Hm.", "    x = 1\n")
+    assert (parser.reasoning, parser.content) == ("Hm.", "    x = 1\n")
+
+
+def test_stored_results_keep_their_key():
+    reader = ChatReplyReader(ReplyFormat(ReasoningFormat("<a>", "</a>")), frozenset(), [])
+    assert reader.key == [
+        "ReplyFormat(layout=Layout(reasoning_start='<a>', reasoning_end='</a>', answer_starts=(), answer_end='', "
+        "joiner=''), opening='', call_formats=(), tools=Toolset(functions={}), is_constrained=False, "
+        "has_one_call=False, allowed=None)",
+        [],
+    ]
 
 
 @pytest.fixture

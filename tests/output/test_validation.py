@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import llamakv
 from llamakv.cli.main import main
-from llamakv.output import validation as validating
+from llamakv.output import validation
 from llamakv.output.schemas import property_types
 from llamakv.output.validation import validator_for
 from llamakv.protocols.bodies import parse_body
@@ -84,7 +84,7 @@ def test_the_whole_schema_counts(schema, valid, invalid, keyword):
 
 
 def test_a_schema_that_takes_for_ever_to_check_is_given_up(monkeypatch):
-    monkeypatch.setattr(validating, "_MOST_SECONDS", 0.05)
+    monkeypatch.setattr(validation, "_MOST_SECONDS", 0.05)
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
     for schema in ({"$ref": "#/$defs/d0", "$defs": doubling}, {"pattern": "^(a|a)+$"}, {"$ref": "#"}):
         assert "cannot be checked" in validator_for(schema).problem_with("a" * 60 + "!")

@@ -77,7 +77,7 @@ def result(number):
 
 
 @functools.cache
-def dialect_for(name):
+def capabilities_for(name):
     return capabilities_of(ChatTemplate(template_source(name), "<s>", "</s>"), THINKING)
 
 
@@ -88,7 +88,7 @@ def read(messages):
 
 def render(name, messages, tools=None):
     return render_messages(
-        dialect_for(name), read(messages), Toolset.of(tools), THINKING, datetime.date(2030, 1, 2)
+        capabilities_for(name), read(messages), Toolset.of(tools), THINKING, datetime.date(2030, 1, 2)
     ).text
 
 
@@ -163,20 +163,22 @@ def test_an_agents_history_is_shown_whole(name):
 
 def as_generated(name, message):
     """What the model would have written for the template to render this, and the format to read it by."""
-    dialect, tools = dialect_for(name), Toolset.of(TOOLS)
-    spelled = [dialect.full_spelling.spell(each) for each in read([user("Question"), message])]
+    capabilities, tools = capabilities_for(name), Toolset.of(TOOLS)
+    spelled = [capabilities.full_spelling.spell(each) for each in read([user("Question"), message])]
     prompt, whole = (
-        dialect.template.render(spelled[:count], tools.as_list(), THINKING, awaits_reply=count == 1).text.partition(
-            "Question"
-        )[2]
+        capabilities.template.render(
+            spelled[:count], tools.as_list(), THINKING, awaits_reply=count == 1
+        ).text.partition("Question")[2]
         for count in (1, 2)
     )
-    opening = dialect.layout.opening_in(prompt)
+    opening = capabilities.reasoning_format.opening_in(prompt)
     if not whole.startswith(prompt):
         prompt = prompt.removesuffix(opening)
         opening *= whole.startswith(prompt + THOUGHT)
     start = len(prompt) if whole.startswith(prompt) else whole.index(prompt[-15:]) + 15
-    return ENDING.split(whole[start:])[0], ReplyFormat(dialect.layout, opening, dialect.call_formats, tools)
+    return ENDING.split(whole[start:])[0], ReplyFormat(
+        capabilities.reasoning_format, opening, capabilities.call_formats, tools
+    )
 
 
 def parsed(reply_format, chunks):
@@ -192,11 +194,11 @@ def parsed(reply_format, chunks):
     return texts[Reasoning], texts[Text].strip(), [(name, json.loads(arguments)) for name, arguments in calls]
 
 
-RENDER_CALLS = [name for name in CHAT_TEMPLATES if dialect_for(name).shows_calls]
+RENDER_CALLS = [name for name in CHAT_TEMPLATES if capabilities_for(name).shows_calls]
 
 
 def test_nearly_all_that_render_calls_can_be_read():
-    assert (len(RENDER_CALLS), {name for name in RENDER_CALLS if not dialect_for(name).own_call_format}) == (
+    assert (len(RENDER_CALLS), {name for name in RENDER_CALLS if not capabilities_for(name).own_call_format}) == (
         69,
         UNREADABLE_CALLS,
     )
@@ -204,7 +206,7 @@ def test_nearly_all_that_render_calls_can_be_read():
 
 @pytest.mark.parametrize("name", sorted(set(RENDER_CALLS) - UNREADABLE_CALLS))
 def test_a_reply_with_reasoning_and_calls_parses_back_wherever_it_is_cut(name):
-    for calls in [CALLS, CALLS[::-1]] if dialect_for(name).shows_several_calls else [CALLS[:1], CALLS[1:]]:
+    for calls in [CALLS, CALLS[::-1]] if capabilities_for(name).shows_several_calls else [CALLS[:1], CALLS[1:]]:
         text, reply_format = as_generated(name, calling(calls, reasoning_content=THOUGHT))
         expected = (THOUGHT * (THOUGHT in text), "", calls)
         for each in (reply_format, ReplyFormat(**vars(reply_format) | {"is_constrained": True})):
@@ -247,9 +249,11 @@ def test_required_calls_fit_harder_schemas_in_formats_without_json(name, paramet
 
 def check_required_calls(name, tools):
     """A random walk through it, a byte at a time."""
-    dialect, rng, tokenizer = dialect_for(name), random.Random(0), llguidance.LLTokenizer("byte")
-    opening = dialect.layout.opening_in(render(name, [user("Hi")], tools))
-    reply_format = ReplyFormat(dialect.layout, opening, dialect.call_formats, Toolset.of(tools), is_constrained=True)
+    capabilities, rng, tokenizer = capabilities_for(name), random.Random(0), llguidance.LLTokenizer("byte")
+    opening = capabilities.reasoning_format.opening_in(render(name, [user("Hi")], tools))
+    reply_format = ReplyFormat(
+        capabilities.reasoning_format, opening, capabilities.call_formats, Toolset.of(tools), is_constrained=True
+    )
     lark = reply_grammar(
         reply_format,
         answer=None,
@@ -259,7 +263,10 @@ def check_required_calls(name, tools):
     )
     closers = [
         gap.encode()
-        for gap in (dialect.layout.reasoning_end, *(style.end for style in dialect.call_formats[0].values))
+        for gap in (
+            capabilities.reasoning_format.reasoning_end,
+            *(style.end for style in capabilities.call_formats[0].values),
+        )
         if gap
     ]
     seen = []
