@@ -26,6 +26,7 @@ from tests.helpers.templates import template_names, template_source
 NOT_FOR_CHAT = {name for name in template_names() if name.endswith("-tts")} | {"google-translategemma-4b-it"}
 CHAT_TEMPLATES = [name for name in template_names() if name not in NOT_FOR_CHAT]
 UNREADABLE_CALLS = {"MiniMax-M3"}
+ROLES = ("system", "user", "assistant")
 THINKING = {"enable_thinking": True, "thinking": True}
 ENDING = re.compile(
     r"<\|(im_end|eot_id|eom_id|call|calls|return|end_of_text|eot|end_of_msg|role_end|(END|START)_OF_TURN_TOKEN|ifm\|im_end"
@@ -118,8 +119,10 @@ def test_developer_equals_system_and_parts_equal_a_string(name):
 
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
-def test_no_message_is_dropped_in_any_order_of_roles(name):
-    for roles in (roles for count in (1, 2, 3, 4) for roles in product(("system", "user", "assistant"), repeat=count)):
+def test_no_message_is_dropped_in_any_order_of_roles(name, long_mode):
+    short = [roles for count in (1, 2, 3) for roles in product(ROLES, repeat=count)]
+    longest = list(product(ROLES, repeat=4))
+    for roles in short + (longest if long_mode else random.Random(name).sample(longest, 10)):
         words = [f"Word{index}" for index in range(len(roles))]
         text = render(name, [{"role": role, "content": word} for role, word in zip(roles, words, strict=True)])
         assert all(word in text for word in words), roles
@@ -205,13 +208,14 @@ def test_nearly_all_that_render_calls_can_be_read():
 
 
 @pytest.mark.parametrize("name", sorted(set(RENDER_CALLS) - UNREADABLE_CALLS))
-def test_a_reply_with_reasoning_and_calls_parses_back_wherever_it_is_cut(name):
+def test_a_reply_with_reasoning_and_calls_parses_back_wherever_it_is_cut(name, long_mode):
     for calls in [CALLS, CALLS[::-1]] if capabilities_for(name).shows_several_calls else [CALLS[:1], CALLS[1:]]:
         text, reply_format = as_generated(name, calling(calls, reasoning_content=THOUGHT))
         expected = (THOUGHT * (THOUGHT in text), "", calls)
         for each in (reply_format, ReplyFormat(**vars(reply_format) | {"is_constrained": True})):
             assert parsed(each, text) == expected
-        for position in range(len(text) + 1):
+        positions = range(len(text) + 1)
+        for position in positions if long_mode else random.Random(name).sample(positions, 15):
             assert parsed(reply_format, [text[:position], text[position:]]) == expected, position
 
 
@@ -225,8 +229,8 @@ def test_an_answer_with_reasoning_parses_back(name):
 
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
-def test_whatever_the_grammar_of_a_required_call_allows_parses(name):
-    check_required_calls(name, TOOLS)
+def test_whatever_the_grammar_of_a_required_call_allows_parses(name, long_mode):
+    check_required_calls(name, TOOLS, walks=8 if long_mode else 3)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.6", "google-gemma-4-31B-it", "LFM2.5-8B-A1B", "Kimi-K3"])
@@ -247,8 +251,8 @@ def test_required_calls_fit_harder_schemas_in_formats_without_json(name, paramet
     assert any(check_required_calls(name, [{"name": "f", "parameters": parameters}]))
 
 
-def check_required_calls(name, tools):
-    """A random walk through it, a byte at a time."""
+def check_required_calls(name, tools, walks=8):
+    """Walk through the grammar at random, a byte at a time, and return the arguments of the calls that result."""
     capabilities, rng, tokenizer = capabilities_for(name), random.Random(0), llguidance.LLTokenizer("byte")
     opening = capabilities.reasoning_format.opening_in(render(name, [user("Hi")], tools))
     reply_format = ReplyFormat(
@@ -270,7 +274,7 @@ def check_required_calls(name, tools):
         if gap
     ]
     seen = []
-    for _ in range(8):
+    for _ in range(walks):
         matcher, text = llguidance.LLMatcher(tokenizer, '%llguidance {"no_forcing": true}\n' + lark), b""
         while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.6)):
             assert not matcher.is_error(), matcher.get_error()

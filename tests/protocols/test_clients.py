@@ -1,6 +1,7 @@
 """Chat completions, Anthropic's Messages and OpenAI's Responses, through the official clients."""
 
 import json
+import random
 
 import anthropic
 import openai
@@ -365,7 +366,7 @@ def test_a_refusal_has_its_protocols_shape(server, route, change, reason, stream
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_no_value_in_any_place_gives_a_500(server, route):
+def test_no_value_in_any_place_gives_a_500(server, route, long_mode):
     call = {"name": "weather", "id": "a", "call_id": "a", "input": {}, "arguments": "{}"}
     body = (
         BODIES[route]
@@ -401,8 +402,10 @@ def test_no_value_in_any_place_gives_a_500(server, route):
         }[route]
     )
 
+    odd_values, rng = (None, True, 1.5, "\ud800", [[]], {"type": {}}), random.Random(0)
+
     def altered(node):
-        yield from (None, True, 1.5, "\ud800", [[]], {"type": {}})
+        yield from odd_values if long_mode else rng.sample(odd_values, 3)
         for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
             for value in altered(node[key]):
                 yield node | {key: value} if isinstance(node, dict) else [*node[:key], value, *node[key + 1 :]]

@@ -31,7 +31,7 @@ def ask(client, model, messages, stream):
     return state.get_final_completion()
 
 
-def test_the_openai_client_runs_a_loop_on_every_family_also_across_a_restart(agents, tmp_path):
+def test_the_openai_client_runs_a_loop_on_every_family_also_across_a_restart(agents, tmp_path, long_mode):
     listed = [{"model": str(path), "model_alias": name, "n_ctx": 8192, "n_threads": 1} for name, path in agents.items()]
     (tmp_path / "config.json").write_text(json.dumps({"models": listed}))
     flags, waiting = ("--config", tmp_path / "config.json", "--reasoning", "on"), []
@@ -49,8 +49,10 @@ def test_the_openai_client_runs_a_loop_on_every_family_also_across_a_restart(age
         assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - MOST_OPENING_TOKENS, name
 
     with serving(tmp_path, *flags) as server:
-        for name in FAMILIES:
-            for stream, restarts in ((False, False), (True, False), (False, True), (True, True)):
+        # Each case says whether it streams, and whether the server restarts in its middle.
+        halves = ([(False, False), (True, True)], [(True, False), (False, True)])
+        for index, name in enumerate(FAMILIES):
+            for stream, restarts in halves[0] + halves[1] if long_mode else halves[index % 2]:
                 messages = [*QUESTION, {"role": "user", "content": f"Case {stream} {restarts}"}]
                 first = ask(server.client, name, messages, stream)
                 message = first.choices[0].message
@@ -62,9 +64,10 @@ def test_the_openai_client_runs_a_loop_on_every_family_also_across_a_restart(age
                 assert (call.function.name, json.loads(call.function.arguments)) == ("weather", ARGUMENTS), name
                 assert getattr(message, "reasoning_content", None) == (PLAN if FAMILIES[name].thinks else None), name
                 messages += [message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
-                waiting.append((name, stream, first, messages)) if restarts else finish(
-                    server.client, name, stream, first, messages
-                )
+                if restarts:
+                    waiting.append((name, stream, first, messages))
+                else:
+                    finish(server.client, name, stream, first, messages)
         server.stop()
     with serving(tmp_path, *flags) as server:
         for case in waiting:
