@@ -5,6 +5,7 @@ A conversation, and its file format. docs/chat.md describes the format, and late
 Takes a text out of a saved conversation, and leaves the rest of it usable.
 """
 
+import functools
 import json
 import os
 import re
@@ -13,11 +14,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timezone
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from llamakv.documents.text import decode_text
 from llamakv.errors import LlamaKVError
 from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
+
+if TYPE_CHECKING:
+    from pydantic_core import SchemaValidator
 
 DOCUMENT_SEPARATOR = "\n\n"
 # A name such as /dev/stdin means something else in the next process.
@@ -180,8 +184,7 @@ def as_document(conversation: Conversation) -> dict[str, Any]:
 
 def _turn_record(turn: Turn) -> dict[str, Any]:
     """`user` has the whole message, so a release that knows nothing of documents sends the same and loses no text."""
-    record = vars(turn) | {"user": turn.text, "documents": _document_records(turn.documents) or None}
-    return {name: value for name, value in record.items() if value is not None}
+    return _without_none(vars(turn) | {"user": turn.text, "documents": _document_records(turn.documents) or None})
 
 
 def _document_records(documents: Sequence[Document]) -> list[dict[str, Any]]:
@@ -199,109 +202,131 @@ def encode(conversation: Conversation) -> bytes:
 
 
 def decode(content: bytes, source: Path) -> Conversation:
+    """Read the bytes of the conversation file `source`. Raise `LlamaKVError` if it is damaged or of a newer version."""
+    from pydantic_core import ValidationError
+
     try:
-        document = json.loads(decode_text(content, source.name))
-        _field(document, "format", str, allowed=(FORMAT,))
-        version = _field(document, "version", int)
-        if version <= VERSION:
-            return _conversation(document)
+        record = _file_validator().validate_python(json.loads(decode_text(content, source.name)), strict=True)
+        return _read_conversation(record)
+    except ValidationError as error:
+        # Errors come in the order of the schema's fields, so a newer version is noticed before what it has changed.
+        first = error.errors()[0]
+        if first["loc"] == ("version",) and first["type"] == "less_than_equal":
+            raise LlamaKVError(
+                f"{source} has format version {first['input']} and was left as it is; upgrade llamakv to open it"
+            ) from None
+        cause = f"{'.'.join(map(json.dumps, first['loc'])) or 'the file'}: {first['msg']}"
     except (ValueError, RecursionError) as error:
         cause = str(error).partition(";")[0]
-        raise LlamaKVError(f"{source} is damaged ({cause}) and was left as it is; repair or move it") from error
-    raise LlamaKVError(f"{source} has format version {version} and was left as it is; upgrade llamakv to open it")
+    raise LlamaKVError(f"{source} is damaged ({cause}) and was left as it is; repair or move it")
 
 
-def _field(record: object, name: str, *types: type | None, allowed: tuple[str, ...] = ()) -> Any:
-    value = record.get(name) if isinstance(record, dict) else None
-    has_type = (None if value is None else type(value)) in types
-    if not has_type or (allowed and value not in allowed) or (isinstance(value, int) and value < 0):
-        raise ValueError(f'"{name}" is missing or has a wrong value')
-    return value
+@functools.cache
+def _file_validator() -> "SchemaValidator":
+    """Build the validator of a conversation file. Its result leaves out the fields that are unknown or null.
+
+    The schema is written for pydantic's core, because importing `BaseModel` as well would make `llamakv conversations`
+    take half as long again.
+    """
+    from pydantic_core import SchemaValidator, core_schema
+
+    def record(required: dict[str, Any], **optional: Any) -> Any:
+        fields = {name: core_schema.typed_dict_field(schema) for name, schema in required.items()}
+        for name, schema in optional.items():
+            fields[name] = core_schema.typed_dict_field(core_schema.nullable_schema(schema), required=False)
+        return then(_without_none, core_schema.typed_dict_schema(fields))
+
+    then = core_schema.no_info_after_validator_function
+    text = core_schema.str_schema()
+    flag = core_schema.bool_schema()
+    count = core_schema.int_schema(ge=0)
+    time = then(_checked_time, text)
+    path = then(lambda name: Path(name) if name else None, text)
+    kv_type = core_schema.literal_schema(list(KV_TYPES))
+    scales = core_schema.dict_schema(
+        text, core_schema.union_schema([core_schema.float_schema(), core_schema.int_schema()])
+    )
+    documents = core_schema.list_schema(record({"length": count}, name=text, path=text, digest=text))
+    model = record(
+        {"adapters": scales, "key_type": kv_type, "value_type": kv_type},
+        **dict.fromkeys(("path", "projector"), path),
+        **dict.fromkeys(("hf_repo", "hf_file", "ollama_name", "reasoning", "chat_template", "date"), text),
+        **dict.fromkeys(("no_mmproj", "exact", "flash_attention"), flag),
+        context_tokens=count,
+        chat_template_kwargs=core_schema.dict_schema(),
+    )
+    turn = {
+        **dict.fromkeys(("user", "assistant", "id"), text),
+        **dict.fromkeys(("dropped_turns", "context_tokens"), count),
+        "ending": core_schema.literal_schema(list(get_args(Ending))),
+        "time": time,
+        "images": core_schema.list_schema(then(_checked_image, text)),
+    }
+    conversation = {
+        "format": core_schema.literal_schema([FORMAT]),
+        "version": core_schema.int_schema(ge=0, le=VERSION),
+        **dict.fromkeys(("created", "updated"), time),
+        "model": model,
+        "turns": core_schema.list_schema(record(turn, reasoning=text, documents=documents)),
+    }
+    cache_dirs = core_schema.list_schema(text)
+    return SchemaValidator(record(conversation, id=text, system=text, system_files=documents, cache_dirs=cache_dirs))
 
 
-def _time(record: object, name: str) -> str:
-    text: str = _field(record, name, str)
+def _without_none(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if value is not None}
+
+
+def _checked_time(text: str) -> str:
     datetime.fromisoformat(text)
     return text
 
 
-def _conversation(document: object) -> Conversation:
-    system = _field(document, "system", str, None)
-    system_files, _ = _split(system or "", _field(document, "system_files", list, None) or [])
-    turns, created = [_turn(turn) for turn in _field(document, "turns", list)], _time(document, "created")
-    cache_dirs = _field(document, "cache_dirs", list, None) or []
-    if not all(isinstance(directory, str) for directory in cache_dirs):
-        raise ValueError('"cache_dirs" has a wrong value')
-    return Conversation(
-        # A file without an id gets the same one each time, until it is saved with it.
-        id=_field(document, "id", str, None) or (turns[0].id if turns else created),
-        cache_dirs=cache_dirs,
-        system=system,
-        system_files=system_files,
-        model=_model(_field(document, "model", dict)),
-        created=created,
-        updated=_time(document, "updated"),
-        turns=turns,
-    )
-
-
-def _model(record: object) -> ModelSettings:
-    path, projector = (_field(record, name, str, None) for name in ("path", "projector"))
-    adapters = _field(record, "adapters", dict)
-    if not all(type(scale) in (int, float) for scale in adapters.values()):
-        raise ValueError("an adapter's scale is not a number")
-    return ModelSettings(
-        path=Path(path) if path else None,
-        hf_repo=_field(record, "hf_repo", str, None),
-        hf_file=_field(record, "hf_file", str, None),
-        ollama_name=_field(record, "ollama_name", str, None),
-        finds_projector=not _field(record, "no_mmproj", bool, None),
-        exact=bool(_field(record, "exact", bool, None)),
-        projector=Path(projector) if projector else None,
-        adapters=adapters,
-        context_tokens=_field(record, "context_tokens", int, None),
-        flash_attention=_field(record, "flash_attention", bool, None),
-        key_type=_field(record, "key_type", str, allowed=KV_TYPES),
-        value_type=_field(record, "value_type", str, allowed=KV_TYPES),
-        template=TemplateSettings(
-            _field(record, "reasoning", str, None) or "auto",
-            _field(record, "chat_template_kwargs", dict, None) or {},
-            _field(record, "chat_template", str, None),
-            date.fromisoformat(day) if (day := _field(record, "date", str, None)) else None,
-        ),
-    )
-
-
-def _turn(record: object) -> Turn:
-    images = _field(record, "images", list)
+def _checked_image(url: str) -> str:
     # The chat handler would fetch any other URL.
-    if not all(isinstance(url, str) and url.startswith("data:") and ";base64," in url for url in images):
+    if not (url.startswith("data:") and ";base64," in url):
         raise ValueError("an image is not a base64 data URL")
-    time = _time(record, "time")
-    documents, question = _split(_field(record, "user", str), _field(record, "documents", list, None) or [])
-    return Turn(
-        user=question,
-        documents=[replace(each, changed_at=datetime.fromisoformat(time).timestamp()) for each in documents],
-        assistant=_field(record, "assistant", str),
-        ending=_field(record, "ending", str, allowed=get_args(Ending)),
-        dropped_turns=_field(record, "dropped_turns", int),
-        context_tokens=_field(record, "context_tokens", int),
-        id=_field(record, "id", str),
-        time=time,
-        images=images,
-        reasoning=_field(record, "reasoning", str, None),
+    return url
+
+
+def _read_conversation(record: dict[str, Any]) -> Conversation:
+    del record["format"], record["version"]
+    record["model"] = _read_model(record["model"])
+    record["system_files"], _ = _split(record.get("system", ""), record.get("system_files", []))
+    turns = record["turns"] = [_read_turn(turn) for turn in record["turns"]]
+    if not record.get("id"):  # Such a file gets the same id each time, until it is saved with that.
+        record["id"] = turns[0].id if turns else record["created"]
+    return Conversation(**record)
+
+
+def _read_model(record: dict[str, Any]) -> ModelSettings:
+    day = record.pop("date", None)
+    template = TemplateSettings(
+        reasoning=record.pop("reasoning", None) or "auto",
+        variables=record.pop("chat_template_kwargs", {}),
+        source=record.pop("chat_template", None),
+        date=date.fromisoformat(day) if day else None,
     )
+    finds_projector = not record.pop("no_mmproj", False)
+    return ModelSettings(template=template, finds_projector=finds_projector, **record)
 
 
-def _split(message: str, records: list[object]) -> tuple[list[Document], str]:
+def _read_turn(record: dict[str, Any]) -> Turn:
+    documents, record["user"] = _split(record["user"], record.get("documents", []))
+    sent_at = datetime.fromisoformat(record["time"]).timestamp()
+    record["documents"] = [replace(document, changed_at=sent_at) for document in documents]
+    return Turn(**record)
+
+
+def _split(message: str, records: list[dict[str, Any]]) -> tuple[list[Document], str]:
     """A message that was edited by hand, so that the lengths no longer fit, is kept whole."""
     documents, start = [], 0
     for record in records:
-        end = start + _field(record, "length", int)
-        name, path, digest = (_field(record, key, str, None) for key in ("name", "path", "digest"))
+        end = start + record["length"]
+        name, path = record.get("name"), record.get("path")
         if path is None and name and Path(name).is_absolute() and can_be_read_again(Path(name)):
             path = name
-        documents.append(Document(name, message[start:end], path=path, digest=digest))
+        documents.append(Document(name, message[start:end], path=path, digest=record.get("digest")))
         start = end + len(DOCUMENT_SEPARATOR)
     return (documents, message[start:]) if message_text(documents, message[start:]) == message else ([], message)
 
@@ -325,6 +350,11 @@ def redacted(conversation: Conversation, pattern: re.Pattern[str]) -> Conversati
         turns=turns,
     )
     return conversation if as_document(changed) == as_document(conversation) else changed
+
+
+def count_placeholders(conversation: Conversation) -> int:
+    """Count the places in a conversation's file from which `forget` has taken a text."""
+    return encode(conversation).count(PLACEHOLDER.encode())
 
 
 def texts_of(conversation: Conversation) -> list[str]:

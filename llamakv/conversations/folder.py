@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llamakv.conversations.conversation import PLACEHOLDER, Conversation, Document, Turn, decode, encode, now, texts_of
+from llamakv.conversations.conversation import Conversation, Document, Turn, count_placeholders, decode, encode, now
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
 from llamakv.settings import model_name
@@ -182,8 +182,8 @@ class Transcript:
         """
 
         def change(conversation: Conversation) -> None:
-            before, after = (sum(text.count(PLACEHOLDER) for text in texts_of(each)) for each in (asked, conversation))
-            if after <= before and any(turn.id == answered.id for turn in conversation.turns):
+            has_forgotten = count_placeholders(conversation) > count_placeholders(asked)
+            if not has_forgotten and any(turn.id == answered.id for turn in conversation.turns):
                 conversation.put(answered)
 
         self._change(change)

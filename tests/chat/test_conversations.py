@@ -36,6 +36,15 @@ def test_version_1_opens_with_nothing_lost(folder):
     assert json.loads(encode(conversation)) == json.loads(VERSION_1) | {"id": conversation.turns[0].id}
 
 
+def test_fields_of_a_later_release_and_paths_that_are_not_utf_8_do_not_keep_a_file_from_opening(folder):
+    document = json.loads(VERSION_1) | {"id": "0123"}
+    document["model"] |= {"path": "/models/\udcff.gguf", "adapters": {"/models/\udcff.lora": 1}}
+    later = document | {"title": "Colours", "model": document["model"] | {"draft": None}}
+    later["turns"] = [turn | {"rating": 5} for turn in document["turns"]]
+    folder.file_of("later").write_text(json.dumps(later))
+    assert json.loads(encode(folder.read("later"))) == document
+
+
 def test_list_show_and_delete(folder):
     Transcript(folder, "new one").put(Turn("Hi\x1b[2J", "Hello\x07", "stop"))
     listed = json.loads(invoke("conversations", "list", "--json").stdout)
@@ -67,9 +76,12 @@ def test_list_show_and_delete(folder):
         (VERSION_1.replace(b'"Red."', b"7"), '"assistant"'),
         (VERSION_1.replace(b"2026-12-25T09:03", b"today"), "damaged"),
         (VERSION_1.replace(b"data:image/png", b"red.png"), "data URL"),
+        (VERSION_1.replace(b"2048", b"true"), '"model"."context_tokens": Input should be a valid integer'),
+        (VERSION_1.replace(b'"ending": "pending",', b""), '"turns".2."ending": Field required'),
+        (b'{"format": "another", "version": 2}', '"format"'),
         (b'{"format": "llamakv-conversation", "version": 2}', "upgrade llamakv"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_damaged_or_newer_file_is_named_and_left_untouched(folder, content, words):
     file = folder.file_of("bad")
