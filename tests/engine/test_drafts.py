@@ -168,7 +168,9 @@ def test_a_stream_that_cannot_go_on_stores_no_other_calls_text(models, adapters,
         with pytest.raises(llamakv.LlamaKVError, match="took over"):
             list(stream)
         model = model_of(llm)
-        texts = [model._draft_histories.of(model.store, model.identity(adapters=each)).text for each in ([], model.adapters)]
+        texts = [
+            model._draft_histories.of(model.store, model.identity(adapters=each)).text for each in ([], model.adapters)
+        ]
     assert (holders(cache_dir, "secret"), any(b"secret" in bytes(text.clip(0).tolist()) for text in texts)) == (
         [],
         False,

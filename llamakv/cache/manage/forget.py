@@ -12,7 +12,7 @@ from llamakv.cache.manage.stats import is_bookkeeping, open_directory
 from llamakv.cache.manage.tree import Node
 from llamakv.cache.prefix.segment_header import split_source
 from llamakv.cache.store.store import Store
-from llamakv.conversations.conversation import PLACEHOLDER, encode, redacted, texts_of
+from llamakv.conversations.conversation import PLACEHOLDER, count_placeholders, redacted, texts_of
 from llamakv.conversations.folder import ConversationFolder
 from llamakv.conversations.input_history import InputHistory
 from llamakv.errors import LlamaKVError
@@ -82,8 +82,7 @@ def _forget_in_conversations(patterns: Patterns, report: Forgotten, *, dry_run: 
             if any(map(patterns.inside_words.search, remaining)):
                 report.unsearchable.append(f"the conversation {name} has it inside a longer word, which stays")
             if changed is not conversation:
-                before, after = (encode(each).count(PLACEHOLDER.encode()) for each in (conversation, changed))
-                report.conversations[name] = after - before
+                report.conversations[name] = count_placeholders(changed) - count_placeholders(conversation)
                 if not dry_run:
                     folder.write(name, changed, keeps_place=True)
     return directories
