@@ -195,7 +195,7 @@ class Bound(Unbound):
     def identity(self) -> Identity | None:
         # A wrapped Llama can change its adapters and has a namespace, and its own cache knows both.
         if runner := getattr(self._llm(), "_llamakv", None):
-            identity: Identity | None = runner.model.identity()
+            identity: Identity | None = runner.scope.identity()
             return identity
         return self._model.of_own_context(self._model.initial_adapters)
 

@@ -282,3 +282,14 @@ def test_a_state_cache_goes_on_storing(models, event):
     before = cache.cache_size
     first_logits(llm, [*PROMPT[:100], 65] if "hit" in event else [1, 2, 3])
     assert cache.cache_size > before
+
+
+def test_a_state_cache_on_a_wrapped_llama_keeps_steered_states_apart(steering):
+    path, (steer, _) = steering
+    states, llm, other = llamakv.LlamaRAMCache(), cached(path), cached(path)
+    steer(llm)
+    for each in (llm, other):
+        each.set_cache(states)
+    first_logits(llm, PROMPT)
+    assert PROMPT in states
+    assert_right(other, plain(path), [*PROMPT, 65])
