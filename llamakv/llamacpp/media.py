@@ -34,8 +34,9 @@ from llamakv.cache.store.ram import allocate
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.llamacpp.log import checked_step, logged_errors, printable_log
-from llamakv.llamacpp.prompts import Arguments, MediaPrompt, Prompt, check_length, first_call, stand_in_for
+from llamakv.llamacpp.prompts import MediaPrompt, Prompt, check_length
 from llamakv.llamacpp.revision import llama_cpp_revision
+from llamakv.llamacpp.stock import Arguments, first_call, stand_in_for
 
 _STOCK_HANDLERS = (llama_chat_format.Llava15ChatHandler, llama_chat_format.MTMDChatHandler)
 _FLOAT_BYTES = 4

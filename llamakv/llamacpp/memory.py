@@ -14,10 +14,12 @@ from contextlib import contextmanager
 
 import llama_cpp
 import numpy as np
+from llama_cpp import Llama
 
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.ram import allocate
+from llamakv.llamacpp.metadata import architecture, model_setting
 
 _WHOLE = 0
 # The recurrent state of a hybrid, or the sliding-window layers.
@@ -320,3 +322,63 @@ def assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell
             state[position : position + end - data_start] = saved[data_start:end]
         position += end - data_start
     return state
+
+
+# Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
+_UNFAMILIAR = frozenset(
+    {
+        "deepseek32",
+        "deepseek4",
+        "deepseek41",
+        "dflash",
+        "dots3note",
+        "eagle3",
+        "gemma4-assistant",
+        "glm-dsa",
+        "glm5-next",
+        "hy_v4",
+        "kimi-k31",
+        "minimax-m3",
+        "mistral-large4",
+        "moshi",
+        "qwen4exp",
+    }
+)
+
+
+_MIN_WINDOW = 16
+
+
+def family_of(llm: Llama) -> MemoryFamily | None:
+    """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
+    if not _is_causal_decoder(llm):
+        return None
+    if architecture(llm) in _UNFAMILIAR:
+        return MemoryFamily("snapshot")
+    if llama_cpp.llama_model_is_recurrent(llm.model):
+        return MemoryFamily("recurrent")
+    window = llama_cpp.llama_model_n_swa(llm.model)
+    if llama_cpp.llama_model_is_hybrid(llm.model):
+        # One sequence or three leave a way to set the recurrent state aside; two do not.
+        return MemoryFamily("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
+    if not window:
+        return MemoryFamily("dense")
+    family = MemoryFamily("window", window)
+    # Llama 4 attends within fixed chunks, and a saved range must not cross one.
+    crosses_chunks = architecture(llm) == "llama4" and window % family.grid != 0
+    return MemoryFamily("snapshot") if window < _MIN_WINDOW or crosses_chunks else family
+
+
+def _is_causal_decoder(llm: Llama) -> bool:
+    attention = llm.context_params.attention_type
+    if attention == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+        causal = model_setting(llm, "attention.causal") not in ("false", False)
+    else:
+        causal = attention == llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL
+    has_memory = not llm.model_params.vocab_only and llama_cpp.llama_get_memory(llm.ctx) is not None
+    return causal and has_memory and not llama_cpp.llama_model_has_encoder(llm.model)
+
+
+def rewinds_into_window(llm: Llama) -> bool:
+    """Whether a plain `Llama` will go back to positions whose window may be gone."""
+    return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)

@@ -24,8 +24,8 @@ from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.store.entry import Entry, Record, make_key
 from llamakv.cache.store.store import Store
 from llamakv.llamacpp.handle import Logits, logits_at
-from llamakv.llamacpp.memory import SharedMemory, SoleMemory
-from llamakv.llamacpp.metadata import architecture, family_of, ggml_function
+from llamakv.llamacpp.memory import SharedMemory, SoleMemory, family_of
+from llamakv.llamacpp.metadata import architecture, ggml_function
 
 STARTED, PASSED = "started", "passed"
 # The model's own window is overridden, so that a few tokens pass through it.

@@ -3,12 +3,16 @@
 Turns on one `Llama`, for calls and streams on any number of threads.
 """
 
+import asyncio
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +25,11 @@ from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.handle import SamplingState
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.speculative import Drafter
-from llamakv.wrapper.last_call import StreamOrigin
+
+Caller = threading.Thread | asyncio.Task[Any]
+# Those who called a model in this context, or in one that it was copied from.
+_lineage: ContextVar[tuple[weakref.ref[Caller], ...]] = ContextVar("llamakv_lineage", default=())
+_clock = count(1)
 
 
 @dataclass
@@ -51,7 +59,7 @@ class LlamaCall:
     is_pinning: bool = False
     should_stop: Callable[[], bool] | None = None
     max_tokens: int = sys.maxsize
-    origin: StreamOrigin | None = None
+    origin: "StreamOrigin | None" = None
     writer: WriteOrigin = field(init=False)
     """It is set when the call takes its first step."""
     stats: CallStats = field(default_factory=CallStats)
@@ -89,61 +97,87 @@ class LlamaCall:
         return Counters.of_call(self.stats, self.decoded_tokens, is_warming=self.is_warming)
 
 
-# Other threads wait for a stream while it is being read, and take over once it has been idle for this long.
-_STREAM_PATIENCE_SECONDS = 1.0
-_Result = TypeVar("_Result")
+class _Sighting(NamedTuple):
+    time: int
+    stats: CallStats | None
 
 
-class CallLock:
-    """The lock is never held between two steps of a stream, so an abandoned stream cannot block anyone."""
+_NOTHING = _Sighting(0, None)
+
+
+@dataclass
+class _View:
+    latest: _Sighting = _NOTHING
+    from_tasks: dict[asyncio.Task[Any], _Sighting] = field(default_factory=dict)
+    """The calls of tasks that this one started. Each counts once its task has ended."""
+
+    def current(self) -> _Sighting:
+        ended = [sighting for task, sighting in list(self.from_tasks.items()) if task.done()]
+        return max([self.latest, *ended], key=lambda sighting: sighting.time)
+
+    def offer(self, sighting: _Sighting) -> None:
+        if sighting.time > self.latest.time:
+            self.latest = sighting
+
+    def offer_when_done(self, task: asyncio.Task[Any], sighting: _Sighting) -> None:
+        if task not in self.from_tasks:
+            for ended in [each for each in self.from_tasks if each.done()]:
+                self.offer(self.from_tasks.pop(ended))
+        self.from_tasks[task] = sighting
+
+
+class StreamOrigin(NamedTuple):
+    """Who made a stream, and when. Someone else may read it."""
+
+    view: _View
+    time: int
+
+
+class LastCalls:
+    """Only whoever has the `Llama`'s turn may record."""
 
     def __init__(self) -> None:
-        self._lock: Any = threading.RLock()
-        self._stream: LlamaCall | None = None
-        self._stream_thread = 0
-        self._stream_read_at = 0.0
+        self._views: weakref.WeakKeyDictionary[Caller, _View] = weakref.WeakKeyDictionary()
+        self._anyones: CallStats | None = None
 
-    @property
-    def is_inside(self) -> bool:
-        # Asking the lock itself stays right whatever line an interrupt lands on.
-        return bool(self._lock._is_owned())
+    def seen_from_here(self) -> CallStats | None:
+        view = self._views.get(_caller())
+        return (view and view.current().stats) or self._anyones
 
-    def run(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
-        """Run `action` alone. With `queue`, first wait for any other thread's stream."""
-        queue = queue and not self.is_inside
-        while True:
-            with self._lock:
-                if not queue or self._is_free_for(call):
-                    try:
-                        return action()
-                    finally:
-                        if call is not None:
-                            self._stream, self._stream_thread = call, threading.get_ident()
-                            self._stream_read_at = time.monotonic()
-            time.sleep(0.005)
+    def origin(self) -> StreamOrigin:
+        _join_lineage(caller := _caller())
+        return StreamOrigin(self._view_of(caller), next(_clock))
 
-    def run_if_idle(self, action: Callable[[], None], *, wait_seconds: float = 0.0) -> None:
-        """For finalizers, which can run on any thread, also in the middle of a call."""
-        if not self.is_inside and self._lock.acquire(timeout=wait_seconds):
-            try:
-                action()
-            finally:
-                self._lock.release()
+    def record_start(self, stats: CallStats) -> None:
+        """Of a call, or of a stream's step. Its callbacks see it from here on."""
+        self._view_of(_caller()).latest = _Sighting(next(_clock), stats)
 
-    def is_held_elsewhere(self) -> bool:
-        if is_free := self._lock.acquire(blocking=False):
-            self._lock.release()
-        return not is_free
+    def record_end(self, stats: CallStats, origin: StreamOrigin | None) -> None:
+        """Others see it only now, or a caller that wakes after its own call would find the next one in the queue."""
+        caller, sighting = _caller(), _Sighting(next(_clock), stats)
+        self._anyones = stats
+        if origin:
+            origin.view.offer(_Sighting(origin.time, stats))
+        for ancestor in _join_lineage(caller):
+            if isinstance(caller, asyncio.Task) and isinstance(ancestor, asyncio.Task):
+                self._view_of(ancestor).offer_when_done(caller, sighting)
+            else:
+                self._view_of(ancestor).offer(sighting)
+        self._view_of(threading.current_thread()).offer(sighting)
 
-    def was_read_here(self, call: LlamaCall) -> bool:
-        return self._stream is call and self._stream_thread == threading.get_ident()
+    def _view_of(self, caller: Caller) -> _View:
+        return self._views.get(caller) or self._views.setdefault(caller, _View())
 
-    def _is_free_for(self, call: LlamaCall | None) -> bool:
-        stream = self._stream
-        return (
-            stream is None
-            or stream is call
-            or not stream.is_open
-            or self.was_read_here(stream)
-            or time.monotonic() - self._stream_read_at > _STREAM_PATIENCE_SECONDS
-        )
+
+def _join_lineage(caller: Caller) -> list[Caller]:
+    """Returns the others in it, on whose behalf `caller` works."""
+    ancestors = [each for reference in _lineage.get() if (each := reference()) and each is not caller]
+    _lineage.set(tuple(map(weakref.ref, [*ancestors, caller])))
+    return ancestors
+
+
+def _caller() -> Caller:
+    try:
+        return asyncio.current_task() or threading.current_thread()
+    except RuntimeError:  # No loop runs on this thread.
+        return threading.current_thread()

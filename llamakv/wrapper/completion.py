@@ -1,7 +1,7 @@
 """A completion on a wrapped `Llama`: the stock `generate` chooses the tokens, and `Detokenizer` makes text of them."""
 
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,14 @@ from llama_cpp import Llama, LogitsProcessorList
 
 from llamakv.cache.prefix.tokens import as_tokens
 from llamakv.engine.replay import StoredResult
-from llamakv.errors import ContextLengthError
+from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llamacpp.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
-from llamakv.llamacpp.prompts import Arguments, MediaPrompt, check_length, generate_arguments, is_users_criteria
+from llamakv.llamacpp.prompts import MediaPrompt, check_length
 from llamakv.llamacpp.sampling import Grammar, fixed_seed
+from llamakv.llamacpp.stock import Arguments, generate_arguments, is_users_criteria
 from llamakv.llamacpp.vocabulary import WholeTokenizer
 from llamakv.output.detokenizer import Detokenizer, log_softmax, token_logprob
-from llamakv.protocols.completions import Choice, CompletionResponse, Json
+from llamakv.protocols.completions import Choice, CompletionResponse, Json, usage_chunk, usage_of
 from llamakv.request import Done, Event, PromptLogprobs, TokenLogprob
 from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.runner import CallRunner
@@ -23,6 +24,33 @@ from llamakv.wrapper.state_caches import used_by
 
 _UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
 _LONGEST_CHARACTER = 4
+
+TokenStream = Generator[int, Sequence[int] | None, None]
+
+
+def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
+    if call := runner.stepping:
+        return _generate(runner, call, arguments, stock)
+    call = LlamaCall(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
+    return runner.stream(call, _generate(runner, call, arguments, stock))
+
+
+def _generate(
+    runner: CallRunner, call: LlamaCall, arguments: Arguments, stock: Callable[..., TokenStream]
+) -> TokenStream:
+    if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
+        arguments = arguments | {"tokens": [], "reset": False}
+    tokens, sent = stock(**arguments), None
+    call.accepted_length = runner.model.llm.n_tokens - 1
+    while True:
+        try:
+            token = tokens.send(sent)
+        except StopIteration:
+            return
+        call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
+        call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
+        call.accepted_length += 1
+        sent = yield token
 
 
 def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
@@ -42,18 +70,6 @@ def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
     return runner.stream(call, results) if arguments["stream"] else iter(runner.run(call, lambda: list(results)))
 
 
-def check_prompt_length(llm: Llama, text: bytes) -> None:
-    try:
-        check_length(llm, text, llm.n_ctx())
-    except ContextLengthError as error:
-        raise _too_long(error.prompt_tokens, llm) from None
-
-
-def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
-    """In a plain `Llama`'s words, which programs look for."""
-    return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")
-
-
 def _results(runner: CallRunner, call: LlamaCall, arguments: Arguments) -> Generator[Json, None, None]:
     completion = _Completion(runner, call, arguments)
     response = completion.new_response()
@@ -64,6 +80,30 @@ def _results(runner: CallRunner, call: LlamaCall, arguments: Arguments) -> Gener
             response.take(0, event)
     if not arguments["stream"]:
         yield response.whole()
+
+
+def with_usage_chunk(runner: CallRunner, stream_options: Any, start: Callable[[], Any]) -> Any:
+    """`start()`, with a last chunk of usage if it is a stream and the options ask for one."""
+    if stream_options is not None and not isinstance(stream_options, dict):
+        raise LlamaKVError(f'stream_options is {stream_options!r}; give {{"include_usage": True}} or None')
+    result = start()
+    if isinstance(result, dict) or not (stream_options or {}).get("include_usage"):
+        return result
+    return _ending_with_usage(runner, result)
+
+
+def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[Any]:
+    call, chunk = None, None
+    while True:
+        # A chat handler hides the completion that it streams, and other calls may run between two chunks.
+        runner.this_thread.call = None
+        following = next(chunks, None)
+        call = runner.this_thread.call or call
+        if following is None:
+            break
+        yield (chunk := following)
+    if call and chunk:
+        yield usage_chunk(chunk, usage_of(call.stats))
 
 
 class _Completion:
@@ -213,3 +253,15 @@ class _PieceReader:
 
     def rest(self) -> bytes:
         return self._llm.detokenize(self._pending, prev_tokens=self._settled) if self._pending else b""
+
+
+def check_prompt_length(llm: Llama, text: bytes) -> None:
+    try:
+        check_length(llm, text, llm.n_ctx())
+    except ContextLengthError as error:
+        raise _too_long(error.prompt_tokens, llm) from None
+
+
+def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
+    """In a plain `Llama`'s words, which programs look for."""
+    return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")

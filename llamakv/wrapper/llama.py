@@ -6,7 +6,7 @@ What a wrapped `Llama` does around the stock `generate`, `create_chat_completion
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
@@ -19,19 +19,17 @@ from llamakv.errors import ContextLengthError, LlamaKVError, UnavailableError
 from llamakv.files import StrPath, absolute_path
 from llamakv.llamacpp.handle import CLOSED, Logits, is_closed, keeps_all_logits
 from llamakv.llamacpp.log import checked_step
-from llamakv.llamacpp.prompts import Arguments, chat_formatter_of, check_length, stand_in_for
+from llamakv.llamacpp.prompts import check_length
 from llamakv.llamacpp.sampling import CheckedSampler, Grammar, GuidedGrammar, apply_processors
+from llamakv.llamacpp.stock import Arguments
 from llamakv.llamacpp.vocabulary import WholeTokenizer
 from llamakv.model import Model
-from llamakv.prompt.template import handler_of
-from llamakv.protocols.completions import usage_chunk, usage_of
 from llamakv.settings import CacheSettings
 from llamakv.units import parse_size
-from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.completion import check_prompt_length, complete
+from llamakv.wrapper.chat import chat, with_valid_strings
+from llamakv.wrapper.completion import complete, generate, with_usage_chunk
 from llamakv.wrapper.kv import KVCache
 from llamakv.wrapper.runner import CallRunner
-from llamakv.wrapper.schemas import call_arguments, format_arguments, schemas_in, validated, with_valid_strings
 
 if TYPE_CHECKING:
     from llamakv.wrapper.signatures import Signatures
@@ -275,60 +273,6 @@ def wrap(
     return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))
 
 
-TokenStream = Generator[int, Sequence[int] | None, None]
-
-
-def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
-    if call := runner.stepping:
-        return _generate(runner, call, arguments, stock)
-    call = LlamaCall(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
-    return runner.stream(call, _generate(runner, call, arguments, stock))
-
-
-def _generate(
-    runner: CallRunner, call: LlamaCall, arguments: Arguments, stock: Callable[..., TokenStream]
-) -> TokenStream:
-    if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
-        arguments = arguments | {"tokens": [], "reset": False}
-    tokens, sent = stock(**arguments), None
-    call.accepted_length = runner.model.llm.n_tokens - 1
-    while True:
-        try:
-            token = tokens.send(sent)
-        except StopIteration:
-            return
-        call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
-        call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
-        call.accepted_length += 1
-        sent = yield token
-
-
-def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *, is_subclassed: bool) -> Any:
-    def run() -> Any:
-        llm, projector = runner.model.llm, runner.model.projector()
-        if projector:
-            return projector.run_handler(llm, arguments, llm.n_ctx(), complete)
-        if chat_formatter_of(llm) is None:
-            return stock(**arguments)
-        handler = handler_of(runner.model, has_tools=bool(arguments["tools"] or arguments["functions"]))
-        return handler(llama=stand_in_for(llm, tokenize=tokenize, create_completion=complete), **arguments)
-
-    def complete(*positional: Any, **given: Any) -> Any:
-        # The stock handlers put their own grammar for a chosen tool in place of any that they are given.
-        return runner.model.llm.create_completion(*positional, **given | call_arguments(arguments))
-
-    def tokenize(text: bytes, **options: bool) -> list[int]:
-        if not is_subclassed:  # A subclass may shorten a prompt that is too long.
-            check_prompt_length(runner.model.llm, text)
-        return runner.model.vocabulary.with_bos(runner.model.llm.tokenize(text, add_bos=False, special=True))
-
-    with runner.own_memos():
-        schemas = schemas_in(arguments)
-        arguments = arguments | format_arguments(arguments["response_format"])
-        result = runner.locked(run)
-        return validated(result, schemas) if schemas else result
-
-
 def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
     llm, is_private = runner.model.llm, runner.model.is_private
     texts = arguments["input"] if isinstance(arguments["input"], list | tuple) else [arguments["input"]]
@@ -350,27 +294,3 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
     if stored and not is_private:
         stored.put(result, map(str, texts), writer)
     return result
-
-
-def with_usage_chunk(runner: CallRunner, stream_options: Any, start: Callable[[], Any]) -> Any:
-    """`start()`, with a last chunk of usage if it is a stream and the options ask for one."""
-    if stream_options is not None and not isinstance(stream_options, dict):
-        raise LlamaKVError(f'stream_options is {stream_options!r}; give {{"include_usage": True}} or None')
-    result = start()
-    if isinstance(result, dict) or not (stream_options or {}).get("include_usage"):
-        return result
-    return _ending_with_usage(runner, result)
-
-
-def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[Any]:
-    call, chunk = None, None
-    while True:
-        # A chat handler hides the completion that it streams, and other calls may run between two chunks.
-        runner.this_thread.call = None
-        following = next(chunks, None)
-        call = runner.this_thread.call or call
-        if following is None:
-            break
-        yield (chunk := following)
-    if call and chunk:
-        yield usage_chunk(chunk, usage_of(call.stats))

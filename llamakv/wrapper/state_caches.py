@@ -34,7 +34,7 @@ from llamakv.files import StrPath
 from llamakv.llamacpp.handle import current_seed, keeps_all_logits
 from llamakv.llamacpp.identity import ModelIdentity
 from llamakv.llamacpp.log import failed_steps
-from llamakv.llamacpp.metadata import family_of, rewinds_into_window
+from llamakv.llamacpp.memory import family_of, rewinds_into_window
 from llamakv.units import parse_size
 
 # File times are coarse, so a folder changed this recently could change again without showing it.

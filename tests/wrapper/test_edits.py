@@ -78,7 +78,7 @@ def test_a_reply_that_was_rewound_midway_is_not_replayed(models):
 
 
 def test_a_hole_after_a_private_call_is_seen_in_unfamiliar_memory(models, monkeypatch):
-    monkeypatch.setattr("llamakv.llamacpp.metadata._UNFAMILIAR", {"llama"})
+    monkeypatch.setattr("llamakv.llamacpp.memory._UNFAMILIAR", {"llama"})
     llm = cached(models["dense"])
     with llm.kv.private():
         llm(DOCUMENT, max_tokens=5)

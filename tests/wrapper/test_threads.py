@@ -11,7 +11,7 @@ import pytest
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
-from llamakv.wrapper import call as lock
+from llamakv.wrapper import runner
 from tests.helpers.support import (
     assert_right,
     cached,
@@ -49,7 +49,7 @@ def test_threads_each_get_their_own_answer(models, family):
 
 
 def test_another_thread_waits_for_a_stream_that_is_being_read(models, decoded, monkeypatch):
-    monkeypatch.setattr(lock, "_STREAM_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(runner, "_STREAM_PATIENCE_SECONDS", 60)
     llm = cached(models["dense"], ram_bytes=0, disk_bytes=0)
     stream = llm("a" * 100, stream=True, **SAMPLED)
     next(stream)
@@ -62,7 +62,7 @@ def test_another_thread_waits_for_a_stream_that_is_being_read(models, decoded, m
 
 
 def test_an_abandoned_stream_blocks_no_one_and_can_go_on_later(models, monkeypatch):
-    monkeypatch.setattr(lock, "_STREAM_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "_STREAM_PATIENCE_SECONDS", 0.05)
     llm, reference = cached(models["dense"]), plain(models["dense"])
     stream = llm("a" * 100, stream=True, **SAMPLED)
     start = next(stream)["choices"][0]["text"]

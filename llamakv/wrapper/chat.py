@@ -2,20 +2,23 @@
 
 import contextvars
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from llama_cpp.llama_grammar import PRIMITIVE_RULES, LlamaGrammar, json_schema_to_gbnf
 
 from llamakv.cache.namespaces import memoized
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.prompts import Arguments
 from llamakv.llamacpp.sampling import GuidedGrammar
+from llamakv.llamacpp.stock import Arguments, chat_formatter_of, stand_in_for
 from llamakv.output.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
 from llamakv.output.tools import INPUT_GRAMMAR, Toolset
 from llamakv.output.validation import ReplyCheck, ReplySchemas, reply_schemas, validator_for
+from llamakv.prompt.template import handler_of
 from llamakv.protocols.completions import Json
 from llamakv.protocols.translation import events_in
+from llamakv.wrapper.completion import check_prompt_length
+from llamakv.wrapper.runner import CallRunner
 
 # The stock converter writes a rule for each repetition and each optional property, and llama.cpp refuses many more.
 _MOST_REPETITIONS = 256
@@ -33,6 +36,32 @@ _IGNORED = {
 }
 _STOCK_CHARACTER = f"char ::= {PRIMITIVE_RULES['char'].content}"
 _JSON_CHARACTER = _STOCK_CHARACTER.replace(r'[^"\\]', r'[^"\\\x00-\x1F]')
+
+
+def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *, is_subclassed: bool) -> Any:
+    def run() -> Any:
+        llm, projector = runner.model.llm, runner.model.projector()
+        if projector:
+            return projector.run_handler(llm, arguments, llm.n_ctx(), complete)
+        if chat_formatter_of(llm) is None:
+            return stock(**arguments)
+        handler = handler_of(runner.model, has_tools=bool(arguments["tools"] or arguments["functions"]))
+        return handler(llama=stand_in_for(llm, tokenize=tokenize, create_completion=complete), **arguments)
+
+    def complete(*positional: Any, **given: Any) -> Any:
+        # The stock handlers put their own grammar for a chosen tool in place of any that they are given.
+        return runner.model.llm.create_completion(*positional, **given | call_arguments(arguments))
+
+    def tokenize(text: bytes, **options: bool) -> list[int]:
+        if not is_subclassed:  # A subclass may shorten a prompt that is too long.
+            check_prompt_length(runner.model.llm, text)
+        return runner.model.vocabulary.with_bos(runner.model.llm.tokenize(text, add_bos=False, special=True))
+
+    with runner.own_memos():
+        schemas = schemas_in(arguments)
+        arguments = arguments | format_arguments(arguments["response_format"])
+        result = runner.locked(run)
+        return validated(result, schemas) if schemas else result
 
 
 def format_arguments(response_format: Any) -> Arguments:
@@ -92,28 +121,6 @@ def schemas_in(arguments: Arguments) -> ReplySchemas | None:
     return reply_schemas(_schema_in(arguments["response_format"]), Toolset.of(tools), required)
 
 
-def _functions_in(arguments: Arguments) -> dict[str, Mapping[str, Any]]:
-    """Return the call's tools by name.
-
-    A handler may take tools of any shape, so only the named functions among them are read.
-    """
-    listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
-    return {each["name"]: each for each in listed if each.get("name") and isinstance(each["name"], str)}
-
-
-def _chosen_in(arguments: Arguments) -> str:
-    """Return the name of the tool that must be called. It is empty if there is none."""
-    return str(_function_in(arguments["function_call"] or arguments["tool_choice"]).get("name", ""))
-
-
-def _is_valid(function: Mapping[str, Any]) -> bool:
-    try:
-        validator_for(Toolset.of([function]).parameters_of(function["name"]))
-    except LlamaKVError:
-        return False
-    return True
-
-
 def validated(result: Any, schemas: ReplySchemas) -> Any:
     """Return a chat completion, or a stream of its chunks, which raises `InvalidAnswerError` if it breaks a schema."""
     if not isinstance(result, dict):
@@ -150,9 +157,31 @@ def _follow(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) 
             checks.pop(index).finish(is_cut_off=choice.get("finish_reason") == "length")
 
 
+def _functions_in(arguments: Arguments) -> dict[str, Mapping[str, Any]]:
+    """Return the call's tools by name.
+
+    A handler may take tools of any shape, so only the named functions among them are read.
+    """
+    listed = map(_function_in, arguments["functions"] or arguments["tools"] or ())
+    return {each["name"]: each for each in listed if each.get("name") and isinstance(each["name"], str)}
+
+
+def _chosen_in(arguments: Arguments) -> str:
+    """Return the name of the tool that must be called. It is empty if there is none."""
+    return str(_function_in(arguments["function_call"] or arguments["tool_choice"]).get("name", ""))
+
+
 def _function_in(tool: Any) -> Mapping[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     return function if isinstance(function, Mapping) else {}
+
+
+def _is_valid(function: Mapping[str, Any]) -> bool:
+    try:
+        validator_for(Toolset.of([function]).parameters_of(function["name"]))
+    except LlamaKVError:
+        return False
+    return True
 
 
 def _schema_in(response_format: Any) -> Mapping[str, Any] | None:

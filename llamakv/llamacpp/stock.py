@@ -1,0 +1,112 @@
+"""Borrows llama-cpp-python's own code."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import jinja2
+from llama_cpp import Llama, llama_chat_format
+
+Arguments = dict[str, Any]
+
+
+# A decorator copies a function's name, but not its code.
+_FORMATTER_HANDLER_CODE = cast(
+    Any, llama_chat_format.chat_formatter_to_chat_completion_handler(llama_chat_format.format_chatml)
+).__code__
+
+
+_formatter_lock = threading.Lock()
+
+
+def stand_in_for(real: object, **replacements: Any) -> Any:
+    """An object that answers as `real` does, except for the attributes given here."""
+    return _StandIn(real, replacements)
+
+
+class _StandIn:
+    def __init__(self, real: object, replacements: dict[str, Any]) -> None:
+        self.__dict__.update(replacements, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def first_call(run: Callable[[Callable[..., Any]], object], first_parameter: str) -> Arguments:
+    """The arguments with which `run` first calls the function that it is given. That call ends it."""
+
+    def stop(*positional: Any, **arguments: Any) -> None:
+        raise _Reached(arguments | dict(zip([first_parameter], positional, strict=False)))
+
+    try:
+        run(stop)
+    except _Reached as reached:
+        return reached.arguments
+    raise ValueError("the chat handler answered without asking the model for a completion")
+
+
+class _Reached(BaseException):
+    """Not an Exception, so that no handler's fallback catches it."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+
+
+def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
+    """The arguments that a completion passes to `generate`: its `tokens` and its sampling settings."""
+
+    def run(generate: Callable[..., Any]) -> object:
+        unchecked = {"_logits_all": True, "_n_ctx": 2**31}
+        # `Llama` would end a text prompt with the separator token of any model that has one. llama.cpp does not.
+        model = stand_in_for(llm._model, token_sep=lambda: -1)
+        stand_in = stand_in_for(
+            llm, generate=generate, set_seed=int, cache=None, verbose=False, _model=model, **unchecked
+        )
+        return next(Llama._create_completion(stand_in, **arguments))
+
+    return first_call(run, "tokens")
+
+
+def chat_handler_of(llm: Llama) -> Any:
+    chat_format = llm.chat_format or ""
+    registered = llama_chat_format.get_chat_completion_handler
+    return llm.chat_handler or llm._chat_handlers.get(chat_format) or registered(chat_format)
+
+
+def chat_formatter_of(llm: Llama) -> llama_chat_format.ChatFormatter | None:
+    """The function from messages to text, if that is all there is to the chat handler."""
+    handler = chat_handler_of(llm)
+    if getattr(handler, "__code__", None) is not _FORMATTER_HANDLER_CODE:
+        return None
+    formatter: llama_chat_format.ChatFormatter = inspect.getclosurevars(handler).nonlocals["chat_formatter"]
+    return formatter
+
+
+def is_users_criteria(criteria: object) -> bool:
+    """A chat template's own stopping criteria only repeat that the end token ends a reply."""
+    if not isinstance(criteria, list) or len(criteria) != 1:
+        return bool(criteria)
+    return not getattr(criteria[0], "__qualname__", "").startswith("Jinja2ChatFormatter.__call__.")
+
+
+@contextmanager
+def tolerating_bad_templates() -> Iterator[None]:
+    """Let a `Llama` that is made inside load a GGUF whose chat templates Jinja cannot compile.
+
+    `Llama` compiles them all, used or not, and has no argument to skip that. llamakv compiles the one that it uses.
+    """
+    formatter_class: Any = llama_chat_format.Jinja2ChatFormatter
+    with _formatter_lock:
+        stock = formatter_class.__init__
+
+        def tolerant(*arguments: Any, **options: Any) -> None:
+            with suppress(jinja2.TemplateSyntaxError, SyntaxError, RecursionError):
+                stock(*arguments, **options)
+
+        formatter_class.__init__ = tolerant
+        try:
+            yield
+        finally:
+            formatter_class.__init__ = stock
