@@ -40,9 +40,8 @@ def as_watched(adapters: list[Adapter]) -> frozenset[WatchedAdapter]:
 
 
 def apply_adapters(context: llama_cpp.llama_context_p, adapters: list[Adapter]) -> None:
-    handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))()
-    for index, adapter in enumerate(adapters):
-        handles[index] = ctypes.cast(adapter.handle, llama_cpp.llama_adapter_lora_p_ctypes)
+    pointer_type = llama_cpp.llama_adapter_lora_p_ctypes
+    handles = (pointer_type * len(adapters))(*(ctypes.cast(adapter.handle, pointer_type) for adapter in adapters))
     scales = (ctypes.c_float * len(adapters))(*(adapter.scale for adapter in adapters))
     if llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales):
         raise RuntimeError("llama.cpp refused the adapters")

@@ -9,9 +9,10 @@ import numpy.typing as npt
 from llama_cpp import Llama, _internals
 
 from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.tokens import as_tokens
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.adapters import Adapter, apply_adapters
-from llamakv.llamacpp.log import checked_step
+from llamakv.llamacpp.batch import Batch, TokenSpan
 from llamakv.llamacpp.metadata import model_setting
 
 Vectors = npt.NDArray[np.float32]
@@ -77,23 +78,18 @@ class Embedder:
             context.close()
 
     def _embed_together(self, group: list[list[int]]) -> list[Vectors]:
+        lengths = [len(tokens) for tokens in group]
+        spans = [TokenSpan(sequence, 0, as_tokens(tokens), len(tokens)) for sequence, tokens in enumerate(group)]
         with self._lock:
-            context = self._context_for(total := sum(map(len, group)))
-            batch = _internals.LlamaBatch(n_tokens=total, embd=0, n_seq_max=1, verbose=False)
-            try:
-                batch.reset()
-                for sequence, tokens in enumerate(group):
-                    batch.add_sequence(tokens, sequence, True)
-                context.kv_cache_clear()
-                with checked_step(context.ctx):
-                    context.decode(batch)
-            finally:
-                batch.close()
+            context = self._context_for(sum(lengths))
+            context.kv_cache_clear()
+            if not Batch(context.ctx, sum(lengths), 0).decode(spans):
+                raise RuntimeError("llama_decode found no room")
             if self.pooling != "none":
                 pointers = (llama_cpp.llama_get_embeddings_seq(context.ctx, each) for each in range(len(group)))
                 return [np.ctypeslib.as_array(pointer, (self.width,)).copy() for pointer in pointers]
-            rows = np.ctypeslib.as_array(llama_cpp.llama_get_embeddings(context.ctx), (total, self.width)).copy()
-            return np.split(rows, np.cumsum(list(map(len, group)))[:-1])
+            rows = np.ctypeslib.as_array(llama_cpp.llama_get_embeddings(context.ctx), (sum(lengths), self.width))
+            return np.split(rows.copy(), np.cumsum(lengths)[:-1])
 
     def _context_for(self, tokens: int) -> _internals.LlamaContext:
         """Pooling needs a whole text in one micro-batch, whose buffers are large, so the context grows as needed."""

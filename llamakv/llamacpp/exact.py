@@ -158,7 +158,7 @@ def proven_padding(llm: Llama, family: MemoryFamily | None, identity: Identity |
 
 def _obstacle(llm: Llama, family: MemoryFamily | None) -> str | None:
     params = llm.context_params
-    if family is None or family.name == "snapshot":
+    if family is None or family.is_opaque:
         return f"with {architecture(llm)}, whose memory does not keep its cells in order"
     if params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED:
         return "with flash attention, whose sums depend on the batch; turn that off (flash_attn=False, or -fa off)"

@@ -186,7 +186,7 @@ class ModelIdentity:
         except (ValueError, RuntimeError) as error:
             watch.has_known_past, problem = False, f"it could not be checked for adapters ({error})"
         if not watch.has_known_past:
-            logging.getLogger("llamakv").warning("%s runs uncached until it is loaded again: %s", self.name, problem)
+            logging.getLogger("llamakv").warning(_UNCACHED, self.name, problem)
 
     def adapter_of(self, watched: WatchedAdapter, applied: list[Adapter]) -> Adapter:
         """Finds out which file an adapter of the context came from. Raises OSError if that cannot be told."""
@@ -205,12 +205,13 @@ class ModelIdentity:
 
     def _give_up(self, error: OSError) -> None:
         self._weights = None
-        logging.getLogger("llamakv").warning("%s runs uncached until it is loaded again: %s", self.name, error)
+        logging.getLogger("llamakv").warning(_UNCACHED, self.name, error)
 
 
 # A single token attends only to itself, which hides an adapter of the queries and keys.
 _PROBE_TOKENS = 4
 _PROBE_CELLS = 256
+_UNCACHED = "%s runs uncached until it is loaded again: %s"
 # The two contexts use the same kernels, so their outputs hardly differ even by rounding.
 _TOLERANCE = 1e-3
 

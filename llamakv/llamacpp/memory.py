@@ -40,12 +40,11 @@ class ContextMemory:
 
     shares_cells: bool
 
-    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int, spare: int) -> None:
+    def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
         self.family = family
         self.sequence = sequence
         self._context = context
-        self._spare = spare
-        self._checkpoint_flags = _PARTIAL if family.name == "hybrid" else _WHOLE
+        self._checkpoint_flags = _PARTIAL if family.is_hybrid else _WHOLE
         memory = llama_cpp.llama_get_memory(context)
         if memory is None:
             raise RuntimeError("this context has no memory")
@@ -82,7 +81,7 @@ class ContextMemory:
 
     def window_bytes(self) -> int:
         """The part of `sequence_bytes` that stops growing once the sliding window is full."""
-        return self._size(self.sequence, _PARTIAL) if self.family.name == "window" else 0
+        return self._size(self.sequence, _PARTIAL) if self.family.window else 0
 
     def _holds_from(self, position: int) -> bool:
         return (
@@ -124,14 +123,14 @@ class SoleMemory(ContextMemory):
     def __init__(
         self, context: llama_cpp.llama_context_p, family: MemoryFamily, long_from: int = _LONG_FROM_TOKENS
     ) -> None:
-        super().__init__(context, family, sequence=0, spare=1)
+        super().__init__(context, family, sequence=0)
         self._long_from = long_from
         self._recurrent_state: Payload | None = None
         self._cell_width: int | None = None
 
     def clear(self) -> None:
         self._recurrent_state = None
-        llama_cpp.llama_memory_clear(self._memory, self.family.name == "snapshot")
+        llama_cpp.llama_memory_clear(self._memory, self.family.is_opaque)
 
     def cut(self, position: int) -> None:
         if self.family.rewinds:
@@ -181,13 +180,14 @@ class SoleMemory(ContextMemory):
             # The user may have put cells there. A hybrid's would overflow the room, which leads to the other way.
             self._drop_labels()
         self._copy(0, 1, start, end)
-        has_window = self.family.name == "window"
-        room = WORD_BYTES * (end - start) * (1 + has_window)
-        buffer, parts = self._get(1, room=room), [HEADER_BYTES]
-        if has_window:
-            parts.append(len(buffer) - room - self._size(1, _PARTIAL) + HEADER_BYTES)
+        # Each cell gains a word. Sliding-window layers have a KV cache of their own, which is saved as a second part.
+        room = WORD_BYTES * (end - start) * (2 if self.family.window else 1)
+        buffer = self._get(1, room=room)
+        part_starts = [HEADER_BYTES]
+        if self.family.window:
+            part_starts.append(len(buffer) - room - self._size(1, _PARTIAL) + HEADER_BYTES)
         self._drop_labels()
-        return assign_cells(buffer, room, parts, cell_width)
+        return assign_cells(buffer, room, part_starts, cell_width)
 
     def _export_by_relabelling(self, start: int, end: int) -> Payload:
         """This visits every cell of the sequence several times."""
@@ -226,7 +226,8 @@ class SharedMemory(ContextMemory):
 
     def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
         sequences = llama_cpp.llama_n_seq_max(context)
-        super().__init__(context, family, sequence, spare=sequences - 1)
+        super().__init__(context, family, sequence)
+        self._spare = sequences - 1
         # Copying from a sequence that is always empty is the one way to drop recurrent state and keep the cells.
         self._empty = sequences - 2
         self._taken_back_to: int | None = None

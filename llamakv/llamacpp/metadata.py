@@ -98,7 +98,10 @@ def restore_yarn(llm: Llama, params: llama_context_params) -> None:
         )
 
 
-_GGUF_UINT32, _GGUF_FLOAT32, _GGUF_STRING = 4, 6, 8
+# The types of header values that are read: ggml's number for each, the function that gets it, and its C type.
+_UINT32 = (4, "gguf_get_val_u32", ctypes.c_uint32)
+_FLOAT32 = (6, "gguf_get_val_f32", ctypes.c_float)
+_STRING = (8, "gguf_get_val_str", ctypes.c_char_p)
 
 
 class _InitParams(ctypes.Structure):
@@ -153,19 +156,14 @@ def read_header(path: Path) -> ModelHeader:
 
     def value(key: str, value_type: int, getter: str, result_type: Any) -> Any:
         found = ggml_function("gguf_find_key", index, pointer, ctypes.c_char_p)(file, key.encode())
-        is_there = (
-            found >= 0 and ggml_function("gguf_get_kv_type", ctypes.c_int, pointer, index)(file, found) == value_type
-        )
-        return ggml_function(getter, result_type, pointer, index)(file, found) if is_there else None
+        if found < 0 or ggml_function("gguf_get_kv_type", ctypes.c_int, pointer, index)(file, found) != value_type:
+            return None
+        return ggml_function(getter, result_type, pointer, index)(file, found)
 
     try:
-        name = (value("general.architecture", _GGUF_STRING, "gguf_get_val_str", ctypes.c_char_p) or b"").decode(
-            errors="replace"
-        )
-        trained_context = value(f"{name}.context_length", _GGUF_UINT32, "gguf_get_val_u32", ctypes.c_uint32)
-        yarn = yarn_arguments(
-            name, lambda key: value(f"{name}.{key}", _GGUF_FLOAT32, "gguf_get_val_f32", ctypes.c_float)
-        )
+        name = (value("general.architecture", *_STRING) or b"").decode(errors="replace")
+        trained_context = value(f"{name}.context_length", *_UINT32)
+        yarn = yarn_arguments(name, lambda key: value(f"{name}.{key}", *_FLOAT32))
         return ModelHeader(name, trained_context or 0, yarn)
     finally:
         ggml_function("gguf_free", None, pointer)(file)

@@ -46,9 +46,9 @@ class _Trial:
         params.n_threads = params.n_threads_batch = max(1, (os.cpu_count() or 1) // 2)
         params.offload_kqv = params.op_offload = False
         self._context = _internals.LlamaContext(model=model, params=params, verbose=False)
-        self._batch = _internals.LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
         self._vocabulary_size = model.n_vocab()
         pointer = self._context.ctx
+        self._batch = _internals.LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
         self._memory = SharedMemory(pointer, family, 0) if is_shared else SoleMemory(pointer, family, long_from=0)
         self._fork = SharedMemory(pointer, family, 1) if is_shared else None
         for start, end in _RANGES:
@@ -104,7 +104,7 @@ def _load(path: str, architecture: str, *, has_window: bool) -> _internals.Llama
 
 
 def main(arguments: str) -> None:
-    path, architecture, family_name = json.loads(arguments)
+    path, architecture, family_name, window = json.loads(arguments)
     if sys.platform != "win32":
         import resource
 
@@ -112,7 +112,7 @@ def main(arguments: str) -> None:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # Or an abort would start a debugger.
     _logger.set_verbose(False)
     llama_cpp.llama_backend_init()
-    model = _load(path, architecture, has_window=family_name == "window")
+    model = _load(path, architecture, has_window=window > 0)
     family = MemoryFamily(family_name, llama_cpp.llama_model_n_swa(model.model))
     sole = _Trial(model, family, is_shared=False)
     print(STARTED, flush=True)
@@ -151,7 +151,7 @@ def llama_cpp_revision() -> str:
 def trusted_family(llm: Llama, store: Store) -> MemoryFamily | None:
     """The model's family, or whole-sequence snapshots if an untested llama.cpp fails the self-test for it."""
     family, revision = family_of(llm), llama_cpp_revision()
-    if family is None or family.name == "snapshot" or revision.startswith(TESTED_COMMITS):
+    if family is None or family.is_opaque or revision.startswith(TESTED_COMMITS):
         return family
     key = make_key(kinds.FILE, f"self-test {revision} {architecture(llm)} {family.name}".encode())
     if key not in _verdicts:
@@ -175,7 +175,7 @@ def _self_test(llm: Llama, family: MemoryFamily) -> bool | None:
     if getattr(sys, "frozen", False):  # `sys.executable` is then the user's own program.
         return None
     _log.info("testing llama.cpp %s on %s, once", llama_cpp_revision(), architecture(llm))
-    arguments = json.dumps([os.path.abspath(llm.model_path), architecture(llm), family.name])
+    arguments = json.dumps([os.path.abspath(llm.model_path), architecture(llm), family.name, family.window])
     try:
         child = subprocess.run(
             [sys.executable, "-c", _CHILD, arguments, *sys.path],

@@ -1,9 +1,11 @@
 """Borrows llama-cpp-python's own code."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any, cast
 
 import jinja2
@@ -110,3 +112,18 @@ def tolerating_bad_templates() -> Iterator[None]:
             yield
         finally:
             formatter_class.__init__ = stock
+
+
+def llama_using(cache: object) -> Llama | None:
+    """Return the `Llama` that is using `cache` further up this call stack, or None if there is none.
+
+    A `Llama` passes its cache nothing but tokens, and several can share one cache, so only the call stack tells.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and isinstance(caller := frame.f_locals.get("self"), Llama):
+            # The program's own cache class may stand between the two. A callback may use another cache for itself.
+            return caller if code.co_name == "_create_completion" or caller.cache is cache else None
+        frame = frame.f_back
+    return None

@@ -123,13 +123,10 @@ def _note_new_context(context: Any, *arguments: Any) -> None:
 
 
 def _note_adapter_file(handle: Any, model: Any, path: Any) -> None:
+    """Note where an adapter came from. `path` is None if it was read from an open file."""
     if handle:
-        _adapter_files[address_of(handle)] = AdapterFile(Path(os.fsdecode(_value(path))).absolute(), time.time())
-
-
-def _note_adapter_without_path(handle: Any, *arguments: Any) -> None:
-    if handle:
-        _adapter_files[address_of(handle)] = AdapterFile(None, time.time())
+        source = None if path is None else Path(os.fsdecode(_value(path))).absolute()
+        _adapter_files[address_of(handle)] = AdapterFile(source, time.time())
 
 
 def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: Any) -> None:
@@ -210,7 +207,7 @@ def _observe(name: str, observer: Callable[..., None]) -> None:
 _OBSERVERS: dict[str, Callable[..., None]] = {
     "llama_init_from_model": _note_new_context,
     "llama_adapter_lora_init": _note_adapter_file,
-    "llama_adapter_lora_init_from_file_ptr": _note_adapter_without_path,
+    "llama_adapter_lora_init_from_file_ptr": lambda handle, *arguments: _note_adapter_file(handle, None, None),
     "llama_set_adapters_lora": _note_adapters,
     "llama_set_adapter_cvec": _note_control_vector,
     "llama_set_causal_attn": _note_attention,

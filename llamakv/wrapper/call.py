@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from llamakv.cache.prefix.cache import OpenPrefix
 from llamakv.cache.prefix.record import WriteOrigin
-from llamakv.cache.prefix.stats import CallStats, Counters
+from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.prefix.tokens import Tokens, common_length, edge_after
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.adapters import Adapter
@@ -89,12 +89,6 @@ class LlamaCall:
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started_at
-
-    def report(self) -> CallStats:
-        return replace(self.stats)
-
-    def counters(self) -> Counters:
-        return Counters.of_call(self.stats, self.decoded_tokens, is_warming=self.is_warming)
 
 
 class _Sighting(NamedTuple):

@@ -9,7 +9,7 @@ from llama_cpp.llama_grammar import PRIMITIVE_RULES, LlamaGrammar, json_schema_t
 
 from llamakv.cache.namespaces import memoized
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.sampling import GuidedGrammar
+from llamakv.llamacpp.sampling import Grammar, GuidedGrammar
 from llamakv.llamacpp.stock import Arguments, chat_formatter_of, stand_in_for
 from llamakv.output.schemas import UnservableSchemaError, guide_for, schema_of, subschemas
 from llamakv.output.tools import INPUT_GRAMMAR, Toolset
@@ -103,9 +103,10 @@ def call_arguments(arguments: Arguments) -> Arguments:
 
 def with_valid_strings(grammar: LlamaGrammar) -> LlamaGrammar:
     """Return `grammar` without the stock converter's fault of allowing raw control characters in JSON strings."""
-    if _STOCK_CHARACTER not in grammar._grammar:
+    text = Grammar.of(grammar).text
+    if _STOCK_CHARACTER not in text:
         return grammar
-    return LlamaGrammar(_grammar=grammar._grammar.replace(_STOCK_CHARACTER, _JSON_CHARACTER))
+    return LlamaGrammar.from_string(text.replace(_STOCK_CHARACTER, _JSON_CHARACTER))
 
 
 def schemas_in(arguments: Arguments) -> ReplySchemas | None:

@@ -229,7 +229,7 @@ class _OwnContext:
         assert prefiller
         call = LlamaCall(runner.model.is_private, is_warming=True, is_pinning=is_pinning, should_stop=self._should_stop)
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
-        return call.report()
+        return replace(call.stats)
 
 
 def _loaded(prompt: Promptable | os.PathLike[str]) -> Promptable:

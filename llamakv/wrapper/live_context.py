@@ -27,6 +27,7 @@ from llamakv.model import Model
 from llamakv.wrapper.state_caches import WORTH_KEEPING_TOKENS
 
 _Result = TypeVar("_Result")
+Evaluate = Callable[[Sequence[int]], None]
 
 ContextOrigin = Literal["ours", "loaded", "unknown", "stale"]
 """Where the context's KV came from. Only "ours" is ever saved.
@@ -246,7 +247,7 @@ class LiveContext:
 
         return self.guarded(move_and_note)
 
-    def decode(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None] | None = None) -> None:
+    def decode(self, tokens: Sequence[int], evaluate: Evaluate | None = None) -> None:
         """Append `tokens` through the `Llama`'s own `eval`, keeping every batch that finishes."""
         start, wanted = len(self.tokens), np.concatenate([self.tokens, as_tokens(tokens)])
         try:
@@ -269,7 +270,7 @@ class LiveContext:
         self.tokens = wanted
         self.scored = len(wanted) if self.scored == start else self.scored
 
-    def evaluate(self, stock_eval: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
+    def evaluate(self, stock_eval: Evaluate, tokens: Sequence[int]) -> None:
         with self._watch.own_calls():
             self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
 
@@ -299,7 +300,7 @@ class CellCount:
     def decode_text(self, length: int, count: int, decode: Callable[[], None]) -> None:
         """Run a decode of `count` tokens after `length`. The first ones show how the size grows."""
         # Unfamiliar memory need not grow evenly.
-        is_measured = self._bytes_per_token is None and length and count and self._memory.family.name != "snapshot"
+        is_measured = self._bytes_per_token is None and length and count and not self._memory.family.is_opaque
         is_measured = is_measured and self._memory.length() == length
         before = self._size() if is_measured else 0
         decode()

@@ -124,7 +124,7 @@ class CachedLlama(Llama):
             grammar = with_valid_strings(grammar)
 
         def process(logits: Logits) -> None:
-            apply_processors(processors or (), model.llm._input_ids, logits)
+            apply_processors(processors or (), model.llm.input_ids[: model.llm.n_tokens], logits)
 
         arguments.update(grammar=grammar, logits_processor=None)
         return CheckedSampler(super()._init_sampler(**arguments), model.vocabulary, guide, process)
@@ -161,8 +161,10 @@ class CachedLlama(Llama):
 
     @_like(Llama.load_state)
     def load_state(self, state: Any) -> None:
-        live, load = self._llamakv.live, functools.partial(super().load_state, state)
-        self._llamakv.between_calls(functools.partial(live.load, load) if live else load)
+        load = functools.partial(super().load_state, state)
+        if live := self._llamakv.live:
+            load = functools.partial(live.load, load)
+        self._llamakv.between_calls(load)
 
     @property
     def eval_logits(self) -> Any:

@@ -19,7 +19,7 @@ from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
 from llamakv.speculative import Drafter, DraftPolicy
 from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.live_context import ContextScope, LiveContext
+from llamakv.wrapper.live_context import ContextScope, Evaluate, LiveContext
 
 # A prefill that is watched, or can be stopped, starts with small steps and doubles them while they are this quick.
 _WATCHED_STEP = (64, 0.5)
@@ -98,7 +98,7 @@ class Prefiller:
         live.move_to(prompt, lambda: rewind(live.memory, live.tokens, kept))
         return True
 
-    def extend(self, call: LlamaCall, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
+    def extend(self, call: LlamaCall, tokens: Sequence[int], evaluate: Evaluate) -> None:
         """Decode generated tokens. They stay in one batch, because a draft needs the logits of each."""
         live = self._live
         llm = self._model.llm

@@ -13,6 +13,7 @@ import numpy as np
 
 from llamakv.cache.namespaces import memos_of
 from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
@@ -26,7 +27,7 @@ from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
 from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.wrapper.call import LastCalls, LlamaCall, Suspension
-from llamakv.wrapper.live_context import ContextScope, LiveContext
+from llamakv.wrapper.live_context import ContextScope, Evaluate, LiveContext
 from llamakv.wrapper.prefill import Prefiller
 
 # Other threads wait for a stream while it is being read, and take over once it has been idle for this long.
@@ -163,27 +164,26 @@ class CallRunner:
             elif live.origin == "ours":
                 live.clear()
 
-    def evaluate(self, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]) -> None:
+    def evaluate(self, tokens: Sequence[int], stock: Evaluate) -> None:
         """Every `eval` comes through here: the cache's own, those of generation, and the user's."""
         if self.before_eval and self.lock.is_inside:
             self.before_eval()
         live, call = self.live, self.stepping
-        evaluate = partial(self._evaluate_checked, evaluate)
-        if live and self.model.is_exact:
-            evaluate = partial(self._evaluate_exactly, live, evaluate)
-        evaluate = partial(live.evaluate, evaluate) if live else evaluate
+        decode = partial(self._decode, stock)
         if live is None:
             if call and not call.has_begun:
                 call.has_begun = True
                 call.stats.cached_tokens = call.stats.live_tokens = max(0, call.stats.prompt_tokens - len(tokens))
-            self.between_calls(lambda: evaluate(tokens))
-        elif self.lock.is_inside and live.is_decoding:
-            evaluate(tokens)
-        elif call and call.has_begun and self.prefiller:
+            self.between_calls(lambda: decode(tokens))
+            return
+        decode = partial(live.evaluate, decode)
+        if self.lock.is_inside and live.is_decoding:  # The cache itself has called `eval`, to prefill.
+            decode(tokens)
+        elif call and call.has_begun and self.prefiller:  # The stock `generate` adds the tokens that it has sampled.
             if len(tokens):
-                self.prefiller.extend(call, tokens, evaluate)
+                self.prefiller.extend(call, tokens, decode)
         else:
-            self.between_calls(lambda: self._evaluate_for_user(live, tokens, evaluate))
+            self.between_calls(lambda: self._evaluate_for_user(live, tokens, decode))
 
     def without_draft(self, action: Callable[[], _Result]) -> _Result:
         """Run something that reads the whole context."""
@@ -363,32 +363,29 @@ class CallRunner:
             if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
                 call.drafter.remember(self.live.tokens, call.writer.segment_keys)
             if call.stats.prompt_tokens and not call.private and (identity := self.scope.identity()):
-                self.model.cache.count(identity.key, call.counters())
+                counters = Counters.of_call(call.stats, call.decoded_tokens, is_warming=call.is_warming)
+                self.model.cache.count(identity.key, counters)
         self.model.store.start_writing()
 
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.model.is_closed and self._stepping is None:
             self._take_over(None)
 
-    def _evaluate_checked(self, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
+    def _decode(self, stock: Evaluate, tokens: Sequence[int]) -> None:
+        """Run the model on `tokens`: with padded batches in exact mode, and otherwise with the stock `eval`."""
+        if self.live and self.model.is_exact:
+            # Padding decodes earlier tokens again, which would change a context that someone else has made.
+            if self.live.origin == "ours":
+                evaluate_exactly(self.model.handle, self.live.batch(self.model.exact_padding), tokens)
+                return
+            self.model.store.faults.warn("exact", _NOT_EXACT)
         with checked_step(self.model.llm.ctx):
             stock(tokens)
 
-    def _evaluate_exactly(
-        self, live: LiveContext, stock: Callable[[Sequence[int]], None], tokens: Sequence[int]
-    ) -> None:
-        """Padding decodes earlier tokens again, which would change a context that someone else has made."""
-        if live.origin == "ours":
-            evaluate_exactly(self.model.handle, live.batch(self.model.exact_padding), tokens)
-        else:
-            self.model.store.faults.warn("exact", _NOT_EXACT)
-            stock(tokens)
-
-    def _evaluate_for_user(
-        self, live: LiveContext, tokens: Sequence[int], evaluate: Callable[[Sequence[int]], None]
-    ) -> None:
-        live.holds_private_tokens |= self.is_private
-        live.decode(tokens, evaluate)
+    def _evaluate_for_user(self, live: LiveContext, tokens: Sequence[int], decode: Evaluate) -> None:
+        if self.is_private:
+            live.holds_private_tokens = True
+        live.decode(tokens, decode)
         live.check_cells()
 
 

@@ -7,7 +7,6 @@ Caches of whole `LlamaState`s, which take the place of llama-cpp-python's own.
 
 import hashlib
 import os
-import sys
 import threading
 import time
 import weakref
@@ -17,7 +16,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from heapq import merge
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -25,7 +23,7 @@ from llama_cpp import Llama, LlamaState, llama_cache
 
 from llamakv.cache import kinds, values
 from llamakv.cache.prefix.identity import Identity
-from llamakv.cache.prefix.tokens import TOKEN_TYPE, as_tokens
+from llamakv.cache.prefix.tokens import TOKEN_TYPE, as_tokens, common_length
 from llamakv.cache.store.entry import Record, make_key
 from llamakv.cache.store.store import Store
 from llamakv.cache.values import MISSING, BoundedValueStore
@@ -35,16 +33,11 @@ from llamakv.llamacpp.handle import current_seed, keeps_all_logits
 from llamakv.llamacpp.identity import ModelIdentity
 from llamakv.llamacpp.log import failed_steps
 from llamakv.llamacpp.memory import family_of, rewinds_into_window
+from llamakv.llamacpp.stock import llama_using
 from llamakv.units import parse_size
 
 # File times are coarse, so a folder changed this recently could change again without showing it.
 _SETTLED_AFTER_NS = 20_000_000
-
-
-def _common_bytes(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second))
-    differs = np.frombuffer(first, np.uint8, length) != np.frombuffer(second, np.uint8, length)
-    return int(differs.argmax()) if differs.any() else length
 
 
 class SortedKeys:
@@ -76,18 +69,23 @@ class SortedKeys:
             yield beginning
             index = bisect_right(self._ordered, beginning, key=lambda item: item[0][:length])
 
-    def closest(self, name: bytes, min_common: int) -> Iterator[tuple[int, str]]:
-        """Yields the keys that share at least `min_common` bytes with `name`, each after that number, most first."""
-        ordered = self._ordered
-        above = bisect_left(ordered, (name, ""))
-        below = above - 1
-        while True:
-            up = _common_bytes(name, ordered[above][0]) if above < len(ordered) else -1
-            down = _common_bytes(name, ordered[below][0]) if below >= 0 else -1
-            if max(up, down) < min_common:
+    def closest(self, names: list[bytes], min_common: int) -> Iterator[str]:
+        """Yield the keys whose names share at least `min_common` bytes with one of `names`, those with most first."""
+        walks = []
+        for name in names:
+            place = bisect_left(self._ordered, (name, ""))
+            for indices in (range(place, len(self._ordered)), range(place - 1, -1, -1)):
+                walks.append(self._walk(name, indices, min_common))
+        return (key for _, key in merge(*walks, key=lambda match: -match[0]))
+
+    def _walk(self, name: bytes, indices: range, min_common: int) -> Iterator[tuple[int, str]]:
+        """Walk away from the place of `name`, and yield each key after the number of bytes that its name shares."""
+        for index in indices:
+            other, key = self._ordered[index]
+            common = common_length(np.frombuffer(name, np.uint8), np.frombuffer(other, np.uint8))
+            if common < min_common:
                 return
-            yield max(up, down), ordered[above if up >= down else below][1]
-            above, below = (above + 1, below) if up >= down else (above, below - 1)
+            yield common, key
 
     def refresh(self) -> None:
         """Catch up with evictions and with other processes. Only the headers of new entries are read."""
@@ -129,23 +127,6 @@ def used_by(llm: Llama) -> Iterator[None]:
         yield
     finally:
         _announced_user.reset(token)
-
-
-def calling_llama(cache: object) -> Llama | None:
-    """Returns the `Llama` that is using `cache` in this very call, or None if a program is using it as a mapping.
-
-    A `Llama` passes its cache nothing but tokens, and several can share one cache, so only the call stack tells.
-    """
-    if announced := _announced_user.get():
-        return announced
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and isinstance(caller := frame.f_locals.get("self"), Llama):
-            # The program's own cache class may stand between the two. A callback may use another cache for itself.
-            return caller if code.co_name == "_create_completion" or caller.cache is cache else None
-        frame = frame.f_back
-    return None
 
 
 class Unbound:
@@ -206,12 +187,13 @@ class Bound(Unbound):
     def serves(self, tokens: int) -> bool:
         return tokens <= self._context_tokens
 
-    def begin_call(self, llm: Llama, prompt: Sequence[int]) -> None:
+    def begin_call(self, prompt: Sequence[int]) -> None:
         """Takes note of the context at the start of a completion, when the `Llama` looks its prompt up.
 
         If the context's KV cannot be vouched for, the prompt starts afresh, unless the program means to go on from it.
         """
-        if self._is_unsafe:
+        llm = self._llm()
+        if llm is None or self._is_unsafe:
             return
         self._model.probe_once(llm)
         if llm.n_tokens and not self.is_sound():
@@ -311,30 +293,27 @@ class _StateCache(llama_cache.BaseLlamaCache):
         return self._values.totals()[0]
 
     def __getitem__(self, key: Key) -> LlamaState:
-        llm = calling_llama(self)
         with self._lock:
-            if llm:
-                self._binding_of(llm).begin_call(llm, key.tokens if isinstance(key, LlamaCacheKey) else key)
-            binding = self._binding_of(llm) if llm else self._direct_binding
+            user = self._user()
+            if user:
+                user.begin_call(key.tokens if isinstance(key, LlamaCacheKey) else key)
+            binding = user or self._direct_binding
             for stored_key in self._matches(key, binding):
                 if (fields := self._values.get(stored_key)) is not MISSING:
-                    if llm:
-                        self._binding_of(llm).note_hit()
+                    if user:
+                        user.note_hit()
                     return binding.to_state(fields)
         raise KeyError("Key not found")
 
     def __contains__(self, key: Key) -> bool:
-        llm = calling_llama(self)
         with self._lock:
-            return any(self._matches(key, self._binding_of(llm) if llm else self._direct_binding))
+            return any(self._matches(key, self._user() or self._direct_binding))
 
     def __setitem__(self, key: Key, value: LlamaState) -> None:
-        llm = calling_llama(self)
         with self._lock:
-            if llm and not self._binding_of(llm).is_sound():
-                return
-            binding = self._binding_of(llm) if llm else self._direct_binding
-            if (name := self._name(key, binding)) is None:
+            user = self._user()
+            binding = user or self._direct_binding
+            if (user and not user.is_sound()) or (name := self._name(key, binding)) is None:
                 return
             identity = binding.identity()
             note = name + int(value.n_tokens).to_bytes(_COUNT_BYTES, "little")
@@ -344,6 +323,11 @@ class _StateCache(llama_cache.BaseLlamaCache):
             self._values.put(record, binding.to_fields(value))
             self._index.add(record.key, name)
             self._index.refresh()
+
+    def _user(self) -> Bound | None:
+        """Return the binding of the `Llama` that makes this call, or None if a program uses the cache as a mapping."""
+        llm = _announced_user.get() or llama_using(self)
+        return self._binding_of(llm) if llm else None
 
     def _binding_of(self, llm: Llama) -> Bound:
         if llm not in self._bindings:
@@ -371,10 +355,9 @@ class _StateCache(llama_cache.BaseLlamaCache):
         has_adapters = isinstance(key, LlamaCacheKey) and key.active_lora_adapters
         if not isinstance(binding, Bound) and not has_adapters:
             names += [scope + name[_SCOPE_BYTES:] for scope in self._index.beginnings(_FROM_A_LLAMA, _SCOPE_BYTES)]
-        searches = (self._index.closest(each, _SCOPE_BYTES + TOKEN_TYPE.itemsize) for each in names)
         gone = []
         try:
-            for _, stored_key in merge(*searches, key=lambda match: -match[0]):
+            for stored_key in self._index.closest(names, _SCOPE_BYTES + TOKEN_TYPE.itemsize):
                 found = self._values.store.first(stored_key)
                 if found is None:
                     gone.append(stored_key)

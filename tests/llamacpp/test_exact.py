@@ -20,7 +20,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
 from llamakv.cli.main import main
-from llamakv.llamacpp import exact as exact_proof
+from llamakv.llamacpp import exact as exact_module
 from llamakv.llamacpp.exact import ONE_BY_ONE, ExactPadding
 from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings
@@ -92,7 +92,7 @@ def test_exact_entries_are_kept_apart_and_the_verdict_is_remembered(models, monk
         with llamakv.Engine(llm, exact=True) as engine:
             assert engine.create(prompt=prompt * 2)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert "exact" in llamakv.wrap(llm, exact=False).kv.explain(prompt * 2).other_identities[0].settings
-    monkeypatch.setattr(exact_proof, "_gives_equal_logits", lambda *arguments: pytest.fail("tested again"))
+    monkeypatch.setattr(exact_module, "_gives_equal_logits", lambda *arguments: pytest.fail("tested again"))
     with closing(cached(models["dense"], exact=True)) as llm:
         first_logits(llm, prompt)
         assert llm.kv.last.disk_tokens == 99
@@ -101,10 +101,10 @@ def test_exact_entries_are_kept_apart_and_the_verdict_is_remembered(models, monk
 def test_another_card_is_another_device(models, monkeypatch):
     monkeypatch.setattr(llama_cpp, "llama_supports_gpu_offload", lambda: True)
     with closing(plain(models["dense"])) as llm:
-        before = exact_proof.device_of(llm)
-        assert exact_proof.device_of(llm) == before
-        monkeypatch.setattr(exact_proof, "_device_names", lambda: [b"another card"])
-        assert exact_proof.device_of(llm) != before
+        before = exact_module.device_of(llm)
+        assert exact_module.device_of(llm) == before
+        monkeypatch.setattr(exact_module, "_device_names", lambda: [b"another card"])
+        assert exact_module.device_of(llm) != before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -124,7 +124,7 @@ def test_the_self_test_rejects_a_padding_that_does_not_hold(models, monkeypatch)
     monkeypatch.setattr(ExactPadding, "rows_for", lambda self, count: count)
     with closing(cached(models["dense"], exact=True, **NO_TIERS)) as llm:
         assert model_of(llm).exact_padding == ONE_BY_ONE
-    monkeypatch.setattr(exact_proof, "_PADDINGS", [ExactPadding(2, 1)])
+    monkeypatch.setattr(exact_module, "_PADDINGS", [ExactPadding(2, 1)])
     with pytest.raises(llamakv.LlamaKVError, match="self-test failed"):
         cached(models["dense"], exact=True, **NO_TIERS)
 

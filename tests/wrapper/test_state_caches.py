@@ -9,7 +9,7 @@ from llama_cpp import Llama, LlamaState
 
 import llamakv
 from llamakv import LlamaCacheKey
-from llamakv.cache.store import entry as entryfile
+from llamakv.cache.store import disk
 from tests import tiny
 from tests.helpers.support import LogitSpy, assert_right, cached, first_logits, gap, plain, random_tokens
 
@@ -100,8 +100,8 @@ def test_a_lookup_reads_one_entry_however_many_there_are(tmp_path, monkeypatch):
     cache = llamakv.LlamaDiskCache(tmp_path)
     for number in range(100):
         cache[[0, number]] = state_of([0, number])
-    opened, read_header = set(), entryfile.read_header
-    monkeypatch.setattr(entryfile, "read_header", lambda path: (opened.add(path), read_header(path))[1])
+    opened, read_header = set(), disk.read_header
+    monkeypatch.setattr(disk, "read_header", lambda path: (opened.add(path), read_header(path))[1])
     assert matched(cache, [0, 57, 1]) == 2
     assert len(opened) == 1
 

@@ -172,13 +172,13 @@ def test_a_real_model_gives_the_very_logits_of_an_uncached_run(smol, flash_attn)
     """Q8_0 logits depend on how tokens are batched, so the uncached run is given the same batches."""
     llama = {"flash_attn": flash_attn}
     reference = plain(smol, **llama)
-    text = " ".join(f"ValueStore {number} holds {number * 7} maps." for number in range(30))
+    text = " ".join(f"Shelf {number} holds {number * 7} maps." for number in range(30))
     document, question = reference.tokenize(text.encode()), reference.tokenize(b" Which shelf holds 21 maps?")
     first = cached(smol, llama)
     first(text, **GREEDY)
     first.close()
     second = cached(smol, llama)
-    second("ValueStore 0 is empty.", **GREEDY)
+    second("Shelf 0 is empty.", **GREEDY)
     reference.eval(document)
     assert gap(first_logits(second, document + question), first_logits(reference, document + question)) == 0
     assert second.kv.last.disk_tokens == len(document) > 256
