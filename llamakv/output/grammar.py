@@ -62,7 +62,8 @@ def reply_grammar(
         before_ending: Cuts a text off at a token that ends replies, since the grammar must end before that.
         may_reason: Whether the reply may open a reasoning by itself.
     """
-    writer, tags = _GrammarWriter(reply_format), reply_format.reasoning_format
+    writer = _GrammarWriter(reply_format)
+    tags = reply_format.reasoning_format
     joiner = f"({_literal(tags.joiner)})?" if tags.joiner else ""
     is_answering = tags.is_answering_after(reply_format.opening)
     bodies = []
@@ -84,7 +85,8 @@ def reply_grammar(
 
 def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
     """Return the grammar of a reasoning, and of all that follows it up to the answer's first character."""
-    writer, tags = _GrammarWriter(reply_format), reply_format.reasoning_format
+    writer = _GrammarWriter(reply_format)
+    tags = reply_format.reasoning_format
     start = "" if tags.is_reasoning_after(reply_format.opening) else writer.spaced(tags.reasoning_start)
     return "\n".join([f"start: {start} {writer.thought()} {_literal(before_answer)}", *writer.lines])
 
@@ -159,7 +161,8 @@ class _GrammarWriter:
         json_rule(root)  # This refuses a schema that is invalid or cannot be served.
         options = []
         for branch in branches(root, root):
-            required, named = branch.get("required", []), branch.get("properties", {})
+            required = branch.get("required", [])
+            named = branch.get("properties", {})
             properties = named | {key: {} for key in required if key not in named}
             rest = self._gap(call_format.call_end, name)
             heads = [(_literal(call_format.without_arguments, name), "")]

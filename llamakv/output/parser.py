@@ -112,7 +112,8 @@ class ReplyParser:
 
     def finish(self, *, is_cut_off: bool) -> list[ReplyPart]:
         """End the reply, and return what was held back. Only a reply that is cut off may end in an unfinished call."""
-        self._is_final, self._is_cut_off = True, is_cut_off
+        self._is_final = True
+        self._is_cut_off = is_cut_off
         return self.feed("")
 
     def _enter(self, state: Callable[[], bool], position: int) -> None:
@@ -120,7 +121,8 @@ class ReplyParser:
         self._follows_marker = self._is_part_new = True
 
     def _between_parts(self) -> bool:
-        tags, last = self._format.reasoning_format, self._last_call_format
+        tags = self._format.reasoning_format
+        last = self._last_call_format
         skipped = _any_of(tags.reasoning_end, tags.answer_end, tags.joiner, last.end if last else "")
         starts = f"(?P<reasoning>{_any_of(tags.reasoning_start)})|(?P<answer>{_any_of(*tags.answer_starts)})"
         marker = compiled(rf"\s*(?:{starts}|{skipped})").match(self._text, self._position, partial=True)
@@ -205,7 +207,8 @@ class ReplyParser:
     def _try_call(self, start: int, *, is_first_in_part: bool) -> bool | None:
         """Read a call at `start`. Return True if one was read, None if there is none, and False to wait for more."""
         options = [(each, each.start) for each in self._format.call_formats if is_first_in_part or not each.is_bare]
-        last, allowed = self._last_call_format, self._format.allowed
+        last = self._last_call_format
+        allowed = self._format.allowed
         if last and last.next_call is not None and is_first_in_part:
             options.insert(0, (last, last.next_call))
         for call_format, opening in options:

@@ -121,7 +121,8 @@ class _CallReader:
         self._take(gap_pattern(self._format.call_end))
 
     def _read_keys(self, name: str) -> None:
-        call_format, call = self._format, self.call
+        call_format = self._format
+        call = self.call
         # The longest comes first, since one style's start can begin with another's.
         styles = sorted(call_format.values, key=lambda style: -len(style.start))
         starts = "|".join(f"(?P<style{index}>{gap_pattern(style.start)})" for index, style in enumerate(styles))
@@ -162,7 +163,8 @@ class _CallReader:
             ending = f"(?:{regex.escape(padding)})?{ending}"
         if is_python:
             # An escaped quote ends nothing, and neither does the one in `print('a')`.
-            ending, following = rf"(?<!(?<!\\)\\(?:\\\\)*){ending}", rf"{following}(?(key)|\s*[],])"
+            ending = rf"(?<!(?<!\\)\\(?:\\\\)*){ending}"
+            following = rf"{following}(?(key)|\s*[],])"
         # A value may hold the text that ends one, unless another key or the call's end comes after that.
         end = compiled(rf"{ending}(?=\s*{following})").search(self._text, start, partial=True)
         value = self._text[start : end.start() if end else None]
@@ -199,7 +201,8 @@ def _read_literal(text: str, start: int, quote: str = "") -> tuple[str, int]:
     `quote` is a marker that the model writes around strings.
     """
     tokens: list[regex.Match[str]] = []
-    position, depth = start, 0
+    position = start
+    depth = 0
     while depth or not tokens:
         token = _literal_token(quote).match(text, position, partial=True)
         if token is None:

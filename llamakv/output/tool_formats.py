@@ -103,7 +103,8 @@ class CallFormat:
 
     def write(self, calls: Sequence[MessageCall]) -> str:
         """Return the calls as the model would write them, for templates that cannot show calls."""
-        text, opening = "", self.start
+        text = ""
+        opening = self.start
         for index, call in enumerate(calls):
             text += _filled(opening, call, index) + call.name + self._after_name(call, index)
             opening = self.end + self.start if self.next_call is None else self.next_call
@@ -289,7 +290,8 @@ def _with_endings(found: CallFormat, rest: str, two_calls: str, landmark: str, s
 
 def _gaps(text: str, *landmarks: str) -> list[str]:
     """Return the text before, between and after the first matches of these patterns, with wildcards for what varies."""
-    gaps, position = [], 0
+    gaps = []
+    position = 0
     for landmark in landmarks:
         if not (found := re.compile(landmark, re.DOTALL).search(text, position)):
             raise _LandmarkMissingError

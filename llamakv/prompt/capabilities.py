@@ -253,7 +253,8 @@ class TemplateCapabilities:
     @cached_property
     def before_answer(self) -> str:
         """The text between the end of a reasoning and the answer."""
-        tags, reply = self.reasoning_format, replace(_ANSWER, reasoning=_THOUGHT)
+        tags = self.reasoning_format
+        reply = replace(_ANSWER, reasoning=_THOUGHT)
         sample = self._sample(_QUESTION, reply, spelling=self.full_spelling, awaits_reply=False)
         found = re.search(f"(?s){_THOUGHT}.*?{re.escape(tags.reasoning_end)}(.*?){_ANSWER.content}", sample)
         return found[1] if found else tags.joiner + "".join(tags.answer_starts[:1])

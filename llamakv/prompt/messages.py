@@ -18,6 +18,7 @@ TEXT_PARTS = ("text", "refusal", "thinking")
 """The types of content parts that hold text, each under a field that is named as the type."""
 _ROLES = {"developer": "system", "function": "tool"}
 _READ_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_FIELDS}
+_BAD_CALL = 'each of `tool_calls` must be like {"function": {"name": "f", "arguments": "{}"}}'
 _BAD_PART = 'a part of a message\'s `content` must be like {"type": "text", "text": "Hi"}'
 
 
@@ -56,7 +57,8 @@ class MessageReader:
     def read(self, given: Mapping[str, Any]) -> Message:
         """Read the next message. Raise `LlamaKVError` if it is malformed."""
         check_message(given)
-        role, content = _ROLES.get(given["role"], given["role"]), given.get("content")
+        role = _ROLES.get(given["role"], given["role"])
+        content = given.get("content")
         if not isinstance(content, list):
             content = [text_part(content or given.get("refusal") or "")]
         runs, thought = self._read_parts(content)
@@ -108,12 +110,13 @@ class MessageReader:
         listed = given.get("tool_calls") or []
         if not listed and given.get("function_call"):
             listed = [{"function": given["function_call"]}]
+        if not isinstance(listed, list) or not all(isinstance(each, Mapping) for each in listed):
+            raise LlamaKVError(_BAD_CALL)
         calls = []
-        for each in listed if isinstance(listed, list) else [None]:
-            each = each if isinstance(each, Mapping) else {}
+        for each in listed:
             function = each.get("function")
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-                raise LlamaKVError('each of `tool_calls` must be like {"function": {"name": "f", "arguments": "{}"}}')
+                raise LlamaKVError(_BAD_CALL)
             given_id = str(each.get("id") or "")
             fields = [self._unique_id(given_id), function["name"], arguments_of(function.get("arguments"))]
             calls.append((given_id, MessageCall(*self._escape(fields))))

@@ -124,11 +124,13 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _with_asides(capabilities: TemplateCapabilities, text: str, asides: list[str]) -> str:
     """Put each aside into the rendered text where the model wrote it, which is before the start of its call."""
-    tags, call_format = capabilities.reasoning_format, capabilities.own_call_format or capabilities.call_formats[0]
+    tags = capabilities.reasoning_format
+    call_format = capabilities.own_call_format or capabilities.call_formats[0]
     # Under a joiner, a space before the call belongs to its header.
     space = " ?" if tags.joiner else ""
     start_at_end = compiled(rf"{space}{gap_pattern(call_format.start)}\s*", regex.REVERSE)
-    before, after = "", "\n" if call_format.is_bare else ""
+    before = ""
+    after = "\n" if call_format.is_bare else ""
     if tags.answer_starts:
         before, after = tags.answer_starts[-1], tags.answer_end + tags.joiner
     text, *rest = ASIDE.split(text)
@@ -198,7 +200,8 @@ def _in_accepted_order(capabilities: TemplateCapabilities, messages: Sequence[Me
     """Join neighbours of one role, and add filler turns, where the template demands that roles take turns."""
     ordered: list[Message] = []
     for message in messages:
-        last, role = ordered[-1].role if ordered else "system", message.role
+        last = ordered[-1].role if ordered else "system"
+        role = message.role
         if role == "assistant" and not (message.content or message.calls) and not capabilities.takes_empty_reply:
             message = replace(message, content=_FILLER)
         is_repeated = role == last and role in ("user", "assistant") and not ordered[-1].calls

@@ -184,7 +184,8 @@ def _with_reasoning_closed(text: str, tags: ReasoningFormat, *, may_call: bool) 
 
 def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:
     """Return a fill-in-the-middle prompt for the text between `prefix` and `suffix`."""
-    llm, markers = model.llm, model.vocabulary.infill_tokens()
+    llm = model.llm
+    markers = model.vocabulary.infill_tokens()
     if markers is None:
         raise LlamaKVError("`suffix` needs a model with fill-in-the-middle tokens, and this has none; leave it out")
     check_length(llm, (prefix + suffix).encode(), model.context_tokens)

@@ -200,7 +200,8 @@ def check_template(model: Model, settings: TemplateSettings) -> None:
 
 def template_of(model: Model, settings: TemplateSettings, *, has_tools: bool) -> ChatTemplate:
     """Choose the template: that of the settings, else that of the `Llama`'s chat format, else the GGUF's own."""
-    llm, projector = model.llm, model.projector()
+    llm = model.llm
+    projector = model.projector()
     bos, eos = (model.vocabulary.text_of(token) for token in (llm.token_bos(), llm.token_eos()))
     if settings.source is not None:
         return _template(settings.source, bos, eos)

@@ -147,7 +147,8 @@ def _parts(blocks: list[Json], place: str) -> list[Json]:
 
 
 def _part(block: Json, place: str) -> Json:
-    kind, source = block.get("type"), object_in(block, "source")
+    kind = block.get("type")
+    source = object_in(block, "source")
     if kind == "text":
         return text_part(text_in(block, "text", place))
     if kind == "tool_reference":

@@ -48,7 +48,8 @@ def plan_chat(model: Model, body: ChatBody, settings: TemplateSettings) -> Plann
         is_constrained=choice.is_required,
         has_one_call=choice.is_named or not body.parallel_tool_calls or bool(body.functions),
     )
-    specials, tags = special_tokens_of(model), reply_format.reasoning_format
+    specials = special_tokens_of(model)
+    tags = reply_format.reasoning_format
 
     # Where no tool may be called, the tools stay in the prompt, which keeps its prefix. So the token that opens a call
     # is banned instead. Under channels that token also opens an answer, and it takes a grammar.

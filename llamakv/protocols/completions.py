@@ -157,7 +157,8 @@ class _ChoicesResponse(ResponseBuilder):
 
     def _usage(self) -> Json:
         """Add up the choices' usage. A prompt counts once, however many choices it has."""
-        total, stats = CallStats(), [choice.done.stats for choice in self._choices if choice.done]
+        total = CallStats()
+        stats = [choice.done.stats for choice in self._choices if choice.done]
         for start in range(0, len(stats), self._per_prompt):
             total.prompt_tokens += stats[start].prompt_tokens
             total.cached_tokens += min(each.cached_tokens for each in stats[start : start + self._per_prompt])

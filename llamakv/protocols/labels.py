@@ -64,7 +64,7 @@ def labels_after(
         lead: The text that they follow, if that is not the prompt's end.
         end: A marker that closes an answer.
         opener: Text to write between the lead and the label.
-        has_examples: The prompt shows how to spell the labels, so no other letter case is tried.
+        has_examples: Whether the prompt shows how to spell the labels, so no other letter case is tried.
     """
     lead = model.vocabulary.describe(prompt.tokens[-_LEADING_TOKENS:]) if lead is None else lead
     full_lead = lead + opener
@@ -132,7 +132,8 @@ def _tokenized(
 
 def _tokens_after(model: Model, anchor: bytes, text: str, *, special: bool = False) -> tuple[int, ...]:
     """Return the tokens that `text` has after `anchor`, or by itself if the two would share a token."""
-    llm, encoded = model.llm, text.encode()
+    llm = model.llm
+    encoded = text.encode()
     skipped = len(llm.tokenize(anchor, add_bos=False))
     anchored = llm.tokenize(anchor + encoded, add_bos=False, special=special)[skipped:]
     if llm.detokenize(anchored, special=special) == encoded:
@@ -161,7 +162,8 @@ def labelled_chat(
     opener = "" if has_examples else OPENER
     if planned.guide:  # The model reasons first, so the engine writes the opener after that.
         tags = chat.capabilities.reasoning_format
-        lead, end = tags.reasoning_end + chat.capabilities.before_answer, tags.answer_end
+        lead = tags.reasoning_end + chat.capabilities.before_answer
+        end = tags.answer_end
         found = labels_after(model, chat.prompt, body.labels, lead, end, opener=opener, has_examples=has_examples)
         return chat.prompt, found
     prompt, labels = _opened(model, chat, body.labels, opener)

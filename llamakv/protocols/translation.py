@@ -174,9 +174,11 @@ class BlockResponse(ResponseBuilder):
     def _add(self, event: Output) -> list[Json]:
         """Add an event to the last block, or to a new one if it is of another kind or another call."""
         if isinstance(event, ToolCall):
-            block, text = Block("call", len(self._blocks), event.name or "", event.number), event.arguments
+            block = Block("call", len(self._blocks), event.name or "", event.number)
+            text = event.arguments
         elif event.text and (isinstance(event, Text) or self._shows_reasoning):
-            block, text = Block("text" if isinstance(event, Text) else "reasoning", len(self._blocks)), event.text
+            block = Block("text" if isinstance(event, Text) else "reasoning", len(self._blocks))
+            text = event.text
         else:
             return []
         chunks = []

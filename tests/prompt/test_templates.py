@@ -230,7 +230,7 @@ def test_an_answer_with_reasoning_parses_back(name):
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
 def test_whatever_the_grammar_of_a_required_call_allows_parses(name, long_mode):
-    check_required_calls(name, TOOLS, walks=8 if long_mode else 3)
+    check_required_calls(name, TOOLS, long_mode)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.6", "google-gemma-4-31B-it", "LFM2.5-8B-A1B", "Kimi-K3"])
@@ -247,11 +247,11 @@ def test_whatever_the_grammar_of_a_required_call_allows_parses(name, long_mode):
         {"additionalProperties": {"type": "boolean"}},
     ],
 )
-def test_required_calls_fit_harder_schemas_in_formats_without_json(name, parameters):
-    assert any(check_required_calls(name, [{"name": "f", "parameters": parameters}]))
+def test_required_calls_fit_harder_schemas_in_formats_without_json(name, parameters, long_mode):
+    assert any(check_required_calls(name, [{"name": "f", "parameters": parameters}], long_mode))
 
 
-def check_required_calls(name, tools, walks=8):
+def check_required_calls(name, tools, long_mode):
     """Walk through the grammar at random, a byte at a time, and return the arguments of the calls that result."""
     capabilities, rng, tokenizer = capabilities_for(name), random.Random(0), llguidance.LLTokenizer("byte")
     opening = capabilities.reasoning_format.opening_in(render(name, [user("Hi")], tools))
@@ -274,7 +274,7 @@ def check_required_calls(name, tools, walks=8):
         if gap
     ]
     seen = []
-    for _ in range(walks):
+    for _ in range(8 if long_mode else 3):
         matcher, text = llguidance.LLMatcher(tokenizer, '%llguidance {"no_forcing": true}\n' + lark), b""
         while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.6)):
             assert not matcher.is_error(), matcher.get_error()

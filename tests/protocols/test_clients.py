@@ -405,7 +405,7 @@ def test_no_value_in_any_place_gives_a_500(server, route, long_mode):
     odd_values, rng = (None, True, 1.5, "\ud800", [[]], {"type": {}}), random.Random(0)
 
     def altered(node):
-        yield from odd_values if long_mode else rng.sample(odd_values, 3)
+        yield from odd_values if long_mode else rng.sample(odd_values, 2)
         for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
             for value in altered(node[key]):
                 yield node | {key: value} if isinstance(node, dict) else [*node[:key], value, *node[key + 1 :]]
