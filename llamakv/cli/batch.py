@@ -19,12 +19,12 @@ from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_labels, read_schema
-from llamakv.jobs.text_formats import FORMATS
+from llamakv.jobs.text_input import FORMATS
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
 
 if TYPE_CHECKING:
-    from llamakv.jobs.job import JobTotals
     from llamakv.jobs.local import Estimate
+    from llamakv.jobs.loop import JobTotals
 
 _COUNT = click.IntRange(1)
 
@@ -127,9 +127,9 @@ def batch_command(
         check_output,
         continues_first_edition,
         earlier_description,
-        progress_display,
         with_first_date,
     )
+    from llamakv.jobs.loop import progress_display
     from llamakv.jobs.ray_cluster import require_ray
     from llamakv.jobs.resume import identify_model
 

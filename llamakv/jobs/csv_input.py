@@ -17,7 +17,7 @@ from typing import Literal
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, column_of, fold, missing_column
-from llamakv.jobs.lines import MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
+from llamakv.jobs.text_input import DELIMITERS, HEADER_SEARCH_LINES, MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
 
 _PUNCTUATION = ",;"
 QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
@@ -98,10 +98,8 @@ class QuoteCheck:
         )
 
 
-DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, and spreadsheets leave the other locales' delimiters unquoted in it.
 _NO_DELIMITER = "\x1f"
-HEADER_SEARCH_LINES = 50
 Quoting = Literal["csv", "none"]
 """Whether quotes enclose cells, or are text like any other."""
 

@@ -17,7 +17,7 @@ from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.client.batch import Rows, read_windows, run_unordered
 from llamakv.engine.planning import plan
 from llamakv.jobs.answers import Result
-from llamakv.jobs.job import ERRORS_SHOWN, Runner
+from llamakv.jobs.loop import ERRORS_SHOWN, Runner
 from llamakv.jobs.rows import Row
 from llamakv.jobs.spec import RequestFields
 from llamakv.llamacpp.batch import TokenSpan

@@ -13,8 +13,8 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.answers import AnswerColumns, Shape
 from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
-from llamakv.jobs.job import JobTotals, progress_display
 from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
+from llamakv.jobs.loop import JobTotals, progress_display
 from llamakv.jobs.migration import changes_of_model, reason_to_run_again
 from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
 from llamakv.jobs.rows import Row

@@ -24,7 +24,7 @@ from llamakv.jobs.columns import cell_text, json_value
 from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.sources import BATCH_ROWS, ParquetSource, table_library
 from llamakv.jobs.spec import asks_for_response
-from llamakv.jobs.text_formats import TYPED_SUFFIXES, UNSUPPORTED_SUFFIXES
+from llamakv.jobs.text_input import TYPED_SUFFIXES, UNSUPPORTED_SUFFIXES
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")

@@ -28,8 +28,8 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub import locate
 from llamakv.hub.local import model_file
 from llamakv.jobs.answers import Result
-from llamakv.jobs.job import Runner
 from llamakv.jobs.local import RunSettings, local_runner
+from llamakv.jobs.loop import Runner
 from llamakv.jobs.ray_cluster import LOCAL, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path

@@ -23,7 +23,7 @@ from llamakv.jobs.spec import (
     is_openai_row,
     media_digest,
 )
-from llamakv.jobs.text_formats import TEXT_COLUMN
+from llamakv.jobs.text_input import TEXT_COLUMN
 
 MAX_COLUMNS = 16_000
 _ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")

@@ -24,12 +24,13 @@ from typing import IO, Any, Protocol
 from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, cell_text, column_of, fold, listed, missing_column
-from llamakv.jobs.csv_input import HEADER_SEARCH_LINES, Quoting, check_header, find_header, table_records, unique_names
-from llamakv.jobs.lines import Lines
-from llamakv.jobs.text_formats import (
+from llamakv.jobs.csv_input import Quoting, check_header, find_header, table_records, unique_names
+from llamakv.jobs.text_input import (
+    HEADER_SEARCH_LINES,
     TEXT_COLUMN,
     TYPED_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
+    Lines,
     check_not_by_columns,
     detect_format,
     json_records,

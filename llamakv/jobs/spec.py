@@ -22,7 +22,7 @@ from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
-from llamakv.jobs.text_formats import JSON
+from llamakv.jobs.text_input import JSON
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import SYNONYMS, with_our_names
 

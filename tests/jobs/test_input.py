@@ -12,11 +12,11 @@ from llama_cpp import Llama
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate
-from llamakv.jobs.lines import MAX_ROW_CHARS
 from llamakv.jobs.output import OutputFormat, OutputSettings
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
 from llamakv.jobs.spec import ARGUMENTS, DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_schema
+from llamakv.jobs.text_input import MAX_ROW_CHARS
 
 CSV = 'id,Product Name,review\n1,Café,"Nice, but small"\n2,Lamp,"Said ""wow""\ntwice"\n'
 TEMPLATE = "{Product Name}: {review}"

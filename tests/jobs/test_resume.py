@@ -11,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs import job as progress
+from llamakv.jobs import loop as progress
 from llamakv.jobs.columns import RowTemplate
-from llamakv.jobs.job import Job, JobTotals, journal_path
+from llamakv.jobs.job import Job, journal_path
 from llamakv.jobs.journal import Journal, open_journal
+from llamakv.jobs.loop import JobTotals
 from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import open_source
