@@ -14,9 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import xxhash
-
-from llamakv.cache.fingerprint import fingerprint_model
+from llamakv.cache.fingerprint import hash_files
 from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.jobs.answers import Result
@@ -77,7 +75,7 @@ class Job:
                 if path and path.stat().st_size != start.kept_bytes:
                     file.truncate(start.kept_bytes)
             elif path and path.exists():
-                description["written"] = [fingerprint_model(path)]
+                description["written"] = [hash_files(path)]
             journal.begin(description, drop_from=start.drop_from, limit=start.drop_before, outdated=start.outdated)
             if file and not start.kept_bytes:
                 file.write(output_format.header)
@@ -128,7 +126,7 @@ class Job:
                 assemble(stream, output, self.source, texts)
             return
         # Someone may have saved their own work under this name while the job ran.
-        if path.exists() and fingerprint_model(path) not in description.get("written", ()):
+        if path.exists() and hash_files(path) not in description.get("written", ()):
             raise edited_output(path)
         with atomic_writer(path.resolve()) as file:
             assemble(file, output, self.source, texts)
@@ -136,22 +134,13 @@ class Job:
             if os.chmod in os.supports_fd:
                 os.chmod(file.fileno(), path.stat().st_mode if path.exists() else 0o666 & ~_umask())
             # Whichever of the two a kill leaves in place is known to be ours.
-            written = [*description.get("written", ()), _hash_of(file.fileno())]
+            written = [*description.get("written", ()), hash_files(file.fileno())]
             journal.describe(description | {"written": written})
 
 
 def _umask() -> int:
     os.umask(mask := os.umask(0o077))
     return mask
-
-
-def _hash_of(descriptor: int) -> str:
-    hasher = xxhash.xxh3_128()
-    with open(descriptor, "rb", closefd=False) as file:
-        file.seek(0)
-        while block := file.read(2**20):
-            hasher.update(block)
-    return hasher.hexdigest()
 
 
 def journal_path(output: Path) -> Path:

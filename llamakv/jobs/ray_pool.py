@@ -33,7 +33,7 @@ from llamakv.jobs.loop import Runner
 from llamakv.jobs.ray_cluster import LOCAL, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path
-from llamakv.settings import WINDOW_ROWS
+from llamakv.settings import WINDOW_ROWS, usable_cores
 
 Numbered = tuple[int, RequestFields]
 
@@ -195,8 +195,7 @@ class Size:
 
 def local_size(workers: int | None, cpus: int | None, gpus: float) -> Size:
     workers = workers or _LOCAL_WORKERS
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Size(workers, cpus or max(1, cores // workers), gpus)
+    return Size(workers, cpus or max(1, usable_cores() // workers), gpus)
 
 
 def cluster_size(workers: int | None, cpus: int | None, gpus: float) -> Size:

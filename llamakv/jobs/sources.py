@@ -21,6 +21,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from llamakv.documents.folders import walk_files
 from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, RowTemplate, cell_text, column_of, fold, listed, missing_column
@@ -160,11 +161,12 @@ def _open_files(paths: Sequence[Path], file_format: str | None, encoding: str | 
     for path in paths:
         if not path.exists():
             raise LlamaKVError(f"cannot read {path}: there is no such file or folder")
-        found = sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
-        for file in found:
-            name = file.relative_to(path) if path.is_dir() else file
-            if not (path.is_dir() and any(part.startswith(".") for part in name.parts)):
-                files[file] = (name if len(paths) == 1 else file).as_posix()
+        if not path.is_dir():
+            files[path] = path.as_posix()
+            continue
+        # The order of the rows is stored with a job's progress, so it must stay that of `sorted`.
+        for file in sorted(walk_files(path)):
+            files[file] = (file.relative_to(path) if len(paths) == 1 else file).as_posix()
     tables = [file for file in files if _suffix(file) in _TABLE_SUFFIXES]
     if not file_format and tables and 2 * len(tables) >= len(files):
         raise LlamaKVError(

@@ -18,13 +18,14 @@ from urllib.request import url2pathname
 
 import xxhash
 
+from llamakv.cache.fingerprint import hash_files
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
 from llamakv.jobs.text_input import JSON
 from llamakv.output.schemas import json_rule
-from llamakv.protocols.bodies import SYNONYMS, with_our_names
+from llamakv.protocols.bodies import REQUEST_FIELDS, SYNONYMS, check_one_constraint, with_our_names
 
 RequestFields = dict[str, Any]
 
@@ -33,15 +34,18 @@ DEFAULT_MAX_TOKENS = 1024
 
 # A synonym of one word, such as "temp", is as likely to be data.
 OTHER_SERVERS_ARGUMENTS = frozenset(name for name in SYNONYMS if "_" in name) | {"repeat_last_n"}
+_NOT_ARGUMENTS = {
+    "prompt",
+    "messages",
+    "model",
+    "labels",
+    "label_template",
+    "cache_salt",
+    "prediction",
+    "stream_options",
+}
 # Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
-ARGUMENTS = OTHER_SERVERS_ARGUMENTS | frozenset(
-    """
-    adapters best_of chat_template_kwargs echo frequency_penalty function_call functions grammar ignore_eos logit_bias
-    logit_bias_type logits_processor logprobs max_completion_tokens max_tokens min_p min_tokens mirostat_eta
-    mirostat_mode mirostat_tau n parallel_tool_calls presence_penalty reasoning_effort repeat_penalty response_format
-    seed stop stopping_criteria stream suffix temperature tfs_z tool_choice tools top_k top_logprobs top_p typical_p
-    """.split()  # noqa: SIM905
-)
+ARGUMENTS = (REQUEST_FIELDS - _NOT_ARGUMENTS) | OTHER_SERVERS_ARGUMENTS | {"tfs_z"}
 _TEXT_FIELDS = ("grammar", "stop", "suffix")
 _LARGE_INTEGER_FIELDS = ("max_completion_tokens", "max_tokens", "min_tokens", "seed", "top_k")
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
@@ -70,13 +74,8 @@ class JobSpec:
     def __post_init__(self) -> None:
         if self.system and any(map(_is_system, self.examples)):
             raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
-        shapes = {
-            "--labels": self.labels,
-            "--schema": self.schema is not None,
-            "--grammar-file": self.sampling.get("grammar"),
-        }
-        if len(given := [flag for flag, is_given in shapes.items() if is_given]) > 1:
-            raise LlamaKVError(f"{given[0]} and {given[1]} cannot both shape the answer; give one")
+        grammar = self.sampling.get("grammar")
+        check_one_constraint({"--labels": self.labels, "--schema": self.schema is not None, "--grammar-file": grammar})
 
     def from_text(self, text: str) -> RequestFields:
         return self._completed({"messages": [{"role": "user", "content": text}]})
@@ -291,10 +290,6 @@ def media_digest(messages: Any) -> bytes:
 
 
 def _file_digest(path: Path) -> bytes:
-    hasher = xxhash.xxh3_128()
     # Reading a pipe would take its content from the engine.
-    if os.path.isfile(path) and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                hasher.update(block)
-    return hasher.digest()
+    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+    return bytes.fromhex(hash_files(path) if is_readable else hash_files())
