@@ -157,6 +157,37 @@ def test_a_job_can_go_on_as_jsonl_under_any_name(release, resume, output):
     assert json.loads(Path(output).read_text().removeprefix(finished))["word"] == "three"
 
 
+@each_release
+def test_a_job_keeps_an_outputs_name_that_is_now_refused(release, resume):
+    finished = Path("out.yaml").read_text()
+    assert "1 answered, 2 kept" in resume("words.csv", "out.yaml").stderr
+    assert "0 answered, 3 kept" in resume("words.csv", "out.yaml").stderr
+    assert Path("out.yaml").read_text().startswith(finished)
+    assert "cannot write .yaml" in resume("words.csv", "out.yaml", "--overwrite").stderr
+
+
+@each_release
+def test_a_refusal_or_a_dry_run_upgrades_nothing(release, resume, models):
+    use_model("out.csv.resume", models["lfm2"])
+
+    def stored():
+        with closing(sqlite3.connect("out.csv.resume")) as database:
+            return list(database.iterdump()), Path("out.csv").read_bytes()
+
+    before = stored()
+    assert "the seed changed" in resume("words.csv", "out.csv", "--seed", 1).stderr
+    assert "2 more are done already" in resume("words.csv", "out.csv", "--dry-run").stdout
+    assert stored() == before
+
+
+@with_labels_and_files
+def test_a_table_that_was_begun_on_a_llama_goes_on_with_its_path(release, models, decoded):
+    use_model("frame.resume", models["lfm2"])
+    job = {"template": "Say {word}", "max_tokens": 4, "temperature": 0, "resume": "frame.resume", "progress": False}
+    table = llamakv.map_table(models["lfm2"], pd.DataFrame({"word": ["one", "two"]}), **job)
+    assert (list(table["completion_tokens"]), decoded.take()) == ([4, 4], 0)
+
+
 @with_labels_and_files
 @pytest.mark.parametrize("output", ["labels.csv", "labels.xlsx"])
 def test_label_rows_run_again_once(release, resume, caplog, output):

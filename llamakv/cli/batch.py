@@ -13,11 +13,9 @@ from llamakv.cli.options import FILE, cache_options, model_options, system_optio
 from llamakv.cli.sampling import sampling_options
 from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub import locate
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
-from llamakv.jobs.rows import JobInput
-from llamakv.jobs.sources import open_source
+from llamakv.jobs.sources import InputSettings
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_labels, read_schema
 from llamakv.jobs.text_input import FORMATS
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
@@ -121,62 +119,49 @@ def batch_command(
     cpus_per_worker: int | None,
     gpus_per_worker: float | None,
 ) -> None:
-    from llamakv.jobs import local
-    from llamakv.jobs.job import (
-        Job,
-        check_output,
-        continues_first_edition,
-        earlier_description,
-        with_first_date,
-    )
+    from llamakv.jobs import job
+    from llamakv.jobs.local import RunSettings
     from llamakv.jobs.loop import progress_display
-    from llamakv.jobs.ray_cluster import require_ray
-    from llamakv.jobs.resume import identify_model
+    from llamakv.jobs.ray_cluster import RaySettings, require_ray
 
-    paths, output = [path for path in (*inputs, *files) if str(path) != "-"], None if str(output) == "-" else output
+    paths = [path for path in (*inputs, *files) if str(path) != "-"]
+    output = None if str(output) == "-" else output
     if not paths and sys.stdin.isatty():
         raise click.UsageError("there are no rows to read; give -i FILE, or pipe them in")
+    ray = None
     if ray_address is not None:
         require_ray()
+        ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
     elif (workers, cpus_per_worker, gpus_per_worker) != (None, None, None):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
-    given_schema = schema if schema is None or schema.lstrip().startswith("{") else Path(schema)
-    read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, schema]
-    check_output(output, read, reads_stdin=not paths)
-    earlier = None if overwrite else earlier_description(output)
-    sampling = {"max_tokens": _default_token_limit(model, earlier)} | sampling
-    recipe = replace(
-        _recipe(_template(template, template_file, encoding), system, examples, given_schema, sampling),
+    files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, schema]
+    job.check_output(output, files_read, reads_stdin=not paths)
+    max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
+    spec = JobSpec(
+        template=_template(template, template_file, encoding),
+        system=system,
+        examples=read_examples(examples) if examples else [],
+        schema=_schema(schema),
+        max_tokens=max_tokens if max_tokens > 0 else None,
+        temperature=sampling.get("temperature"),
+        seed=sampling.get("seed"),
         labels=read_labels(labels, labels_file, encoding),
+        sampling={name: value for name, value in sampling.items() if name not in ("max_tokens", "temperature", "seed")},
     )
-    recipe = replace(recipe, is_first_edition=continues_first_edition(output, earlier, recipe))
-    model = with_first_date(model, earlier)
     cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
-    settings = local.RunSettings(model, cache, parallel, store)
-    reading: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "quoting": quoting, "output": output}
-    with open_source(
-        paths, recipe.template, file_format, is_first_edition=recipe.is_first_edition, **reading
-    ) as opened:
-        source, writing = JobInput(opened, recipe), OutputSettings(output_format, answer_column, not no_formula_guard)
-        fingerprints = identify_model(model, source.adapters, replace(cache, read_only=dry_run))
-        job = Job(source, output, fingerprints, limit, overwrite, writing)
-        if dry_run:
-            sys.exit(
-                _print_estimate(local.dry_run(job.rows_left(), settings), min(source.count, limit or source.count))
-            )
-        engine = local.local_runner(settings)
-        if ray_address is not None:
-            from llamakv.jobs.ray_pool import RaySettings, ray_runner
-
-            ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
-            engine = ray_runner(settings, job.model, ray)
-        try:
-            with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
-                totals = job.run(engine, report)
-        except KeyboardInterrupt:
-            _note("Stopped. Run the same command to resume." if job.is_resumable else "Stopped.")
-            sys.exit(130)
-    sys.exit(_print_summary(totals, resumable=job.is_resumable))
+    reading = InputSettings(file_format, encoding, sheet, quoting)
+    writing = OutputSettings(output_format, answer_column, guards_formulas=not no_formula_guard)
+    run = RunSettings(model, cache, parallel, store)
+    options = job.JobOptions(paths, reading, output, writing, spec, "max_tokens" in sampling, run, limit, overwrite)
+    if dry_run:
+        sys.exit(_print_estimate(job.estimate_job(options)))
+    try:
+        with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
+            totals = job.run_job(options, ray, report)
+    except KeyboardInterrupt:
+        _note("Stopped. Run the same command to resume." if job.is_resumable(output) else "Stopped.")
+        sys.exit(130)
+    sys.exit(_print_summary(totals, resumable=job.is_resumable(output)))
 
 
 def _template(text: str | None, path: Path | None, encoding: str | None) -> RowTemplate | None:
@@ -186,31 +171,11 @@ def _template(text: str | None, path: Path | None, encoding: str | None) -> RowT
     return None if text is None else RowTemplate(text)
 
 
-def _default_token_limit(model: ModelSettings, earlier: dict[str, Any] | None) -> int:
-    """Return the limit without -n: a Modelfile's `num_predict`, unless the job was begun with the usual limit."""
-    if model.ollama_name is None or (earlier and earlier.get("max_tokens") == DEFAULT_MAX_TOKENS):
-        return DEFAULT_MAX_TOKENS
-    return int(locate(model).modelfile.sampling.get("max_tokens", DEFAULT_MAX_TOKENS))
-
-
-def _recipe(
-    template: RowTemplate | None,
-    system: str | None,
-    examples: Path | None,
-    schema: Path | str | None,
-    sampling: dict[str, Any],
-) -> JobSpec:
-    max_tokens = sampling["max_tokens"]
-    return JobSpec(
-        template=template,
-        system=system,
-        examples=read_examples(examples) if examples else [],
-        schema=read_schema(schema) if schema else None,
-        max_tokens=max_tokens if max_tokens > 0 else None,
-        temperature=sampling.get("temperature"),
-        seed=sampling.get("seed"),
-        sampling={name: value for name, value in sampling.items() if name not in ("max_tokens", "temperature", "seed")},
-    )
+def _schema(value: str | None) -> dict[str, Any] | None:
+    """Read the value of --schema, which is either the JSON itself or a file's path."""
+    if value is None:
+        return None
+    return read_schema(value if value.lstrip().startswith("{") else Path(value))
 
 
 def _note(text: str) -> None:
@@ -233,10 +198,10 @@ def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
     return 1 if count else 0
 
 
-def _print_estimate(estimate: "Estimate", all_rows: int) -> int:
+def _print_estimate(estimate: "Estimate") -> int:
     if estimate.first_prompt is not None:
         click.echo(f"First prompt:\n{printable(estimate.first_prompt)}\n")
-    done = f"; {all_rows - estimate.rows:,} more are done already" * (all_rows > estimate.rows)
+    done = f"; {estimate.rows_done:,} more are done already" if estimate.rows_done else ""
     click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail{done}")
     click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
     click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")

@@ -5,7 +5,6 @@ The columns that a job adds to each row.
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from llamakv.errors import LlamaKVError
@@ -32,33 +31,25 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-@dataclass(frozen=True)
-class Shape:
-    is_table: bool
-    """Usage and errors are plain columns, and a string answer has no quotes."""
-    is_flat: bool
-    """No cell can hold a mapping."""
-
-
 class AnswerColumns:
     def __init__(
         self,
         columns: Collection[str],
-        recipe: JobSpec,
-        shape: Shape,
-        answer_column: str | None = None,
+        spec: JobSpec,
+        answer_column: str | None,
         *,
+        is_table: bool,
+        is_flat: bool,
         rows_have_labels: bool = False,
     ) -> None:
-        self._shape = shape
-        self._recipe = recipe
-        schema = {} if recipe.is_first_edition else recipe.schema or {}
-        self._properties = property_types(schema)
-        self._has_one_label_set = bool(recipe.labels) and not rows_have_labels
-        has_labels = recipe.labels or (rows_have_labels and not recipe.is_first_edition)
+        self._is_table = is_table
+        self._has_schema = spec.schema is not None
+        self._properties = property_types(spec.schema or {})
+        self._has_one_label_set = bool(spec.labels) and not rows_have_labels
+        has_labels = spec.labels or rows_have_labels
         fields = ["answer", *(_PROPERTY + name for name in self._properties)]
-        fields += ["confidence", *["probabilities"] * (not shape.is_flat)] if has_labels else []
-        fields += ["finish_reason", *(_COUNTS if shape.is_table else ["usage"]), "error"]
+        fields += ["confidence", *["probabilities"] * (not is_flat)] if has_labels else []
+        fields += ["finish_reason", *(_COUNTS if is_table else ["usage"]), "error"]
         fields += ["logprobs"] * ("logprobs" in columns)
         taken = set(map(fold, columns))
         if answer_column is not None and (fold(answer_column) in taken or not answer_column.strip()):
@@ -83,7 +74,7 @@ class AnswerColumns:
         """By field. `reasoning` is there too, without a column."""
         if "error" in result:
             message = f"line {line}: {result['error']['message']}"
-            return {"error": message if self._shape.is_table else result["error"] | {"message": message, "line": line}}
+            return {"error": message if self._is_table else result["error"] | {"message": message, "line": line}}
         choices = list(map(self._of_choice, result["choices"]))
         fields = choices[0] if len(choices) == 1 else {name: [each[name] for each in choices] for name in choices[0]}
         return token_counts(result) | fields | {"usage": result["usage"]}
@@ -104,14 +95,14 @@ class AnswerColumns:
         message = choice.get("message")
         answer = cell_text(message.get("tool_calls") or message.get("content")) if message else str(choice["text"])
         value = None
-        if self._recipe.schema is not None and not self._recipe.is_first_edition:
+        if self._has_schema:
             try:
                 value = json.loads(answer, strict=False)
             except ValueError:  # The row had a grammar of its own.
                 value = None
         found = value if isinstance(value, dict) else {}
         return {
-            "answer": value if isinstance(value, str) and self._shape.is_table else answer,
+            "answer": value if isinstance(value, str) and self._is_table else answer,
             "reasoning": (message or {}).get("reasoning_content"),
             **{name: choice.get(name) for name in ("finish_reason", "logprobs", "confidence", "probabilities")},
             **{_PROPERTY + name: found.get(name) for name in self._properties},

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import xxhash
+
 from llamakv.errors import LlamaKVError
 
 _MOST_LISTED = 30
@@ -69,6 +71,11 @@ def json_value(value: Any) -> Any:
     if isinstance(value, decimal.Decimal):
         return f"{value:f}"  # `str` writes a zero with 18 places as 0E-18.
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def json_digest(value: Any) -> bytes:
+    """Return a hash of the value as JSON. Journals store these hashes, so they must not change."""
+    return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
 
 
 def listed(columns: Collection[str]) -> str:

@@ -171,22 +171,22 @@ def _likelihood(header: TableHeader, candidates: list[TableHeader], wanted: set[
     return len(wanted & set(map(fold, header.cells))), splits_all, header.width * splits_all, -header.first_line
 
 
-def table_records(lines: Lines, header: TableHeader, needed: Sequence[str], *, is_exact: bool) -> Iterator[InputRecord]:
-    """`is_exact`: quoted cells keep their spaces, and a quoted empty cell alone is a row."""
+def table_records(lines: Lines, header: TableHeader, needed: Sequence[str]) -> Iterator[InputRecord]:
+    """Quoted cells keep their spaces, and a quoted empty cell alone is a row."""
     names = unique_names(header.cells)
     # Some programs leave out empty cells at the end of a row, which is harmless unless the prompt uses them.
     fewest_cells = 1 + max(names.index(column_of(name, names) or name) for name in needed)
     quotes = QuoteCheck(lines.name, header.delimiter, len(names))
     for line, text, cells, problem in _rows(lines, header):
         stripped = [cell.strip() for cell in cells]
-        is_blank = not any(stripped) and not (is_exact and len(names) == 1 and '"' in text)
+        is_blank = not any(stripped) and not (len(names) == 1 and '"' in text)
         if problem is None and (is_blank or (stripped == header.cells and header.width > 1)):
             continue
         if header.widest_above and text.strip() == "```":  # The end of the Markdown fence that is above the header.
             continue
         if header.quoting is None and '"' in text:
             quotes.take(line, text, cells)
-        if is_exact and stripped != cells and '"' in text and header.quoting != "none":
+        if stripped != cells and '"' in text and header.quoting != "none":
             quoted = chain(_quoted_cells(text, header), repeat(False))
             stripped = [cell if is_quoted else cell.strip() for cell, is_quoted in zip(cells, quoted, strict=False)]
         cells = stripped

@@ -1,172 +1,235 @@
-"""Running a job: rows go to a runner in order, come back in any order, and reach the output in order.
+"""Runs a job on files, as `llamakv batch` does: from its options to its output.
 
-A job's progress on standard error: a bar on a terminal, an occasional line in a log.
+`run_job` and `estimate_job` open the input, identify the model and choose a runner. `Job` then resumes from the
+journal, answers the rows that are left, and writes them to the output in input order.
 """
 
 import datetime
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from llamakv.cache.fingerprint import hash_files
 from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
-from llamakv.jobs.answers import Result
-from llamakv.jobs.journal import Journal, SavedRow, open_journal
-from llamakv.jobs.loop import JobTotals, Runner
+from llamakv.hub import locate
+from llamakv.jobs import local, resume
+from llamakv.jobs.journal import JobDescription, Journal, open_journal
+from llamakv.jobs.loop import JobTotals, ProgressReport, Runner, answer_rows
+from llamakv.jobs.migration import read_description
 from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings, assemble, check_assembly
-from llamakv.jobs.resume import (
-    ModelFingerprints,
-    Start,
-    changed_parts,
-    describe,
-    edited_output,
-    is_whole_output,
-    plan_start,
-    recipe_parts,
-)
+from llamakv.jobs.ray_cluster import RaySettings
 from llamakv.jobs.rows import JobInput, Row
-from llamakv.jobs.spec import JobSpec, RequestFields
-from llamakv.settings import ModelSettings
+from llamakv.jobs.sources import InputSettings, open_source
+from llamakv.jobs.spec import JobSpec
+from llamakv.settings import Modelfile
 
 JOURNAL_SUFFIX = ".resume"
 
 
 @dataclass(frozen=True)
-class Job:
-    """`output` None is standard output. Only a regular file can be resumed."""
+class JobOptions:
+    """All that the user said about a job. No `inputs` means standard input, and no `output` standard output."""
 
-    source: JobInput
+    inputs: Sequence[Path]
+    reading: InputSettings
     output: Path | None
-    model: ModelFingerprints
-    limit: int | None = None
-    overwrite: bool = False
-    settings: OutputSettings = field(default_factory=OutputSettings)
+    writing: OutputSettings
+    spec: JobSpec
+    has_token_limit: bool
+    """Whether the user chose `spec.max_tokens`. If not, it gives way to the model's default."""
+    run: local.RunSettings
+    limit: int | None
+    overwrite: bool
 
-    @property
-    def is_resumable(self) -> bool:
-        return self.output is not None and (self.output.is_file() or not self.output.exists())
 
-    def run(
-        self, engine: AbstractContextManager[Runner], report: Callable[[JobTotals], None] = lambda _: None
-    ) -> JobTotals:
-        """`engine` is entered only if rows remain, and before the output changes, so a failed load costs nothing."""
-        path, (output_format, description, totals, limit) = self._path, self._plan()
-        if output_format.format in TYPED_FORMATS and self.output is None:
-            raise LlamaKVError(f"{output_format.format} is not text; give -o FILE")
-        check_assembly(output_format, self.source, totals.rows)
+def run_job(options: JobOptions, ray: RaySettings | None, report: ProgressReport) -> JobTotals:
+    """Answer the rows that are left, on a Ray cluster or else in this process."""
+    with _open_job(options, is_dry_run=False) as (job, settings):
+        if ray is None:
+            return job.run(local.local_runner(settings), report)
+        from llamakv.jobs.ray_pool import ray_runner  # This imports Ray, which is an extra.
+
+        return job.run(ray_runner(settings, job.model, ray), report)
+
+
+def estimate_job(options: JobOptions) -> local.Estimate:
+    """Work out what `run_job` would do, without writing anything."""
+    with _open_job(options, is_dry_run=True) as (job, settings):
+        estimate = local.dry_run(job.rows_left(), settings)
+        return replace(estimate, rows_done=job.row_count - estimate.rows)
+
+
+@contextmanager
+def _open_job(options: JobOptions, *, is_dry_run: bool) -> Iterator[tuple["Job", local.RunSettings]]:
+    options = _with_earlier_settings(options)
+    spec, settings = options.spec, options.run
+    with open_source(options.inputs, spec.template, options.reading, options.output) as records:
+        source = JobInput(records, spec)
+        model = resume.identify_model(settings.model, source.adapters, replace(settings.cache, read_only=is_dry_run))
+        yield Job(source, options.output, model, options.writing, options.limit, options.overwrite), settings
+
+
+def _with_earlier_settings(options: JobOptions) -> JobOptions:
+    """Fill in what the options leave open: as the job began if it is resumed, and with the defaults if not."""
+    output, spec, writing, model = options.output, options.spec, options.writing, options.run.model
+    earlier = None
+    if output and not options.overwrite and journal_path(output).is_file():
+        with open_journal(journal_path(output)) as journal:
+            earlier = read_description(journal)
+    if not options.has_token_limit:
+        modelfile = locate(model).modelfile if model.ollama_name else Modelfile()
+        spec = replace(spec, max_tokens=resume.default_token_limit(modelfile, earlier))
+    # A job keeps the day on which it began, so that all its rows have the same prompt.
+    if earlier and earlier.date and not model.template.date:
+        model = replace(model, template=replace(model.template, date=datetime.date.fromisoformat(earlier.date)))
+    model = replace(model, template=model.template.dated())
+    # Another job, under the name of an output that is gone, starts again and owes the earlier one nothing.
+    if output and earlier and (output.exists() or not resume.changed_names(earlier, resume.fixed_settings_of(spec))):
+        spec = replace(spec, data_keys=tuple(earlier.data_keys))
+        writing = replace(writing, parses_json=earlier.parses_json, earlier_format=earlier.format)
+    return replace(options, spec=spec, writing=writing, run=replace(options.run, model=model))
+
+
+class Job:
+    """The rows of one input, on their way to one output. An `output` of None is standard output."""
+
+    def __init__(
+        self,
+        source: JobInput,
+        output: Path | None,
+        model: resume.ModelFingerprints,
+        settings: OutputSettings,
+        limit: int | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.model = model
+        self.row_count = min(source.count, limit or source.count)
+        self._source = source
+        self._output = output
+        self._resumable_output = output if is_resumable(output) else None
+        self._format = OutputFormat(source, output, settings)
+        self._overwrite = overwrite
+
+    def run(self, engine: AbstractContextManager[Runner], report: ProgressReport = lambda _: None) -> JobTotals:
+        """Answer the rows that the journal lacks, and bring the output up to date.
+
+        `engine` is entered only if rows remain, and before any file changes, so a failed load costs nothing.
+        """
+        path, output = self._resumable_output, self._format
+        if output.format in TYPED_FORMATS and self._output is None:
+            raise LlamaKVError(f"{output.format} is not text; give -o FILE")
+        check_assembly(output, self._source, self.row_count)
+        description = resume.describe_job(self._source, output, self.model)
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
-            start = self._start(journal, output_format, limit)
-            totals.kept = journal.count(better_than=start.drop_from, stop=limit)
-            totals.kept -= sum(index < totals.rows for index in start.outdated)
+            start = self._plan_start(journal)
+            kept = (index for index, outcome in journal.outcomes() if not start.reruns.includes(index, outcome))
+            totals = JobTotals(self.row_count, kept=sum(1 for index in kept if index < self.row_count))
             runner = stack.enter_context(engine) if totals.kept < totals.rows else None
+
             file = None
-            if not output_format.is_assembled:
-                file = stack.enter_context(self.output.open("ab")) if self.output else stdout.buffer
-                # The output is cut first: it must never hold a row that the journal lacks.
-                if path and path.stat().st_size != start.kept_bytes:
-                    file.truncate(start.kept_bytes)
+            if not output.is_assembled:
+                file = stack.enter_context(self._output.open("ab")) if self._output else stdout.buffer
+                # The output is cut before the journal: it must never hold a row that the journal lacks.
+                if path and path.stat().st_size != start.output_bytes:
+                    file.truncate(start.output_bytes)
             elif path and path.exists():
-                description["written"] = [hash_files(path)]
-            journal.begin(description, drop_from=start.drop_from, limit=start.drop_before, outdated=start.outdated)
-            if file and not start.kept_bytes:
-                file.write(output_format.header)
-            run = _JobRun(journal, output_format, file, start.kept_rows, totals, report)
-            run.publish()
+                description = replace(description, written=[hash_files(path)])
+            journal.describe(description, forget=start.reruns.indexes(journal))
+            if file and not start.output_bytes:
+                file.write(output.header)
+
+            publish = _publisher(journal, file, start.output_rows, report)
+            publish(totals)
             if runner:
-                run.answer(islice(self.source, totals.rows), runner)
+                rows = (row for row in islice(self._source, self.row_count) if not journal.get(row.index))
+                answer_rows(rows, runner, journal, totals, render=output.render, report=publish)
+
             if file is None and totals.done == totals.rows:
-                self._assemble(journal, output_format, description, stdout.buffer)
-            elif file and path and not is_whole_output(path, journal, output_format.header):
-                raise edited_output(path)
-        totals.guarded_cells = output_format.guarded_cells
+                self._assemble(journal, description, stdout.buffer)
+            elif file and path and not resume.is_whole_output(path, journal, output.header):
+                raise resume.edited_output(path)
+        totals.guarded_cells = output.guarded_cells
         if totals.done != totals.rows:
             raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; run the same command again")
         return totals
 
     def rows_left(self) -> Iterator[Row]:
-        """Those that `run` would answer. Nothing is written."""
-        output_format, _, totals, limit = self._plan()
-        is_begun = self._path and journal_path(self._path).is_file()
-        with open_journal(journal_path(self._path) if self._path and is_begun else None) as journal:
-            start = self._start(journal, output_format, limit) if is_begun else Start()
-            for row in islice(self.source, totals.rows):
-                entry = journal.get(row.index) if is_begun else None
-                if entry is None or entry.outcome >= start.drop_from or row.index in start.outdated:
+        """Yield the rows that `run` would answer. Nothing is written."""
+        rows, path = islice(self._source, self.row_count), self._resumable_output
+        if path is None or not journal_path(path).is_file():
+            yield from rows
+            return
+        with open_journal(journal_path(path)) as journal:
+            reruns = self._plan_start(journal).reruns
+            for row in rows:
+                saved = journal.get(row.index)
+                if saved is None or reruns.includes(row.index, saved.outcome):
                     yield row
 
-    @property
-    def _path(self) -> Path | None:
-        return self.output if self.is_resumable else None
+    def _plan_start(self, journal: Journal) -> resume.Start:
+        if self._overwrite or self._resumable_output is None:
+            return resume.Start()
+        limit = self.row_count if self.row_count < self._source.count else None
+        return resume.plan_start(self._resumable_output, journal, self._source, self._format, self.model, limit)
 
-    def _plan(self) -> tuple[OutputFormat, dict[str, Any], JobTotals, int | None]:
-        source = self.source
-        output_format = OutputFormat(source, self.output, self.settings)
-        totals = JobTotals(rows=min(source.count, self.limit or source.count))
-        limit = totals.rows if totals.rows < source.count else None
-        return output_format, describe(source, output_format, self.model), totals, limit
-
-    def _start(self, journal: Journal, output_format: OutputFormat, limit: int | None) -> Start:
-        if self.overwrite or not self._path:
-            return Start()
-        return plan_start(self._path, journal, self.source, output_format, self.model, limit)
-
-    def _assemble(self, journal: Journal, output: OutputFormat, description: dict[str, Any], stdout: IO[bytes]) -> None:
-        texts, path = (entry.text for entry in journal.run_from(0)), self._path
+    def _assemble(self, journal: Journal, description: JobDescription, stdout: IO[bytes]) -> None:
+        """Write the whole output from the saved rows. A regular file is replaced in one step."""
+        path = self._resumable_output
+        texts = (saved.text for saved in journal.consecutive_rows())
         if path is None:
-            with self.output.open("ab") if self.output else nullcontext(stdout) as stream:
-                assemble(stream, output, self.source, texts)
+            with self._output.open("ab") if self._output else nullcontext(stdout) as stream:
+                assemble(stream, self._format, self._source, texts)
             return
         # Someone may have saved their own work under this name while the job ran.
-        if path.exists() and hash_files(path) not in description.get("written", ()):
-            raise edited_output(path)
+        if path.exists() and hash_files(path) not in description.written:
+            raise resume.edited_output(path)
         with atomic_writer(path.resolve()) as file:
-            assemble(file, output, self.source, texts)
+            assemble(file, self._format, self._source, texts)
             file.flush()
             if os.chmod in os.supports_fd:
                 os.chmod(file.fileno(), path.stat().st_mode if path.exists() else 0o666 & ~_umask())
-            # Whichever of the two a kill leaves in place is known to be ours.
-            written = [*description.get("written", ()), hash_files(file.fileno())]
-            journal.describe(description | {"written": written})
+            # A kill may leave either the old file or the new one in place, so the journal knows both as the job's own.
+            journal.describe(replace(description, written=[*description.written, hash_files(file.fileno())]))
+
+
+def _publisher(journal: Journal, file: IO[bytes] | None, next_row: int, report: ProgressReport) -> ProgressReport:
+    """Return a function that appends to `file` the saved rows that are next in input order, and then calls `report`."""
+
+    def publish(totals: JobTotals) -> None:
+        nonlocal next_row
+        if file:
+            for saved in journal.consecutive_rows(next_row):
+                file.write(saved.text)
+                next_row += 1
+            file.flush()
+        report(totals)
+
+    return publish
 
 
 def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
+    """Return the process's umask, which can be read only by setting it."""
+    mask = os.umask(0o077)
+    os.umask(mask)
     return mask
+
+
+def is_resumable(output: Path | None) -> bool:
+    """Return whether a job with this output keeps a journal. Only one that writes a regular file does."""
+    return output is not None and (output.is_file() or not output.exists())
 
 
 def journal_path(output: Path) -> Path:
     return Path(f"{output.resolve()}{JOURNAL_SUFFIX}")
-
-
-def earlier_description(output: Path | None) -> dict[str, Any] | None:
-    if not (output and journal_path(output).is_file()):
-        return None
-    with open_journal(journal_path(output)) as journal:
-        return journal.description()
-
-
-def continues_first_edition(output: Path | None, earlier: dict[str, Any] | None, recipe: JobSpec) -> bool:
-    """Another job under the name of an output that is gone starts again, and owes that one nothing."""
-    if output is None or earlier is None or "edition" in earlier:
-        return False
-    return output.exists() or not changed_parts(earlier["fixed"], recipe_parts(recipe))
-
-
-def with_first_date(model: ModelSettings, earlier: dict[str, Any] | None) -> ModelSettings:
-    """A job keeps the day on which it began, so that all its rows have the same prompt."""
-    template = model.template
-    if earlier and "date" in earlier and not template.date:
-        template = replace(template, date=datetime.date.fromisoformat(earlier["date"]))
-    return replace(model, template=template.dated())
 
 
 def check_output(output: Path | None, inputs: Sequence[Path | str | None], *, reads_stdin: bool) -> None:
@@ -191,44 +254,3 @@ def _status(file: Path | str | IO[str] | None) -> os.stat_result | None:
         return None if file is None else os.stat(file if isinstance(file, Path | str) else file.fileno())
     except (OSError, ValueError):
         return None
-
-
-@dataclass
-class _JobRun:
-    journal: Journal
-    output_format: OutputFormat
-    file: IO[bytes] | None
-    written: int
-    totals: JobTotals
-    report: Callable[[JobTotals], None]
-
-    def answer(self, rows: Iterable[Row], runner: Runner) -> None:
-        running: dict[int, tuple[Row, bytes]] = {}
-
-        def requests() -> Iterator[tuple[int, RequestFields]]:
-            for row in rows:
-                if self.journal.get(row.index):
-                    continue
-                if row.problem:
-                    self._finish(row, row.digest, {"error": {"message": row.problem, "type": "invalid_request_error"}})
-                else:
-                    # Its images are hashed before the engine reads them, so no later edit can pass for them.
-                    running[row.index] = row, row.digest
-                    yield row.index, row.request
-
-        for index, result in runner(requests()):
-            self._finish(*running.pop(index), result)
-
-    def _finish(self, row: Row, digest: bytes, result: Result) -> None:
-        self.journal.put(
-            row.index, SavedRow(self.totals.add(row, result), digest, self.output_format.render(row, result))
-        )
-        self.publish()
-
-    def publish(self) -> None:
-        if self.file:
-            for entry in self.journal.run_from(self.written):
-                self.file.write(entry.text)
-                self.written += 1
-            self.file.flush()
-        self.report(self.totals)

@@ -1,12 +1,13 @@
-"""The finished rows of a job, in whatever order they finished.
+"""A job's resume file: a SQLite database of its description and its finished rows, in whatever order they finished.
 
-The output is only ever a copy of the journal's first rows, so a kill at any moment loses nothing that had finished.
+A job's output is only ever a copy of the journal's first rows, so a kill at any moment loses nothing that had finished.
 """
 
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from typing import Any, NamedTuple
 from llamakv.errors import LlamaKVError
 
 FORMAT_VERSION = 1
+ANSWER_RULES = 2
+"""A release raises this when it finds that earlier ones answered some rows wrongly. `migration` then finds the rows."""
 DIGEST_BYTES = 16
-"""Of the hash of a row's columns. A row that names image files has a second hash after it."""
+"""The size of the hash of a row's columns. A row that names image files has a second hash after it."""
 _APPLICATION_ID = int.from_bytes(b"lkvj", "big")
 _SCHEMA = f"""
 BEGIN;
@@ -28,79 +31,111 @@ COMMIT;
 
 
 class Outcome(IntEnum):
+    """How a row ended, from best to worst. The numbers are stored."""
+
     ANSWERED = 0
     CUT_OFF = 1
     FAILED = 2
 
 
 class SavedRow(NamedTuple):
+    """A finished row: its `Outcome`, the `Row.digest` of its input, and its bytes for the output."""
+
     outcome: int
     digest: bytes
     text: bytes
 
 
+@dataclass(frozen=True)
+class JobDescription:
+    """What a job's rows were answered under, for a later run to compare. It is stored as JSON under these names."""
+
+    fixed: dict[str, Any]
+    """The settings that must not change, each under the name that an error gives it. None means that one is unset."""
+    max_tokens: int | None
+    context: int
+    """The context's size. 0 stands for the largest there is."""
+    date: str | None = None
+    """The day that the chat template takes for today. None means that it was not recorded."""
+    modelfile: str | None = None
+    """A hash of what an Ollama model's Modelfile adds to requests. None means that none was recorded."""
+    unrecorded: list[str] = field(default_factory=list)
+    """The names of settings that are missing from `fixed` because their values are unknown. Any value passes."""
+    rules: int = ANSWER_RULES
+
+    # Only a job that reads and writes files sets the rest.
+    files: dict[str, str] = field(default_factory=dict)
+    """The hashes of adapters and projectors, by path. A later run may use others, but none of these may change."""
+    input: str | None = None
+    """A hash of all the input's rows."""
+    data_keys: list[str] = field(default_factory=list)
+    """See `JobSpec.data_keys`."""
+    format: str = "jsonl"
+    header: str = ""
+    fields: dict[str, str] = field(default_factory=dict)
+    """The names of the new columns, as in `AnswerColumns.names`."""
+    parses_json: bool = True
+    """See `OutputSettings.parses_json`."""
+    is_assembled: bool = False
+    """Whether the output is written whole when the job ends."""
+    written: list[str] = field(default_factory=list)
+    """The hashes of the assembled outputs that are the job's own, and which it may therefore replace."""
+
+
 class Journal:
+    """An open resume file. Each method that writes is one transaction."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def description(self) -> dict[str, Any] | None:
+    def stored_description(self) -> dict[str, Any] | None:
+        """Return the description as some release stored it, or None if no job began. `migration` upgrades it."""
         found = self._database.execute("SELECT description FROM job").fetchone()
         return dict(json.loads(found[0])) if found else None
 
-    def begin(
-        self, description: dict[str, Any], *, drop_from: Outcome, limit: int | None, outdated: Iterable[int] = ()
-    ) -> None:
-        """Describe the job anew, and in the same step forget the rows that must run again.
-
-        Those are the `outdated` ones, and any before `limit` that ended as `drop_from` or worse.
-        """
+    def describe(self, description: JobDescription, *, forget: Iterable[int] = ()) -> None:
+        """Store the description, and in the same transaction delete the rows whose indexes are in `forget`."""
         with self._database:
-            self._database.executemany("DELETE FROM rows WHERE position = ?", ((index,) for index in outdated))
-            self._database.execute("REPLACE INTO job VALUES (1, ?)", (json.dumps(description),))
-            self._database.execute(
-                "DELETE FROM rows WHERE outcome >= :outcome AND (:limit IS NULL OR position < :limit)",
-                {"outcome": int(drop_from), "limit": limit},
-            )
+            self._database.executemany("DELETE FROM rows WHERE position = ?", ((index,) for index in forget))
+            self._database.execute("REPLACE INTO job VALUES (1, ?)", (json.dumps(asdict(description)),))
 
-    def describe(self, description: dict[str, Any]) -> None:
+    def put(self, index: int, saved: SavedRow) -> None:
         with self._database:
-            self._database.execute("REPLACE INTO job VALUES (1, ?)", (json.dumps(description),))
-
-    def put(self, index: int, entry: SavedRow) -> None:
-        with self._database:
-            self._database.execute("REPLACE INTO rows VALUES (?, ?, ?, ?)", (index, int(entry.outcome), *entry[1:]))
+            self._database.execute("REPLACE INTO rows VALUES (?, ?, ?, ?)", (index, *saved))
 
     def get(self, index: int) -> SavedRow | None:
         query = "SELECT outcome, digest, text FROM rows WHERE position = ?"
         found = self._database.execute(query, (index,)).fetchone()
         return SavedRow(*found) if found else None
 
-    def run_from(self, index: int) -> Iterator[SavedRow]:
-        """The entries from `index` up to the first gap."""
-        while entry := self.get(index):
-            yield entry
+    def consecutive_rows(self, index: int = 0) -> Iterator[SavedRow]:
+        """Yield the saved rows from `index` up to the first one that is missing."""
+        while saved := self.get(index):
+            yield saved
             index += 1
 
-    def rows(self, *, better_than: Outcome) -> Iterator[tuple[int, SavedRow]]:
-        """Yield each such row with its index."""
-        query = "SELECT position, outcome, digest, text FROM rows WHERE outcome < ?"
-        for index, *entry in self._database.execute(query, (int(better_than),)):
-            yield index, SavedRow(*entry)
+    def outcomes(self) -> Iterator[tuple[int, int]]:
+        """Yield the index and the outcome of every saved row. A row may be deleted once it has been yielded."""
+        return self._database.execute("SELECT position, outcome FROM rows")
+
+    def has_answers(self, start: int = 0) -> bool:
+        """Return whether any row from the index `start` on was answered, even if the answer was cut off."""
+        query = "SELECT 1 FROM rows WHERE outcome < ? AND position >= ?"
+        return self._database.execute(query, (Outcome.FAILED, start)).fetchone() is not None
 
     def has_media(self) -> bool:
-        """Say whether any saved row names an image file."""
+        """Return whether any saved row names an image file."""
         query = "SELECT 1 FROM rows WHERE length(digest) > ?"
         return self._database.execute(query, (DIGEST_BYTES,)).fetchone() is not None
-
-    def count(self, *, better_than: Outcome, start: int = 0, stop: int | None = None) -> int:
-        query = "SELECT count(*) FROM rows WHERE outcome < ? AND position >= ? AND position < ?"
-        return int(self._database.execute(query, (int(better_than), start, stop or 2**62)).fetchone()[0])
 
 
 @contextmanager
 def open_journal(path: Path | None) -> Iterator[Journal]:
-    """The journal at `path`, locked against other jobs, or a temporary one. It is removed if no job began."""
-    unused = False
+    """Open or create the journal at `path`, and lock it against other jobs. None gives a temporary one.
+
+    The file is removed afterwards if no job began in it. SQLite's errors become `LlamaKVError`.
+    """
+    is_unused = False
     try:
         if path and not path.exists():
             path.touch(mode=0o600)
@@ -110,15 +145,16 @@ def open_journal(path: Path | None) -> Iterator[Journal]:
             try:
                 yield journal
             finally:
-                unused = journal.description() is None
+                is_unused = journal.stored_description() is None
     except sqlite3.Error as error:
         raise _explained(error, path) from error
     finally:
-        if path and unused:
+        if path and is_unused:
             path.unlink(missing_ok=True)
 
 
 def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
+    """Take the lock, and create the tables of a new file. Raise if the file is another program's, or too new."""
     # Holding the lock also lets the write-ahead log work without shared memory, as on a network drive.
     database.execute("PRAGMA locking_mode = EXCLUSIVE")
     (application,) = database.execute("PRAGMA application_id").fetchone()

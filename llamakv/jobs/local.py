@@ -17,7 +17,7 @@ from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.client.batch import Rows, read_windows, run_unordered
 from llamakv.engine.planning import plan
 from llamakv.jobs.answers import Result
-from llamakv.jobs.loop import ERRORS_SHOWN, Runner
+from llamakv.jobs.loop import ERRORS_SHOWN, IndexedRequest, Runner
 from llamakv.jobs.rows import Row
 from llamakv.jobs.spec import RequestFields
 from llamakv.llamacpp.batch import TokenSpan
@@ -42,6 +42,7 @@ class Speed(NamedTuple):
 @dataclass
 class Estimate:
     rows: int = 0
+    rows_done: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
     label_tokens: int = 0
@@ -120,15 +121,24 @@ class RunSettings:
 
 @contextmanager
 def local_runner(settings: RunSettings) -> Iterator[Runner]:
-    with closing(load_model(settings.model, settings.cache)) as model, ExitStack() as latest:
+    """Load the model, and yield a runner on it. The model is freed afterwards."""
+    with (
+        closing(load_model(settings.model, settings.cache)) as model,
+        model_runner(model, settings.model.template, settings.parallel, settings.store) as runner,
+    ):
+        yield runner
 
-        def run(requests: Iterable[tuple[int, RequestFields]]) -> Iterator[tuple[int, Result]]:
-            # An interrupted run must free its context before the model goes.
-            latest.close()
-            results = run_unordered(
-                model, requests, settings.model.template, parallel=settings.parallel, store=settings.store
-            )
-            return latest.enter_context(closing(results))
+
+@contextmanager
+def model_runner(model: Model, template: TemplateSettings, parallel: int, store: Storing) -> Iterator[Runner]:
+    """Yield a runner on a loaded model. Each call of the runner ends the one before it."""
+    # An interrupted run must free its context before the model is freed.
+    with ExitStack() as latest_run:
+
+        def run(requests: Iterable[IndexedRequest]) -> Iterator[tuple[int, Result]]:
+            latest_run.close()
+            results = run_unordered(model, requests, template, parallel=parallel, store=store)
+            return latest_run.enter_context(closing(results))
 
         yield run
 

@@ -1,22 +1,39 @@
-"""`llamakv.map_table`."""
+"""`llamakv.map_table`: a job whose input and output are data frames.
+
+It shares the loop and the resume rules of `llamakv batch`, with one difference. It has no output file to keep in step,
+so a finished row whose values have changed runs again, where the command refuses.
+"""
 
 import datetime
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llamakv.client.batch import check_batch_options, run_unordered
+from llama_cpp import Llama
+
+from llamakv.client.batch import check_batch_options
 from llamakv.client.llama_adapter import ModelLease, ModelSource
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
-from llamakv.jobs.answers import AnswerColumns, Shape
+from llamakv.jobs import migration
+from llamakv.jobs.answers import AnswerColumns, Result
 from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
-from llamakv.jobs.journal import Journal, Outcome, SavedRow, open_journal
-from llamakv.jobs.loop import JobTotals, progress_display
-from llamakv.jobs.migration import changes_of_model, reason_to_run_again
-from llamakv.jobs.resume import ANSWER_RULES, changed_parts, note_outdated, recipe_parts, template_parts, token_limit
+from llamakv.jobs.journal import JobDescription, Journal, open_journal
+from llamakv.jobs.local import model_runner
+from llamakv.jobs.loop import JobTotals, answer_rows, progress_display
+from llamakv.jobs.resume import (
+    Reruns,
+    cannot_resume,
+    changed_settings,
+    default_token_limit,
+    fixed_settings_of,
+    modelfile_hash,
+    plan_reruns,
+)
 from llamakv.jobs.rows import Row
 from llamakv.jobs.sources import table_library
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, RequestFields
@@ -26,6 +43,9 @@ from llamakv.protocols.bodies import parse_body, with_our_names
 from llamakv.settings import BATCH_PARALLEL, Storing, TemplateSettings
 
 Table = TypeVar("Table")
+
+# The usual types of pandas have no missing value, and these have.
+_PANDAS_TYPES = {"integer": "Int64", "number": "float64", "boolean": "boolean", "string": "string", "object": "object"}
 
 
 def map_table(
@@ -48,7 +68,7 @@ def map_table(
     """Answer every row of a pandas, polars or Arrow table, and return a table of that kind with the new columns.
 
     Args:
-        llm: A `Llama`, or a model's path or name, as for `Engine`.
+        llm: A `Llama`, or a model's path or name, as for `Engine`. A model that this call loads is freed as it ends.
         template: The user's message, with `{column}` for each row's value.
         labels: The only answers. Each row gets its best, with a `confidence`.
         schema: A JSON schema for the answers. Each of its properties becomes a column.
@@ -57,6 +77,54 @@ def map_table(
         n_ctx: The context's size, for a path or a name.
         defaults: Request fields for every row, such as `temperature=0`.
     """
+    frame = _as_frame(table)
+    if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
+        raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
+    defaults, row_template = with_our_names(defaults), RowTemplate(template)
+    spec = _checked_spec(row_template, system, list(examples), labels, schema, defaults)
+    used_columns = _used_columns(frame, row_template)
+    answers = AnswerColumns(list(map(str, frame.columns)), spec, answer_column, is_table=True, is_flat=False)
+    check_batch_options(parallel, store)
+    totals = JobTotals(len(frame))
+
+    def rows_left() -> Iterator[Row]:
+        for row in _rows(used_columns, row_template, spec):
+            saved = journal.get(row.index)
+            if saved and row.has_digest(saved.digest):
+                totals.kept += 1
+            else:
+                yield row
+
+    def render(row: Row, result: Result) -> bytes:
+        return json.dumps(answers.typed(answers.values(result, row.line))).encode()
+
+    path = None if resume is None else Path(resume)
+    with open_journal(path) as journal, closing(ModelLease(llm, n_ctx=n_ctx)) as lease:
+        model, earlier = lease.model, migration.read_description(journal)
+        if not defaults.keys() & {"max_tokens", "max_completion_tokens"}:
+            spec = replace(spec, max_tokens=default_token_limit(model.modelfile, earlier))
+        # A job keeps the day on which it began, so that all its rows have the same prompt.
+        first_day = datetime.date.fromisoformat(earlier.date) if earlier and earlier.date else None
+        chat = TemplateSettings(date=first_day).dated()
+        now = _describe(model, spec, answers, chat)
+        reruns = Reruns()
+        if path and earlier and journal.has_answers():
+            _check_unchanged(path, earlier, now)
+            outdated = migration.outdated_table_rows(
+                journal, earlier, spec.from_text("?"), model, is_users_llama=isinstance(llm, Llama)
+            )
+            reruns = plan_reruns(earlier, now, outdated)
+            reruns.note_outdated()
+        journal.describe(now, forget=reruns.indexes(journal))
+        with progress_display(shown=progress) as report, model_runner(model, chat, parallel, store) as runner:
+            answer_rows(rows_left(), runner, journal, totals, render=render, report=report)
+        new_columns = _new_columns(frame, journal, answers, spec.labels)
+    answered: Table = frame.with_columns(*new_columns).to_native()
+    return answered
+
+
+def _as_frame(table: object) -> Any:
+    """Return the table as a frame of narwhals, which gives all three libraries one interface."""
     narwhals = table_library("narwhals", "map_table")
     try:
         frame = narwhals.from_native(table, eager_only=True, pass_through=True)
@@ -64,147 +132,89 @@ def map_table(
         raise LlamaKVError("the table has several columns of one name; rename all but one") from error
     if not isinstance(frame, narwhals.DataFrame):
         raise LlamaKVError(f"cannot map a {type(table).__name__}; give a pandas, polars or Arrow table")
+    return frame
+
+
+def _checked_spec(
+    template: RowTemplate,
+    system: str | None,
+    examples: list[Mapping[str, Any]],
+    labels: Sequence[str] | None,
+    schema: Mapping[str, Any] | None,
+    defaults: RequestFields,
+) -> JobSpec:
+    """Return the spec for `map_table`'s arguments. What would fail every row raises now, before a model is loaded."""
     if isinstance(labels, str):
         raise LlamaKVError(f"labels is the text {labels!r:.80}; give a list of them")
     if schema is not None and not isinstance(schema, Mapping):
         raise LlamaKVError(f"schema is {schema!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
-    if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
-        raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
-    examples = list(examples)
     if not all(isinstance(example, Mapping) for example in examples):
         raise LlamaKVError('examples must be messages; write each as {"role": "user" or "assistant", "content": "..."}')
-    defaults = with_our_names(defaults)
+    sampling = dict(defaults)
     # Given both names, the request's own check says whether they agree.
-    limit = defaults.pop("max_tokens" if "max_tokens" in defaults else "max_completion_tokens", DEFAULT_MAX_TOKENS)
-    row_template = RowTemplate(template)
-    shapes: RequestFields = {
-        "schema": None if schema is None else dict(schema),
-        "labels": () if labels is None else tuple(labels),
-    }
-    recipe = JobSpec(row_template, system, list(map(dict, examples)), max_tokens=limit, sampling=defaults, **shapes)
-    if labels is not None and not recipe.labels:
+    limit = sampling.pop("max_tokens" if "max_tokens" in sampling else "max_completion_tokens", DEFAULT_MAX_TOKENS)
+    json_schema = None if schema is None else dict(schema)
+    label_set = () if labels is None else tuple(labels)
+    spec = JobSpec(template, system, list(map(dict, examples)), json_schema, limit, labels=label_set, sampling=sampling)
+    if labels is not None and not label_set:
         raise LlamaKVError("labels is empty; give two or more, or leave it out")
-    if parse_body(recipe.from_text("?")).n > 1:
+    if parse_body(spec.from_text("?")).n > 1:
         raise LlamaKVError("a table has room for one answer in each row; leave out `n`, or use llamakv.batch")
     json_rule(schema or {})
+    return spec
+
+
+def _used_columns(frame: Any, template: RowTemplate) -> dict[str, Any]:
+    """Return the series that the template reads, by name. The names of a pandas frame's columns need not be text."""
     names = {str(name): name for name in frame.columns}
-    used = [column_of(name, names) or _refuse(name, names) for name in row_template.names]
-    answers = AnswerColumns(names, recipe, Shape(is_table=True, is_flat=False), answer_column)
-    check_batch_options(parallel, store)
-
-    def rows() -> Iterator[Row]:
-        columns = [frame.get_column(names[name]) for name in used]
-        # Each library has its own values for what is missing.
-        cells = zip(*(zip(each.to_list(), each.is_null().to_list(), strict=True) for each in columns), strict=True)
-        for index, row in enumerate(cells):
-            record = {name: None if is_null else value for name, (value, is_null) in zip(used, row, strict=True)}
-            try:
-                yield Row(index, index, record, False, recipe.from_text(row_template.render(record)), None)
-            except LlamaKVError as error:
-                yield Row(index, index, record, False, {}, str(error))
-
-    with (
-        open_journal(None if resume is None else Path(resume)) as journal,
-        closing(ModelLease(llm, n_ctx=n_ctx)) as lease,
-    ):
-        date = _begin(journal, lease.model, recipe, answers, resume)
-        with progress_display(shown=progress) as report:
-            totals = JobTotals(len(frame))
-            with closing(
-                _run(lease.model, TemplateSettings(date=date), journal, rows(), totals, parallel, store)
-            ) as results:
-                for row, digest, result in results:
-                    text = json.dumps(answers.typed(answers.values(result, row.line))).encode()
-                    journal.put(row.index, SavedRow(totals.add(row, result), digest, text))
-                    report(totals)
-        saved = [json.loads(entry.text) for entry, _ in zip(journal.run_from(0), range(len(frame)), strict=False)]
-    new = (
-        _column(narwhals, frame, name, [row[name] for row in saved], answers.type_of(field), recipe.labels)
-        for field, name in answers.names.items()
-    )
-    native: Table = frame.with_columns(*new).to_native()
-    return native
+    used = {}
+    for placeholder in template.names:
+        name = column_of(placeholder, names)
+        if name is None:
+            raise missing_column(placeholder, names, "the table")
+        used[name] = frame.get_column(names[name])
+    return used
 
 
-def _refuse(name: str, columns: Mapping[str, Any]) -> str:
-    raise missing_column(name, columns, "the table")
+def _rows(columns: Mapping[str, Any], template: RowTemplate, spec: JobSpec) -> Iterator[Row]:
+    # Each library has its own values for what is missing, so the library is asked.
+    cells = (zip(series.to_list(), series.is_null().to_list(), strict=True) for series in columns.values())
+    for index, row in enumerate(zip(*cells, strict=True)):
+        record = {name: None if is_null else value for name, (value, is_null) in zip(columns, row, strict=True)}
+        try:
+            yield Row(index, index, record, spec.from_text(template.render(record)))
+        except LlamaKVError as error:
+            yield Row(index, index, record, {}, problem=str(error))
 
 
-def _begin(
-    journal: Journal, model: Model, recipe: JobSpec, answers: AnswerColumns, path: StrPath | None
-) -> datetime.date:
-    """Refuse a job that has changed, forget the rows that must run again, and return the day that the job is dated."""
-    identity, template = model.identity(), TemplateSettings()
+def _describe(model: Model, spec: JobSpec, answers: AnswerColumns, chat: TemplateSettings) -> JobDescription:
+    identity = model.identity()
     settings = identity.settings if identity else {}
-    weights = identity and [settings["weights"], settings["adapters"]]
-    limit = recipe.max_tokens if (recipe.max_tokens or 0) > 0 else None
-    earlier = journal.description()
-    has_answers = journal.count(better_than=Outcome.FAILED)
-    first_date = earlier.get("model", {}).get("date") if earlier and has_answers else None
-    description = {
-        "fixed": recipe_parts(recipe) | {"model": weights, "columns": answers.names},
-        "model": {
-            "date": str(template.date or first_date or template.dated().date),
-            "KV cache types": [settings.get("key type"), settings.get("value type")],
-            "exact mode": "exact" in settings,
-            **template_parts(template),
-        },
-        "max_tokens": limit,
-        "rules": ANSWER_RULES,
+    fixed = fixed_settings_of(spec) | {
+        "model": [settings["weights"], settings["adapters"]] if identity else None,
+        "columns": answers.names,
+        "KV cache types": [settings.get("key type"), settings.get("value type")],
+        "exact mode": model.is_exact,
     }
-    now = json.loads(json.dumps(description, default=json_value))
-    before = earlier or now
-    changes = changed_parts(before["fixed"], now["fixed"])
-    if "model" in before:
-        changes += changed_parts(before["model"], now["model"])
-    if token_limit(now) < token_limit(before):
-        changes.append("token limit")
-    if changes and has_answers:
-        raise LlamaKVError(
-            f"cannot resume {path}: the {changes[0]} changed since it was begun; undo that, or delete it"
-        )
-    drop_from = Outcome.CUT_OFF if token_limit(now) > token_limit(before) else Outcome.FAILED
-    outdated = {}
-    if "rules" not in before:
-        model_changes, request = changes_of_model(model), recipe.from_text("?")
-        for index, entry in journal.rows(better_than=drop_from):
-            answer = json.loads(entry.text)[answers.names["answer"]]
-            if reason := reason_to_run_again(request, answer, model_changes):
-                outdated[index] = reason
-        note_outdated(outdated.values())
-    journal.begin(now, drop_from=drop_from, limit=None, outdated=outdated)
-    return datetime.date.fromisoformat(now["model"]["date"])
+    return JobDescription(
+        # Tuples and numpy's values must compare equal to what the journal gives back.
+        fixed=json.loads(json.dumps(fixed, default=json_value)),
+        max_tokens=int(spec.max_tokens) if spec.max_tokens and spec.max_tokens > 0 else None,
+        context=int(model.context_tokens),
+        date=str(chat.date),
+        modelfile=modelfile_hash(model.modelfile),
+    )
 
 
-def _run(
-    model: Model,
-    template: TemplateSettings,
-    journal: Journal,
-    rows: Iterator[Row],
-    totals: JobTotals,
-    parallel: int,
-    store: Storing,
-) -> Generator[tuple[Row, bytes, RequestFields], None, None]:
-    """The results of the rows that the journal lacks, or has for other values."""
-    running: dict[int, tuple[Row, bytes]] = {}
-
-    def requests() -> Iterator[tuple[int, object]]:
-        for row in rows:
-            if (entry := journal.get(row.index)) and row.has_digest(entry.digest):
-                totals.kept += 1
-            else:
-                running[row.index] = row, row.digest
-                yield row.index, row.request
-
-    with closing(run_unordered(model, requests(), template, parallel=parallel, store=store)) as results:
-        for index, result in results:
-            row, digest = running.pop(index)
-            if row.problem:
-                result = {"error": {"message": row.problem, "type": "invalid_request_error"}}
-            yield row, digest, result
+def _check_unchanged(path: Path, earlier: JobDescription, now: JobDescription) -> None:
+    if changes := changed_settings(earlier, now):
+        without_flag = changes[0].partition(" (-")[0]
+        raise cannot_resume(path, [without_flag], "or delete it")
 
 
-def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str, labels: Sequence[str]) -> Any:
+def _new_columns(frame: Any, journal: Journal, answers: AnswerColumns, labels: Sequence[str]) -> list[Any]:
+    """Return the saved answers as typed series, of the same library as `frame`."""
+    narwhals = table_library("narwhals", "map_table")
     types = {
         "integer": narwhals.Int64,
         "number": narwhals.Float64,
@@ -212,9 +222,13 @@ def _column(narwhals: Any, frame: Any, name: str, values: list[Any], kind: str, 
         "string": narwhals.String,
         "object": narwhals.Struct(dict.fromkeys(map(str, labels), narwhals.Float64())),
     }
-    if frame.implementation.is_pandas_like():
-        # Its usual types have no missing value.
-        own = {"integer": "Int64", "number": "float64", "boolean": "boolean", "string": "string"}.get(kind, "object")
-        series = frame.implementation.to_native_namespace().Series(values, frame.to_native().index, own, name)
-        return narwhals.from_native(series, series_only=True)
-    return narwhals.new_series(name, values, types[kind], backend=frame.implementation)
+    rows = [json.loads(saved.text) for saved in islice(journal.consecutive_rows(), len(frame))]
+    library, columns = frame.implementation, []
+    for field, name in answers.names.items():
+        values, kind = [row[name] for row in rows], answers.type_of(field)
+        if library.is_pandas_like():
+            series = library.to_native_namespace().Series(values, frame.to_native().index, _PANDAS_TYPES[kind], name)
+            columns.append(narwhals.from_native(series, series_only=True))
+        else:
+            columns.append(narwhals.new_series(name, values, types[kind], backend=library))
+    return columns

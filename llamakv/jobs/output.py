@@ -13,13 +13,13 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.answers import AnswerColumns, Result, Shape
+from llamakv.jobs.answers import AnswerColumns, Result
 from llamakv.jobs.columns import cell_text, json_value
 from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.sources import BATCH_ROWS, ParquetSource, table_library
@@ -38,7 +38,7 @@ _UNWRITABLE = {
     """.split(),  # noqa: SIM905
 }
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
 # Legal in JSON, but terminals act on the first range, and some readers split lines at the others.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -49,78 +49,78 @@ class OutputSettings:
     format: str | None = None
     answer_column: str | None = None
     guards_formulas: bool = True
+    parses_json: bool = True
+    """Whether an answer under a schema is parsed: each property gets a column, and a table's string has no quotes."""
+    earlier_format: str | None = None
+    """The format that a resumed job began in. It holds if the output's name promises one that cannot be written."""
 
 
 class OutputFormat:
     """By default, the one that `path` is named for."""
 
     def __init__(self, source: JobInput, path: Path | None, settings: OutputSettings) -> None:
-        columns, recipe = source.columns, source.recipe
         name = path.name.lower() if path else ""
+        self.format = settings.format or _format_of(name.removesuffix(".gz"), settings.earlier_format)
+        self.is_json = self.format in ("json", "jsonl")
         self.is_compressed = name.endswith(".gz")
-        suffix = Path(name.removesuffix(".gz")).suffix[1:]
-        if suffix in _UNWRITABLE and not settings.format and not recipe.is_first_edition:
-            raise LlamaKVError(
-                f"cannot write .{suffix} files; end the output's name in .xlsx, .csv, .tsv, .parquet, .json or .jsonl, "
-                "or keep the name and choose with --output-format"
-            )
-        self.format = settings.format or (suffix if suffix in OUTPUT_FORMATS else "jsonl")
         self.is_assembled = self.is_compressed or self.format in ("json", *TYPED_FORMATS)
-        """It cannot be appended to, so it is written whole when the job ends."""
-        self.columns = list(columns)
+        """Whether the output cannot be appended to, and so is written whole when the job ends."""
+        self.delimiter = _DELIMITERS.get(self.format)
+        self.columns = list(source.columns)
         self.guarded_cells = 0
         self.settings = settings
-        self._delimiter = _DELIMITERS.get(self.format)
-        shape = Shape(not self.format.startswith("json"), bool(self._delimiter) or self.format == "xlsx")
-        self.answers = AnswerColumns(columns, recipe, shape, settings.answer_column, rows_have_labels=source.has_labels)
+        self.answers = AnswerColumns(
+            self.columns,
+            source.spec if settings.parses_json else replace(source.spec, schema=None),
+            settings.answer_column,
+            is_table=not self.is_json,
+            is_flat=self.format in ("csv", "tsv", "xlsx"),
+            rows_have_labels=source.has_labels,
+        )
         self.names = self.answers.names
         self.header = b""
-        if self._delimiter:
+        if self.delimiter:
             # Without the mark, Excel reads UTF-8 as the local code page.
             self.header = codecs.BOM_UTF8 + self._table_line([*self.columns, *self.names.values()])
 
     def render(self, row: Row, result: Result) -> bytes:
         """For a typed format, only the new columns, as JSON."""
-        if row.is_openai and self.format.startswith("json"):
+        if row.is_openai and self.is_json:
             return _json_line(_openai_shape(row, result))
         values = self.answers.values(result, row.line)
         if self.format in TYPED_FORMATS:
             return _json_line(self.answers.typed(values))
-        if self._delimiter:
+        if self.delimiter:
             return self._table_line([*map(row.columns.get, self.columns), *map(values.get, self.names)])
         reasoning = {self.answers.reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
         return _json_line(
             _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()} | reasoning
         )
 
-    def answer_in(self, row: Row, saved: bytes) -> Any:
-        """Return the answer column of what `render` gave for `row`."""
-        if self._delimiter:
-            csv.field_size_limit(max(csv.field_size_limit(), len(saved)))
-            cells = next(csv.reader(io.StringIO(saved.decode(), newline=""), delimiter=self._delimiter))
-            answer = cells[len(self.columns)]
-            return answer[1:] if answer.startswith("'") and _FORMULA.match(answer[1:]) else answer
-        record = json.loads(saved)
-        if not (row.is_openai and self.format.startswith("json")):
-            return record[self.names["answer"]]
-        body = record["response"]["body"]
-        if "choices" in body:
-            return self.answers.values(body, row.line)["answer"]
-        calls = [{"function": item} for item in body["output"] if item["type"] == "function_call"]
-        messages = [item for item in body["output"] if item["type"] == "message"]
-        return json.dumps(calls) if calls else "".join(part["text"] for item in messages for part in item["content"])
-
     def _table_line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
-        csv.writer(line, delimiter=self._delimiter or ",").writerow(self._inert(cell_text(value)) for value in values)
+        csv.writer(line, delimiter=self.delimiter or ",").writerow(self._inert(cell_text(value)) for value in values)
         return line.getvalue().encode("utf-8", "backslashreplace")
 
     def _inert(self, text: str) -> str:
         text = text.replace("\0", "\\x00")
-        if not (self.settings.guards_formulas and _FORMULA.match(text)) or _NEGATIVE_NUMBER.fullmatch(text):
+        if not (self.settings.guards_formulas and FORMULA.match(text)) or _NEGATIVE_NUMBER.fullmatch(text):
             return text
         self.guarded_cells += 1
         return f"'{text}"
+
+
+def _format_of(name: str, earlier_format: str | None) -> str:
+    """Return the format that a file's name asks for."""
+    suffix = Path(name).suffix[1:]
+    if suffix not in _UNWRITABLE:
+        return suffix if suffix in OUTPUT_FORMATS else "jsonl"
+    if earlier_format is None:
+        raise LlamaKVError(
+            f"cannot write .{suffix} files; end the output's name in .xlsx, .csv, .tsv, .parquet, .json or .jsonl, "
+            "or keep the name and choose with --output-format"
+        )
+    return earlier_format
 
 
 def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
@@ -261,7 +261,7 @@ def arrow_type(kind: str, labels: Iterable[str]) -> Any:
 def _write_parquet(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
     arrow, parquet = (table_library(each, "Parquet") for each in ("pyarrow", "pyarrow.parquet"))
     added = [
-        (name, arrow_type(output.answers.type_of(field), source.recipe.labels)) for field, name in output.names.items()
+        (name, arrow_type(output.answers.type_of(field), source.spec.labels)) for field, name in output.names.items()
     ]
     own = source.source
     schema, batches = (

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -17,6 +18,16 @@ LOCAL = "local"
 # Rows and results are small, and Ray's default would reserve a third of the memory that the models need.
 _OBJECT_STORE_BYTES = 512 * 2**20
 _CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    """None leaves a choice to the size of the cluster."""
+
+    address: str
+    workers: int | None = None
+    cpus: int | None = None
+    gpus: float = 0
 
 
 def require_ray() -> None:
@@ -54,12 +65,18 @@ def connected(address: str, local_cpus: int | None = None) -> Iterator[None]:
 def _start(cpus: int | None) -> None:
     import ray
 
-    # Even with the dashboard and usage reporting off, Ray starts an API server whose one act is to probe the clouds'
-    # metadata addresses. No setting prevents that, and jobs do not need the server.
-    no_api_server = mock.patch("ray._private.node.Node.start_api_server")
-    # Ray reads the loopback switch on import, which may have happened already.
-    loopback = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-    with no_api_server, loopback:
+    with ExitStack() as patches:
+        try:
+            # Even with the dashboard and usage reporting off, Ray starts an API server whose one act is to probe the
+            # clouds' metadata addresses. No setting prevents that, and jobs do not need the server.
+            patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            # Ray reads the loopback switch on import, which may have happened already.
+            patches.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        except (AttributeError, ImportError) as error:
+            raise LlamaKVError(
+                f"cannot keep a cluster of Ray {ray.__version__} off the network ({error}); "
+                "install an earlier Ray, or start a cluster yourself and give --ray its address"
+            ) from error
         ray.init(
             LOCAL,
             num_cpus=cpus,

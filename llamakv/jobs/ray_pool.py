@@ -30,7 +30,7 @@ from llamakv.hub.local import model_file
 from llamakv.jobs.answers import Result
 from llamakv.jobs.local import RunSettings, local_runner
 from llamakv.jobs.loop import Runner
-from llamakv.jobs.ray_cluster import LOCAL, connected, last_line
+from llamakv.jobs.ray_cluster import LOCAL, RaySettings, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path
 from llamakv.settings import WINDOW_ROWS, usable_cores
@@ -344,16 +344,6 @@ class Pool:
         if not self._workers:
             raise LlamaKVError(f"no worker is left: {news}")
         _log.warning("%s; %d unfinished rows will run again", news, len(worker.rows))
-
-
-@dataclass(frozen=True)
-class RaySettings:
-    """None leaves a choice to the size of the cluster."""
-
-    address: str
-    workers: int | None = None
-    cpus: int | None = None
-    gpus: float = 0
 
 
 @contextmanager

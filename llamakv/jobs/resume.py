@@ -1,53 +1,56 @@
-"""What must stay the same for a job's finished rows to remain its answers, and what an earlier run left to keep."""
+"""Decides which of a job's saved rows are still its answers. Nothing here changes a file.
 
-import json
+`changed_settings` and `plan_reruns` are the rules for every job, `map_table`'s included. `plan_start` adds those for a
+job on files: its finished input rows must be unchanged, and its output must be what it wrote.
+"""
+
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import xxhash
-
-from llamakv.cache.fingerprint import Fingerprint, fingerprint_model
+from llamakv.cache.fingerprint import Fingerprint, fingerprint_model, hash_files
 from llamakv.errors import LlamaKVError
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
-from llamakv.jobs.columns import json_value
-from llamakv.jobs.journal import DIGEST_BYTES, Journal, Outcome
-from llamakv.jobs.migration import ModelChanges, changes_of_files, reason_to_run_again
+from llamakv.jobs import migration
+from llamakv.jobs.columns import json_digest
+from llamakv.jobs.journal import DIGEST_BYTES, JobDescription, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.rows import JobInput
-from llamakv.jobs.spec import JobSpec, full_path
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, full_path
 from llamakv.loader import DEFAULT_CONTEXT_TOKENS
 from llamakv.model import open_store
-from llamakv.settings import CacheSettings, ModelSettings, TemplateSettings
+from llamakv.settings import CacheSettings, Modelfile, ModelSettings
 
-# Raised when a release finds that earlier ones answered some kind of row wrongly, so that such rows run again.
-ANSWER_RULES = 2
 _log = logging.getLogger(__name__)
+
+
+# Describing a job
 
 
 @dataclass(frozen=True)
 class ModelFingerprints:
-    """Content hashes of the weights, and by absolute path of the projector and adapters that go with them."""
+    """The hashes of a model's files, and the settings that it runs under."""
 
     weights: str
     extras: dict[str, str]
+    """The hashes of the adapters and the projector that flags or rows name, by absolute path."""
     settings: ModelSettings
     own_adapters: tuple[str, ...] = ()
+    """The hashes of the adapters that came with the model."""
     own_projector: str | None = None
-    """Of the one that came with the model. It is no fixed part, because older jobs began without it."""
-    modelfile: str | None = None
-    """A digest of the messages and sampling of an Ollama model's Modelfile. Older jobs began without it too."""
+    """The hash of the projector that came with the model. A job that began without one may go on with it."""
     files: ModelFiles | None = field(default=None, compare=False)
 
-    def parts(self) -> dict[str, Any]:
-        model = self.settings
+    def fixed_settings(self) -> dict[str, Any]:
+        """Return the model's part of `JobDescription.fixed`."""
+        model, template = self.settings, self.settings.template
         return {
             "model": self.weights,
             "adapters": sorted([self.extras[full_path(path)], scale] for path, scale in model.adapters.items()),
@@ -55,23 +58,18 @@ class ModelFingerprints:
             "model's own adapters": list(self.own_adapters) or None,
             "KV cache types": [model.key_type, model.value_type],
             "exact mode (--exact)": model.exact or None,
-            **template_parts(model.template),
+            "reasoning (--reasoning)": None if template.reasoning == "auto" else template.reasoning,
+            "chat template's variables": template.variables or None,
+            "chat template": _hash(template.source) if template.source else template.source,
         }
-
-
-def template_parts(template: TemplateSettings) -> dict[str, Any]:
-    return {
-        "reasoning (--reasoning)": None if template.reasoning == "auto" else template.reasoning,
-        "chat template's variables": template.variables or None,
-        "chat template": template.source and _digest(template.source),
-    }
 
 
 def identify_model(
     model: ModelSettings, row_adapters: Iterable[str] = (), cache: CacheSettings | None = None
 ) -> ModelFingerprints:
-    """The cache remembers the hashes of the large files, which take long."""
-    files, cache = locate(model), cache or CacheSettings(ram_bytes=0, disk_bytes=0)
+    """Find a model's files and hash them, without loading it. The cache remembers the hashes of the large ones."""
+    cache = cache or CacheSettings(ram_bytes=0, disk_bytes=0)
+    files = locate(model)
     weights = remembered_hash(files.weights, cache)
     extras = {full_path(path): fingerprint_model(check_gguf(Path(path), "adapter")) for path in model.adapters}
     if model.projector:
@@ -80,13 +78,13 @@ def identify_model(
         # The engine fails just the rows that name a bad one.
         with suppress(OSError, ValueError):
             extras[full_path(adapter)] = fingerprint_model(check_gguf(Path(adapter)))
+    own_adapters = tuple(map(fingerprint_model, files.adapters))
     own_projector = remembered_hash(files.projector, cache) if files.projector else None
-    own_adapters, lines = tuple(map(fingerprint_model, files.adapters)), files.modelfile
-    modelfile = _digest([lines.system, lines.messages, lines.sampling, lines.penalty_tokens]) if files.name else None
-    return ModelFingerprints(weights, extras, model, own_adapters, own_projector, modelfile, files)
+    return ModelFingerprints(weights, extras, model, own_adapters, own_projector, files)
 
 
 def remembered_hash(path: Path, cache: CacheSettings) -> str:
+    """Return the hash of a GGUF file. It is read from the cache if it is there, and stored there if not."""
     store = open_store(cache)
     fingerprint = Fingerprint(path, store)
     for entry in fingerprint.entries():
@@ -96,190 +94,246 @@ def remembered_hash(path: Path, cache: CacheSettings) -> str:
     return fingerprint.value()
 
 
-def recipe_parts(recipe: JobSpec) -> dict[str, Any]:
+def describe_job(source: JobInput, output: OutputFormat, model: ModelFingerprints) -> JobDescription:
+    """Return the description of a job on files."""
+    fixed = model.fixed_settings() | fixed_settings_of(source.spec)
+    fixed["flag --no-formula-guard"] = None if output.settings.guards_formulas else True
+    files = dict(model.extras)
+    if model.own_projector:
+        files["of the model's projector"] = model.own_projector
+    context = model.settings.context_tokens
+    return JobDescription(
+        fixed=fixed,
+        max_tokens=source.spec.max_tokens,
+        context=DEFAULT_CONTEXT_TOKENS if context is None else context,
+        date=str(model.settings.template.dated().date),
+        modelfile=modelfile_hash(model.files.modelfile) if model.files and model.files.name else None,
+        files=files,
+        input=source.digest,
+        data_keys=list(source.spec.data_keys),
+        format=output.format,
+        header=output.header.decode(),
+        fields=output.names,
+        parses_json=output.settings.parses_json,
+        is_assembled=output.is_assembled,
+    )
+
+
+def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
+    """Return the spec's part of `JobDescription.fixed`. Texts are stored as hashes."""
     return {
-        "template": _digest(recipe.template.text if recipe.template else None),
-        "system prompt": _digest(recipe.system or None),
-        "examples": _digest(recipe.examples),
-        "schema": _digest(recipe.schema),
-        "temperature": recipe.temperature,
-        "seed": recipe.seed,
-        "labels": list(recipe.labels) or None,
-        "sampling": _digest(recipe.sampling) if recipe.sampling else None,
+        "template": _hash(spec.template.text if spec.template else None),
+        "system prompt": _hash(spec.system or None),
+        "examples": _hash(spec.examples),
+        "schema": _hash(spec.schema),
+        "temperature": spec.temperature,
+        "seed": spec.seed,
+        "labels": list(spec.labels) or None,
+        "sampling": _hash(spec.sampling) if spec.sampling else None,
     }
 
 
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=json_value).encode())
+def modelfile_hash(modelfile: Modelfile) -> str:
+    """Return a hash of the parts of a Modelfile that change answers."""
+    return _hash([modelfile.system, modelfile.messages, modelfile.sampling, modelfile.penalty_tokens])
+
+
+def _hash(value: Any) -> str:
+    return json_digest(value).hex()
+
+
+# The rules for every job
+
+
+def default_token_limit(modelfile: Modelfile, earlier: JobDescription | None) -> int | None:
+    """Return the token limit of a job that gives none. None means that there is no limit.
+
+    That is the Modelfile's `num_predict`, unless there is none or the job began with `DEFAULT_MAX_TOKENS`.
+    """
+    if earlier and earlier.max_tokens == DEFAULT_MAX_TOKENS:
+        return DEFAULT_MAX_TOKENS
+    limit = int(modelfile.sampling.get("max_tokens", DEFAULT_MAX_TOKENS))
+    return limit if limit > 0 else None
+
+
+def changed_settings(earlier: JobDescription, now: JobDescription) -> list[str]:
+    """Return the name of each change after which the saved rows are no longer this job's answers."""
+    changes = [f"the {name}" for name in changed_names(earlier, now.fixed)]
+    if earlier.modelfile not in (None, now.modelfile):
+        changes.append("the model's Modelfile")
+    if earlier.date not in (None, now.date):
+        changes.append("the date (--date)")
+    changes += [f"the file {path}" for path, value in earlier.files.items() if now.files.get(path, value) != value]
+    if _is_higher(earlier.max_tokens, now.max_tokens):
+        changes.append("the token limit (-n)")
+    return changes
+
+
+def changed_names(earlier: JobDescription, fixed: Mapping[str, Any]) -> list[str]:
+    """Return the names in `fixed` whose values were different in the earlier run."""
+    return [name for name in fixed if name not in earlier.unrecorded and earlier.fixed.get(name) != fixed[name]]
 
 
 @dataclass(frozen=True)
-class Start:
-    """What a run keeps of an earlier one.
+class Reruns:
+    """The saved rows that must run again. The default is all of them."""
 
-    Rows before `drop_before` that ended as `drop_from` or worse run again, and so do the `outdated` ones. The output
-    keeps its first `kept_rows`, which end at `kept_bytes`.
-    """
+    from_outcome: Outcome = Outcome.ANSWERED
+    """Rows that ended like this, or worse, run again."""
+    before_index: int | None = None
+    """Under `--limit`, `from_outcome` holds only before this row, since the later ones would not be replaced."""
+    outdated: Mapping[int, str] = field(default_factory=dict)
+    """Rows that an earlier release answered in another way, each with the reason. They run again wherever they are."""
 
-    drop_from: Outcome = Outcome.ANSWERED
-    drop_before: int | None = None
-    kept_rows: int = 0
-    kept_bytes: int = 0
-    outdated: frozenset[int] = frozenset()
+    def includes(self, index: int, outcome: int) -> bool:
+        if index in self.outdated:
+            return True
+        return outcome >= self.from_outcome and (self.before_index is None or index < self.before_index)
+
+    def indexes(self, journal: Journal) -> Iterator[int]:
+        return (index for index, outcome in journal.outcomes() if self.includes(index, outcome))
+
+    def note_outdated(self) -> None:
+        """Tell the user how many rows are outdated, for each reason."""
+        for reason, count in Counter(self.outdated.values()).items():
+            _log.warning("finished rows that run again: %s; the llamakv that answered them %s", f"{count:,}", reason)
 
 
-def describe(source: JobInput, output_format: OutputFormat, model: ModelFingerprints) -> dict[str, Any]:
-    settings, context = output_format.settings, model.settings.context_tokens
-    return {
-        "fixed": model.parts()
-        | recipe_parts(source.recipe)
-        | {"flag --no-formula-guard": not settings.guards_formulas or None},
-        "rules": ANSWER_RULES,
-        **({} if source.recipe.is_first_edition else {"edition": 2}),
-        "context": DEFAULT_CONTEXT_TOKENS if context is None else context,
-        "is_assembled": output_format.is_assembled,
-        "files": model.extras | ({"of the model's projector": model.own_projector} if model.own_projector else {}),
-        "modelfile": model.modelfile,
-        "date": str(model.settings.template.dated().date),
-        "max_tokens": source.recipe.max_tokens,
-        "input": source.digest,
-        "header": output_format.header.decode(),
-        "fields": output_format.names,
-    }
+def plan_reruns(
+    earlier: JobDescription, now: JobDescription, outdated: Mapping[int, str], limit: int | None = None
+) -> Reruns:
+    """Choose the rows that run again: the failed, the outdated, and if answers have more room now, the cut-off ones."""
+    if _is_higher(now.max_tokens, earlier.max_tokens) or _is_higher(now.context, earlier.context):
+        # The new limit is stored now, so a cut-off row that was spared would never run again.
+        return Reruns(Outcome.CUT_OFF, None, outdated)
+    return Reruns(Outcome.FAILED, limit, outdated)
+
+
+def cannot_resume(path: Path, changes: list[str], remedy: str) -> LlamaKVError:
+    return LlamaKVError(
+        f"cannot resume {path}: {' and '.join(changes)} changed since it was begun; undo that, {remedy}"
+    )
+
+
+def _is_higher(limit: int | None, other: int | None) -> bool:
+    """Compare two limits, of which None and 0 are the highest."""
+    return (limit or math.inf) > (other or math.inf)
+
+
+# The further rules for a job on files
+
+
+class Start(NamedTuple):
+    """What a run keeps of an earlier one. The default is nothing."""
+
+    reruns: Reruns = Reruns()
+    output_rows: int = 0
+    """How many rows at the start of the output stay as they are."""
+    output_bytes: int = 0
+    """Where those rows end, with the header."""
 
 
 def plan_start(
     path: Path, journal: Journal, source: JobInput, output: OutputFormat, model: ModelFingerprints, limit: int | None
 ) -> Start:
-    before, now = journal.description(), describe(source, output, model)
+    """Return what the job keeps of the journal and of the output at `path`.
+
+    Raises:
+        LlamaKVError: The job has changed since its rows were saved, or the file at `path` is not what the job wrote.
+    """
+    earlier, now = migration.read_description(journal), describe_job(source, output, model)
     has_output = path.exists() and path.stat().st_size > 0
-    if before is None:
+    if earlier is None:
         if has_output:
             raise LlamaKVError(f"{path} exists and is not from this job; choose another output, or add --overwrite")
         return Start()
-    input_changes, has_new_cut_rows = _input_changes(journal, source, before, now)
-    changes = _changes(before, now) + input_changes
-    # An assembled output is not there until its job ends, so its absence does not mean that the job was given up.
-    if (
-        changes
-        and (path.exists() or (now["is_assembled"] and not before.get("written")))
-        and journal.count(better_than=Outcome.FAILED)
-    ):
-        raise LlamaKVError(
-            f"cannot resume {path}: {' and '.join(changes)} changed since it was begun; "
-            "undo that, choose another output, or start again with --overwrite"
-        )
-    drop_from = Outcome.FAILED
-    has_more_context = (now["context"] or math.inf) > (before.get("context", DEFAULT_CONTEXT_TOKENS) or math.inf)
-    if token_limit(now) > token_limit(before) or has_more_context or has_new_cut_rows:
-        drop_from, limit = Outcome.CUT_OFF, None
-    outdated = {} if changes or "rules" in before else _outdated_rows(journal, source, output, model, drop_from)
-    start = Start(drop_from, limit, outdated=frozenset(outdated))
-    if has_output and not before.get("is_assembled"):
-        kept_rows, kept_bytes = _intact_part(path, journal, before["header"].encode(), start)
-        start = replace(start, kept_rows=kept_rows, kept_bytes=kept_bytes)
-    elif has_output and fingerprint_model(path) not in before.get("written", ()):
+
+    changes = changed_settings(earlier, now)
+    reruns = plan_reruns(earlier, now, {}, limit)
+    if (earlier.header, earlier.fields) != (now.header, now.fields):
+        changes.append("the input's columns, the new ones or the output's format")
+    else:
+        if not changes:
+            outdated = migration.outdated_file_rows(journal, earlier, source, output, model.files, model.settings)
+            reruns = plan_reruns(earlier, now, outdated, limit)
+        if earlier.input != now.input or journal.has_media():
+            change, has_corrected_cut_off_row = _compare_input(journal, source, reruns)
+            if change:
+                changes.append(change)
+            if has_corrected_cut_off_row:
+                reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
+
+    # Deleting the output gives a job up. But an assembled output is not there until its job has ended.
+    is_given_up = not path.exists() and (not now.is_assembled or earlier.written)
+    if changes and journal.has_answers() and not is_given_up:
+        raise cannot_resume(path, changes, "choose another output, or start again with --overwrite")
+    start = Start(reruns)
+    if has_output and not earlier.is_assembled:
+        start = _with_intact_output(path, journal, earlier.header.encode(), reruns)
+    elif has_output and hash_files(path) not in earlier.written:
         raise edited_output(path)
     if changes:
         return Start()
-    if before["input"] != now["input"]:
+    if earlier.input != now.input:
         _log.warning("the input %s changed since the last run, but not in any finished row", source.name)
-    note_outdated(outdated.values())
+    reruns.note_outdated()
     return start
 
 
-def _outdated_rows(
-    journal: Journal, source: JobInput, output: OutputFormat, model: ModelFingerprints, drop_from: Outcome
-) -> dict[int, str]:
-    """Return the rows that would be kept but for the way in which an earlier release answered them, with the reason."""
-    changes = changes_of_files(model.files, model.settings.template.source) if model.files else ModelChanges()
-    outdated = {}
+def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[str | None, bool]:
+    """Return the input's first forbidden change or None, and whether a row that was cut off has been corrected.
+
+    Rows may be added at the end, and any row may be corrected unless it has a whole answer.
+    """
+    has_corrected_cut_off_row = False
     for row in source:
-        entry = journal.get(row.index)
-        if entry is None or entry.outcome >= drop_from:
+        saved = journal.get(row.index)
+        if saved is None or saved.outcome == Outcome.FAILED or row.index in reruns.outdated:
             continue
-        if source.has_newly_applied_fields(row):
-            outdated[row.index] = "did not apply all of their request fields"
-        elif reason := reason_to_run_again(row.request, output.answer_in(row, entry.text), changes):
-            outdated[row.index] = reason
-    return outdated
+        if row.has_digest(saved.digest) and not row.problem:
+            continue
+        if saved.outcome == Outcome.ANSWERED:
+            has_same_columns = row.has_digest(saved.digest[:DIGEST_BYTES]) and not row.problem
+            subject = "an image of the input" if has_same_columns else "the input"
+            return f"{subject} ({source.name}, line {row.line})", False
+        has_corrected_cut_off_row = True
+    if journal.has_answers(start=source.count):
+        return f"the input ({source.name} has fewer rows)", False
+    return None, has_corrected_cut_off_row
 
 
-def note_outdated(reasons: Iterable[str]) -> None:
-    """Tell the user how many rows run again, for each reason."""
-    for reason, count in Counter(reasons).items():
-        _log.warning("finished rows that run again: %s; the llamakv that answered them %s", f"{count:,}", reason)
+def _with_intact_output(path: Path, journal: Journal, header: bytes, reruns: Reruns) -> Start:
+    """Return a start that keeps the output up to its first row that is torn or must run again.
 
-
-def token_limit(description: dict[str, Any]) -> float:
-    return float(description.get("max_tokens") or math.inf)
-
-
-def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [name for name, value in now.items() if before.get(name) != value]
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = [f"the {name}" for name in changed_parts(before["fixed"], now["fixed"])]
-    if before.get("modelfile") not in (None, now.get("modelfile")):
-        changes.append("the model's Modelfile")
-    if before.get("date", now["date"]) != now["date"]:
-        changes.append("the date (--date)")
-    changes += [f"the file {path}" for path, value in before["files"].items() if now["files"].get(path, value) != value]
-    if token_limit(now) < token_limit(before):
-        changes.append("the token limit (-n)")
-    return changes
-
-
-def _input_changes(
-    journal: Journal, source: JobInput, before: dict[str, Any], now: dict[str, Any]
-) -> tuple[list[str], bool]:
-    """Rows may be added at the end, and any but an answered one corrected. The flag: one that was cut off was."""
-    if (before["header"], before["fields"]) != (now["header"], now["fields"]):
-        return ["the input's columns, the new ones or the output's format"], False
-    has_new_cut_rows = False
-    for row in source if before["input"] != now["input"] or journal.has_media() else ():
-        entry = journal.get(row.index)
-        if entry and entry.outcome != Outcome.FAILED and (not row.has_digest(entry.digest) or row.problem):
-            if entry.outcome == Outcome.ANSWERED:
-                has_same_columns = row.has_digest(entry.digest[:DIGEST_BYTES]) and not row.problem
-                subject = "an image of the input" if has_same_columns else "the input"
-                return [f"{subject} ({source.name}, line {row.line})"], False
-            has_new_cut_rows = True
-    if journal.count(better_than=Outcome.FAILED, start=source.count):
-        return [f"the input ({source.name} has fewer rows)"], has_new_cut_rows
-    return [], has_new_cut_rows
-
-
-def _intact_part(path: Path, journal: Journal, header: bytes, start: Start) -> tuple[int, int]:
-    """The rows and bytes before the first row that is torn or must run again. Raises if the file is not our copy."""
-    entries = ((entry.text, entry.outcome >= start.drop_from) for entry in journal.run_from(0))
-    kept, keeping, matched_bytes = (0, 0), True, 0
+    Raise if the file is anything but a copy of the journal's first rows, with or without a torn end.
+    """
+    start, matched_bytes, is_keeping = Start(reruns), 0, True
+    rows = ((saved.text, reruns.includes(i, saved.outcome)) for i, saved in enumerate(journal.consecutive_rows()))
     with path.open("rb") as file:
-        for index, (text, is_redone) in enumerate(chain([(header, False)], entries), start=-1):
+        for row_count, (text, runs_again) in enumerate(chain([(header, False)], rows)):
             found = file.read(len(text))
             if found != text:
                 if text.startswith(found):
-                    return kept
+                    return start
                 break
             matched_bytes += len(text)
-            if index in start.outdated or (is_redone and (start.drop_before is None or index < start.drop_before)):
-                keeping = False
-            if keeping:
-                kept = index + 1, matched_bytes
+            if runs_again:
+                is_keeping = False
+            if is_keeping:
+                start = Start(reruns, row_count, matched_bytes)
         file.seek(matched_bytes)
         # Whatever follows our rows without ever ending its line is a torn write.
-        if matched_bytes and not any(b"\n" in block for block in iter(lambda: file.read(1 << 20), b"")):
-            return kept
+        if matched_bytes and not any(b"\n" in block for block in iter(lambda: file.read(2**20), b"")):
+            return start
     raise edited_output(path)
 
 
 def is_whole_output(path: Path, journal: Journal, header: bytes) -> bool:
-    """Say whether the file holds the saved rows and nothing else. An editor may have saved it while the job ran."""
+    """Return whether the file holds the saved rows and nothing else. An editor may have saved it while the job ran."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        texts = chain([header], (entry.text for entry in journal.run_from(0)))
+        texts = chain([header], (saved.text for saved in journal.consecutive_rows()))
         return all(file.read(len(text)) == text for text in texts) and not file.read(1)
 
 

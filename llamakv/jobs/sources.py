@@ -17,6 +17,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -61,31 +62,32 @@ class RecordSource(Protocol):
         """From the top, each time."""
 
 
+@dataclass(frozen=True)
+class InputSettings:
+    """How to read a job's input. None leaves a choice to what the file shows."""
+
+    format: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    quoting: Quoting | None = None
+
+
 class TextSource:
-    def __init__(
-        self,
-        lines: Lines,
-        template: RowTemplate | None,
-        file_format: str | None = None,
-        *,
-        quoting: Quoting | None = None,
-        is_first_edition: bool = False,
-    ) -> None:
+    def __init__(self, lines: Lines, template: RowTemplate | None, settings: InputSettings) -> None:
         self.name = lines.name
-        self.format = file_format or detect_format(lines, template, is_strict=not is_first_edition)
+        self.format = settings.format or detect_format(lines, template)
         self._lines = lines
-        self._is_first_edition = is_first_edition
         if self.format == "csv":
             self._needed = template.names if template else ["prompt"]
-            self._header = find_header(lines, self._needed, quoting)
+            self._header = find_header(lines, self._needed, settings.quoting)
             if self._header.widest_above:
                 _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
-        if self.format == "jsonl" and template and not file_format:
+        if self.format == "jsonl" and template and not settings.format:
             check_not_by_columns(lines)
 
     def records(self) -> Iterator[InputRecord]:
         if self.format == "csv":
-            return table_records(self._lines, self._header, self._needed, is_exact=not self._is_first_edition)
+            return table_records(self._lines, self._header, self._needed)
         return text_records(self._lines) if self.format == "text" else json_records(self._lines)
 
 
@@ -112,20 +114,13 @@ class FilesSource:
 
 @contextmanager
 def open_source(
-    paths: Sequence[Path],
-    template: RowTemplate | None,
-    file_format: str | None = None,
-    *,
-    encoding: str | None = None,
-    sheet: str | None = None,
-    quoting: Quoting | None = None,
-    output: Path | None = None,
-    is_first_edition: bool = False,
+    paths: Sequence[Path], template: RowTemplate | None, settings: InputSettings, output: Path | None = None
 ) -> Iterator[RecordSource]:
     """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
 
     With no paths it is standard input, which must not be the content of `output`.
     """
+    file_format, encoding, sheet = settings.format, settings.encoding, settings.sheet
     with ExitStack() as stack:
         if file_format == "files" or len(paths) > 1 or (paths and (paths[0].is_dir() or _suffix(paths[0]) == ".pdf")):
             yield _open_files(paths, file_format, encoding, stack)
@@ -149,7 +144,7 @@ def open_source(
             yield ExcelSource(file, name, template.names if template else ["prompt"], sheet)
         else:
             lines = Lines(file, name, encoding)
-            yield TextSource(lines, template, file_format, quoting=quoting, is_first_edition=is_first_edition)
+            yield TextSource(lines, template, settings)
 
 
 def _open_files(paths: Sequence[Path], file_format: str | None, encoding: str | None, stack: ExitStack) -> FilesSource:

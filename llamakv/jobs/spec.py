@@ -68,8 +68,8 @@ class JobSpec:
     labels: tuple[str, ...] = ()
     sampling: RequestFields = field(default_factory=dict)
     """Further fields of a request."""
-    is_first_edition: bool = False
-    """The job was begun by the first release, and goes on reading rows and naming columns as that did."""
+    data_keys: tuple[str, ...] = ()
+    """Keys of a JSON row that are only the user's data, although they are named like request fields."""
 
     def __post_init__(self) -> None:
         if self.system and any(map(_is_system, self.examples)):
@@ -82,9 +82,9 @@ class JobSpec:
 
     def from_simple(self, record: dict[str, Any], *, is_json: bool) -> RequestFields:
         """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
-        given = {key: value for key, value in record.items() if value is not None}
+        given = {key: value for key, value in record.items() if value is not None and key not in self.data_keys}
         request = {key: value for key, value in given.items() if key in ARGUMENTS} if is_json else _table_fields(given)
-        if is_json and not self.is_first_edition:
+        if is_json:
             if "cache_salt" in given:
                 request["cache_salt"] = given["cache_salt"]
             # Data sets also have a column of this name, for the right answers.

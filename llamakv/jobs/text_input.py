@@ -102,13 +102,13 @@ def _first_line(lines: Lines) -> str:
     return next((text for line in lines if (text := line.text.strip())), "")
 
 
-def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool) -> str:
+def detect_format(lines: Lines, template: RowTemplate | None) -> str:
     suffix = Path(lines.name.lower().removesuffix(".gz")).suffix
     if known := _BY_SUFFIX.get(suffix):
         return known
     first = _first_line(lines)
     # Web applications export HTML as .xls, and Git LFS leaves a pointer in a file's place.
-    if is_strict and first and suffix in TYPED_SUFFIXES:
+    if first and suffix in TYPED_SUFFIXES:
         raise LlamaKVError(
             f"{lines.name} is no {suffix} file, but text that starts {first[:40]!r}; "
             "save it again, or if it is a table of text, add --format csv"
@@ -118,13 +118,13 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, is_strict: bool
     if template is None:
         # Prose has these too, but with a space after them.
         separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
-        if is_strict and any(_looks_like_table(lines, separator) for separator in separators):
+        if any(_looks_like_table(lines, separator) for separator in separators):
             raise LlamaKVError(
                 f"{lines.name} looks like a table; give a --template that names its columns, "
                 "or --format text to make each line a prompt"
             )
         return "text"
-    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)] if is_strict else []
+    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)]
     # A title may be above the header. A line of prose that is just the word is no header.
     rows = [cells for text in head if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
     titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *rows) for cell in cells]

@@ -12,9 +12,10 @@ from llama_cpp import Llama
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate
+from llamakv.jobs.migration import saved_answer
 from llamakv.jobs.output import OutputFormat, OutputSettings
 from llamakv.jobs.rows import JobInput
-from llamakv.jobs.sources import open_source
+from llamakv.jobs.sources import InputSettings, open_source
 from llamakv.jobs.spec import ARGUMENTS, DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_schema
 from llamakv.jobs.text_input import MAX_ROW_CHARS
 
@@ -25,12 +26,12 @@ RENDERED = ["Café: Nice, but small", 'Lamp: Said "wow"\ntwice']
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="in.jsonl", template=None, encoding=None, quoting=None, **recipe):
+    def read(content, name="in.jsonl", template=None, encoding=None, quoting=None, **spec):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         template = RowTemplate(template) if template else None
-        with open_source([path], template, encoding=encoding, quoting=quoting) as source:
-            return list(JobInput(source, JobSpec(template, **recipe)))
+        with open_source([path], template, InputSettings(encoding=encoding, quoting=quoting)) as source:
+            return list(JobInput(source, JobSpec(template, **spec)))
 
     return read
 
@@ -358,10 +359,10 @@ def test_a_saved_row_with_a_huge_cell_is_read_back(tmp_path):
     (tmp_path / "in.jsonl").write_text(jsonl({"text": "Hi"}))
     template, limit = RowTemplate("{text}"), csv.field_size_limit(131_072)
     try:
-        with open_source([tmp_path / "in.jsonl"], template, encoding=None, quoting=None) as source:
+        with open_source([tmp_path / "in.jsonl"], template, InputSettings()) as source:
             rows = JobInput(source, JobSpec(template))
             (row,) = rows
             output = OutputFormat(rows, tmp_path / "out.csv", OutputSettings())
-        assert output.answer_in(row, b"x" * 140_000 + b",Yes\n") == "Yes"
+        assert saved_answer(output, row, b"x" * 140_000 + b",Yes\n") == "Yes"
     finally:
         csv.field_size_limit(limit)

@@ -2,6 +2,8 @@
 
 import json
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,22 +11,20 @@ import pytest
 import llamakv
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.job import journal_path
-from llamakv.jobs.journal import open_journal
 from llamakv.jobs.migration import ModelChanges, changes_of_files, reason_to_run_again
+from llamakv.jobs.output import OutputSettings
+from llamakv.jobs.spec import JobSpec
 from llamakv.settings import Modelfile
 from tests import tiny
 from tests.cache.test_commands import cli
 from tests.helpers.support import cached
-from tests.jobs.test_resume import Bench
+from tests.jobs.test_command import batch, read_rows, write_rows  # noqa: F401
+from tests.jobs.test_resume import Bench, make_old
+from tests.jobs.test_tables import read_any
 from tests.output.test_validation import HI, SET, shape, tool
 from tests.test_model_defaults import with_bos
 
 ANSWERS = ['{"a": [1, 2]}', '{"a": [1, 1]}', '{"a": []}', '{"a": [']
-
-
-def make_old(path):
-    with open_journal(path) as journal:
-        journal.describe({key: value for key, value in journal.description().items() if key != "rules"})
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.json", "out.csv", "out.tsv", "out.parquet"])
@@ -81,3 +81,69 @@ def test_chat_rows_from_without_bos_are_not_mixed_with_new_ones(tmp_path, caplog
             make_old(tmp_path / "frame")
     for count in (1, 2):
         assert f"run again: {count}; the llamakv that answered them left out the BOS token" in caplog.text
+
+
+@pytest.fixture
+def begin_as_6d09ff9(batch, monkeypatch):  # noqa: F811
+    """Run a job's first rows, with its input read and its output written as that release did."""
+
+    def begin(*job, output, rows):
+        with monkeypatch.context() as patch:
+            patch.setattr("llamakv.cli.batch.JobSpec", partial(JobSpec, data_keys=("labels", "cache_salt")))
+            patch.setattr("llamakv.cli.batch.OutputSettings", partial(OutputSettings, parses_json=False))
+            assert batch(*job, "-o", output, "--limit", rows).exit_code == 0
+        make_old(journal_path(Path(output)), edition=False)
+        return Path(output).read_bytes()
+
+    return begin
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("answer", ["good", {"kind": 1}])
+def test_a_first_job_keeps_its_columns_and_its_answers_as_text(batch, begin_as_6d09ff9, output, answer):  # noqa: F811
+    Path("in.csv").write_text("word\na\nb\nc\n")
+    schema = {"const": answer} | ({"properties": {"kind": {"const": 1}}} if isinstance(answer, dict) else {})
+    job = ["-i", "in.csv", "--template", "{word}", "--schema", json.dumps(schema), "-n", 99]
+    finished = begin_as_6d09ff9(*job, output=output, rows=1)
+    # The second of these runs finds the journal upgraded.
+    assert "1 answered, 1 kept" in batch(*job, "-o", output, "--limit", 2).stderr
+    assert "1 answered, 2 kept" in batch(*job, "-o", output).stderr
+    assert Path(output).read_bytes().startswith(finished)
+    assert [(json.loads(row["answer"]), "kind" in row) for row in read_any(output)] == [(answer, False)] * 3
+
+
+def test_a_first_jobs_labels_stay_data(batch, begin_as_6d09ff9):  # noqa: F811
+    write_rows(Path("in.jsonl"), [{"prompt": prompt, "labels": ["x", "y"]} for prompt in "ab"])
+    begin_as_6d09ff9("-i", "in.jsonl", output="out", rows=1)
+    assert "1 answered, 1 kept" in batch("-i", "in.jsonl", "-o", "out").stderr
+    assert [(row["usage"]["completion_tokens"], "confidence" in row) for row in read_rows(Path("out"))] == [
+        (4, False)
+    ] * 2
+
+
+def test_rows_whose_quoted_spaces_were_dropped_run_again(batch, begin_as_6d09ff9, caplog):  # noqa: F811
+    job = ["-i", "in.csv", "--template", "{word}"]
+    Path("in.csv").write_text("word\na\nb\nc\nd\n")
+    finished = begin_as_6d09ff9(*job, "--labels", "x,y", output="labels", rows=3)
+    # A row that must run again anyway is still compared with the input.
+    Path("in.csv").write_text("word\na\nB\nc\nd\n")
+    assert "line 3) changed" in batch(*job, "--labels", "x,y", "-o", "labels").stderr
+    assert Path("labels").read_bytes() == finished
+
+    Path("in.csv").write_text("word\na\nb\nc\nd\n")
+    finished = begin_as_6d09ff9(*job, output="out", rows=3)
+    # That release read both of these files as the one above.
+    Path("in.csv").write_text('word\na\n""\n" b "\nc\nd\n')
+    assert "line 3: the llamakv that began this job skipped rows" in batch(*job, "-o", "out").stderr
+    assert Path("out").read_bytes() == finished
+    Path("in.csv").write_text('word\na\n" b "\nc\nd\n')
+    assert "2 answered, 2 kept" in batch(*job, "-o", "out").stderr
+    assert "run again: 1; the llamakv that answered them dropped the spaces" in caplog.text
+    assert [row["word"] for row in read_rows(Path("out"))] == ["a", " b ", "c", "d"]
+
+
+def test_a_first_job_on_lines_that_look_like_a_table_goes_on_with_the_named_flag(batch, begin_as_6d09ff9):  # noqa: F811
+    Path("in.txt").write_text("a,b\nc,d\n")
+    begin_as_6d09ff9("-i", "in.txt", "--format", "text", output="out", rows=1)
+    assert "--format text" in batch("-i", "in.txt", "-o", "out").stderr
+    assert "1 answered, 1 kept" in batch("-i", "in.txt", "-o", "out", "--format", "text").stderr

@@ -19,11 +19,12 @@ from llamakv.jobs import ray_pool as backlog
 from llamakv.jobs import ray_pool as pool_module
 from llamakv.jobs.job import Job
 from llamakv.jobs.local import RunSettings
+from llamakv.jobs.output import OutputSettings
 from llamakv.jobs.ray_cluster import connected
 from llamakv.jobs.ray_pool import Size, cluster_size, partition
 from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import JobInput
-from llamakv.jobs.sources import open_source
+from llamakv.jobs.sources import InputSettings, open_source
 from llamakv.jobs.spec import JobSpec
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.jobs.test_command import document_rows, flags, read_rows, start, write_rows
@@ -77,6 +78,17 @@ def test_a_dead_address_is_named():
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(LlamaKVError, match=f"no Ray cluster answers at {address}"), connected(address):
             pass
+
+
+@pytest.mark.parametrize(
+    "name", ["ray._private.node.Node.start_api_server", "ray._private.ray_constants.ENABLE_RAY_CLUSTER"]
+)
+def test_no_local_cluster_starts_if_it_cannot_be_kept_off_the_network(monkeypatch, name):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.delattr(name)
+    with pytest.raises(LlamaKVError, match=f"off the network.*{name.rpartition('.')[2]}"), connected("local"):
+        pass
 
 
 def decoded(rows):
@@ -152,9 +164,9 @@ def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, ca
 
             yield run
 
-    with open_source([tmp_path / "in"], None) as lines:
+    with open_source([tmp_path / "in"], None, InputSettings()) as lines:
         source = JobInput(lines, JobSpec(max_tokens=4, temperature=0))
-        Job(source, tmp_path / "out", identify_model(ModelSettings(models["dense"]))).run(engine())
+        Job(source, tmp_path / "out", identify_model(ModelSettings(models["dense"])), OutputSettings()).run(engine())
     assert "lost Ray worker" in caplog.text
     assert seen == Counter(range(len(rows)))
     local = flags(models["dense"], "-n", 4, "-i", tmp_path / "in", "-o", tmp_path / "local")

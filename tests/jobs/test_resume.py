@@ -16,9 +16,10 @@ from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.job import Job, journal_path
 from llamakv.jobs.journal import Journal, open_journal
 from llamakv.jobs.loop import JobTotals
+from llamakv.jobs.output import OutputSettings
 from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import JobInput
-from llamakv.jobs.sources import open_source
+from llamakv.jobs.sources import InputSettings, open_source
 from llamakv.jobs.spec import JobSpec
 from llamakv.settings import ModelSettings
 
@@ -37,7 +38,7 @@ class Bench:
         self.input.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in records))
 
     def run(
-        self, *, meanwhile=None, stop_after=None, failing=(), cut=(), model=MODEL, limit=None, overwrite=False, **recipe
+        self, *, meanwhile=None, stop_after=None, failing=(), cut=(), model=MODEL, limit=None, overwrite=False, **spec
     ):
         self.ran = []
 
@@ -61,8 +62,9 @@ class Bench:
                 raise LlamaKVError("cannot load")
             yield runner
 
-        with open_source([self.input], recipe.get("template")) as lines:
-            return Job(JobInput(lines, JobSpec(**recipe)), self.output, model, limit, overwrite).run(engine())
+        with open_source([self.input], spec.get("template"), InputSettings()) as lines:
+            source = JobInput(lines, JobSpec(**spec))
+            return Job(source, self.output, model, OutputSettings(), limit, overwrite).run(engine())
 
     def interrupt(self, stop_after, **arguments):
         with pytest.raises(KeyboardInterrupt):
@@ -82,6 +84,15 @@ class Bench:
 
     def answers(self):
         return [row["answer"] for row in self.rows()]
+
+
+def make_old(path, *, edition=True):
+    """Take from a description what c3d0abd did not store, or without `edition`, what 6d09ff9 did not."""
+    newer = {"rules", "modelfile", "unrecorded", "data_keys", "format", "parses_json"}
+    with closing(sqlite3.connect(path)) as database, database:
+        stored = json.loads(database.execute("SELECT description FROM job").fetchone()[0])
+        old = {key: value for key, value in stored.items() if key not in newer} | ({"edition": 2} if edition else {})
+        database.execute("UPDATE job SET description = ?", (json.dumps(old),))
 
 
 ALL = [f"p{number}" for number in range(10)]
@@ -269,8 +280,7 @@ def test_only_the_images_of_unfinished_rows_may_change(bench, tmp_path):
 def test_of_a_job_under_older_rules_only_the_rows_that_those_got_wrong_run_again(bench, caplog):
     bench.write({"prompt": "a"}, {"prompt": "b", "labels": ["x", "y"]}, {"prompt": "c"}, {"prompt": "d", "system": "s"})
     bench.run()
-    with open_journal(journal_path(bench.output)) as journal:
-        journal.describe({key: value for key, value in journal.description().items() if key != "rules"})
+    make_old(journal_path(bench.output))
     assert (bench.run(limit=2).kept, bench.ran, bench.answers()) == (1, [1], list("abc"))
     assert caplog.text.count("finished rows that run again: 1") == 2
     assert (bench.run().kept, bench.ran, bench.answers()) == (3, [3], list("abcd"))
