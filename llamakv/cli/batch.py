@@ -1,10 +1,10 @@
-"""`llamakv batch`."""
+"""`llamakv batch`: its flags, and what it prints. `llamakv.jobs.job` does the work."""
 
 import sys
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -83,138 +83,96 @@ _COUNT = click.IntRange(1)
 )
 @model_options
 @cache_options
-@click.option("--ray", "ray_address", metavar="ADDRESS|local", help="Run on a Ray cluster, or start one here.")
+@click.option("--ray", metavar="ADDRESS|local", help="Run on a Ray cluster, or start one here.")
 @click.option("--workers", type=_COUNT, metavar="N", help="Copies of the model [default: one a node; 2 if local].")
 @click.option("--cpus-per-worker", type=_COUNT, metavar="N", help="[default: -t, else an even share of a node]")
 @click.option("--gpus-per-worker", type=click.FloatRange(0), metavar="N", help="May be a fraction [default: 0].")
-def batch_command(
-    *,
-    files: tuple[Path, ...],
-    inputs: tuple[Path, ...],
-    output: Path | None,
-    file_format: str | None,
-    sheet: str | None,
-    quoting: Literal["csv", "none"] | None,
-    output_format: str | None,
-    answer_column: str | None,
-    no_formula_guard: bool,
-    template: str | None,
-    template_file: Path | None,
-    system: str | None,
-    encoding: str | None,
-    examples: Path | None,
-    labels: str | None,
-    labels_file: Path | None,
-    schema: str | None,
-    sampling: dict[str, Any],
-    limit: int | None,
-    dry_run: bool,
-    overwrite: bool,
-    parallel: int,
-    store: Literal["shared", "all", "none"],
-    model: ModelSettings,
-    cache: CacheSettings,
-    ray_address: str | None,
-    workers: int | None,
-    cpus_per_worker: int | None,
-    gpus_per_worker: float | None,
-) -> None:
-    from llamakv.jobs import job
+def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSettings, **flags: Any) -> None:
+    # These modules are slow to import, and other commands do not need them.
+    from llamakv.jobs.job import JobOptions, check_output, estimate_job, is_resumable, run_job
     from llamakv.jobs.local import RunSettings
     from llamakv.jobs.loop import progress_display
     from llamakv.jobs.ray_cluster import RaySettings, require_ray
 
-    paths = [path for path in (*inputs, *files) if str(path) != "-"]
+    paths = [path for path in (*flags["inputs"], *flags["files"]) if str(path) != "-"]
     output = None if str(output) == "-" else output
     if not paths and sys.stdin.isatty():
         raise click.UsageError("there are no rows to read; give -i FILE, or pipe them in")
     ray = None
-    if ray_address is not None:
+    if flags["ray"] is not None:
         require_ray()
-        ray = RaySettings(ray_address, workers, cpus_per_worker, gpus_per_worker or 0)
-    elif (workers, cpus_per_worker, gpus_per_worker) != (None, None, None):
+        ray = RaySettings(flags["ray"], flags["workers"], flags["cpus_per_worker"], flags["gpus_per_worker"] or 0)
+    elif any(flags[name] is not None for name in ("workers", "cpus_per_worker", "gpus_per_worker")):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
-    files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, schema]
-    job.check_output(output, files_read, reads_stdin=not paths)
-    max_tokens = sampling.get("max_tokens", DEFAULT_MAX_TOKENS)
-    spec = JobSpec(
-        template=_template(template, template_file, encoding),
-        system=system,
-        examples=read_examples(examples) if examples else [],
-        schema=_schema(schema),
-        max_tokens=max_tokens if max_tokens > 0 else None,
-        temperature=sampling.get("temperature"),
-        seed=sampling.get("seed"),
-        labels=read_labels(labels, labels_file, encoding),
-        sampling={name: value for name, value in sampling.items() if name not in ("max_tokens", "temperature", "seed")},
+    files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, flags["schema"]]
+    check_output(output, files_read, reads_stdin=not paths)
+    options = JobOptions(
+        paths,
+        output,
+        _spec(flags),
+        has_token_limit="max_tokens" in flags["sampling"],
+        reading=InputSettings(flags["file_format"], flags["encoding"], flags["sheet"], flags["quoting"]),
+        writing=OutputSettings(flags["output_format"], flags["answer_column"], not flags["no_formula_guard"]),
+        limit=flags["limit"],
+        overwrite=flags["overwrite"],
     )
     cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
-    reading = InputSettings(file_format, encoding, sheet, quoting)
-    writing = OutputSettings(output_format, answer_column, guards_formulas=not no_formula_guard)
-    run = RunSettings(model, cache, parallel, store)
-    options = job.JobOptions(paths, reading, output, writing, spec, "max_tokens" in sampling, run, limit, overwrite)
-    if dry_run:
-        sys.exit(_print_estimate(job.estimate_job(options)))
+    settings = RunSettings(model, cache, flags["parallel"], flags["store"])
+    if flags["dry_run"]:
+        sys.exit(_print_estimate(estimate_job(options, settings)))
     try:
+        # A bar would get in the way of answers that go to the same terminal.
         with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
-            totals = job.run_job(options, ray, report)
+            totals = run_job(options, settings, ray, report)
     except KeyboardInterrupt:
-        _note("Stopped. Run the same command to resume." if job.is_resumable(output) else "Stopped.")
+        _note("Stopped. Run the same command to resume." if is_resumable(output) else "Stopped.")
         sys.exit(130)
-    sys.exit(_print_summary(totals, resumable=job.is_resumable(output)))
+    sys.exit(_print_summary(totals, resumable=is_resumable(output)))
 
 
-def _template(text: str | None, path: Path | None, encoding: str | None) -> RowTemplate | None:
-    if text is not None and path is not None:
-        raise LlamaKVError("--template and --template-file both give a template; give one of them")
-    text = read_text(path, encoding).strip() if path else text
-    return None if text is None else RowTemplate(text)
-
-
-def _schema(value: str | None) -> dict[str, Any] | None:
-    """Read the value of --schema, which is either the JSON itself or a file's path."""
-    if value is None:
-        return None
-    return read_schema(value if value.lstrip().startswith("{") else Path(value))
-
-
-def _note(text: str) -> None:
-    click.echo(printable(text), err=True)
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
-def _share(part: int, whole: int) -> str:
-    return f"{part:,} ({part / max(1, whole):.0%})"
-
-
-def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
-    for line, message in errors:
-        _note(f"  line {line}: {message[:400]}")
-    if count > len(errors):
-        _note(f"  and {count - len(errors):,} more")
-    return 1 if count else 0
+def _spec(flags: dict[str, Any]) -> JobSpec:
+    """Return what the flags add to every row, with the files that they name read."""
+    template, schema, sampling = flags["template"], flags["schema"], dict(flags["sampling"])
+    if flags["template_file"]:
+        if template is not None:
+            raise LlamaKVError("--template and --template-file both give a template; give one of them")
+        template = read_text(flags["template_file"], flags["encoding"]).strip()
+    if schema is not None:
+        schema = read_schema(schema if schema.lstrip().startswith("{") else Path(schema))
+    max_tokens = sampling.pop("max_tokens", DEFAULT_MAX_TOKENS)
+    return JobSpec(
+        template=None if template is None else RowTemplate(template),
+        system=flags["system"],
+        examples=read_examples(flags["examples"]) if flags["examples"] else [],
+        schema=schema,
+        max_tokens=max_tokens if max_tokens > 0 else None,
+        temperature=sampling.pop("temperature", None),
+        seed=sampling.pop("seed", None),
+        labels=read_labels(flags["labels"], flags["labels_file"], flags["encoding"]),
+        sampling=sampling,
+    )
 
 
 def _print_estimate(estimate: "Estimate") -> int:
+    """Print what a dry run found, and return the exit status."""
     if estimate.first_prompt is not None:
         click.echo(f"First prompt:\n{printable(estimate.first_prompt)}\n")
     done = f"; {estimate.rows_done:,} more are done already" if estimate.rows_done else ""
     click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail{done}")
     click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
     click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")
-    if speed := estimate.speed:
-        seconds = (
-            estimate.prompt_tokens - estimate.reused_tokens
-        ) / speed.prompts + estimate.label_tokens / speed.replies
-        more = f", and {_duration(10 * estimate.sampled_rows / speed.replies)} for every 10 tokens that answers average"
-        click.echo(f"Time on one worker: about {_duration(seconds)}{more * bool(estimate.sampled_rows)}")
-    return _print_errors(estimate.errors, estimate.error_count)
+    if estimate.prompt_tokens:
+        seconds = (estimate.prompt_tokens - estimate.reused_tokens) / estimate.prefill_speed
+        time = _duration(seconds + estimate.label_tokens / estimate.generation_speed)
+        if estimate.sampled_rows:
+            more = _duration(10 * estimate.sampled_rows / estimate.generation_speed)
+            time += f", and {more} for every 10 tokens that answers average"
+        click.echo(f"Time on one worker: about {time}")
+    return _print_errors(estimate.first_errors, estimate.error_count)
 
 
 def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
+    """Print a job's totals on standard error, and return the exit status."""
     kept = f", {totals.kept:,} kept from an earlier run" if totals.kept else ""
     _note(f"Rows: {totals.answered:,} answered{kept}, {totals.failed:,} failed")
     if totals.answered:
@@ -232,3 +190,25 @@ def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
     if totals.failed:
         _note("Failed rows (run the same command to retry them):" if resumable else "Failed rows:")
     return _print_errors(totals.first_errors, totals.failed)
+
+
+def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
+    """Print the first of `count` failed rows, and return the exit status."""
+    for line, message in errors:
+        _note(f"  line {line}: {message[:400]}")
+    if count > len(errors):
+        _note(f"  and {count - len(errors):,} more")
+    return 1 if count else 0
+
+
+def _note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _share(part: int, whole: int) -> str:
+    """Return `part` with its percentage of `whole`."""
+    return f"{part:,} ({part / max(1, whole):.0%})"

@@ -1,4 +1,4 @@
-"""A record's columns: matching their names as people type them, and putting their values into a template."""
+"""The columns of an input record: finding them by name as people type it, and putting their values into a template."""
 
 import base64
 import decimal
@@ -16,91 +16,28 @@ from llamakv.errors import LlamaKVError
 _MOST_LISTED = 30
 
 # Quotes cannot be part of a name, so a JSON example needs no escaping.
-_FIELD = r"\{(?P<name>[ \t]*[^\s{}\"'][^{}\"\n]*)\}|(?P<unclosed>\{\w+)"
-_ESCAPE = r"(?P<brace>\{\{|\}\})|"
+_PLACEHOLDER = r"\{(?P<name>[ \t]*[^\s{}\"'][^{}\"\n]*)\}|(?P<unclosed>\{\w+)"
+_DOUBLED_BRACE = r"\{\{|\}\}|"
 
 
 class InputRecord(NamedTuple):
+    """One row as the input file has it. `problem` says why it cannot be read, and is None for a good row."""
+
     line: int
     columns: dict[str, Any]
     problem: str | None = None
 
 
-def fold(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The column called `name`: exactly, or else but for case and spacing."""
-    if name in columns:
-        return name
-    folded = fold(name)
-    matches = [column for column in columns if fold(column) == folded]
-    if len(matches) > 1:
-        raise LlamaKVError(f"{name!r} could be any of the columns {listed(matches)}; spell it exactly")
-    return matches[0] if matches else None
-
-
-def column_of(name: str, columns: Collection[str]) -> str | None:
-    """The column that a template's `name` reads: its own, or for `ticket.body`, the one that holds that."""
-    starts = (name.rsplit(".", count)[0] for count in range(name.count(".") + 1))
-    return next((column for start in starts if (column := find_column(start, columns)) is not None), None)
-
-
-def _value_at(name: str, record: Any) -> Any:
-    """Raises LookupError if there is none."""
-    if isinstance(record, str) and record.lstrip().startswith(("{", "[")):  # A table keeps JSON as text.
-        with suppress(ValueError, RecursionError):
-            record = json.loads(record)
-    if isinstance(record, Iterable) and not isinstance(record, Mapping | str | bytes):
-        record = {str(index): item for index, item in enumerate(record)}
-    if not isinstance(record, Mapping):
-        raise LookupError(name)
-    if not all(isinstance(key, str) for key in record):  # A data frame's cell may have any keys.
-        record = {str(key): value for key, value in record.items()}
-    if (column := column_of(name, record)) is None:
-        raise LookupError(name)
-    rest = name.split(".", column.count(".") + 1)[column.count(".") + 1 :]
-    return _value_at(rest[0], record[column]) if rest and record[column] is not None else record[column]
-
-
-def json_value(value: Any) -> Any:
-    """For the cells of typed tables: times, decimals, bytes and arrays."""
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, decimal.Decimal):
-        return f"{value:f}"  # `str` writes a zero with 18 places as 0E-18.
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def json_digest(value: Any) -> bytes:
-    """Return a hash of the value as JSON. Journals store these hashes, so they must not change."""
-    return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
-
-
-def listed(columns: Collection[str]) -> str:
-    names = [repr(column[:60]) for column in list(columns)[:_MOST_LISTED]]
-    return ", ".join(names + ["..."] * (len(columns) > _MOST_LISTED))
-
-
-def missing_column(name: str, columns: Collection[str], source: str) -> LlamaKVError:
-    return LlamaKVError(f"{source} has no column {name!r}; in --template, use its columns: {listed(columns)}")
-
-
-def cell_text(value: Any) -> str:
-    if value is None:
-        return ""
-    value = value if isinstance(value, str | int | float | list | dict | tuple) else json_value(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=json_value)
-
-
 class RowTemplate:
-    """Text in which `{name}` stands for a column, and `{{` and `}}` for braces."""
+    """The text of a row's user message, in which `{name}` stands for a column, and `{{` and `}}` for braces.
+
+    `names` lists each placeholder once.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
         # Nested JSON ends in "}}" but never holds "{{", so that tells whether the author doubles braces.
-        self._pattern = re.compile(_ESCAPE + _FIELD if "{{" in text else _FIELD)
+        self._pattern = re.compile(_DOUBLED_BRACE + _PLACEHOLDER if "{{" in text else _PLACEHOLDER)
         found = list(self._pattern.finditer(text))
         for match in found:
             if match["unclosed"]:
@@ -113,6 +50,7 @@ class RowTemplate:
             )
 
     def render(self, record: Mapping[str, Any]) -> str:
+        """Fill in a record's values. Raise `LlamaKVError` if one is missing or not text, or if all are blank."""
         values = {}
         for name in self.names:
             try:
@@ -125,4 +63,91 @@ class RowTemplate:
                 raise missing_column(name, record, "the row") from None
         if not any(value.strip() for value in values.values()):
             raise LlamaKVError(f"the row has nothing in {', '.join(map(repr, values))}; fill it in or delete it")
+        # A match without a name is a doubled brace.
         return self._pattern.sub(lambda m: values[m["name"].strip()] if m["name"] else m[0][0], self.text)
+
+
+def _value_at(name: str, record: Any) -> Any:
+    """Return the value at a dotted `name` in nested mappings, lists or JSON text, or raise LookupError."""
+    if isinstance(record, str) and record.lstrip().startswith(("{", "[")):  # A table keeps JSON as text.
+        with suppress(ValueError, RecursionError):
+            record = json.loads(record)
+    if isinstance(record, Iterable) and not isinstance(record, Mapping | str | bytes):
+        record = {str(index): item for index, item in enumerate(record)}
+    if not isinstance(record, Mapping):
+        raise LookupError(name)
+    if not all(isinstance(key, str) for key in record):  # A data frame's cell may have any keys.
+        record = {str(key): value for key, value in record.items()}
+    if (column := column_of(name, record)) is None:
+        raise LookupError(name)
+    value = record[column]
+    inner_names = name.split(".")[column.count(".") + 1 :]
+    return _value_at(".".join(inner_names), value) if inner_names and value is not None else value
+
+
+# Names
+
+
+def fold(name: str) -> str:
+    """Return a name without the differences that people overlook: case, spacing and Unicode's variant forms."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """Return the column called `name`, exactly or else when folded. Return None for none, and raise for several."""
+    if name in columns:
+        return name
+    folded = fold(name)
+    matches = [column for column in columns if fold(column) == folded]
+    if len(matches) > 1:
+        raise LlamaKVError(f"{name!r} could be any of the columns {listed(matches)}; spell it exactly")
+    return matches[0] if matches else None
+
+
+def column_of(name: str, columns: Collection[str]) -> str | None:
+    """Return the column that a template's `name` reads, or None. For `ticket.body` that may be `ticket`."""
+    while (column := find_column(name, columns)) is None and "." in name:
+        name = name.rpartition(".")[0]
+    return column
+
+
+def absent_names(names: Iterable[str], columns: Iterable[str]) -> list[str]:
+    """Return those of a template's names that none of the columns provides."""
+    folded = set(map(fold, columns))
+    return [name for name in names if not column_of(fold(name), folded)]
+
+
+def missing_column(name: str, columns: Collection[str], source: str) -> LlamaKVError:
+    return LlamaKVError(f"{source} has no column {name!r}; in --template, use its columns: {listed(columns)}")
+
+
+def listed(columns: Collection[str]) -> str:
+    """Return the first columns' names, quoted, for a message."""
+    names = ", ".join(repr(column[:60]) for column in list(columns)[:_MOST_LISTED])
+    return f"{names}, ..." if len(columns) > _MOST_LISTED else names
+
+
+# Values
+
+
+def cell_text(value: Any) -> str:
+    """Return a cell as text. A missing value is empty, and a number or a nested value is JSON."""
+    if value is None:
+        return ""
+    if not isinstance(value, str | int | float | list | dict | tuple):
+        value = json_value(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=json_value)
+
+
+def json_value(value: Any) -> Any:
+    """Return what JSON can hold of a typed table's cell, such as a time, a decimal, bytes or an array."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"  # `str` writes a zero with 18 places as 0E-18.
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def json_digest(value: Any) -> bytes:
+    """Return a hash of the value as JSON. Journals store these hashes, so they must not change."""
+    return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())

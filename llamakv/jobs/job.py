@@ -4,13 +4,12 @@
 journal, answers the rows that are left, and writes them to the output in input order.
 """
 
-import datetime
 import os
 import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -19,8 +18,9 @@ from llamakv.cache.fingerprint import hash_files
 from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.hub import locate
-from llamakv.jobs import local, resume
+from llamakv.jobs import resume
 from llamakv.jobs.journal import JobDescription, Journal, open_journal
+from llamakv.jobs.local import Estimate, RunSettings, dry_run, local_runner
 from llamakv.jobs.loop import JobTotals, ProgressReport, Runner, answer_rows
 from llamakv.jobs.migration import read_description
 from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings, assemble, check_assembly
@@ -35,50 +35,41 @@ JOURNAL_SUFFIX = ".resume"
 
 @dataclass(frozen=True)
 class JobOptions:
-    """All that the user said about a job. No `inputs` means standard input, and no `output` standard output."""
+    """A job's files and rows, as the user gave them. No `inputs` is stdin, and no `output` is stdout."""
 
     inputs: Sequence[Path]
-    reading: InputSettings
     output: Path | None
-    writing: OutputSettings
     spec: JobSpec
-    has_token_limit: bool
+    has_token_limit: bool = True
     """Whether the user chose `spec.max_tokens`. If not, it gives way to the model's default."""
-    run: local.RunSettings
-    limit: int | None
-    overwrite: bool
+    reading: InputSettings = field(default_factory=InputSettings)
+    writing: OutputSettings = field(default_factory=OutputSettings)
+    limit: int | None = None
+    overwrite: bool = False
 
 
-def run_job(options: JobOptions, ray: RaySettings | None, report: ProgressReport) -> JobTotals:
+def run_job(options: JobOptions, settings: RunSettings, ray: RaySettings | None, report: ProgressReport) -> JobTotals:
     """Answer the rows that are left, on a Ray cluster or else in this process."""
-    with _open_job(options, is_dry_run=False) as (job, settings):
+    options, settings = _with_earlier_settings(options, settings)
+    with _open_job(options, settings) as job:
         if ray is None:
-            return job.run(local.local_runner(settings), report)
+            return job.run(local_runner(settings), report)
         from llamakv.jobs.ray_pool import ray_runner  # This imports Ray, which is an extra.
 
         return job.run(ray_runner(settings, job.model, ray), report)
 
 
-def estimate_job(options: JobOptions) -> local.Estimate:
-    """Work out what `run_job` would do, without writing anything."""
-    with _open_job(options, is_dry_run=True) as (job, settings):
-        estimate = local.dry_run(job.rows_left(), settings)
+def estimate_job(options: JobOptions, settings: RunSettings) -> Estimate:
+    """Work out what `run_job` would do, without writing an output."""
+    options, settings = _with_earlier_settings(options, settings)
+    with _open_job(options, settings, is_dry_run=True) as job:
+        estimate = dry_run(job.rows_left(), settings)
         return replace(estimate, rows_done=job.row_count - estimate.rows)
 
 
-@contextmanager
-def _open_job(options: JobOptions, *, is_dry_run: bool) -> Iterator[tuple["Job", local.RunSettings]]:
-    options = _with_earlier_settings(options)
-    spec, settings = options.spec, options.run
-    with open_source(options.inputs, spec.template, options.reading, options.output) as records:
-        source = JobInput(records, spec)
-        model = resume.identify_model(settings.model, source.adapters, replace(settings.cache, read_only=is_dry_run))
-        yield Job(source, options.output, model, options.writing, options.limit, options.overwrite), settings
-
-
-def _with_earlier_settings(options: JobOptions) -> JobOptions:
-    """Fill in what the options leave open: as the job began if it is resumed, and with the defaults if not."""
-    output, spec, writing, model = options.output, options.spec, options.writing, options.run.model
+def _with_earlier_settings(options: JobOptions, settings: RunSettings) -> tuple[JobOptions, RunSettings]:
+    """Fill in what the user left open: as the job began if it is resumed, and with the defaults if not."""
+    output, spec, writing, model = options.output, options.spec, options.writing, settings.model
     earlier = None
     if output and not options.overwrite and journal_path(output).is_file():
         with open_journal(journal_path(output)) as journal:
@@ -86,36 +77,33 @@ def _with_earlier_settings(options: JobOptions) -> JobOptions:
     if not options.has_token_limit:
         modelfile = locate(model).modelfile if model.ollama_name else Modelfile()
         spec = replace(spec, max_tokens=resume.default_token_limit(modelfile, earlier))
-    # A job keeps the day on which it began, so that all its rows have the same prompt.
-    if earlier and earlier.date and not model.template.date:
-        model = replace(model, template=replace(model.template, date=datetime.date.fromisoformat(earlier.date)))
-    model = replace(model, template=model.template.dated())
     # Another job, under the name of an output that is gone, starts again and owes the earlier one nothing.
     if output and earlier and (output.exists() or not resume.changed_names(earlier, resume.fixed_settings_of(spec))):
         spec = replace(spec, data_keys=tuple(earlier.data_keys))
         writing = replace(writing, parses_json=earlier.parses_json, earlier_format=earlier.format)
-    return replace(options, spec=spec, writing=writing, run=replace(options.run, model=model))
+    model = replace(model, template=resume.with_first_date(model.template, earlier))
+    return replace(options, spec=spec, writing=writing), replace(settings, model=model)
+
+
+@contextmanager
+def _open_job(options: JobOptions, settings: RunSettings, *, is_dry_run: bool = False) -> Iterator["Job"]:
+    with open_source(options.inputs, options.spec.template, options.reading, options.output) as records:
+        source = JobInput(records, options.spec)
+        model = resume.identify_model(settings.model, source.adapters, replace(settings.cache, read_only=is_dry_run))
+        yield Job(options, source, model)
 
 
 class Job:
-    """The rows of one input, on their way to one output. An `output` of None is standard output."""
+    """The rows of an opened input, on their way to the output. Only `run` changes a file."""
 
-    def __init__(
-        self,
-        source: JobInput,
-        output: Path | None,
-        model: resume.ModelFingerprints,
-        settings: OutputSettings,
-        limit: int | None = None,
-        overwrite: bool = False,
-    ) -> None:
+    def __init__(self, options: JobOptions, source: JobInput, model: resume.ModelFingerprints) -> None:
         self.model = model
-        self.row_count = min(source.count, limit or source.count)
+        self.row_count = min(source.count, options.limit or source.count)
         self._source = source
-        self._output = output
-        self._resumable_output = output if is_resumable(output) else None
-        self._format = OutputFormat(source, output, settings)
-        self._overwrite = overwrite
+        self._output = options.output
+        self._resumable_output = options.output if is_resumable(options.output) else None
+        self._format = OutputFormat(source, options.output, options.writing)
+        self._overwrite = options.overwrite
 
     def run(self, engine: AbstractContextManager[Runner], report: ProgressReport = lambda _: None) -> JobTotals:
         """Answer the rows that the journal lacks, and bring the output up to date.
@@ -135,6 +123,7 @@ class Job:
             totals = JobTotals(self.row_count, kept=sum(1 for index in kept if index < self.row_count))
             runner = stack.enter_context(engine) if totals.kept < totals.rows else None
 
+            # Forget the rows that run again. An assembled output has no open `file`, and stays as it is until the end.
             file = None
             if not output.is_assembled:
                 file = stack.enter_context(self._output.open("ab")) if self._output else stdout.buffer
@@ -147,11 +136,12 @@ class Job:
             if file and not start.output_bytes:
                 file.write(output.header)
 
+            # Write out the saved rows that the output lacks, and then each new one when its turn comes.
             publish = _publisher(journal, file, start.output_rows, report)
             publish(totals)
             if runner:
                 rows = (row for row in islice(self._source, self.row_count) if not journal.get(row.index))
-                answer_rows(rows, runner, journal, totals, render=output.render, report=publish)
+                answer_rows(rows, runner, journal, totals, output.render, publish)
 
             if file is None and totals.done == totals.rows:
                 self._assemble(journal, description, stdout.buffer)
@@ -164,7 +154,8 @@ class Job:
 
     def rows_left(self) -> Iterator[Row]:
         """Yield the rows that `run` would answer. Nothing is written."""
-        rows, path = islice(self._source, self.row_count), self._resumable_output
+        rows = islice(self._source, self.row_count)
+        path = self._resumable_output
         if path is None or not journal_path(path).is_file():
             yield from rows
             return
@@ -233,11 +224,11 @@ def journal_path(output: Path) -> Path:
 
 
 def check_output(output: Path | None, inputs: Sequence[Path | str | None], *, reads_stdin: bool) -> None:
-    """Refuse an output that cannot be written, or that is one of the job's own `inputs`. None is standard output."""
-    read = [_status(path) for path in inputs if path]
+    """Refuse an output that cannot be written, or that the job also reads. None is standard output."""
+    read = [_stat(path) for path in inputs if path]
     if reads_stdin:
-        read.append(_status(sys.stdin))
-    written = _status(output or sys.stdout)
+        read.append(_stat(sys.stdin))
+    written = _stat(output or sys.stdout)
     if written and stat.S_ISREG(written.st_mode) and any(each and os.path.samestat(each, written) for each in read):
         raise LlamaKVError(f"{output or 'standard output'} is also read by this job; choose another output")
     if output is None:
@@ -248,7 +239,7 @@ def check_output(output: Path | None, inputs: Sequence[Path | str | None], *, re
         raise LlamaKVError(f"{output} is in a folder that this job reads; choose an output outside it")
 
 
-def _status(file: Path | str | IO[str] | None) -> os.stat_result | None:
+def _stat(file: Path | str | IO[str] | None) -> os.stat_result | None:
     """Return the status of a path or of an open stream's file, or None if there is no such file."""
     try:
         return None if file is None else os.stat(file if isinstance(file, Path | str) else file.fileno())

@@ -1,14 +1,9 @@
-"""What a batch would decode, worked out without decoding it, and how fast the model decodes.
-
-Running rows on a model in this process.
-"""
+"""Runs a job's rows on a model in this process, or for `--dry-run`, estimates what that would decode."""
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,100 +14,21 @@ from llamakv.engine.planning import plan
 from llamakv.jobs.answers import Result
 from llamakv.jobs.loop import ERRORS_SHOWN, IndexedRequest, Runner
 from llamakv.jobs.rows import Row
-from llamakv.jobs.spec import RequestFields
 from llamakv.llamacpp.batch import TokenSpan
 from llamakv.loader import load_model
 from llamakv.model import Model
 from llamakv.request import Request
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, Storing, TemplateSettings
 
-_LISTED_ERRORS = 5
-# Memory must not grow with the rows. The prefixes that were last shared are the ones that a job still has at hand.
+# An estimate's memory must not grow with the rows. A job, too, has only the latest shared prefixes at hand.
 _REMEMBERED_PREFIXES = 20_000
 _PROBE_TOKENS = 128
 
 
-class Speed(NamedTuple):
-    """In tokens a second."""
-
-    prompts: float
-    replies: float
-
-
-@dataclass
-class Estimate:
-    rows: int = 0
-    rows_done: int = 0
-    prompt_tokens: int = 0
-    reused_tokens: int = 0
-    label_tokens: int = 0
-    sampled_rows: int = 0
-    """Those whose answers have a length that nobody knows yet."""
-    speed: Speed | None = None
-    first_prompt: str | None = None
-    errors: list[tuple[int, str]] = field(default_factory=list)
-    """The first few."""
-    error_count: int = 0
-
-
-def estimate(model: Model, rows: Rows, template: TemplateSettings) -> Estimate:
-    total = Estimate()
-    earlier_prefixes: dict[str, int] = {}
-    for window in read_windows(model, rows, template):
-        total.rows += len(window.rows) + len(window.errors)
-        total.error_count += len(window.errors)
-        total.errors = sorted(total.errors + [(i, r["error"]["message"]) for i, r in window.errors])[:_LISTED_ERRORS]
-        for group in window.by_adapters():
-            # A prompt counts once, however many choices it has.
-            requests = [request for row, choice, request in group if choice % row.body.n == 0]
-            total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
-            total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
-            for _, _, request in group:
-                total.label_tokens += request.labels.decoded_tokens if request.labels else 0
-                total.sampled_rows += not request.labels or request.sampling.grammar is not None
-            for namespace in {request.namespace for request in requests}:
-                alike = [request for request in requests if request.namespace == namespace]
-                total.reused_tokens += _reused_tokens(model, alike, earlier_prefixes)
-        earlier_prefixes = dict(
-            islice(earlier_prefixes.items(), max(0, len(earlier_prefixes) - _REMEMBERED_PREFIXES), None)
-        )
-    return total
-
-
-def measure_speed(model: Model, parallel: int) -> Speed:
-    """Times a short prompt, and a step of `parallel` replies, in a context that the cache never sees."""
-    with model.in_use(), closing(model.new_context(parallel)) as context:
-
-        def tokens_a_second(spans: list[TokenSpan]) -> float:
-            started = time.perf_counter()
-            context.batch.decode(spans)
-            return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
-
-        tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size
-        sequences = [memory.sequence for memory in context.memories[:parallel]]
-        # The first step pays for reading the weights from disk.
-        replies = max(
-            tokens_a_second([TokenSpan(each, step, tokens[:1], 1) for each in sequences]) for step in range(2)
-        )
-        return Speed(tokens_a_second([TokenSpan(sequences[0], 2, tokens, 1)]), replies)
-
-
-def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict[str, int]) -> int:
-    family, identity = model.family, model.identity(adapters=requests[0].adapters, namespace=requests[0].namespace)
-    if family is None:
-        return 0
-    reused, prompts = 0, [request.prompt.tokens for request in requests]
-    for index, branches in plan(prompts):
-        keys = PrefixKeys(identity.key if identity else "", prompts[index])
-        stored = Matcher(model.store, keys).resumable_length(family, len(keys.tokens) - 1)
-        prefixes = {keys.key(kinds.BLOCK, length): length for length in branches}
-        reused += max([stored, *(earlier_prefixes.pop(key, 0) for key in prefixes)])
-        earlier_prefixes.update(prefixes)
-    return reused
-
-
 @dataclass(frozen=True)
 class RunSettings:
+    """What a runner needs: the model, the cache, how many rows decode at once, and what they add to the cache."""
+
     model: ModelSettings
     cache: CacheSettings
     parallel: int = BATCH_PARALLEL
@@ -143,24 +59,112 @@ def model_runner(model: Model, template: TemplateSettings, parallel: int, store:
         yield run
 
 
-def dry_run(left: Iterable[Row], settings: RunSettings) -> Estimate:
-    """What the job would decode, bad rows included. Errors are listed by line."""
-    errors: list[tuple[int, str]] = []
-    rows = unreadable = 0
+# Dry runs
 
-    def requests() -> Iterator[tuple[int, RequestFields]]:
-        nonlocal rows, unreadable
-        for row in left:
-            rows += 1
-            if row.problem is None:
+
+@dataclass
+class Estimate:
+    """What a job would decode, and how fast."""
+
+    rows: int = 0
+    """The rows that are left, the bad ones included."""
+    rows_done: int = 0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    """The prompt tokens that would come from the cache or from another row."""
+    label_tokens: int = 0
+    """The tokens that would be decoded to score labels."""
+    sampled_rows: int = 0
+    """The answers that would be generated, whose lengths nobody knows yet."""
+    prefill_speed: float = 0
+    """The measured prompt tokens a second."""
+    generation_speed: float = 0
+    """The measured generated tokens a second, of all parallel rows together."""
+    first_prompt: str | None = None
+    first_errors: list[tuple[int, str]] = field(default_factory=list)
+    """The line and the message of the first few rows that would fail."""
+    error_count: int = 0
+
+    def add_error(self, line: int, message: str) -> None:
+        self.rows += 1
+        self.error_count += 1
+        self.first_errors = sorted([*self.first_errors, (line, message)])[:ERRORS_SHOWN]
+
+
+def dry_run(rows: Iterable[Row], settings: RunSettings) -> Estimate:
+    """Load the model, estimate what these rows would decode, and time a few steps."""
+    total = Estimate()
+
+    def requests() -> Iterator[IndexedRequest]:
+        for row in rows:
+            if row.problem:
+                total.add_error(row.line, row.problem)
+            else:
                 yield row.line, row.request
-                continue
-            unreadable += 1
-            if len(errors) < ERRORS_SHOWN:
-                errors.append((row.line, row.problem))
 
     with closing(load_model(settings.model, settings.cache)) as model:
-        found = estimate(model, requests(), settings.model.template)
-        found.speed = measure_speed(model, settings.parallel) if found.prompt_tokens else None
-    errors = sorted(errors + found.errors)[:ERRORS_SHOWN]
-    return replace(found, rows=rows, errors=errors, error_count=found.error_count + unreadable)
+        estimate(model, requests(), settings.model.template, total)
+        if total.prompt_tokens:
+            total.prefill_speed, total.generation_speed = _measure_speeds(model, settings.parallel)
+    return total
+
+
+def estimate(model: Model, rows: Rows, template: TemplateSettings, total: Estimate | None = None) -> Estimate:
+    """Render and plan the rows without decoding them, and add their counts to `total`, or to a new estimate."""
+    total = total or Estimate()
+    earlier_prefixes: dict[str, int] = {}
+    for window in read_windows(model, rows, template):
+        total.rows += len(window.rows)
+        for line, result in window.errors:
+            total.add_error(line, result["error"]["message"])
+        for group in window.by_adapters():
+            # A prompt counts once, however many choices it has.
+            requests = [request for row, choice, request in group if choice % row.body.n == 0]
+            total.first_prompt = total.first_prompt or model.vocabulary.describe(requests[0].prompt.tokens)
+            total.prompt_tokens += sum(len(request.prompt.tokens) for request in requests)
+            for _, _, request in group:
+                total.label_tokens += request.labels.decoded_tokens if request.labels else 0
+                # Labels have a grammar only if the model reasons before they are scored.
+                if not request.labels or request.sampling.grammar is not None:
+                    total.sampled_rows += 1
+            for namespace in {request.namespace for request in requests}:
+                alike = [request for request in requests if request.namespace == namespace]
+                total.reused_tokens += _reused_tokens(model, alike, earlier_prefixes)
+        earlier_prefixes = dict(list(earlier_prefixes.items())[-_REMEMBERED_PREFIXES:])
+    return total
+
+
+def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict[str, int]) -> int:
+    """Return how many tokens these requests would reuse. They must have the same adapters and namespace.
+
+    `earlier_prefixes` has the length of each prefix that earlier rows leave behind, by key and with the latest last.
+    These requests' shared prefixes are added to it.
+    """
+    if model.family is None:
+        return 0
+    identity = model.identity(adapters=requests[0].adapters, namespace=requests[0].namespace)
+    prompts = [request.prompt.tokens for request in requests]
+    reused = 0
+    for index, branches in plan(prompts):
+        keys = PrefixKeys(identity.key if identity else "", prompts[index])
+        stored = Matcher(model.store, keys).resumable_length(model.family, len(keys.tokens) - 1)
+        prefixes = {keys.key(kinds.BLOCK, length): length for length in branches}
+        reused += max([stored, *(earlier_prefixes.pop(key, 0) for key in prefixes)])
+        earlier_prefixes.update(prefixes)
+    return reused
+
+
+def _measure_speeds(model: Model, parallel: int) -> tuple[float, float]:
+    """Return the tokens a second of a short prefill, and of a step of `parallel` replies. The cache sees neither."""
+    with model.in_use(), closing(model.new_context(parallel)) as context:
+
+        def speed_of(spans: list[TokenSpan]) -> float:
+            started = time.perf_counter()
+            context.batch.decode(spans)
+            return sum(len(span.tokens) for span in spans) / (time.perf_counter() - started)
+
+        tokens = np.arange(min(_PROBE_TOKENS, context.step_tokens, context.cells // 4)) % model.vocabulary.size
+        sequences = [memory.sequence for memory in context.memories[:parallel]]
+        # There are two steps, because the first pays for reading the weights from disk.
+        generation = max(speed_of([TokenSpan(each, step, tokens[:1], 1) for each in sequences]) for step in range(2))
+        return speed_of([TokenSpan(sequences[0], 2, tokens, 1)]), generation

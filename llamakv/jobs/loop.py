@@ -23,6 +23,8 @@ SECONDS_BETWEEN_LOG_LINES = 30.0
 IndexedRequest = tuple[int, RequestFields]
 Runner = Callable[[Iterable[IndexedRequest]], Iterator[tuple[int, Result]]]
 """A function that takes requests with their row's index, and yields each index with its result as that finishes."""
+Render = Callable[[Row, Result], bytes]
+"""A function that returns the bytes to save for a finished row."""
 
 
 @dataclass
@@ -68,13 +70,7 @@ ProgressReport = Callable[[JobTotals], None]
 
 
 def answer_rows(
-    rows: Iterable[Row],
-    runner: Runner,
-    journal: Journal,
-    totals: JobTotals,
-    *,
-    render: Callable[[Row, Result], bytes],
-    report: ProgressReport,
+    rows: Iterable[Row], runner: Runner, journal: Journal, totals: JobTotals, render: Render, report: ProgressReport
 ) -> None:
     """Run the rows. As each finishes, save what `render` makes of it in the journal, count it, and call `report`.
 

@@ -4,14 +4,14 @@ It shares the loop and the resume rules of `llamakv batch`, with one difference.
 so a finished row whose values have changed runs again, where the command refuses.
 """
 
-import datetime
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from llama_cpp import Llama
 
@@ -33,10 +33,11 @@ from llamakv.jobs.resume import (
     fixed_settings_of,
     modelfile_hash,
     plan_reruns,
+    with_first_date,
 )
 from llamakv.jobs.rows import Row
 from llamakv.jobs.sources import table_library
-from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, RequestFields
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec
 from llamakv.model import Model
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import parse_body, with_our_names
@@ -80,47 +81,54 @@ def map_table(
     frame = _as_frame(table)
     if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
         raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
-    defaults, row_template = with_our_names(defaults), RowTemplate(template)
-    spec = _checked_spec(row_template, system, list(examples), labels, schema, defaults)
+    row_template = RowTemplate(template)
+    messages = list(examples)
+    _check_arguments(labels, schema, messages)
+    sampling = with_our_names(defaults)
+    # Given both names, the request's own check says whether they agree.
+    limit_name = "max_tokens" if "max_tokens" in sampling else "max_completion_tokens"
+    has_limit = limit_name in sampling
+    spec = JobSpec(
+        row_template,
+        system,
+        list(map(dict, messages)),
+        schema=None if schema is None else dict(schema),
+        max_tokens=sampling.pop(limit_name, DEFAULT_MAX_TOKENS),
+        labels=() if labels is None else tuple(labels),
+        sampling=sampling,
+    )
+    if labels is not None and not spec.labels:
+        raise LlamaKVError("labels is empty; give two or more, or leave it out")
+    if parse_body(spec.from_text("?")).n > 1:
+        raise LlamaKVError("a table has room for one answer in each row; leave out `n`, or use llamakv.batch")
     used_columns = _used_columns(frame, row_template)
     answers = AnswerColumns(list(map(str, frame.columns)), spec, answer_column, is_table=True, is_flat=False)
     check_batch_options(parallel, store)
-    totals = JobTotals(len(frame))
-
-    def rows_left() -> Iterator[Row]:
-        for row in _rows(used_columns, row_template, spec):
-            saved = journal.get(row.index)
-            if saved and row.has_digest(saved.digest):
-                totals.kept += 1
-            else:
-                yield row
-
-    def render(row: Row, result: Result) -> bytes:
-        return json.dumps(answers.typed(answers.values(result, row.line))).encode()
 
     path = None if resume is None else Path(resume)
     with open_journal(path) as journal, closing(ModelLease(llm, n_ctx=n_ctx)) as lease:
-        model, earlier = lease.model, migration.read_description(journal)
-        if not defaults.keys() & {"max_tokens", "max_completion_tokens"}:
+        # Decide which of the saved rows are still this job's answers, and forget the others.
+        model = lease.model
+        earlier = migration.read_description(journal)
+        if not has_limit:
             spec = replace(spec, max_tokens=default_token_limit(model.modelfile, earlier))
-        # A job keeps the day on which it began, so that all its rows have the same prompt.
-        first_day = datetime.date.fromisoformat(earlier.date) if earlier and earlier.date else None
-        chat = TemplateSettings(date=first_day).dated()
+        chat = with_first_date(TemplateSettings(), earlier)
         now = _describe(model, spec, answers, chat)
         reruns = Reruns()
         if path and earlier and journal.has_answers():
-            _check_unchanged(path, earlier, now)
-            outdated = migration.outdated_table_rows(
-                journal, earlier, spec.from_text("?"), model, is_users_llama=isinstance(llm, Llama)
-            )
+            if changes := changed_settings(earlier, now):
+                raise cannot_resume(path, changes[0].removesuffix(" (-n)"), "or delete it")
+            outdated = migration.outdated_table_rows(journal, spec.from_text("?"), model, isinstance(llm, Llama))
             reruns = plan_reruns(earlier, now, outdated)
             reruns.note_outdated()
         journal.describe(now, forget=reruns.indexes(journal))
+
+        totals = JobTotals(len(frame))
+        rows = _unsaved(_rows(used_columns, row_template, spec), journal, totals)
         with progress_display(shown=progress) as report, model_runner(model, chat, parallel, store) as runner:
-            answer_rows(rows_left(), runner, journal, totals, render=render, report=report)
+            answer_rows(rows, runner, journal, totals, partial(_render, answers), report)
         new_columns = _new_columns(frame, journal, answers, spec.labels)
-    answered: Table = frame.with_columns(*new_columns).to_native()
-    return answered
+    return cast(Table, frame.with_columns(*new_columns).to_native())
 
 
 def _as_frame(table: object) -> Any:
@@ -135,33 +143,15 @@ def _as_frame(table: object) -> Any:
     return frame
 
 
-def _checked_spec(
-    template: RowTemplate,
-    system: str | None,
-    examples: list[Mapping[str, Any]],
-    labels: Sequence[str] | None,
-    schema: Mapping[str, Any] | None,
-    defaults: RequestFields,
-) -> JobSpec:
-    """Return the spec for `map_table`'s arguments. What would fail every row raises now, before a model is loaded."""
+def _check_arguments(labels: Sequence[str] | None, schema: Mapping[str, Any] | None, examples: list[Any]) -> None:
+    """Raise now, before a model is loaded, for arguments that would fail every row."""
     if isinstance(labels, str):
         raise LlamaKVError(f"labels is the text {labels!r:.80}; give a list of them")
     if schema is not None and not isinstance(schema, Mapping):
         raise LlamaKVError(f"schema is {schema!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
     if not all(isinstance(example, Mapping) for example in examples):
         raise LlamaKVError('examples must be messages; write each as {"role": "user" or "assistant", "content": "..."}')
-    sampling = dict(defaults)
-    # Given both names, the request's own check says whether they agree.
-    limit = sampling.pop("max_tokens" if "max_tokens" in sampling else "max_completion_tokens", DEFAULT_MAX_TOKENS)
-    json_schema = None if schema is None else dict(schema)
-    label_set = () if labels is None else tuple(labels)
-    spec = JobSpec(template, system, list(map(dict, examples)), json_schema, limit, labels=label_set, sampling=sampling)
-    if labels is not None and not label_set:
-        raise LlamaKVError("labels is empty; give two or more, or leave it out")
-    if parse_body(spec.from_text("?")).n > 1:
-        raise LlamaKVError("a table has room for one answer in each row; leave out `n`, or use llamakv.batch")
     json_rule(schema or {})
-    return spec
 
 
 def _used_columns(frame: Any, template: RowTemplate) -> dict[str, Any]:
@@ -176,18 +166,8 @@ def _used_columns(frame: Any, template: RowTemplate) -> dict[str, Any]:
     return used
 
 
-def _rows(columns: Mapping[str, Any], template: RowTemplate, spec: JobSpec) -> Iterator[Row]:
-    # Each library has its own values for what is missing, so the library is asked.
-    cells = (zip(series.to_list(), series.is_null().to_list(), strict=True) for series in columns.values())
-    for index, row in enumerate(zip(*cells, strict=True)):
-        record = {name: None if is_null else value for name, (value, is_null) in zip(columns, row, strict=True)}
-        try:
-            yield Row(index, index, record, spec.from_text(template.render(record)))
-        except LlamaKVError as error:
-            yield Row(index, index, record, {}, problem=str(error))
-
-
 def _describe(model: Model, spec: JobSpec, answers: AnswerColumns, chat: TemplateSettings) -> JobDescription:
+    """Return the description that a later call is compared with, to tell whether it may keep this call's rows."""
     identity = model.identity()
     settings = identity.settings if identity else {}
     fixed = fixed_settings_of(spec) | {
@@ -206,10 +186,30 @@ def _describe(model: Model, spec: JobSpec, answers: AnswerColumns, chat: Templat
     )
 
 
-def _check_unchanged(path: Path, earlier: JobDescription, now: JobDescription) -> None:
-    if changes := changed_settings(earlier, now):
-        without_flag = changes[0].partition(" (-")[0]
-        raise cannot_resume(path, [without_flag], "or delete it")
+def _rows(columns: Mapping[str, Any], template: RowTemplate, spec: JobSpec) -> Iterator[Row]:
+    """Yield each row with only the columns that the template reads, so that the others may change."""
+    # Each library has its own values for what is missing, so the library is asked.
+    cells = (zip(series.to_list(), series.is_null().to_list(), strict=True) for series in columns.values())
+    for index, row in enumerate(zip(*cells, strict=True)):
+        record = {name: None if is_null else value for name, (value, is_null) in zip(columns, row, strict=True)}
+        try:
+            yield Row(index, index, record, spec.from_text(template.render(record)))
+        except LlamaKVError as error:
+            yield Row(index, index, record, {}, problem=str(error))
+
+
+def _unsaved(rows: Iterator[Row], journal: Journal, totals: JobTotals) -> Iterator[Row]:
+    """Yield the rows that the journal lacks, or has for other values. Count the others as kept."""
+    for row in rows:
+        saved = journal.get(row.index)
+        if saved and row.has_digest(saved.digest):
+            totals.kept += 1
+        else:
+            yield row
+
+
+def _render(answers: AnswerColumns, row: Row, result: Result) -> bytes:
+    return json.dumps(answers.typed_values(result, row.line)).encode()
 
 
 def _new_columns(frame: Any, journal: Journal, answers: AnswerColumns, labels: Sequence[str]) -> list[Any]:
@@ -223,7 +223,8 @@ def _new_columns(frame: Any, journal: Journal, answers: AnswerColumns, labels: S
         "object": narwhals.Struct(dict.fromkeys(map(str, labels), narwhals.Float64())),
     }
     rows = [json.loads(saved.text) for saved in islice(journal.consecutive_rows(), len(frame))]
-    library, columns = frame.implementation, []
+    library = frame.implementation
+    columns = []
     for field, name in answers.names.items():
         values, kind = [row[name] for row in rows], answers.type_of(field)
         if library.is_pandas_like():

@@ -37,7 +37,7 @@ from llamakv.prompt.template import follows_gguf, is_jinja_source
 from llamakv.request import Text, ToolCall
 from llamakv.settings import Modelfile, ModelSettings
 
-# What each kind of stored description leaves unsaid.
+# These are the values that each release's descriptions leave unsaid.
 # `llamakv batch` of 6d09ff9 took no `labels` or `cache_salt` from a row, and wrote a JSON answer only as text.
 _BATCH_OF_6D09FF9 = {"rules": 0, "data_keys": ["labels", "cache_salt"], "parses_json": False}
 _BATCH_OF_C3D0ABD = {"rules": 1}
@@ -63,27 +63,24 @@ def read_description(journal: Journal) -> JobDescription | None:
 
 
 def outdated_file_rows(
-    journal: Journal,
-    earlier: JobDescription,
-    source: JobInput,
-    output: OutputFormat,
-    files: ModelFiles | None,
-    model: ModelSettings,
+    journal: Journal, source: JobInput, output: OutputFormat, files: ModelFiles | None, model: ModelSettings
 ) -> dict[int, str]:
     """Return the index of each outdated row of a job on files, with what the earlier release did wrong.
 
     A row that the user has changed since is not among them.
     """
-    if earlier.rules >= ANSWER_RULES:
+    earlier = read_description(journal)
+    if earlier is None or earlier.rules >= ANSWER_RULES:
         return {}
     changes = changes_of_files(files, model.template.source) if files else ModelChanges()
+    stripped_all_cells = source.format == "csv" and earlier.rules == _BATCH_OF_6D09FF9["rules"]
     outdated = {}
     for row in source:
         saved = journal.get(row.index)
         if saved is None or saved.outcome == Outcome.FAILED:
             continue
         if row.problem or not row.has_digest(saved.digest):
-            if earlier.rules == 0 and source.format == "csv" and _was_stripped(source, row, saved.digest):
+            if stripped_all_cells and _was_stripped(source, row, saved.digest):
                 outdated[row.index] = "dropped the spaces at the ends of quoted cells"
         elif _has_newly_applied_fields(source, row):
             outdated[row.index] = "did not apply all of their request fields"
@@ -92,11 +89,10 @@ def outdated_file_rows(
     return outdated
 
 
-def outdated_table_rows(
-    journal: Journal, earlier: JobDescription, request: RequestFields, model: Model, *, is_users_llama: bool
-) -> dict[int, str]:
+def outdated_table_rows(journal: Journal, request: RequestFields, model: Model, is_users_llama: bool) -> dict[int, str]:
     """Return the index of each outdated row of `map_table`, with the reason. `request` is that of any of its rows."""
-    if earlier.rules >= ANSWER_RULES:
+    earlier = read_description(journal)
+    if earlier is None or earlier.rules >= ANSWER_RULES:
         return {}
     if is_users_llama:
         changes = _changes_of_users_llama(model)

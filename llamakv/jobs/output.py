@@ -1,6 +1,7 @@
-"""What a finished row looks like in the output.
+"""Writes a job's output: each finished row as bytes, and whole files in the formats that cannot be appended to.
 
-Outputs that cannot be appended to, written whole from a job's saved rows.
+`OutputFormat.render` makes the bytes that the journal saves for a row. JSONL, CSV and TSV are just those bytes, one row
+after another. `assemble` builds Parquet, Excel, a JSON array or gzip from them when the job ends.
 """
 
 import codecs
@@ -13,10 +14,11 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.answers import AnswerColumns, Result
@@ -28,7 +30,9 @@ from llamakv.jobs.text_input import TYPED_SUFFIXES, UNSUPPORTED_SUFFIXES
 
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 TYPED_FORMATS = ("parquet", "xlsx")
-# Names that promise another format. Any name that promises none, such as `out` or `out.txt`, gets JSONL.
+"""The binary formats, whose cells have types."""
+# These names promise a format that llamakv cannot write.
+# Any name that promises none, such as `out` or `out.txt`, gets JSONL.
 _UNWRITABLE = {
     *(suffix[1:] for suffix in (*TYPED_SUFFIXES, *UNSUPPORTED_SUFFIXES) if suffix[1:] not in TYPED_FORMATS),
     *"""
@@ -40,12 +44,30 @@ _UNWRITABLE = {
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
-# Legal in JSON, but terminals act on the first range, and some readers split lines at the others.
+# These are legal in JSON, but terminals act on the first range, and some readers split lines at the others.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+_EXCEL_ROWS = 1_048_575
+_EXCEL_CHARACTERS = 32_767
+_EXCEL_DIGITS = 15
+# Excel's calendar is wrong in 1900, and has nothing earlier.
+_EXCEL_YEAR = 1901
+_EXCEL_FORMATS = {
+    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
+    datetime.date: "yyyy-mm-dd",
+    datetime.time: "hh:mm:ss",
+    datetime.timedelta: "[h]:mm:ss",
+}
+_ROW_GROUP_BATCHES = 64
+_LONG_INTEGER = "an integer that a float would round"
+# A workbook's times read as days where they fall on midnight.
+_DAYS_AND_TIMES = {datetime.date, datetime.datetime}
 
 
 @dataclass(frozen=True)
 class OutputSettings:
+    """How to write a job's output. A `format` of None is the one that the output's name asks for."""
+
     format: str | None = None
     answer_column: str | None = None
     guards_formulas: bool = True
@@ -56,7 +78,7 @@ class OutputSettings:
 
 
 class OutputFormat:
-    """By default, the one that `path` is named for."""
+    """The format and the columns of one job's output. A `path` of None is standard output."""
 
     def __init__(self, source: JobInput, path: Path | None, settings: OutputSettings) -> None:
         name = path.name.lower() if path else ""
@@ -67,6 +89,7 @@ class OutputFormat:
         """Whether the output cannot be appended to, and so is written whole when the job ends."""
         self.delimiter = _DELIMITERS.get(self.format)
         self.columns = list(source.columns)
+        """The input's columns, which come before the new ones."""
         self.guarded_cells = 0
         self.settings = settings
         self.answers = AnswerColumns(
@@ -78,31 +101,37 @@ class OutputFormat:
             rows_have_labels=source.has_labels,
         )
         self.names = self.answers.names
+        """The name of each new column, by its field."""
         self.header = b""
         if self.delimiter:
             # Without the mark, Excel reads UTF-8 as the local code page.
             self.header = codecs.BOM_UTF8 + self._table_line([*self.columns, *self.names.values()])
 
     def render(self, row: Row, result: Result) -> bytes:
-        """For a typed format, only the new columns, as JSON."""
+        """Return a finished row as the journal saves it.
+
+        That is the row's line in the output. For Parquet and Excel it is only the new columns, as a line of JSON.
+        """
         if row.is_openai and self.is_json:
             return _json_line(_openai_shape(row, result))
-        values = self.answers.values(result, row.line)
         if self.format in TYPED_FORMATS:
-            return _json_line(self.answers.typed(values))
+            return _json_line(self.answers.typed_values(result, row.line))
+        values = self.answers.values(result, row.line)
         if self.delimiter:
             return self._table_line([*map(row.columns.get, self.columns), *map(values.get, self.names)])
-        reasoning = {self.answers.reasoning_name: values["reasoning"]} if any(values.get("reasoning") or ()) else {}
-        return _json_line(
-            _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()} | reasoning
-        )
+        record = _finite(row.columns) | {name: values.get(field) for field, name in self.names.items()}
+        # Several choices give a list, whose items may all be None.
+        if any(values.get("reasoning") or ()):
+            record[self.answers.reasoning_name] = values["reasoning"]
+        return _json_line(record)
 
     def _table_line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()
-        csv.writer(line, delimiter=self.delimiter or ",").writerow(self._inert(cell_text(value)) for value in values)
+        csv.writer(line, delimiter=self.delimiter or ",").writerow(self._guarded(cell_text(value)) for value in values)
         return line.getvalue().encode("utf-8", "backslashreplace")
 
-    def _inert(self, text: str) -> str:
+    def _guarded(self, text: str) -> str:
+        """Return a CSV cell's text with a leading `'` if a spreadsheet would run it as a formula, and count that."""
         text = text.replace("\0", "\\x00")
         if not (self.settings.guards_formulas and FORMULA.match(text)) or _NEGATIVE_NUMBER.fullmatch(text):
             return text
@@ -124,13 +153,12 @@ def _format_of(name: str, earlier_format: str | None) -> str:
 
 
 def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
+    """Return a row as a line of the output of OpenAI's Batch API."""
     shape = {"id": f"batch_req_{row.index + 1}", "custom_id": row.columns.get("custom_id")}
     if "error" in result:
         message = f"line {row.line}: {result['error']['message']}"
-        return shape | {
-            "response": None,
-            "error": {"code": result["error"]["type"], "message": message, "line": row.line},
-        }
+        error = {"code": result["error"]["type"], "message": message, "line": row.line}
+        return shape | {"response": None, "error": error}
     if asks_for_response(row.columns):
         from llamakv.protocols.responses import response_for
 
@@ -139,7 +167,7 @@ def _openai_shape(row: Row, result: Result) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity. Null is what pandas and polars write for them."""
+    """Replace NaN and infinity, which JSON lacks, with None, as pandas and polars do."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -149,30 +177,15 @@ def _finite(value: Any) -> Any:
 
 def _json_line(value: dict[str, Any]) -> bytes:
     text = json.dumps(value, ensure_ascii=False, default=json_value)
-    return f"{_UNSAFE_IN_JSON.sub(_escaped, text)}\n".encode("utf-8", "backslashreplace")
+    text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return f"{text}\n".encode("utf-8", "backslashreplace")
 
 
-def _escaped(found: re.Match[str]) -> str:
-    return f"\\u{ord(found[0]):04x}"
-
-
-_EXCEL_ROWS, _EXCEL_CHARACTERS, _EXCEL_DIGITS = 1_048_575, 32_767, 15
-# Excel's calendar is wrong in 1900, and has nothing earlier.
-_EXCEL_YEAR = 1901
-_EXCEL_FORMATS = {
-    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
-    datetime.date: "yyyy-mm-dd",
-    datetime.time: "hh:mm:ss",
-    datetime.timedelta: "[h]:mm:ss",
-}
-_ROW_GROUP_BATCHES = 64
-_LONG_INTEGER = "an integer that a float would round"
-# A workbook's times read as days where they fall on midnight.
-_DAYS_AND_TIMES = {datetime.date, datetime.datetime}
+# Outputs that are written whole
 
 
 def check_assembly(output: OutputFormat, source: JobInput, rows: int) -> None:
-    """Before any row runs."""
+    """Raise now, before any row runs, if `assemble` would fail for lack of a library or at Excel's limits."""
     if output.format == "parquet":
         table_library("pyarrow.parquet", "Parquet")
     if output.format == "xlsx":
@@ -183,25 +196,46 @@ def check_assembly(output: OutputFormat, source: JobInput, rows: int) -> None:
             _check_cells(record.columns.values(), record.line)
 
 
-def assemble(file: IO[bytes], output: OutputFormat, source: JobInput, texts: Iterator[bytes]) -> None:
-    if output.is_compressed:
-        with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as compressed:
-            _write(compressed, output, source, texts)
-    else:
-        _write(file, output, source, texts)
+def assemble(file: Any, output: OutputFormat, source: JobInput, texts: Iterator[bytes]) -> None:
+    """Write a whole output to a binary file, from what `OutputFormat.render` made of each row."""
+    with gzip.GzipFile("", "wb", fileobj=file, mtime=0) if output.is_compressed else nullcontext(file) as stream:
+        if output.format == "parquet":
+            _write_parquet(stream, output, source, map(json.loads, texts))
+        elif output.format == "xlsx":
+            _write_excel(stream, output, source, map(json.loads, texts))
+        elif output.format == "json":
+            stream.writelines((b",\n" if index else b"[\n") + text.rstrip() for index, text in enumerate(texts))
+            stream.write(b"\n]\n")
+        else:
+            stream.write(output.header)
+            stream.writelines(texts)
 
 
-def _write(file: Any, output: OutputFormat, source: JobInput, texts: Iterator[bytes]) -> None:
-    if output.format == "parquet":
-        _write_parquet(file, output, source, map(json.loads, texts))
-    elif output.format == "xlsx":
-        _write_excel(file, output, source, map(json.loads, texts))
-    elif output.format == "json":
-        file.writelines((b",\n" if index else b"[\n") + text.rstrip() for index, text in enumerate(texts))
-        file.write(b"\n]\n")
-    else:
-        file.write(output.header)
-        file.writelines(texts)
+def _write_excel(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
+    with table_library("xlsxwriter", "Excel").Workbook(file, {"constant_memory": True}) as workbook:
+        sheet = workbook.add_worksheet()
+        styles = {kind: workbook.add_format({"num_format": style}) for kind, style in _EXCEL_FORMATS.items()}
+        _write_excel_row(sheet, styles, 0, [*output.columns, *output.names.values()])
+        for row, (answer, record) in enumerate(zip(answers, source.source.records(), strict=False), start=1):
+            _write_excel_row(sheet, styles, row, [*map(record.columns.get, output.columns), *answer.values()])
+
+
+def _write_excel_row(sheet: Any, styles: dict[Any, Any], row: int, values: list[Any]) -> None:
+    """Write each value with its own type if Excel can hold it exactly, and otherwise as text."""
+    _check_cells(values, row)
+    for column, value in enumerate(values):
+        time_style = next((style for kind, style in styles.items() if isinstance(value, kind)), None)
+        if isinstance(value, bool):
+            sheet.write_boolean(row, column, value)
+        elif _fits_a_number(value):
+            sheet.write_number(row, column, _WholeFloat(value))
+        elif time_style and not getattr(value, "tzinfo", None) and getattr(value, "year", _EXCEL_YEAR) >= _EXCEL_YEAR:
+            sheet.write_datetime(row, column, value, time_style)
+        elif value is not None:
+            text = cell_text(value).encode(errors="backslashreplace").decode()
+            # XlsxWriter takes text within these tags for markup of its own making, unless a space follows.
+            is_like_markup = text.startswith("<r>") and text.endswith("</r>")
+            sheet.write_string(row, column, f"{text} " if is_like_markup else text)
 
 
 def _check_cells(values: Iterable[Any], line: int) -> None:
@@ -211,62 +245,31 @@ def _check_cells(values: Iterable[Any], line: int) -> None:
         )
 
 
-class _WholeFloat(float):
-    """XlsxWriter formats 16 digits, and a float can need 17."""
-
-    def __format__(self, style: str) -> str:
-        return repr(self).upper().removesuffix(".0")
-
-
-def _write_excel(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
-    with table_library("xlsxwriter", "Excel").Workbook(file, {"constant_memory": True}) as workbook:
-        sheet = workbook.add_worksheet()
-        formats = {kind: workbook.add_format({"num_format": style}) for kind, style in _EXCEL_FORMATS.items()}
-
-        def write(row: int, values: list[Any]) -> None:
-            _check_cells(values, row)
-            for column, value in enumerate(values):
-                kind = next((kind for kind in formats if isinstance(value, kind)), None)
-                if isinstance(value, bool):
-                    sheet.write_boolean(row, column, value)
-                elif _fits_a_number(value):
-                    sheet.write_number(row, column, _WholeFloat(value))
-                elif kind and not getattr(value, "tzinfo", None) and getattr(value, "year", _EXCEL_YEAR) >= _EXCEL_YEAR:
-                    sheet.write_datetime(row, column, value, formats[kind])
-                elif value is not None:
-                    text = cell_text(value).encode(errors="backslashreplace").decode()
-                    # The library takes text within these tags for markup of its own making.
-                    is_like_markup = text.startswith("<r>") and text.endswith("</r>")
-                    sheet.write_string(row, column, text + " " * is_like_markup)
-
-        write(0, [*output.columns, *output.names.values()])
-        for row, (answer, record) in enumerate(zip(answers, source.source.records(), strict=False), start=1):
-            write(row, [*map(record.columns.get, output.columns), *answer.values()])
-
-
 def _fits_a_number(value: Any) -> bool:
-    """Excel would round a long id."""
+    """Return whether Excel can hold the value as a number. It would round one of many digits, such as a long id."""
     if isinstance(value, int | decimal.Decimal):
         whole, _, fraction = f"{decimal.Decimal(value):f}".partition(".")
         return len((whole + fraction.rstrip("0")).lstrip("-0")) <= _EXCEL_DIGITS
     return isinstance(value, float) and math.isfinite(value)
 
 
-def arrow_type(kind: str, labels: Iterable[str]) -> Any:
-    arrow = table_library("pyarrow", "Parquet")
-    plain = {"integer": arrow.int64(), "number": arrow.float64(), "boolean": arrow.bool_(), "string": arrow.string()}
-    return plain[kind] if kind in plain else arrow.struct([(label, arrow.float64()) for label in labels])
+class _WholeFloat(float):
+    """A float that formats with all its digits. XlsxWriter asks for 16, and a float can need 17."""
+
+    def __format__(self, style: str) -> str:
+        return repr(self).upper().removesuffix(".0")
 
 
 def _write_parquet(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
-    arrow, parquet = (table_library(each, "Parquet") for each in ("pyarrow", "pyarrow.parquet"))
-    added = [
-        (name, arrow_type(output.answers.type_of(field), source.spec.labels)) for field, name in output.names.items()
-    ]
-    own = source.source
-    schema, batches = (
-        (own.schema, own.batches()) if isinstance(own, ParquetSource) else _as_batches(arrow, output, source)
-    )
+    """Write the input's columns with the answers beside them. A Parquet input's columns keep their types."""
+    arrow = table_library("pyarrow", "Parquet")
+    types = {"integer": arrow.int64(), "number": arrow.float64(), "boolean": arrow.bool_(), "string": arrow.string()}
+    types["object"] = arrow.struct([(label, arrow.float64()) for label in source.spec.labels])
+    added = [(name, types[output.answers.type_of(field)]) for field, name in output.names.items()]
+    if isinstance(source.source, ParquetSource):
+        schema, batches = source.source.schema, source.source.batches()
+    else:
+        schema, batches = _as_batches(arrow, output, source)
     schema = arrow.schema([*schema, *added], schema.metadata)
 
     def answered() -> Iterator[Any]:
@@ -276,43 +279,44 @@ def _write_parquet(file: Any, output: OutputFormat, source: JobInput, answers: I
             new = [arrow.array([row[name] for row in rows], kind) for name, kind in added]
             yield arrow.record_batch([*batch.slice(0, len(rows)).columns, *new], schema=schema)
 
-    with parquet.ParquetWriter(file, schema) as writer:
+    with table_library("pyarrow.parquet", "Parquet").ParquetWriter(file, schema) as writer:
         remaining = answered()
         while group := list(islice(remaining, _ROW_GROUP_BATCHES)):
             writer.write_table(arrow.Table.from_batches(group, schema))
 
 
 def _as_batches(arrow: Any, output: OutputFormat, source: JobInput) -> tuple[Any, Iterator[Any]]:
-    """Each column gets the one type that all its values have, or else is text."""
+    """Return the Arrow schema and the record batches of an input that is not Parquet.
+
+    Each column gets the one type that all its values have, or else is text. Finding that takes a pass of its own.
+    """
 
     def groups() -> Iterator[dict[str, list[Any]]]:
         records = source.source.records()
         while group := list(islice(records, BATCH_ROWS)):
             yield {name: [record.columns.get(name) for record in group] for name in output.columns}
 
+    # `types` has each column's Arrow type so far, or None once it must be text. `kinds` has its Python types.
     types: dict[str, Any] = dict.fromkeys(output.columns, arrow.null())
     kinds: dict[str, set[object]] = {name: set() for name in output.columns}
-    for name, values in (column for group in groups() for column in group.items()):
-        kinds[name] |= {_kind_of(value) for value in values if value is not None}
-        is_typed = types[name] is not None and _have_one_type(kinds[name])
-        types[name] = _common_type(arrow, types[name], values) if is_typed else None
+    for group in groups():
+        for name, values in group.items():
+            kinds[name] |= {_kind_of(value) for value in values if value is not None}
+            is_typed = types[name] is not None and _have_one_type(kinds[name])
+            types[name] = _common_type(arrow, types[name], values) if is_typed else None
     types |= {name: arrow.timestamp("us") for name in types if kinds[name] == _DAYS_AND_TIMES}
 
     def array(name: str, values: list[Any]) -> Any:
         if kinds[name] == _DAYS_AND_TIMES:
-            values = [
-                datetime.datetime.combine(each, datetime.time()) if type(each) is datetime.date else each
-                for each in values
-            ]
+            values = [datetime.datetime(v.year, v.month, v.day) if type(v) is datetime.date else v for v in values]
         if types[name] is not None:
             return arrow.array(values, types[name])
         texts = (None if value is None else cell_text(value).encode(errors="backslashreplace") for value in values)
         return arrow.array(list(texts), arrow.string())
 
     schema = arrow.schema([(name, arrow.string() if kind is None else kind) for name, kind in types.items()])
-    return schema, (
-        arrow.record_batch([array(*column) for column in group.items()], schema=schema) for group in groups()
-    )
+    batches = (arrow.record_batch([array(*column) for column in group.items()], schema=schema) for group in groups())
+    return schema, batches
 
 
 def _kind_of(value: Any) -> object:
@@ -320,11 +324,15 @@ def _kind_of(value: Any) -> object:
 
 
 def _have_one_type(kinds: set[object]) -> bool:
-    """Arrow would turn other mixtures into one of their types, and nested values into records with every key."""
+    """Return whether Arrow can hold values of these kinds in one column without changing them.
+
+    It would turn other mixtures into one of their types, and nested values into records with every key.
+    """
     return kinds in ({int, float}, {int, _LONG_INTEGER}) or (len(kinds) < 2 and not kinds & {dict, list})
 
 
 def _common_type(arrow: Any, known: Any, values: list[Any]) -> Any:
+    """Return the Arrow type that holds both the type `known` and these values, or None if there is none."""
     try:
         schemas = [arrow.schema([("column", kind)]) for kind in (known, arrow.array(values).type)]
         return arrow.unify_schemas(schemas, promote_options="permissive").field(0).type

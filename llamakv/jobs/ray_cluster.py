@@ -1,4 +1,4 @@
-"""Starting a private Ray cluster, or joining one."""
+"""Starts a private Ray cluster, or joins one. Importing this module does not need Ray."""
 
 import importlib.util
 import logging
@@ -22,7 +22,7 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class RaySettings:
-    """None leaves a choice to the size of the cluster."""
+    """A cluster's address, the number of workers, and the CPUs and GPUs of each. None leaves a choice to its size."""
 
     address: str
     workers: int | None = None
@@ -31,6 +31,7 @@ class RaySettings:
 
 
 def require_ray() -> None:
+    """Raise an error with the install command if Ray is missing."""
     if importlib.util.find_spec("ray") is None:
         raise LlamaKVError("--ray needs Ray, which is not installed; in llamakv's checkout, run: pip install '.[ray]'")
 
@@ -38,7 +39,6 @@ def require_ray() -> None:
 @contextmanager
 def connected(address: str, local_cpus: int | None = None) -> Iterator[None]:
     """Join the cluster at `address`, or for "local" start one on loopback that ends with the block."""
-    require_ray()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
         if address == LOCAL:
@@ -63,6 +63,7 @@ def connected(address: str, local_cpus: int | None = None) -> Iterator[None]:
 
 
 def _start(cpus: int | None) -> None:
+    """Start a cluster that listens only on loopback and contacts nothing. Raise if this Ray cannot be made to."""
     import ray
 
     with ExitStack() as patches:
@@ -88,7 +89,7 @@ def _start(cpus: int | None) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself retries a dead address for minutes."""
+    """Raise at once if nothing listens at the address, where Ray itself would retry for minutes."""
     if address == "auto":
         return
     parts = urlsplit(address if "://" in address else f"//{address}")
@@ -101,5 +102,5 @@ def _check_reachable(address: str) -> None:
 
 
 def last_line(error: BaseException) -> str:
-    """Ray's errors hold whole tracebacks, and end with the cause."""
+    """Return the cause of one of Ray's errors, which hold whole tracebacks and end with it."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

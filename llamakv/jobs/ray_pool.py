@@ -1,10 +1,7 @@
-"""The rows that no worker has yet: read a window at a time, and cut into parts of like cost between prefixes.
+"""Runs a job's rows on a Ray cluster, and carries on when a worker is lost.
 
-The driver has no tokenizer, so costs are in characters of the prompt.
-
-The actor that holds one copy of the model.
-
-A Ray cluster as a job's runner: feeding rows to replicas, and carrying on when one is lost.
+Each worker is a `Replica` actor with its own copy of the model. `Pool` runs in the driver, and hands the workers pieces
+of the `Backlog`. `partition` cuts those pieces so that rows which share a prefix stay together.
 """
 
 import json
@@ -29,13 +26,11 @@ from llamakv.hub import locate
 from llamakv.hub.local import model_file
 from llamakv.jobs.answers import Result
 from llamakv.jobs.local import RunSettings, local_runner
-from llamakv.jobs.loop import Runner
+from llamakv.jobs.loop import IndexedRequest, Runner
 from llamakv.jobs.ray_cluster import LOCAL, RaySettings, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path
 from llamakv.settings import WINDOW_ROWS, usable_cores
-
-Numbered = tuple[int, RequestFields]
 
 # A generated token costs several prompt tokens of about four characters, and most answers end well before their limit.
 _CHARS_PER_GENERATED_TOKEN = 12
@@ -45,140 +40,9 @@ _EXPECTED_ANSWER_TOKENS = 64
 _MOST_PIECES = 4
 _BATCHES_PER_PIECE = 8
 
-
-def partition(rows: list[Numbered], count: int) -> list[list[Numbered]]:
-    """Exactly `count` parts, in the order of their prompts. Some are empty if splitting further would not pay."""
-    keyed = sorted(((_prefix_key(row[1]), row) for row in rows), key=lambda pair: pair[0])
-    shared = [0, *(_common_length(before[0], after[0]) for before, after in pairwise(keyed))]
-    costs = (len(key) - common + _answer_cost(row[1]) for (key, row), common in zip(keyed, shared, strict=False))
-    totals = [0, *accumulate(costs)]
-
-    def cost(start: int, stop: int) -> int:
-        return totals[stop] - totals[start] + shared[start] if start < stop else 0
-
-    def bounds(start: int, stop: int, parts: int) -> list[int]:
-        if parts == 1 or stop - start < 2:
-            return [stop] * parts
-        left = parts // 2
-
-        # The slower side's time, plus the prefix that the cut repeats: waste must buy more time than it takes.
-        def finish(cut: int) -> float:
-            return max(cost(start, cut) / left, cost(cut, stop) / (parts - left)) + shared[cut] / parts
-
-        cut = min(range(start + 1, stop), key=finish)
-        if finish(cut) >= cost(start, stop):
-            return [stop] * parts
-        return bounds(start, cut, left) + bounds(cut, stop, parts - left)
-
-    return [[row for _, row in keyed[start:stop]] for start, stop in pairwise([0, *bounds(0, len(keyed), count)])]
-
-
-def _prefix_key(request: RequestFields) -> str:
-    prompt: Any = request.get("messages", request.get("prompt"))
-    if isinstance(prompt, list):
-        prompt = [[item.get("role"), item.get("content")] if isinstance(item, dict) else item for item in prompt]
-    return json.dumps([request.get("adapters"), request.get("tools"), prompt], ensure_ascii=False, sort_keys=True)
-
-
-def _answer_cost(request: RequestFields) -> int:
-    limit = request.get("max_completion_tokens", request.get("max_tokens"))
-    is_short = isinstance(limit, int) and 0 < limit < _EXPECTED_ANSWER_TOKENS
-    return _CHARS_PER_GENERATED_TOKEN * (limit if is_short and limit else _EXPECTED_ANSWER_TOKENS)
-
-
-def _common_length(first: str, second: str) -> int:
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if second.startswith(first[low:middle], low) else (low, middle - 1)
-    return low
-
-
-class Backlog:
-    """Share `k` of every window goes first to worker `k`, so a prefix that recurs tends to find its cache again."""
-
-    def __init__(self, rows: Iterable[Numbered], workers: int, parallel: int) -> None:
-        self._rows = iter(rows)
-        self._workers = workers
-        self._piece_rows = _BATCHES_PER_PIECE * parallel
-        self._pieces: list[tuple[int, list[Numbered]]] = []
-
-    def take(self, worker: int, *, steal: bool) -> list[Numbered]:
-        """The next piece meant for `worker`, or with `steal` the oldest of anyone's. Empty if there is none."""
-        window_rows = WINDOW_ROWS * self._workers
-        if self._own(worker) is None and sum(len(piece) for _, piece in self._pieces) < window_rows:
-            self._add(list(islice(self._rows, window_rows)))
-        position = self._own(worker)
-        if position is None and not (steal and self._pieces):
-            return []
-        return self._pieces.pop(position or 0)[1]
-
-    def give_back(self, worker: int, rows: list[Numbered]) -> None:
-        if rows:
-            self._pieces.insert(0, (worker, rows))
-
-    def __bool__(self) -> bool:
-        if not self._pieces:
-            self._add(list(islice(self._rows, WINDOW_ROWS * self._workers)))
-        return bool(self._pieces)
-
-    def _own(self, worker: int) -> int | None:
-        return next((position for position, (home, _) in enumerate(self._pieces) if home == worker), None)
-
-    def _add(self, window: list[Numbered]) -> None:
-        for worker, share in enumerate(partition(window, self._workers)):
-            count = max(1, min(_MOST_PIECES, len(share) // self._piece_rows))
-            self._pieces += [(worker, piece) for piece in partition(share, count) if piece]
-
-
-def portable(settings: RunSettings) -> RunSettings:
-    """`settings` with paths that hold in any working directory."""
-
-    def absolute(path: Path | None) -> Path | None:
-        return Path(full_path(path)) if path else None
-
-    model, cache = settings.model, settings.cache
-    adapters = {full_path(path): scale for path, scale in model.adapters.items()}
-    path = model.path and model_file(model.path).absolute()
-    model = replace(model, path=path, projector=absolute(model.projector), adapters=adapters)
-    return replace(settings, model=model, cache=replace(cache, cache_dir=absolute(cache.cache_dir)))
-
-
-class Replica:
-    _runner: Runner
-
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self._results: Iterator[tuple[int, Result]] = iter(())
-
-    def locate(self) -> str:
-        return f"{socket.gethostname()}, pid {os.getpid()}"
-
-    def load(self, settings: RunSettings, expected: ModelFingerprints) -> str | None:
-        """Load the model, or say why this worker must not run the job."""
-        try:
-            weights = locate(settings.model).weights
-            for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
-                if remembered_hash(Path(path), settings.cache) != fingerprint:
-                    return f"its {path} differs in content from the one that the job began with"
-            self._runner = self._stack.enter_context(local_runner(settings))
-        except (LlamaKVError, OSError) as error:
-            return str(error)
-        return None
-
-    def advance(self, rows: list[Numbered] | None = None) -> tuple[int, Result] | None:
-        """The next finished row of `rows`, or else of the rows given last. None once they are all done."""
-        if rows is not None:
-            self._results = self._runner(rows)
-        return next(self._results, None)
-
-    def close(self) -> None:
-        self._stack.close()
-
-
 PLACEMENT_SECONDS = 300.0
 _CLOSE_SECONDS = 60
-# Lost this often in a row without finishing a row, a worker is not replaced: something would kill the next one too.
+# A worker that is lost this often without finishing a row is not replaced: something would kill the next one too.
 _MOST_LOSSES = 3
 
 _log = logging.getLogger(__name__)
@@ -186,20 +50,40 @@ _log = logging.getLogger(__name__)
 _LOCAL_WORKERS = 2
 
 
+@contextmanager
+def ray_runner(settings: RunSettings, model: ModelFingerprints, wanted: RaySettings) -> Iterator[Runner]:
+    """Connect to a cluster, load the model on every worker, and yield a runner that deals rows out to them."""
+    cpus = wanted.cpus or settings.model.threads
+    local = None
+    if wanted.address == LOCAL:
+        workers = wanted.workers or _LOCAL_WORKERS
+        local = PoolSize(workers, cpus or max(1, usable_cores() // workers), wanted.gpus)
+    with connected(wanted.address, local.workers * local.cpus if local else None):
+        size = local or cluster_size(wanted.workers, cpus, wanted.gpus)
+        resources = ray.cluster_resources()
+        if resources.get("CPU", 0) < size.workers * size.cpus or resources.get("GPU", 0) < size.workers * size.gpus:
+            if local:
+                raise LlamaKVError(f"Ray finds fewer than {size.workers * size.gpus:g} GPUs; lower --gpus-per-worker")
+            _log.warning("the cluster is too small for %d such workers; waiting for it to grow", size.workers)
+        with closing(Pool(settings, model, size)) as pool:
+            pool.start()
+            yield pool.run
+
+
 @dataclass(frozen=True)
-class Size:
+class PoolSize:
+    """The number of workers, and the CPUs and GPUs of each."""
+
     workers: int
     cpus: int
     gpus: float
 
 
-def local_size(workers: int | None, cpus: int | None, gpus: float) -> Size:
-    workers = workers or _LOCAL_WORKERS
-    return Size(workers, cpus or max(1, usable_cores() // workers), gpus)
+def cluster_size(workers: int | None, cpus: int | None, gpus: float) -> PoolSize:
+    """Fill in a pool's size from the cluster's nodes.
 
-
-def cluster_size(workers: int | None, cpus: int | None, gpus: float) -> Size:
-    """By default one worker on each node that can hold one, with as many CPUs as the smallest of those nodes has."""
+    The default is one worker on each node that can hold one, with an even share of the smallest such node's CPUs.
+    """
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     nodes = [node for node in alive if node.get("CPU", 0) >= (cpus or 1) and node.get("GPU", 0) >= gpus]
     if not nodes and not (workers and cpus):
@@ -209,15 +93,12 @@ def cluster_size(workers: int | None, cpus: int | None, gpus: float) -> Size:
         )
     workers = workers or len(nodes)
     cpus = cpus or max(1, int(min(node["CPU"] for node in nodes)) // math.ceil(workers / len(nodes)))
-    return Size(workers, cpus, gpus)
-
-
-def fits(size: Size) -> bool:
-    free = ray.cluster_resources()
-    return bool(free.get("CPU", 0) >= size.workers * size.cpus and free.get("GPU", 0) >= size.workers * size.gpus)
+    return PoolSize(workers, cpus, gpus)
 
 
 class _State(Enum):
+    """Where a worker is in its life: waiting for a node, loading the model, and then idle and busy in turn."""
+
     PLACING = auto()
     LOADING = auto()
     IDLE = auto()
@@ -226,30 +107,38 @@ class _State(Enum):
 
 @dataclass(eq=False)
 class _Worker:
+    """The driver's record of one `Replica`. A replacement takes over the `slot`, and so its share of the backlog."""
+
     slot: int
     actor: Any
     call: Any
+    """The actor's latest call, as a Ray future."""
     losses: int
+    """How many workers in a row this slot has lost without finishing a row."""
     state: _State = _State.PLACING
     place: str = "not placed"
     rows: dict[int, RequestFields] = field(default_factory=dict)
+    """The rows that the worker was given and has not answered yet."""
 
     def __str__(self) -> str:
         return f"Ray worker {self.slot + 1} ({self.place})"
 
 
 class Pool:
-    """Each worker has at most one call under way, and each row is with one worker or in the backlog."""
+    """The workers of one job.
 
-    def __init__(self, settings: RunSettings, model: ModelFingerprints, size: Size) -> None:
+    Each worker has at most one call under way, and each row is either with one worker or in the backlog.
+    """
+
+    def __init__(self, settings: RunSettings, model: ModelFingerprints, size: PoolSize) -> None:
         threads = settings.model.threads or size.cpus
-        self._settings = portable(replace(settings, model=replace(settings.model, threads=threads)))
+        self._settings = _with_absolute_paths(replace(settings, model=replace(settings.model, threads=threads)))
         self._model = model
         self._size = size
         self._workers = [self._spawn(slot, losses=0) for slot in range(size.workers)]
 
     def start(self) -> None:
-        """Wait until every worker has the job's model. Raises for the first that cannot."""
+        """Wait until every worker has loaded the job's model. Raise for the first that cannot."""
         while any(worker.state != _State.IDLE for worker in self._workers):
             worker = self._next_to_answer()
             try:
@@ -258,7 +147,8 @@ class Pool:
                 cause = last_line(error)
                 raise LlamaKVError(f"{worker} did not start ({cause}); check its node's llamakv and memory") from error
 
-    def run(self, requests: Iterable[Numbered]) -> Iterator[tuple[int, Result]]:
+    def run(self, requests: Iterable[IndexedRequest]) -> Iterator[tuple[int, Result]]:
+        """Yield each row's index and result as it finishes. A lost worker's rows go back to the backlog."""
         backlog = Backlog(requests, self._size.workers, self._settings.parallel)
         while self._hand_out(backlog) or backlog:
             worker = self._next_to_answer()
@@ -273,29 +163,29 @@ class Pool:
 
     def close(self) -> None:
         """Let idle workers write out their caches, and end them all."""
-        closing = [worker.actor.close.remote() for worker in self._workers if worker.state == _State.IDLE]
-        if closing:
-            with suppress(RayError):
-                ray.get(closing, timeout=_CLOSE_SECONDS)
+        calls = [worker.actor.close.remote() for worker in self._workers if worker.state == _State.IDLE]
+        with suppress(RayError):
+            ray.get(calls, timeout=_CLOSE_SECONDS)
         for worker in self._workers:
             ray.kill(worker.actor)
 
     def _spawn(self, slot: int, losses: int) -> _Worker:
-        remote: Any = ray.remote(Replica)
-        actor = remote.options(
-            num_cpus=self._size.cpus, num_gpus=self._size.gpus, scheduling_strategy="SPREAD"
-        ).remote()
+        as_actor: Any = ray.remote(num_cpus=self._size.cpus, num_gpus=self._size.gpus, scheduling_strategy="SPREAD")
+        actor = as_actor(Replica).remote()
         return _Worker(slot, actor, actor.locate.remote(), losses)
 
-    def _hand_out(self, backlog: Backlog) -> bool:
-        """Give rows to idle workers, their own before anyone else's. True if any worker is then busy."""
+    def _hand_out(self, backlog: "Backlog") -> bool:
+        """Give rows to idle workers, their own before anyone else's. Return whether any worker is then busy."""
         for steal in (False, True):
             for worker in self._workers:
                 if worker.state == _State.IDLE and (rows := backlog.take(worker.slot, steal=steal)):
-                    worker.state, worker.rows, worker.call = _State.BUSY, dict(rows), worker.actor.advance.remote(rows)
+                    worker.state = _State.BUSY
+                    worker.rows = dict(rows)
+                    worker.call = worker.actor.advance.remote(rows)
         return any(worker.state == _State.BUSY for worker in self._workers)
 
     def _next_to_answer(self) -> _Worker:
+        """Wait for a worker whose call has ended, and return it. Raise if Ray finds no room for any in time."""
         waiting = {worker.call: worker for worker in self._workers if worker.state != _State.IDLE}
         deadline = time.monotonic() + PLACEMENT_SECONDS
         while not (ready := ray.wait(list(waiting), timeout=min(5.0, PLACEMENT_SECONDS))[0]):
@@ -312,8 +202,10 @@ class Pool:
         return worker
 
     def _prepare(self, worker: _Worker, answer: str | None) -> None:
+        """Take a new worker's answer to `locate` or `load`, and move it to its next state."""
         if worker.state == _State.PLACING:
-            worker.state, worker.place = _State.LOADING, str(answer)
+            worker.state = _State.LOADING
+            worker.place = str(answer)
             worker.call = worker.actor.load.remote(self._settings, self._model)
         elif answer is None:
             worker.state = _State.IDLE
@@ -321,6 +213,7 @@ class Pool:
             raise LlamaKVError(f"{worker} was refused: {answer}; every node needs the same files at the same paths")
 
     def _receive(self, worker: _Worker, answer: Any) -> tuple[int, Result] | None:
+        """Take a worker's answer to its call, and return the row that it has finished, if any."""
         if worker.state != _State.BUSY:
             self._prepare(worker, answer)
             return None
@@ -331,10 +224,12 @@ class Pool:
             return None
         index, result = answer
         del worker.rows[index]
-        worker.losses, worker.call = 0, worker.actor.advance.remote()
+        worker.losses = 0
+        worker.call = worker.actor.advance.remote()
         return index, result
 
     def _replace(self, worker: _Worker, error: Exception) -> None:
+        """Drop a worker that was lost or refused, and start another if that may help. Raise if none is left."""
         ray.kill(worker.actor)
         self._workers.remove(worker)
         cause = "its process ended" if isinstance(error, RayActorError) else last_line(error)
@@ -346,16 +241,152 @@ class Pool:
         _log.warning("%s; %d unfinished rows will run again", news, len(worker.rows))
 
 
-@contextmanager
-def ray_runner(settings: RunSettings, model: ModelFingerprints, ray: RaySettings) -> Iterator[Runner]:
-    cpus = ray.cpus or settings.model.threads
-    local = local_size(ray.workers, cpus, ray.gpus) if ray.address == LOCAL else None
-    with connected(ray.address, local.workers * local.cpus if local else None):
-        size = local or cluster_size(ray.workers, cpus, ray.gpus)
-        if not fits(size):
-            if local:
-                raise LlamaKVError(f"Ray finds fewer than {size.workers * size.gpus:g} GPUs; lower --gpus-per-worker")
-            _log.warning("the cluster is too small for %d such workers; waiting for it to grow", size.workers)
-        with closing(Pool(settings, model, size)) as pool:
-            pool.start()
-            yield pool.run
+class Replica:
+    """The Ray actor that holds one copy of the model."""
+
+    _runner: Runner
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._results: Iterator[tuple[int, Result]] = iter(())
+
+    def locate(self) -> str:
+        """Return the actor's host and process, for messages."""
+        return f"{socket.gethostname()}, pid {os.getpid()}"
+
+    def load(self, settings: RunSettings, expected: ModelFingerprints) -> str | None:
+        """Load the model and return None, or else return why this worker must not run the job."""
+        try:
+            weights = locate(settings.model).weights
+            for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():
+                if remembered_hash(Path(path), settings.cache) != fingerprint:
+                    return f"its {path} differs in content from the one that the job began with"
+            self._runner = self._stack.enter_context(local_runner(settings))
+        except (LlamaKVError, OSError) as error:
+            return str(error)
+        return None
+
+    def advance(self, rows: list[IndexedRequest] | None = None) -> tuple[int, Result] | None:
+        """Return the next finished row of `rows`, or else of the rows given last. None means that all are done."""
+        if rows is not None:
+            self._results = self._runner(rows)
+        return next(self._results, None)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _with_absolute_paths(settings: RunSettings) -> RunSettings:
+    """Return the settings with paths that hold in any working directory."""
+    model, cache = settings.model, settings.cache
+    path = model_file(model.path).absolute() if model.path else None
+    projector = Path(full_path(model.projector)) if model.projector else None
+    adapters = {full_path(adapter): scale for adapter, scale in model.adapters.items()}
+    cache = replace(cache, cache_dir=Path(full_path(cache.cache_dir)) if cache.cache_dir else None)
+    return replace(settings, model=replace(model, path=path, projector=projector, adapters=adapters), cache=cache)
+
+
+# Dealing out rows
+
+
+class Backlog:
+    """The rows that no worker has yet. They are read a window at a time, and it is true while any remain.
+
+    Share `k` of every window goes first to worker `k`, so a prefix that recurs tends to find its cache again.
+    """
+
+    def __init__(self, rows: Iterable[IndexedRequest], workers: int, parallel: int) -> None:
+        self._rows = iter(rows)
+        self._workers = workers
+        self._piece_rows = _BATCHES_PER_PIECE * parallel
+        self._pieces: list[tuple[int, list[IndexedRequest]]] = []
+        """The waiting pieces, oldest first, each with the worker that it is meant for."""
+
+    def take(self, worker: int, *, steal: bool) -> list[IndexedRequest]:
+        """Remove and return the next piece for `worker`, or with `steal` the oldest of anyone's. It may be empty."""
+        if self._own(worker) is None and sum(len(piece) for _, piece in self._pieces) < WINDOW_ROWS * self._workers:
+            self._read_window()
+        position = self._own(worker)
+        if position is None and not (steal and self._pieces):
+            return []
+        return self._pieces.pop(0 if position is None else position)[1]
+
+    def give_back(self, worker: int, rows: list[IndexedRequest]) -> None:
+        """Put a lost worker's unfinished rows at the front."""
+        if rows:
+            self._pieces.insert(0, (worker, rows))
+
+    def __bool__(self) -> bool:
+        if not self._pieces:
+            self._read_window()
+        return bool(self._pieces)
+
+    def _own(self, worker: int) -> int | None:
+        """Return the position of the first piece that is meant for `worker`, or None."""
+        return next((position for position, (home, _) in enumerate(self._pieces) if home == worker), None)
+
+    def _read_window(self) -> None:
+        window = list(islice(self._rows, WINDOW_ROWS * self._workers))
+        for worker, share in enumerate(partition(window, self._workers)):
+            count = max(1, min(_MOST_PIECES, len(share) // self._piece_rows))
+            self._pieces += [(worker, piece) for piece in partition(share, count) if piece]
+
+
+def partition(rows: list[IndexedRequest], count: int) -> list[list[IndexedRequest]]:
+    """Sort rows by their prompts, and cut them into `count` parts of like cost, where they share the least.
+
+    Some parts are empty if splitting further would not pay. The driver has no tokenizer, so costs are in characters.
+    """
+    keyed = sorted(((_prefix_key(row[1]), row) for row in rows), key=lambda pair: pair[0])
+    # `shared[i]` is what row i has in common with the row before it, and `totals[i]` the cost of the rows before i.
+    shared = [0, *(_common_length(before[0], after[0]) for before, after in pairwise(keyed))]
+    costs = (len(key) - common + _answer_cost(row[1]) for (key, row), common in zip(keyed, shared, strict=False))
+    totals = [0, *accumulate(costs)]
+
+    def cost(start: int, stop: int) -> int:
+        """Return the cost of these rows on one worker, which must prefill all of the first."""
+        return totals[stop] - totals[start] + shared[start] if start < stop else 0
+
+    def bounds(start: int, stop: int, parts: int) -> list[int]:
+        """Cut these rows in two, again and again, and return where each of the parts ends."""
+        if parts == 1 or stop - start < 2:
+            return [stop] * parts
+        left = parts // 2
+
+        def finish_time(cut: int) -> float:
+            """Return the slower side's time, plus a charge for the prefix that both sides must then prefill."""
+            return max(cost(start, cut) / left, cost(cut, stop) / (parts - left)) + shared[cut] / parts
+
+        cut = min(range(start + 1, stop), key=finish_time)
+        if finish_time(cut) >= cost(start, stop):
+            return [stop] * parts
+        return bounds(start, cut, left) + bounds(cut, stop, parts - left)
+
+    return [[row for _, row in keyed[start:stop]] for start, stop in pairwise([0, *bounds(0, len(keyed), count)])]
+
+
+def _prefix_key(request: RequestFields) -> str:
+    """Return a text that starts alike for requests that can share KV."""
+    prompt: Any = request.get("messages", request.get("prompt"))
+    if isinstance(prompt, list):
+        prompt = [[item.get("role"), item.get("content")] if isinstance(item, dict) else item for item in prompt]
+    return json.dumps([request.get("adapters"), request.get("tools"), prompt], ensure_ascii=False, sort_keys=True)
+
+
+def _answer_cost(request: RequestFields) -> int:
+    """Return the expected cost of generating an answer, in characters of a prompt."""
+    limit = request.get("max_completion_tokens", request.get("max_tokens"))
+    tokens = limit if isinstance(limit, int) and 0 < limit < _EXPECTED_ANSWER_TOKENS else _EXPECTED_ANSWER_TOKENS
+    return tokens * _CHARS_PER_GENERATED_TOKEN
+
+
+def _common_length(first: str, second: str) -> int:
+    """Return the length of the common prefix. Bisection leaves the comparing to C, which long prompts need."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if second.startswith(first[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -4,12 +4,13 @@
 job on files: its finished input rows must be unchanged, and its output must be what it wrote.
 """
 
+import datetime
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from llamakv.jobs.rows import JobInput
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, full_path
 from llamakv.loader import DEFAULT_CONTEXT_TOKENS
 from llamakv.model import open_store
-from llamakv.settings import CacheSettings, Modelfile, ModelSettings
+from llamakv.settings import CacheSettings, Modelfile, ModelSettings, TemplateSettings
 
 _log = logging.getLogger(__name__)
 
@@ -156,6 +157,13 @@ def default_token_limit(modelfile: Modelfile, earlier: JobDescription | None) ->
     return limit if limit > 0 else None
 
 
+def with_first_date(template: TemplateSettings, earlier: JobDescription | None) -> TemplateSettings:
+    """Date the template, if it is not yet, with the day on which the job began. All rows then have the same prompt."""
+    if earlier and earlier.date and not template.date:
+        return replace(template, date=datetime.date.fromisoformat(earlier.date))
+    return template.dated()
+
+
 def changed_settings(earlier: JobDescription, now: JobDescription) -> list[str]:
     """Return the name of each change after which the saved rows are no longer this job's answers."""
     changes = [f"the {name}" for name in changed_names(earlier, now.fixed)]
@@ -191,6 +199,7 @@ class Reruns:
         return outcome >= self.from_outcome and (self.before_index is None or index < self.before_index)
 
     def indexes(self, journal: Journal) -> Iterator[int]:
+        """Yield the index of each saved row that runs again."""
         return (index for index, outcome in journal.outcomes() if self.includes(index, outcome))
 
     def note_outdated(self) -> None:
@@ -209,10 +218,8 @@ def plan_reruns(
     return Reruns(Outcome.FAILED, limit, outdated)
 
 
-def cannot_resume(path: Path, changes: list[str], remedy: str) -> LlamaKVError:
-    return LlamaKVError(
-        f"cannot resume {path}: {' and '.join(changes)} changed since it was begun; undo that, {remedy}"
-    )
+def cannot_resume(path: Path, changes: str, remedy: str) -> LlamaKVError:
+    return LlamaKVError(f"cannot resume {path}: {changes} changed since it was begun; undo that, {remedy}")
 
 
 def _is_higher(limit: int | None, other: int | None) -> bool:
@@ -241,32 +248,28 @@ def plan_start(
     Raises:
         LlamaKVError: The job has changed since its rows were saved, or the file at `path` is not what the job wrote.
     """
-    earlier, now = migration.read_description(journal), describe_job(source, output, model)
+    earlier = migration.read_description(journal)
     has_output = path.exists() and path.stat().st_size > 0
     if earlier is None:
         if has_output:
             raise LlamaKVError(f"{path} exists and is not from this job; choose another output, or add --overwrite")
         return Start()
 
+    now = describe_job(source, output, model)
     changes = changed_settings(earlier, now)
-    reruns = plan_reruns(earlier, now, {}, limit)
-    if (earlier.header, earlier.fields) != (now.header, now.fields):
+    has_same_columns = (earlier.header, earlier.fields) == (now.header, now.fields)
+    if not has_same_columns:
         changes.append("the input's columns, the new ones or the output's format")
-    else:
-        if not changes:
-            outdated = migration.outdated_file_rows(journal, earlier, source, output, model.files, model.settings)
-            reruns = plan_reruns(earlier, now, outdated, limit)
-        if earlier.input != now.input or journal.has_media():
-            change, has_corrected_cut_off_row = _compare_input(journal, source, reruns)
-            if change:
-                changes.append(change)
-            if has_corrected_cut_off_row:
-                reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
+    outdated = {} if changes else migration.outdated_file_rows(journal, source, output, model.files, model.settings)
+    reruns = plan_reruns(earlier, now, outdated, limit)
+    if has_same_columns and (earlier.input != now.input or journal.has_media()):
+        input_changes, reruns = _compare_input(journal, source, reruns)
+        changes += input_changes
 
     # Deleting the output gives a job up. But an assembled output is not there until its job has ended.
     is_given_up = not path.exists() and (not now.is_assembled or earlier.written)
     if changes and journal.has_answers() and not is_given_up:
-        raise cannot_resume(path, changes, "choose another output, or start again with --overwrite")
+        raise cannot_resume(path, " and ".join(changes), "choose another output, or start again with --overwrite")
     start = Start(reruns)
     if has_output and not earlier.is_assembled:
         start = _with_intact_output(path, journal, earlier.header.encode(), reruns)
@@ -280,12 +283,11 @@ def plan_start(
     return start
 
 
-def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[str | None, bool]:
-    """Return the input's first forbidden change or None, and whether a row that was cut off has been corrected.
+def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[list[str], Reruns]:
+    """Return the input's first forbidden change, if any, and `reruns` with the cut-off rows if one was corrected.
 
     Rows may be added at the end, and any row may be corrected unless it has a whole answer.
     """
-    has_corrected_cut_off_row = False
     for row in source:
         saved = journal.get(row.index)
         if saved is None or saved.outcome == Outcome.FAILED or row.index in reruns.outdated:
@@ -295,11 +297,11 @@ def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[
         if saved.outcome == Outcome.ANSWERED:
             has_same_columns = row.has_digest(saved.digest[:DIGEST_BYTES]) and not row.problem
             subject = "an image of the input" if has_same_columns else "the input"
-            return f"{subject} ({source.name}, line {row.line})", False
-        has_corrected_cut_off_row = True
+            return [f"{subject} ({source.name}, line {row.line})"], reruns
+        reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
     if journal.has_answers(start=source.count):
-        return f"the input ({source.name} has fewer rows)", False
-    return None, has_corrected_cut_off_row
+        return [f"the input ({source.name} has fewer rows)"], reruns
+    return [], reruns
 
 
 def _with_intact_output(path: Path, journal: Journal, header: bytes, reruns: Reruns) -> Start:
@@ -307,7 +309,9 @@ def _with_intact_output(path: Path, journal: Journal, header: bytes, reruns: Rer
 
     Raise if the file is anything but a copy of the journal's first rows, with or without a torn end.
     """
-    start, matched_bytes, is_keeping = Start(reruns), 0, True
+    start = Start(reruns)
+    matched_bytes = 0
+    is_keeping = True
     rows = ((saved.text, reruns.includes(i, saved.outcome)) for i, saved in enumerate(journal.consecutive_rows()))
     with path.open("rb") as file:
         for row_count, (text, runs_again) in enumerate(chain([(header, False)], rows)):

@@ -1,26 +1,31 @@
-"""A job's input as rows, each with its request or the reason it has none."""
+"""Turns the records of a job's input into rows, each with its request or the reason why it has none."""
 
 import logging
+import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import xxhash
 
+from llamakv.cache.fingerprint import hash_files
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, RowTemplate, column_of, fold, json_digest, listed, missing_column
-from llamakv.jobs.sources import RecordSource
-from llamakv.jobs.spec import (
-    ARGUMENTS,
-    JobSpec,
-    RequestFields,
-    field_name,
-    is_openai_row,
-    media_digest,
+from llamakv.jobs.columns import (
+    RowTemplate,
+    absent_names,
+    fold,
+    json_digest,
+    listed,
+    missing_column,
 )
+from llamakv.jobs.sources import RecordSource
+from llamakv.jobs.spec import ARGUMENTS, JobSpec, RequestFields, field_name, is_openai_row
 from llamakv.jobs.text_input import TEXT_COLUMN
 
 MAX_COLUMNS = 16_000
@@ -31,37 +36,49 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a job, with its request or else the `problem` that fails it.
+
+    `index` counts rows from 0, and `line` is the place that messages give.
+    """
+
     index: int
     line: int
     columns: dict[str, Any]
     request: RequestFields
     problem: str | None = None
     is_openai: bool = False
+    """Whether the row is in OpenAI's batch format, and so gets its answer in that shape."""
 
     @cached_property
     def digest(self) -> bytes:
-        """A hash of the columns, and after it one of the image files, if the request names any."""
-        return json_digest(self.columns) + media_digest(self.request.get("messages"))
+        """A hash of the columns, followed by one of the image files if the request names any."""
+        return json_digest(self.columns) + _media_digest(self.request.get("messages"))
 
     def has_digest(self, saved: bytes) -> bool:
-        """Say whether this is the row that was saved. Some saved rows have no hash of their images."""
+        """Return whether this is the row that was saved. If `saved` has no hash of images, only the columns count."""
         return self.digest.startswith(saved)
 
 
 class JobInput:
-    """Reads the whole file once when made, so that a fault of the file as a whole stops a job before it starts."""
+    """The rows of an input under a job's spec. They can be iterated any number of times.
+
+    The constructor reads the whole input once, so that a fault of the file as a whole stops a job before it starts.
+    """
 
     def __init__(self, source: RecordSource, spec: JobSpec) -> None:
-        self.name = source.name
-        self.spec = spec
         self.source = source
+        self.name = source.name
         self.format = source.format
+        self.spec = spec
         self.count = 0
         self.columns: dict[str, None] = {}
+        """The columns of all rows, in the order in which they first appear."""
         self.adapters: set[str] = set()
+        """The paths of the LoRA adapters that rows name."""
         self.has_labels = False
-        """Some row brings its own."""
-        self._openai_count = 0
+        """Whether any row brings labels of its own."""
+        self._has_openai_rows = False
+        self._are_json_requests = source.format == "jsonl" and spec.template is None
         self.digest = self._survey()
         self._check_columns()
 
@@ -69,87 +86,111 @@ class JobInput:
         # A nameless database spills to a temporary file, which keeps memory flat however many ids there are.
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
-            for index, record in enumerate(self.source.records()):
-                is_openai = self._is_openai(record.columns) if record.columns else self._openai_count > 0
-                request, problem = {}, record.problem
+            for index, (line, columns, problem) in enumerate(self.source.records()):
+                # A row that could not be read gets its error in the shape of the other rows.
+                is_openai = self._is_openai(columns) if columns else self._has_openai_rows
+                request = {}
                 if problem is None:
                     try:
-                        self._claim_id(record, ids)
-                        request = self._request(record.columns, is_openai)
-                    except ValueError as error:  # LlamaKVError, or a path that the system rejects.
+                        self._claim_id(line, columns, ids)
+                        request = self._request(columns, is_openai)
+                    except ValueError as error:  # This is a LlamaKVError, or a path that the system rejects.
                         problem = str(error)
-                yield Row(index, record.line, record.columns, request, problem, is_openai)
+                yield Row(index, line, columns, request, problem, is_openai)
 
     def is_field_column(self, name: str) -> bool:
-        """Say whether a column is a row's system prompt, or a request field of a table's row."""
-        return fold(name) == "system" or (not self._has_arguments() and field_name(name) in ARGUMENTS)
-
-    def _has_arguments(self) -> bool:
-        return self.format == "jsonl" and self.spec.template is None
+        """Return whether a column is a row's system prompt, or a request field of a table's row."""
+        return fold(name) == "system" or (not self._are_json_requests and field_name(name) in ARGUMENTS)
 
     def _is_openai(self, columns: dict[str, Any]) -> bool:
-        return self._has_arguments() and is_openai_row(columns)
+        return self._are_json_requests and is_openai_row(columns)
 
     def _request(self, columns: dict[str, Any], is_openai: bool) -> RequestFields:
-        if self.spec.template:
-            return self.spec.from_text(self.spec.template.render(columns))
-        if self.format in ("text", "files"):
-            return self.spec.from_text(_ONLY_TEXT.render(columns))
+        if self.spec.template or self.format in ("text", "files"):
+            return self.spec.from_text((self.spec.template or _ONLY_TEXT).render(columns))
         if is_openai:
             return self.spec.from_openai(columns)
-        return self.spec.from_simple(columns, is_json=self._has_arguments())
+        return self.spec.from_simple(columns, is_json=self._are_json_requests)
 
-    def _claim_id(self, record: InputRecord, ids: sqlite3.Connection) -> None:
+    def _claim_id(self, line: int, columns: dict[str, Any], ids: sqlite3.Connection) -> None:
+        """Note the row's id in `ids`, and raise if an earlier row has the same."""
         # In records for a template, "id" is the user's data and may well repeat.
-        key = "id" if self.spec.template is None and "custom_id" not in record.columns else "custom_id"
-        value = record.columns.get(key)
+        key = "id" if self.spec.template is None and "custom_id" not in columns else "custom_id"
+        value = columns.get(key)
         if value is None or value == "":
             return
-        if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (json_digest(value), record.line)).rowcount:
+        if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (json_digest(value), line)).rowcount:
             (first,) = ids.execute("SELECT line FROM ids WHERE digest = ?", (json_digest(value),)).fetchone()
             raise LlamaKVError(f"the {key} {value!r} is already used on line {first}; make it unique")
 
     def _survey(self) -> str:
+        """Count the records, note their columns, labels and adapters, and return one hash of them all."""
         digest = xxhash.xxh3_128()
         for record in self.source.records():
             self.count += 1
             digest.update(json_digest(record.columns))
-            is_openai = self._is_openai(record.columns)
-            self._openai_count += is_openai
-            self.columns |= dict.fromkeys(["custom_id"] if is_openai else record.columns)
+            fields: Any = record.columns
+            if self._is_openai(record.columns):
+                self._has_openai_rows = True
+                self.columns["custom_id"] = None
+                fields = record.columns.get("body")
+            else:
+                self.columns |= dict.fromkeys(record.columns)
             if len(self.columns) > MAX_COLUMNS:
                 raise LlamaKVError(f"{self.name} has over {MAX_COLUMNS:,} different columns; nest or drop some")
-            arguments = record.columns.get("body") if is_openai else record.columns
-            if self._has_arguments() and isinstance(arguments, dict):
-                if isinstance(arguments.get("labels"), list) and "labels" not in self.spec.data_keys:
+            if self._are_json_requests and isinstance(fields, dict):
+                if isinstance(fields.get("labels"), list) and "labels" not in self.spec.data_keys:
                     self.has_labels = True
-                if isinstance(arguments.get("adapters"), dict):
-                    self.adapters.update(arguments["adapters"])
+                if isinstance(fields.get("adapters"), dict):
+                    self.adapters.update(fields["adapters"])
         return digest.hexdigest()
 
     def _check_columns(self) -> None:
+        """Raise if no row could make a request, and warn of columns that will act as request fields."""
         if not self.count:
             raise LlamaKVError(f"{self.name} has no rows; add some, or name another file with -i")
-        if not self.columns:
+        if not self.columns or self._has_openai_rows:
+            return
+        if self.spec.template:
+            if absent := absent_names(self.spec.template.names, self.columns):
+                raise missing_column(absent[0], self.columns, self.name)
             return
         # In JSONL a request field is expected. In a table it may be a surprise.
-        applied = [name for name in self.columns if self.is_field_column(name)]
-        if applied and self.spec.template is None and not self._openai_count:
-            _log.warning(
-                "%s: each row's request takes its %s; to keep that as data only, rename it or use --template",
-                self.name,
-                listed(applied),
-            )
-        if self.format == "parquet" and not self.spec.template and "prompt" not in map(fold, self.columns):
+        if applied := [name for name in self.columns if self.is_field_column(name)]:
+            note = "%s: each row's request takes its %s; to keep that as data only, rename it or use --template"
+            _log.warning(note, self.name, listed(applied))
+        folded = set(map(fold, self.columns))
+        if self.format == "parquet" and "prompt" not in folded:
             raise missing_column("prompt", self.columns, self.name)
-        if self.spec.template:
-            for name in self.spec.template.names:
-                if not column_of(fold(name), set(map(fold, self.columns))):
-                    raise missing_column(name, self.columns, self.name)
-        elif (
-            self._has_arguments() and not self._openai_count and not {"prompt", "messages"} & {*map(fold, self.columns)}
-        ):
-            raise LlamaKVError(
-                f"no row of {self.name} has 'prompt' or 'messages'; give a --template that uses its columns: "
-                + listed(self.columns)
-            )
+        if self._are_json_requests and not folded & {"prompt", "messages"}:
+            fix = f"give a --template that uses its columns: {listed(self.columns)}"
+            raise LlamaKVError(f"no row of {self.name} has 'prompt' or 'messages'; {fix}")
+
+
+def _media_digest(messages: Any) -> bytes:
+    """Hash the files that the messages name, which can change while the row does not. No files give empty bytes."""
+    try:
+        digests = [_file_digest(path) for path in _media_files(messages)]
+    except ValueError:  # The engine fails a row whose URL is malformed.
+        return b""
+    return xxhash.xxh3_128_digest(b"".join(digests)) if digests else b""
+
+
+def _media_files(messages: Any) -> Iterator[Path]:
+    """Yield the path of each image's `file:` URL. The messages are not checked yet, so they may have any shape."""
+    for message in _mappings_in(messages):
+        for part in _mappings_in(message.get("content")):
+            image = part.get("image_url")
+            url = image.get("url") if isinstance(image, Mapping) else image
+            if isinstance(url, str) and url[:5].lower() == "file:":
+                yield Path(url2pathname(urlsplit(url).path))
+
+
+def _mappings_in(value: Any) -> list[Mapping[str, Any]]:
+    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
+
+
+def _file_digest(path: Path) -> bytes:
+    """Hash a regular file. Any other counts as empty, since reading a pipe would take its content from the engine."""
+    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+    return bytes.fromhex(hash_files(path) if is_readable else hash_files())

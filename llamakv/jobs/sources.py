@@ -1,8 +1,7 @@
-"""The libraries of the `tables` extra.
+"""Opens a job's input as records, whatever kind of file it is.
 
-A job's input as records, whatever kind of file it is.
-
-Reading Parquet and Excel, whose cells have types.
+`open_source` copies the input and chooses a `RecordSource` for it. Text is parsed in `text_input` and `csv_input`.
+Parquet, Excel and whole files are read here.
 """
 
 import gzip
@@ -22,10 +21,11 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from llamakv.cache.fingerprint import hash_files
 from llamakv.documents.folders import walk_files
 from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, RowTemplate, cell_text, column_of, fold, listed, missing_column
+from llamakv.jobs.columns import InputRecord, RowTemplate, absent_names, cell_text, fold, listed, missing_column
 from llamakv.jobs.csv_input import Quoting, check_header, find_header, table_records, unique_names
 from llamakv.jobs.text_input import (
     HEADER_SEARCH_LINES,
@@ -39,27 +39,13 @@ from llamakv.jobs.text_input import (
     text_records,
 )
 
-
-def table_library(name: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        fix = "in llamakv's checkout, run: pip install '.[tables]'"
-        raise LlamaKVError(f"{purpose} needs {name.partition('.')[0]}, which is not installed; {fix}") from error
-
-
-_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
+_FORMAT_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
-
-class RecordSource(Protocol):
-    name: str
-    format: str
-
-    def records(self) -> Iterator[InputRecord]:
-        """From the top, each time."""
+BATCH_ROWS = 1024
+_BUFFER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -72,13 +58,58 @@ class InputSettings:
     quoting: Quoting | None = None
 
 
+class RecordSource(Protocol):
+    """An opened input. `name` is for messages, and `format` is one of `FORMATS`."""
+
+    name: str
+    format: str
+
+    def records(self) -> Iterator[InputRecord]:
+        """Yield the records, from the top on each call."""
+
+
+@contextmanager
+def open_source(
+    paths: Sequence[Path], template: RowTemplate | None, settings: InputSettings, output: Path | None = None
+) -> Iterator[RecordSource]:
+    """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
+
+    With no paths it is standard input, which must not be the content of `output`.
+    """
+    path = paths[0] if paths else None
+    name = str(path or "standard input")
+    with ExitStack() as stack:
+        if settings.format == "files" or len(paths) > 1 or (path and (path.is_dir() or _suffix(path) == ".pdf")):
+            yield _open_files(paths, settings, stack)
+            return
+        if path and not settings.format and _suffix(path) in UNSUPPORTED_SUFFIXES:
+            raise LlamaKVError(f"cannot read {_suffix(path)} files; unpack {name}, or save it as Parquet or CSV")
+        file = _copy_of_file(path, stack) if path else _temporary_copy(sys.stdin.buffer, name, stack)
+        if path is None and output and _has_same_bytes(file, output):
+            raise LlamaKVError(f"{output} is also read by this job, as its standard input; choose another output")
+        if _signature(file).startswith(_GZIP_SIGNATURE):
+            file.seek(0)
+            file = _temporary_copy(gzip.GzipFile(fileobj=file), name, stack)
+        file_format = settings.format or _FORMAT_BY_SIGNATURE.get(_signature(file))
+        if settings.sheet is not None and file_format != "excel":
+            raise LlamaKVError(f"{name} is no workbook; leave out --sheet")
+        if file_format == "parquet":
+            yield ParquetSource(file, name)
+        elif file_format == "excel":
+            yield ExcelSource(file, name, _needed_columns(template), settings.sheet)
+        else:
+            yield TextSource(Lines(file, name, settings.encoding), template, settings)
+
+
 class TextSource:
+    """The records of a CSV table, of JSON, or of plain lines."""
+
     def __init__(self, lines: Lines, template: RowTemplate | None, settings: InputSettings) -> None:
         self.name = lines.name
         self.format = settings.format or detect_format(lines, template)
         self._lines = lines
         if self.format == "csv":
-            self._needed = template.names if template else ["prompt"]
+            self._needed = _needed_columns(template)
             self._header = find_header(lines, self._needed, settings.quoting)
             if self._header.widest_above:
                 _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
@@ -92,7 +123,10 @@ class TextSource:
 
 
 class FilesSource:
-    """One row for each file. Each is read once, into `copy`, so that later edits cannot change the job's rows."""
+    """One record for each of `files`, which maps each path to the `name` that its record gets.
+
+    Each file is read once, into `copy`, so that later edits cannot change the job's rows.
+    """
 
     format = "files"
 
@@ -101,10 +135,10 @@ class FilesSource:
         self._copy = copy
         for number, (file, title) in enumerate(files.items(), start=1):
             try:
-                text, problem = read_text(file, encoding).strip(), None
+                record = InputRecord(number, {"name": title, TEXT_COLUMN: read_text(file, encoding).strip()})
             except LlamaKVError as error:
-                text, problem = "", str(error)
-            copy.write(json.dumps([number, {"name": title, TEXT_COLUMN: text}, problem]).encode() + b"\n")
+                record = InputRecord(number, {"name": title, TEXT_COLUMN: ""}, str(error))
+            copy.write(json.dumps(record).encode() + b"\n")
         copy.flush()
 
     def records(self) -> Iterator[InputRecord]:
@@ -112,43 +146,126 @@ class FilesSource:
         return (InputRecord(*json.loads(line)) for line in self._copy)
 
 
-@contextmanager
-def open_source(
-    paths: Sequence[Path], template: RowTemplate | None, settings: InputSettings, output: Path | None = None
-) -> Iterator[RecordSource]:
-    """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
+class ParquetSource:
+    """The rows of a Parquet file, read a batch at a time."""
 
-    With no paths it is standard input, which must not be the content of `output`.
-    """
-    file_format, encoding, sheet = settings.format, settings.encoding, settings.sheet
-    with ExitStack() as stack:
-        if file_format == "files" or len(paths) > 1 or (paths and (paths[0].is_dir() or _suffix(paths[0]) == ".pdf")):
-            yield _open_files(paths, file_format, encoding, stack)
-            return
-        path = paths[0] if paths else None
-        name = str(path or "standard input")
-        if path and not file_format and _suffix(path) in UNSUPPORTED_SUFFIXES:
-            raise LlamaKVError(f"cannot read {_suffix(path)} files; unpack {name}, or save it as Parquet or CSV")
-        file = _copy_of_input(path, name, stack)
-        if path is None and output and _has_same_bytes(file, output):
-            raise LlamaKVError(f"{output} is also read by this job, as its standard input; choose another output")
-        if _start_of(file).startswith(_GZIP_SIGNATURE):
+    format = "parquet"
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        self._arrow = table_library("pyarrow", "Parquet")
+        parquet = table_library("pyarrow.parquet", "Parquet")
+        try:
+            # Without these, a whole row group is read at once, and one can hold the whole file.
+            self._file = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        except (self._arrow.ArrowException, OSError) as error:
+            raise self._damaged(error) from error
+        self.schema = self._file.schema_arrow
+        if len(set(self.schema.names)) < len(self.schema.names):
+            raise LlamaKVError(f"{name} has several columns of one name; rename all but one")
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the file's Arrow record batches, with their own types."""
+        try:
+            yield from self._file.iter_batches(BATCH_ROWS, use_threads=False)
+        except (self._arrow.ArrowException, OSError) as error:
+            raise self._damaged(error) from error
+
+    def records(self) -> Iterator[InputRecord]:
+        columns = (map(self._values, self.schema.names, batch.columns) for batch in self.batches())
+        rows = (row for batch in columns for row in zip(*batch, strict=True))
+        for number, row in enumerate(rows, start=1):
+            yield InputRecord(number, dict(zip(self.schema.names, row, strict=True)))
+
+    def _values(self, name: str, column: Any) -> list[Any]:
+        with suppress(ValueError, OverflowError):  # Python's types cannot hold every time, so those become text.
+            return list(column.to_pylist())
+        try:
+            return list(column.cast(self._arrow.string()).to_pylist())
+        except (ValueError, self._arrow.ArrowException) as error:
+            raise LlamaKVError(
+                f"{self.name}: the column {name!r} has text that is not UTF-8, or a time out of range; mend or drop it"
+            ) from error
+
+    def _damaged(self, error: Exception) -> LlamaKVError:
+        return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
+
+
+class ExcelSource:
+    """The rows of a workbook's first sheet that has the needed columns. Hidden sheets are tried last."""
+
+    format = "excel"
+
+    def __init__(self, file: IO[bytes], name: str, needed: Sequence[str], sheet: str | None) -> None:
+        self.name = name
+        calamine = table_library("python_calamine", "Excel")
+        try:
             file.seek(0)
-            file = _copied(gzip.GzipFile(fileobj=file), name, stack)
-        file_format = file_format or _BY_SIGNATURE.get(_start_of(file))
-        if sheet is not None and file_format != "excel":
-            raise LlamaKVError(f"{name} is no workbook; leave out --sheet")
-        if file_format == "parquet":
-            yield ParquetSource(file, name)
-        elif file_format == "excel":
-            yield ExcelSource(file, name, template.names if template else ["prompt"], sheet)
-        else:
-            lines = Lines(file, name, encoding)
-            yield TextSource(lines, template, settings)
+            workbook = calamine.CalamineWorkbook.from_filelike(file)
+            titles = [title for title in workbook.sheet_names if sheet is None or fold(title) == fold(sheet)]
+            visible = calamine.SheetVisibleEnum.Visible
+            shown = {each.name for each in workbook.sheets_metadata if each.visible == visible}
+            # A hidden sheet is not the one that its user was looking at.
+            titles.sort(key=lambda title: title not in shown)
+            if not titles:
+                raise LlamaKVError(f"{name} has no sheet {sheet!r}; give --sheet one of {workbook.sheet_names}")
+            sheets = ((title, workbook.get_sheet_by_name(title)) for title in titles)
+            title, self._sheet, self._header_line, self._header = self._find_header(sheets, needed)
+        except calamine.CalamineError as error:
+            raise LlamaKVError(f"{name} is no readable workbook ({error!s:.120}); save it as .xlsx or CSV") from error
+        if len(titles) > 1:
+            _log.warning("%s: reading the sheet %s; --sheet chooses another", printable(name), printable(repr(title)))
+
+    def records(self) -> Iterator[InputRecord]:
+        names = unique_names(self._header)
+        for number, cells in islice(_sheet_rows(self._sheet), self._header_line, None):
+            texts = [cell_text(cell).strip() for cell in cells]
+            is_repeated_header = len(names) > 1 and texts == self._header
+            if any(texts) and not is_repeated_header:
+                titled = zip(names, self._header, cells, strict=False)
+                yield InputRecord(number, {name: cell for name, title, cell in titled if title or cell is not None})
+
+    def _find_header(self, sheets: Iterator[tuple[str, Any]], needed: Sequence[str]) -> tuple[str, Any, int, list[str]]:
+        """Find the first row that has the needed columns. Return its sheet's title, the sheet, its number and cells."""
+        widest_rows: dict[str, list[str]] = {}
+        for title, sheet in sheets:
+            widest: list[str] = []
+            for number, cells in islice(_sheet_rows(sheet), HEADER_SEARCH_LINES):
+                header = [cell_text(cell).strip() for cell in cells]
+                filled = list(filter(None, header))
+                if not absent_names(needed, filled):
+                    check_header(header, needed, len(widest), self.name, f"row {number}")
+                    if widest:
+                        _log.warning("%s: the header is in row %d; skipping what is above", self.name, number)
+                    return title, sheet, number, header
+                widest = widest_rows[title] = max(widest, filled, key=len)
+        # No row fits, so the error lists the widest one, which is most likely the header.
+        title, widest = max(widest_rows.items(), key=lambda sheet: len(sheet[1]), default=("", []))
+        if not widest:
+            raise LlamaKVError(f"{self.name} has no header in its first {HEADER_SEARCH_LINES} rows; put one at the top")
+        error = missing_column(absent_names(needed, widest)[0], widest, self.name)
+        if len(widest_rows) == 1:
+            raise error
+        raise LlamaKVError(f"{error} in the sheet {title!r}; --sheet lists another's: {listed(widest_rows)}")
 
 
-def _open_files(paths: Sequence[Path], file_format: str | None, encoding: str | None, stack: ExitStack) -> FilesSource:
-    if file_format not in (None, "files") or not paths:
+def table_library(name: str, purpose: str) -> Any:
+    """Import a library of the `tables` extra. If it is missing, raise an error that says `purpose` needs it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        fix = "in llamakv's checkout, run: pip install '.[tables]'"
+        raise LlamaKVError(f"{purpose} needs {name.partition('.')[0]}, which is not installed; {fix}") from error
+
+
+def _needed_columns(template: RowTemplate | None) -> list[str]:
+    """Return the names that a table's header must have."""
+    return template.names if template else ["prompt"]
+
+
+def _open_files(paths: Sequence[Path], settings: InputSettings, stack: ExitStack) -> FilesSource:
+    """Open files and folders as one record for each file."""
+    if settings.format not in (None, "files") or not paths:
         raise LlamaKVError(
             "a folder, a PDF or several files give one row for each file; give files, and no other --format"
         )
@@ -163,43 +280,34 @@ def _open_files(paths: Sequence[Path], file_format: str | None, encoding: str | 
         for file in sorted(walk_files(path)):
             files[file] = (file.relative_to(path) if len(paths) == 1 else file).as_posix()
     tables = [file for file in files if _suffix(file) in _TABLE_SUFFIXES]
-    if not file_format and tables and 2 * len(tables) >= len(files):
+    if not settings.format and tables and 2 * len(tables) >= len(files):
         raise LlamaKVError(
             f"{tables[0]} is a table, but each of several files would be a single row; "
             "run tables one at a time, or if that is what you want, add --format files"
         )
     source = str(paths[0]) if len(paths) == 1 else "the input"
     try:
-        return FilesSource(source, files, encoding, stack.enter_context(tempfile.TemporaryFile()))
+        return FilesSource(source, files, settings.encoding, stack.enter_context(tempfile.TemporaryFile()))
     except OSError as error:
         raise _cannot_copy(source, error) from error
 
 
-def _suffix(path: Path) -> str:
-    return fold(path.suffix)
-
-
-def _start_of(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    return file.read(4)
-
-
-def _copy_of_input(path: Path | None, name: str, stack: ExitStack) -> IO[bytes]:
-    if path is None:
-        return _copied(sys.stdin.buffer, name, stack)
+def _copy_of_file(path: Path, stack: ExitStack) -> IO[bytes]:
+    """Copy a file, and raise if it was written to meanwhile."""
     try:
         with path.open("rb") as file:
             before = os.fstat(file.fileno())
-            copy = _copied(file, name, stack)
+            copy = _temporary_copy(file, str(path), stack)
             after = os.fstat(file.fileno())
     except OSError as error:
-        raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
+        raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
     if stat.S_ISREG(before.st_mode) and (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise LlamaKVError(f"{name} changed while it was read; run the command again once it is saved")
+        raise LlamaKVError(f"{path} changed while it was read; run the command again once it is saved")
     return copy
 
 
-def _copied(stream: Any, name: str, stack: ExitStack) -> IO[bytes]:
+def _temporary_copy(stream: Any, name: str, stack: ExitStack) -> IO[bytes]:
+    """Copy a stream into a temporary file, which lasts until `stack` closes."""
     try:
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(stream, copy)
@@ -218,129 +326,31 @@ def _cannot_copy(name: str, error: OSError) -> LlamaKVError:
 
 
 def _has_same_bytes(file: IO[bytes], path: Path) -> bool:
-    """Say whether `file` has just the bytes of the file at `path`.
+    """Return whether `file` has just the bytes of the file at `path`.
 
     A pipe does not say which file it comes from, but its content does.
     """
-    if not path.is_file() or not 0 < path.stat().st_size == os.fstat(file.fileno()).st_size:
-        return False
+    size = os.fstat(file.fileno()).st_size
+    return size > 0 and path.is_file() and path.stat().st_size == size and hash_files(file.fileno()) == hash_files(path)
+
+
+def _suffix(path: Path) -> str:
+    return fold(path.suffix)
+
+
+def _signature(file: IO[bytes]) -> bytes:
     file.seek(0)
-    with path.open("rb") as other:
-        return all(block == other.read(len(block)) for block in iter(lambda: file.read(2**20), b""))
+    return file.read(4)
 
 
-BATCH_ROWS = 1024
-_BUFFER_BYTES = 2**20
+def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Return a sheet's rows, each with its number."""
+    rows = sheet.iter_rows() if sheet.height else ()
+    return enumerate(([_cell_of(cell) for cell in row] for row in rows), start=1)
 
 
-class ParquetSource:
-    format = "parquet"
-
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self.name = name
-        self._arrow, parquet = (table_library(each, "Parquet") for each in ("pyarrow", "pyarrow.parquet"))
-        try:
-            # Without these, a whole row group is read at once, and one can hold the whole file.
-            self._file = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        except (self._arrow.ArrowException, OSError) as error:
-            raise self._damaged(error) from error
-        self.schema = self._file.schema_arrow
-        if len(set(self.schema.names)) < len(self.schema.names):
-            raise LlamaKVError(f"{name} has several columns of one name; rename all but one")
-
-    def batches(self) -> Iterator[Any]:
-        try:
-            yield from self._file.iter_batches(BATCH_ROWS, use_threads=False)
-        except (self._arrow.ArrowException, OSError) as error:
-            raise self._damaged(error) from error
-
-    def records(self) -> Iterator[InputRecord]:
-        columns = (map(self._values, self.schema.names, batch.columns) for batch in self.batches())
-        rows = (row for batch in columns for row in zip(*batch, strict=True))
-        for number, row in enumerate(rows, start=1):
-            yield InputRecord(number, dict(zip(self.schema.names, row, strict=True)))
-
-    def _values(self, name: str, column: Any) -> list[Any]:
-        with suppress(ValueError, OverflowError):  # Times that Python's types cannot hold.
-            return list(column.to_pylist())
-        try:
-            return list(column.cast(self._arrow.string()).to_pylist())
-        except (ValueError, self._arrow.ArrowException) as error:
-            raise LlamaKVError(
-                f"{self.name}: the column {name!r} has text that is not UTF-8, or a time out of range; mend or drop it"
-            ) from error
-
-    def _damaged(self, error: Exception) -> LlamaKVError:
-        return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
-
-
-class ExcelSource:
-    """The first sheet that has the needed columns, with hidden ones last."""
-
-    format = "excel"
-
-    def __init__(self, file: IO[bytes], name: str, needed: Sequence[str], sheet: str | None) -> None:
-        self.name = name
-        calamine = table_library("python_calamine", "Excel")
-        try:
-            file.seek(0)
-            workbook = calamine.CalamineWorkbook.from_filelike(file)
-            titles = [title for title in workbook.sheet_names if sheet is None or fold(title) == fold(sheet)]
-            shown = {
-                each.name for each in workbook.sheets_metadata if each.visible == calamine.SheetVisibleEnum.Visible
-            }
-            # A hidden sheet is not the one that its user was looking at.
-            titles.sort(key=lambda title: title not in shown)
-            if not titles:
-                raise LlamaKVError(f"{name} has no sheet {sheet!r}; give --sheet one of {workbook.sheet_names}")
-            title = self._find_header(((title, workbook.get_sheet_by_name(title)) for title in titles), needed)
-        except calamine.CalamineError as error:
-            raise LlamaKVError(f"{name} is no readable workbook ({error!s:.120}); save it as .xlsx or CSV") from error
-        if len(titles) > 1:
-            _log.warning("%s: reading the sheet %s; --sheet chooses another", printable(name), printable(repr(title)))
-
-    def records(self) -> Iterator[InputRecord]:
-        names = unique_names(self._header)
-        for number, cells in islice(self._rows(), self._header_line, None):
-            is_repeated_header = len(names) > 1 and [cell_text(cell).strip() for cell in cells] == self._header
-            if any(cell_text(cell).strip() for cell in cells) and not is_repeated_header:
-                titled = zip(names, self._header, cells, strict=False)
-                yield InputRecord(number, {name: cell for name, title, cell in titled if title or cell is not None})
-
-    def _rows(self) -> Iterator[tuple[int, list[Any]]]:
-        rows = self._sheet.iter_rows() if self._sheet.height else ()
-        return enumerate(([_value(cell) for cell in row] for row in rows), start=1)
-
-    def _find_header(self, sheets: Iterator[tuple[str, Any]], needed: Sequence[str]) -> str:
-        widest_rows: dict[str, list[str]] = {}
-        for title, self._sheet in sheets:
-            widest: list[str] = []
-            for self._header_line, cells in islice(self._rows(), HEADER_SEARCH_LINES):  # noqa: B020
-                self._header = [cell_text(cell).strip() for cell in cells]
-                filled = list(filter(None, self._header))
-                if not _absent(needed, filled):
-                    check_header(self._header, needed, len(widest), self.name, f"row {self._header_line}")
-                    if widest:
-                        _log.warning(
-                            "%s: the header is in row %d; skipping what is above", self.name, self._header_line
-                        )
-                    return title
-                widest = widest_rows[title] = max(widest, filled, key=len)
-        title, widest = max(widest_rows.items(), key=lambda sheet: len(sheet[1]), default=("", []))
-        if not widest:
-            raise LlamaKVError(f"{self.name} has no header in its first {HEADER_SEARCH_LINES} rows; put one at the top")
-        error = missing_column(_absent(needed, widest)[0], widest, self.name)
-        if len(widest_rows) == 1:
-            raise error
-        raise LlamaKVError(f"{error} in the sheet {title!r}; --sheet lists another's: {listed(widest_rows)}")
-
-
-def _absent(needed: Sequence[str], cells: list[str]) -> list[str]:
-    return [name for name in needed if not column_of(fold(name), set(map(fold, cells)))]
-
-
-def _value(cell: Any) -> Any:
-    """A workbook has one type for numbers, and an empty cell reads as empty text."""
+def _cell_of(cell: Any) -> Any:
+    """Return a cell's value. A workbook stores integers as floats, and an empty cell as empty text."""
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return int(cell)
     return None if cell == "" else cell

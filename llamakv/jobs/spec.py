@@ -1,24 +1,16 @@
-"""How a record becomes a request.
+"""`JobSpec`, which makes each record of a job into a request, and the readers of the files that go into one.
 
-The JSON files that go with a job: few-shot messages and a schema.
-
-The image and audio files that a request names, which can change while its text stays the same.
+A record is text for a template, a simple row with `prompt` or `messages`, or a row in OpenAI's batch format.
 """
 
 import csv
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-import xxhash
-
-from llamakv.cache.fingerprint import hash_files
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
@@ -28,12 +20,14 @@ from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import REQUEST_FIELDS, SYNONYMS, check_one_constraint, with_our_names
 
 RequestFields = dict[str, Any]
+"""The body of a chat or completion request, not yet checked."""
 
-# Enough for most answers, while a model that never stops cannot spend a whole context on every row.
+# This is enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
 
-# A synonym of one word, such as "temp", is as likely to be data.
+# These are other servers' names for request fields. A name of one word, such as "temp", is as likely to be data.
 OTHER_SERVERS_ARGUMENTS = frozenset(name for name in SYNONYMS if "_" in name) | {"repeat_last_n"}
+# These request fields have rules of their own in a simple row, or are common names for the columns of a data set.
 _NOT_ARGUMENTS = {
     "prompt",
     "messages",
@@ -44,7 +38,7 @@ _NOT_ARGUMENTS = {
     "prediction",
     "stream_options",
 }
-# Keys of a simple row that go to the engine, which refuses those it cannot honour. Other keys are the user's columns.
+# These keys of a simple row go to the engine, which refuses any that it cannot honour. The rest are the user's columns.
 ARGUMENTS = (REQUEST_FIELDS - _NOT_ARGUMENTS) | OTHER_SERVERS_ARGUMENTS | {"tfs_z"}
 _TEXT_FIELDS = ("grammar", "stop", "suffix")
 _LARGE_INTEGER_FIELDS = ("max_completion_tokens", "max_tokens", "min_tokens", "seed", "top_k")
@@ -53,10 +47,16 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
 _SYSTEM_ROLES = ("system", "developer")
 
+_NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What the command line adds to every row. A row's own value wins over any of these."""
+    """What a job adds to every row's request. A row's own value wins over any of these.
+
+    The `from_` methods return a row's request, and raise `LlamaKVError` if the row cannot make one.
+    """
 
     template: RowTemplate | None = None
     system: str | None = None
@@ -67,7 +67,7 @@ class JobSpec:
     seed: int | None = None
     labels: tuple[str, ...] = ()
     sampling: RequestFields = field(default_factory=dict)
-    """Further fields of a request."""
+    """Any other request fields that all rows get."""
     data_keys: tuple[str, ...] = ()
     """Keys of a JSON row that are only the user's data, although they are named like request fields."""
 
@@ -78,18 +78,13 @@ class JobSpec:
         check_one_constraint({"--labels": self.labels, "--schema": self.schema is not None, "--grammar-file": grammar})
 
     def from_text(self, text: str) -> RequestFields:
-        return self._completed({"messages": [{"role": "user", "content": text}]})
+        """Return the request that has `text` as its user message."""
+        return self._with_defaults({"messages": [{"role": "user", "content": text}]})
 
     def from_simple(self, record: dict[str, Any], *, is_json: bool) -> RequestFields:
         """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
         given = {key: value for key, value in record.items() if value is not None and key not in self.data_keys}
-        request = {key: value for key, value in given.items() if key in ARGUMENTS} if is_json else _table_fields(given)
-        if is_json:
-            if "cache_salt" in given:
-                request["cache_salt"] = given["cache_salt"]
-            # Data sets also have a column of this name, for the right answers.
-            if isinstance(given.get("labels"), list) and len(given["labels"]) > 1:
-                request["labels"] = given["labels"]
+        request = _json_fields(given) if is_json else _table_fields(given)
         contents = {name: given[key] for name in ("prompt", "messages") if (key := find_column(name, given))}
         if len(contents) != 1:
             found = listed(given) or "nothing"
@@ -97,16 +92,18 @@ class JobSpec:
         if contents.get("prompt") == "":
             raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
         system = given.get(find_column("system", given) or "system")
-        if isinstance(contents.get("prompt"), str) and (system or self.system or self.examples or self.labels):
+        needs_chat = system or self.system or self.examples or self.labels
+        if needs_chat and isinstance(contents.get("prompt"), str):
             contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
         if system:
             messages = contents.get("messages")
             if not isinstance(messages, list) or any(map(_is_system, messages[:1])):
                 raise LlamaKVError("the row's 'system' needs a text prompt, or messages with no system message")
             contents = {"messages": [{"role": "system", "content": system}, *messages]}
-        return self._completed(request | contents)
+        return self._with_defaults(request | contents)
 
     def from_openai(self, record: dict[str, Any]) -> RequestFields:
+        """Return the request of a row in OpenAI's batch format. A Responses body becomes a chat."""
         body, url = record.get("body"), record.get("url")
         if not isinstance(record.get("custom_id"), str | int) or record["custom_id"] == "":
             raise LlamaKVError("the row has no custom_id; give it a unique one")
@@ -124,9 +121,10 @@ class JobSpec:
             from llamakv.protocols.responses import translate_response
 
             body = translate_response(body).chat_fields()
-        return self._completed({key: value for key, value in body.items() if value is not None})
+        return self._with_defaults({key: value for key, value in body.items() if value is not None})
 
-    def _completed(self, request: RequestFields) -> RequestFields:
+    def _with_defaults(self, request: RequestFields) -> RequestFields:
+        """Add the job's sampling, constraint and opening messages, where the request has none of its own."""
         request = with_our_names(request)
         defaults: RequestFields = {"temperature": self.temperature, "seed": self.seed} | self.sampling
         if request.keys() & {"grammar", "response_format", "labels"}:
@@ -136,6 +134,7 @@ class JobSpec:
         elif self.labels:
             defaults["labels"] = list(self.labels)
             if self.template:
+                # The engine estimates the model's bias among the labels from the template without a row's values.
                 defaults["label_template"] = self.template.render(dict.fromkeys(self.template.names, "{}"))
         defaults = {key: value for key, value in defaults.items() if value is not None}
         if "max_completion_tokens" not in request:
@@ -148,6 +147,7 @@ class JobSpec:
         return request
 
     def _with_preamble(self, messages: Any) -> list[Any]:
+        """Put the system prompt and the examples before a row's messages. The row's own system message stays first."""
         if not isinstance(messages, list) or not messages:
             raise LlamaKVError("--system and --examples need a list of messages to go before; make this a chat row")
         if _is_system(messages[0]):
@@ -156,9 +156,30 @@ class JobSpec:
         return system + self.examples + messages
 
 
+def is_openai_row(record: dict[str, Any]) -> bool:
+    """Return whether a JSON row is meant to be in OpenAI's batch format, even if it lacks part of that."""
+    if "prompt" in record or "messages" in record:
+        return False
+    return isinstance(record.get("body"), dict) or ("custom_id" in record and ("url" in record or "method" in record))
+
+
+def asks_for_response(record: dict[str, Any]) -> bool:
+    """Return whether a row in OpenAI's batch format is for the Responses API."""
+    return record.get("url") == "/v1/responses" if record.get("url") else "input" in record["body"]
+
+
 def field_name(column: str) -> str:
     """Return a table's column as a request spells it, so that `Max Tokens` is `max_tokens`."""
     return re.sub("[ -]", "_", fold(column))
+
+
+def _json_fields(record: dict[str, Any]) -> RequestFields:
+    """Return the request fields among the keys of a JSON row."""
+    fields = {key: value for key, value in record.items() if key in ARGUMENTS or key == "cache_salt"}
+    # Data sets also have a column of this name, for the right answers.
+    if isinstance(record.get("labels"), list) and len(record["labels"]) > 1:
+        fields["labels"] = record["labels"]
+    return fields
 
 
 def _table_fields(record: dict[str, Any]) -> RequestFields:
@@ -184,49 +205,22 @@ def _cell_value(name: str, cell: Any) -> Any:
         return cell
 
 
-def full_path(path: StrPath) -> str:
-    """`path` as it holds in any working directory, such as a Ray worker's."""
-    return os.path.abspath(os.path.expanduser(path))
-
-
 def _is_system(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") in _SYSTEM_ROLES
 
 
-def asks_for_response(record: dict[str, Any]) -> bool:
-    """Of a row in OpenAI's batch format."""
-    return record.get("url") == "/v1/responses" if record.get("url") else "input" in record["body"]
+def full_path(path: StrPath) -> str:
+    """Return `path` in a form that holds in any working directory, such as a Ray worker's."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
-def is_openai_row(record: dict[str, Any]) -> bool:
-    if "prompt" in record or "messages" in record:
-        return False
-    return isinstance(record.get("body"), dict) or ("custom_id" in record and ("url" in record or "method" in record))
-
-
-_NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def _json_values(path: Path | str) -> list[Any]:
-    """The values of a JSON or JSONL file, or of text given in its place."""
-    text, values, end = read_text(path) if isinstance(path, Path) else path, [], 0
-    path = path if isinstance(path, Path) else "--schema"
-    try:
-        while start := _NOT_SPACE.search(text, end):
-            value, end = JSON.raw_decode(text, start.start())
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise LlamaKVError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); correct it") from error
-    except (ValueError, RecursionError) as error:
-        raise LlamaKVError(f"{path}: {error}") from error
-    return values
+# The files that go into a spec
 
 
 def read_examples(path: Path) -> list[dict[str, Any]]:
-    """Messages from a file of messages, lists of messages, or objects with a list under "messages"."""
+    """Return the messages of a file that holds messages, lists of them, or objects with a list under "messages"."""
     messages = []
-    for value in _json_values(path):
+    for value in _json_values(read_text(path), path):
         group = value.get("messages", value) if isinstance(value, dict) else value
         messages += group if isinstance(group, list) else [group]
     shape = '{"role": "user" or "assistant", "content": "..."}'
@@ -239,10 +233,13 @@ def read_examples(path: Path) -> list[dict[str, Any]]:
     return messages
 
 
-def read_schema(path: Path | str) -> dict[str, Any]:
-    """A JSON schema, bare or inside OpenAI's `response_format` wrapping."""
-    values = _json_values(path)
-    path = path if isinstance(path, Path) else "--schema"
+def read_schema(given: Path | str) -> dict[str, Any]:
+    """Return the JSON schema in a file, or in a string of JSON. It may be inside OpenAI's `response_format` wrapping.
+
+    A schema that constrained decoding cannot enforce raises `LlamaKVError`.
+    """
+    path = given if isinstance(given, Path) else "--schema"
+    values = _json_values(read_text(given) if isinstance(given, Path) else given, path)
     schema = values[0] if len(values) == 1 else None
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and "properties" not in schema:
@@ -257,39 +254,30 @@ def read_schema(path: Path | str) -> dict[str, Any]:
     return schema
 
 
-def read_labels(listed: str | None, path: Path | None, encoding: str | None) -> tuple[str, ...]:
-    """From a list with commas, or a file with one on each line."""
-    if listed is not None and path is not None:
+def read_labels(text: str | None, path: Path | None, encoding: str | None) -> tuple[str, ...]:
+    """Return the labels of --labels or --labels-file: one line with commas, or one label on each line."""
+    if text is not None and path is not None:
         raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
-    lines = (read_text(path, encoding) if path else listed or "").strip().splitlines()
+    text = read_text(path, encoding) if path else text
+    if text is None:
+        return ()
+    lines = text.strip().splitlines()
     cells = next(csv.reader(lines, skipinitialspace=True)) if len(lines) == 1 else lines
     labels = tuple(filter(None, map(str.strip, cells)))
-    if (path or listed is not None) and not 1 < len(labels) == len(set(labels)):
+    if len(labels) < 2 or len(set(labels)) < len(labels):
         raise LlamaKVError(f"{path or '--labels'} needs two or more different labels, as in a,b,c or one on each line")
     return labels
 
 
-def media_files(messages: Any) -> Iterator[Path]:
-    """Yield the path of each `file:` URL. The messages are not checked yet, so they may have any shape."""
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, Mapping) else None
-        for part in content if isinstance(content, list) else ():
-            image = part.get("image_url") if isinstance(part, Mapping) else None
-            url = image.get("url") if isinstance(image, Mapping) else image
-            if isinstance(url, str) and url[:5].lower() == "file:":
-                yield Path(url2pathname(urlsplit(url).path))
-
-
-def media_digest(messages: Any) -> bytes:
-    """Hash the content of the messages' files. The result is empty if they name none."""
+def _json_values(text: str, path: Path | str) -> list[Any]:
+    """Return the values in JSON or JSONL text. Errors name `path` as its source."""
+    values, end = [], 0
     try:
-        digests = [_file_digest(path) for path in media_files(messages)]
-    except ValueError:  # The engine fails a row whose URL is malformed.
-        return b""
-    return xxhash.xxh3_128_digest(b"".join(digests)) if digests else b""
-
-
-def _file_digest(path: Path) -> bytes:
-    # Reading a pipe would take its content from the engine.
-    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
-    return bytes.fromhex(hash_files(path) if is_readable else hash_files())
+        while start := _NOT_SPACE.search(text, end):
+            value, end = JSON.raw_decode(text, start.start())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise LlamaKVError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); correct it") from error
+    except (ValueError, RecursionError) as error:
+        raise LlamaKVError(f"{path}: {error}") from error
+    return values

@@ -1,4 +1,7 @@
-"""Telling JSONL, CSV and text apart, and reading the records of JSONL and text."""
+"""Reads text input: a file as numbered lines, and the records of JSONL, a JSON array or plain lines.
+
+`detect_format` tells these apart from each other and from CSV, which `csv_input` reads.
+"""
 
 import codecs
 import io
@@ -17,38 +20,44 @@ FORMATS = ("jsonl", "csv", "text", "parquet", "excel", "files")
 TEXT_COLUMN = "text"
 TYPED_SUFFIXES = (".parquet", ".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")
 UNSUPPORTED_SUFFIXES = (".feather", ".arrow", ".zip", ".bz2", ".xz", ".zst")
-
-_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
-_STARTS_AS_DOCUMENT = re.compile(r"\{$|\[\s*(\{|$)")
-# Far below the interpreter's recursion limit, so that what was read can also be written and sent to a worker.
-_MAX_DEPTH = 100
-_MOST_TITLE_LINES = 3
-_MAX_DOCUMENT_CHARS = 128 * 2**20
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
 MAX_ROW_CHARS = 8_000_000
 MAX_ROW_LINES = 200_000
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS:,} characters; split it"
 
+_MAX_DOCUMENT_CHARS = 128 * 2**20
+# This is far below the recursion limit, so that what was read can also be written and sent to a worker.
+_MAX_DEPTH = 100
+_MOST_TITLE_LINES = 3
+_FORMAT_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
+_STARTS_AS_DOCUMENT = re.compile(r"\{$|\[\s*(\{|$)")
+_START_OF_VALUE = re.compile(r"[^\s,]")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
+# This decoder only finds where a value ends. It accepts a repeated key, so that such a row fails alone.
+_LENIENT_JSON = json.JSONDecoder(strict=False)
+
 # A file is decoded a block at a time, so an exception could not say which line was at fault. This mark can.
 _UNDECODABLE = "\udcff"
 _MARK_UNDECODABLE = "llamakv.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
-_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
 
 class Line(NamedTuple):
+    """A line with its line ending. `problem` says why it cannot be a row, and is None for a good line."""
+
     number: int
     text: str
     problem: str | None = None
 
 
 class Lines:
-    """Each iteration starts at the top. They share one file position, so only the latest may be continued."""
+    """A text file as numbered lines, which can be read several times in bounded memory.
+
+    Each iteration starts at the top. They share one file position, so only the latest may be continued.
+    """
 
     def __init__(self, file: IO[bytes], name: str, encoding: str | None = None) -> None:
         self.name = name
@@ -71,8 +80,15 @@ class Lines:
     def __iter__(self) -> Iterator[Line]:
         return self.read(MAX_ROW_CHARS)
 
+    def head(self) -> list[str]:
+        """Return the start of each of the lines in which a table's header is looked for."""
+        return [line.text[:100_000] for line in islice(self, HEADER_SEARCH_LINES)]
+
     def read(self, most_chars: int) -> Iterator[Line]:
-        """Yield each line. One that is not in the file's encoding raises, since no other line can then be trusted."""
+        """Yield each line. One of over `most_chars` is shortened, and has a `problem`.
+
+        A line that is not in the file's encoding raises `LlamaKVError`, since no other line can then be trusted.
+        """
         with open(self._file.fileno(), encoding=self._codec, errors=_MARK_UNDECODABLE, closefd=False) as file:
             file.seek(0)
             number = 0
@@ -98,14 +114,17 @@ class Lines:
         return Line(number, text)
 
 
-def _first_line(lines: Lines) -> str:
-    return next((text for line in lines if (text := line.text.strip())), "")
+# Telling formats apart
 
 
 def detect_format(lines: Lines, template: RowTemplate | None) -> str:
+    """Return "jsonl", "csv" or "text", by the file's name or else by its first lines.
+
+    Where a guess could misread every row, raise an error that asks for `--format`.
+    """
     suffix = Path(lines.name.lower().removesuffix(".gz")).suffix
-    if known := _BY_SUFFIX.get(suffix):
-        return known
+    if suffix in _FORMAT_BY_SUFFIX:
+        return _FORMAT_BY_SUFFIX[suffix]
     first = _first_line(lines)
     # Web applications export HTML as .xls, and Git LFS leaves a pointer in a file's place.
     if first and suffix in TYPED_SUFFIXES:
@@ -116,7 +135,7 @@ def detect_format(lines: Lines, template: RowTemplate | None) -> str:
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
     if template is None:
-        # Prose has these too, but with a space after them.
+        # Prose has these delimiters too, but with a space after them.
         separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
         if any(_looks_like_table(lines, separator) for separator in separators):
             raise LlamaKVError(
@@ -124,15 +143,20 @@ def detect_format(lines: Lines, template: RowTemplate | None) -> str:
                 "or --format text to make each line a prompt"
             )
         return "text"
-    head = [line.text[:100_000] for line in islice(lines, HEADER_SEARCH_LINES)]
-    # A title may be above the header. A line of prose that is just the word is no header.
-    rows = [cells for text in head if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
-    titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *rows) for cell in cells]
+    # A template of `{text}` alone means each line, unless the file has a header with that column. A title may be above
+    # the header, so later lines count too, but not a line of prose that is just the word.
+    head = [cells for text in lines.head() if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
+    titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *head) for cell in cells]
     return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
 
 
+def _first_line(lines: Lines) -> str:
+    """Return the first line that is not blank, stripped."""
+    return next((text for line in lines if (text := line.text.strip())), "")
+
+
 def _looks_like_table(lines: Lines, separator: str) -> bool:
-    """Apart from a title, every line has the same number of matches for `separator`."""
+    """Return whether all the first lines, apart from a title, have the same number of matches for `separator`."""
     texts = [text for line in islice(lines, HEADER_SEARCH_LINES) if (text := line.text.strip())]
     rows = list(dropwhile(lambda text: not re.search(separator, text), texts))
     counts = {len(re.findall(separator, text)) for text in rows}
@@ -147,6 +171,7 @@ def check_not_by_columns(lines: Lines) -> None:
     records = list(islice(json_records(lines), 2))
     if len(records) != 1:
         return
+    # A table by columns has only lists or mappings as its values, all of one size.
     sizes = {len(value) if isinstance(value, dict | list) else 0 for value in records[0].columns.values()}
     if len(sizes) == 1 and min(sizes) > 1:
         raise LlamaKVError(
@@ -155,13 +180,18 @@ def check_not_by_columns(lines: Lines) -> None:
         )
 
 
+# Records
+
+
 def text_records(lines: Lines) -> Iterator[InputRecord]:
+    """Yield each line that is not blank as a record with the one column `text`."""
     for line in lines:
         if line.problem or line.text.strip():
             yield InputRecord(line.number, {TEXT_COLUMN: line.text.strip()}, line.problem)
 
 
 def json_records(lines: Lines) -> Iterator[InputRecord]:
+    """Yield the records of JSONL. An array, or objects that span lines, are read into memory whole."""
     if _STARTS_AS_DOCUMENT.match(_first_line(lines)):
         yield from _document_records(lines)
         return
@@ -173,30 +203,39 @@ def json_records(lines: Lines) -> Iterator[InputRecord]:
 
 
 def _document_records(lines: Lines) -> Iterator[InputRecord]:
-    """An array of objects, or indented objects one after another. It is read whole."""
-    parts, size = io.StringIO(), 0
-    for line in lines.read(_MAX_DOCUMENT_CHARS):
-        size += parts.write(line.text)
-        if line.problem or size > _MAX_DOCUMENT_CHARS:
-            problem = line.problem if line.problem != TOO_LONG else None
-            fix = "it is too long for a JSON array; put one object on each line, as jq -c '.[]' does"
-            raise LlamaKVError(f"{lines.name}, line {line.number}: {problem or fix}")
-    text = parts.getvalue().rstrip()
-    is_array = text.lstrip().startswith("[")
-    if is_array and not text.endswith("]"):
-        raise LlamaKVError(f"{lines.name} is a JSON array that never closes; end it with ]")
-    position, end, number, counted = text.find("[") + 1 if is_array else 0, len(text) - is_array, 1, 0
-    while (start := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
-        number, counted = number + text.count("\n", counted, start), start
+    """Yield the records of a JSON array of objects, or of indented objects one after another."""
+    text = _whole_text(lines).rstrip()
+    position, end = 0, len(text)
+    if text.lstrip().startswith("["):
+        if not text.endswith("]"):
+            raise LlamaKVError(f"{lines.name} is a JSON array that never closes; end it with ]")
+        position, end = text.find("[") + 1, len(text) - 1
+    number, counted_to = 1, 0
+    while found := _START_OF_VALUE.search(text, position, end):
+        start = found.start()
+        number += text.count("\n", counted_to, start)
+        counted_to = start
         try:
-            _, position = _EXTENT.raw_decode(text, start)
+            _, position = _LENIENT_JSON.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             where, cause = getattr(error, "lineno", number), getattr(error, "msg", "nested too deeply")
             raise LlamaKVError(f"{lines.name}, line {where}: not valid JSON ({cause}); correct it") from None
         yield _json_record(number, text[start:position])
 
 
+def _whole_text(lines: Lines) -> str:
+    parts = io.StringIO()
+    for line in lines.read(_MAX_DOCUMENT_CHARS):
+        parts.write(line.text)
+        if line.problem or parts.tell() > _MAX_DOCUMENT_CHARS:
+            problem = line.problem if line.problem != TOO_LONG else None
+            fix = "it is too long for a JSON array; put one object on each line, as jq -c '.[]' does"
+            raise LlamaKVError(f"{lines.name}, line {line.number}: {problem or fix}")
+    return parts.getvalue()
+
+
 def _json_record(number: int, text: str) -> InputRecord:
+    """Parse one row. If it is no valid JSON object, the record has a `problem` and no columns."""
     try:
         value = JSON.decode(text)
         if text.count("{") + text.count("[") > _MAX_DEPTH and _is_too_deep(value):
@@ -221,6 +260,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object, and raise for a key with two values, of which `json` would keep the last in silence."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
@@ -229,6 +269,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-# Not strict: a tab typed into a string can mean only one thing.
+# This decoder is not strict, since a tab that was typed into a string can mean only one thing.
 JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
-_EXTENT = json.JSONDecoder(strict=False)
