@@ -15,6 +15,8 @@ from click.testing import CliRunner
 from llama_cpp import Llama
 
 from llamakv.cli.main import main
+from llamakv.jobs.job import journal_path
+from llamakv.jobs.journal import open_journal
 from tests.tiny import write_lora, write_model
 
 
@@ -207,7 +209,7 @@ def test_the_input_is_never_written_through_a_redirection(batch, models, tmp_pat
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_a_job_killed_at_random_points_has_every_row_once(models, tmp_path, long_mode):
-    chance, kills = random.Random(5), 25 if long_mode else 3
+    chance, kills = random.Random(5), 25 if long_mode else 1
     rows = sorted(document_rows(20 * kills + 200, 4, length=40), key=lambda row: row["prompt"])
     rows = [row | {"max_tokens": chance.randint(1, 24)} for row in rows]
     output = tmp_path / "out.jsonl"
@@ -222,6 +224,11 @@ def test_a_job_killed_at_random_points_has_every_row_once(models, tmp_path, long
             _, errors = process.communicate()
         assert process.returncode == (130 if stop == signal.SIGINT else -stop), errors
         snapshots.append(output.read_bytes())
+    if not long_mode:
+        # Most rows were there only so that the job could not end before its signal.
+        with open_journal(journal_path(output)) as journal:
+            rows = rows[: max(index for index, _ in journal.outcomes()) + 20]
+        write_rows(tmp_path / "in.jsonl", rows)
     result = CliRunner().invoke(main, job)
     assert (result.exit_code, "kept from an earlier run" in result.stderr) == (0, True)
     assert all(output.read_bytes().startswith(snapshot) for snapshot in snapshots)

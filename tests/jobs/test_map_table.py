@@ -17,6 +17,11 @@ TABLE = pd.DataFrame({"body": ["late parcel", "charged twice", "broken"]})
 JOB = {"template": "Sort: {body}", "temperature": 0, "ignore_eos": True, "progress": False}
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setattr("llamakv.loader.usable_cores", lambda: 1)
+
+
 @pytest.fixture
 def loaded(monkeypatch):
     """The models that were loaded from a path or a name."""

@@ -15,13 +15,11 @@ from click.testing import CliRunner
 
 from llamakv.cli.main import main
 from llamakv.errors import LlamaKVError
-from llamakv.jobs import ray_pool as backlog
-from llamakv.jobs import ray_pool as pool_module
-from llamakv.jobs.job import Job
+from llamakv.jobs import ray_pool
+from llamakv.jobs.job import Job, JobOptions
 from llamakv.jobs.local import RunSettings
-from llamakv.jobs.output import OutputSettings
 from llamakv.jobs.ray_cluster import connected
-from llamakv.jobs.ray_pool import Size, cluster_size, partition
+from llamakv.jobs.ray_pool import PoolSize, cluster_size, partition
 from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import InputSettings, open_source
@@ -54,9 +52,9 @@ def test_a_document_is_split_only_when_that_is_faster():
 
 
 def test_the_backlog_reads_lazily_and_hands_out_each_row_once(monkeypatch):
-    monkeypatch.setattr(backlog, "WINDOW_ROWS", 20)
+    monkeypatch.setattr(ray_pool, "WINDOW_ROWS", 20)
     rows, read, taken, chance = requests(9, 100, length=30), [], [], random.Random(0)
-    waiting = backlog.Backlog((read.append(row) or row for row in rows), workers=3, parallel=1)
+    waiting = ray_pool.Backlog((read.append(row) or row for row in rows), workers=3, parallel=1)
     while waiting:
         worker = chance.choice([0, 0, 0, 1, 2])
         piece = waiting.take(worker, steal=True)
@@ -127,7 +125,7 @@ def cluster(tmp_path_factory):
 def running(model, identity=None, workers=2):
     settings = ModelSettings(model, context_tokens=1024, threads=1)
     engine = RunSettings(settings, CacheSettings(disk_bytes=0))
-    pool = pool_module.Pool(engine, identity or identify_model(settings), Size(workers, cpus=1, gpus=0))
+    pool = ray_pool.Pool(engine, identity or identify_model(settings), PoolSize(workers, cpus=1, gpus=0))
     try:
         pool.start()
         yield pool
@@ -143,7 +141,7 @@ def test_the_cluster_is_private_and_has_no_api_server(cluster):
     assert cluster.startswith("127.0.0.1:")
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert "dashboard" not in ray._private.worker._global_node.all_processes
-    assert (cluster_size(None, None, 0), cluster_size(2, None, 0)) == (Size(1, 2, 0), Size(2, 1, 0))
+    assert (cluster_size(None, None, 0), cluster_size(2, None, 0)) == (PoolSize(1, 2, 0), PoolSize(2, 1, 0))
 
 
 def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, caplog):
@@ -165,8 +163,8 @@ def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, ca
             yield run
 
     with open_source([tmp_path / "in"], None, InputSettings()) as lines:
-        source = JobInput(lines, JobSpec(max_tokens=4, temperature=0))
-        Job(source, tmp_path / "out", identify_model(ModelSettings(models["dense"])), OutputSettings()).run(engine())
+        options = JobOptions([tmp_path / "in"], tmp_path / "out", JobSpec(max_tokens=4, temperature=0))
+        Job(options, JobInput(lines, options.spec), identify_model(ModelSettings(models["dense"]))).run(engine())
     assert "lost Ray worker" in caplog.text
     assert seen == Counter(range(len(rows)))
     local = flags(models["dense"], "-n", 4, "-i", tmp_path / "in", "-o", tmp_path / "local")
@@ -205,7 +203,7 @@ def test_a_worker_with_another_model_or_none_is_refused_by_name(cluster, models,
 
 
 def test_workers_that_do_not_fit_are_reported(cluster, models, monkeypatch):
-    monkeypatch.setattr(pool_module, "PLACEMENT_SECONDS", 0.1)
+    monkeypatch.setattr(ray_pool, "PLACEMENT_SECONDS", 0.1)
     with pytest.raises(LlamaKVError, match=r"no room.*lower --workers"), running(models["dense"], workers=3):
         pass
 

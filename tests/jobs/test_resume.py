@@ -11,12 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs import loop as progress
+from llamakv.jobs import loop
 from llamakv.jobs.columns import RowTemplate
-from llamakv.jobs.job import Job, journal_path
+from llamakv.jobs.job import Job, JobOptions, journal_path
 from llamakv.jobs.journal import Journal, open_journal
 from llamakv.jobs.loop import JobTotals
-from llamakv.jobs.output import OutputSettings
 from llamakv.jobs.resume import ModelFingerprints
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import InputSettings, open_source
@@ -63,8 +62,8 @@ class Bench:
             yield runner
 
         with open_source([self.input], spec.get("template"), InputSettings()) as lines:
-            source = JobInput(lines, JobSpec(**spec))
-            return Job(source, self.output, model, OutputSettings(), limit, overwrite).run(engine())
+            options = JobOptions([self.input], self.output, JobSpec(**spec), limit=limit, overwrite=overwrite)
+            return Job(options, JobInput(lines, options.spec), model).run(engine())
 
     def interrupt(self, stop_after, **arguments):
         with pytest.raises(KeyboardInterrupt):
@@ -358,7 +357,7 @@ def test_memory_and_work_per_row_do_not_grow_with_the_job(bench, long_mode, monk
 
 
 def test_a_log_gets_progress_lines_with_an_eta(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
-    with progress.progress_display(shown=True) as report:
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_LOG_LINES", 0)
+    with loop.progress_display(shown=True) as report:
         report(JobTotals(rows=2000, kept=1000, answered=3, failed=1))
     assert capsys.readouterr().err == "1,004 of 2,000 rows, 1 failed, ETA 0:00:00\n"
