@@ -1,4 +1,4 @@
-"""One call of `llama_decode`, with logits for just the tokens that need them."""
+"""Runs one forward pass with `llama_decode`, with logits for just the tokens that need them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -23,10 +23,12 @@ class TokenSpan(NamedTuple):
     tokens: Tokens
     outputs: int
     before: npt.NDArray[np.signedinteger[Any]] = NO_TOKENS
-    """What the sequence holds. Exact mode pads with its end."""
+    """The tokens that the sequence holds already. Exact mode pads a batch with the last of them."""
 
 
 class Batch:
+    """A reusable buffer for decoding up to `size` tokens, of any number of sequences, in one context."""
+
     def __init__(self, context: llama_cpp.llama_context_p, size: int, vocabulary_size: int) -> None:
         self.context = context
         self.size = size
@@ -45,15 +47,16 @@ class Batch:
         )
 
     def decode(self, spans: Sequence[TokenSpan]) -> bool:
-        """False, with nothing changed, if the cells have run out. Outputs are numbered by token, across the spans."""
+        """Decode the spans in one forward pass. Return False, with nothing changed, if the KV cache has no room.
+
+        The tokens are numbered from 0 across the spans, and `logits` takes such a number.
+        """
         row = 0
         for span in spans:
             for index, token in enumerate(span.tokens.tolist()):
-                self._tokens[row], self._positions[row], self._sequences[row] = (
-                    token,
-                    span.position + index,
-                    span.sequence,
-                )
+                self._tokens[row] = token
+                self._positions[row] = span.position + index
+                self._sequences[row] = span.sequence
                 self._wants_logits[row] = index >= len(span.tokens) - span.outputs
                 row += 1
         self._batch.n_tokens = row
@@ -61,11 +64,12 @@ class Batch:
             code = llama_cpp.llama_cpp.llama_decode(self.context, self._batch)
         if code not in (0, _NO_FREE_CELLS):
             raise RuntimeError(f"llama_decode returned {code}")
-        return not code
+        return bool(code == 0)
 
     def row(self, output: int) -> int:
-        """llama.cpp's number for it."""
+        """Return llama.cpp's index for a token of the last decode. It differs from `output` only after padding."""
         return output
 
     def logits(self, output: int) -> Logits:
+        """Return the logits after a token of the last decode, as a view that the next decode overwrites."""
         return logits_at(self.context, self.row(output), self._vocabulary_size)

@@ -1,4 +1,4 @@
-"""Embeddings, in a context of their own, so that the model can answer chats as well."""
+"""Computes embeddings in a context of their own, so that the same model can answer chats as well."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -26,15 +26,9 @@ _FEWEST_TOKENS = 512
 _MOST_SEQUENCES = 32
 
 
-def own_pooling(llm: Llama) -> str | None:
-    """None if the model was not trained with one."""
-    kind = int(str(model_setting(llm, "pooling_type") or 0))
-    if kind > 0 and kind not in _POOLING_TYPES.values():
-        raise LlamaKVError("this model ranks texts, and gives no embeddings; choose another, or give --pooling")
-    return next((name for name, value in _POOLING_TYPES.items() if value == kind > 0), None)
-
-
 class Embedder:
+    """A context that embeds texts with one kind of pooling. It is made at the first use, and grows as needed."""
+
     def __init__(
         self,
         llm: Llama,
@@ -48,6 +42,7 @@ class Embedder:
         trained = llama_cpp.llama_model_n_ctx_train(llm.model)
         # An encoder has a table of positions, and llama.cpp aborts past its end.
         self.most_tokens = context_tokens if family else min(context_tokens, trained)
+        """The length of the longest text that can be embedded."""
         self.width = int(llama_cpp.llama_model_n_embd_out(llm.model))
         self._weights = llm._model
         self._base_params = base_params
@@ -62,7 +57,10 @@ class Embedder:
         return self._context is None
 
     def embed(self, texts: Sequence[list[int]]) -> Iterator[Vectors]:
-        """A vector for each text, or without pooling, a row for each of its tokens. Call it inside `Model.in_use`."""
+        """Yield a vector for each text, or without pooling, a row for each of its tokens.
+
+        Short texts are decoded together. Call this inside `Model.in_use`.
+        """
         group: list[list[int]] = []
         for tokens in texts:
             is_full = len(group) == self._most_sequences or sum(map(len, group)) + len(tokens) > _FEWEST_TOKENS
@@ -70,10 +68,11 @@ class Embedder:
                 yield from self._embed_together(group)
                 group = []
             group.append(tokens)
-        yield from self._embed_together(group) if group else ()
+        if group:
+            yield from self._embed_together(group)
 
     def close(self) -> None:
-        context, self._context, self._room = self._context, None, 0
+        context, self._context = self._context, None
         if context:
             context.close()
 
@@ -83,7 +82,7 @@ class Embedder:
         with self._lock:
             context = self._context_for(sum(lengths))
             context.kv_cache_clear()
-            if not Batch(context.ctx, sum(lengths), 0).decode(spans):
+            if not Batch(context.ctx, sum(lengths), vocabulary_size=0).decode(spans):
                 raise RuntimeError("llama_decode found no room")
             if self.pooling != "none":
                 pointers = (llama_cpp.llama_get_embeddings_seq(context.ctx, each) for each in range(len(group)))
@@ -92,18 +91,30 @@ class Embedder:
             return np.split(rows.copy(), np.cumsum(lengths)[:-1])
 
     def _context_for(self, tokens: int) -> _internals.LlamaContext:
-        """Pooling needs a whole text in one micro-batch, whose buffers are large, so the context grows as needed."""
+        """Return a context whose micro-batch holds `tokens`, replacing the present one if that is too small.
+
+        Pooling needs a whole text in one micro-batch, whose buffers are large.
+        """
         if self._context is None or tokens > self._room:
             self.close()
-            room = max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
+            self._room = max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
             params = llama_cpp.llama_context_params.from_buffer_copy(self._base_params)
-            params.n_ctx = params.n_batch = params.n_ubatch = room
-            params.n_seq_max, params.kv_unified, params.n_outputs_max = self._most_sequences, True, 0
+            params.n_ctx = params.n_batch = params.n_ubatch = self._room
+            params.n_seq_max, params.kv_unified = self._most_sequences, True
+            params.n_outputs_max = 0
             params.embeddings, params.pooling_type = True, _POOLING_TYPES[self.pooling]
             try:
                 self._context = _internals.LlamaContext(model=self._weights, params=params, verbose=False)
             except ValueError as error:
                 raise LlamaKVError(f"llama.cpp has no room to embed {tokens:,} tokens; shorten the text") from error
-            self._room = room
             apply_adapters(self._context.ctx, self._adapters)
         return self._context
+
+
+def own_pooling(llm: Llama) -> str | None:
+    """Return the pooling that the model was trained with, or None if it has none. Raise if it is a reranker."""
+    kind = int(str(model_setting(llm, "pooling_type") or 0))
+    names = {value: name for name, value in _POOLING_TYPES.items()}
+    if kind > 0 and kind not in names:
+        raise LlamaKVError("this model ranks texts, and gives no embeddings; choose another, or give --pooling")
+    return names[kind] if kind > 0 else None

@@ -1,4 +1,7 @@
-"""Constraining a reply with llguidance, which serves far more JSON schemas than GBNF does, and faster."""
+"""Constrained decoding with llguidance, which serves far more JSON schemas than GBNF does, and faster.
+
+A `Guide` is a grammar, and a `GuideMatcher` masks the logits of one reply with it.
+"""
 
 import functools
 import re
@@ -18,19 +21,21 @@ if TYPE_CHECKING:
     import llguidance
 
 NO_LEGAL_TOKEN = "the grammar, schema or logits processor allows no token that the model may give here"
-# The model chooses how to split the text that is forced, and so takes a marker's own token where it has one.
+# Where the grammar allows only one text, the model still chooses its tokens, and so takes a marker's own token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _PLACE_IN_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*", re.DOTALL)
 
 
 class Guide(NamedTuple):
+    """A grammar for llguidance. Its `repr` is part of the keys of cached results."""
+
     lark: str
-    """A grammar over the reply's text, with control tokens spelled out."""
+    """The grammar of the reply's text in Lark syntax, with control tokens spelled out."""
     markers: tuple[int, ...] = ()
     """The control tokens that the reply may hold."""
 
     def problem(self) -> str | None:
-        """Why it cannot be followed. This needs no model."""
+        """Return why llguidance cannot follow this grammar, or None if it can. This needs no model."""
         import llguidance
 
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(_OPTIONS + self.lark, limits=_limits())
@@ -42,17 +47,19 @@ class Guide(NamedTuple):
         return matcher.consume_tokens(list(text.encode(errors="surrogatepass"))) and matcher.is_accepting()
 
     def check(self, vocabulary: Vocabulary) -> None:
+        """Raise if the grammar cannot be compiled for this vocabulary."""
         _compiler_for(vocabulary).matcher(self.lark)
 
 
 class GuideMatcher:
-    """Follows one reply."""
+    """The state of one reply within its `Guide`."""
 
     def __init__(self, guide: Guide, vocabulary: Vocabulary) -> None:
         self._matcher = _compiler_for(vocabulary).matcher(guide.lark)
         self._banned = np.setdiff1d(vocabulary.control_tokens, [*guide.markers, *vocabulary.ending_tokens])
 
     def mask(self, logits: Logits) -> None:
+        """Set the logit of each token that may not come next to -inf, in place. Raise if no token is left."""
         is_allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, len(logits))
         if self._matcher.is_error():
             raise LlamaKVError(f"the schema cannot be followed any further: {_one_line(self._matcher.get_error())}")
@@ -63,23 +70,29 @@ class GuideMatcher:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the grammar allows nothing but the end of the reply."""
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> None:
+        """Advance past a sampled token."""
         self._matcher.consume_token(token)
 
 
 class _Tokenizer:
-    """As llguidance takes one. Only the tokens that end a reply are special to it."""
+    """A vocabulary in the form that llguidance takes. Only the tokens that end a reply are special to it."""
 
     def __init__(self, pieces: list[bytes], endings: list[int]) -> None:
-        self.tokens, self.special_token_ids, self.eos_token_id, self.bos_token_id = pieces, endings, endings[0], None
+        self.tokens = pieces
+        self.special_token_ids = endings
+        self.eos_token_id, self.bos_token_id = endings[0], None
 
     def __call__(self, text: bytes) -> list[int]:
         raise NotImplementedError("without forcing, llguidance has no text to tokenize")
 
 
 class _Compiler:
+    """The grammar compiler for one vocabulary. It keeps the latest few results."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         import llguidance
 
@@ -110,6 +123,7 @@ def _compiler_for(vocabulary: Vocabulary) -> _Compiler:
 
 @memoized(16)
 def _byte_matcher(lark: str) -> "llguidance.LLMatcher":
+    """Return a matcher whose tokens are single bytes, so that it needs no model."""
     import llguidance
 
     return llguidance.LLMatcher(llguidance.LLTokenizer("byte"), _OPTIONS + lark, log_level=0, limits=_limits())
@@ -122,4 +136,5 @@ def _limits() -> "llguidance.LLParserLimits":
 
 
 def _one_line(message: str) -> str:
+    """Shorten an error of llguidance's to one line, without its quotation of a grammar that the user never wrote."""
     return " ".join(_PLACE_IN_GRAMMAR.sub("", message).replace("^^", "").split())[:300]

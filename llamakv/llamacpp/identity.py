@@ -1,9 +1,8 @@
-"""Reading a loaded model's identity.
+"""Works out a loaded model's `Identity`: all that decides which KV it computes, and so which entries it may use.
 
-Finds adapters and control vectors that were set on a context before it was watched.
-
-llama.cpp has no call that reads them back. So a few tokens are decoded both in the context and in a new one, and the
-outputs are compared.
+The parts are the hash of the weights, the context's settings, and its adapters and control vector. llama.cpp has no
+call that reads the last two back, so `watch.py` notes them as they are set. A context that is older than the watch is
+probed once: a few tokens are decoded both in it and in a new context, and the outputs are compared.
 """
 
 import ctypes
@@ -42,65 +41,30 @@ _ROPE_FIELDS = (
     "yarn_orig_ctx",
 )
 
-
-def _loaded_at(llm: Llama) -> float:
-    """Return a time that is no later than when llama.cpp began to load the model."""
-    if llm.verbose and (llm._sampler is not None or llm.context_params.embeddings):
-        # A verbose `Llama` resets llama.cpp's clock for each completion and embedding.
-        import psutil
-
-        return float(psutil.Process().create_time())
-    age_us = ggml_function("ggml_time_us", ctypes.c_int64)() - llama_cpp.llama_perf_context(llm.ctx).t_start_ms * 1000
-    return float(time.time() - age_us / 1e6)
-
-
-def _uses_long_rope(llm: Llama, context_tokens: int) -> bool:
-    """LongRoPE models choose their frequencies by the size of the context. Not every header names the method."""
-    scaling = model_setting(llm, "rope.scaling.type")
-    original = model_setting(llm, "rope.scaling.original_context_length")
-    is_named = scaling == "longrope" or architecture(llm) in ("minicpm", "minicpm3", "phi3", "phimoe")
-    if not is_named and (original is None or scaling in ("yarn", "linear")):
-        return False
-    return context_tokens > int(str(original or model_setting(llm, "context_length")))
-
-
-def context_settings(llm: Llama, family: MemoryFamily | None, context_tokens: int) -> dict[str, Any]:
-    params = llm.context_params
-    return {
-        "llama.cpp revision": llama_cpp_revision(),
-        "memory": family and family.name,
-        "grid": family and family.grid,
-        "key type": ggml_type_name(params.type_k),
-        "value type": ggml_type_name(params.type_v),
-        "flash attention": params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
-        "attention type": params.attention_type,
-        "RoPE settings": [getattr(params, name) for name in _ROPE_FIELDS],
-        "long context": _uses_long_rope(llm, context_tokens),
-        "kv_overrides": dict(llm.kv_overrides or {}),
-        "LLAMA_ATTN_ROT_DISABLE": os.environ.get("LLAMA_ATTN_ROT_DISABLE", "0"),
-    }
-
-
-def with_rope_of(params: llama_cpp.llama_context_params, identity: Identity | None) -> Identity | None:
-    """Return `identity` for a context that is made with `params`, whose YaRN settings may not be the `Llama`'s."""
-    rope = [getattr(params, name) for name in _ROPE_FIELDS]
-    if identity is None or identity.settings["RoPE settings"] == rope:
-        return identity
-    return replace(identity, settings=identity.settings | {"RoPE settings": rope})
+# A single token attends only to itself, which hides an adapter of the queries and keys.
+_PROBE_TOKENS = 4
+_PROBE_CELLS = 256
+# The two contexts use the same kernels, so their outputs hardly differ even by rounding.
+_TOLERANCE = 1e-3
+_UNCACHED = "%s runs uncached until it is loaded again: %s"
 
 
 class ModelIdentity:
-    """The identity of one `Llama`, under any adapters. It has none when its files no longer tell what was loaded."""
+    """The source of one `Llama`'s identities, one for each set of adapters and each namespace.
+
+    If the model's files no longer tell what was loaded, there is no identity, and the model runs uncached.
+    """
 
     def __init__(self, llm: Llama, family: MemoryFamily | None, store: Store, context_tokens: int) -> None:
         self.name = Path(llm.model_path).name
         self.settings = context_settings(llm, family, context_tokens)
         self.initial_adapters: list[Adapter] = []
+        """The adapter that the `Llama` loaded from its `lora_path`, if any."""
         self._weights: Fingerprint | None = None
         self._known: Identity | None = None
         self.watch = watch_of(llm.ctx)
         self.has_unseen_changes = False
-        """The probe has found an adapter or a control vector of which nothing is known."""
+        """Whether the probe has found an adapter or a control vector of which nothing is known."""
         self._is_causal = family is not None
         self._store = store
         self._adapter_hashes: dict[AdapterFile, str] = {}
@@ -120,15 +84,23 @@ class ModelIdentity:
 
     @property
     def is_worth_waiting_for(self) -> bool:
+        """Whether a lookup should wait for the identity.
+
+        It should not while new weights are hashed, as it would miss.
+        """
         return self._weights is None or self._weights.is_worth_waiting_for
 
     def mark_exact(self, how: object) -> None:
-        """None takes the mark away. Other identities lack the setting altogether, as they always have."""
+        """Add exact mode's padding and device to the identity. None removes the setting, so that it is in no key."""
         self.settings.pop("exact", None)
-        self.settings |= {"exact": how} if how else {}
+        if how:
+            self.settings["exact"] = how
 
     def under(self, adapters: list[Adapter], namespace: str = "") -> Identity | None:
-        """Waits for the weights' hash if that is still running."""
+        """Return the identity under these adapters and this namespace, or None if the model runs uncached.
+
+        This waits for the hash of the weights, if that is still being computed.
+        """
         weights, known = self._weights, self._known
         if weights is None:
             return None
@@ -145,7 +117,7 @@ class ModelIdentity:
         return known
 
     def of_own_context(self, applied: list[Adapter], namespace: str = "") -> Identity | None:
-        """Returns the identity of the `Llama`'s context, with whatever was set on it through the C API.
+        """Return the identity of the `Llama`'s context, with whatever was set on it through the C API.
 
         `applied` are the adapters that llamakv last gave it. None means that the context must not use the cache now.
         """
@@ -153,19 +125,18 @@ class ModelIdentity:
         if watch.has_known_past is False or watch.is_causal not in (None, self._is_causal):
             return None
         try:
-            adapters = (
-                applied if watch.adapters is None else [self.adapter_of(each, applied) for each in watch.adapters]
-            )
+            if watch.adapters is not None:
+                applied = [self.adapter_of(each, applied) for each in watch.adapters]
         except OSError as error:
             self._store.faults.warn("adapter", f"{self.name} runs uncached under its present adapters: {error}")
             return None
-        identity = self.under(adapters, namespace)
+        identity = self.under(applied, namespace)
         if identity and watch.control_vector:
             return replace(identity, settings=identity.settings | {"control vector": watch.control_vector})
         return identity
 
     def probe_once(self, llm: Llama) -> None:
-        """Checks a context that is older than the watch on it for adapters and control vectors that went unseen.
+        """Check a context that is older than the watch on it for adapters and control vectors that went unseen.
 
         This decodes, so it waits for the first call: a process that has decoded on several threads cannot fork.
         """
@@ -180,16 +151,16 @@ class ModelIdentity:
                     adapters = library.load({each.path: each.scale for each in self.initial_adapters}, self._store)
                 else:
                     adapters = [Adapter(Path(), "", each.scale, each.handle) for each in watch.adapters]
-                uses_long_rope = self.settings["long context"]
-                watch.has_known_past = computes_like_new_context(llm, adapters, uses_long_rope=uses_long_rope)
+                watch.has_known_past = _computes_like_new_context(llm, adapters, self.settings["long context"])
             self.has_unseen_changes = not watch.has_known_past
         except (ValueError, RuntimeError) as error:
-            watch.has_known_past, problem = False, f"it could not be checked for adapters ({error})"
+            watch.has_known_past = False
+            problem = f"it could not be checked for adapters ({error})"
         if not watch.has_known_past:
             logging.getLogger("llamakv").warning(_UNCACHED, self.name, problem)
 
     def adapter_of(self, watched: WatchedAdapter, applied: list[Adapter]) -> Adapter:
-        """Finds out which file an adapter of the context came from. Raises OSError if that cannot be told."""
+        """Return an adapter that the watch has seen, with its file and hash. Raise OSError if those are unknown."""
         for adapter in (*applied, *self.initial_adapters):
             if (address_of(adapter.handle), adapter.file) == (watched.handle, watched.file):
                 return adapter._replace(scale=watched.scale)
@@ -208,16 +179,58 @@ class ModelIdentity:
         logging.getLogger("llamakv").warning(_UNCACHED, self.name, error)
 
 
-# A single token attends only to itself, which hides an adapter of the queries and keys.
-_PROBE_TOKENS = 4
-_PROBE_CELLS = 256
-_UNCACHED = "%s runs uncached until it is loaded again: %s"
-# The two contexts use the same kernels, so their outputs hardly differ even by rounding.
-_TOLERANCE = 1e-3
+def context_settings(llm: Llama, family: MemoryFamily | None, context_tokens: int) -> dict[str, Any]:
+    """Return the settings of a context that change its KV. Their names and values go into stored keys."""
+    params = llm.context_params
+    return {
+        "llama.cpp revision": llama_cpp_revision(),
+        "memory": family.name if family else None,
+        "grid": family.grid if family else None,
+        "key type": ggml_type_name(params.type_k),
+        "value type": ggml_type_name(params.type_v),
+        "flash attention": params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        "attention type": params.attention_type,
+        "RoPE settings": [getattr(params, name) for name in _ROPE_FIELDS],
+        "long context": _uses_long_rope(llm, context_tokens),
+        "kv_overrides": dict(llm.kv_overrides or {}),
+        "LLAMA_ATTN_ROT_DISABLE": os.environ.get("LLAMA_ATTN_ROT_DISABLE", "0"),
+    }
 
 
-def computes_like_new_context(llm: Llama, adapters: list[Adapter], *, uses_long_rope: bool) -> bool:
-    """Returns whether the `Llama`'s context computes what a new one with `adapters` does. It keeps its contents.
+def with_rope_of(params: llama_cpp.llama_context_params, identity: Identity | None) -> Identity | None:
+    """Return `identity` for a context that is made with `params`, whose YaRN settings may not be the `Llama`'s."""
+    rope = [getattr(params, name) for name in _ROPE_FIELDS]
+    if identity is None or identity.settings["RoPE settings"] == rope:
+        return identity
+    return replace(identity, settings=identity.settings | {"RoPE settings": rope})
+
+
+def _uses_long_rope(llm: Llama, context_tokens: int) -> bool:
+    """Return whether a context of this size gets a LongRoPE model's frequencies for long contexts.
+
+    Not every header names the method, so the architecture and the other settings count too.
+    """
+    scaling = model_setting(llm, "rope.scaling.type")
+    original = model_setting(llm, "rope.scaling.original_context_length")
+    is_named = scaling == "longrope" or architecture(llm) in ("minicpm", "minicpm3", "phi3", "phimoe")
+    if not is_named and (original is None or scaling in ("yarn", "linear")):
+        return False
+    return context_tokens > int(str(original or model_setting(llm, "context_length")))
+
+
+def _loaded_at(llm: Llama) -> float:
+    """Return a time that is no later than when llama.cpp began to load the model."""
+    if llm.verbose and (llm._sampler is not None or llm.context_params.embeddings):
+        # A verbose `Llama` resets llama.cpp's clock for each completion and embedding.
+        import psutil
+
+        return float(psutil.Process().create_time())
+    age_us = ggml_function("ggml_time_us", ctypes.c_int64)() - llama_cpp.llama_perf_context(llm.ctx).t_start_ms * 1000
+    return float(time.time() - age_us / 1e6)
+
+
+def _computes_like_new_context(llm: Llama, adapters: list[Adapter], uses_long_rope: bool) -> bool:
+    """Return whether the `Llama`'s context computes what a new one with `adapters` does. It keeps its contents.
 
     Raises ValueError if there is no room for another context, and RuntimeError if a decode fails.
     """
@@ -235,7 +248,7 @@ def computes_like_new_context(llm: Llama, adapters: list[Adapter], *, uses_long_
 
 
 def _output(llm: Llama, context: llama_cpp.llama_context_p, tokens: list[int]) -> Logits:
-    """Decodes `tokens` in an empty context, and returns the last logits, or the embedding if it makes those."""
+    """Decode `tokens` in an empty context, and return the last logits, or the embedding if it makes those."""
     array = (llama_cpp.llama_token * len(tokens))(*tokens)
     with checked_step(context):
         if code := llama_cpp.llama_cpp._lib.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(array))):
@@ -249,7 +262,7 @@ def _output(llm: Llama, context: llama_cpp.llama_context_p, tokens: list[int]) -
 
 @contextmanager
 def _emptied(llm: Llama) -> Iterator[None]:
-    """Empties the context for the block, and then gives it its state and its last logits back."""
+    """Empty the `Llama`'s context for the block, and then give it its state and its last logits back."""
     context, memory = llm.ctx, llama_cpp.llama_get_memory(llm.ctx)
     if memory is None:
         yield

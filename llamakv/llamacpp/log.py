@@ -1,4 +1,4 @@
-"""Reads llama.cpp's log, which alone says why a load failed, and that a step failed on Apple's Metal."""
+"""Listens to llama.cpp's log, which alone says why a load failed, and that a step failed on Apple's Metal."""
 
 import ctypes
 import re
@@ -21,7 +21,10 @@ _MOST_CHARACTERS = 300
 
 
 class LoggedErrors:
-    """Formats as a remark to follow the cause in a message, or as nothing if no error was logged."""
+    """The error lines that llama.cpp has logged.
+
+    `str` gives them as a remark to follow the cause in an error message, or gives nothing if none says anything.
+    """
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -42,7 +45,7 @@ class FailedStepError(RuntimeError):
 
 
 class _ErrorListener:
-    """Hears the error lines of llama.cpp's log, and passes every line on to the callback that the program has set."""
+    """A listener for the error lines of llama.cpp's log. It passes every line on to the program's callback."""
 
     def __init__(self) -> None:
         self.collecting: ContextVar[LoggedErrors | None] = ContextVar("llama.cpp errors", default=None)
@@ -50,7 +53,7 @@ class _ErrorListener:
         self._own_addresses: set[int | None] = set()
 
     def callback_before(self, pass_on: Callable[[int, bytes, Any], None]) -> Any:
-        """Returns a log callback that listens and then calls `pass_on`."""
+        """Return a log callback that listens and then calls `pass_on`."""
         error_level = _ERROR_LEVEL  # llama.cpp still logs while Python exits, when a module's names are gone.
 
         def log(level: int, text: bytes, user_data: Any) -> None:
@@ -65,7 +68,7 @@ class _ErrorListener:
         return callback
 
     def listen(self) -> None:
-        """Puts a listening callback before the present one, unless that listens already."""
+        """Put a listening callback in front of the present one, unless that listens already."""
         present, user_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
         llama_cpp.llama_log_get(ctypes.byref(present), ctypes.byref(user_data))
         if ctypes.c_void_p.from_buffer(present).value not in self._own_addresses:
@@ -84,7 +87,7 @@ _listener = _ErrorListener()
 
 @contextmanager
 def logged_errors() -> Iterator[LoggedErrors]:
-    """Collects the errors that llama.cpp logs on this thread inside the block."""
+    """Collect the errors that llama.cpp logs on this thread inside the block."""
     _listener.listen()
     errors = LoggedErrors()
     token = _listener.collecting.set(errors)
@@ -95,14 +98,14 @@ def logged_errors() -> Iterator[LoggedErrors]:
 
 
 def failed_steps() -> int:
-    """Returns how many steps a device has failed in this process since the first call of this function."""
+    """Return how many steps a device has failed in this process since the first call of this function."""
     _listener.listen()
     return _listener.failed_steps
 
 
 @contextmanager
 def checked_step(context: llama_cpp.llama_context_p | None = None) -> Iterator[None]:
-    """Waits for the work that the block gave to the device, and raises `FailedStepError` if it was not done.
+    """Wait for the work that the block gave to the device, and raise `FailedStepError` if it was not done.
 
     When Metal runs out of memory, `llama_decode` still returns 0, and the failure is only logged while waiting for it.
     Leave out `context` for calls that wait by themselves.
@@ -118,7 +121,7 @@ def checked_step(context: llama_cpp.llama_context_p | None = None) -> Iterator[N
 
 
 def _log_printably(level: int, text: bytes, user_data: Any) -> None:
-    """Logs a line with its control characters spelled out.
+    """Log a line with its control characters spelled out.
 
     llama.cpp quotes file names and models' metadata as they are, control characters included.
     """
@@ -129,5 +132,5 @@ printable_log = _listener.callback_before(_log_printably)
 
 
 def spell_out_control_characters() -> None:
-    """Makes llama.cpp's log safe for a terminal. Only the commands call this, since a program's log is its own."""
+    """Make llama.cpp's log safe for a terminal. Only the commands call this, since a program's log is its own."""
     llama_cpp.llama_log_set(printable_log, ctypes.c_void_p(0))

@@ -1,7 +1,8 @@
-"""Images and audio.
+"""Turns chats with images and audio into prompts, and encodes and decodes their media through llama.cpp's mtmd.
 
-A stock multimodal handler clears the context and decodes its chunks one by one. Here it runs against stand-ins
-that only note the chunks, so that the cache can decide which of them need decoding, and which need encoding.
+mtmd splits a prompt into *chunks*, each of them text, an image or an audio clip. A stock multimodal handler clears the
+context and decodes the chunks one by one. Here it runs against stand-ins that only record them (`_ChunkRecorder`), so
+that the cache can decide which need decoding, and which need encoding by the `Projector`.
 """
 
 import copy
@@ -13,6 +14,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
@@ -46,26 +48,14 @@ _USUAL_MICRO_BATCH = 512
 _MOST_TOKEN_PIXELS = 64
 
 
-def _quiet_projector_log() -> None:
-    """mtmd has a log of its own, which prints each prompt. This makes it obey `verbose` as llama.cpp's does."""
-    from llama_cpp import mtmd_cpp
-
-    mtmd_cpp.mtmd_helper_log_set(printable_log, ctypes.c_void_p(0))
-
-
-def has_stock_media_handler(llm: Llama) -> bool:
-    """A handler with a `__call__` of its own could decode in ways that the stand-ins do not see."""
-    handler = llm.chat_handler
-    return isinstance(handler, _STOCK_HANDLERS) and type(handler).__call__.__module__ == llama_chat_format.__name__
-
-
 class Projector:
-    """A handler's loaded projector, with the store as the cache of its output."""
+    """The encoder of a chat handler's images and audio. Its outputs are cached in the store."""
 
     def __init__(self, llm: Llama, store: Store, params: llama_cpp.llama_context_params) -> None:
         self.handler = cast(Any, llm.chat_handler)
-        _quiet_projector_log()
         self.mtmd = self.handler._mtmd_cpp
+        # mtmd has a log of its own, which prints each prompt. This makes it obey `verbose` as llama.cpp's does.
+        self.mtmd.mtmd_helper_log_set(printable_log, ctypes.c_void_p(0))
         self._load(llm)
         most_tokens = max(int(params.n_ubatch), _USUAL_MICRO_BATCH)
         self.whole_image_tokens = self._whole_image_tokens(most_tokens)
@@ -78,7 +68,7 @@ class Projector:
         self.store = store
         self.batch_tokens = int(params.n_batch)
         self.chunks: weakref.WeakValueDictionary[str, _Chunk] = weakref.WeakValueDictionary()
-        """A chunk holds its pixels, so the prompts that have one image share it."""
+        """The media chunks in use. A chunk holds its pixels, so all prompts with the same image share one."""
         self._encoder_lock = threading.Lock()
         self._width = llama_cpp.llama_model_n_embd_inp(llm.model)
         # The stock handlers leave preprocessing to the projector's own header.
@@ -107,9 +97,9 @@ class Projector:
         self.context = handler.mtmd_ctx
 
     def _whole_image_tokens(self, most_tokens: int) -> int:
-        """Count the tokens of a blank image that has the pixels for over `most_tokens`. 0 if attention is causal.
+        """Return the tokens of a blank image with the pixels for over `most_tokens`, or 0 if attention is causal.
 
-        mtmd's C API does not tell a projector's limit.
+        This finds the projector's limit, which mtmd's C API does not tell.
         """
         mtmd = self.mtmd
         if not mtmd.mtmd_decode_use_non_causal(self.context, None):
@@ -127,11 +117,12 @@ class Projector:
             mtmd.mtmd_bitmap_free(bitmap)
 
     def serves(self, llm: Llama, store: Store) -> bool:
+        """Return whether this is still the loaded projector of `llm`'s chat handler, and uses `store`."""
         is_loaded = self.handler.mtmd_ctx == self.context
         return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
 
     def encode(self, chunk: Any, key: str, writer: WriteOrigin | None) -> Payload:
-        """Returns the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
+        """Return the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
         size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
         with self._encoder_lock:
             stored = self.store.get(key)
@@ -154,33 +145,38 @@ class Projector:
         self, llm: Llama, arguments: Arguments, context_tokens: int, create_completion: Callable[..., Any]
     ) -> Any:
         """Call the chat handler, which decodes nothing and gives `create_completion` a `MediaPrompt`."""
-        notes = _ChunkNotes(llm, self, context_tokens, create_completion)
-        try:
-            return notes.llama.chat_handler(llama=notes.llama, **arguments)
-        finally:
-            # The stand-ins refer to each other, and that cycle must not keep the model or the chunks alive.
-            vars(notes).clear()
+        with closing(_ChunkRecorder(llm, self, context_tokens, create_completion)) as recorder:
+            return recorder.llama.chat_handler(llama=recorder.llama, **arguments)
 
     def read_media(self, llm: Llama, url: str) -> Prompt:
-        """One image or audio clip, with the tokens that the projector puts around it."""
-        notes = _ChunkNotes(llm, self, sys.maxsize, lambda: None)
-        handler, marker = notes.llama.chat_handler, self.mtmd.mtmd_default_marker().decode()
-        handler.CHAT_FORMAT, handler._get_chat_template = marker, lambda llama: marker
-        notes.begins_text = False
+        """Return a prompt of one image or audio clip, with the tokens that the projector puts around it."""
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        marker = self.mtmd.mtmd_default_marker().decode()
 
         def run(stop: Callable[..., Any]) -> None:
-            notes.llama.create_completion = stop
-            handler(llama=notes.llama, messages=messages)
+            recorder.llama.create_completion = stop
+            handler(llama=recorder.llama, messages=messages)
 
-        try:
+        with closing(_ChunkRecorder(llm, self, sys.maxsize, lambda: None)) as recorder:
+            handler = recorder.llama.chat_handler
+            handler.CHAT_FORMAT, handler._get_chat_template = marker, lambda llama: marker
+            recorder.begins_text = False
             first_call(run, "prompt")
-            return notes.prompt
-        finally:
-            vars(notes).clear()
+            return recorder.prompt
+
+
+def has_stock_media_handler(llm: Llama) -> bool:
+    """Return whether the chat handler is one of llama-cpp-python's multimodal ones, with the stock `__call__`.
+
+    A handler with a `__call__` of its own could decode in ways that the stand-ins do not see.
+    """
+    handler = llm.chat_handler
+    return isinstance(handler, _STOCK_HANDLERS) and type(handler).__call__.__module__ == llama_chat_format.__name__
 
 
 class _Chunk:
+    """One image or audio clip of a prompt, as mtmd has prepared it. This implements `MediaChunk`."""
+
     def __init__(self, projector: Projector, chunk: Any, key: str) -> None:
         mtmd = projector.mtmd
         self.cells = int(mtmd.mtmd_input_chunk_get_n_tokens(chunk))
@@ -221,8 +217,8 @@ class _Chunk:
             raise LlamaKVError(f"llama.cpp could not decode an image or audio clip (code {failed}); raise n_ctx")
 
 
-class _ChunkNotes:
-    """The stand-ins for one chat call."""
+class _ChunkRecorder:
+    """The stand-ins for a `Llama`, its chat handler and mtmd, which record one chat's chunks in `prompt`."""
 
     def __init__(
         self, llm: Llama, projector: Projector, context_tokens: int, create_completion: Callable[..., Any]
@@ -233,6 +229,7 @@ class _ChunkNotes:
         self._bos = llm.token_bos()
         self.prompt = Prompt(NO_TOKENS)
         self.begins_text = True
+        """Whether the prompt starts a text, so that it gets the model's BOS token."""
         self._chunks_seen: Counter[bytes] = Counter()
         handler = copy.copy(projector.handler)
         handler._create_bitmap_from_bytes = self._read_bitmap
@@ -255,6 +252,10 @@ class _ChunkNotes:
             # Otherwise the handler gives its template an empty `bos_token` and `eos_token`.
             self.llama.detokenize = partial(llm.detokenize, special=True)
 
+    def close(self) -> None:
+        """Drop the stand-ins. They refer to each other, and that cycle must not keep the model or the chunks alive."""
+        vars(self).clear()
+
     def _read_url(self, url: str) -> bytes:
         try:
             content: bytes = self._projector.handler.load_image(url)
@@ -263,7 +264,10 @@ class _ChunkNotes:
         return content
 
     def _read_bitmap(self, content: bytes) -> Any:
-        """The stock method points the whole process's output at the null device, which threads can make lasting."""
+        """Decode the bytes of an image or audio file.
+
+        The stock method points the whole process's output at the null device meanwhile, which threads can make lasting.
+        """
         buffer = (ctypes.c_uint8 * len(content)).from_buffer_copy(content)
         projector = self._projector
         bitmap = projector.mtmd.mtmd_helper_bitmap_init_from_buf(projector.context, buffer, len(content), False)
@@ -272,17 +276,13 @@ class _ChunkNotes:
         return bitmap
 
     def _tokenize(self, context: Any, chunks: Any, text: Any, bitmaps: Any, count: int) -> Any:
-        """Name each bitmap by its decoded content. Its chunks inherit the name."""
+        """Run `mtmd_tokenize`, after naming each bitmap by a hash of its content. Its chunks inherit the name."""
         mtmd = self._projector.mtmd
         self._check_length(text._obj.text)
         text._obj.add_special = self.begins_text
         for ordinal, bitmap in enumerate(bitmaps):
-            shape = (
-                mtmd.mtmd_bitmap_get_nx(bitmap),
-                mtmd.mtmd_bitmap_get_ny(bitmap),
-                mtmd.mtmd_bitmap_is_audio(bitmap),
-            )
-            hasher = hashlib.sha256(repr(shape).encode())
+            width, height = mtmd.mtmd_bitmap_get_nx(bitmap), mtmd.mtmd_bitmap_get_ny(bitmap)
+            hasher = hashlib.sha256(repr((width, height, mtmd.mtmd_bitmap_is_audio(bitmap))).encode())
             hasher.update(ctypes.string_at(mtmd.mtmd_bitmap_get_data(bitmap), mtmd.mtmd_bitmap_get_n_bytes(bitmap)))
             mtmd.mtmd_bitmap_set_id(bitmap, f"{hasher.hexdigest()} {ordinal}".encode())
         if code := mtmd.mtmd_tokenize(context, chunks, text, bitmaps, count):
@@ -290,12 +290,14 @@ class _ChunkNotes:
         return 0
 
     def _note_text(self, tokens: list[int]) -> None:
+        """Record a chunk of text, in place of `Llama.eval`."""
         if not len(self.prompt.tokens) and tokens[:2] == [self._bos, self._bos]:
             tokens = tokens[1:]  # The stock handlers add BOS even where the template has written it.
         self.prompt.tokens = np.concatenate([self.prompt.tokens, as_tokens(tokens)])
         self.llama.n_tokens = len(self.prompt.tokens)
 
     def _note_media(self, context: Any, _llama: Any, chunk: Any, *rest: Any) -> int:
+        """Record a chunk of media, in place of `mtmd_helper_eval_chunk_single`."""
         mtmd = self._projector.mtmd
         name = mtmd.mtmd_input_chunk_get_id(chunk)
         if not name:
@@ -312,6 +314,7 @@ class _ChunkNotes:
         return 0
 
     def _complete(self, **arguments: Any) -> Any:
+        """Ask for the real completion, with the recorded prompt in place of the handler's tokens."""
         prompt = self.prompt
         if len(prompt.tokens) and prompt.tokens[-1] < 0:
             raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")

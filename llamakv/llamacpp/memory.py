@@ -1,16 +1,16 @@
-"""Moving token ranges in and out of a context, with public llama.cpp calls.
+"""Moves ranges of KV in and out of a context, with public llama.cpp calls. This implements `SequenceMemory`.
 
-A spare sequence id serves as a label on cells, so copying between sequences moves no data.
+llama.cpp saves and loads only whole sequences. But a sequence id is just a label on KV cells, so copying between
+sequences moves no data. To save a range, its cells are labelled with a spare id, and that sequence is saved. To load
+one, it is loaded under the spare id and then relabelled.
 
-Making the saved state of a spare sequence loadable.
-
-Beyond `n_seq_max`, llama.cpp saves a sequence's cells as belonging to no sequence, and refuses to load such cells.
-`SoleMemory` uses this only once it has reproduced llama.cpp's own bytes.
+`SharedMemory` does this in a context that has ids to spare, such as an engine's. `SoleMemory` does it in an ordinary
+`Llama`, which was made for one sequence. `family_of` tells which kind of memory a model has.
 """
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import llama_cpp
 import numpy as np
@@ -27,16 +27,44 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # Up to here, relabelling a whole sequence costs less than copying a block.
 _LONG_FROM_TOKENS = 512
 _SAMPLE_TOKENS = 3
-_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_BYTE_POINTER = ctypes.POINTER(ctypes.c_uint8)
 
+_WORD_BYTES = 4
+_HEADER_BYTES = 2 * _WORD_BYTES
+"""The size of a state's header: a magic number and the sequence's id.
 
-def _pointer(buffer: Payload) -> "ctypes.Array[ctypes.c_uint8]":
-    # ctypes refuses read-only buffers such as a mapped file; numpy gives their address.
-    return ctypes.cast(np.frombuffer(buffer, np.uint8).ctypes.data, _BYTES)  # type: ignore[return-value]
+A part for each KV cache follows, which opens with its numbers of streams and of cells.
+"""
+_CELL_WIDTHS = (2, 5)
+"""The possible sizes of a cell's description in a saved state, in words.
+
+It has a position and a count of sequences, and on some models a place in an image and a token.
+"""
+# Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
+_UNFAMILIAR = frozenset(
+    {
+        "deepseek32",
+        "deepseek4",
+        "deepseek41",
+        "dflash",
+        "dots3note",
+        "eagle3",
+        "gemma4-assistant",
+        "glm-dsa",
+        "glm5-next",
+        "hy_v4",
+        "kimi-k31",
+        "minimax-m3",
+        "mistral-large4",
+        "moshi",
+        "qwen4exp",
+    }
+)
+_MIN_WINDOW = 16
 
 
 class ContextMemory:
-    """One sequence of a context. It implements `SequenceMemory`, except for what depends on the spare ids."""
+    """One sequence of a context: the part of `SequenceMemory` that needs no spare id. See there for the contracts."""
 
     shares_cells: bool
 
@@ -65,28 +93,30 @@ class ContextMemory:
         return self._holds_from(start) and end - start <= (self.family.window or end)
 
     def import_checkpoint(self, payload: Payload) -> bool:
-        return self._set(self.sequence, payload, self._checkpoint_flags)
+        return self._load_state(self.sequence, payload, self._checkpoint_flags)
 
     def export_checkpoint(self) -> Payload:
-        return self._get(self.sequence, self._checkpoint_flags)
+        return self._save_state(self.sequence, self._checkpoint_flags)
 
     def export_whole(self) -> Payload:
-        return self._get(self.sequence)
+        return self._save_state(self.sequence)
 
     def checkpoint_bytes(self) -> int:
         return self._size(self.sequence, self._checkpoint_flags)
 
     def sequence_bytes(self) -> int:
+        """Return the size of the whole sequence's saved state."""
         return self._size(self.sequence)
 
     def window_bytes(self) -> int:
-        """The part of `sequence_bytes` that stops growing once the sliding window is full."""
+        """Return the part of `sequence_bytes` that stops growing once the sliding window is full."""
         return self._size(self.sequence, _PARTIAL) if self.family.window else 0
 
     def _holds_from(self, position: int) -> bool:
-        return (
-            not self.family.window or 0 <= llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence) <= position
-        )
+        """Return whether the cells from `position` on are all there. A sliding window recycles the oldest."""
+        if not self.family.window:
+            return True
+        return bool(0 <= llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence) <= position)
 
     def _copy(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
@@ -98,25 +128,32 @@ class ContextMemory:
     def _size(self, sequence: int, flags: int = _WHOLE) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags))
 
-    def _get(self, sequence: int, flags: int = _WHOLE, *, room: int = 0) -> memoryview:
-        """The state comes after `room` free bytes."""
+    def _save_state(self, sequence: int, flags: int = _WHOLE, *, room: int = 0) -> memoryview:
+        """Return a new buffer that has `room` free bytes and then the sequence's state."""
         size = self._size(sequence, flags)
         payload = allocate(room + size)
-        written = size and llama_cpp.llama_state_seq_get_data_ext(
-            self._context, _pointer(payload[room:]), size, sequence, flags
-        )
-        if not size or written != size:
+        save = llama_cpp.llama_state_seq_get_data_ext
+        if not size or save(self._context, _pointer(payload[room:]), size, sequence, flags) != size:
             raise RuntimeError("llama.cpp could not save a sequence")
         return payload
 
-    def _set(self, sequence: int, payload: Payload, flags: int = _WHOLE) -> bool:
+    def _load_state(self, sequence: int, payload: Payload, flags: int = _WHOLE) -> bool:
+        """Replace the sequence's state with `payload`. Return False if llama.cpp refuses it."""
         size = len(payload)
-        read = size and llama_cpp.llama_state_seq_set_data_ext(self._context, _pointer(payload), size, sequence, flags)
-        return 0 < size == read
+        load = llama_cpp.llama_state_seq_set_data_ext
+        return size > 0 and bool(load(self._context, _pointer(payload), size, sequence, flags) == size)
 
 
 class SoleMemory(ContextMemory):
-    """The only sequence of an ordinary `Llama`. Sequence 1 can label cells there, but is saved incompletely."""
+    """The only sequence of an ordinary `Llama`, which is sequence 0.
+
+    Sequence 1 lies beyond `n_seq_max` here. It can still label cells, but llama.cpp saves them as belonging to no
+    sequence, and refuses to load such a state. So there are two ways to save a range:
+
+    - Relabelling makes the range all of sequence 0 for a moment. Its cost grows with the sequence.
+    - Saving it as sequence 1 costs the same at any length, but `_assign_cells` must then repair the bytes. This is used
+      beyond `long_from` tokens, once it has given just the bytes that relabelling gives.
+    """
 
     shares_cells = False
 
@@ -126,6 +163,7 @@ class SoleMemory(ContextMemory):
         super().__init__(context, family, sequence=0)
         self._long_from = long_from
         self._recurrent_state: Payload | None = None
+        """A hybrid's recurrent state, while relabelling has dropped it from the context."""
         self._cell_width: int | None = None
 
     def clear(self) -> None:
@@ -142,7 +180,7 @@ class SoleMemory(ContextMemory):
             self._relabel_as_own()
 
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
-        loaded = self._set(1, payload)
+        loaded = self._load_state(1, payload)
         if loaded:
             self._copy(1, 0, start, end)
         # Each load drops the labels of the one before, and a hybrid's checkpoint follows the last.
@@ -169,36 +207,39 @@ class SoleMemory(ContextMemory):
         return payload or self._export_by_relabelling(start, end)
 
     def _proven_cell_width(self, start: int, end: int) -> int | None:
-        """The one with which both ways give the same bytes. An image may leave the range no cells to tell by."""
+        """Return the cell width with which both ways of saving give the same bytes, or None unless just one does.
+
+        An image may leave the range no cells to tell by.
+        """
         expected = self._export_by_relabelling(start, end)
-        widths = [width for width in CELL_WIDTHS if self._export_as_spare(start, end, width) == expected]
+        widths = [width for width in _CELL_WIDTHS if self._export_as_spare(start, end, width) == expected]
         return widths[0] if len(widths) == 1 else None
 
     def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
-        """The cost of this does not grow with the sequence."""
+        """Save a range as sequence 1, and repair the bytes. Return None if they are not laid out as expected."""
         if self.family.rewinds:
             # The user may have put cells there. A hybrid's would overflow the room, which leads to the other way.
             self._drop_labels()
         self._copy(0, 1, start, end)
         # Each cell gains a word. Sliding-window layers have a KV cache of their own, which is saved as a second part.
-        room = WORD_BYTES * (end - start) * (2 if self.family.window else 1)
-        buffer = self._get(1, room=room)
-        part_starts = [HEADER_BYTES]
+        room = _WORD_BYTES * (end - start) * (2 if self.family.window else 1)
+        buffer = self._save_state(1, room=room)
+        part_starts = [_HEADER_BYTES]
         if self.family.window:
-            part_starts.append(len(buffer) - room - self._size(1, _PARTIAL) + HEADER_BYTES)
+            part_starts.append(len(buffer) - room - self._size(1, _PARTIAL) + _HEADER_BYTES)
         self._drop_labels()
-        return assign_cells(buffer, room, part_starts, cell_width)
+        return _assign_cells(buffer, room, part_starts, cell_width)
 
     def _export_by_relabelling(self, start: int, end: int) -> Payload:
-        """This visits every cell of the sequence several times."""
+        """Save a range as sequence 0, while sequence 1 keeps all the cells. This visits each cell several times."""
         if not self.family.rewinds:
-            # Emptying sequence 0 drops it.
+            # Emptying sequence 0 drops its recurrent state, which `exporting` puts back.
             self._recurrent_state = self.export_checkpoint()
         self._drop_labels()
         self._copy(0, 1)
         self._remove(0)
         self._copy(1, 0, start, end)
-        payload = self._get(0)
+        payload = self._save_state(0)
         self._remove(0)
         self._relabel_as_own()
         return payload
@@ -211,6 +252,7 @@ class SoleMemory(ContextMemory):
         self._drop_labels()
 
     def _drop_labels(self) -> None:
+        """Take sequence 1's label off every cell."""
         # seq_keep visits every cell in use, but recurrent memory refuses to remove a sequence that it does not have.
         if self.family.rewinds:
             self._remove(1)
@@ -219,7 +261,7 @@ class SoleMemory(ContextMemory):
 
 
 class SharedMemory(ContextMemory):
-    """One sequence of a unified context whose last two ids are left to this class."""
+    """One of several sequences in a unified KV cache. The context's last two sequence ids are left to this class."""
 
     SPARE_SEQUENCES = 2
     shares_cells = True
@@ -248,8 +290,12 @@ class SharedMemory(ContextMemory):
         self._taken_back_to = None if self.family.rewinds else position
 
     def _settle(self) -> None:
-        """Until the next decode, only this sequence knows which copy of its recurrent state counts, and no fork."""
-        is_pending, self._taken_back_to = self._taken_back_to == self.length(), None
+        """Make a recurrent state that was just taken back ready to be forked, by saving and loading it.
+
+        Until the next decode, only this sequence knows which copy of its recurrent state counts, and a fork would not.
+        """
+        is_pending = self._taken_back_to == self.length()
+        self._taken_back_to = None
         if is_pending and not self.import_checkpoint(self.export_checkpoint()):
             raise RuntimeError("llama.cpp could not take its recurrent state back")
 
@@ -258,100 +304,43 @@ class SharedMemory(ContextMemory):
 
         llama.cpp never recycles a shared cell, so sharing would fill a window's small cache with stale ones.
         """
-        return self._set(self.sequence, self._get(self.sequence, _PARTIAL), _PARTIAL)
+        return self._load_state(self.sequence, self._save_state(self.sequence, _PARTIAL), _PARTIAL)
 
     def cut(self, position: int) -> None:
         self._copy(self._empty, self.sequence)
         self._remove(self.sequence, position)
 
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
-        loaded = self._set(self._spare, payload)
+        loaded = self._load_state(self._spare, payload)
         if loaded:
             self._copy(self._spare, self.sequence, start, end)
         self._remove(self._spare)
         return loaded
 
-    @contextmanager
-    def exporting(self) -> Iterator[None]:
-        yield
+    def exporting(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def export_range(self, start: int, end: int) -> Payload:
         self._remove(self._spare)
         self._copy(self.sequence, self._spare, start, end)
         self._copy(self._empty, self._spare)
-        payload = self._get(self._spare)
+        payload = self._save_state(self._spare)
         self._remove(self._spare)
         return payload
 
 
 def main_memory(context: llama_cpp.llama_context_p, family: MemoryFamily) -> SoleMemory | SharedMemory:
-    """Sequence 0 of a `Llama`, whose context has many sequences when it was made with `embedding=True`."""
+    """Return sequence 0 of a `Llama`'s own context, which has many sequences if it was made with `embedding=True`."""
     if family.has_ranges and llama_cpp.llama_n_seq_max(context) > SharedMemory.SPARE_SEQUENCES:
         return SharedMemory(context, family, 0)
     return SoleMemory(context, family)
 
 
-WORD_BYTES = 4
-HEADER_BYTES = 2 * WORD_BYTES
-"""A magic number and the sequence's id. Each cache's part then opens with its numbers of streams and of cells."""
-CELL_WIDTHS = (2, 5)
-"""In words: a position and a count of sequences, and on some models a place in an image and a token."""
-
-
-def assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:
-    """The state in `buffer[room:]` with its cells in sequence 0, made in place. None if it needs more `room`."""
-    saved = buffer[room:]
-    counts = [int(np.frombuffer(saved, np.uint32, 2, start)[1]) for start in part_starts]
-    growth = WORD_BYTES * sum(counts)
-    if growth > room:
-        return None
-    state = buffer[room - growth :]
-    state[:HEADER_BYTES] = bytes(saved[:WORD_BYTES]) + bytes(WORD_BYTES)
-    position = HEADER_BYTES
-    for start, end, count in zip(part_starts, [*part_starts[1:], len(saved)], counts, strict=True):
-        cells_start = start + 2 * WORD_BYTES
-        data_start = cells_start + count * cell_width * WORD_BYTES
-        if data_start > end:
-            return None
-        cells = np.zeros((count, cell_width + 1), np.int32)
-        cells[:, :-1] = np.frombuffer(saved[cells_start:data_start], np.int32).reshape(count, cell_width)
-        cells[:, 1] = 1
-        opening = bytes(saved[start:cells_start]) + cells.tobytes()
-        state[position : position + len(opening)] = opening
-        position += len(opening)
-        if position != growth + data_start:  # The last part's KV is in its place already.
-            state[position : position + end - data_start] = saved[data_start:end]
-        position += end - data_start
-    return state
-
-
-# Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
-_UNFAMILIAR = frozenset(
-    {
-        "deepseek32",
-        "deepseek4",
-        "deepseek41",
-        "dflash",
-        "dots3note",
-        "eagle3",
-        "gemma4-assistant",
-        "glm-dsa",
-        "glm5-next",
-        "hy_v4",
-        "kimi-k31",
-        "minimax-m3",
-        "mistral-large4",
-        "moshi",
-        "qwen4exp",
-    }
-)
-
-
-_MIN_WINDOW = 16
-
-
 def family_of(llm: Llama) -> MemoryFamily | None:
-    """None: a prefix's state depends on what follows it, or there is no state, so nothing can be reused."""
+    """Return the kind of memory that a model has. It is never found by trying, since a wrong try aborts.
+
+    None means that nothing can be reused: there is no state, or a prefix's state depends on what follows it.
+    """
     if not _is_causal_decoder(llm):
         return None
     if architecture(llm) in _UNFAMILIAR:
@@ -381,5 +370,41 @@ def _is_causal_decoder(llm: Llama) -> bool:
 
 
 def rewinds_into_window(llm: Llama) -> bool:
-    """Whether a plain `Llama` will go back to positions whose window may be gone."""
+    """Return whether a plain `Llama` will go back to positions whose sliding window may be gone."""
     return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
+
+
+def _assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:
+    """Rewrite the state in `buffer[room:]`, in place, so that its cells belong to sequence 0, and return it.
+
+    Each cell's description gains a word for the sequence's id, so the state grows backwards into `room`. The result is
+    None if that is too small, or if the state does not fit `part_starts` and `cell_width`.
+    """
+    saved = buffer[room:]
+    counts = [int(np.frombuffer(saved, np.uint32, 2, start)[1]) for start in part_starts]
+    growth = _WORD_BYTES * sum(counts)
+    if growth > room:
+        return None
+    state = buffer[room - growth :]
+    state[:_HEADER_BYTES] = bytes(saved[:_WORD_BYTES]) + bytes(_WORD_BYTES)
+    position = _HEADER_BYTES
+    for start, end, count in zip(part_starts, [*part_starts[1:], len(saved)], counts, strict=True):
+        cells_start = start + 2 * _WORD_BYTES
+        data_start = cells_start + count * cell_width * _WORD_BYTES
+        if data_start > end:
+            return None
+        cells = np.zeros((count, cell_width + 1), np.int32)
+        cells[:, :-1] = np.frombuffer(saved[cells_start:data_start], np.int32).reshape(count, cell_width)
+        cells[:, 1] = 1
+        opening = bytes(saved[start:cells_start]) + cells.tobytes()
+        state[position : position + len(opening)] = opening
+        position += len(opening)
+        if position != growth + data_start:  # The last part's KV is in its place already.
+            state[position : position + end - data_start] = saved[data_start:end]
+        position += end - data_start
+    return state
+
+
+def _pointer(buffer: Payload) -> "ctypes.Array[ctypes.c_uint8]":
+    # ctypes refuses read-only buffers such as a mapped file; numpy gives their address.
+    return ctypes.cast(np.frombuffer(buffer, np.uint8).ctypes.data, _BYTE_POINTER)  # type: ignore[return-value]

@@ -1,8 +1,6 @@
-"""Which kind of memory a model has. It is read from the model, never found by trying: a wrong try aborts.
+"""Reads a model's settings from its GGUF header: from a loaded `Llama`, or with ggml before the model is loaded.
 
-A model's own YaRN settings, which the defaults of `Llama` would override.
-
-A few facts from a GGUF's header, needed to choose settings before the model is loaded.
+The YaRN settings get special care, since the defaults of `Llama` would override a model's own.
 """
 
 import ctypes
@@ -22,19 +20,30 @@ from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.log import logged_errors
 from llamakv.settings import KV_TYPES
 
+# `Llama` always passes these. They are also what llama.cpp uses for a model that has no settings of its own.
+_LLAMA_DEFAULTS = {"yarn_attn_factor": 1.0, "yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0}
+_FROM_THE_MODEL = -1.0
+# The types of header values that are read: ggml's number for each, the function that gets it, and its C type.
+_UINT32 = (4, "gguf_get_val_u32", ctypes.c_uint32)
+_FLOAT32 = (6, "gguf_get_val_f32", ctypes.c_float)
+_STRING = (8, "gguf_get_val_str", ctypes.c_char_p)
+
 
 def architecture(llm: Llama) -> str:
     return llm.metadata.get("general.architecture", "")
 
 
 def model_setting(llm: Llama, name: str) -> object:
-    """A value from the GGUF's header under the model's architecture, or from `kv_overrides`."""
+    """Return a value from `kv_overrides`, or else as text from the header, or None.
+
+    `name` is the key without the architecture that it begins with, such as "context_length".
+    """
     key = f"{architecture(llm)}.{name}"
     return (llm.kv_overrides or {}).get(key, llm.metadata.get(key))
 
 
 def recurrent_bytes(llm: Llama) -> int:
-    """About the most that one sequence's recurrent state can take."""
+    """Return an estimate of the most that one sequence's recurrent state can take."""
     width = llama_cpp.llama_model_n_embd(llm.model)
     inner, state = (str(model_setting(llm, f"ssm.{name}_size")) for name in ("inner", "state"))
     # Short convolutions keep a few rows, and other linear attention has a square for each head.
@@ -43,9 +52,52 @@ def recurrent_bytes(llm: Llama) -> int:
     return int(4 * floats * llama_cpp.llama_model_n_layer(llm.model))
 
 
-# `Llama` always passes these. They are also what llama.cpp uses for a model that has no settings of its own.
-_LLAMA_DEFAULTS = {"yarn_attn_factor": 1.0, "yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0}
-_FROM_THE_MODEL = -1.0
+class ModelHeader(NamedTuple):
+    """The facts from a GGUF's header that decide how the model is loaded."""
+
+    architecture: str
+    trained_context: int
+    yarn_arguments: dict[str, float]
+    """What `Llama` must be given to leave the model's YaRN settings as they are."""
+
+    @property
+    def supports_flash_attention(self) -> bool:
+        return self.architecture != "grok"
+
+
+def read_header(path: Path) -> ModelHeader:
+    """Read a GGUF's header without loading the model. Raise if the file is damaged, or too new for llama.cpp.
+
+    ggml reads a header in milliseconds, where the gguf package takes seconds on a large vocabulary.
+    """
+    pointer, index = ctypes.c_void_p, ctypes.c_int64
+    # Without this, the reader's complaints about a bad file go to stderr beside our own message.
+    llama_cpp._logger.set_verbose(False)
+    open_file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)
+    with logged_errors() as reason:
+        file = open_file(os.fsencode(path), _InitParams(no_alloc=True))
+    if not file and reason.is_unsupported:
+        raise LlamaKVError(f"cannot load {path}{reason}; upgrade llama-cpp-python, or choose another model")
+    if not file:
+        raise LlamaKVError(f"{path} is a damaged or incomplete GGUF file{reason}; download it again")
+
+    def value(key: str, value_type: int, getter: str, result_type: Any) -> Any:
+        found = ggml_function("gguf_find_key", index, pointer, ctypes.c_char_p)(file, key.encode())
+        if found < 0 or ggml_function("gguf_get_kv_type", ctypes.c_int, pointer, index)(file, found) != value_type:
+            return None
+        return ggml_function(getter, result_type, pointer, index)(file, found)
+
+    try:
+        name = (value("general.architecture", *_STRING) or b"").decode(errors="replace")
+        trained_context = value(f"{name}.context_length", *_UINT32)
+        yarn = yarn_arguments(name, lambda key: value(f"{name}.{key}", *_FLOAT32))
+        return ModelHeader(name, trained_context or 0, yarn)
+    finally:
+        ggml_function("gguf_free", None, pointer)(file)
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
 
 
 def yarn_arguments(model_architecture: str, header_value: Callable[[str], object]) -> dict[str, float]:
@@ -76,7 +128,7 @@ def _equals(value: object, number: float) -> bool:
 
 
 def overridden_yarn(llm: Llama) -> dict[str, float]:
-    """Return those of `yarn_arguments` for which `llm` has `Llama`'s default instead."""
+    """Return the items of `yarn_arguments` for which `llm` has `Llama`'s default instead."""
     needed = yarn_arguments(architecture(llm), partial(model_setting, llm))
     return {name: value for name, value in needed.items() if getattr(llm.context_params, name) == _LLAMA_DEFAULTS[name]}
 
@@ -98,19 +150,12 @@ def restore_yarn(llm: Llama, params: llama_context_params) -> None:
         )
 
 
-# The types of header values that are read: ggml's number for each, the function that gets it, and its C type.
-_UINT32 = (4, "gguf_get_val_u32", ctypes.c_uint32)
-_FLOAT32 = (6, "gguf_get_val_f32", ctypes.c_float)
-_STRING = (8, "gguf_get_val_str", ctypes.c_char_p)
-
-
-class _InitParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
-
-
 @functools.cache
 def ggml_function(name: str, result_type: Any, *argument_types: Any) -> Any:
-    """A function of the ggml that libllama loaded. `llama_cpp._ggml` ignores LLAMA_CPP_LIB_PATH, so may be another."""
+    """Return a C function of the loaded libllama, or of the ggml that it loaded.
+
+    `llama_cpp._ggml` ignores LLAMA_CPP_LIB_PATH, so it may be another copy of ggml.
+    """
     library = llama_cpp.llama_cpp._lib
     folder = Path(library._name).parent
     for part in ("ggml-base.dll", "ggml.dll"):  # Windows does not search a library's dependencies.
@@ -124,46 +169,7 @@ def ggml_type_name(type_id: int) -> str:
 
 
 def ggml_type(name: str) -> int:
+    """Return ggml's number for a type of KV cache, such as "q8_0"."""
     if name not in KV_TYPES:  # Asking ggml for a name past its last type aborts.
         raise LlamaKVError(f"{name!r} is no KV type; choose from {', '.join(KV_TYPES)}")
     return next(type_id for type_id in itertools.count() if ggml_type_name(type_id) == name)
-
-
-class ModelHeader(NamedTuple):
-    architecture: str
-    trained_context: int
-    yarn_arguments: dict[str, float]
-    """What `Llama` must be given to leave the model's YaRN settings as they are."""
-
-    @property
-    def supports_flash_attention(self) -> bool:
-        return self.architecture != "grok"
-
-
-def read_header(path: Path) -> ModelHeader:
-    """ggml reads a header in milliseconds, where the gguf package takes seconds on a large vocabulary."""
-    pointer, index = ctypes.c_void_p, ctypes.c_int64
-    # Without this, the reader's complaints about a bad file go to stderr beside our own message.
-    llama_cpp._logger.set_verbose(False)
-    with logged_errors() as reason:
-        file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)(
-            os.fsencode(path), _InitParams(True)
-        )
-    if not file and reason.is_unsupported:
-        raise LlamaKVError(f"cannot load {path}{reason}; upgrade llama-cpp-python, or choose another model")
-    if not file:
-        raise LlamaKVError(f"{path} is a damaged or incomplete GGUF file{reason}; download it again")
-
-    def value(key: str, value_type: int, getter: str, result_type: Any) -> Any:
-        found = ggml_function("gguf_find_key", index, pointer, ctypes.c_char_p)(file, key.encode())
-        if found < 0 or ggml_function("gguf_get_kv_type", ctypes.c_int, pointer, index)(file, found) != value_type:
-            return None
-        return ggml_function(getter, result_type, pointer, index)(file, found)
-
-    try:
-        name = (value("general.architecture", *_STRING) or b"").decode(errors="replace")
-        trained_context = value(f"{name}.context_length", *_UINT32)
-        yarn = yarn_arguments(name, lambda key: value(f"{name}.{key}", *_FLOAT32))
-        return ModelHeader(name, trained_context or 0, yarn)
-    finally:
-        ggml_function("gguf_free", None, pointer)(file)

@@ -1,4 +1,8 @@
-"""Choosing a token from logits. With the same settings and seed, this chooses as a plain `Llama` does."""
+"""Samples tokens from logits. With the same settings and seed, the choice is that of a plain `Llama`.
+
+`Sampler` serves an engine's requests, and `CheckedSampler` a wrapped `Llama`'s own calls. Both do constrained decoding,
+with a GBNF `Grammar` or with llguidance's `Guide`.
+"""
 
 import ctypes
 import math
@@ -27,7 +31,7 @@ _ESCAPE = re.compile(r"\\.", re.DOTALL)
 TokenIds = npt.NDArray[np.intc]
 LogitsProcessor = Callable[[TokenIds, Logits], Logits]
 SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
-"""Seeds lie below this one, which asks llama.cpp for a random seed."""
+"""The number of seeds. They lie below this value, which itself asks llama.cpp for a random seed."""
 _FIELD_OF_KEY: dict[str, tuple[str, Callable[[str], float]]] = {
     "temp": ("temperature", float),
     "top_k": ("top_k", int),
@@ -40,31 +44,9 @@ _FIELD_OF_KEY: dict[str, tuple[str, Callable[[str], float]]] = {
 }
 
 
-def sampling_in(metadata: Mapping[str, str]) -> dict[str, float]:
-    """What a GGUF's makers recommend, as fields of a request."""
-    found = {}
-    for key, (name, kind) in _FIELD_OF_KEY.items():
-        with suppress(KeyError, ValueError):
-            found[name] = kind(metadata[f"general.sampling.{key}"])
-    # The sampler divides by the penalty.
-    return {
-        name: value for name, value in found.items() if math.isfinite(value) and (value > 0 or name != "repeat_penalty")
-    }
-
-
-def penalty_tokens_in(metadata: Mapping[str, str]) -> int | None:
-    """Return how many of the latest tokens a GGUF's makers want the penalties to count, if they say."""
-    with suppress(KeyError, ValueError):
-        return int(metadata["general.sampling.penalty_last_n"])
-    return None
-
-
-def fixed_seed(seed: object) -> int | None:
-    """As llama.cpp reads it. None if it leaves the choice to chance."""
-    return seed % 2**32 if isinstance(seed, int) and seed % 2**32 != SEEDS else None
-
-
 class Grammar(NamedTuple):
+    """A GBNF grammar, and the rule that it starts from. Its `repr` is part of the keys of cached results."""
+
     text: str
     root: str = "root"
 
@@ -73,7 +55,10 @@ class Grammar(NamedTuple):
         return cls(grammar._grammar, grammar._root)
 
     def new_sampler(self, vocabulary: Vocabulary) -> Any:
-        """`Llama` would put the null sampler of a bad grammar into its chain, and crash on it."""
+        """Return llama.cpp's sampler for the grammar, which the caller must free, or raise if it is invalid.
+
+        `Llama` would put the null sampler of a bad grammar into its chain, and crash on it.
+        """
         text = _without_control_characters(self.text)
         sampler = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, text.encode(), self.root.encode())
         if not sampler:
@@ -81,11 +66,12 @@ class Grammar(NamedTuple):
         return sampler
 
     def check(self, vocabulary: Vocabulary) -> None:
+        """Raise if llama.cpp cannot parse the grammar."""
         llama_cpp.llama_sampler_free(self.new_sampler(vocabulary))
 
 
 class GuidedGrammar(LlamaGrammar):
-    """Takes a guide through the stock chat handlers to a wrapped `Llama`'s sampler."""
+    """A `LlamaGrammar` that carries a `Guide` through the stock chat handlers to a wrapped `Llama`'s sampler."""
 
     def __init__(self, guide: Guide) -> None:
         super().__init__(_grammar=guide.lark)
@@ -94,6 +80,8 @@ class GuidedGrammar(LlamaGrammar):
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling settings of one request. Their order and `repr` are part of the keys of cached results."""
+
     seed: int = 0
     temperature: float = 0.0
     top_k: int = 40
@@ -108,24 +96,15 @@ class Sampling:
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
     min_tokens: int = 0
-    """No token that ends the reply may come before this many others."""
+    """The number of tokens that must come before any token that ends the reply."""
     grammar: Grammar | Guide | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()
 
 
-def apply_processors(processors: Iterable[LogitsProcessor], input_ids: TokenIds, logits: Logits) -> None:
-    """Runs the user's logits processors in turn, and leaves their result in `logits`."""
-    for processor in processors:
-        result = processor(input_ids, logits)
-        if result is None:  # numpy would take that for a row of NaN.
-            raise LlamaKVError(
-                "a logits processor returned None; return the scores, even if they were changed in place"
-            )
-        logits[:] = result
-
-
 class Sampler:
+    """The sampler of one reply. It keeps the state of the penalties, the grammar and the random numbers."""
+
     def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
         self._sampling = sampling
         self._vocabulary = vocabulary
@@ -140,11 +119,14 @@ class Sampler:
 
     @property
     def is_finished(self) -> bool:
-        """Its guide allows nothing but an ending."""
+        """Whether the reply's guide allows nothing but its end."""
         return self._guide is not None and self._guide.is_finished
 
     def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
-        """`logits` are the context's at `output`, and are changed in place."""
+        """Return the next token. `logits` must be the context's own row at `output`, and are changed in place.
+
+        `input_ids` are the tokens so far, which only logits processors read.
+        """
         apply_processors(self._sampling.logits_processors, input_ids, logits)
         if len(self._biases):
             logits[self._biased_tokens] += self._biases
@@ -152,10 +134,11 @@ class Sampler:
         if self._sampled < self._sampling.min_tokens:
             logits[self._vocabulary.ending_tokens] = -np.inf
         self._sampled += 1
-        if self._guide is None:
-            return self._choose(context, output, logits)
-        self._guide.mask(logits)
-        self._guide.accept(token := self._choose(context, output, logits))
+        if self._guide:
+            self._guide.mask(logits)
+        token = self._choose(context, output, logits)
+        if self._guide:
+            self._guide.accept(token)
         return token
 
     def _choose(self, context: llama_cpp.llama_context_p, output: int, logits: Logits) -> int:
@@ -167,7 +150,7 @@ class Sampler:
 
 
 class CheckedSampler:
-    """Takes the place of a `Llama`'s own chain when a call has a grammar or logits processors.
+    """The replacement for a `Llama`'s own sampler chain in a call that has a grammar or logits processors.
 
     The stock chain aborts when a grammar allows no token. It also runs processors inside a C callback, which swallows
     their exceptions, so that the reply would go on without them.
@@ -180,7 +163,7 @@ class CheckedSampler:
         guide: Guide | None,
         process: Callable[[Logits], None],
     ) -> None:
-        """`process` applies the logits processors in place. `chain` has neither those nor the guide."""
+        """Wrap `chain`, which has neither the guide nor the processors. `process` applies the latter in place."""
         self._chain = chain
         self._guide = GuideMatcher(guide, vocabulary) if guide else None
         self._process = process
@@ -200,20 +183,43 @@ class CheckedSampler:
         return getattr(self._chain, name)
 
 
-def _without_control_characters(grammar: str) -> str:
-    """The same grammar. llama.cpp prints one that it cannot parse straight to the terminal."""
+def apply_processors(processors: Iterable[LogitsProcessor], input_ids: TokenIds, logits: Logits) -> None:
+    """Run the user's logits processors in turn, and leave their result in `logits`."""
+    for processor in processors:
+        result = processor(input_ids, logits)
+        if result is None:  # numpy would take that for a row of NaN.
+            raise LlamaKVError(
+                "a logits processor returned None; return the scores, even if they were changed in place"
+            )
+        logits[:] = result
 
-    def spelled(found: re.Match[str]) -> str:
-        part = found[0]
-        if part[0] not in '"[':  # Outside quotes and brackets, a carriage return ends a line.
-            part = part.replace("\r", "\n")
-        # A backslash before a control character is an error, and must not become an escaped backslash.
-        return printable(_ESCAPE.sub(lambda pair: pair[0] if printable(pair[0]) == pair[0] else "\\?", part))
 
-    return grammar if printable(grammar) == grammar else _GRAMMAR_PART.sub(spelled, grammar)
+def fixed_seed(seed: object) -> int | None:
+    """Return a seed as llama.cpp reads it, or None if it leaves the choice to chance."""
+    return seed % 2**32 if isinstance(seed, int) and seed % 2**32 != SEEDS else None
+
+
+def sampling_in(metadata: Mapping[str, str]) -> dict[str, float]:
+    """Return the sampling settings that a GGUF's makers recommend, as fields of a request. Bad ones are left out."""
+    found = {}
+    for key, (name, kind) in _FIELD_OF_KEY.items():
+        with suppress(KeyError, ValueError):
+            value = kind(metadata[f"general.sampling.{key}"])
+            # The sampler divides by the penalty.
+            if math.isfinite(value) and (value > 0 or name != "repeat_penalty"):
+                found[name] = value
+    return found
+
+
+def penalty_tokens_in(metadata: Mapping[str, str]) -> int | None:
+    """Return how many of the latest tokens a GGUF's makers want the penalties to count, if they say."""
+    with suppress(KeyError, ValueError):
+        return int(metadata["general.sampling.penalty_last_n"])
+    return None
 
 
 def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSampler:
+    """Build llama.cpp's chain of samplers, in the order that `Llama` uses."""
     chain = _internals.LlamaSampler()
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     chain.add_penalties(vocabulary.size, sampling.penalty_tokens, *penalties)
@@ -239,7 +245,10 @@ def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSample
 
 
 def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
-    """llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts."""
+    """Sample with `chain`, and raise if it allows no token.
+
+    llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts.
+    """
     candidates = np.zeros(len(logits), _CANDIDATE)
     candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
     array = llama_cpp.llama_token_data_array(
@@ -251,3 +260,19 @@ def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
     token = int(array.data[array.selected].id)
     chain.accept(token)
     return token
+
+
+def _without_control_characters(grammar: str) -> str:
+    """Return an equivalent grammar with its control characters escaped.
+
+    llama.cpp prints a grammar that it cannot parse straight to the terminal.
+    """
+
+    def spelled(found: re.Match[str]) -> str:
+        part = found[0]
+        if part[0] not in '"[':  # Outside quotes and brackets, a carriage return ends a line.
+            part = part.replace("\r", "\n")
+        # A backslash before a control character is an error, and must not become an escaped backslash.
+        return printable(_ESCAPE.sub(lambda pair: pair[0] if printable(pair[0]) == pair[0] else "\\?", part))
+
+    return grammar if printable(grammar) == grammar else _GRAMMAR_PART.sub(spelled, grammar)

@@ -1,4 +1,9 @@
-"""Borrows llama-cpp-python's own code."""
+"""Learns what llama-cpp-python's own ("stock") code would do, mostly by running it on stand-ins.
+
+A wrapped `Llama` must decode just the prompt that a plain one would. So llamakv does not copy the code that builds
+prompts. It runs that code on a stand-in for the `Llama` (`stand_in_for`), and stops it where it would begin to decode
+(`first_call`).
+"""
 
 import inspect
 import sys
@@ -6,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import jinja2
 from llama_cpp import Llama, llama_chat_format
@@ -14,17 +19,15 @@ from llama_cpp import Llama, llama_chat_format
 Arguments = dict[str, Any]
 
 
-# A decorator copies a function's name, but not its code.
-_FORMATTER_HANDLER_CODE = cast(
-    Any, llama_chat_format.chat_formatter_to_chat_completion_handler(llama_chat_format.format_chatml)
-).__code__
+# Every handler that only formats has the code of this one. A decorator copies a function's name, but not its code.
+_FORMATTER_HANDLER: Any = llama_chat_format.chat_formatter_to_chat_completion_handler(llama_chat_format.format_chatml)
 
 
 _formatter_lock = threading.Lock()
 
 
 def stand_in_for(real: object, **replacements: Any) -> Any:
-    """An object that answers as `real` does, except for the attributes given here."""
+    """Return an object that answers as `real` does, except for the attributes that are given here."""
     return _StandIn(real, replacements)
 
 
@@ -37,7 +40,10 @@ class _StandIn:
 
 
 def first_call(run: Callable[[Callable[..., Any]], object], first_parameter: str) -> Arguments:
-    """The arguments with which `run` first calls the function that it is given. That call ends it."""
+    """Return the arguments with which `run` first calls the function that it is given. That call ends `run`.
+
+    A positional argument is returned under the name `first_parameter`.
+    """
 
     def stop(*positional: Any, **arguments: Any) -> None:
         raise _Reached(arguments | dict(zip([first_parameter], positional, strict=False)))
@@ -45,22 +51,19 @@ def first_call(run: Callable[[Callable[..., Any]], object], first_parameter: str
     try:
         run(stop)
     except _Reached as reached:
-        return reached.arguments
+        return dict(reached.args[0])
     raise ValueError("the chat handler answered without asking the model for a completion")
 
 
 class _Reached(BaseException):
-    """Not an Exception, so that no handler's fallback catches it."""
-
-    def __init__(self, arguments: Arguments) -> None:
-        self.arguments = arguments
+    """The signal that ends a run of `first_call`. It is no `Exception`, so that no handler's fallback catches it."""
 
 
 def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
-    """The arguments that a completion passes to `generate`: its `tokens` and its sampling settings."""
+    """Return what a stock completion with these arguments passes to `generate`: `tokens`, and sampling settings."""
 
     def run(generate: Callable[..., Any]) -> object:
-        unchecked = {"_logits_all": True, "_n_ctx": 2**31}
+        unchecked = {"_logits_all": True, "_n_ctx": 2**31}  # The callers check the length and `logprobs` themselves.
         # `Llama` would end a text prompt with the separator token of any model that has one. llama.cpp does not.
         model = stand_in_for(llm._model, token_sep=lambda: -1)
         stand_in = stand_in_for(
@@ -72,22 +75,26 @@ def generate_arguments(llm: Llama, arguments: Arguments) -> Arguments:
 
 
 def chat_handler_of(llm: Llama) -> Any:
+    """Return the handler that `create_chat_completion` would use."""
     chat_format = llm.chat_format or ""
     registered = llama_chat_format.get_chat_completion_handler
     return llm.chat_handler or llm._chat_handlers.get(chat_format) or registered(chat_format)
 
 
 def chat_formatter_of(llm: Llama) -> llama_chat_format.ChatFormatter | None:
-    """The function from messages to text, if that is all there is to the chat handler."""
+    """Return the chat handler's function from messages to text, or None if the handler does more than that."""
     handler = chat_handler_of(llm)
-    if getattr(handler, "__code__", None) is not _FORMATTER_HANDLER_CODE:
+    if getattr(handler, "__code__", None) is not _FORMATTER_HANDLER.__code__:
         return None
     formatter: llama_chat_format.ChatFormatter = inspect.getclosurevars(handler).nonlocals["chat_formatter"]
     return formatter
 
 
 def is_users_criteria(criteria: object) -> bool:
-    """A chat template's own stopping criteria only repeat that the end token ends a reply."""
+    """Return whether there are stopping criteria other than a chat template's own.
+
+    A template's criteria only repeat that the end token ends a reply.
+    """
     if not isinstance(criteria, list) or len(criteria) != 1:
         return bool(criteria)
     return not getattr(criteria[0], "__qualname__", "").startswith("Jinja2ChatFormatter.__call__.")

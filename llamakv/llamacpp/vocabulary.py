@@ -1,4 +1,4 @@
-"""A model's tokens and their text."""
+"""A model's vocabulary: the text of each token, and which tokens are special."""
 
 import ctypes
 from collections.abc import Iterable
@@ -20,6 +20,8 @@ _MESSAGE_GAP = 3
 
 
 class Vocabulary:
+    """The tokens of one loaded model. It is valid until the model is closed."""
+
     def __init__(self, llm: Llama) -> None:
         self._model = llm._model
         self.pointer = llm._model.vocab
@@ -31,13 +33,14 @@ class Vocabulary:
         return 0 <= token < self.size
 
     def check(self, tokens: Iterable[int]) -> None:
-        """llama.cpp aborts the process on an id that it does not have."""
+        """Raise if any of these is no token id of the model. llama.cpp would abort the process on it."""
         for token in tokens:
             if not self.contains(token):
                 raise LlamaKVError(f"{token} is not a token id of this model; give ids from 0 to {self.size - 1}")
 
     @cached_property
     def ending_tokens(self) -> npt.NDArray[np.intp]:
+        """The tokens that end a reply."""
         return np.fromiter(filter(self.ends_generation, range(self.size)), np.intp)
 
     @cached_property
@@ -65,15 +68,19 @@ class Vocabulary:
         return np.flatnonzero(self._attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
 
     def special_texts(self) -> tuple[dict[str, int], dict[str, int]]:
-        """Control tokens, and tokens added to the vocabulary. The tokenizer looks for both before anything else."""
-        attributes = self._attributes
-        controls = attributes & (llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN) > 0
-        added = ~controls & (attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED > 0)
-        first, second = ({self.text_of(t): t for t in np.flatnonzero(each).tolist()} for each in (controls, added))
-        return first, second
+        """Return the control tokens, and the tokens that were added to the vocabulary, each by its text.
+
+        The tokenizer looks for both kinds before anything else, which is what makes special-token injection possible.
+        """
+        controls = (self._attributes & (llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN)) > 0
+        added = ~controls & ((self._attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED) > 0)
+        return self._by_text(controls), self._by_text(added)
+
+    def _by_text(self, is_chosen: npt.NDArray[np.bool_]) -> dict[str, int]:
+        return {self.text_of(token): token for token in np.flatnonzero(is_chosen).tolist()}
 
     def text_of(self, token: int) -> str:
-        """As the vocabulary spells it. Empty for a token that the model lacks."""
+        """Return a token as the vocabulary spells it. The id -1, of a special token that the model lacks, gives ""."""
         return llama_cpp.llama_vocab_get_text(self.pointer, token).decode(errors="replace") if token >= 0 else ""
 
     @cached_property
@@ -83,16 +90,17 @@ class Vocabulary:
         return np.fromiter(map(attribute_of, repeat(ctypes.c_void_p(self.pointer)), range(self.size)), np.intc)
 
     def infill_tokens(self) -> tuple[int, int, int] | None:
-        """What opens the prefix, the suffix and the middle, if the model was trained to fill one in."""
+        """Return the tokens that open the prefix, the suffix and the middle, or None if the model cannot infill."""
         getters = (llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid)
         prefix, suffix, middle = (int(getter(self.pointer)) for getter in getters)
         return (prefix, suffix, middle) if min(prefix, suffix, middle) >= 0 else None
 
     def ends_generation(self, token: int) -> bool:
+        """Return whether a token ends a reply: it is an end token, or was named to `stop_at_control_tokens`."""
         return token in self._stop_tokens or self.ends_turn(token)
 
     def ends_turn(self, token: int) -> bool:
-        """Whether llama.cpp knows it as an end token."""
+        """Return whether llama.cpp knows a token as an end-of-generation token."""
         return self.contains(token) and llama_cpp.llama_vocab_is_eog(self.pointer, token)
 
     def stop_at_control_tokens(self, stop_strings: Iterable[str]) -> None:
@@ -102,8 +110,9 @@ class Vocabulary:
         vars(self).pop("ending_tokens", None)
 
     def piece(self, token_id: int, *, special: bool = False) -> bytes:
-        """Unlike `Llama.detokenize`, this takes pieces of any length."""
-        size, token = 64, llama_cpp.llama_token(token_id)
+        """Return the bytes of a token, however many. A control token has none, unless `special` is set."""
+        token = llama_cpp.llama_token(token_id)
+        size = 64
         while True:
             buffer = (ctypes.c_char * size)()
             length = llama_cpp.llama_token_to_piece(self.pointer, token, buffer, size, 0, special)
@@ -112,15 +121,20 @@ class Vocabulary:
             size = -length
 
     def describe(self, tokens: Tokens) -> str:
-        """Text for people, with special tokens spelled out and each media chunk named once."""
-        pieces = (
-            self.piece(token, special=True) if self.contains(token) else b"" if token & 1 else b"[media]"
-            for token in tokens.tolist()
-        )
+        """Return text for people to read, with special tokens spelled out, and "[media]" for each image or clip."""
+        pieces = []
+        for token in tokens.tolist():
+            if self.contains(token):
+                pieces.append(self.piece(token, special=True))
+            elif token % 2 == 0:  # Only the first of a media chunk's numbers is even.
+                pieces.append(b"[media]")
         return b"".join(pieces).decode(errors="replace")
 
     def message_starts(self, tokens: Tokens) -> list[int]:
-        """Where chat messages after the first begin. Templates close each message with an end-of-turn token."""
+        """Return the positions at which the chat messages after the first begin.
+
+        Templates close each message with an end-of-turn token, and most open the next with a control token soon after.
+        """
         closers = [token for token in np.unique(tokens).tolist() if self.ends_turn(token)]
         starts = []
         for end in np.flatnonzero(np.isin(tokens, closers)).tolist():
@@ -133,7 +147,7 @@ class Vocabulary:
 
 
 class WholeTokenizer(LlamaTokenizer):
-    """The stock tokenizer, which drops tokens of over 32 bytes and aborts on unknown ids, without those faults."""
+    """The stock tokenizer without its faults, which are to drop tokens of over 32 bytes and abort on unknown ids."""
 
     def __init__(self, llm: Llama) -> None:
         super().__init__(llm)

@@ -26,24 +26,26 @@ _STATE_LOADERS = (
 
 
 class AdapterFile(NamedTuple):
-    """One loading of an adapter. It tells the adapter from an earlier one that had the same address."""
+    """One loading of an adapter. This tells the adapter from an earlier one that had the same address."""
 
     path: Path | None
     loaded_at: float
 
 
 class WatchedAdapter(NamedTuple):
+    """An adapter that was set on a context, as the arguments of that call describe it."""
+
     handle: int
     scale: float
     file: AdapterFile | None
-    """None if the adapter was loaded before this module was imported."""
+    """Where the adapter came from. None means that it was loaded before this module was imported."""
 
 
 class Counts(NamedTuple):
-    """These stay the same for as long as nobody but the cache changes a context or decodes in it."""
+    """The numbers of the program's calls on a context. They stay the same while only the cache uses it."""
 
     changes: int = 0
-    """Calls that moved or removed cells, or changed the adapters, the control vector or the attention."""
+    """The calls that moved or removed cells, or changed the adapters, the control vector or the attention."""
     loaded_states: int = 0
     decodes: int = 0
 
@@ -54,29 +56,28 @@ class ContextWatch:
 
     is_watched_from_start: bool = False
     has_known_past: bool | None = None
-    """Whether it is free of adapters and control vectors that were set unseen. None until a probe has told."""
+    """Whether the context is free of adapters and control vectors that were set unseen. None until probed."""
     adapters: frozenset[WatchedAdapter] | None = None
-    """The LoRA adapters that were set last. None if no call was seen."""
+    """The LoRA adapters that were set last, by anyone. None means that no such call was seen."""
     program_adapters: frozenset[WatchedAdapter] | None = None
-    """Those that the program set last, unless `set_adapters` has taken their place."""
+    """The adapters that the program set last. None if it set none, or `set_adapters` has replaced them."""
     control_hashes: dict[int, str] = field(default_factory=dict)
     """A hash of the control vector of each layer. llama.cpp keeps a layer's vector until a call replaces it."""
     controlled_layers: range = range(0)
     is_causal: bool | None = None
-    """The attention that was set last. None if no call was seen."""
+    """Whether attention was last set to be causal. None means that no such call was seen."""
     counts: Counts = field(default_factory=Counts)
     is_counting: bool = True
 
     @property
     def control_vector(self) -> list[list[object]]:
         """The layers that a control vector applies to, each with the hash of its values."""
-        return [
-            [layer, value] for layer, value in sorted(self.control_hashes.items()) if layer in self.controlled_layers
-        ]
+        hashes = sorted(self.control_hashes.items())
+        return [[layer, value] for layer, value in hashes if layer in self.controlled_layers]
 
     @contextmanager
     def own_calls(self) -> Iterator[None]:
-        """Leaves the calls made inside the block out of the counts, since the cache makes them itself."""
+        """Leave the calls made inside the block out of the counts, since the cache makes them itself."""
         was_counting, self.is_counting = self.is_counting, False
         try:
             yield
@@ -84,7 +85,7 @@ class ContextWatch:
             self.is_counting = was_counting
 
     def count(self, kind: str) -> None:
-        """Adds one call to the field of `counts` that has this name."""
+        """Add one call to the field of `counts` that has this name."""
         if self.is_counting:
             self.counts = self.counts._replace(**{kind: getattr(self.counts, kind) + 1})
 
@@ -95,24 +96,24 @@ _adapter_files: dict[int, AdapterFile] = {}
 
 
 def watch_of(context: llama_cpp.llama_context_p) -> ContextWatch:
-    """Returns the watch on a context. One that is older than this module is watched from now on."""
+    """Return the watch on a context. A context that is older than this module is watched from now on."""
     watch = _by_context.setdefault(address_of(context), ContextWatch())
     _by_memory[address_of(llama_cpp.llama_get_memory(context))] = watch
     return watch
 
 
 def file_of(handle: Any) -> AdapterFile | None:
-    """Returns where the adapter at this address was loaded from, or None if that was not seen."""
+    """Return where the adapter at this address was loaded from, or None if that was not seen."""
     return _adapter_files.get(address_of(handle))
 
 
 def address_of(pointer: Any) -> int:
-    """Returns the address in any of the forms that ctypes takes for a pointer, or 0 for a null one."""
-    return pointer if isinstance(pointer, int) else ctypes.cast(pointer, ctypes.c_void_p).value or 0
+    """Return the address in any of the forms that ctypes takes for a pointer, or 0 for a null one."""
+    return pointer if isinstance(pointer, int) else (ctypes.cast(pointer, ctypes.c_void_p).value or 0)
 
 
 def _value(number: Any) -> Any:
-    """Returns the Python value of an argument, which a caller may have wrapped in a ctypes type."""
+    """Return the Python value of an argument, which a caller may have wrapped in a ctypes type."""
     return getattr(number, "value", number)
 
 
@@ -138,7 +139,8 @@ def _note_adapters(failed: int, context: Any, handles: Any, count: Any, scales: 
         if scales[index]:
             handle = handles[index]
             adapters.setdefault(handle, WatchedAdapter(handle, scales[index], _adapter_files.get(handle)))
-    watch, applied = watch_of(context), frozenset(adapters.values())
+    watch = watch_of(context)
+    applied = frozenset(adapters.values())
     if watch.is_counting:
         watch.program_adapters = applied
     if watch.adapters != applied:
@@ -183,7 +185,7 @@ def _note_moved_positions(result: None, memory: Any, *arguments: Any) -> None:
 
 
 def _note_removed_cells(result: bool, memory: Any, sequence: Any, start: Any, end: Any) -> None:
-    """Removing a sequence's end is an ordinary rewind. Removing cells before others leaves a hole."""
+    """Count a removal that leaves a hole before other cells. Removing a sequence's end is an ordinary rewind."""
     if _value(end) >= 0 and llama_cpp.llama_memory_seq_pos_max(memory, max(0, _value(sequence))) >= _value(end):
         _note_moved_positions(None, memory)
 
@@ -194,7 +196,7 @@ def _note_decode(result: int, context: Any, *arguments: Any) -> None:
 
 
 def _observe(name: str, observer: Callable[..., None]) -> None:
-    """Calls `observer` with the result and the arguments of every later call of a llama.cpp function."""
+    """Call `observer` with the result and the arguments of every later call of a llama.cpp function."""
 
     def after_call(result: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
         observer(result, *arguments)

@@ -1,4 +1,8 @@
-"""Schemas on a wrapped `Llama`, which answers as a plain one does wherever that follows the schema."""
+"""`create_chat_completion` on a wrapped `Llama`: runs the chat handler, and makes the reply follow its JSON schemas.
+
+Constrained decoding uses the stock converter's GBNF wherever that follows the schema, so that the reply is the one that
+a plain `Llama` gives. Other schemas go to llguidance. Every reply is then validated.
+"""
 
 import contextvars
 import json
@@ -23,8 +27,9 @@ from llamakv.wrapper.runner import CallRunner
 # The stock converter writes a rule for each repetition and each optional property, and llama.cpp refuses many more.
 _MOST_REPETITIONS = 256
 _MOST_PROPERTIES = 40
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
-_IGNORED = {
+_REPETITION_KEYWORDS = ("minLength", "maxLength", "minItems", "maxItems")
+# The stock converter ignores these.
+_IGNORED_KEYWORDS = {
     "minimum",
     "maximum",
     "exclusiveMinimum",
@@ -39,9 +44,15 @@ _JSON_CHARACTER = _STOCK_CHARACTER.replace(r'[^"\\]', r'[^"\\\x00-\x1F]')
 
 
 def chat(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any], *, is_subclassed: bool) -> Any:
+    """Answer a chat with the `Llama`'s own handler. The result is a completion, or an iterator of chunks.
+
+    A handler that is only a template, or a stock multimodal one, runs on a stand-in for the `Llama`, which lets llamakv
+    tokenize the prompt and choose the grammar. Any other handler runs through `stock`.
+    """
+
     def run() -> Any:
-        llm, projector = runner.model.llm, runner.model.projector()
-        if projector:
+        llm = runner.model.llm
+        if projector := runner.model.projector():
             return projector.run_handler(llm, arguments, llm.n_ctx(), complete)
         if chat_formatter_of(llm) is None:
             return stock(**arguments)
@@ -126,7 +137,7 @@ def validated(result: Any, schemas: ReplySchemas) -> Any:
     """Return a chat completion, or a stream of its chunks, which raises `InvalidAnswerError` if it breaks a schema."""
     if not isinstance(result, dict):
         return _validated_chunks(result, schemas, contextvars.copy_context())
-    _follow(result, {}, schemas)
+    _check_part(result, {}, schemas)
     return result
 
 
@@ -137,17 +148,18 @@ def _validated_chunks(chunks: Iterator[Json], schemas: ReplySchemas, context: co
     """
     checks: dict[int, ReplyCheck] = {}
     for chunk in chunks:
-        context.run(_follow, chunk, checks, schemas)
+        context.run(_check_part, chunk, checks, schemas)
         yield chunk
     # A handler of the user's own may end its stream with no finish reason.
     for check in checks.values():
         context.run(check.finish, is_cut_off=False)
 
 
-def _follow(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) -> None:
-    """Check a completion or one chunk. `checks` holds those of the choices that have not ended."""
+def _check_part(result: Json, checks: dict[int, ReplyCheck], schemas: ReplySchemas) -> None:
+    """Check a completion, or one chunk of a stream. `checks` holds the check of each choice that has not ended."""
     for choice in result["choices"]:
-        index, message = choice.get("index", 0), choice.get("message") or choice.get("delta") or {}
+        index = choice.get("index", 0)
+        message = choice.get("message") or choice.get("delta") or {}
         if index not in checks:
             checks[index] = schemas.new_check()
         if message.get("function_call") and not message.get("tool_calls"):
@@ -173,11 +185,13 @@ def _chosen_in(arguments: Arguments) -> str:
 
 
 def _function_in(tool: Any) -> Mapping[str, Any]:
+    """Return the function that a tool or a `tool_choice` describes. It is empty if there is none."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     return function if isinstance(function, Mapping) else {}
 
 
 def _is_valid(function: Mapping[str, Any]) -> bool:
+    """Return whether a function's parameters are a valid JSON schema."""
     try:
         validator_for(Toolset.of([function]).parameters_of(function["name"]))
     except LlamaKVError:
@@ -196,15 +210,15 @@ def _schema_in(response_format: Any) -> Mapping[str, Any] | None:
 
 @memoized(64)
 def _suits_stock_converter(schema: str) -> bool:
+    """Return whether the stock converter makes a grammar that follows this schema, and that llama.cpp accepts."""
     for part in subschemas(json.loads(schema)):
-        repetitions = max(part.get(name, 0) for name in _COUNTS)
-        is_odd = "pattern" in part or "\\" in json.dumps([part.get("enum"), part.get("const")], ensure_ascii=False)
-        if repetitions > _MOST_REPETITIONS or is_odd or len(part.get("properties", ())) > _MOST_PROPERTIES:
-            return False
-        if part.keys() & _IGNORED:
+        repetitions = max(part.get(name, 0) for name in _REPETITION_KEYWORDS)
+        is_too_large = repetitions > _MOST_REPETITIONS or len(part.get("properties", ())) > _MOST_PROPERTIES
+        has_escapes = "\\" in json.dumps([part.get("enum"), part.get("const")], ensure_ascii=False)
+        if is_too_large or has_escapes or "pattern" in part or part.keys() & _IGNORED_KEYWORDS:
             return False
     try:
         json_schema_to_gbnf(schema)
-    except Exception:  # It asserts, indexes and recurses.
+    except Exception:  # The converter fails with assertions, bad indices and endless recursion.
         return False
     return True

@@ -1,4 +1,7 @@
-"""A completion on a wrapped `Llama`: the stock `generate` chooses the tokens, and `Detokenizer` makes text of them."""
+"""`generate` and `create_completion` on a wrapped `Llama`.
+
+The cache prepares the prompt, the stock `generate` samples the tokens, and `Detokenizer` makes text of them.
+"""
 
 import random
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -29,6 +32,10 @@ TokenStream = Generator[int, Sequence[int] | None, None]
 
 
 def generate(runner: CallRunner, arguments: Arguments, stock: Callable[..., TokenStream]) -> TokenStream:
+    """Run the stock `generate` on a prompt that the cache has prepared.
+
+    Inside a completion this is part of that call. If the program calls it, it is a streamed call of its own.
+    """
     if call := runner.stepping:
         return _generate(runner, call, arguments, stock)
     call = LlamaCall(private=runner.model.is_private, is_repeatable=runner.model.must_repeat(None))
@@ -40,21 +47,24 @@ def _generate(
 ) -> TokenStream:
     if runner.begin(call, list(arguments["tokens"]), reset=arguments["reset"]):
         arguments = arguments | {"tokens": [], "reset": False}
-    tokens, sent = stock(**arguments), None
+    tokens = stock(**arguments)
+    sent = None
     call.accepted_length = runner.model.llm.n_tokens - 1
     while True:
         try:
             token = tokens.send(sent)
         except StopIteration:
             return
-        call.stats.first_token_seconds = call.stats.first_token_seconds or call.elapsed()
-        call.stats.completion_tokens += not runner.model.vocabulary.ends_generation(token)
+        if not call.stats.first_token_seconds:
+            call.stats.first_token_seconds = call.elapsed()
+        if not runner.model.vocabulary.ends_generation(token):
+            call.stats.completion_tokens += 1
         call.accepted_length += 1
         sent = yield token
 
 
 def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
-    """The chunks of a stream, or else the one whole completion."""
+    """Return an iterator over a stream's chunks, or over the one whole completion, as `_create_completion` does."""
     prompt = arguments["prompt"]
     call = LlamaCall(
         private=runner.model.is_private,
@@ -73,17 +83,17 @@ def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
 def _results(runner: CallRunner, call: LlamaCall, arguments: Arguments) -> Generator[Json, None, None]:
     completion = _Completion(runner, call, arguments)
     response = completion.new_response()
-    for event in completion.events():
-        if arguments["stream"]:
+    if arguments["stream"]:
+        for event in completion.events():
             yield from response.chunks(0, event)
-        else:
+    else:
+        for event in completion.events():
             response.take(0, event)
-    if not arguments["stream"]:
         yield response.whole()
 
 
 def with_usage_chunk(runner: CallRunner, stream_options: Any, start: Callable[[], Any]) -> Any:
-    """`start()`, with a last chunk of usage if it is a stream and the options ask for one."""
+    """Return `start()`. If that is a stream, and `stream_options` asks for it, add a last chunk with the usage."""
     if stream_options is not None and not isinstance(stream_options, dict):
         raise LlamaKVError(f'stream_options is {stream_options!r}; give {{"include_usage": True}} or None')
     result = start()
@@ -93,7 +103,7 @@ def with_usage_chunk(runner: CallRunner, stream_options: Any, start: Callable[[]
 
 
 def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[Any]:
-    call, chunk = None, None
+    call = chunk = None
     while True:
         # A chat handler hides the completion that it streams, and other calls may run between two chunks.
         runner.this_thread.call = None
@@ -101,13 +111,17 @@ def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[An
         call = runner.this_thread.call or call
         if following is None:
             break
-        yield (chunk := following)
+        chunk = following
+        yield chunk
     if call and chunk:
         yield usage_chunk(chunk, usage_of(call.stats))
 
 
 class _Completion:
-    """It takes every argument as a plain `Llama` does, so a limit of 0 is none, and a stream has no echo."""
+    """One completion, as the events that the engine gives too.
+
+    It takes every argument as a plain `Llama` does, so a `max_tokens` of 0 means no limit, and a stream has no echo.
+    """
 
     def __init__(self, runner: CallRunner, call: LlamaCall, arguments: Arguments) -> None:
         self._runner = runner
@@ -128,11 +142,12 @@ class _Completion:
             raise _too_long(len(self._prompt), llm)
         if call.needs_prompt_logits and not keeps_all_logits(llm):
             raise ValueError("logprobs with echo is not supported for models created with logits_all=False")
-        limit, stop = arguments["max_tokens"], arguments["stop"]
-        self._max_tokens = call.max_tokens = room if limit is None or limit <= 0 else min(limit, room)
-        self._stop = [stop] if isinstance(stop, str) else list(stop or ())
+        limit = arguments["max_tokens"]
+        call.max_tokens = room if limit is None or limit <= 0 else min(limit, room)
+        self._stop = [arguments["stop"]] if isinstance(arguments["stop"], str) else list(arguments["stop"] or ())
 
     def new_response(self) -> CompletionResponse:
+        """Return the builder that turns this completion's events into a response or its chunks."""
         llm, arguments, prompt = self._llm, self._arguments, self._arguments["prompt"]
         choice = Choice(len(prompt), hides_first_token=self._prompt[:1] == [llm.token_bos()])
         if arguments["echo"] and not arguments["stream"]:
@@ -141,12 +156,13 @@ class _Completion:
         return CompletionResponse(name, [choice], has_logprobs=arguments["logprobs"] is not None)
 
     def events(self) -> Iterator[Event]:
+        """Yield the completion's events: from the result cache if that has them, and otherwise by generating."""
         llm, call, seed = self._llm, self._call, self._arguments["seed"]
         llm.set_seed(random.Random(current_seed(llm)).randint(0, 2**32) if seed is None else seed)
         stored = self._stored_result()
         if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
             call.stats.first_token_seconds = call.elapsed()
-            self._runner.forget_context()  # It holds some other prompt, which nothing should go on from.
+            self._runner.forget_context()  # The context holds some other prompt, which nothing should go on from.
             yield from replayed
             return
         events = []
@@ -157,14 +173,17 @@ class _Completion:
             yield event
 
     def _is_unedited(self) -> bool:
+        """Return whether the reply follows from the arguments alone, so that it may be stored as their result."""
         if live := self._runner.live:
             live.check_cells()
         return live is not None and live.origin == "ours" and not self._call.is_edited
 
     def _generated(self) -> Iterator[Event]:
-        llm, reply, tokens = self._llm, Detokenizer(self._stop, self._max_tokens), list(self._prompt)
+        llm = self._llm
+        reply = Detokenizer(self._stop, self._call.max_tokens)
+        tokens = list(self._prompt)
         self._load_users_state()
-        text = _PieceReader(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
+        pieces = _PieceReader(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
         with timings_if_verbose(llm):
             for token in llm.generate(self._prompt, **self._sampling):
                 if self._call.needs_prompt_logits and not reply.token_count:
@@ -173,11 +192,11 @@ class _Completion:
                     break
                 logprob = None if self._arguments["logprobs"] is None else self._logprob(token, len(tokens))
                 tokens.append(token)
-                yield from reply.add(text.add(token, is_last=reply.token_count + 1 >= self._max_tokens), logprob)
+                yield from reply.add(pieces.add(token, is_last=reply.token_count + 1 >= self._call.max_tokens), logprob)
                 if reply.finish_reason:
                     break
         if not reply.finish_reason:
-            yield from reply.end("stop", text.rest())
+            yield from reply.end("stop", pieces.rest())
         if llm.cache:
             with used_by(llm):
                 llm.cache[tokens] = llm.save_state()
@@ -185,14 +204,16 @@ class _Completion:
         yield Done(reply.finish_reason or "stop", stats)
 
     def _load_users_state(self) -> None:
-        """From a cache that was set after `wrap`."""
+        """Load a state from `llm.cache`, which the program may set after `wrap`, if it beats what the context holds."""
         llm = self._llm
+        if not llm.cache:
+            return
         try:
             with used_by(llm):
-                state = llm.cache[self._prompt] if llm.cache else None
+                state = llm.cache[self._prompt]
         except KeyError:
             return
-        held = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), self._prompt) if state else 0
+        held = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), self._prompt)
         if state and Llama.longest_token_prefix(state.input_ids.tolist(), self._prompt) > held:
             llm.load_state(state)
 
@@ -206,33 +227,28 @@ class _Completion:
         return PromptLogprobs((first, *(self._logprob(t, position) for position, t in enumerate(self._prompt[1:], 1))))
 
     def _stored_result(self) -> StoredResult | None:
-        """None if chance or a callback has a say."""
+        """Return this completion's place in the result cache, or None if chance or a callback has a say in it."""
         llm, arguments, live = self._llm, self._arguments, self._runner.live
         # The arguments do not tell what a loaded state holds, nor the images that a custom handler has decoded.
         if not self._runner.model.settings.results or live is None or live.origin != "ours":
             return None
-        seed, grammar, media = arguments["seed"], arguments["grammar"], self._call.media_prompt
-        is_seeded = fixed_seed(seed) is not None
+        is_deterministic = fixed_seed(arguments["seed"]) is not None or arguments["temperature"] == 0
         has_callbacks = any(each is not None for each in (arguments["logits_processor"], llm.draft_model, llm.cache))
-        if has_callbacks or is_users_criteria(arguments["stopping_criteria"]):
+        if not is_deterministic or has_callbacks or is_users_criteria(arguments["stopping_criteria"]):
             return None
         request: dict[str, Any] = arguments | {
-            "prompt": media.tokens if media else as_tokens(self._prompt),
-            "max_tokens": self._max_tokens,
-            "grammar": grammar and list(Grammar.of(grammar)),
+            "prompt": self._call.media_prompt.tokens if self._call.media_prompt else as_tokens(self._prompt),
+            "max_tokens": self._call.max_tokens,
+            "grammar": list(Grammar.of(arguments["grammar"])) if arguments["grammar"] else None,
             "echo": self._call.needs_prompt_logits,
             "penalty_tokens": llm.last_n_tokens_size,
-            **dict.fromkeys(("stopping_criteria", "stream", "model")),
+            **dict.fromkeys(("stopping_criteria", "stream", "model")),  # These do not change the events.
         }
-        return (
-            StoredResult.of(self._runner.model, request, self._runner.scope.identity)
-            if is_seeded or arguments["temperature"] == 0
-            else None
-        )
+        return StoredResult.of(self._runner.model, request, self._runner.scope.identity)
 
 
 class _PieceReader:
-    """Goes through `Llama.detokenize`, which a subclass or another tokenizer may have changed."""
+    """A reader of a reply's bytes. It goes through `Llama.detokenize`, which a subclass or a tokenizer may change."""
 
     def __init__(self, llm: Llama, prompt: list[int], *, opens_text: bool) -> None:
         self._llm = llm
@@ -241,6 +257,7 @@ class _PieceReader:
         self._pending = [llm.token_bos()] if opens_text and llm.token_bos() >= 0 else []
 
     def add(self, token: int, *, is_last: bool) -> bytes:
+        """Return the bytes that `token` adds. They are empty while a character is unfinished."""
         self._pending.append(token)
         piece = self.rest()
         # Tokenizers that give text, not bytes, cannot show part of a character.
@@ -252,10 +269,12 @@ class _PieceReader:
         return piece
 
     def rest(self) -> bytes:
+        """Return the bytes of the tokens that are still held back."""
         return self._llm.detokenize(self._pending, prev_tokens=self._settled) if self._pending else b""
 
 
 def check_prompt_length(llm: Llama, text: bytes) -> None:
+    """Raise a plain `Llama`'s error for a text that is far too long, without tokenizing all of it."""
     try:
         check_length(llm, text, llm.n_ctx())
     except ContextLengthError as error:
@@ -263,5 +282,5 @@ def check_prompt_length(llm: Llama, text: bytes) -> None:
 
 
 def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
-    """In a plain `Llama`'s words, which programs look for."""
+    """Return the error for a prompt that is too long. It has a plain `Llama`'s words, which programs look for."""
     return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")

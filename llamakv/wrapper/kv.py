@@ -1,4 +1,4 @@
-"""`llm.kv`."""
+"""`llm.kv`, through which a program inspects and manages the cache of a wrapped `Llama`."""
 
 import datetime
 import os
@@ -36,7 +36,14 @@ _Document = TypeVar("_Document")
 
 
 class KVCache(CacheDirectory):
-    """The cache of one wrapped `Llama`."""
+    """The cache of one wrapped `Llama`, which `llm.kv` gives.
+
+    - `last` and `explain` tell what a call has reused, or would reuse.
+    - `warm` and `order` prepare for later hits.
+    - `set_adapters`, `private` and `progress` change how calls run.
+    - `stats`, `ls`, `clear`, `forget`, `verify`, `budget` and the methods for pins manage the directory, which other
+      models and processes may share.
+    """
 
     def __init__(self, llm: Llama, runner: CallRunner) -> None:
         self._llm = llm  # Keeps `wrap(Llama(...)).kv` alive.
@@ -52,12 +59,16 @@ class KVCache(CacheDirectory):
 
     @property
     def last(self) -> CallStats | None:
-        """The latest call of this thread or task, streamed or not. One that has made none sees anyone's latest."""
+        """The tokens and times of this thread's or task's latest call, streamed or not. None before the first call.
+
+        `cached_tokens` is the part of `prompt_tokens` that skipped prefill. A thread or task that has made no call sees
+        anyone's latest. The result is a copy, so read `last` again to follow a stream.
+        """
         stats = self._runner.last_calls.seen_from_here()
-        return stats and replace(stats)
+        return replace(stats) if stats else None
 
     def flush(self) -> None:
-        """Wait until everything computed so far is on disk. `close()` and a normal exit do this too."""
+        """Wait until everything computed so far is on disk. `llm.close()` and a normal exit do this too."""
         self._runner.flush()
 
     def clear(
@@ -68,7 +79,17 @@ class KVCache(CacheDirectory):
         to_size: int | str | None = None,
         dry_run: bool = False,
     ) -> Cleared:
-        """As `CacheDirectory.clear`. The RAM tier and the context are emptied too."""
+        """Remove all entries but pinned ones from the directory, or only some, and return what went.
+
+        This `Llama`'s RAM tier and its context are emptied in either case.
+
+        Args:
+            ids: Remove only the lines of `ls` that have these ids, with their branches.
+            model: Remove only this model's entries. Give its file name, or the id that `stats` shows.
+            older_than: Remove only entries that were unused for this long: seconds, or text such as "30d".
+            to_size: Evict until the directory takes at most this much.
+            dry_run: Only report what would go.
+        """
         cleared = super().clear(*ids, model=model, older_than=older_than, to_size=to_size, dry_run=dry_run)
         if not dry_run:
             is_everything = (ids, model, older_than, to_size) == ((), None, None, None)
@@ -78,7 +99,11 @@ class KVCache(CacheDirectory):
         return cleared
 
     def forget(self, text: str, *, dry_run: bool = False) -> Forgotten:
-        """As `CacheDirectory.forget`. The RAM tier and the context are emptied too."""
+        """Remove a text, and all that was computed after it, from the cache, conversations and the input history.
+
+        What came before the text stays in the directory, while this `Llama`'s RAM tier and its context are emptied. The
+        result's `unsearchable` names whatever may still hold the text. With `dry_run`, nothing is removed.
+        """
         if self._model.settings.read_only and not dry_run:
             raise LlamaKVError("this Llama's cache is read-only; use llamakv.CacheDirectory().forget to change it")
         # The directory is searched even if this model has its disk tier off.
@@ -88,6 +113,7 @@ class KVCache(CacheDirectory):
         return forgotten
 
     def _drop_held(self, *, is_purge: bool) -> None:
+        """Empty the RAM tier and the context. After a purge, work that is under way stores nothing either."""
         self._model.store.drop_held(is_purge=is_purge)
         self._runner.between_calls(self._runner.forget_context)
 
@@ -105,21 +131,23 @@ class KVCache(CacheDirectory):
         chat_template: str | None = None,
         date: datetime.date | None = None,
     ) -> CallStats:
-        """Compute and store a prefix ahead of time.
+        """Prefill and store a prefix ahead of time, so that calls that begin with it hit. Return the statistics.
 
         Args:
             prompt: Text, the `Path` of a text file, token ids or chat messages. Messages that end with the system's or
                 the assistant's are rendered as they will be when a user's message follows.
-            pin: Keep the prefix from eviction under this name, in place of what the name had.
-            add: Add the prefix to the pin, and keep what it had.
+            pin: Keep the prefix from eviction under this name, in place of whatever the name had.
+            add: Add the prefix to the pin, and keep what the pin had.
             continued: More text will follow in the last message, or in the plain prompt.
-            should_stop: Asked about ten times a second. True ends the work early, and keeps what is done.
-            tools: As in a chat request.
-            reasoning, chat_template_kwargs, chat_template, date: As for `Engine`.
+            should_stop: A function that is asked about ten times a second. True ends the work early, and keeps what is
+                done.
+            tools: The tools that later chats will have, since a template writes them into the prompt.
+            reasoning, chat_template_kwargs, chat_template, date: The template settings, as for `Engine`. The defaults
+                are those of the latest `Engine` that is open on this `Llama`.
         """
-        runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
-        preview = Preview(self._model, _loaded(prompt), template, tools, continued)
-        return runner.locked(lambda: warm(preview, _OwnContext(runner, should_stop), pin, add=add))
+        template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
+        preview = Preview(self._model, _read_if_path(prompt), template, tools, continued)
+        return self._runner.locked(lambda: warm(preview, _OwnContext(self._runner, should_stop), pin, add=add))
 
     def explain(
         self,
@@ -131,9 +159,13 @@ class KVCache(CacheDirectory):
         chat_template: str | None = None,
         date: datetime.date | None = None,
     ) -> Explanation:
-        """What a call with this prompt would reuse, and where it leaves what is stored. Nothing is decoded."""
-        runner, template = self._runner, self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
-        preview = Preview(self._model, _loaded(prompt), template, tools)
+        """Return how much a call with this prompt would reuse, and where it parts from what is stored.
+
+        Nothing is decoded. The arguments are those of `warm`.
+        """
+        runner = self._runner
+        template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
+        preview = Preview(self._model, _read_if_path(prompt), template, tools)
         self.flush()
         runner.between_calls(runner.honour_removals)
         return runner.locked(lambda: explain(preview, runner.scope.identity(), self._held_prefix()))
@@ -152,14 +184,17 @@ class KVCache(CacheDirectory):
         chat_template: str | None = None,
         date: datetime.date | None = None,
     ) -> list[_Document]:
-        """The documents with the longest run that is cached first, and the others as given. Nothing is decoded.
+        """Return the documents in the order that reuses the most: the longest cached run, then the rest as given.
+
+        A cache matches from the first token on, so the same documents in another order would miss. Nothing is decoded.
 
         Args:
-            after: The text or the chat messages before them. They go on in a last message that is the user's, and
-                otherwise open a new one.
-            separator: What comes between two of them.
-            key: Gives a document's text, as the prompt will have it.
-            continued: They go on in the last message, whoever's it is.
+            documents: The texts that the prompt will have one after another, or objects for `key`.
+            after: The text or the chat messages before the documents. The documents go on in a last message that is the
+                user's, and otherwise open a new one.
+            separator: The text that the prompt will have between two documents.
+            key: A function that gives a document's text, as the prompt will have it.
+            continued: The documents go on in the last message, even if that is not the user's.
             tools, reasoning, chat_template_kwargs, chat_template, date: As for `warm`.
         """
         template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
@@ -168,6 +203,7 @@ class KVCache(CacheDirectory):
         return runner.between_calls(lambda: order(preview, runner.scope.identity(False), documents, separator, key))
 
     def _held_prefix(self) -> HeldPrefix | None:
+        """Return what the context holds that a call could reuse, or None if the model has no prefixes."""
         live = self._runner.live
         if live is None:
             return None
@@ -176,23 +212,33 @@ class KVCache(CacheDirectory):
         return HeldPrefix(live.memory, tokens, self._model.handle.has_fresh_logits)
 
     def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
-        """None if nothing says that the prompts will go through an engine, and not the `Llama`'s own handler."""
+        """Return the settings with which an engine would render the prompts.
+
+        None means that nothing points to an engine, so that the `Llama`'s own chat handler renders them.
+        """
         names = ("reasoning", "variables", "source", "date")
         given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
         usual = next(reversed(list(self._runner.engine_templates.values())), None)
         return checked_template_settings(replace(usual or TemplateSettings(), **given)) if given or tools else usual
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
-        """Use these LoRA files at these scales from now on, in place of any others. `{}` is none."""
+        """Use these LoRA adapters from now on, in place of any others, without reloading the model.
+
+        `adapters` maps each file to its scale, such as `{"style.gguf": 0.8}`, and `{}` means none. Each set of adapters
+        and scales has cache entries of its own, so going back to one hits again.
+        """
         self._runner.set_adapters(adapters)
 
     def private(self) -> AbstractContextManager[None]:
-        """Calls made inside, on any thread, read the cache and store nothing."""
+        """Return a context manager inside which calls, on any thread, read the cache and store nothing."""
         return self._model.private()
 
     @contextmanager
     def progress(self, report: Callable[[int, int], None]) -> Iterator[None]:
-        """Inside, `report(done, total)` hears of the prompt tokens that must be decoded, around each batch."""
+        """Return a context manager inside which `report(done, total)` is called around each chunk of a prefill.
+
+        The numbers count the prompt tokens that were not cached. Prefill runs in smaller chunks meanwhile.
+        """
         prefiller = self._runner.prefiller
         if prefiller is None:
             yield
@@ -205,7 +251,7 @@ class KVCache(CacheDirectory):
 
 
 class _OwnContext:
-    """Lets `warm` prefill in the `Llama`'s own context, so that it needs no memory for another."""
+    """The `WarmContext` that prefills in the `Llama`'s own context, so that `warm` needs no memory for another."""
 
     def __init__(self, runner: CallRunner, should_stop: Callable[[], bool] | None) -> None:
         self._runner = runner
@@ -232,5 +278,5 @@ class _OwnContext:
         return replace(call.stats)
 
 
-def _loaded(prompt: Promptable | os.PathLike[str]) -> Promptable:
+def _read_if_path(prompt: Promptable | os.PathLike[str]) -> Promptable:
     return read_text(Path(prompt)) if isinstance(prompt, os.PathLike) else prompt

@@ -1,6 +1,6 @@
-"""`wrap`, and the class that it gives a `Llama`.
+"""`wrap`, and `CachedLlama`, the class that it gives a `Llama`.
 
-What a wrapped `Llama` does around the stock `generate`, `create_chat_completion` and `embed`.
+The overrides here are thin. They pass their work to `completion.py`, `chat.py` and the `Llama`'s `CallRunner`.
 """
 
 import functools
@@ -42,19 +42,15 @@ _signature = functools.cache(inspect.signature)
 
 
 def _like(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
-    """Give an override the signature, types and documentation of the stock method."""
+    """Return a decorator that gives an override the signature, types and documentation of the stock method."""
     return lambda override: cast(_Method, functools.wraps(stock)(override))
 
 
-def arguments_for(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    """Every argument of a call to a `Llama` method by name, defaults included."""
-    bound = _signature(stock).bind(None, *args, **kwargs)
-    bound.apply_defaults()
-    return {name: value for name, value in bound.arguments.items() if name != "self"}
-
-
 class CachedLlama(Llama):
-    """A `Llama` after `wrap`. It comes after any subclass in the method order, so overrides there keep working."""
+    """A `Llama` whose calls restore cached prefixes and store new ones. `wrap` gives a `Llama` this class.
+
+    It has every method of a `Llama`, and `kv` besides. A wrapped subclass keeps its overrides, which run first.
+    """
 
     _llamakv: CallRunner
 
@@ -65,6 +61,7 @@ class CachedLlama(Llama):
 
     @property
     def kv(self) -> KVCache:
+        """The cache of this `Llama`: the statistics of its last call, warming, pins, adapters and management."""
         return KVCache(self, self._llamakv)
 
     @_like(Signatures.__call__)
@@ -79,18 +76,18 @@ class CachedLlama(Llama):
 
     @_like(Llama._create_completion)
     def _create_completion(self, *args: Any, **kwargs: Any) -> Any:
-        return complete(self._llamakv, arguments_for(Llama._create_completion, args, kwargs))
+        return complete(self._llamakv, _arguments_for(Llama._create_completion, args, kwargs))
 
     @_like(Signatures.create_chat_completion)
     def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        arguments = arguments_for(Llama.create_chat_completion, args, kwargs)
-        stock, is_subclassed = super().create_chat_completion, type(self) is not CachedLlama
-        start = functools.partial(chat, self._llamakv, arguments, stock, is_subclassed=is_subclassed)
+        arguments = _arguments_for(Llama.create_chat_completion, args, kwargs)
+        stock = super().create_chat_completion
+        start = functools.partial(chat, self._llamakv, arguments, stock, is_subclassed=type(self) is not CachedLlama)
         return with_usage_chunk(self._llamakv, stream_options, start)
 
     @_like(Llama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return generate(self._llamakv, arguments_for(Llama.generate, args, kwargs), super().generate)
+        return generate(self._llamakv, _arguments_for(Llama.generate, args, kwargs), super().generate)
 
     @_like(Llama.eval)
     def eval(self, tokens: Any) -> None:
@@ -110,8 +107,10 @@ class CachedLlama(Llama):
 
     @_like(Llama._init_sampler)
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = arguments_for(Llama._init_sampler, args, kwargs)
-        grammar, processors, model = arguments["grammar"], arguments["logits_processor"], self._llamakv.model
+        # Grammars and logits processors go through `CheckedSampler`, which raises where the stock sampler aborts.
+        model = self._llamakv.model
+        arguments = _arguments_for(Llama._init_sampler, args, kwargs)
+        grammar, processors = arguments["grammar"], arguments["logits_processor"]
         if len(model.vocabulary.suppressed_tokens):
             processors = [*(processors or ()), model.vocabulary.suppress]
         if grammar is None and processors is None:
@@ -132,7 +131,7 @@ class CachedLlama(Llama):
     @_like(Llama.set_seed)
     def set_seed(self, seed: int) -> None:
         super().set_seed(seed)
-        if not self._llamakv.stepping:
+        if not self._llamakv.stepping:  # Each completion sets a seed too, which must not restart an engine's seeds.
             self._llamakv.model.reseed(seed)
 
     @_like(Llama.tokenizer)
@@ -147,8 +146,8 @@ class CachedLlama(Llama):
 
     @_like(Llama.embed)
     def embed(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = arguments_for(Llama.embed, args, kwargs)
-        return self._llamakv.between_calls(functools.partial(embed, self._llamakv, arguments, super().embed))
+        arguments = _arguments_for(Llama.embed, args, kwargs)
+        return self._llamakv.between_calls(functools.partial(_embed, self._llamakv, arguments, super().embed))
 
     @_like(Llama.reset)
     def reset(self) -> None:
@@ -172,67 +171,18 @@ class CachedLlama(Llama):
         return super().eval_logits
 
     def _complete_scores(self) -> None:
-        """Restored positions have no logits, so they are decoded again for whoever reads them all."""
+        """Fill every row of `scores`, if the `Llama` keeps them all. Restored positions have none, so are decoded."""
         runner, live = self._llamakv, self._llamakv.live
-        if live and keeps_all_logits(self) and live.scored < self.n_tokens and not runner.stepping:
+        if live and keeps_all_logits(self) and live.scored_tokens < self.n_tokens and not runner.stepping:
             runner.between_calls(live.rescore)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle or copy as a plain `Llama`, which is then wrapped with the same settings and adapters."""
         model = self._llamakv.model
         plain_class = vars(type(self)).get("_plain_class", Llama if type(self) is CachedLlama else type(self))
         is_swapped = model.adapters != model.identities.initial_adapters
         adapters = {adapter.path: adapter.scale for adapter in model.adapters} if is_swapped else None
         return _load_copy, (plain_class, self.__getstate__(), model.settings, adapters)  # type: ignore[no-untyped-call]
-
-
-def _load_copy(
-    plain_class: type[Llama], state: Any, settings: CacheSettings, adapters: dict[StrPath, float] | None
-) -> CachedLlama:
-    llm = plain_class.__new__(plain_class)
-    llm.__setstate__(state)
-    wrapped = wrap_with(llm, settings)
-    if adapters is not None:
-        wrapped.kv.set_adapters(adapters)
-    return wrapped
-
-
-@functools.cache
-def _cached_class(plain_class: type[Llama]) -> type[CachedLlama]:
-    if plain_class is Llama:
-        return CachedLlama
-    members = {"__module__": plain_class.__module__, "__doc__": plain_class.__doc__, "_plain_class": plain_class}
-    return type(plain_class.__name__, (plain_class, CachedLlama), members)
-
-
-def runner_of(llm: CachedLlama) -> CallRunner:
-    return llm._llamakv
-
-
-def model_of(llm: CachedLlama) -> Model:
-    return llm._llamakv.model
-
-
-def attach(model: Model) -> CachedLlama:
-    """Turn the model's `Llama` into a `CachedLlama`, in place, unless it is one already."""
-    llm = cast(CachedLlama, model.llm)
-    if not isinstance(model.llm, CachedLlama):
-        llm._llamakv = CallRunner(model)
-        llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
-    return llm
-
-
-def wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
-    if not isinstance(llm, Llama):
-        raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
-    if is_closed(llm):
-        raise UnavailableError(CLOSED)
-    if llm.cache is not None:
-        logging.getLogger("llamakv").warning("wrap() takes the place of this Llama's %s", type(llm.cache).__name__)
-        llm.set_cache(None)
-    if isinstance(llm, CachedLlama):
-        runner_of(llm).reconfigure(settings)
-        return llm
-    return attach(Model(llm, settings))
 
 
 def wrap(
@@ -247,17 +197,34 @@ def wrap(
     drafts: bool | None = None,
     exact: bool | None = None,
 ) -> CachedLlama:
-    """Give `llm` a prefix cache, in place, and return it. Wrapping again changes only the settings that are given.
+    """Give `llm` a prefix cache in RAM and on disk, and return the same object.
+
+    From then on, each completion, chat and `generate` restores the KV of the longest stored prefix of its prompt,
+    prefills only the rest, and stores what is new. Later runs and other processes reuse it too. Call the `Llama` as
+    before: `llm.kv.last` tells what a call reused, and `llm.kv` manages the cache.
+
+    Wrapping a `Llama` again changes only the settings that are given. A size is a number of bytes, or text such as
+    "500MB" or "2GiB".
 
     Args:
-        cache_dir: By default $LLAMAKV_CACHE_DIR, else the user's cache directory.
-        ram_bytes: This process's RAM budget, such as "2GiB". 0 turns the tier off.
-        disk_bytes: The directory's budget, which it keeps for later users. 0 turns the tier off for this model.
-        read_only: Write nothing to the directory.
-        namespace: Keeps entries apart from those of other namespaces, for example one for each user.
-        results: Answer repeated deterministic requests and embeddings without decoding.
-        drafts: Speed up replies that repeat earlier text. By default only `Engine` and `batch` do.
-        exact: Give the same logits to the bit, cached or not. It is slower, and needs flash attention off.
+        llm: An open `Llama`, or an instance of a subclass. A state cache that is set on it is removed.
+        cache_dir: The directory, which any number of models and processes can share. The default is $LLAMAKV_CACHE_DIR,
+            or else the user's cache directory.
+        ram_bytes: The budget of this object's RAM tier. The default is the directory's setting, or else 1 GiB. 0 turns
+            the tier off.
+        disk_bytes: The directory's budget, which it keeps for later users. The default is its present one, or else 20
+            GB. 0 turns the disk tier off for this object.
+        read_only: Write nothing to the directory. The RAM tier still works.
+        namespace: Keep entries apart from those of other namespaces, for example with one for each user.
+        results: Also cache whole results, so that a repeated embedding, or a repeated request with temperature 0 or a
+            fixed seed, decodes nothing.
+        drafts: Use speculative decoding, which speeds up replies that repeat earlier text. By default only `Engine` and
+            `batch` use it.
+        exact: Give the same logits to the bit, cached or not. This is slower, and needs flash attention off.
+
+    Raises:
+        LlamaKVError: An argument is invalid, `llm` is closed, or exact mode is not possible. Faults of the cache itself
+            never raise: they cost a miss, and are logged under "llamakv".
     """
     if namespace is not None and not isinstance(namespace, str):
         raise LlamaKVError(f"namespace is {namespace!r}; give a string")
@@ -272,17 +239,72 @@ def wrap(
         "exact": exact,
     }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
-    return wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))
+    return _wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))
 
 
-def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
-    llm, is_private = runner.model.llm, runner.model.is_private
+def attach(model: Model) -> CachedLlama:
+    """Turn the model's `Llama` into a `CachedLlama` in place, unless it is one already, and return it."""
+    llm = cast(CachedLlama, model.llm)
+    if not isinstance(model.llm, CachedLlama):
+        llm._llamakv = CallRunner(model)
+        llm.__class__ = _cached_class(llm.__class__)  # type: ignore[arg-type]
+    return llm
+
+
+def runner_of(llm: CachedLlama) -> CallRunner:
+    return llm._llamakv
+
+
+def model_of(llm: CachedLlama) -> Model:
+    return llm._llamakv.model
+
+
+def _wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
+    if not isinstance(llm, Llama):
+        raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
+    if is_closed(llm):
+        raise UnavailableError(CLOSED)
+    if llm.cache is not None:
+        logging.getLogger("llamakv").warning("wrap() takes the place of this Llama's %s", type(llm.cache).__name__)
+        llm.set_cache(None)
+    if isinstance(llm, CachedLlama):
+        runner_of(llm).reconfigure(settings)
+        return llm
+    return attach(Model(llm, settings))
+
+
+@functools.cache
+def _cached_class(plain_class: type[Llama]) -> type[CachedLlama]:
+    """Return the class that a wrapped `plain_class` gets. `CachedLlama` comes just before `Llama` in its bases."""
+    if plain_class is Llama:
+        return CachedLlama
+    members = {"__module__": plain_class.__module__, "__doc__": plain_class.__doc__, "_plain_class": plain_class}
+    return type(plain_class.__name__, (plain_class, CachedLlama), members)
+
+
+def _load_copy(
+    plain_class: type[Llama], state: Any, settings: CacheSettings, adapters: dict[StrPath, float] | None
+) -> CachedLlama:
+    """Load the `Llama` that `CachedLlama.__reduce_ex__` has described, and wrap it."""
+    llm = plain_class.__new__(plain_class)
+    llm.__setstate__(state)
+    wrapped = _wrap_with(llm, settings)
+    if adapters is not None:
+        wrapped.kv.set_adapters(adapters)
+    return wrapped
+
+
+def _embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -> Any:
+    """Run the stock `embed`, or answer from the result cache."""
+    llm = runner.model.llm
+    is_private = runner.model.is_private
     texts = arguments["input"] if isinstance(arguments["input"], list | tuple) else [arguments["input"]]
-    for text in (each for each in texts if isinstance(each, str) and not arguments["truncate"]):
-        try:
-            check_length(llm, text.encode(), llm.n_batch + 1)
-        except ContextLengthError as error:  # In a plain `Llama`'s words.
-            raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
+    try:
+        for text in texts:
+            if isinstance(text, str) and not arguments["truncate"]:
+                check_length(llm, text.encode(), llm.n_batch + 1)
+    except ContextLengthError as error:  # Programs look for a plain `Llama`'s words.
+        raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
     runner.model.identities.probe_once(llm)
     writer = runner.new_writer()
@@ -296,3 +318,10 @@ def embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) -
     if stored and not is_private:
         stored.put(result, map(str, texts), writer)
     return result
+
+
+def _arguments_for(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """Return every argument of a call to a `Llama` method by name, defaults included."""
+    bound = _signature(stock).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "self"}

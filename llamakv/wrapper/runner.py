@@ -1,4 +1,4 @@
-"""The life of each call on a wrapped `Llama`: taking its turn, being suspended and resumed, and ending."""
+"""Runs the calls on a wrapped `Llama` one at a time: each waits its turn, may be suspended and resumed, and ends."""
 
 import atexit
 import threading
@@ -40,21 +40,47 @@ _runners: "weakref.WeakSet[CallRunner]" = weakref.WeakSet()
 
 
 class CallRunner:
+    """The owner of a wrapped `Llama`'s one context, which it lends to one call at a time.
+
+    A call runs in *steps*, each under `lock`. A whole completion is one step, and a stream takes one for each item. The
+    thread that holds the lock *has the turn*. Between a stream's steps nobody has it, so other calls can come in. A
+    `LlamaCall` passes through these states:
+
+    - New: it has taken no step.
+    - Active (`_active`): the context holds its tokens. While it is inside a step, it is also `stepping`, and the
+      `Llama`'s methods that are called on its thread count as part of it.
+    - Suspended (`call.suspension`): it is an open stream, and something else has taken the context over. Its next step
+      makes it active again, and restores its tokens and its sampler. If they cannot be restored, that step raises.
+    - Finished (`is_open` is False): it has ended, raised or been dropped. It stays the active call until the next
+      takeover, which stores whatever could not be stored at its end.
+
+    Invariants:
+
+    - At most one call is active. Whatever uses the context for anything else first goes through `_take_over`, which
+      stores the active call's KV, and suspends the call if it is open. `between_calls` does that.
+    - The context, `live`, `scope` and the fields of the calls change only under the lock. The exception is that any
+      thread can mark a dropped stream as finished.
+    - The lock is never held between two steps, so an abandoned stream blocks nobody for good.
+    - Ctrl-C can land on any line. So work is passed to `locked` as a function, the outermost `locked` resets the flags
+      that an interrupt may have left set, and each takeover begins with `live.sync()`.
+    """
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.lock = CallLock()
         self.scope = ContextScope(model)
         self.live = LiveContext(model.handle, main_memory(model.llm.ctx, model.family)) if model.family else None
-        """None, like `prefiller`, for a model that has no prefixes to reuse."""
+        """What the context holds. This and `prefiller` are None for a model that has no prefixes to reuse."""
         self.prefiller = Prefiller(model, self.live, self.scope) if self.live else None
         self.last_calls = LastCalls()
         self.before_eval: Callable[[], None] | None = None
-        """Whoever has the turn can set this, and end the call by raising from it."""
+        """A check that runs before each `eval`. Whoever has the turn can set one, and end the call by raising."""
         self.is_turn_private = False
-        """Likewise, for what `private()` does, without touching the engine's other requests."""
+        """Whether the calls of this turn store nothing. Unlike `private()`, this leaves an engine's requests alone."""
         self.engine_templates: weakref.WeakKeyDictionary[object, TemplateSettings] = weakref.WeakKeyDictionary()
         """The template settings of each open `Engine` on this `Llama`, oldest first. `warm` follows the latest."""
         self.this_thread = threading.local()
+        """Thread-local storage, whose `call` is the call that took the latest step on that thread."""
         self._removals_seen = 0
         self._active: LlamaCall | None = None
         self._stepping: LlamaCall | None = None
@@ -66,19 +92,23 @@ class CallRunner:
 
     @property
     def is_private(self) -> bool:
-        """Only for whoever has the turn."""
+        """Whether calls must store nothing just now. Only whoever has the turn may ask."""
         return self.model.is_private or self.is_turn_private
 
     @property
     def stepping(self) -> LlamaCall | None:
-        """The call that this thread is in the middle of."""
+        """The call that this thread is in a step of, or None."""
         return self._stepping if self.lock.is_inside else None
 
     def new_writer(self) -> WriteOrigin:
+        """Return the `WriteOrigin` of a call that begins now."""
         return WriteOrigin.beginning_now(self.model.store, self.model.settings.source)
 
     def locked(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
-        """Run `action` with the `Llama` to itself."""
+        """Run `action` with the turn, and raise if the model is closed.
+
+        `call` and `queue` are as for `CallLock.run`.
+        """
         is_nested = self.lock.is_inside
 
         def enter() -> _Result:
@@ -93,11 +123,14 @@ class CallRunner:
         return self.lock.run(enter, call, queue=queue)
 
     def own_memos(self) -> AbstractContextManager[None]:
-        """Return a context that uses the memos of the running call's namespace."""
+        """Return a context manager inside which memoized functions use the running call's namespace."""
         return memos_of(self.scope.namespace)
 
     def between_calls(self, action: Callable[[], _Result]) -> _Result:
-        """Run something that changes the context, after saving what the last call left in it."""
+        """Run an action that changes the context, after storing what the active call has left there.
+
+        Inside a step, the action is part of that call, and simply runs.
+        """
 
         def take_over() -> _Result:
             if self._stepping is None:
@@ -107,14 +140,17 @@ class CallRunner:
         return self.locked(take_over)
 
     def run(self, call: LlamaCall, action: Callable[[], _Result]) -> _Result:
+        """Run a call that is not streamed, as one step."""
         return self.locked(lambda: self._step(call, action, is_last=lambda result: True), call)
 
     def stream(self, call: LlamaCall, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
+        """Return a generator that runs one step of `call` for each item of `items`, and passes on what it is sent."""
         call.origin = self.last_calls.origin()
         return self._stream(call, items)
 
     def _stream(self, call: LlamaCall, items: Generator[_Result, Any, None]) -> Generator[_Result, Any, None]:
         def advance() -> list[_Result]:
+            """Return a list of the next item, or an empty list at the end."""
             try:
                 return [items.send(sent)]
             except StopIteration:
@@ -122,8 +158,8 @@ class CallRunner:
 
         sent = None
         try:
-            while batch := self.locked(lambda: self._step(call, advance, is_last=lambda batch: not batch), call):
-                sent = yield batch[0]
+            while found := self.locked(lambda: self._step(call, advance, is_last=lambda found: not found), call):
+                sent = yield found[0]
         finally:
             # The collector can close a stream on any thread. Then the next call, flush or exit saves it.
             if call.is_open and self.lock.was_read_here(call):
@@ -131,41 +167,49 @@ class CallRunner:
             call.is_open = False
 
     def begin(self, call: LlamaCall, tokens: Sequence[int], *, reset: bool) -> bool:
-        """Make the context hold the prompt, with its logits. False leaves all that to the `Llama`."""
+        """Make the context hold the prompt of a `generate`, with the logits of its last token, and return True.
+
+        False means that the stock `generate` must decode the prompt: the model has no prefixes, or the prompt is empty.
+        """
         live, prefiller = self.live, self.prefiller
         if live is None or prefiller is None or not (len(tokens) or (live.tokens.size and not reset)):
             call.stats.prompt_tokens = len(tokens)
             return False
         live.sync()  # A subclass's `generate` has run since the call began.
-        self.honour_removals(continues=not reset)
         call.continues = not reset
-        call.private |= call.continues and live.holds_private_tokens
-        prompt = call.prompt_for(
-            np.concatenate([live.tokens, as_tokens(tokens)]) if call.continues else as_tokens(tokens)
-        )
-        has_logits = self.model.handle.has_fresh_logits and np.array_equal(live.tokens, prompt.tokens)
-        has_logits &= not call.needs_prompt_logits or live.scored == len(prompt.tokens)
-        is_foreign = live.keeps_foreign_state(prompt.tokens, len(prompt.tokens) - (not has_logits), continues=not reset)
+        self.honour_removals(continues=call.continues)
+        if call.continues and live.holds_private_tokens:
+            call.private = True
+        prompt = call.prompt_for(np.concatenate([NO_TOKENS if reset else live.tokens, as_tokens(tokens)]))
+
+        def reuse_limit() -> int:
+            """KV has no logits, so the last token is decoded again unless the context still has them."""
+            length = len(prompt.tokens)
+            has_logits = self.model.handle.has_fresh_logits and np.array_equal(live.tokens, prompt.tokens)
+            lacks_scores = call.needs_prompt_logits and live.scored_tokens != length
+            return length if has_logits and not lacks_scores else length - 1
+
+        is_foreign = live.reuse_foreign_state(prompt.tokens, reuse_limit(), continues=call.continues)
         if call.is_repeatable and reset and not is_foreign:
             prefiller.prepare_repeatably(call, prompt)
         else:
-            has_logits &= self.model.handle.has_fresh_logits  # They go with a foreign state that is dropped.
-            prefiller.prepare(call, prompt, len(prompt.tokens) - (not has_logits))
+            # The limit is asked for again, since the logits are gone if a foreign state was dropped.
+            prefiller.prepare(call, prompt, reuse_limit())
         return True
 
     def honour_removals(self, *, continues: bool = False) -> None:
-        """Stops using the context's tokens if anything has been removed from the cache since they went in."""
+        """Stop using the context's tokens if a user has removed anything from the cache since they went in."""
         store, live = self.model.store, self.live
         store.notice_removals()
         if live and self._removals_seen != store.removals_seen:
             self._removals_seen = store.removals_seen
-            if continues:  # The caller needs them, but they must not be stored again.
-                live.holds_private_tokens |= len(live.tokens) > 0
-            elif live.origin == "ours":
+            if continues and len(live.tokens):  # The caller needs them, but they must not be stored again.
+                live.holds_private_tokens = True
+            elif not continues and live.origin == "ours":
                 live.clear()
 
     def evaluate(self, tokens: Sequence[int], stock: Evaluate) -> None:
-        """Every `eval` comes through here: the cache's own, those of generation, and the user's."""
+        """Run a `Llama.eval`, which may be the cache's own, one of generation, or one that the program calls."""
         if self.before_eval and self.lock.is_inside:
             self.before_eval()
         live, call = self.live, self.stepping
@@ -186,17 +230,20 @@ class CallRunner:
             self.between_calls(lambda: self._evaluate_for_user(live, tokens, decode))
 
     def without_draft(self, action: Callable[[], _Result]) -> _Result:
-        """Run something that reads the whole context."""
+        """Run an action that reads the whole context, after dropping any speculated tokens from it."""
 
         def run() -> _Result:
             if self.live:
-                self.live.drop_unchecked()
+                self.live.drop_draft()
             return action()
 
         return self.locked(run)
 
     def ensure_logits(self) -> None:
-        """A restored prefix has no logits, and llama.cpp aborts when asked to sample without any."""
+        """Decode the context's last token again if its logits are missing.
+
+        A restored prefix has no logits, and llama.cpp aborts when it is asked to sample without any.
+        """
         live, prefiller = self.live, self.prefiller
         if live and prefiller and not self.model.handle.has_fresh_logits:
             live.sync()
@@ -206,6 +253,8 @@ class CallRunner:
                 self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
+        """Make these LoRA files the model's adapters, for the `Llama`'s own context and for engines."""
+
         def choose() -> None:
             self.use_adapters(self.model.adapter_library.load(scales, self.model.store))
             self.model.set_adapters(scales)
@@ -213,6 +262,8 @@ class CallRunner:
         self.locked(choose)
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
+        """Apply `adapters` to the `Llama`'s own context, and empty it, unless it has just those already."""
+
         def swap() -> None:
             watch = self.model.identities.watch
             # The program may have set others through the C API since.
@@ -230,12 +281,15 @@ class CallRunner:
         self.between_calls(swap)
 
     def probe_once(self) -> None:
-        """Looks for what was set on the context before it was watched. The `Llama`'s own calls do this too."""
+        """Look for adapters that were set on the context before it was watched. The first call does this too."""
         if self.model.identities.watch.has_known_past is None:
             self.between_calls(lambda: self.model.identities.probe_once(self.model.llm))
 
     def use_namespace(self, namespace: str | None) -> None:
-        """Only for whoever has the turn. None is that of the settings."""
+        """Run the rest of this turn under `namespace`, emptying the context if that is a change.
+
+        None means the namespace of the settings.
+        """
 
         def swap() -> None:
             self.forget_context()
@@ -245,6 +299,8 @@ class CallRunner:
             self.between_calls(swap)
 
     def reconfigure(self, settings: CacheSettings) -> None:
+        """Change the cache's settings. A change of the namespace or of exact mode empties the context."""
+
         def switch() -> None:
             if (settings.namespace, settings.exact) != (self.model.settings.namespace, self.model.settings.exact):
                 self.forget_context()
@@ -254,16 +310,20 @@ class CallRunner:
             self.between_calls(switch)
 
     def forget_context(self) -> None:
+        """Empty the context, without storing anything."""
         if self.live:
             self.live.clear()
         else:
             self.model.llm.reset()
 
     def flush(self) -> None:
+        """Store what the active call has computed so far, and wait until everything is on disk."""
         self.lock.run(self._save_so_far, queue=False)
         self.model.store.flush()
 
     def close(self) -> None:
+        """Stop the engines, store what is left, and release the model. This runs when the `Llama` closes."""
+
         def release() -> None:
             try:
                 self._save_so_far()
@@ -275,6 +335,7 @@ class CallRunner:
         self.lock.run(release, queue=False)
 
     def restart_in_child(self) -> None:
+        """After a fork, give up any turn that another thread had, since that thread does not exist here."""
         if self.lock.is_held_elsewhere():
             self._active = self._stepping = self.before_eval = None
             self.is_turn_private = False
@@ -286,11 +347,14 @@ class CallRunner:
             self.lock = CallLock()
 
     def _step(self, call: LlamaCall, action: Callable[[], _Result], is_last: Callable[[_Result], bool]) -> _Result:
+        """Run `action` as one step of `call`, and finish the call if it raises or `is_last` says so of its result."""
         outer = self._stepping
         try:
             if not call.started_at:
-                call.writer, call.started_at = self.new_writer(), time.perf_counter()
-            call.private |= self.is_private
+                call.writer = self.new_writer()
+                call.started_at = time.perf_counter()
+            if self.is_private:
+                call.private = True
             self._stepping = self.this_thread.call = call
             self.last_calls.record_start(call.stats)
             if self._active is not call:
@@ -308,23 +372,24 @@ class CallRunner:
         return result
 
     def _take_over(self, call: LlamaCall | None) -> None:
+        """Make `call` the active call, or none. The previous one's KV is stored, and it is suspended if it is open."""
         previous, live = self._active, self.live
         if live:
             before = live.tokens
             live.sync()
-            if previous is not None:
-                previous.is_edited |= live.tokens is not before
+            if previous is not None and live.tokens is not before:
+                previous.is_edited = True
         if previous is not None:
             if previous.is_open and self.model.handle.is_alive:
                 previous.suspension = Suspension(
                     live.tokens if live else self.model.handle.listed_tokens(),
                     self.model.handle.sampling_state(),
                     self.scope.adapters,
-                    # A draft is checked against the logits of its whole batch, and those are gone.
+                    # A `draft_model`'s draft is checked against the logits of its whole batch, which a restore lacks.
                     can_be_rebuilt=live is not None and live.can_be_saved and self.model.llm.draft_model is None,
                     may_save=previous.may_save,
                 )
-            self._conclude(previous, wait=True)
+            self._save_and_count(previous, wait=True)
         self._active = call
         if call is None:
             return
@@ -334,6 +399,7 @@ class CallRunner:
             raise LlamaKVError(_TAKEN_OVER)
 
     def _resume(self, call: LlamaCall, suspension: Suspension) -> None:
+        """Give a suspended stream its tokens and its sampler back, or raise if its tokens cannot be rebuilt."""
         prefiller = self.prefiller
         if self.live and self.live.tokens is suspension.tokens:
             call.may_save = suspension.may_save
@@ -348,12 +414,16 @@ class CallRunner:
     def _finish(self, call: LlamaCall) -> None:
         call.is_open = False
         if self._active is call:
-            self._conclude(call, wait=call.is_warming)
+            self._save_and_count(call, wait=call.is_warming)
         call.stats.total_seconds = call.elapsed()
 
-    def _conclude(self, call: LlamaCall, *, wait: bool) -> None:
-        """Save what the active call left in the context, and count it."""
-        if self.live and (call.may_save or not call.is_counted or self.live.unchecked):
+    def _save_and_count(self, call: LlamaCall, *, wait: bool) -> None:
+        """Store what the active call has left in the context, and add it to the counters if it has finished.
+
+        Both need the hash of the weights. Without `wait`, they are left for the next takeover while that is being
+        computed.
+        """
+        if self.live and (call.may_save or not call.is_counted or self.live.draft):
             self.live.sync()
         if self.prefiller:
             self.prefiller.save_rest(call, wait=wait)
@@ -390,7 +460,11 @@ class CallRunner:
 
 
 class CallLock:
-    """The lock is never held between two steps of a stream, so an abandoned stream cannot block anyone."""
+    """The lock that lets calls and streams on any number of threads take turns on one `Llama`.
+
+    It is held during a step, and not between the steps of a stream. So that streams do not keep taking the context from
+    each other, other threads still wait for as long as a stream is being read.
+    """
 
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
@@ -400,15 +474,19 @@ class CallLock:
 
     @property
     def is_inside(self) -> bool:
+        """Whether this thread holds the lock."""
         # Asking the lock itself stays right whatever line an interrupt lands on.
         return bool(self._lock._is_owned())
 
     def run(self, action: Callable[[], _Result], call: LlamaCall | None = None, *, queue: bool = True) -> _Result:
-        """Run `action` alone. With `queue`, first wait for any other thread's stream."""
-        queue = queue and not self.is_inside
+        """Run `action` under the lock. `call` is the call that it is a step of, if any.
+
+        With `queue`, first wait until no other thread is reading a stream.
+        """
+        must_queue = queue and not self.is_inside
         while True:
             with self._lock:
-                if not queue or self._is_free_for(call):
+                if not must_queue or self._is_free_for(call):
                     try:
                         return action()
                     finally:
@@ -418,7 +496,10 @@ class CallLock:
             time.sleep(0.005)
 
     def run_if_idle(self, action: Callable[[], None], *, wait_seconds: float = 0.0) -> None:
-        """For finalizers, which can run on any thread, also in the middle of a call."""
+        """Run `action` under the lock, or skip it if this thread has the lock or another keeps it too long.
+
+        This is for finalizers, which can run on any thread, even in the middle of a call.
+        """
         if not self.is_inside and self._lock.acquire(timeout=wait_seconds):
             try:
                 action()
@@ -431,6 +512,7 @@ class CallLock:
         return not is_free
 
     def was_read_here(self, call: LlamaCall) -> bool:
+        """Return whether the latest step was one of `call`, and ran on this thread."""
         return self._stream is call and self._stream_thread == threading.get_ident()
 
     def _is_free_for(self, call: LlamaCall | None) -> bool:

@@ -1,4 +1,8 @@
-"""The stock methods' types, with what a wrapped `Llama` also takes and gives."""
+"""The types that type checkers see for a wrapped `Llama`'s completion methods.
+
+They are the stock types, with `stream_options`, the usage's `cached_tokens`, and overloads that tell a stream from a
+whole result. This file does not exist at run time.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, overload

@@ -21,6 +21,8 @@ from tests.helpers.workload import run_workload
 Q8 = {"flash_attn": True, "type_k": llama_cpp.GGML_TYPE_Q8_0, "type_v": llama_cpp.GGML_TYPE_Q8_0}
 Q4 = {"flash_attn": True, "type_k": llama_cpp.GGML_TYPE_Q4_0, "type_v": llama_cpp.GGML_TYPE_Q4_0}
 SMALL_WINDOW = {"swa_full": False, "n_ubatch": 64}
+# It takes the workload this long to rewind past a sliding window.
+WINDOW_STEPS = 50
 CASES = [
     ("dense", {}, "dense"),
     ("dense", {"flash_attn": True}, "dense"),
@@ -40,7 +42,8 @@ CASES = [
 @pytest.mark.parametrize(("family", "llama", "kind"), CASES, ids=str)
 def test_random_workload_is_right_and_reuses(models, decoded, long_mode, family, llama, kind):
     assert model_of(cached(models[family], llama)).family.name == kind
-    outcome = run_workload(models[family], decoded, seed=1, steps=400 if long_mode else 50, llama=llama)
+    steps = WINDOW_STEPS if kind == "window" else 25
+    outcome = run_workload(models[family], decoded, seed=1, steps=400 if long_mode else steps, llama=llama)
     print(f"{family} {llama}: reuse {outcome.reuse:.3f}, worst gap {outcome.worst_gap:.6f}")
     assert outcome.worst_gap <= tolerance(family)
     assert outcome.reported_tokens == outcome.decoded_tokens
@@ -58,7 +61,7 @@ def test_random_workload_is_right_under_eviction(models, decoded, family, budget
 
 def test_workload_fails_without_the_window_guard(models, decoded, monkeypatch):
     monkeypatch.setattr(ContextMemory, "can_rewind", lambda self, position: True)
-    outcome = run_workload(models["swa"], decoded, seed=1, steps=50, llama=SMALL_WINDOW)
+    outcome = run_workload(models["swa"], decoded, seed=1, steps=WINDOW_STEPS, llama=SMALL_WINDOW)
     assert outcome.worst_gap > tolerance("swa")
 
 

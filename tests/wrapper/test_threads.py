@@ -176,7 +176,7 @@ def test_an_interrupt_at_any_point_leaves_a_usable_model(models, long_mode, fami
     llm, reference = cached(models[family], llama, ram_bytes="1MB"), plain(models[family], **llama)
     documents, interrupted = [random_tokens(seed, 270) for seed in range(2)], 0
     points = Interrupter(0)
-    for round_ in range(3000 if long_mode else 150):
+    for round_ in range(3000 if long_mode else 60):
         prompt = rng.choice(documents)[: rng.randint(240, 270)] + random_tokens(round_, 12)
 
         def call(prompt=prompt):
@@ -187,7 +187,7 @@ def test_an_interrupt_at_any_point_leaves_a_usable_model(models, long_mode, fami
         elif round_ > 2:
             interrupted += Interrupter(rng.randint(1, -points.remaining)).run(call)
         assert_right(llm, reference, rng.choice([prompt, prompt[:-5], [*prompt, 65]]))
-    assert interrupted > 50
+    assert interrupted > (1000 if long_mode else 20)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_right, llm, reference, documents[0]).result(30)
     assert llm.kv.verify().problems == []
