@@ -42,7 +42,7 @@ CASES = [
 @pytest.mark.parametrize(("family", "llama", "kind"), CASES, ids=str)
 def test_random_workload_is_right_and_reuses(models, decoded, long_mode, family, llama, kind):
     assert model_of(cached(models[family], llama)).family.name == kind
-    steps = WINDOW_STEPS if kind == "window" else 25
+    steps = WINDOW_STEPS if kind == "window" else 28  # By then, each kind of move has been made.
     outcome = run_workload(models[family], decoded, seed=1, steps=400 if long_mode else steps, llama=llama)
     print(f"{family} {llama}: reuse {outcome.reuse:.3f}, worst gap {outcome.worst_gap:.6f}")
     assert outcome.worst_gap <= tolerance(family)
