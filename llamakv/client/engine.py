@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import aclosing, closing
+from functools import partial
 from typing import Any
 
 from llamakv.client.llama_adapter import HandlerChat, ModelLease, ModelSource, needs_own_handler
@@ -20,9 +21,9 @@ from llamakv.model import Model
 from llamakv.output.tools import Toolset
 from llamakv.prompt.template import checked_template_settings
 from llamakv.protocols.bodies import Body, ChatBody, CompletionBody, StreamOptions, parse_body
-from llamakv.protocols.completions import Json
+from llamakv.protocols.completions import Json, ResponseBuilder
 from llamakv.protocols.prepare import PreparedRequest, count_tokens, prepare
-from llamakv.protocols.translation import BlockResponse, ending_of, events_in
+from llamakv.protocols.translation import events_in
 from llamakv.request import Event, Progress
 from llamakv.settings import SERVER_PARALLEL, ReasoningMode, TemplateSettings
 
@@ -135,26 +136,25 @@ class Responder:
             return self._loop
 
     def answer(
-        self, body: ChatBody | CompletionBody, namespace: str | None = None, other: BlockResponse | None = None
+        self, body: ChatBody | CompletionBody, namespace: str | None = None, response: ResponseBuilder | None = None
     ) -> "Answer | HandlerAnswer":
-        """This renders and tokenizes the prompt, so an event loop should call it on another thread.
+        """Start answering a body. This renders and tokenizes, so an event loop should call it on another thread.
 
-        `other` takes the events in place of a completion.
+        `response` is another protocol's builder, which takes the events in place of a completion's.
         """
         if self._is_closed:
             raise UnavailableError("this engine is closed; make a new one")
-        if other:
-            other.model_name = self._model.name
         if not needs_own_handler(self._model, body, self._template):
-            exchange = prepare(self._model, body, self._template, namespace)
-            return Answer(self, self.start().submit(exchange.requests), exchange, body, other)
-        if other and isinstance(body, ChatBody):
+            prepared = prepare(self._model, body, self._template, namespace, response)
+            return Answer(self, self.start().submit(prepared.requests), prepared, body)
+        if response and isinstance(body, ChatBody):
+            response.model_name = self._model.name
             # A translation sets the switch for reasoning by itself, and such a handler takes no variables.
             changes = {"stream_options": StreamOptions(include_usage=True), "chat_template_kwargs": {}}
             # A handler would also write a tool's missing description or parameters as None.
             body = body.model_copy(update=changes | {"tools": Toolset.of(body.tools).as_list() or None})
         self._chats.add(chat := HandlerChat(self._model, body, namespace=namespace))
-        return HandlerAnswer(chat, body.stream, other)
+        return HandlerAnswer(chat, body.stream, response)
 
     def count_tokens(self, body: ChatBody | CompletionBody) -> int:
         """Return the length of a chat's prompt."""
@@ -173,20 +173,11 @@ class Responder:
 class Answer:
     """The answer to a body that the engine has taken. Closing it, or dropping it, cancels what is left."""
 
-    def __init__(
-        self,
-        owner: Responder,
-        submission: Submission,
-        exchange: PreparedRequest,
-        body: Body,
-        other: BlockResponse | None,
-    ) -> None:
-        self.locate = exchange.locate
+    def __init__(self, owner: Responder, submission: Submission, prepared: PreparedRequest, body: Body) -> None:
+        self.locate = prepared.locate
         self._owner = owner  # A stream keeps its engine alive.
         self._submission = submission
-        self._completion = exchange.response
-        self._response = other or exchange.response
-        self._body = body
+        self._results_of = partial(prepared.response.results, stream=body.stream, includes_usage=body.includes_usage)
 
     def results(self) -> Generator[Json, None, None]:
         """Yield the chunks of a stream, or else the one whole completion."""
@@ -205,23 +196,14 @@ class Answer:
 
     __del__ = close
 
-    def _results_of(self, index: int, event: Event) -> list[Json]:
-        response = self._response
-        if not self._body.stream:
-            response.take(index, event)
-            return [response.whole()] if response.is_complete else []
-        chunks = response.chunks(index, event)
-        has_usage = self._body.includes_usage and self._completion.is_complete
-        return [*chunks, self._completion.usage_chunk()] if has_usage else chunks
-
 
 class HandlerAnswer:
     """The answer to a chat that runs through the model's own handler, which gives finished dicts and not events."""
 
-    def __init__(self, chat: HandlerChat, is_streamed: bool, other: BlockResponse | None) -> None:
+    def __init__(self, chat: HandlerChat, is_streamed: bool, response: ResponseBuilder | None) -> None:
         self._chat = chat
         self._is_streamed = is_streamed
-        self._other = other
+        self._response = response
         self._results = chat.start()
 
     def results(self) -> Generator[Json, None, None]:
@@ -229,18 +211,17 @@ class HandlerAnswer:
             yield from map(_unless_failed, self._results)
 
     async def steps(self) -> AsyncGenerator[Step, None]:
-        reason, other = None, self._other
+        reason = None
         with closing(self):
             async for each in self._results:
                 result = _unless_failed(each)
                 reason = next((choice["finish_reason"] for choice in result["choices"]), None) or reason
-                ending = [ending_of(result["usage"], reason)] if result.get("usage") else []
-                if other is None:
-                    yield 0, ending[0] if ending else Progress(0, 0), [result]
-                    continue
-                for event in (*events_in(result), *ending):
-                    chunks = other.chunks(0, event)
-                    yield 0, event, chunks if self._is_streamed else [other.whole()] * other.is_complete
+                if self._response:
+                    for event in events_in(result, reason):
+                        yield 0, event, self._response.results(0, event, stream=self._is_streamed)
+                else:
+                    # The result goes out as it is, so only its usage is needed as an event.
+                    yield 0, next(events_in(result | {"choices": []}, reason), Progress(0, 0)), [result]
 
     def locate(self, position: int) -> int | str:
         return "the prompt"

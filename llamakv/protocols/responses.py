@@ -18,7 +18,6 @@ from llamakv.protocols.translation import (
     BlockResponse,
     Translation,
     blocks_in,
-    ending_of,
     events_in,
     joined_paragraphs,
     object_in,
@@ -198,7 +197,7 @@ def response_for(fields: Json, completion: Json) -> Json:
     """Return the response to the body `fields`, given the chat completion that answered its translation."""
     response = ItemResponse(translate_response(fields), fields)
     response.model_name = completion["model"]
-    for event in (*events_in(completion), ending_of(completion["usage"], completion["choices"][0]["finish_reason"])):
+    for event in events_in(completion, completion["choices"][0]["finish_reason"]):
         response.take(0, event)
     return response.whole()
 

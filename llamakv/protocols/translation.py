@@ -93,8 +93,11 @@ def warn_of_hosted_tool(kind: str) -> None:
     logging.getLogger("llamakv").warning("tools of type %s run on a provider's side, and are left out", printable(kind))
 
 
-def events_in(result: Json) -> Iterator[Event]:
-    """Turn the first choice of a finished chat completion, or of a chunk, back into events, without its `Done`."""
+def events_in(result: Json, finish_reason: str | None = None) -> Iterator[Event]:
+    """Turn the first choice of a chat completion, or of a chunk, back into events, where no engine gave any.
+
+    A result that has the usage ends with `Done`, for the `finish_reason` that it or an earlier chunk gave.
+    """
     for choice in result["choices"][:1]:
         message = choice.get("message") or choice.get("delta") or {}
         if message.get("reasoning_content"):
@@ -104,14 +107,11 @@ def events_in(result: Json) -> Iterator[Event]:
         for place, call in enumerate(message.get("tool_calls") or ()):
             name, arguments = call["function"].get("name"), call["function"].get("arguments")
             yield ToolCall(call.get("index", place), arguments or "", name, call.get("id"))
-
-
-def ending_of(usage: Json, finish_reason: str | None) -> Done:
-    """Turn a chat completion's usage and finish reason back into a `Done`."""
-    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-    stats = CallStats(usage["prompt_tokens"], cached, completion_tokens=usage["completion_tokens"])
-    reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
-    return Done("length" if finish_reason == "length" else "stop", stats, reasoning_tokens=reasoning_tokens)
+    if usage := result.get("usage"):
+        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+        stats = CallStats(usage["prompt_tokens"], cached, completion_tokens=usage["completion_tokens"])
+        reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+        yield Done("length" if finish_reason == "length" else "stop", stats, reasoning_tokens=reasoning_tokens)
 
 
 @dataclass
