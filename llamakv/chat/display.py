@@ -4,14 +4,15 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.chat.reply import StreamedReply
+from llamakv.chat.runner import StreamedReply
+from llamakv.conversations.conversation import Turn
 from llamakv.documents.text import printable
 from llamakv.request import Reasoning, Text
 
@@ -77,10 +78,12 @@ class Display:
         self._end_line()
         click.secho(f"Error: {printable(str(error))}", err=True, fg="red")
 
-    def dropped(self, count: int, of: int, context_tokens: int, *, has_documents: bool) -> None:
+    def dropped(self, turns: Sequence[Turn], total: int, context_tokens: int) -> None:
+        """Say that these oldest turns, of `total`, are cut from the prompt."""
+        documents = " It still sees what was attached to them." if any(turn.documents for turn in turns) else ""
         self.note(
-            f"To fit {context_tokens:,} tokens of context, the model no longer sees the oldest {count} of {of} turns; "
-            f"the transcript keeps them.{' It still sees what was attached to them.' * has_documents}"
+            f"To fit {context_tokens:,} tokens of context, the model no longer sees the oldest {len(turns)} of {total} "
+            f"turns; the transcript keeps them.{documents}"
         )
 
     def finished(self, reply: StreamedReply, context_tokens: int) -> None:
@@ -89,7 +92,7 @@ class Display:
             self.note("Stopped." if reply.text else "Stopped before the reply began.")
             return
         if self._as_json:
-            _write(json.dumps(reply.as_completion(), indent=2) + "\n")
+            _write(json.dumps(reply.response.whole(), indent=2) + "\n")
         is_full = stats.prompt_tokens + stats.completion_tokens >= context_tokens
         remarks = {
             "length": "; cut off by the end of the context (raise -c)" if is_full else "; cut off by -n",

@@ -3,25 +3,32 @@
 Finding the files of a conversation that were edited since it read them.
 """
 
+import base64
 import glob
+import json
 import logging
+import mimetypes
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import xxhash
 
-from llamakv.chat.messages import file_document
-from llamakv.conversations.conversation import Document, can_be_read_again
+from llamakv.conversations.conversation import (
+    DOCUMENT_SEPARATOR,
+    Document,
+    can_be_read_again,
+    latest_versions,
+    message_text,
+)
+from llamakv.conversations.folder import Transcript
+from llamakv.documents.folders import IgnoreRules, walk_files
 from llamakv.documents.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
 from llamakv.errors import LlamaKVError
-
-if TYPE_CHECKING:
-    from llamakv.documents.folders import IgnoreRules
 
 _WILDCARD = re.compile(r"[*?[]")
 _LISTED_NAMES = 5
@@ -61,6 +68,10 @@ def _is_attachable(name: str) -> bool:
     return os.path.isfile(path) or (bool(re.search(r"\w[/\\]", name)) and os.path.isdir(path))
 
 
+def names_of(documents: Iterable[Document]) -> list[str]:
+    return [document.name or "piped text" for document in documents]
+
+
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _LISTED_NAMES
     first = ", ".join(names[:_LISTED_NAMES])
@@ -98,38 +109,27 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
 
 
 def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
-    from llamakv.documents.folders import IgnoreRules
-
     if not is_glob:
-        yield from _walk(pattern, IgnoreRules(pattern))
+        yield from walk_files(pattern, IgnoreRules(pattern))
         return
     base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     rules = IgnoreRules(base)
     if not (matches := sorted(glob.glob(str(pattern), recursive=True))):
         raise LlamaKVError(f"no file has or matches the name {pattern}; check the path")
     for match in map(Path, matches):
-        if not rules.excludes(match):
-            yield from _walk(match, rules) if os.path.isdir(match) else [match] * os.path.isfile(match)
-
-
-def _walk(top: Path, rules: "IgnoreRules") -> Iterator[Path]:
-    def is_wanted(path: Path) -> bool:
-        return not path.name.startswith(".") and not rules.excludes(path)
-
-    def skip(error: OSError) -> None:
-        _note(f"skipped a folder: cannot read {error.filename}: {error.strerror}")
-
-    for folder, folders, names in os.walk(top, onerror=skip):
-        folders[:] = sorted(name for name in folders if is_wanted(Path(folder, name)))
-        # Opening a pipe would wait for its writer.
-        yield from filter(os.path.isfile, filter(is_wanted, (Path(folder, name) for name in sorted(names))))
+        if rules.excludes(match):
+            continue
+        if os.path.isdir(match):
+            yield from walk_files(match, rules)
+        elif os.path.isfile(match):
+            yield match
 
 
 def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
     content = read_file(path, name_of(path), encoding)
     if not (may_be_empty or content.text.strip()):
         raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
-    return file_document(content)
+    return _with_name_tags(content)
 
 
 def name_of(path: Path) -> str:
@@ -147,14 +147,14 @@ def read_file(path: Path, name: str, encoding: str | None) -> Document:
                     "or if it is UTF-16 text, add --encoding utf-16-le"
                 )
             # The hash comes first, so that a save between the two reads counts as a later edit.
-            digest = file_digest(path) if can_be_read_again(path) else None
+            digest = _file_digest(path) if can_be_read_again(path) else None
             text, changed_at = read_stream(file, name, encoding), os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
     return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
 
 
-def file_digest(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     """Hash a file's bytes. Text that is too long to attach is not read to its end."""
     with path.open("rb") as file:
         start = file.read(MAX_TEXT_BYTES + 1)
@@ -165,6 +165,43 @@ def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
     """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
     is_wide = b"\0" in "a".encode(codec_for(start, encoding))
     return b"\0" in start and not (is_wide or is_pdf(start, name))
+
+
+def _with_name_tags(content: Document) -> Document:
+    """Return a file's plain content with its name around it."""
+    name = json.dumps(content.name, ensure_ascii=False)
+    return replace(content, text=f"<file name={name}>\n{document_text(content.text)}\n</file>")
+
+
+def stripped(content: Document) -> Document:
+    """Return a file's plain content as a part of the system prompt."""
+    return replace(content, text=content.text.strip())
+
+
+def document_text(text: str) -> str:
+    """`text` without the blank edges that editors and shells disagree about. The first line keeps its indent."""
+    text = text.rstrip()
+    first_visible = len(text) - len(text.lstrip())
+    return text[text.rfind("\n", 0, first_visible) + 1 :]
+
+
+def piped_text(encoding: str | None) -> str | None:
+    """Standard input as a document. None if it is a terminal, closed or blank."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return None
+    return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
+
+
+def image_url(path: Path) -> str:
+    """The file's content as a data URL, which outlives the file."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise LlamaKVError(f"cannot read the image {path}: {error.strerror}; check the path") from error
+    if not content:
+        raise LlamaKVError(f"the image {path} is empty; give a PNG, JPEG, BMP or GIF file")
+    media_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def _note(text: str) -> None:
@@ -179,20 +216,36 @@ class EditFinder:
         self._note = note
         self._noted: set[str] = set()
 
-    def attachment(self, document: Document) -> Document:
-        """Return the attached file as it is now, or `document` itself if its text is the same."""
+    def documents_to_attach(self, given: Sequence[Document], seen: Sequence[Document]) -> list[Document]:
+        """Return the `given` documents and the new version of each edited file, except what is `seen` already.
+
+        Both lists are checked for edits.
+        """
+        known = latest_versions([*seen, *given])
+        edited = [new for old in known if (new := self._new_version(old, _with_name_tags))]
+        if edited:
+            self._note(f"Changed on disk, so the new version is attached: {listed(names_of(edited))}.")
+        # Piped text has no name, and stays last.
+        attached = sorted(latest_versions([*given, *edited]), key=lambda document: document.name is None)
+        return [document for document in attached if document not in seen]
+
+    def update_system(self, transcript: Transcript) -> None:
+        """Give the system prompt the new version of each of its files that was edited."""
+        before = transcript.conversation.system_files
+        files = [self._new_version(file, stripped) or file for file in before]
+        if edited := [new for old, new in zip(before, files, strict=True) if new is not old]:
+            system = transcript.conversation.system or ""
+            typed = system.removeprefix(message_text(before, "")).removeprefix(DOCUMENT_SEPARATOR)
+            transcript.use_system(message_text(files, typed), files)
+            self._note(f"Changed on disk, so the system prompt has the new version: {listed(names_of(edited))}.")
+
+    def _new_version(self, document: Document, as_prompt: Callable[[Document], Document]) -> Document | None:
+        """Return the document's file as `as_prompt` formats it, or None if that gives the same text."""
         content = self._edited_content(document)
         if content is None:
-            return document
-        present = file_document(content)
-        return document if present.text == document.text else present
-
-    def system_file(self, document: Document) -> Document:
-        """Return the system prompt's file as it is now, or `document` itself if its text is the same."""
-        content = self._edited_content(document)
-        if content is None or content.text.strip() == document.text:
-            return document
-        return replace(content, text=content.text.strip())
+            return None
+        present = as_prompt(content)
+        return None if present.text == document.text else present
 
     def _edited_content(self, document: Document) -> Document | None:
         """Read the document's file again if its bytes may have changed."""
@@ -229,4 +282,4 @@ class EditFinder:
 def _has_changed(document: Document, path: str) -> bool:
     if document.digest is None:
         return os.path.getmtime(path) > document.changed_at
-    return file_digest(Path(path)) != document.digest
+    return _file_digest(Path(path)) != document.digest

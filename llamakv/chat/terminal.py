@@ -30,10 +30,9 @@ from prompt_toolkit.output import create_output
 
 from llamakv.cache.manage.stats import gather_stats
 from llamakv.chat.chat import Chat
-from llamakv.chat.context_window import last_cut
-from llamakv.chat.files import listed, mentioned_files, read_files
-from llamakv.chat.messages import image_url
-from llamakv.chat.model_choice import choose_model
+from llamakv.chat.context_window import previous_cut
+from llamakv.chat.files import image_url, listed, mentioned_files, names_of, read_files
+from llamakv.chat.start import choose_model
 from llamakv.conversations.conversation import Document, current_documents, latest_versions
 from llamakv.conversations.folder import DeletedError, preview
 from llamakv.conversations.input_history import InputHistory
@@ -216,7 +215,7 @@ class Terminal:
             "/set": self._set,
             "/model": self._model,
         }
-        history = _SavedHistory(lambda: chat.transcript.conversation.id) if chat.transcript.saves else InMemoryHistory()
+        history = _SavedHistory(lambda: chat.conversation.id) if chat.transcript.saves else InMemoryHistory()
         arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), FileCompleter())
         ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
         arguments["/model"] = merge_completers([ollama_names, FileCompleter()])
@@ -224,7 +223,7 @@ class Terminal:
         self._editor = line_editor(history, CommandCompleter([*self._bare_commands, *self._text_commands], arguments))
 
     def run(self) -> None:
-        self._files = self._chat.with_edits(self._files)
+        self._files = self._chat.with_edits(self._files, self._chat.conversation.turns)
         self._chat.make_room(self._files)
         self._greet()
         if self._files:
@@ -256,7 +255,7 @@ class Terminal:
         forgets, self._forgets_seen = self._forgets_seen, self._chat.forgets_so_far()
         if self._forgets_seen <= forgets or not self._chat.transcript.saves:
             return
-        dropped = _names(self._files)
+        dropped = names_of(self._files)
         if self._chat.transcript.drop_unsaved_system():
             dropped.append("the system prompt")
         self._files = []
@@ -284,13 +283,14 @@ class Terminal:
 
     def _send(self, text: str) -> None:
         images, self._images = self._images, []
-        attached = [*current_documents(self._chat.transcript.conversation.turns), *self._files]
+        attached = [*current_documents(self._chat.conversation.turns), *self._files]
         if names := mentioned_files([text], attached):
             self._note(f"The model gets only the name of {listed(names)}; /file {names[0]} attaches its text.")
         try:
-            # A file may have been edited since /file, and then it is the new version that must stop waiting.
-            self._files = self._chat.with_edits(self._files)
-            self._chat.ask(text, images, self._files)
+            turn = self._chat.compose(text, images, self._files)
+            # A file may have been edited since /file, and then it is the new version that waits until it is saved.
+            self._files = turn.documents
+            self._chat.send(turn)
         except LlamaKVError as error:
             if not images:
                 raise
@@ -322,7 +322,7 @@ class Terminal:
 
     def _system(self, text: str) -> None:
         if not text:
-            self._note(self._chat.transcript.conversation.system or "There is no system prompt.")
+            self._note(self._chat.conversation.system or "There is no system prompt.")
             return
         system = None if text in ('""', "''") else unquoted(text).strip()
         self._chat.set_system(system)
@@ -331,8 +331,8 @@ class Terminal:
     def _file(self, argument: str) -> None:
         chat = self._chat
         if not argument:
-            sent = _names(current_documents(chat.transcript.conversation.turns))
-            waiting = [f"{name} (with the next message)" for name in _names(self._files)]
+            sent = names_of(current_documents(chat.conversation.turns))
+            waiting = [f"{name} (with the next message)" for name in names_of(self._files)]
             self._note("\n".join([*sent, *waiting]) or "No file is attached; type /file PATH.")
         elif not _path_in(argument):
             if self._files:
@@ -346,7 +346,7 @@ class Terminal:
             self._tell_of_waiting_files()
 
     def _tell_of_waiting_files(self) -> None:
-        names = listed(_names(self._files))
+        names = listed(names_of(self._files))
         self._note(f"Attached to the next message: {names}." if names else "The conversation has that already.")
 
     def _set(self, argument: str) -> None:
@@ -359,7 +359,7 @@ class Terminal:
     def _model(self, argument: str) -> None:
         chat = self._chat
         if argument:
-            present = chat.transcript.conversation.model
+            present = chat.conversation.model
             if argument.startswith("-"):
                 flags, given = self._settings.model(argument)
             else:
@@ -367,10 +367,10 @@ class Terminal:
             flags = replace(flags, **{name: getattr(present, name) for name in _KEPT_ACROSS_MODELS - given})
             if (chosen := choose_model(present, flags, given, is_new=False)) != present:
                 chat.set_model(chosen, self._files)
-        self._note(f"The model is {self._model_name()}, with a context of {chat.context_tokens:,} tokens.")
+        self._note(f"The model is {self._model_name()}, with a context of {chat.model.context_tokens:,} tokens.")
 
     def _model_name(self) -> str:
-        return self._chat.transcript.conversation.model.ollama_name or Path(self._chat.model.llm.model_path).name
+        return self._chat.conversation.model.ollama_name or Path(self._chat.model.llm.model_path).name
 
     def _image(self, name: str) -> None:
         if self._chat.model.llm.chat_handler is None:
@@ -384,21 +384,17 @@ class Terminal:
         chat = self._chat
         chat.model.store.flush()
         cache = gather_stats(chat.model.store, chat.model.cache.counters_by_identity)
-        counters, turns, context_tokens = chat.counters, chat.transcript.conversation.turns, chat.context_tokens
+        counters, turns, context_tokens = chat.counters, chat.conversation.turns, chat.model.context_tokens
         share = counters.cached_tokens / max(1, counters.prompt_tokens)
         ram, disk = (f"{format_size(t.used_bytes)} of {format_size(t.budget_bytes)}" for t in (cache.ram, cache.disk))
         self._note(
             f"Conversation: {chat.transcript.name}\n"
-            f"Turns: {len(turns)}, with the last {len(turns) - last_cut(turns, context_tokens)} "
+            f"Turns: {len(turns)}, with the last {len(turns) - previous_cut(turns, context_tokens)} "
             f"in the context of {context_tokens:,} tokens\n"
             f"Since this chat started: reused {counters.cached_tokens:,} of {counters.prompt_tokens:,} prompt tokens "
             f"({share:.0%}); decoded {chat.prepared_tokens:,} while you typed\n"
             f"Cache: RAM {ram}, disk {disk}, in {cache.directory}"
         )
-
-
-def _names(documents: Iterable[Document]) -> list[str]:
-    return [document.name or "piped text" for document in documents]
 
 
 def _leave() -> None:

@@ -7,20 +7,16 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import click
 
-from llamakv.chat.files import listed, mentioned_files, name_of, read_file, read_files
-from llamakv.chat.messages import image_url, piped_text
-from llamakv.chat.model_choice import choose_model
+from llamakv.chat.files import listed, mentioned_files
+from llamakv.chat.start import check_projector, choose_model, open_transcript, read_turn, use_system_flags
 from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
 from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
-from llamakv.conversations.conversation import Document, can_be_read_again, current_documents, message_text, new_turn
-from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.conversations.conversation import current_documents
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
@@ -75,39 +71,36 @@ def chat_command(
       llamakv chat -m model.gguf --mmproj projector.gguf --image cat.jpg "What is this?"
     """
     sampling = chat_sampling(sampling, schema)
-    transcript = _open_transcript(name, resume=resume, saves=not no_save)
+    transcript = open_transcript(name, resume=resume, saves=not no_save)
     if system is not None:
-        transcript.use_system(_checked_argument(system, "--system"), _system_files(system, encoding))
+        use_system_flags(transcript, system, click.get_current_context().params["system_files"], encoding)
     conversation = transcript.conversation
     conversation.model = choose_model(conversation.model, model, given_fields(), is_new=not conversation.turns)
-    if not conversation.model.may_have_projector and (images or any(turn.images for turn in conversation.turns)):
-        raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
-    urls = [image_url(path) for path in images]
+    check_projector(conversation, images)
+    turn = read_turn(" ".join(words), patterns, images, encoding, is_first=not conversation.turns)
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
-    question, files = _checked_argument(" ".join(words), "the prompt"), read_files(patterns, encoding)
-    turn = new_turn(question, files, piped_text(encoding), is_first=not conversation.turns)
-    if not (is_interactive or turn.text.strip() or urls):
+    if not (is_interactive or turn.text.strip() or images):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
     if names := mentioned_files(words, current_documents([*conversation.turns, turn])):
         hint = f"The model gets only the name of {listed(names)}; -f {shlex.quote(names[0])} attaches its text."
-        if files:
+        if patterns:
             hint += " Put a glob after -f in quotes."
         click.secho(printable(hint), err=True, dim=True)
 
     with _importing_quickly():
-        from llamakv.chat.chat import open_chat
+        from llamakv.chat.chat import is_constrained, open_chat
         from llamakv.chat.display import Display
 
     with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet), encoding) as chat:
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 
-            Terminal(chat, ChatFlags(), encoding, urls, files).run()
+            Terminal(chat, ChatFlags(), encoding, turn.images, turn.documents).run()
             return
-        ending = chat.ask(turn.user, urls, turn.documents).ending
+        ending = chat.ask(turn.user, turn.images, turn.documents).ending
     if ending == "interrupted":
         sys.exit(_INTERRUPTED)
-    if ending == "length" and sampling.keys() & {"response_format", "grammar"}:
+    if ending == "length" and is_constrained(sampling):
         raise LlamaKVError("the reply was cut off before its schema or grammar was complete; raise -n or -c")
 
 
@@ -122,28 +115,3 @@ def _importing_quickly() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-def _system_files(system: str, encoding: str | None) -> list[Document]:
-    """Return the files of --system-file that open `system`, so that the conversation can follow their edits."""
-    paths = takewhile(can_be_read_again, click.get_current_context().params["system_files"])
-    contents = [read_file(path, name_of(path), encoding) for path in paths]
-    files = [replace(content, text=content.text.strip()) for content in contents]
-    if not system.startswith(message_text(files, "")):
-        raise LlamaKVError("a --system-file changed while it was read; run the command again")
-    return files
-
-
-def _open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:
-    if resume and name is not None:
-        raise LlamaKVError("--continue and --conversation both choose a conversation; give one of them")
-    folder = ConversationFolder()
-    return Transcript(folder, folder.latest() if resume else name, saves=saves)
-
-
-def _checked_argument(text: str, subject: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise LlamaKVError(f"{subject} is not valid UTF-8; convert it, or pass it in a file or a pipe") from error
-    return text

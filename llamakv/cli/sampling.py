@@ -117,13 +117,14 @@ def chat_sampling(sampling: SamplingFields, schema: str | None) -> SamplingField
 
         given = schema if not schema or schema.lstrip().startswith("{") else Path(schema)
         sampling["response_format"] = {"type": "json_object", "schema": read_schema(given)}
-    return _checked(sampling)
-
-
-def _checked(sampling: SamplingFields) -> SamplingFields:
-    if sampling.keys() >= _DOCUMENTS.keys():
-        raise LlamaKVError("--schema and --grammar-file cannot both shape the answer; give one")
+        _check_one_constraint(sampling)
     return sampling
+
+
+def _check_one_constraint(sampling: SamplingFields) -> None:
+    from llamakv.protocols.bodies import check_one_constraint  # This loads llama.cpp.
+
+    check_one_constraint({"--schema": "response_format" in sampling, "--grammar-file": "grammar" in sampling})
 
 
 @click.command(add_help_option=False)
@@ -163,9 +164,11 @@ class ChatFlags:
             values = list(map(os.path.expanduser, values))
         arguments = [f"{option.opts[-1]}={each}" for each in values]
         try:
-            return _checked(others | _parsed(_flags, arguments))
+            changed: SamplingFields = others | _parsed(_flags, arguments)
         except click.UsageError as error:
             raise LlamaKVError(f"/set {name}: {error.message}") from None
+        _check_one_constraint(changed)
+        return changed
 
     def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
         try:

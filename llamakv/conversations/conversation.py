@@ -13,6 +13,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timezone
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -106,13 +107,6 @@ def latest_versions(documents: Iterable[Document]) -> list[Document]:
     return list(latest.values())
 
 
-def new_turn(question: str, files: Sequence[Document], piped: str | None, *, is_first: bool = True) -> Turn:
-    """Without a question, piped text is the question, unless it is all that the conversation holds."""
-    if piped and not question and (files or not is_first):
-        return Turn(piped, documents=list(files))
-    return Turn(question, documents=[*files, *([Document(None, piped)] if piped else [])])
-
-
 @dataclass
 class Conversation:
     system: str | None = None
@@ -135,12 +129,17 @@ class Conversation:
             chosen, has_raw_replies=True, date=chosen.date or datetime.fromisoformat(self.created).astimezone().date()
         )
 
-    def index_of(self, turn: Turn) -> int:
-        """Where the turn is, or the end if it is not here."""
-        return next((index for index, each in enumerate(self.turns) if each.id == turn.id), len(self.turns))
+    @property
+    def has_images(self) -> bool:
+        return any(turn.images for turn in self.turns)
+
+    def turns_before(self, turn: Turn) -> list[Turn]:
+        """Return the history of a turn, which is found by its id. A new turn comes after all others."""
+        return list(takewhile(lambda each: each.id != turn.id, self.turns))
 
     def put(self, turn: Turn) -> None:
-        index = self.index_of(turn)
+        """Replace the turn that has the same id, or else add this one at the end."""
+        index = len(self.turns_before(turn))
         self.turns[index : index + 1] = [turn]
 
     def remove(self, turn: Turn) -> None:

@@ -15,12 +15,14 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 
 from llamakv.chat.chat import Chat
 from llamakv.chat.display import Display
-from llamakv.chat.messages import user_message
+from llamakv.chat.prompts import user_message
 from llamakv.cli.main import main
-from llamakv.conversations.conversation import Turn
+from llamakv.conversations.conversation import Document, Turn
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.documents.text import printable
+from llamakv.prompt import render
 from llamakv.request import Text
+from llamakv.settings import ModelSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.support import cached, chat_messages, plain, random_text, run_cli
@@ -61,10 +63,18 @@ def latest():
     return folder.read(folder.latest())
 
 
-def open_chat(llm, name="talk", **sampling):
-    return Chat(
-        model_of(llm), Transcript(ConversationFolder(), name), {"max_tokens": 8, "temperature": 0} | sampling, Display()
-    )
+def open_chat(llm, name="talk", context_tokens=None, **sampling):
+    transcript = Transcript(ConversationFolder(), name)
+    transcript.conversation.model = ModelSettings(context_tokens=context_tokens)
+    return Chat(model_of(llm), transcript, {"max_tokens": 8, "temperature": 0} | sampling, Display())
+
+
+def recording(function, calls):
+    def record(*arguments):
+        calls.append(arguments)
+        return function(*arguments)
+
+    return record
 
 
 def pause(chat):
@@ -167,6 +177,7 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
         (["--conversation", "../a", "Hi"], "", "cannot name"),
         (["--conversation", "", "Hi"], "", "cannot name"),
         (["--image", "empty", "Hi"], "", "--mmproj"),
+        (["--grammar-file", "rule", "Hi"], "", "grammar"),
         (["-n", "0", "Hi"], "", "-n 0"),
         (["--temp", "nan", "Hi"], "", "no finite number"),
     ],
@@ -174,6 +185,7 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
 def test_bad_input_is_one_line(models, tmp_path, monkeypatch, arguments, stdin, words):
     monkeypatch.chdir(tmp_path)
     Path("empty").touch()
+    Path("rule").write_text("root ::= (")
     result = invoke("-m", models["dense"], *arguments, stdin=stdin)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert words in result.stderr
@@ -220,6 +232,47 @@ def test_sixty_turns_in_a_small_context_mostly_hit(models, family, capsys):
     assert [turn.user for turn in turns] == [random_text(number, 15 + number % 20) for number in range(60)]
     assert all(turn.assistant for turn in turns)
     assert capsys.readouterr().err.count("no longer sees") == len({turn.dropped_turns for turn in turns} - {0}) > 2
+
+
+def test_a_turn_renders_its_prompt_once_unless_it_attaches_files_or_makes_a_cut(models, monkeypatch):
+    rendered = []
+    monkeypatch.setattr(render, "_render_chat", recording(render._render_chat, rendered))
+
+    def renders_of(text, **attached):
+        rendered.clear()
+        chat.ask(text, **attached)
+        return len(rendered)
+
+    with closing(cached(models["dense"])) as llm:
+        chat = open_chat(llm, context_tokens=1024)
+        assert [renders_of("One?"), renders_of("Two?")] == [1, 1]
+        assert [renders_of("Three?", documents=[Document("a.txt", "Text")]), renders_of("Four?")] == [2, 1]
+        while not latest().turns[-1].dropped_turns:
+            count = renders_of(random_text(len(latest().turns), 150))
+            assert (count > 1) == bool(latest().turns[-1].dropped_turns)
+        assert renders_of("After the cut?") == 1
+
+
+@pytest.mark.parametrize(("spare_tokens", "cut"), [(8, 0), (7, 1)])
+def test_the_history_is_cut_as_soon_as_the_reply_might_not_fit(models, spare_tokens, cut):
+    with closing(cached(models["dense"])) as llm:
+        chat = open_chat(llm, max_tokens=8)
+        chat.transcript.put(Turn("x" * 500, "y", "stop", context_tokens=1024))
+        history = 500 + len("y>\n") + TURN_OVERHEAD
+        stats = chat.ask("z" * (1024 - spare_tokens - history - TURN_OVERHEAD)).stats
+    assert (latest().turns[-1].dropped_turns, stats.prompt_tokens) == (cut, 1024 - spare_tokens - cut * history)
+
+
+def test_a_reply_that_is_stopped_prints_as_json_with_the_text_so_far(models, monkeypatch, capsys):
+    with closing(cached(models["dense"])) as llm:
+        chat = open_chat(llm)
+        chat.display = Display(as_json=True)
+        monkeypatch.setattr(chat.display, "piece", lambda piece: signal.raise_signal(signal.SIGINT))
+        reply = chat.ask("Hi")
+    completion = json.loads(capsys.readouterr().out)
+    assert (completion["choices"][0]["finish_reason"], latest().turns[0].ending) == (None, "interrupted")
+    assert text_of(completion) == latest().turns[0].assistant == reply.text != ""
+    assert completion["usage"]["prompt_tokens"] == len("Hi") + TURN_OVERHEAD
 
 
 def test_the_cut_is_the_same_after_continue_and_goes_with_a_larger_context(models, decoded):

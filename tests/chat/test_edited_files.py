@@ -6,11 +6,16 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import DummyInput
 
+from llamakv.chat import files
 from llamakv.chat.files import read_files
+from llamakv.chat.terminal import Terminal
+from llamakv.cli.sampling import ChatFlags
 from llamakv.conversations.conversation import Document
 from llamakv.conversations.folder import ConversationFolder
-from tests.chat.test_chat import answer, invoke, latest, open_chat, reused
+from tests.chat.test_chat import answer, invoke, latest, open_chat, recording, reused
 from tests.helpers.documents import block
 from tests.helpers.support import cached
 
@@ -126,6 +131,17 @@ def test_a_running_chat_follows_edits_before_a_message_and_a_retry(models):
         block("a.txt", "Third") + "One?",
         block("a.txt", "Fourth") + "Two?",
     ]
+
+
+def test_the_terminal_checks_each_file_once_for_a_message_and_sends_the_edit_of_one_that_waits(models, monkeypatch):
+    hashed = []
+    with closing(cached(models["dense"])) as llm, create_app_session(input=DummyInput()):
+        terminal = Terminal(open_chat(llm), ChatFlags(), None, [], read_files(["a.txt"], None))
+        Path("a.txt").write_text("New")
+        terminal._handle("One?")
+        monkeypatch.setattr(files, "_file_digest", recording(files._file_digest, hashed))
+        terminal._handle("Two?")
+    assert ([turn.text for turn in latest().turns], len(hashed)) == ([block("a.txt", "New") + "One?", "Two?"], 1)
 
 
 def test_without_saved_paths_an_absolute_name_is_followed_and_a_relative_one_is_left_to_the_user(models):

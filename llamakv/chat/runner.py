@@ -1,0 +1,205 @@
+"""Runs a conversation's turns on one model: turns each into a request, and streams its reply from the engine.
+
+`TurnRunner` owns the engine, and never changes a conversation. `Chat` does the saving.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from llamakv.cache.manage.pins import disk_view
+from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.cache.prefix.stats import CallStats
+from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size, shortest_turn
+from llamakv.chat.prompts import UNCOUNTED, FileOrder, PromptWriter
+from llamakv.conversations.conversation import Conversation, Document, Ending, Turn
+from llamakv.engine.loop import EngineLoop, Submission
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.model import Model
+from llamakv.protocols.bodies import parse_body
+from llamakv.protocols.completions import ResponseBuilder
+from llamakv.protocols.prepare import prepare
+from llamakv.request import Done, Event, Progress, Reasoning, Request, Text
+from llamakv.reuse.preview import render_opening
+from llamakv.settings import ModelSettings, PromptSource
+
+
+class TurnPlan(NamedTuple):
+    """A turn that is ready to be answered."""
+
+    turn: Turn
+    """The turn as it is to be saved: with its files in order, its cut, and the size of its context."""
+    request: Request
+    response: ResponseBuilder
+
+
+class TurnRunner:
+    """The engine of one chat, whose context grows as the conversation needs."""
+
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        self.model = model
+        self._window = ContextWindow(model, settings)
+        self._engine: EngineLoop | None = None
+
+    def engine(self, context_tokens: int) -> EngineLoop:
+        """Return a running engine whose context has this size.
+
+        A llama.cpp context cannot grow, so a new engine takes the old one's place, and restores from the cache.
+        """
+        before = self.model.context_tokens
+        if context_tokens != before:
+            self.stop()
+        if self._engine is None:
+            self.model.resize_context(context_tokens)
+            try:
+                self._engine = EngineLoop(self.model, parallel=1)
+            except LlamaKVError:
+                self.model.resize_context(before)
+                raise
+        return self._engine
+
+    def stop(self) -> None:
+        """Close the engine, which stores what it was still prefilling. The next turn starts another."""
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
+    def make_room(self, conversation: Conversation, documents: Sequence[Document] = ()) -> None:
+        """Get a context for the conversation and these further documents, or raise and change nothing."""
+        self.engine(self._window.size_before_question(self._writer(conversation, conversation.turns), documents))
+
+    def plan(self, conversation: Conversation, turn: Turn, sampling: dict[str, Any]) -> TurnPlan:
+        """Make the request that answers a new or a saved turn, and get the context for it. Nothing is prefilled.
+
+        Most turns fit with the context and the cut of the turn before. So the request is made for those first, and
+        its own length says whether they hold. Such a turn renders its prompt only once.
+        """
+        writer = self._writer(conversation, conversation.turns_before(turn))
+        if turn.documents or previous_size(writer.history) > self.model.context_tokens:
+            # The context may well grow now, and files that cannot fit are refused before the work of ordering them.
+            self.engine(self._window.size_for(writer, turn))
+        size = self.model.context_tokens
+        usual = Fit(size, previous_cut(writer.history, size))
+        plan = None
+        with suppress(ContextLengthError):
+            plan = self._plan_for(writer, turn, usual, sampling)
+        length = plan.request.prompt.cells if plan else UNCOUNTED
+        fit = self._window.fit(writer, turn, sampling.get("max_tokens"), length)
+        self.engine(fit.context_tokens)
+        return plan if plan and fit == usual else self._plan_for(writer, turn, fit, sampling)
+
+    def prefill_opening(self, conversation: Conversation, draft: Turn, reply_tokens: int | None) -> Submission | None:
+        """Start to prefill the next prompt, up to where the user's words will begin. `draft` is a `shortest_turn`.
+
+        None means that there is nothing to prefill, or that it failed. If a fault matters, the turn itself meets it.
+        """
+        # The opening holds the last turn's text, and so must leave the cache when that turn is undone.
+        last_turn = conversation.turns[-1].id if conversation.turns else ""
+        try:
+            size, request = self._opening(self._writer(conversation, conversation.turns), draft, reply_tokens)
+            if not len(request.prompt.tokens):
+                return None
+            source = PromptSource("conversation", conversation.id, last_turn)
+            return self.engine(size).submit([replace(request, source=source)])
+        except LlamaKVError as error:
+            logging.getLogger("llamakv").debug("could not prepare the next turn: %s", error)
+            return None
+
+    def keys_of_opening(
+        self,
+        conversation: Conversation,
+        history: Sequence[Turn],
+        documents: Sequence[Document],
+        reply_tokens: int | None,
+    ) -> dict[str, int]:
+        """Return the stored segments that hold the opening of a turn after `history`, for a removal to keep.
+
+        Each key comes with the position up to which its segment matches.
+        The engine stops first, since what it is still prefilling must be stored before that can be removed.
+        """
+        model = self.model
+        self.stop()
+        model.store.flush()
+        identity = model.identity()
+        if identity is None or model.family is None:
+            return {}
+        try:
+            _, request = self._opening(self._writer(conversation, history), shortest_turn(documents), reply_tokens)
+        except LlamaKVError:
+            return {}
+        keys = PrefixKeys(identity.key, request.prompt.tokens)
+        return {piece.key: piece.end for piece in Matcher(disk_view(model.store), keys).match(model.family.grid)}
+
+    def _writer(self, conversation: Conversation, history: Sequence[Turn]) -> PromptWriter:
+        return PromptWriter(self.model, conversation.template, conversation.system, history)
+
+    def _plan_for(self, writer: PromptWriter, turn: Turn, fit: Fit, sampling: dict[str, Any]) -> TurnPlan:
+        order = FileOrder(writer, turn, fit.cut)
+        if not turn.is_answered:  # A retry keeps the order that its KV is stored in.
+            turn = order.ordered()
+        turn = replace(turn, dropped_turns=fit.cut, context_tokens=fit.context_tokens)
+        body = parse_body({"messages": writer.messages(turn, fit.cut), **sampling})
+        prepared = prepare(self.model, body, writer.template)
+        request = replace(prepared.requests[0], branches=order.branches(turn.documents))
+        return TurnPlan(turn, request, prepared.response)
+
+    def _opening(self, writer: PromptWriter, draft: Turn, reply_tokens: int | None) -> tuple[int, Request]:
+        """Return the size of context for `draft`, and a request that prefills all that comes before its question."""
+        model = self.model
+        size, cut = self._window.fit(writer, draft, reply_tokens)
+        order = FileOrder(writer, draft, cut)
+        draft = order.ordered()
+        messages = writer.messages(draft, cut, text=draft.text.removesuffix(draft.user))
+        with model.in_use():
+            prompt = render_opening(model, messages, writer.render, continued=True)
+        branches = order.branches(draft.documents)
+        return size, Request(prompt, 0, model.adapters, model.settings.namespace, branches=branches)
+
+
+@dataclass
+class StreamedReply:
+    """A reply that is filled in as it streams, so that whatever ends the stream leaves the part that came."""
+
+    response: ResponseBuilder
+    """The builder of the completion object that `--json` prints."""
+    text: str = ""
+    reasoning: str = ""
+    ending: Ending = "interrupted"
+    stats: CallStats | None = None
+    """None means that the reply was stopped before its first token."""
+
+    def read(
+        self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int], None]
+    ) -> None:
+        """Read a request's events to their end, and cancel it if anything interrupts that.
+
+        `show` gets each piece of the reply. `report` gets the tokens prefilled so far, and how many there are to do.
+        """
+        try:
+            for _, event in submission:
+                self._take(event)
+                if isinstance(event, Progress):
+                    report(event.done, event.total)
+                elif isinstance(event, Text | Reasoning):
+                    show(event)
+        except RuntimeError as error:
+            raise LlamaKVError(f"llama.cpp could not go on ({error}); raise -c, or lower -ngl") from error
+        finally:
+            submission.cancel()
+            if (self.text or self.reasoning) and not self.stats:
+                # The request still ends with its figures. It counts as stopped even if the engine was a step ahead.
+                for _, event in submission:
+                    if isinstance(event, Done):
+                        self._take(event._replace(finish_reason="cancelled"))
+
+    def _take(self, event: Event) -> None:
+        self.response.take(0, event)  # This raises the error of a `Failed` event.
+        if isinstance(event, Text):
+            self.text += event.text
+        elif isinstance(event, Reasoning):
+            self.reasoning += event.text
+        elif isinstance(event, Done):
+            self.stats = event.stats
+            self.ending = "interrupted" if event.finish_reason == "cancelled" else event.finish_reason

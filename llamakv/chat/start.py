@@ -1,0 +1,110 @@
+"""Turns what `llamakv chat` was given into a conversation, its model and the first message.
+
+All of this runs before llama.cpp is imported, so that bad input is refused at once.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from llamakv.chat.files import image_url, name_of, piped_text, read_file, read_files, stripped
+from llamakv.conversations.conversation import Conversation, Document, Turn, can_be_read_again, message_text
+from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.errors import LlamaKVError
+from llamakv.hub.resolve import chosen_file, interpreted
+from llamakv.settings import ModelSettings
+
+# These fields of `ModelSettings` say which model it is.
+_NAMING_FIELDS = ("path", "hf_repo", "hf_file", "ollama_name")
+
+
+def open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:
+    """Open the most recent conversation if `resume` is set, else the one of this name, or else start a new one."""
+    if resume and name is not None:
+        raise LlamaKVError("--continue and --conversation both choose a conversation; give one of them")
+    folder = ConversationFolder()
+    return Transcript(folder, folder.latest() if resume else name, saves=saves)
+
+
+def use_system_flags(transcript: Transcript, system: str, paths: Sequence[Path], encoding: str | None) -> None:
+    """Set a system prompt that opens with the text of these files, and record them so that edits are followed."""
+    _check_encodable(system, "--system")
+    files = [stripped(read_file(path, name_of(path), encoding)) for path in takewhile(can_be_read_again, paths)]
+    if not system.startswith(message_text(files, "")):
+        raise LlamaKVError("a --system-file changed while it was read; run the command again")
+    transcript.use_system(system, files)
+
+
+def check_projector(conversation: Conversation, images: Sequence[Path]) -> None:
+    """Raise if there are images, new or in the history, and the model cannot have a projector for them."""
+    if (images or conversation.has_images) and not conversation.model.may_have_projector:
+        raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
+
+
+def read_turn(
+    question: str, patterns: Sequence[str], images: Sequence[Path], encoding: str | None, *, is_first: bool = True
+) -> Turn:
+    """Read the images, the files that `patterns` name and standard input, and return them as a turn.
+
+    Piped text is a document. It is the question instead if there is none, unless it is all that the conversation holds.
+    """
+    _check_encodable(question, "the prompt")
+    turn = Turn(question, images=[image_url(path) for path in images], documents=read_files(patterns, encoding))
+    if piped := piped_text(encoding):
+        if not question and (turn.documents or not is_first):
+            turn.user = piped
+        else:
+            turn.documents.append(Document(None, piped))
+    return turn
+
+
+def choose_model(
+    remembered: ModelSettings, flags: ModelSettings, given: Collection[str], *, is_new: bool = True
+) -> ModelSettings:
+    """Return the model that a conversation runs on: what it remembers, with the flags that were given laid over that.
+
+    `given` names the fields of `flags` and of its template that the user set. A model that `flags` has only by default
+    counts for a new conversation alone. Paths come back absolute, so that they hold in any directory.
+    """
+    if not is_new and not set(given).intersection(_NAMING_FIELDS):
+        flags = replace(flags, path=None, hf_repo=None, ollama_name=None)
+    flags = interpreted(flags)
+    flags = replace(
+        flags,
+        path=chosen_file(flags.path) if flags.path else None,
+        projector=_absolute(flags.projector) if flags.projector else None,
+        adapters={str(_absolute(Path(path))): scale for path, scale in flags.adapters.items()},
+    )
+    if flags.is_chosen and _fields(flags, _NAMING_FIELDS) != _fields(remembered, _NAMING_FIELDS):
+        # One model's adapters, projector and context size mean nothing to another.
+        return flags
+    template = replace(remembered.template, **_fields(flags.template, given))
+    chosen = replace(remembered, template=template, **_fields(flags, given))
+    _check_remembered_files(chosen, given)
+    return chosen
+
+
+def _fields(settings: object, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if name in names}
+
+
+def _check_remembered_files(model: ModelSettings, given: Collection[str]) -> None:
+    files = [("path", "-m", model.path), ("projector", "--mmproj", model.projector)]
+    files += [("adapters", "--lora", Path(path)) for path in model.adapters]
+    for name, flag, path in files:
+        if path and name not in given and not path.exists():
+            raise LlamaKVError(f"this conversation used {path}, which is gone; give {flag} FILE")
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _check_encodable(argument: str, subject: str) -> None:
+    """Raise for an argument that was not valid UTF-8, which Python passes on with lone surrogates."""
+    try:
+        argument.encode()
+    except UnicodeEncodeError as error:
+        raise LlamaKVError(f"{subject} is not valid UTF-8; convert it, or pass it in a file or a pipe") from error
