@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+from llamakv.conversations.conversation import Turn
+from llamakv.conversations.folder import ConversationFolder, Transcript
+
 SERVER = {"fastapi", "prometheus_client", "pydantic_settings", "starlette", "uvicorn", "yaml"}
 TABLES = {"narwhals", "pandas", "polars", "pyarrow", "python_calamine", "xlsxwriter", "ray"}
 SCRIPT = """
@@ -45,3 +48,9 @@ def test_one_answer_imports_nothing_for_terminals_pdfs_or_downloads(models):
         "gguf",
     }
     assert not (SERVER | TABLES | unused) & imported_by({f"chat -m '{models['dense']}' -t 1 -n 1 Hi": 0})
+
+
+def test_listing_conversations_and_the_chats_help_import_neither_llama_cpp_nor_pydantics_models():
+    Transcript(ConversationFolder(), "saved").put(Turn("Hi"))
+    imported = imported_by({"conversations": 0, "conversations show": 0, "chat --help": 0})
+    assert not {"llama_cpp", "numpy", "pydantic"} & imported

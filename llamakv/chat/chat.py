@@ -105,9 +105,8 @@ class Chat:
             rest = replace(conversation, turns=[each for each in conversation.turns if each.id != turn.id])
             saved = self.transcript.folder.readable() | {self.transcript.name: rest}
             documents = [] if waiting is None else latest_versions([*turn.documents, *waiting])
-            kept = self._runner.keys_of_opening(
-                conversation, conversation.turns_before(turn), documents, self._reply_tokens
-            )
+            before = replace(conversation, turns=conversation.turns_before(turn))
+            kept = self._runner.keys_of_opening(before, shortest_turn(documents), self.sampling)
             try:
                 remove_turn_traces(conversation, turn, list(saved.values()), self.model.store, kept)
             except OSError as error:
@@ -129,7 +128,7 @@ class Chat:
             submission = None
             try:
                 draft = shortest_turn(documents, images)
-                submission = self._runner.prefill_opening(self.conversation, draft, self._reply_tokens)
+                submission = self._runner.prefill_opening(self.conversation, draft, self.sampling)
             finally:
                 submitted.set_result(submission)
             counted = 0
@@ -168,7 +167,7 @@ class Chat:
     def remove_unsent(self) -> None:
         """Remove from the cache what `preparing` stored of files that will not be sent after all."""
         if self.transcript.saves:
-            kept = self._runner.keys_of_opening(self.conversation, self.conversation.turns, [], self._reply_tokens)
+            kept = self._runner.keys_of_opening(self.conversation, shortest_turn([]), self.sampling)
             try:
                 remove_unsent_traces(self.conversation, self.model.store, kept)
             except OSError as error:
@@ -224,10 +223,6 @@ class Chat:
         """Return how often `forget` has been run on this chat's cache directory."""
         removals = read_removals(self.model.store.layout)
         return removals.forgets if removals else 0
-
-    @property
-    def _reply_tokens(self) -> int | None:
-        return self.sampling.get("max_tokens")
 
     def _last_turn(self, verb: str) -> Turn:
         """Catch up, and return the last turn that this terminal had seen, as it is saved now.
@@ -285,7 +280,7 @@ class Chat:
 
     @contextmanager
     def _cleaning_up_if_deleted(self) -> Iterator[None]:
-        """Remove the conversation from the cache if the block finds that it was deleted, and raise on.
+        """Remove the conversation from the cache if the block finds that it was deleted. The error is raised again.
 
         This chat may have stored more of the conversation after another terminal deleted it.
         """

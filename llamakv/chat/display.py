@@ -1,4 +1,4 @@
-"""What a chat prints: answers on standard output, and everything else on standard error."""
+"""Prints a chat: answers on standard output, and everything else on standard error."""
 
 import json
 import os
@@ -6,39 +6,28 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import click
 
 from llamakv.cache.prefix.stats import CallStats
+from llamakv.chat.markdown import MarkdownStream
 from llamakv.chat.runner import StreamedReply
-from llamakv.conversations.conversation import Turn
+from llamakv.conversations.conversation import Ending, Turn
 from llamakv.documents.text import printable
 from llamakv.request import Reasoning, Text
-
-if TYPE_CHECKING:
-    from llamakv.chat.markdown import MarkdownStream
 
 # A prefill gets a bar once it is this long in tokens or in time.
 _LONG_PREFILL_TOKENS = 200
 _LONG_PREFILL_SECONDS = 0.5
 
 
-def reuse_line(stats: CallStats, *, has_ended_itself: bool) -> str:
-    tiers = {"the context": stats.live_tokens, "RAM": stats.ram_tokens, "disk": stats.disk_tokens}
-    sources = ", ".join(f"{count:,} from {tier}" for tier, count in tiers.items() if count)
-    sources = "a replayed result" if stats.replayed else sources
-    reused = f"Reused {stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens"
-    # The first token comes with the prompt, and the one that ends a reply is not in the count.
-    later_tokens, seconds = (
-        stats.completion_tokens - 1 + has_ended_itself,
-        stats.total_seconds - stats.first_token_seconds,
-    )
-    speed = f", then {later_tokens / seconds:,.1f} tokens/s" if later_tokens > 0 and seconds > 0 else ""
-    return f"{reused}{f' ({sources})' if sources else ''}; first token in {stats.first_token_seconds:.2f} s{speed}"
-
-
 class Display:
+    """A chat's output, in which a note never starts in the middle of a reply's line.
+
+    With `as_json`, a reply is printed once, as a completion object. `is_quiet` leaves out the reuse line, the progress
+    bar and reasoning.
+    """
+
     def __init__(self, *, as_json: bool = False, is_quiet: bool = False) -> None:
         self._as_json = as_json
         self._is_quiet = is_quiet
@@ -47,20 +36,19 @@ class Display:
 
     @contextmanager
     def replying(self, *, is_prose: bool) -> Iterator[None]:
-        """Inside, prose that goes to a terminal is rendered as Markdown."""
+        """Style the reply in this block as Markdown, if it is prose and goes to a terminal that has styles."""
         has_styles = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
         if is_prose and has_styles:
-            from llamakv.chat.markdown import MarkdownStream
-
             self._markdown = MarkdownStream()
         try:
             yield
         finally:
-            markdown, self._markdown = self._markdown, None
-            if markdown:
+            if markdown := self._markdown:
+                self._markdown = None
                 self._show(markdown.finish())
 
     def piece(self, piece: Text | Reasoning) -> None:
+        """Print the next piece of a reply. Reasoning is dimmed, and goes to standard error."""
         if self._as_json:
             return
         if isinstance(piece, Text):
@@ -71,6 +59,7 @@ class Display:
             click.secho(printable(piece.text), err=True, dim=True, nl=False)
 
     def note(self, text: str) -> None:
+        """Print a dimmed line on standard error."""
         self._end_line()
         click.secho(printable(text), err=True, dim=True)
 
@@ -87,29 +76,33 @@ class Display:
         )
 
     def finished(self, reply: StreamedReply, context_tokens: int) -> None:
+        """End a reply's output: print its JSON if that is wanted, what was reused, and any unusual ending."""
         stats = reply.stats
         if stats is None:
             self.note("Stopped." if reply.text else "Stopped before the reply began.")
             return
         if self._as_json:
-            _write(json.dumps(reply.response.whole(), indent=2) + "\n")
+            print(json.dumps(reply.response.whole(), indent=2), flush=True)
         is_full = stats.prompt_tokens + stats.completion_tokens >= context_tokens
-        remarks = {
+        remark = {
             "length": "; cut off by the end of the context (raise -c)" if is_full else "; cut off by -n",
             "interrupted": "; stopped",
             "stop": "" if reply.text.strip() else "; the reply is empty",
-        }
-        was_thinking = reply.ending == "length" and reply.reasoning and not reply.text
-        remark = remarks[reply.ending] + " while it was still thinking" * bool(was_thinking)
+        }[reply.ending]
+        if reply.ending == "length" and reply.reasoning and not reply.text:
+            remark += " while it was still thinking"
         if not self._is_quiet:
-            self.note(reuse_line(stats, has_ended_itself=reply.ending == "stop") + remark)
+            self.note(_reuse_line(stats, reply.ending) + remark)
         elif reply.ending == "length" and is_full:
             self.note(f"The reply was {remark.removeprefix('; ')}.")
         self._end_line()
 
     @contextmanager
     def prefill_progress(self) -> Iterator[Callable[[int, int], None]]:
-        """A bar on a terminal, which is gone before the first word of the reply."""
+        """Yield a function that takes the tokens prefilled and their total, and shows a long prefill as a bar.
+
+        The bar appears only on a terminal, and is gone before the first word of the reply.
+        """
         if self._is_quiet or not sys.stderr.isatty():
             yield lambda done, total: None
             return
@@ -124,7 +117,8 @@ class Display:
             TimeElapsedColumn(),
         )
         bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
-        task, started = bar.add_task(""), time.monotonic()
+        task = bar.add_task("")
+        started = time.monotonic()
 
         def report(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
@@ -142,7 +136,7 @@ class Display:
     def _show(self, text: str) -> None:
         if text:
             self._is_mid_line = not text.endswith("\n")
-            _write(text)
+            print(text, end="", flush=True)
 
     def _end_reasoning(self) -> None:
         if self._is_mid_reasoning:
@@ -152,11 +146,21 @@ class Display:
     def _end_line(self) -> None:
         self._end_reasoning()
         if self._is_mid_line:
-            self._is_mid_line = False
-            _write("\n")
+            self._show("\n")
 
 
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+def _reuse_line(stats: CallStats, ending: Ending) -> str:
+    """Say how much of the prompt was reused and from where, and how fast the reply came."""
+    line = f"Reused {stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens"
+    tiers = {"the context": stats.live_tokens, "RAM": stats.ram_tokens, "disk": stats.disk_tokens}
+    if stats.replayed:
+        line += " (a replayed result)"
+    elif sources := [f"{count:,} from {tier}" for tier, count in tiers.items() if count]:
+        line += f" ({', '.join(sources)})"
+    line += f"; first token in {stats.first_token_seconds:.2f} s"
+    # The first token comes with the prefill. A token that ends the reply was generated, but is not in the count.
+    later_tokens = stats.completion_tokens if ending == "stop" else stats.completion_tokens - 1
+    seconds = stats.total_seconds - stats.first_token_seconds
+    if later_tokens > 0 and seconds > 0:
+        line += f", then {later_tokens / seconds:,.1f} tokens/s"
+    return line

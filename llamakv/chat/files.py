@@ -1,9 +1,10 @@
-"""The files that `-f` and `/file` name, as documents.
+"""Reads what a user attaches to a message, and notices when an attached file is edited later.
 
-Finding the files of a conversation that were edited since it read them.
+Attachments are the files, folders and globs of `-f` and `/file`, piped text, and images. Nothing here loads llama.cpp.
 """
 
 import base64
+import functools
 import glob
 import json
 import logging
@@ -35,17 +36,18 @@ _LISTED_NAMES = 5
 _AROUND_A_NAME = "\"'`()[]<>,;:?!"
 
 
-class _BinaryFileError(LlamaKVError):
-    pass
-
-
 def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
-    """Each file once. One that is named outright must be readable; one in a folder or a glob is skipped with a note."""
+    """Read the files, folders and globs that `patterns` name, and return each file once, inside its name tags.
+
+    A file that is named outright must be readable. One in a folder or a glob is skipped with a note if it is not.
+    """
     documents: dict[str, Document] = {}
     characters = 0
     for pattern in patterns:
         for path, document in _read_all(pattern, encoding):
-            if documents.setdefault(os.path.realpath(path), document) is document:
+            real_path = os.path.realpath(path)
+            if real_path not in documents:
+                documents[real_path] = document
                 characters += len(document.text)
             if characters > MAX_TEXT_BYTES:
                 raise LlamaKVError(
@@ -55,30 +57,8 @@ def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
     return list(documents.values())
 
 
-def mentioned_files(words: Sequence[str], attached: Iterable[Document]) -> list[str]:
-    """The files and folders that a prompt names, and whose text it lacks. "docs" is a word, and "docs/" a folder."""
-    known = {part for document in attached if document.name for part in Path(document.name).parts}
-    within = (word.strip(_AROUND_A_NAME).rstrip(".") for text in words for word in text.split())
-    names = [*words[1:], *(word for word in (*words[:1], *within) if re.search(r"\w\.\w|\w[/\\]", word))]
-    return [name for name in dict.fromkeys(names) if _is_attachable(name) and Path(name).name not in known]
-
-
-def _is_attachable(name: str) -> bool:
-    path = os.path.expanduser(name)
-    return os.path.isfile(path) or (bool(re.search(r"\w[/\\]", name)) and os.path.isdir(path))
-
-
-def names_of(documents: Iterable[Document]) -> list[str]:
-    return [document.name or "piped text" for document in documents]
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _LISTED_NAMES
-    first = ", ".join(names[:_LISTED_NAMES])
-    return f"{first} and {more:,} more" if more > 0 else first
-
-
 def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
+    """Yield the path and the document of each file that one pattern names."""
     if not pattern:
         raise LlamaKVError("the path to attach is empty; give a file, a folder or a glob")
     if pattern.startswith(("http://", "https://")):
@@ -86,12 +66,16 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
     path = Path(os.path.expanduser(pattern))
     is_glob = bool(_WILDCARD.search(pattern)) and not os.path.lexists(path)
     if not (is_glob or os.path.isdir(path)):
-        yield path, _read(path, encoding, may_be_empty=False)
+        content = read_file(path, encoding)
+        if not content.text.strip():
+            raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
+        yield path, _with_name_tags(content)
         return
-    binaries, has_text = [], False
+    binaries = []
+    has_text = False
     for file in _files_of(path, is_glob=is_glob):
         try:
-            document = _read(file, encoding, may_be_empty=True)
+            document = _with_name_tags(read_file(file, encoding))
         except _BinaryFileError:
             binaries.append(str(file))
         except EncodingError:
@@ -109,6 +93,7 @@ def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Docume
 
 
 def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
+    """Yield the files in a folder, or those that a glob matches or has in its folders. Ignored ones are left out."""
     if not is_glob:
         yield from walk_files(pattern, IgnoreRules(pattern))
         return
@@ -125,20 +110,12 @@ def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
             yield match
 
 
-def _read(path: Path, encoding: str | None, *, may_be_empty: bool) -> Document:
-    content = read_file(path, name_of(path), encoding)
-    if not (may_be_empty or content.text.strip()):
-        raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
-    return _with_name_tags(content)
+def read_file(path: Path, encoding: str | None, name: str | None = None) -> Document:
+    """Return a file's plain text, with what is needed to tell later whether the file has changed.
 
-
-def name_of(path: Path) -> str:
-    """Return the name that the model and the user see for a file."""
-    return Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
-
-
-def read_file(path: Path, name: str, encoding: str | None) -> Document:
-    """Return a file's plain text, with what is needed to tell later whether the file has changed."""
+    `name` is what the model and the user see. By default it is the path as given, tidied up.
+    """
+    name = name or Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
     try:
         with path.open("rb") as file:
             if _is_binary(file.peek(), name, encoding):
@@ -148,7 +125,8 @@ def read_file(path: Path, name: str, encoding: str | None) -> Document:
                 )
             # The hash comes first, so that a save between the two reads counts as a later edit.
             digest = _file_digest(path) if can_be_read_again(path) else None
-            text, changed_at = read_stream(file, name, encoding), os.fstat(file.fileno()).st_mtime
+            text = read_stream(file, name, encoding)
+            changed_at = os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
     return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
@@ -162,38 +140,42 @@ def _file_digest(path: Path) -> str:
 
 
 def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
-    """As git judges, except that UTF-16, UTF-32 and PDF hold NUL bytes too."""
+    """Return whether a file is binary: as for git, its first bytes hold a NUL. UTF-16, UTF-32 and PDF are excepted."""
     is_wide = b"\0" in "a".encode(codec_for(start, encoding))
     return b"\0" in start and not (is_wide or is_pdf(start, name))
 
 
+class _BinaryFileError(LlamaKVError):
+    """A file is neither text nor a PDF. In a folder, such files are skipped with one note for all."""
+
+
 def _with_name_tags(content: Document) -> Document:
-    """Return a file's plain content with its name around it."""
+    """Return a file's plain content as the model reads it in a message: inside tags that give its name."""
     name = json.dumps(content.name, ensure_ascii=False)
     return replace(content, text=f"<file name={name}>\n{document_text(content.text)}\n</file>")
 
 
 def stripped(content: Document) -> Document:
-    """Return a file's plain content as a part of the system prompt."""
+    """Return a file's plain content as the model reads it in the system prompt."""
     return replace(content, text=content.text.strip())
 
 
 def document_text(text: str) -> str:
-    """`text` without the blank edges that editors and shells disagree about. The first line keeps its indent."""
+    """Strip the blank edges that editors and shells disagree about. The first line keeps its indent."""
     text = text.rstrip()
     first_visible = len(text) - len(text.lstrip())
     return text[text.rfind("\n", 0, first_visible) + 1 :]
 
 
 def piped_text(encoding: str | None) -> str | None:
-    """Standard input as a document. None if it is a terminal, closed or blank."""
+    """Read standard input to its end. Return None if it is a terminal, closed or blank."""
     if sys.stdin is None or sys.stdin.isatty():
         return None
     return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
 
 
 def image_url(path: Path) -> str:
-    """The file's content as a data URL, which outlives the file."""
+    """Return an image file's content as a data URL, which outlives the file."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -204,17 +186,16 @@ def image_url(path: Path) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def _note(text: str) -> None:
-    logging.getLogger("llamakv").warning("%s", printable(text))
-
-
 class EditFinder:
-    """Compares documents with their files. `note` tells the user of a file that cannot be compared, once."""
+    """Compares a conversation's documents with their files on disk, and reads those again that were edited.
+
+    `note` tells the user of each edit, and once of each file that cannot be compared.
+    """
 
     def __init__(self, encoding: str | None, note: Callable[[str], None]) -> None:
         self._encoding = encoding
         self._note = note
-        self._noted: set[str] = set()
+        self._note_once = functools.cache(note)
 
     def documents_to_attach(self, given: Sequence[Document], seen: Sequence[Document]) -> list[Document]:
         """Return the `given` documents and the new version of each edited file, except what is `seen` already.
@@ -239,16 +220,11 @@ class EditFinder:
             transcript.use_system(message_text(files, typed), files)
             self._note(f"Changed on disk, so the system prompt has the new version: {listed(names_of(edited))}.")
 
-    def _new_version(self, document: Document, as_prompt: Callable[[Document], Document]) -> Document | None:
-        """Return the document's file as `as_prompt` formats it, or None if that gives the same text."""
-        content = self._edited_content(document)
-        if content is None:
-            return None
-        present = as_prompt(content)
-        return None if present.text == document.text else present
+    def _new_version(self, document: Document, formatted: Callable[[Document], Document]) -> Document | None:
+        """Return the document's file as it is now, `formatted` for the prompt.
 
-    def _edited_content(self, document: Document) -> Document | None:
-        """Read the document's file again if its bytes may have changed."""
+        None means that the text is the same, or that there is no file to compare. An edit that cannot be read raises.
+        """
         name, path = document.name, document.path
         if name is None:
             return None
@@ -264,22 +240,46 @@ class EditFinder:
             self._note_once(f"{name} is no longer at {path}; the conversation keeps the text that it had.")
             return None
         try:
-            if not _has_changed(document, path):
+            if document.digest is None and os.path.getmtime(path) <= document.changed_at:
                 return None
-            return read_file(Path(path), name, self._encoding)
+            if document.digest is not None and document.digest == _file_digest(Path(path)):
+                return None
+            present = formatted(read_file(Path(path), self._encoding, name))
         except (LlamaKVError, OSError) as error:
             raise LlamaKVError(
                 f"{path} has changed since it was attached, and cannot be read again (move it away to go on with the "
                 f"saved text): {error}"
             ) from error
-
-    def _note_once(self, text: str) -> None:
-        if text not in self._noted:
-            self._noted.add(text)
-            self._note(text)
+        return None if present.text == document.text else present
 
 
-def _has_changed(document: Document, path: str) -> bool:
-    if document.digest is None:
-        return os.path.getmtime(path) > document.changed_at
-    return _file_digest(Path(path)) != document.digest
+def mentioned_files(words: Sequence[str], attached: Iterable[Document]) -> list[str]:
+    """Return the files and folders that a prompt names, but whose text is not attached.
+
+    `words` are the prompt's arguments. Any but the first may be a file that the shell put there for a glob. Other names
+    must look like paths: "docs" is a word, and "docs/" a folder.
+    """
+    known = {part for document in attached if document.name for part in Path(document.name).parts}
+    within = (word.strip(_AROUND_A_NAME).rstrip(".") for text in words for word in text.split())
+    names = [*words[1:], *(word for word in (*words[:1], *within) if re.search(r"\w\.\w|\w[/\\]", word))]
+    return [name for name in dict.fromkeys(names) if _is_attachable(name) and Path(name).name not in known]
+
+
+def _is_attachable(name: str) -> bool:
+    path = os.path.expanduser(name)
+    return os.path.isfile(path) or (bool(re.search(r"\w[/\\]", name)) and os.path.isdir(path))
+
+
+def names_of(documents: Iterable[Document]) -> list[str]:
+    return [document.name or "piped text" for document in documents]
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join names with commas for a message, and give only a count of those past the first few."""
+    more = len(names) - _LISTED_NAMES
+    first = ", ".join(names[:_LISTED_NAMES])
+    return f"{first} and {more:,} more" if more > 0 else first
+
+
+def _note(text: str) -> None:
+    logging.getLogger("llamakv").warning("%s", printable(text))

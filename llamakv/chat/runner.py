@@ -1,25 +1,26 @@
-"""Runs a conversation's turns on one model: turns each into a request, and streams its reply from the engine.
+"""Runs a conversation's turns on one model: makes a request of each, and streams its reply from the engine.
 
-`TurnRunner` owns the engine, and never changes a conversation. `Chat` does the saving.
+`TurnRunner` owns the engine, and never changes a conversation. `Chat` does the saving. Throughout, `sampling` holds
+fields of a chat request.
 """
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llamakv.cache.manage.pins import disk_view
 from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size, shortest_turn
+from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size
 from llamakv.chat.prompts import UNCOUNTED, FileOrder, PromptWriter
 from llamakv.conversations.conversation import Conversation, Document, Ending, Turn
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.model import Model
 from llamakv.protocols.bodies import parse_body
-from llamakv.protocols.completions import ResponseBuilder
+from llamakv.protocols.completions import Json, ResponseBuilder
 from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Event, Progress, Reasoning, Request, Text
 from llamakv.reuse.preview import render_opening
@@ -68,15 +69,15 @@ class TurnRunner:
 
     def make_room(self, conversation: Conversation, documents: Sequence[Document] = ()) -> None:
         """Get a context for the conversation and these further documents, or raise and change nothing."""
-        self.engine(self._window.size_before_question(self._writer(conversation, conversation.turns), documents))
+        self.engine(self._window.size_before_question(self._writer(conversation), documents))
 
-    def plan(self, conversation: Conversation, turn: Turn, sampling: dict[str, Any]) -> TurnPlan:
+    def plan(self, conversation: Conversation, turn: Turn, sampling: Json) -> TurnPlan:
         """Make the request that answers a new or a saved turn, and get the context for it. Nothing is prefilled.
 
         Most turns fit with the context and the cut of the turn before. So the request is made for those first, and
         its own length says whether they hold. Such a turn renders its prompt only once.
         """
-        writer = self._writer(conversation, conversation.turns_before(turn))
+        writer = self._writer(replace(conversation, turns=conversation.turns_before(turn)))
         if turn.documents or previous_size(writer.history) > self.model.context_tokens:
             # The context may well grow now, and files that cannot fit are refused before the work of ordering them.
             self.engine(self._window.size_for(writer, turn))
@@ -90,7 +91,7 @@ class TurnRunner:
         self.engine(fit.context_tokens)
         return plan if plan and fit == usual else self._plan_for(writer, turn, fit, sampling)
 
-    def prefill_opening(self, conversation: Conversation, draft: Turn, reply_tokens: int | None) -> Submission | None:
+    def prefill_opening(self, conversation: Conversation, draft: Turn, sampling: Json) -> Submission | None:
         """Start to prefill the next prompt, up to where the user's words will begin. `draft` is a `shortest_turn`.
 
         None means that there is nothing to prefill, or that it failed. If a fault matters, the turn itself meets it.
@@ -98,7 +99,7 @@ class TurnRunner:
         # The opening holds the last turn's text, and so must leave the cache when that turn is undone.
         last_turn = conversation.turns[-1].id if conversation.turns else ""
         try:
-            size, request = self._opening(self._writer(conversation, conversation.turns), draft, reply_tokens)
+            size, request = self._opening(conversation, draft, sampling)
             if not len(request.prompt.tokens):
                 return None
             source = PromptSource("conversation", conversation.id, last_turn)
@@ -107,17 +108,11 @@ class TurnRunner:
             logging.getLogger("llamakv").debug("could not prepare the next turn: %s", error)
             return None
 
-    def keys_of_opening(
-        self,
-        conversation: Conversation,
-        history: Sequence[Turn],
-        documents: Sequence[Document],
-        reply_tokens: int | None,
-    ) -> dict[str, int]:
-        """Return the stored segments that hold the opening of a turn after `history`, for a removal to keep.
+    def keys_of_opening(self, conversation: Conversation, draft: Turn, sampling: Json) -> dict[str, int]:
+        """Return the stored segments that hold what `prefill_opening` would prefill, for a removal to keep.
 
-        Each key comes with the position up to which its segment matches.
-        The engine stops first, since what it is still prefilling must be stored before that can be removed.
+        Each key comes with the position up to which its segment matches. The engine stops first, since what it is
+        still prefilling must be stored before that can be removed.
         """
         model = self.model
         self.stop()
@@ -126,16 +121,16 @@ class TurnRunner:
         if identity is None or model.family is None:
             return {}
         try:
-            _, request = self._opening(self._writer(conversation, history), shortest_turn(documents), reply_tokens)
+            _, request = self._opening(conversation, draft, sampling)
         except LlamaKVError:
             return {}
         keys = PrefixKeys(identity.key, request.prompt.tokens)
         return {piece.key: piece.end for piece in Matcher(disk_view(model.store), keys).match(model.family.grid)}
 
-    def _writer(self, conversation: Conversation, history: Sequence[Turn]) -> PromptWriter:
-        return PromptWriter(self.model, conversation.template, conversation.system, history)
+    def _writer(self, conversation: Conversation) -> PromptWriter:
+        return PromptWriter(self.model, conversation.template, conversation.system, conversation.turns)
 
-    def _plan_for(self, writer: PromptWriter, turn: Turn, fit: Fit, sampling: dict[str, Any]) -> TurnPlan:
+    def _plan_for(self, writer: PromptWriter, turn: Turn, fit: Fit, sampling: Json) -> TurnPlan:
         order = FileOrder(writer, turn, fit.cut)
         if not turn.is_answered:  # A retry keeps the order that its KV is stored in.
             turn = order.ordered()
@@ -145,10 +140,11 @@ class TurnRunner:
         request = replace(prepared.requests[0], branches=order.branches(turn.documents))
         return TurnPlan(turn, request, prepared.response)
 
-    def _opening(self, writer: PromptWriter, draft: Turn, reply_tokens: int | None) -> tuple[int, Request]:
+    def _opening(self, conversation: Conversation, draft: Turn, sampling: Json) -> tuple[int, Request]:
         """Return the size of context for `draft`, and a request that prefills all that comes before its question."""
         model = self.model
-        size, cut = self._window.fit(writer, draft, reply_tokens)
+        writer = self._writer(conversation)
+        size, cut = self._window.fit(writer, draft, sampling.get("max_tokens"))
         order = FileOrder(writer, draft, cut)
         draft = order.ordered()
         messages = writer.messages(draft, cut, text=draft.text.removesuffix(draft.user))

@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from llamakv.chat.files import image_url, name_of, piped_text, read_file, read_files, stripped
-from llamakv.conversations.conversation import Conversation, Document, Turn, can_be_read_again, message_text
+from llamakv.chat.files import image_url, piped_text, read_file, read_files, stripped
+from llamakv.conversations.conversation import Document, Turn, can_be_read_again, message_text
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.errors import LlamaKVError
 from llamakv.hub.resolve import chosen_file, interpreted
@@ -31,16 +31,10 @@ def open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcrip
 def use_system_flags(transcript: Transcript, system: str, paths: Sequence[Path], encoding: str | None) -> None:
     """Set a system prompt that opens with the text of these files, and record them so that edits are followed."""
     _check_encodable(system, "--system")
-    files = [stripped(read_file(path, name_of(path), encoding)) for path in takewhile(can_be_read_again, paths)]
+    files = [stripped(read_file(path, encoding)) for path in takewhile(can_be_read_again, paths)]
     if not system.startswith(message_text(files, "")):
         raise LlamaKVError("a --system-file changed while it was read; run the command again")
     transcript.use_system(system, files)
-
-
-def check_projector(conversation: Conversation, images: Sequence[Path]) -> None:
-    """Raise if there are images, new or in the history, and the model cannot have a projector for them."""
-    if (images or conversation.has_images) and not conversation.model.may_have_projector:
-        raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
 
 
 def read_turn(

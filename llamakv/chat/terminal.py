@@ -1,6 +1,6 @@
-"""What Tab offers in the line editor.
+"""The interactive chat: a loop that reads a line, and sends it as a message or runs it as a slash command.
 
-The interactive loop, its line editor and its slash commands.
+`Terminal` is the loop. The line editor follows it, with its keys, its history and what Tab completes.
 """
 
 import os
@@ -41,39 +41,12 @@ from llamakv.hub import ollama
 from llamakv.settings import ModelSettings
 from llamakv.units import format_size
 
+_QUOTES = '"""'
+_OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{_QUOTES}")
 
-class FileCompleter(PathCompleter):
-    """A folder is completed with its slash, so that the next Tab goes on inside it."""
-
-    def __init__(self) -> None:
-        super().__init__(expanduser=True)
-
-    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterator[Completion]:
-        for found in super().get_completions(document, complete_event):
-            is_hidden = found.display_text.startswith(".") and not os.path.basename(document.text)
-            if not is_hidden:
-                yield Completion(found.text + os.sep * found.display_text.endswith("/"), display=found.display)
-
-
-class CommandCompleter(Completer):
-    """A command's name, and then its argument, which may hold spaces."""
-
-    def __init__(self, names: Iterable[str], arguments: Mapping[str, Completer]) -> None:
-        self._names = WordCompleter(list(names), sentence=True)
-        self._arguments = arguments
-
-    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterable[Completion]:
-        name, space, argument = document.text_before_cursor.partition(" ")
-        if space and name in self._arguments:
-            return self._arguments[name].get_completions(EditorBuffer(argument.lstrip()), complete_event)
-        return self._names.get_completions(document, complete_event)
-
-
-QUOTES = '"""'
-_OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{QUOTES}")
-
-# A message can begin with a path, so only a bare word after the slash is a command, and pasted lines are none.
+# A message can begin with a path, so only a bare word after the slash is a command.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
+# `/model` keeps these settings unless it is given them.
 _KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "exact"}
 _HELP = '''\
 /new [NAME]        Start another conversation, with the same system prompt
@@ -91,113 +64,34 @@ _HELP = '''\
 Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """ and """.'''
 
 
-class Settings(Protocol):
-    """The command line's sampling and model flags."""
+class FlagParser(Protocol):
+    """Reads the arguments of `/set` and `/model` as the command line reads its flags. `cli` provides one."""
 
     names: list[str]
+    """The settings that `/set` takes."""
 
-    def changed(self, sampling: dict[str, Any], name: str, value: str) -> dict[str, Any]: ...
+    def changed(self, sampling: dict[str, Any], name: str, value: str) -> dict[str, Any]:
+        """Return the request fields `sampling` with one setting changed."""
 
-    def describe(self, sampling: dict[str, Any]) -> str: ...
+    def describe(self, sampling: dict[str, Any]) -> str:
+        """Return a line for each setting, with its value."""
 
     def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
-        """With the names of the fields that `flags` set."""
-
-
-def unquoted(text: str) -> str:
-    """The inside of a block in triple quotes, or else `text` as it is."""
-    block = text.strip()
-    is_block = len(block) >= 2 * len(QUOTES) and block.startswith(QUOTES) and block.endswith(QUOTES)
-    return block[len(QUOTES) : -len(QUOTES)].strip("\n") if is_block else text
-
-
-def _path_in(argument: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
-    if os.path.lexists(os.path.expanduser(argument)):
-        return argument
-    if len(argument) > 1 and argument[0] == argument[-1] in "'\"":
-        return argument[1:-1]
-    return argument if os.sep == "\\" else re.sub(r"\\(.)", r"\1", argument)
-
-
-def _paths_in(argument: str) -> list[str]:
-    """Several files that are dropped at once come as a shell's words. One name may hold spaces as it is."""
-    path = _path_in(argument)
-    with suppress(ValueError):
-        words = shlex.split(argument)
-        exist = [os.path.lexists(os.path.expanduser(each)) for each in (path, *words)]
-        if len(words) > 1 and not exist[0] and all(exist[1:]):
-            return words
-    return [path]
-
-
-class _SavedHistory(History):
-    """Gives the line editor the saved inputs. A history that cannot be read or written costs only the history."""
-
-    def __init__(self, conversation_id: Callable[[], str]) -> None:
-        super().__init__()
-        self._conversation_id = conversation_id
-
-    async def load(self) -> AsyncGenerator[str, None]:
-        """Reads the file anew for each prompt, so that what has been removed from it is gone here too."""
-        for text in self.load_history_strings():
-            yield text
-
-    def load_history_strings(self) -> Iterable[str]:
-        with suppress(OSError):
-            return [each.text for each in reversed(InputHistory().read())]
-        return []
-
-    def store_string(self, string: str) -> None:
-        with suppress(OSError):
-            InputHistory().add(string, self._conversation_id())
-
-
-def _key_bindings() -> KeyBindings:
-    keys = KeyBindings()
-
-    @keys.add("enter", filter=~is_searching)
-    def send_unless_in_block(event: KeyPressEvent) -> None:
-        buffer = event.current_buffer
-        opening = _OPENS_BLOCK.match(buffer.text)
-        if opening and QUOTES not in buffer.text[opening.end() :]:
-            buffer.insert_text("\n")
-        else:
-            buffer.validate_and_handle()
-
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    return keys
-
-
-def line_editor(history: History, completer: Completer) -> PromptSession[str]:
-    screen = sys.stdout if sys.stdout.isatty() and not sys.stderr.isatty() else sys.stderr
-    return PromptSession(
-        ">>> ",
-        multiline=True,
-        prompt_continuation="... ",
-        history=history,
-        completer=completer,
-        complete_while_typing=False,
-        reserve_space_for_menu=0,
-        key_bindings=_key_bindings(),
-        enable_suspend=True,
-        output=create_output(screen),
-    )
+        """Parse model flags. Return their settings, and the names of the fields that they set."""
 
 
 class Terminal:
+    """The interactive loop of one chat. `images` and `files` go with the first message."""
+
     def __init__(
-        self, chat: Chat, settings: Settings, encoding: str | None, images: Sequence[str], files: Sequence[Document]
+        self, chat: Chat, flags: FlagParser, encoding: str | None, images: Sequence[str], files: Sequence[Document]
     ) -> None:
         self._chat = chat
-        self._settings = settings
+        self._flags = flags
         self._encoding = encoding
         self._images = list(images)
         self._files = chat.unseen(files)
-        """They go with the next message."""
+        """The files that wait to go with the next message."""
         self._note = chat.display.note
         self._forgets_seen = chat.forgets_so_far()
         self._bare_commands: dict[str, Callable[[], object]] = {
@@ -216,13 +110,15 @@ class Terminal:
             "/model": self._model,
         }
         history = _SavedHistory(lambda: chat.conversation.id) if chat.transcript.saves else InMemoryHistory()
-        arguments: dict[str, Completer] = dict.fromkeys(("/file", "/image"), FileCompleter())
+        paths = _FileCompleter(expanduser=True)
+        arguments: dict[str, Completer] = {"/file": paths, "/image": paths}
         ollama_names = WordCompleter(lambda: list(ollama.manifests()), ignore_case=True, sentence=True)
-        arguments["/model"] = merge_completers([ollama_names, FileCompleter()])
-        arguments["/set"] = WordCompleter(settings.names, sentence=True)
-        self._editor = line_editor(history, CommandCompleter([*self._bare_commands, *self._text_commands], arguments))
+        arguments["/model"] = merge_completers([ollama_names, paths])
+        arguments["/set"] = WordCompleter(flags.names, sentence=True)
+        self._editor = _line_editor(history, _CommandCompleter([*self._bare_commands, *self._text_commands], arguments))
 
     def run(self) -> None:
+        """Read and handle lines until the user leaves. While the user types, the next prompt is prefilled."""
         self._files = self._chat.with_edits(self._files, self._chat.conversation.turns)
         self._chat.make_room(self._files)
         self._greet()
@@ -248,12 +144,13 @@ class Terminal:
             self._note(f"Resume with: llamakv chat --conversation {shlex.quote(transcript.name)}")
 
     def _drop_unsent_after_forget(self) -> None:
-        """Drops the files and system prompt that are not sent yet, and raises to say so, if `forget` has run.
+        """If `forget` has run, drop the files and the system prompt that are not sent yet, and raise to say so.
 
         `forget` cannot search what only this terminal holds, and the next message would store that again.
         """
-        forgets, self._forgets_seen = self._forgets_seen, self._chat.forgets_so_far()
-        if self._forgets_seen <= forgets or not self._chat.transcript.saves:
+        before = self._forgets_seen
+        self._forgets_seen = self._chat.forgets_so_far()
+        if self._forgets_seen <= before or not self._chat.transcript.saves:
             return
         dropped = names_of(self._files)
         if self._chat.transcript.drop_unsaved_system():
@@ -266,19 +163,21 @@ class Terminal:
             )
 
     def _greet(self) -> None:
-        transcript, model = self._chat.transcript, self._model_name()
+        transcript = self._chat.transcript
         turns = transcript.conversation.turns
         opening = f"Resuming {transcript.name} after turn {len(turns)}" if turns else "New conversation"
-        self._note(f"{opening}{'' if transcript.saves else ', not saved'}, with {model}. /help lists the commands.")
+        unsaved = "" if transcript.saves else ", not saved"
+        self._note(f"{opening}{unsaved}, with {self._model_name()}. /help lists the commands.")
         if turns:
             reply = preview(turns[-1].assistant) if turns[-1].is_answered else "(none yet; /retry asks again)"
             self._note(f"You: {preview(turns[-1].user or turns[-1].text)}\nReply: {reply}")
 
     def _handle(self, line: str) -> None:
         command = _COMMAND.fullmatch(line.strip())
+        # Pasted lines that start with a slash are a message, unless the command is one that takes text.
         if command and ("\n" not in command[0] or command[1].lower() in self._text_commands):
             self._run_command(command[1].lower(), command[2] or "")
-        elif (text := unquoted(line)).strip():
+        elif (text := _unquoted(line)).strip():
             self._send(text)
 
     def _send(self, text: str) -> None:
@@ -324,7 +223,7 @@ class Terminal:
         if not text:
             self._note(self._chat.conversation.system or "There is no system prompt.")
             return
-        system = None if text in ('""', "''") else unquoted(text).strip()
+        system = None if text in ('""', "''") else _unquoted(text).strip()
         self._chat.set_system(system)
         self._note("System prompt set." if system else "System prompt removed.")
 
@@ -350,18 +249,20 @@ class Terminal:
         self._note(f"Attached to the next message: {names}." if names else "The conversation has that already.")
 
     def _set(self, argument: str) -> None:
-        if argument:
-            # Ollama spells it `/set parameter NAME VALUE`.
-            name, *value = argument.removeprefix("parameter ").split(maxsplit=1)
-            self._chat.sampling = self._settings.changed(self._chat.sampling, name, "".join(value))
-        self._note(f"Set {name}." if argument else self._settings.describe(self._chat.sampling))
+        if not argument:
+            self._note(self._flags.describe(self._chat.sampling))
+            return
+        # Ollama spells it `/set parameter NAME VALUE`.
+        name, *value = argument.removeprefix("parameter ").split(maxsplit=1)
+        self._chat.sampling = self._flags.changed(self._chat.sampling, name, "".join(value))
+        self._note(f"Set {name}.")
 
     def _model(self, argument: str) -> None:
         chat = self._chat
         if argument:
             present = chat.conversation.model
             if argument.startswith("-"):
-                flags, given = self._settings.model(argument)
+                flags, given = self._flags.model(argument)
             else:
                 flags, given = ModelSettings(Path(_path_in(argument))), {"path"}
             flags = replace(flags, **{name: getattr(present, name) for name in _KEPT_ACROSS_MODELS - given})
@@ -384,7 +285,9 @@ class Terminal:
         chat = self._chat
         chat.model.store.flush()
         cache = gather_stats(chat.model.store, chat.model.cache.counters_by_identity)
-        counters, turns, context_tokens = chat.counters, chat.conversation.turns, chat.model.context_tokens
+        counters = chat.counters
+        turns = chat.conversation.turns
+        context_tokens = chat.model.context_tokens
         share = counters.cached_tokens / max(1, counters.prompt_tokens)
         ram, disk = (f"{format_size(t.used_bytes)} of {format_size(t.budget_bytes)}" for t in (cache.ram, cache.disk))
         self._note(
@@ -399,3 +302,113 @@ class Terminal:
 
 def _leave() -> None:
     raise EOFError
+
+
+def _unquoted(text: str) -> str:
+    """Return the inside of a block in triple quotes. Any other text comes back as it is."""
+    block = text.strip()
+    is_block = len(block) >= 2 * len(_QUOTES) and block.startswith(_QUOTES) and block.endswith(_QUOTES)
+    return block[len(_QUOTES) : -len(_QUOTES)].strip("\n") if is_block else text
+
+
+def _paths_in(argument: str) -> list[str]:
+    """Return the one path that an argument names, spaces and all, or else those of several dropped files."""
+    path = _path_in(argument)
+    with suppress(ValueError):
+        words = shlex.split(argument)
+        if len(words) > 1 and not _exists(path) and all(map(_exists, words)):
+            return words
+    return [path]
+
+
+def _path_in(argument: str) -> str:
+    """Return the path that an argument names. A terminal quotes or escapes the name of a file that is dropped on it."""
+    if _exists(argument):
+        return argument
+    if len(argument) > 1 and argument[0] == argument[-1] in "'\"":
+        return argument[1:-1]
+    return argument if os.sep == "\\" else re.sub(r"\\(.)", r"\1", argument)
+
+
+def _exists(path: str) -> bool:
+    return os.path.lexists(os.path.expanduser(path))
+
+
+def _line_editor(history: History, completer: Completer) -> PromptSession[str]:
+    """Make the line editor. Enter sends, except inside triple quotes, and Alt-Enter starts a new line."""
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send_unless_in_block(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        opening = _OPENS_BLOCK.match(buffer.text)
+        if opening and _QUOTES not in buffer.text[opening.end() :]:
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    # Standard output is for answers, so the editor draws there only if it is the one stream on the terminal.
+    screen = sys.stdout if sys.stdout.isatty() and not sys.stderr.isatty() else sys.stderr
+    return PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        history=history,
+        completer=completer,
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        key_bindings=keys,
+        enable_suspend=True,
+        output=create_output(screen),
+    )
+
+
+class _SavedHistory(History):
+    """Gives the line editor the saved inputs. A history that cannot be read or written costs only the history."""
+
+    def __init__(self, conversation_id: Callable[[], str]) -> None:
+        super().__init__()
+        self._conversation_id = conversation_id
+
+    async def load(self) -> AsyncGenerator[str, None]:
+        """Read the file anew for each prompt, so that what has been removed from it is gone here too."""
+        for text in self.load_history_strings():
+            yield text
+
+    def load_history_strings(self) -> Iterable[str]:
+        with suppress(OSError):
+            return [each.text for each in reversed(InputHistory().read())]
+        return []
+
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):
+            InputHistory().add(string, self._conversation_id())
+
+
+class _CommandCompleter(Completer):
+    """Completes a command's name, and then its argument, which may hold spaces."""
+
+    def __init__(self, names: Iterable[str], arguments: Mapping[str, Completer]) -> None:
+        self._names = WordCompleter(list(names), sentence=True)
+        self._arguments = arguments
+
+    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterable[Completion]:
+        name, space, argument = document.text_before_cursor.partition(" ")
+        if space and name in self._arguments:
+            return self._arguments[name].get_completions(EditorBuffer(argument.lstrip()), complete_event)
+        return self._names.get_completions(document, complete_event)
+
+
+class _FileCompleter(PathCompleter):
+    """Completes a path. A folder gets its slash, so that the next Tab goes on inside it."""
+
+    def get_completions(self, document: EditorBuffer, complete_event: CompleteEvent) -> Iterator[Completion]:
+        for found in super().get_completions(document, complete_event):
+            # Hidden files are offered only once a name has been begun.
+            if os.path.basename(document.text) or not found.display_text.startswith("."):
+                slash = os.sep if found.display_text.endswith("/") else ""
+                yield Completion(found.text + slash, display=found.display)

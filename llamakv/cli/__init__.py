@@ -1,1 +1,1 @@
-"""The command line: parsing and printing only."""
+"""The command line, which only parses flags and prints. The work is done in the packages below it."""

@@ -1,4 +1,4 @@
-"""`llamakv chat`."""
+"""The command `llamakv chat`."""
 
 import atexit
 import gc
@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from llamakv.chat.files import listed, mentioned_files
-from llamakv.chat.start import check_projector, choose_model, open_transcript, read_turn, use_system_flags
+from llamakv.chat.start import choose_model, open_transcript, read_turn, use_system_flags
 from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
 from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
 from llamakv.conversations.conversation import current_documents
@@ -21,7 +21,7 @@ from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C has ended.
 
 
 @click.command("chat", short_help="Talk to a model, or ask it one question.")
@@ -76,7 +76,8 @@ def chat_command(
         use_system_flags(transcript, system, click.get_current_context().params["system_files"], encoding)
     conversation = transcript.conversation
     conversation.model = choose_model(conversation.model, model, given_fields(), is_new=not conversation.turns)
-    check_projector(conversation, images)
+    if (images or conversation.has_images) and not conversation.model.may_have_projector:
+        raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
     turn = read_turn(" ".join(words), patterns, images, encoding, is_first=not conversation.turns)
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
     if not (is_interactive or turn.text.strip() or images):
@@ -106,7 +107,10 @@ def chat_command(
 
 @contextmanager
 def _importing_quickly() -> Iterator[None]:
-    """On a hit, imports are most of the wait. They leave no garbage worth collecting, then or at exit."""
+    """Speed up the imports in the block, which on a cache hit are most of the wait for an answer.
+
+    They leave no garbage worth collecting, so the collector skips them, both now and at exit.
+    """
     # pydantic would otherwise read every installed package's metadata.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     atexit.register(gc.freeze)

@@ -1,15 +1,35 @@
-"""`llamakv conversations`."""
+"""The command `llamakv conversations`, and how it prints saved conversations."""
 
-from dataclasses import asdict
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 
 import click
 
 from llamakv.cache.manage.delete_conversations import delete_conversations
 from llamakv.cli.options import cache_dir_option, json_option, print_json
-from llamakv.conversations.conversation import as_document
-from llamakv.conversations.folder import ConversationFolder, Summary, as_markdown, local_time, preview, summaries
+from llamakv.conversations.conversation import Conversation, as_document
+from llamakv.conversations.folder import ConversationFolder, preview
 from llamakv.documents.text import printable
+from llamakv.errors import LlamaKVError
+from llamakv.settings import model_name
+
+_ENDINGS = {"stop": "", "length": " (cut off)", "interrupted": " (stopped)", "pending": " (no reply)"}
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """A row of the list, with the fields of `--json`. A file that cannot be opened has `name`, `file` and `error`."""
+
+    name: str
+    file: str
+    updated: str | None = None
+    turns: int | None = None
+    model: str | None = None
+    preview: str | None = None
+    error: str | None = None
 
 
 @click.group("conversations", invoke_without_command=True, short_help="List, show and delete saved conversations.")
@@ -28,7 +48,7 @@ def conversations_command(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand is None:
         context.invoke(list_conversations, as_json=as_json)
-    elif as_json:
+    elif as_json:  # The flag may also come before the subcommand.
         context.default_map = {context.invoked_subcommand: {"as_json": True}}
 
 
@@ -41,7 +61,7 @@ def list_conversations(as_json: bool) -> None:
     Example:
       llamakv conversations list --json
     """
-    found = list(summaries(ConversationFolder()))
+    found = list(_summaries(ConversationFolder()))
     if as_json:
         print_json([asdict(summary) for summary in found])
     elif not found:
@@ -66,7 +86,7 @@ def show(name: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"name": name} | as_document(conversation))
     else:
-        _print(as_markdown(name, conversation))
+        click.echo(printable(_as_markdown(name, conversation)))
 
 
 @conversations_command.command("delete")
@@ -85,22 +105,45 @@ def delete(names: tuple[str, ...], force: bool, as_json: bool, cache_dir: Path |
     if as_json:
         print_json({"deleted": list(names)})
     else:
-        _print(f"Deleted {', '.join(names)}.")
+        click.echo(f"Deleted {', '.join(names)}.")
 
 
-def _print_table(found: list[Summary]) -> None:
-    rows = [("NAME", "UPDATED", "TURNS", "MODEL", "FIRST MESSAGE")] + [
-        (each.name, local_time(each.updated), str(each.turns), each.model or "", preview(each.preview or "", 40))
-        for each in found
-        if each.updated
-    ]
+def _summaries(folder: ConversationFolder) -> Iterator[_Summary]:
+    for name in folder.names():
+        file = str(folder.file_of(name))
+        try:
+            if found := folder.find(name):
+                opening = preview(found.turns[0].user or found.turns[0].text) if found.turns else ""
+                yield _Summary(name, file, found.updated, len(found.turns), model_name(found.model), opening)
+        except LlamaKVError as error:
+            yield _Summary(name, file, error=str(error))
+
+
+def _print_table(summaries: list[_Summary]) -> None:
+    """Print the conversations in aligned columns, and the error of each file that cannot be opened on stderr."""
+    rows = [("NAME", "UPDATED", "TURNS", "MODEL", "FIRST MESSAGE")]
+    for each in summaries:
+        if each.updated:
+            opening = preview(each.preview or "", 40)
+            rows.append((each.name, _local_time(each.updated), str(each.turns), each.model or "", opening))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        _print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    for each in found:
+        click.echo(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    for each in summaries:
         if each.error:
             click.echo(printable(each.error), err=True)
 
 
-def _print(text: str) -> None:
-    click.echo(printable(text).encode(errors="backslashreplace"))
+def _as_markdown(name: str, conversation: Conversation) -> str:
+    blocks = [f"# {name}", f"Model: {model_name(conversation.model)}"]
+    if conversation.system:
+        blocks += ["## System", conversation.system]
+    for turn in conversation.turns:
+        blocks += [f"## You, {_local_time(turn.time)}", " ".join("[image]" for _ in turn.images), turn.text]
+        reasoning = textwrap.indent(turn.reasoning or "", "> ", lambda line: True)
+        blocks += [f"## Assistant{_ENDINGS[turn.ending]}", reasoning, turn.assistant]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _local_time(time: str) -> str:
+    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M")

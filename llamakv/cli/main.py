@@ -1,4 +1,4 @@
-"""The `llamakv` command."""
+"""The `llamakv` command, which finds its subcommands and turns their errors into one line."""
 
 import importlib
 import logging
@@ -13,7 +13,7 @@ from llamakv.cli.options import check_flags
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 
-# Command name to module. Modules load on use, so that `stats` never pays for importing llama.cpp.
+# The module of each command, which defines it as `NAME_command`. `--help` lists the commands in this order.
 _MODULES = {
     "chat": "chat",
     "conversations": "conversations",
@@ -35,6 +35,8 @@ _MODULES = {
 
 
 class _Commands(click.Group):
+    """A group that imports a command's module only on use, so that `stats` never pays for importing llama.cpp."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -57,7 +59,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise
+            raise  # click ends quietly on this one, as after `| head`.
         except (LlamaKVError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
 

@@ -1,8 +1,7 @@
-"""Flags that several commands share, gathered into settings objects.
+"""The flags that several commands share, and checks on a command line as it was typed.
 
-The flags that give API keys, which `serve`, `warm` and `explain` read alike.
-
-Checks on a command's flags as they were typed, before click keeps only the last of each.
+Each `*_options` decorator adds a group of flags to a command, and passes their values on as one argument, such as a
+`ModelSettings`. `check_flags` runs before any command.
 """
 
 import datetime
@@ -30,6 +29,22 @@ from llamakv.settings import (
 )
 from llamakv.units import parse_size
 
+_KEY_VARIABLE = "LLAMAKV_API_KEY"
+_TYPED_PATHS = "llamakv.typed_paths"
+# These choose a setting, so a later one may override an earlier one, as in a shell alias. Numbers and choices may too.
+_OVERRIDABLE_FLAGS = {
+    "--cache-dir",
+    "--disk",
+    "--encoding",
+    "--hf-file",
+    "--hf-repo",
+    "--host",
+    "--mmproj",
+    "--model",
+    "--ram",
+    "--ray",
+}
+
 Callback = Callable[..., Any]
 FILE = click.Path(path_type=Path)
 
@@ -37,20 +52,38 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 cache_dir_option = click.option(
     "--cache-dir", type=FILE, metavar="DIR", help="Cache directory [default: $LLAMAKV_CACHE_DIR, else the user's]."
 )
+files_option = click.option(
+    "-f",
+    "--file",
+    "patterns",
+    multiple=True,
+    metavar="PATH",
+    help="Attach a file, a folder or a glob, as text or PDF; may be repeated.",
+)
 
 
 def with_options(callback: Callback, *options: Callable[[Callback], Callback]) -> Callback:
+    """Apply click options to a command, so that `--help` lists them in this order."""
     for option in reversed(options):
         callback = option(callback)
     return callback
 
 
 def optional_size(text: str | None) -> int | None:
+    """Return the bytes of a size such as "2GiB", or None if the flag was not given."""
     return None if text is None else parse_size(text)
 
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def read_required_text(path: Path, what: str, flag: str, encoding: str | None = None) -> str:
+    """Return the text of the file that `flag` names. If it is blank, raise an error that says to write `what` in it."""
+    text = read_text(path, encoding)
+    if not text.strip():
+        raise LlamaKVError(f"{path} is empty; write {what} in it, or leave out {flag}")
+    return text
 
 
 def model_options(callback: Callback) -> Callback:
@@ -60,13 +93,14 @@ def model_options(callback: Callback) -> Callback:
     def gather(**flags: Any) -> Any:
         adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
         flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
+        # These flags are fields of `ModelSettings` as they are.
         names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
         plain = {name: flags.pop(name) for name in (*names, "full_window", "exact", "hf_file", "finds_projector")}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
         if plain["hf_file"] is not None and not (plain["hf_file"] and plain["hf_repo"]):
             raise LlamaKVError("--hf-file names a file of a repository; give -hf REPO --hf-file FILE")
-        template = _template(*map(flags.pop, ("reasoning", "variables", "source", "date")))
+        template = _template_settings(*map(flags.pop, ("reasoning", "variables", "source", "date")))
         model = ModelSettings(adapters=adapters, flash_attention=flash_attention, template=template, **plain)
         # A server's config file names its own models.
         return callback(model=interpreted(model if flags.get("config_file") else with_default(model)), **flags)
@@ -130,7 +164,7 @@ def model_options(callback: Callback) -> Callback:
     )
 
 
-def _template(
+def _template_settings(
     reasoning: ReasoningMode, variables: str | None, source: Path | None, date: datetime.datetime | None
 ) -> TemplateSettings:
     try:
@@ -139,24 +173,12 @@ def _template(
         parsed = None
     if not isinstance(parsed, dict):
         raise LlamaKVError("""--chat-template-kwargs takes a JSON object, such as '{"enable_thinking": false}'""")
-    text = read_text(source) if source else None
-    if text is not None and not text.strip():
-        raise LlamaKVError(f"{source} is empty; write a Jinja chat template in it, or leave out --chat-template-file")
+    text = read_required_text(source, "a Jinja chat template", "--chat-template-file") if source else None
     return TemplateSettings(reasoning, parsed, text, date.date() if date else None)
 
 
-files_option = click.option(
-    "-f",
-    "--file",
-    "patterns",
-    multiple=True,
-    metavar="PATH",
-    help="Attach a file, a folder or a glob, as text or PDF; may be repeated.",
-)
-
-
 def tools_option(callback: Callback) -> Callback:
-    """Add --tools, and pass the list on as `tools`."""
+    """Add --tools, and pass on `tools: list | None`. The file holds a list of tools, one tool, or a request."""
 
     def read(context: click.Context, parameter: click.Parameter, path: Path | None) -> list[Any] | None:
         try:
@@ -179,13 +201,8 @@ def cache_options(callback: Callback) -> Callback:
     def gather(
         *, cache_dir: Path | None, ram: str | None, disk: str | None, cache_results: bool, no_drafts: bool, **flags: Any
     ) -> Any:
-        cache = CacheSettings(
-            cache_dir,
-            optional_size(ram),
-            optional_size(disk),
-            results=cache_results,
-            drafts=False if no_drafts else None,
-        )
+        drafts = False if no_drafts else None
+        cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results, drafts=drafts)
         return callback(cache=cache, **flags)
 
     return with_options(
@@ -198,7 +215,7 @@ def cache_options(callback: Callback) -> Callback:
     )
 
 
-def _encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+def _checked_encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
     try:
         "a".encode(name or "utf-8")
     except (LookupError, ValueError):
@@ -207,15 +224,16 @@ def _encoding(context: click.Context, parameter: click.Parameter, name: str | No
 
 
 def system_options(callback: Callback) -> Callback:
-    """Add --system, --system-file and --encoding, and pass on `system: str | None` and `encoding: str | None`."""
+    """Add --system, --system-file and --encoding, and pass on `system: str | None` and `encoding: str | None`.
+
+    `system` is None if neither flag is given, and empty after `--system ""`, which removes a saved system prompt.
+    """
 
     @functools.wraps(callback)
     def gather(*, system: tuple[str, ...], system_files: tuple[Path, ...], encoding: str | None, **flags: Any) -> Any:
-        texts = [read_text(path, encoding).strip() for path in system_files]
-        if "" in texts:
-            empty = system_files[texts.index("")]
-            raise LlamaKVError(f"{empty} is empty; write the system prompt in it, or leave out --system-file")
-        whole = "\n\n".join(filter(None, [*texts, *system])) if texts or system else None
+        texts = (read_required_text(path, "the system prompt", "--system-file", encoding) for path in system_files)
+        parts = [*map(str.strip, texts), *system]
+        whole = "\n\n".join(filter(None, parts)) if parts else None
         return callback(system=whole, encoding=encoding, **flags)
 
     return with_options(
@@ -233,14 +251,11 @@ def system_options(callback: Callback) -> Callback:
         ),
         click.option(
             "--encoding",
-            callback=_encoding,
+            callback=_checked_encoding,
             metavar="NAME",
             help="Of text files and piped text that have no byte order mark [default: UTF-8].",
         ),
     )
-
-
-_VARIABLE = "LLAMAKV_API_KEY"
 
 
 def server_key_options(callback: Callback) -> Callback:
@@ -252,13 +267,13 @@ def server_key_options(callback: Callback) -> Callback:
 
     return _with_key_flags(
         gather,
-        f"Require a key; may be repeated. Each has a cache of its own [default: ${_VARIABLE}].",
+        f"Require a key; may be repeated. Each has a cache of its own [default: ${_KEY_VARIABLE}].",
         "Read keys from a file, one on each line.",
     )
 
 
 def key_namespace_options(callback: Callback) -> Callback:
-    """Add the same flags for a single key, and pass on its `namespace: str`, which is empty if there is no key."""
+    """Add --api-key and --api-key-file for one key, and pass on its `namespace: str`, which without a key is empty."""
 
     @functools.wraps(callback)
     def gather(*, keys: tuple[str, ...], key_files: tuple[Path, ...], **flags: Any) -> Any:
@@ -266,12 +281,14 @@ def key_namespace_options(callback: Callback) -> Callback:
         if len(found) > 1:
             raise LlamaKVError(f"{len(found)} API keys are given, and each has its own cache; run this once for each")
         if found and not (keys or key_files):
-            click.echo(f"Using the cache of the key in ${_VARIABLE}. For that of chat and batch, unset it.", err=True)
+            click.echo(
+                f"Using the cache of the key in ${_KEY_VARIABLE}. For that of chat and batch, unset it.", err=True
+            )
         return callback(namespace=key_namespace(found[0]) if found else "", **flags)
 
     return _with_key_flags(
         gather,
-        f"Use the cache that `serve` keeps for this key [default: ${_VARIABLE}].",
+        f"Use the cache that `serve` keeps for this key [default: ${_KEY_VARIABLE}].",
         "Read that key from a file.",
     )
 
@@ -285,6 +302,7 @@ def _with_key_flags(callback: Callback, key_help: str, file_help: str) -> Callba
 
 
 def _read_keys(keys: tuple[str, ...], files: tuple[Path, ...]) -> list[str]:
+    """Return the API keys of the flags and the files, or else the one in the environment."""
     found = list(keys)
     for path in files:
         lines = [line.strip() for line in read_text(path).splitlines()]
@@ -293,29 +311,16 @@ def _read_keys(keys: tuple[str, ...], files: tuple[Path, ...]) -> list[str]:
             raise LlamaKVError(f"{path} holds no API key; write one on each line")
         found += listed
     # Click's own `envvar` would split the variable at spaces.
-    if not found and os.environ.get(_VARIABLE):
-        found = [os.environ[_VARIABLE]]
+    if not found and os.environ.get(_KEY_VARIABLE):
+        found = [os.environ[_KEY_VARIABLE]]
     return checked_keys(found)
 
 
-_TYPED_PATHS = "llamakv.typed_paths"
-# These choose a setting, so a later one may override an earlier one, as in a shell alias. Numbers and choices may too.
-_SETTINGS = {
-    "--cache-dir",
-    "--disk",
-    "--encoding",
-    "--hf-file",
-    "--hf-repo",
-    "--host",
-    "--mmproj",
-    "--model",
-    "--ram",
-    "--ray",
-}
-
-
 def check_flags(command: click.Command, arguments: list[str], parent: click.Context) -> None:
-    """Refuse a repeated flag whose earlier text or file would be dropped, and keep the paths for `typed_paths`."""
+    """Refuse a repeated flag whose earlier text or file would be dropped, and keep the paths for `typed_paths`.
+
+    This parses the arguments itself, since the command gets only the last value of each flag.
+    """
     context = click.Context(command, parent, resilient_parsing=True)
     values, _, given = command.make_parser(context).parse_args(list(arguments))
     paths: dict[str, list[str]] = {}
@@ -325,7 +330,7 @@ def check_flags(command: click.Command, arguments: list[str], parent: click.Cont
         if is_path:
             each = value if isinstance(value, list | tuple) else [value]
             paths[parameter.name or ""] = [path for path in each if isinstance(path, str)]
-        is_content = (is_path or parameter.type is click.STRING) and not _SETTINGS.intersection(parameter.opts)
+        is_content = (is_path or parameter.type is click.STRING) and not _OVERRIDABLE_FLAGS.intersection(parameter.opts)
         if count > 1 and is_content and not parameter.multiple:
             flag = max(parameter.opts, key=len)
             raise LlamaKVError(f"{flag} is given {count} times, and only one can be used; join them, or give it once")

@@ -1,6 +1,7 @@
-"""llama.cpp's sampling flags.
+"""llama.cpp's sampling flags, as the fields of a request.
 
-The chat's flags that can change as it runs, on the command line and after `/set` and `/model`.
+`sampling_options` adds them to a command. `ChatFlags` reads them again after `/set` in a running chat, and the model
+flags after `/model`, by running hidden click commands that have the same options.
 """
 
 import functools
@@ -14,40 +15,22 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from llamakv.cli.options import FILE, Callback, model_options, with_options
-from llamakv.documents.text import read_text
+from llamakv.cli.options import FILE, Callback, model_options, read_required_text, with_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import ModelSettings
 
 _FIELDS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed", "stop", "grammar")
+# The flags of these fields may name a file, and their values are too long to show.
+_CONSTRAINT_FIELDS = ("response_format", "grammar")
+_FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
 
+SamplingFields = dict[str, Any]
 
-def _finite(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise LlamaKVError(f"{parameter.opts[0]} {value} is no finite number; give one such as 0.7")
-    return value
-
-
-def _token_limit(context: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
-    if value == 0:
-        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
-    return value
-
-
-def _stop_strings(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
-    """A line break is hard to type in a shell, so llama.cpp takes it spelled out."""
-    return [value.replace("\\n", "\n").replace("\\t", "\t") for value in values] or None
-
-
-def _grammar(context: click.Context, parameter: click.Parameter, path: Path | None) -> str | None:
-    text = read_text(path) if path else None
-    if text is not None and not text.strip():
-        raise LlamaKVError(f"{path} is empty; write a GBNF grammar in it, or leave out --grammar-file")
-    return text
+schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
 
 
 def sampling_options(callback: Callback) -> Callback:
-    """Add the flags, and pass those given on as `sampling`, a dict of a request's fields."""
+    """Add the sampling flags, and pass on those that were given as `sampling`, a dict of a request's fields."""
 
     @functools.wraps(callback)
     def gather(**flags: Any) -> Any:
@@ -96,27 +79,37 @@ def sampling_options(callback: Callback) -> Callback:
     )
 
 
-SamplingFields = dict[str, Any]
+def _finite(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise LlamaKVError(f"{parameter.opts[0]} {value} is no finite number; give one such as 0.7")
+    return value
 
-schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
-_DOCUMENTS = {"response_format": "schema", "grammar": "grammar"}
-_FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
+
+def _token_limit(context: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
+    if value == 0:
+        raise LlamaKVError("-n 0 leaves no room for an answer; give a number of tokens, or -1 for no limit")
+    return value
 
 
-def given_fields() -> set[str]:
-    context = click.get_current_context()
-    given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
-    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
+def _stop_strings(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+    """Turn `\\n` and `\\t` into their characters, as llama.cpp does, since those are hard to type in a shell."""
+    return [value.replace("\\n", "\n").replace("\\t", "\t") for value in values] or None
+
+
+def _grammar(context: click.Context, parameter: click.Parameter, path: Path | None) -> str | None:
+    return read_required_text(path, "a GBNF grammar", "--grammar-file") if path else None
 
 
 def chat_sampling(sampling: SamplingFields, schema: str | None) -> SamplingFields:
+    """Return the request fields for a chat's sampling flags and its `--schema`, which is JSON or a file's name."""
     # As in llama.cpp, a negative -n is no limit and a negative seed is a random one.
     sampling = {name: value for name, value in sampling.items() if not (isinstance(value, int) and value < 0)}
     if schema is not None:
         from llamakv.jobs.spec import read_schema
 
-        given = schema if not schema or schema.lstrip().startswith("{") else Path(schema)
-        sampling["response_format"] = {"type": "json_object", "schema": read_schema(given)}
+        is_file = schema and not schema.lstrip().startswith("{")
+        parsed = read_schema(Path(schema) if is_file else schema)
+        sampling["response_format"] = {"type": "json_object", "schema": parsed}
         _check_one_constraint(sampling)
     return sampling
 
@@ -127,32 +120,22 @@ def _check_one_constraint(sampling: SamplingFields) -> None:
     check_one_constraint({"--schema": "response_format" in sampling, "--grammar-file": "grammar" in sampling})
 
 
-@click.command(add_help_option=False)
-@sampling_options
-@schema_option
-def _flags(sampling: SamplingFields, schema: str | None) -> SamplingFields:
-    return chat_sampling(sampling, schema)
-
-
-@click.command(add_help_option=False)
-@model_options
-def _model_flags(model: ModelSettings) -> tuple[ModelSettings, set[str]]:
-    return model, given_fields()
-
-
-def _parsed(command: click.Command, arguments: list[str]) -> Any:
-    with command.make_context(None, arguments) as context:
-        return command.invoke(context)
+def given_fields() -> set[str]:
+    """Return the names of the settings that the running command's line gives, as opposed to their defaults."""
+    context = click.get_current_context()
+    given = (flag for flag in context.params if context.get_parameter_source(flag) is ParameterSource.COMMANDLINE)
+    return {_FIELD_OF_FLAG.get(flag, flag) for flag in given}
 
 
 class ChatFlags:
-    """The same flags as on the command line, checked by the same code."""
+    """The terminal's `FlagParser`, which checks `/set` and `/model` with the code of the command line's flags."""
 
     def __init__(self) -> None:
-        self._options = {option.opts[-1].lstrip("-"): option for option in _flags.params}
+        self._options = {option.opts[-1].lstrip("-"): option for option in _set_command.params}
         self.names = list(self._options)
 
     def changed(self, sampling: SamplingFields, name: str, value: str) -> SamplingFields:
+        """Return `sampling` with one setting changed. A `value` of `""`, with the quotes, restores its default."""
         option = self._option(name)
         if not value:
             raise LlamaKVError(f'/set {name} needs a value; give one, or "" for the default')
@@ -160,32 +143,32 @@ class ChatFlags:
         if value in ('""', "''"):
             return others
         values = _values(option, value)
-        if _field_of(option) in _DOCUMENTS:
+        if _field_of(option) in _CONSTRAINT_FIELDS:
             values = list(map(os.path.expanduser, values))
         arguments = [f"{option.opts[-1]}={each}" for each in values]
         try:
-            changed: SamplingFields = others | _parsed(_flags, arguments)
+            changed: SamplingFields = others | _run(_set_command, arguments)
         except click.UsageError as error:
             raise LlamaKVError(f"/set {name}: {error.message}") from None
         _check_one_constraint(changed)
         return changed
 
     def model(self, flags: str) -> tuple[ModelSettings, set[str]]:
+        """Parse model flags. Return their settings, and the names of the fields that they set."""
         try:
-            model, given = _parsed(_model_flags, list(map(os.path.expanduser, _words(flags))))
+            model, given = _run(_model_command, list(map(os.path.expanduser, _words(flags))))
         except click.UsageError as error:
             raise LlamaKVError(f"/model: {error.format_message()}") from None
         return model, given
 
     def describe(self, sampling: SamplingFields) -> str:
-        lines = []
-        for name, option in self._options.items():
-            field = _field_of(option)
-            shown = json.dumps(sampling[field], ensure_ascii=False) if field in sampling else "default"
-            lines.append(f"{name:<16}{'given' if field in sampling and field in _DOCUMENTS else shown}")
-        return "\n".join(lines)
+        """Return a line for each setting, with its value."""
+        shown = {field: json.dumps(value, ensure_ascii=False) for field, value in sampling.items()}
+        shown |= {field: "given" for field in _CONSTRAINT_FIELDS if field in sampling}
+        return "\n".join(f"{name:<16}{shown.get(_field_of(each), 'default')}" for name, each in self._options.items())
 
     def _option(self, name: str) -> click.Parameter:
+        """Find a setting by any of its flags or by its request field, with dashes or underscores."""
         wanted = name.lower().lstrip("-").replace("_", "-")
         for option in self._options.values():
             if wanted in (each.lstrip("-").replace("_", "-") for each in (*option.opts, option.name or "")):
@@ -193,16 +176,38 @@ class ChatFlags:
         raise LlamaKVError(f"{name} is no setting; choose from {', '.join(self.names)}, or see /system and /model")
 
 
+@click.command(add_help_option=False)
+@sampling_options
+@schema_option
+def _set_command(sampling: SamplingFields, schema: str | None) -> SamplingFields:
+    return chat_sampling(sampling, schema)
+
+
+@click.command(add_help_option=False)
+@model_options
+def _model_command(model: ModelSettings) -> tuple[ModelSettings, set[str]]:
+    return model, given_fields()
+
+
+def _run(command: click.Command, arguments: list[str]) -> Any:
+    with command.make_context(None, arguments) as context:
+        return command.invoke(context)
+
+
 def _field_of(option: click.Parameter) -> str:
-    return "response_format" if option.name == "schema" else option.name or ""
+    """Return the request field that an option sets."""
+    return "response_format" if option.name == "schema" else str(option.name)
 
 
 def _values(option: click.Parameter, text: str) -> list[str]:
-    return _words(text) if option.multiple else [text[1:-1] if text[0] == text[-1] in "'\"" else text]
+    """Return the values that `text` gives an option: its words if the option repeats, or else all of it, unquoted."""
+    if option.multiple:
+        return _words(text)
+    return [text[1:-1] if text[0] == text[-1] in "'\"" else text]
 
 
 def _words(text: str) -> list[str]:
-    """Quotes group words as in a shell. Backslashes stay, for `\\n` and for Windows."""
+    """Split text into words, which quotes group as in a shell. Backslashes stay, for `\\n` and for Windows."""
     words = shlex.shlex(text, posix=True)
     words.whitespace_split, words.escape, words.commenters = True, "", ""
     try:

@@ -1,7 +1,4 @@
-"""`llamakv warm`.
-
-`llamakv explain`.
-"""
+"""The commands `llamakv warm` and `llamakv explain`."""
 
 import json
 import sys
@@ -32,6 +29,8 @@ from llamakv.settings import CacheSettings, ModelSettings
 
 if TYPE_CHECKING:
     from llamakv.reuse.explain import Explanation
+
+_LISTED_IDENTITIES = 3
 
 
 @click.command("warm")
@@ -80,21 +79,18 @@ def warm_command(
     if as_json:
         print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
         return
+    pinned = f", pinned as {pin}" if pin else ""
     for label, stats in reports:
-        pinned = f", pinned as {pin}" if pin else ""
-        click.echo(
-            printable(f"{label}: {stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored{pinned}")
-        )
+        counts = f"{stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored"
+        click.echo(printable(f"{label}: {counts}{pinned}"))
 
 
 @contextmanager
 def _progress_bar(label: str, tokens: int) -> Iterator[Callable[[int], None]]:
+    """Show a bar on a terminal, and yield a function that takes how many of the tokens are done."""
     is_hidden = not sys.stderr.isatty()
     with click.progressbar(length=tokens, label=printable(label), file=sys.stderr, hidden=is_hidden) as bar:
         yield lambda held: bar.update(held - bar.pos)
-
-
-_LISTED_IDENTITIES = 3
 
 
 @click.command("explain")
@@ -138,10 +134,11 @@ def explain_command(
     if as_json:
         print_json(asdict(explanation))
     else:
-        click.echo(printable("\n".join(_lines(explanation))))
+        click.echo(printable("\n".join(_explanation_lines(explanation))))
 
 
-def _lines(found: "Explanation") -> list[str]:
+def _explanation_lines(found: "Explanation") -> list[str]:
+    """Say what would be reused, where the prompt leaves a stored one, and which other settings have more of it."""
     source = ", from disk" if found.cached_tokens else ""
     lines = [f"{found.cached_tokens:,} of {found.prompt_tokens:,} prompt tokens would be reused{source}."]
     if found.matched_tokens > found.cached_tokens + 1:
@@ -160,13 +157,10 @@ def _lines(found: "Explanation") -> list[str]:
             "Nothing stored goes on from there." if found.matched_tokens else "Nothing is stored under these settings."
         )
     for other in found.other_identities[:_LISTED_IDENTITIES]:
-        lines.append(
-            f"{other.matched_tokens:,} tokens are stored for {other.model} [{other.model_id}], which differs in:"
-        )
-        lines += [
-            f"  {name}: {json.dumps(here)} here, {json.dumps(stored)} there"
-            for name, (here, stored) in other.settings.items()
-        ]
+        model = f"{other.model} [{other.model_id}]"
+        lines.append(f"{other.matched_tokens:,} tokens are stored for {model}, which differs in:")
+        for name, (here, stored) in other.settings.items():
+            lines.append(f"  {name}: {json.dumps(here)} here, {json.dumps(stored)} there")
         if any(str(each).startswith("key ") for each in other.settings.get("namespace", ())):
             lines.append("  Each API key has a cache of its own; --api-key or $LLAMAKV_API_KEY chooses one.")
     return lines

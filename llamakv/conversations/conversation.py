@@ -1,8 +1,7 @@
-"""The files and piped text that a conversation holds.
+"""A conversation, and its JSON file. docs/chat.md describes the format, and later releases must keep reading it.
 
-A conversation, and its file format. docs/chat.md describes the format, and later releases must keep reading it.
-
-Takes a text out of a saved conversation, and leaves the rest of it usable.
+A `Conversation` is a list of `Turn`s, each of which may attach `Document`s. `encode` and `decode` write and read the
+file, and `redacted` takes a text out of everything in it, for `llamakv forget`.
 """
 
 import functools
@@ -24,9 +23,21 @@ from llamakv.settings import KV_TYPES, ModelSettings, TemplateSettings
 if TYPE_CHECKING:
     from pydantic_core import SchemaValidator
 
+FORMAT = "llamakv-conversation"
+VERSION = 1
 DOCUMENT_SEPARATOR = "\n\n"
+PLACEHOLDER = "[forgotten]"
+"""What `forget` leaves in place of a text."""
 # A name such as /dev/stdin means something else in the next process.
 _DESCRIPTOR = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/\w+/fd/\d+")
+
+Ending = Literal["stop", "length", "interrupted", "pending"]
+"""How a reply ended. It is "pending" while it streams, and stays so if the process is killed."""
+
+
+def now() -> str:
+    """Return the time as conversation files spell it."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)
@@ -34,41 +45,23 @@ class Document:
     """A file or piped text, which goes before a question and outlasts it in the context."""
 
     name: str | None
+    """The file's path as the user gave it. Piped text has no name."""
     text: str
-    """As the model reads it, with a file's name around it."""
+    """The text as the model reads it. In a message, that is inside tags that give a file's name."""
     changed_at: float = field(default=0.0, compare=False)
-    """The file's modification time. In a conversation that was opened again, the time of its turn."""
+    """The file's modification time. In a conversation that was opened again, it is the time of the turn."""
     path: str | None = field(default=None, compare=False)
     """The absolute path at which the file can be read again, if there is one."""
     digest: str | None = field(default=None, compare=False)
     """A hash of the file's bytes when it was read."""
 
 
-def message_text(documents: Sequence[Document], question: str) -> str:
-    return DOCUMENT_SEPARATOR.join(filter(None, [*(document.text for document in documents), question]))
-
-
-def can_be_read_again(path: Path) -> bool:
-    return os.path.isfile(path) and not is_descriptor(str(path))
-
-
-def is_descriptor(name: str) -> bool:
-    return bool(_DESCRIPTOR.fullmatch(name))
-
-
-FORMAT = "llamakv-conversation"
-VERSION = 1
-
-Ending = Literal["stop", "length", "interrupted", "pending"]
-
-
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
 @dataclass
 class Turn:
+    """A user's message, and the reply to it. The file has these fields under the same names, in this order."""
+
     user: str
+    """What the user typed. In the file, this field holds the whole `text`."""
     assistant: str = ""
     ending: Ending = "pending"
     dropped_turns: int = 0
@@ -77,8 +70,9 @@ class Turn:
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     time: str = field(default_factory=now)
     images: list[str] = field(default_factory=list)
+    """The message's images, as base64 data URLs."""
     reasoning: str | None = None
-    """None: it is within `assistant`, if there is any."""
+    """The model's reasoning. None means that any reasoning is still within `assistant`."""
     documents: list[Document] = field(default_factory=list)
 
     @property
@@ -88,27 +82,14 @@ class Turn:
 
     @property
     def is_answered(self) -> bool:
+        """Whether the reply has some text or came to its end. Later prompts leave out a turn that is not answered."""
         return bool(self.assistant) or self.ending in ("stop", "length")
-
-
-def current_documents(turns: Iterable[Turn]) -> list[Document]:
-    """All that is attached to these turns, but of each file only its latest version."""
-    return latest_versions(document for turn in turns for document in turn.documents)
-
-
-def latest_versions(documents: Iterable[Document]) -> list[Document]:
-    """Keep the last version of each file. Files are told apart by their paths, or without those by their names."""
-    latest: dict[str | int, Document] = {}
-    for index, document in enumerate(documents):
-        if document.name and document.path and document.name != document.path:
-            latest.pop(document.name, None)
-        name = None if is_descriptor(document.name or "") else document.name
-        latest[document.path or name or index] = document
-    return list(latest.values())
 
 
 @dataclass
 class Conversation:
+    """All that a chat saves: the model, the system prompt and the turns."""
+
     system: str | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
     created: str = field(default_factory=now)
@@ -117,17 +98,15 @@ class Conversation:
     system_files: list[Document] = field(default_factory=list)
     """The files whose text opens `system`."""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
-    """The cache keeps this with the conversation's entries."""
+    """The id that the cache keeps with the conversation's entries, so that deleting it finds them."""
     cache_dirs: list[str] = field(default_factory=list)
     """The cache directories that it has used, in which deleting it must look."""
 
     @property
     def template(self) -> TemplateSettings:
-        """With the day on which it began, so that its prefix outlasts midnight."""
-        chosen = self.model.template
-        return replace(
-            chosen, has_raw_replies=True, date=chosen.date or datetime.fromisoformat(self.created).astimezone().date()
-        )
+        """The template settings of its prompts. They fix the date to its first day, so its prefix outlasts midnight."""
+        first_day = datetime.fromisoformat(self.created).astimezone().date()
+        return replace(self.model.template, has_raw_replies=True, date=self.model.template.date or first_day)
 
     @property
     def has_images(self) -> bool:
@@ -146,58 +125,113 @@ class Conversation:
         self.turns = [each for each in self.turns if each.id != turn.id]
 
 
+def message_text(documents: Sequence[Document], question: str) -> str:
+    """Join documents and a question into the text of one message."""
+    return DOCUMENT_SEPARATOR.join(filter(None, [*(document.text for document in documents), question]))
+
+
+def current_documents(turns: Iterable[Turn]) -> list[Document]:
+    """Return all that is attached to these turns, but of each file only its latest version."""
+    return latest_versions(document for turn in turns for document in turn.documents)
+
+
+def latest_versions(documents: Iterable[Document]) -> list[Document]:
+    """Keep the last version of each file. Files are told apart by their paths, or without those by their names."""
+    latest: dict[str | int, Document] = {}
+    for index, document in enumerate(documents):
+        name, path = document.name, document.path
+        if path:
+            if name and name != path:
+                latest.pop(name, None)  # This replaces a version of that name for which no path was recorded.
+            latest[path] = document
+        else:
+            # Piped text is never a version of anything.
+            latest[name if name and not _DESCRIPTOR.fullmatch(name) else index] = document
+    return list(latest.values())
+
+
+def can_be_read_again(path: Path) -> bool:
+    """Return whether a later process would find the same file at this path, which is not so for a pipe."""
+    return os.path.isfile(path) and not _DESCRIPTOR.fullmatch(str(path))
+
+
+def texts_of(conversation: Conversation) -> list[str]:
+    """Return the system prompt, and every message, reasoning and reply."""
+    texts = (text for turn in conversation.turns for text in (turn.text, turn.reasoning, turn.assistant))
+    return list(filter(None, (conversation.system, *texts)))
+
+
+# Writing the file
+
+
+def encode(conversation: Conversation) -> bytes:
+    """Return the bytes of a conversation's file."""
+    text = json.dumps(as_document(conversation), indent=2, ensure_ascii=False) + "\n"
+    # A path that is not UTF-8 holds lone surrogates, and this spells them as JSON does.
+    return text.encode(errors="backslashreplace")
+
+
 def as_document(conversation: Conversation) -> dict[str, Any]:
-    model = conversation.model
-    template = {
-        "reasoning": model.template.reasoning,
-        "chat_template_kwargs": model.template.variables,
-        "chat_template": model.template.source,
-        "date": model.template.date and model.template.date.isoformat(),
-    }
-    return {
+    """Return the JSON object of a conversation's file."""
+    record = {
         "format": FORMAT,
         "version": VERSION,
         "id": conversation.id,
         "created": conversation.created,
         "updated": conversation.updated,
-        "model": {
-            "path": model.path and str(model.path),
-            "hf_repo": model.hf_repo,
-            **{name: value for name in ("hf_file", "ollama_name") if (value := getattr(model, name))},
-            **({} if model.finds_projector else {"no_mmproj": True}),
-            **({"exact": True} if model.exact else {}),
-            "projector": model.projector and str(model.projector),
-            "adapters": model.adapters,
-            "context_tokens": model.context_tokens,
-            "flash_attention": model.flash_attention,
-            "key_type": model.key_type,
-            "value_type": model.value_type,
-            **{name: value for name, value in template.items() if value and value != "auto"},
-        },
-        **({"cache_dirs": conversation.cache_dirs} if conversation.cache_dirs else {}),
+        "model": _model_record(conversation.model),
+        "cache_dirs": conversation.cache_dirs,
         "system": conversation.system,
-        **({"system_files": _document_records(conversation.system_files)} if conversation.system_files else {}),
-        "turns": [_turn_record(turn) for turn in conversation.turns],
+        "system_files": list(map(_document_record, conversation.system_files)),
+        "turns": list(map(_turn_record, conversation.turns)),
     }
+    return _without_empty(record, "cache_dirs", "system_files")
+
+
+def _model_record(model: ModelSettings) -> dict[str, Any]:
+    template = model.template
+    record = {
+        "path": str(model.path) if model.path else None,
+        "hf_repo": model.hf_repo,
+        "hf_file": model.hf_file,
+        "ollama_name": model.ollama_name,
+        "no_mmproj": not model.finds_projector,
+        "exact": model.exact,
+        "projector": str(model.projector) if model.projector else None,
+        "adapters": model.adapters,
+        "context_tokens": model.context_tokens,
+        "flash_attention": model.flash_attention,
+        "key_type": model.key_type,
+        "value_type": model.value_type,
+        "reasoning": None if template.reasoning == "auto" else template.reasoning,
+        "chat_template_kwargs": template.variables,
+        "chat_template": template.source,
+        "date": template.date.isoformat() if template.date else None,
+    }
+    template_fields = ("reasoning", "chat_template_kwargs", "chat_template", "date")
+    return _without_empty(record, "hf_file", "ollama_name", "no_mmproj", "exact", *template_fields)
 
 
 def _turn_record(turn: Turn) -> dict[str, Any]:
-    """`user` has the whole message, so a release that knows nothing of documents sends the same and loses no text."""
-    return _without_none(vars(turn) | {"user": turn.text, "documents": _document_records(turn.documents) or None})
+    # `user` has the whole message, so a release that knows nothing of documents sends the same and loses no text.
+    documents = list(map(_document_record, turn.documents))
+    return _without_none(vars(turn) | {"user": turn.text, "documents": documents or None})
 
 
-def _document_records(documents: Sequence[Document]) -> list[dict[str, Any]]:
-    records = []
-    for document in documents:
-        origin = {"path": document.path, "digest": document.digest} if document.digest else {}
-        records.append({"name": document.name, "length": len(document.text), **origin})
-    return records
+def _document_record(document: Document) -> dict[str, Any]:
+    origin = {"path": document.path, "digest": document.digest} if document.digest else {}
+    return {"name": document.name, "length": len(document.text), **origin}
 
 
-def encode(conversation: Conversation) -> bytes:
-    text = json.dumps(as_document(conversation), indent=2, ensure_ascii=False) + "\n"
-    # A path that is not UTF-8 holds lone surrogates, and this spells them as JSON does.
-    return text.encode(errors="backslashreplace")
+def _without_empty(record: dict[str, Any], *optional: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if value or name not in optional}
+
+
+def _without_none(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if value is not None}
+
+
+# Reading the file
 
 
 def decode(content: bytes, source: Path) -> Conversation:
@@ -224,30 +258,29 @@ def decode(content: bytes, source: Path) -> Conversation:
 def _file_validator() -> "SchemaValidator":
     """Build the validator of a conversation file. Its result leaves out the fields that are unknown or null.
 
-    The schema is written for pydantic's core, because importing `BaseModel` as well would make `llamakv conversations`
-    take half as long again.
+    The schema is written for pydantic's core, because `BaseModel` takes about four times as long to import, which
+    `llamakv conversations` would have to wait for.
     """
     from pydantic_core import SchemaValidator, core_schema
 
     def record(required: dict[str, Any], **optional: Any) -> Any:
+        """Return the schema of a JSON object, whose optional fields may be absent or null."""
         fields = {name: core_schema.typed_dict_field(schema) for name, schema in required.items()}
         for name, schema in optional.items():
             fields[name] = core_schema.typed_dict_field(core_schema.nullable_schema(schema), required=False)
         return then(_without_none, core_schema.typed_dict_schema(fields))
 
-    then = core_schema.no_info_after_validator_function
+    then = core_schema.no_info_after_validator_function  # This calls a function on the value that a schema accepts.
     text = core_schema.str_schema()
     flag = core_schema.bool_schema()
     count = core_schema.int_schema(ge=0)
     time = then(_checked_time, text)
     path = then(lambda name: Path(name) if name else None, text)
     kv_type = core_schema.literal_schema(list(KV_TYPES))
-    scales = core_schema.dict_schema(
-        text, core_schema.union_schema([core_schema.float_schema(), core_schema.int_schema()])
-    )
+    number = core_schema.union_schema([core_schema.float_schema(), core_schema.int_schema()])
     documents = core_schema.list_schema(record({"length": count}, name=text, path=text, digest=text))
     model = record(
-        {"adapters": scales, "key_type": kv_type, "value_type": kv_type},
+        {"adapters": core_schema.dict_schema(text, number), "key_type": kv_type, "value_type": kv_type},
         **dict.fromkeys(("path", "projector"), path),
         **dict.fromkeys(("hf_repo", "hf_file", "ollama_name", "reasoning", "chat_template", "date"), text),
         **dict.fromkeys(("no_mmproj", "exact", "flash_attention"), flag),
@@ -270,10 +303,6 @@ def _file_validator() -> "SchemaValidator":
     }
     cache_dirs = core_schema.list_schema(text)
     return SchemaValidator(record(conversation, id=text, system=text, system_files=documents, cache_dirs=cache_dirs))
-
-
-def _without_none(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if value is not None}
 
 
 def _checked_time(text: str) -> str:
@@ -318,36 +347,35 @@ def _read_turn(record: dict[str, Any]) -> Turn:
 
 
 def _split(message: str, records: list[dict[str, Any]]) -> tuple[list[Document], str]:
-    """A message that was edited by hand, so that the lengths no longer fit, is kept whole."""
-    documents, start = [], 0
+    """Split a saved message into its documents and the question, by the lengths in `records`.
+
+    A message that was edited by hand, so that the lengths no longer fit, is all question.
+    """
+    documents = []
+    start = 0
     for record in records:
         end = start + record["length"]
         name, path = record.get("name"), record.get("path")
         if path is None and name and Path(name).is_absolute() and can_be_read_again(Path(name)):
-            path = name
+            path = name  # No path was recorded, but an absolute name is one.
         documents.append(Document(name, message[start:end], path=path, digest=record.get("digest")))
         start = end + len(DOCUMENT_SEPARATOR)
     return (documents, message[start:]) if message_text(documents, message[start:]) == message else ([], message)
 
 
-PLACEHOLDER = "[forgotten]"
+# Forgetting a text
 
 
 def redacted(conversation: Conversation, pattern: re.Pattern[str]) -> Conversation:
-    """Returns the conversation with a placeholder for each match, or the very same object if there is none."""
-    files = [_document(each, pattern) for each in conversation.system_files]
-    system = conversation.system and _text(conversation.system, pattern)
+    """Return a copy with a placeholder for each match, or the very same object if there is no match."""
+    files = [_redacted_document(each, pattern) for each in conversation.system_files]
+    system = _redacted_value(conversation.system, pattern)
     if not (system or "").startswith(message_text(files, "")):
         files = []  # The text spans two of them, so their edits can no longer be followed.
     turns = [_redacted_turn(turn, pattern) for turn in conversation.turns]
-    template = replace(conversation.model.template, variables=_value(conversation.model.template.variables, pattern))
-    changed = replace(
-        conversation,
-        model=replace(conversation.model, template=template),
-        system=system,
-        system_files=files,
-        turns=turns,
-    )
+    variables = _redacted_value(conversation.model.template.variables, pattern)
+    model = replace(conversation.model, template=replace(conversation.model.template, variables=variables))
+    changed = replace(conversation, model=model, system=system, system_files=files, turns=turns)
     return conversation if as_document(changed) == as_document(conversation) else changed
 
 
@@ -356,49 +384,37 @@ def count_placeholders(conversation: Conversation) -> int:
     return encode(conversation).count(PLACEHOLDER.encode())
 
 
-def texts_of(conversation: Conversation) -> list[str]:
-    """Returns the system prompt, and every message, reasoning and reply."""
-    texts = (text for turn in conversation.turns for text in (turn.text, turn.reasoning, turn.assistant))
-    return list(filter(None, (conversation.system, *texts)))
-
-
-def _value(value: Any, pattern: re.Pattern[str]) -> Any:
-    """Redacts the strings in a template variable, however deeply they lie."""
-    if isinstance(value, Mapping):
-        return {name: _value(each, pattern) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_value(each, pattern) for each in value]
-    return _text(value, pattern) if isinstance(value, str) else value
-
-
-def _text(text: str, pattern: re.Pattern[str]) -> str:
-    # A placeholder that is there already must not count as a match of "forgot".
-    parts = text.split(PLACEHOLDER) if pattern.search(PLACEHOLDER) else [text]
-    return PLACEHOLDER.join(pattern.sub(PLACEHOLDER, part) for part in parts)
-
-
-def _document(document: Document, pattern: re.Pattern[str]) -> Document:
-    """Redacts a document's name, text and path.
-
-    The digest stays, so that the file is not attached again for as long as it is unchanged.
-    """
-    has_secret_path = document.path and pattern.search(document.path)
-    return replace(
-        document,
-        name=document.name and _text(document.name, pattern),
-        text=_text(document.text, pattern),
-        path=None if has_secret_path else document.path,
-    )
-
-
 def _redacted_turn(turn: Turn, pattern: re.Pattern[str]) -> Turn:
     changed = replace(
         turn,
-        user=_text(turn.user, pattern),
-        documents=[_document(each, pattern) for each in turn.documents],
-        assistant=_text(turn.assistant, pattern),
-        reasoning=turn.reasoning and _text(turn.reasoning, pattern),
+        user=_redacted_value(turn.user, pattern),
+        documents=[_redacted_document(each, pattern) for each in turn.documents],
+        assistant=_redacted_value(turn.assistant, pattern),
+        reasoning=_redacted_value(turn.reasoning, pattern),
     )
-    whole = _text(changed.text, pattern)
-    # The text can span a document's end.
+    whole = _redacted_value(changed.text, pattern)
+    # A match can span a document's end. Then the message is no longer split into documents.
     return changed if whole == changed.text else replace(changed, user=whole, documents=[])
+
+
+def _redacted_document(document: Document, pattern: re.Pattern[str]) -> Document:
+    """Redact a document's name and text, and drop its path if that has a match.
+
+    The digest stays, so that the file is not attached again for as long as it is unchanged.
+    """
+    path = None if document.path and pattern.search(document.path) else document.path
+    name, text = _redacted_value([document.name, document.text], pattern)
+    return replace(document, name=name, text=text, path=path)
+
+
+def _redacted_value(value: Any, pattern: re.Pattern[str]) -> Any:
+    """Redact a string, or the strings in a JSON value, however deeply they lie. Anything else comes back as it is."""
+    if isinstance(value, Mapping):
+        return {name: _redacted_value(each, pattern) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_redacted_value(each, pattern) for each in value]
+    if not isinstance(value, str):
+        return value
+    # A placeholder that is there already must not count as a match of "forgot".
+    parts = value.split(PLACEHOLDER) if pattern.search(PLACEHOLDER) else [value]
+    return PLACEHOLDER.join(pattern.sub(PLACEHOLDER, part) for part in parts)

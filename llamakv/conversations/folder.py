@@ -1,17 +1,16 @@
-"""The saved conversations, one file each, and one terminal's view of a file that others may be adding to.
+"""The saved conversations, one file each, which several terminals may write at once.
 
-Saved conversations as people read them.
+`ConversationFolder` reads and writes whole files. A `Transcript` is one terminal's view of one of them: under the
+folder's lock, it reads the file again before each change, so that no other terminal's turn is lost.
 """
 
 import os
 import re
 import secrets
-import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,32 +18,27 @@ from filelock import FileLock, Timeout
 from llamakv.conversations.conversation import Conversation, Document, Turn, count_placeholders, decode, encode, now
 from llamakv.errors import LlamaKVError
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, default_data_dir, make_private_dir
-from llamakv.settings import model_name
 
+# A name must be a file name on every system. It does not start with a dot, a space or a dash.
 _NAME = re.compile(r'[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|.\s-][^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]*')
 _MOST_NAME_BYTES = 200
 _LOCK_WAIT_SECONDS = 30
 
 
-def new_name() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def _is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MOST_NAME_BYTES
-
-
 class ConversationFolder:
+    """The folder of conversation files. By default, it is in the user's data directory."""
+
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or default_data_dir() / "conversations"
 
     def file_of(self, name: str) -> Path:
+        """Return the path of a conversation's file, which need not exist. Raise if the name is not allowed."""
         if not _is_name(name):
             raise LlamaKVError(f"{name!r} cannot name a conversation; use a short name of letters, digits and dashes")
         return self.path / f"{name}.json"
 
     def names(self) -> list[str]:
-        """The most recently used first."""
+        """Return the names of the conversations, the most recently saved first."""
         written = {}
         for file in self.path.glob("*.json"):
             with suppress(FileNotFoundError):
@@ -52,11 +46,13 @@ class ConversationFolder:
         return sorted(filter(_is_name, written), key=lambda name: (written[name], name), reverse=True)
 
     def latest(self) -> str:
+        """Return the name of the most recently saved conversation, or raise if there is none."""
         if names := self.names():
             return names[0]
         raise LlamaKVError(f"there is no conversation in {self.path} yet; start one with `llamakv chat`")
 
     def find(self, name: str) -> Conversation | None:
+        """Return a conversation, or None if it has no file. Raise if the file cannot be opened."""
         file = self.file_of(name)
         try:
             return decode(file.read_bytes(), file)
@@ -66,12 +62,13 @@ class ConversationFolder:
             raise LlamaKVError(f"cannot read {file}: {error.strerror}; check its permissions") from error
 
     def read(self, name: str) -> Conversation:
+        """Return a conversation, or raise if it is missing or cannot be opened."""
         if conversation := self.find(name):
             return conversation
-        raise _missing(name)
+        raise LlamaKVError(f"there is no conversation named {name!r}; `llamakv conversations list` shows the names")
 
     def readable(self) -> dict[str, Conversation]:
-        """Returns every conversation that can be opened, by its name."""
+        """Return every conversation that can be opened, by its name."""
         found = {}
         for name in self.names():
             with suppress(LlamaKVError):
@@ -79,7 +76,10 @@ class ConversationFolder:
         return found
 
     def write(self, name: str, conversation: Conversation, *, keeps_place: bool = False) -> None:
-        """Call this inside `locked`, on what was read inside it. `keeps_place` does not make it the most recent."""
+        """Replace a conversation's file atomically. Call this inside `locked`, on what was read inside it.
+
+        `keeps_place` keeps the file's modification time, so that the conversation does not become the most recent.
+        """
         path = self.file_of(name)
         before = path.stat() if keeps_place else None
         with atomic_writer(path) as file:
@@ -88,31 +88,36 @@ class ConversationFolder:
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def read_for_deletion(self, names: Sequence[str], *, force: bool) -> list[Conversation]:
-        """Returns those that can be opened. Raises if one is missing, or without `force` if one cannot be opened."""
+        """Return those of the named conversations that can be opened.
+
+        Raise if one is missing. Without `force`, also raise if one cannot be opened.
+        """
         conversations = []
         for name in names:
-            if not self.file_of(name).exists():
-                raise _missing(name)
             try:
                 conversations.append(self.read(name))
             except LlamaKVError as error:
+                if not self.file_of(name).exists():
+                    raise
                 if not force:
                     raise LlamaKVError(f"{error}, or delete it with --force") from error
         return conversations
 
     def delete(self, names: Sequence[str]) -> None:
+        """Delete these conversations' files, and any copies that killed writers left. The cache is not touched."""
         with self.locked():
             self.remove_leftovers()
             for name in names:
                 self.file_of(name).unlink(missing_ok=True)
 
     def remove_leftovers(self) -> None:
-        """Call this inside `locked`. Nobody is writing then, so any temporary file is a killed writer's copy."""
+        """Delete the temporary files of killed writers. Call this inside `locked`, where nobody else is writing."""
         for file in self.path.glob(f".*{TEMPORARY_SUFFIX}"):
             file.unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock against other writers. This makes the folder if need be."""
         make_private_dir(self.path)
         try:
             with FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS, mode=0o600):
@@ -121,27 +126,21 @@ class ConversationFolder:
             raise LlamaKVError(f"another llamakv is stuck writing to {self.path}; resume or end it") from error
 
 
-def _missing(name: str) -> LlamaKVError:
-    return LlamaKVError(f"there is no conversation named {name!r}; `llamakv conversations list` shows the names")
-
-
-class DeletedError(LlamaKVError):
-    """The conversation was deleted while it was open."""
-
-    def __init__(self, conversation: Conversation) -> None:
-        super().__init__("this conversation was deleted in another terminal; the next message starts a new one")
-        self.conversation = conversation
-
-
 class Transcript:
+    """One terminal's view of a conversation, which saves each change at once.
+
+    Without a `name`, the conversation is new and is named by the time. Without `saves`, the file is read once and never
+    written. The model's settings belong to this view, and are not taken from the file again.
+    """
+
     def __init__(self, folder: ConversationFolder, name: str | None = None, *, saves: bool = True) -> None:
         self.folder = folder
-        self.name = new_name() if name is None else name
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if name is None else name
         self.saves = saves
         stored = folder.find(self.name)
         self.conversation = stored or Conversation()
         self.cache_dir: Path | None = None
-        """It is recorded with the next change."""
+        """The cache directory in use, which the next change records in the file."""
         self._has_file = stored is not None
         self._has_unsaved_system = False
 
@@ -152,7 +151,8 @@ class Transcript:
         """
         stored = self.folder.find(self.name) if self.saves else None
         if stored is None and self._has_file and self.saves:
-            deleted, self.conversation = self.conversation, Conversation(model=self.conversation.model)
+            deleted = self.conversation
+            self.conversation = Conversation(model=deleted.model)
             self._has_file = self._has_unsaved_system = False
             raise DeletedError(deleted)
         if stored is None:
@@ -162,7 +162,7 @@ class Transcript:
         if self._has_unsaved_system:
             stored = replace(stored, system=self.conversation.system, system_files=self.conversation.system_files)
         self.conversation = replace(stored, model=self.conversation.model)
-        return sum(turn.id not in known for turn in stored.turns)
+        return len({turn.id for turn in stored.turns} - known)
 
     def use_system(self, system: str | None, files: Sequence[Document] = ()) -> None:
         """Set the system prompt, which opens with the text of `files`.
@@ -170,15 +170,18 @@ class Transcript:
         It is saved with the next change, so a command that fails before its turn alters nothing.
         """
         self.conversation.system_files = list(files)
-        self.conversation.system, self._has_unsaved_system = system or None, True
+        self.conversation.system = system or None
+        self._has_unsaved_system = True
 
     def put(self, turn: Turn) -> None:
+        """Save a turn, in place of the one with its id or else at the end."""
         self._change(lambda conversation: conversation.put(turn))
 
     def put_reply(self, answered: Turn, asked: Conversation) -> None:
-        """Saves a turn with its reply, unless the turn has gone from `asked` or a text was forgotten meanwhile.
+        """Save a turn with its reply, unless that turn has been removed or a text has been forgotten meanwhile.
 
-        The reply could repeat that text, which must not come back.
+        `asked` is the conversation as it was when the reply began. The reply could repeat a forgotten text, which
+        must not come back.
         """
 
         def change(conversation: Conversation) -> None:
@@ -189,10 +192,11 @@ class Transcript:
         self._change(change)
 
     def drop_unsaved_system(self) -> bool:
-        """Goes back to the saved system prompt, if there is one, and returns whether that changed anything."""
+        """Go back to the saved system prompt, or to none. Return whether that changed anything."""
         if not (self._has_unsaved_system and self.saves):
             return False
-        unsaved, stored = self.conversation.system, self.folder.find(self.name) or Conversation()
+        unsaved = self.conversation.system
+        stored = self.folder.find(self.name) or Conversation()
         self.conversation.system, self.conversation.system_files = stored.system, stored.system_files
         self._has_unsaved_system = False
         return unsaved != stored.system
@@ -201,9 +205,11 @@ class Transcript:
         self._change(lambda conversation: conversation.remove(turn))
 
     def save(self) -> None:
+        """Save the system prompt and the model's settings as they are now."""
         self._change(lambda conversation: None)
 
     def _change(self, change: Callable[[Conversation], None]) -> None:
+        """Read the file again, apply `change` to a copy, and write that. If that fails, the change is dropped."""
         if not self.saves:
             change(self.conversation)
             return
@@ -220,51 +226,24 @@ class Transcript:
                 f"cannot save the conversation in {self.folder.path}: {error.strerror}; "
                 "set LLAMAKV_DATA_DIR to another place, or add --no-save"
             ) from error
-        self.conversation, self._has_unsaved_system, self._has_file = changed, False, True
+        self.conversation = changed
+        self._has_unsaved_system = False
+        self._has_file = True
 
 
-_ENDINGS = {"stop": "", "length": " (cut off)", "interrupted": " (stopped)", "pending": " (no reply)"}
+class DeletedError(LlamaKVError):
+    """An open conversation was deleted elsewhere. `conversation` is what this terminal last had of it."""
 
-
-@dataclass(frozen=True)
-class Summary:
-    """A file that cannot be opened has only its name, its path and the `error`."""
-
-    name: str
-    file: str
-    updated: str | None = None
-    turns: int | None = None
-    model: str | None = None
-    preview: str | None = None
-    error: str | None = None
+    def __init__(self, conversation: Conversation) -> None:
+        super().__init__("this conversation was deleted in another terminal; the next message starts a new one")
+        self.conversation = conversation
 
 
 def preview(text: str, width: int = 70) -> str:
+    """Return the start of a text as one line of at most `width` characters."""
     line = " ".join(text.split(maxsplit=width)[:width])
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
-def local_time(time: str) -> str:
-    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M")
-
-
-def summaries(folder: ConversationFolder) -> Iterator[Summary]:
-    for name in folder.names():
-        file = str(folder.file_of(name))
-        try:
-            if found := folder.find(name):
-                opening = preview(found.turns[0].user or found.turns[0].text) if found.turns else ""
-                yield Summary(name, file, found.updated, len(found.turns), model_name(found.model), opening)
-        except LlamaKVError as error:
-            yield Summary(name, file, error=str(error))
-
-
-def as_markdown(name: str, conversation: Conversation) -> str:
-    blocks = [f"# {name}", f"Model: {model_name(conversation.model)}"]
-    if conversation.system:
-        blocks += ["## System", conversation.system]
-    for turn in conversation.turns:
-        blocks += [f"## You, {local_time(turn.time)}", " ".join("[image]" for _ in turn.images), turn.text]
-        reasoning = textwrap.indent(turn.reasoning or "", "> ", lambda line: True)
-        blocks += [f"## Assistant{_ENDINGS[turn.ending]}", reasoning, turn.assistant]
-    return "\n\n".join(filter(None, blocks))
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MOST_NAME_BYTES

@@ -1,4 +1,4 @@
-"""What was typed at the chat's prompt, kept for the Up key.
+"""Keeps what was typed at the chat's prompt, for the Up key, and removes it again with its conversation or turn.
 
 In the file, each input is a comment line and then its own lines, each after a plus sign, as prompt_toolkit writes them.
 The comment has the time, and then the id of the conversation.
@@ -23,17 +23,19 @@ _LOCK_WAIT_SECONDS = 5
 
 
 class HistoryEntry(NamedTuple):
+    """One input, which is a message or a command, and the comment line before it."""
+
     comment: str
     text: str
 
     @property
     def conversation(self) -> str:
-        """The id of the conversation that it was typed in. Earlier releases recorded none."""
+        """The id of the conversation that the input was typed in. It is empty if none was recorded."""
         return self.comment.partition(_BEFORE_ID)[2]
 
     @property
     def message(self) -> str:
-        """The message or the system prompt that it gave, without the command and the quotes."""
+        """The message or the system prompt that the input gave, without `/system` and triple quotes."""
         found = _AROUND_A_MESSAGE.fullmatch(self.text)
         return (found[2] if found else self.text).strip()
 
@@ -43,11 +45,13 @@ class HistoryEntry(NamedTuple):
 
 
 class InputHistory:
+    """The history file in the user's data directory, which all terminals share."""
+
     def __init__(self) -> None:
         self.path: Path = default_data_dir() / "history"
 
     def read(self) -> list[HistoryEntry]:
-        """Returns the inputs, the oldest first."""
+        """Return the inputs, the oldest first."""
         try:
             content = self.path.read_bytes().decode(errors="replace")
         except FileNotFoundError:
@@ -56,20 +60,23 @@ class InputHistory:
         return [HistoryEntry(comment, lines[1:].removesuffix("\n").replace("\n+", "\n")) for comment, lines in found]
 
     def add(self, text: str, conversation: str) -> None:
+        """Append an input that was typed in the conversation with this id."""
         with self._locked(), open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
             file.write(HistoryEntry(f" {datetime.now()}{_BEFORE_ID}{conversation}", text).encode())
 
     def remove(
         self, is_meant: Callable[[HistoryEntry], bool], *, most: int | None = None, dry_run: bool = False
     ) -> int:
-        """Removes the inputs that are meant, or the latest `most` of them, and returns how many those are."""
+        """Remove the inputs for which `is_meant` is true, or the latest `most` of them. Return how many those are."""
         if not self.path.is_file():
             return 0
         with self._locked():
             inputs = self.read()
-            meant = {*[index for index in reversed(range(len(inputs))) if is_meant(inputs[index])][:most]}
+            latest_first = [index for index in reversed(range(len(inputs))) if is_meant(inputs[index])]
+            meant = set(latest_first[:most])
             if dry_run:
                 return len(meant)
+            # A killed writer's temporary copy would keep the text.
             for leftover in self.path.parent.glob(f".{self.path.name}.*{TEMPORARY_SUFFIX}"):
                 leftover.unlink()
             if meant:

@@ -108,10 +108,11 @@ def test_a_piped_report_is_reused_for_another_question(models):
     assert "(608 from disk)" in invoke("-m", models["dense"], "How?", stdin=report + "\n").stderr
 
 
-def test_a_second_process_reuses_a_long_system_prompt(smol, tmp_path):
+def test_a_second_process_reuses_a_long_system_prompt(request, models, long_mode, tmp_path):
+    model = request.getfixturevalue("smol") if long_mode else models["dense"]
     rules = tmp_path / "rules.txt"
     rules.write_text(" ".join(f"Rule {n}: the shop on street {n} closes early on Sundays." for n in range(25)))
-    arguments = ("chat", "-m", smol, "-t", 1, "-c", 1024, "-n", 4, "--json", "--system-file", rules)
+    arguments = ("chat", "-m", model, "-t", 1, "-c", 2048, "-n", 4, "--json", "--system-file", rules)
     first, second = (json.loads(run_cli(*arguments, question).stdout) for question in ("Hello?", "When is it shut?"))
     assert reused(first) == 0
     assert second["usage"]["prompt_tokens"] > 380
@@ -221,15 +222,17 @@ def test_control_characters_are_spelled_out(capsys):
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
-def test_sixty_turns_in_a_small_context_mostly_hit(models, family, capsys):
-    with closing(cached(models[family])) as llm:
-        chat = open_chat(llm, max_tokens=24)
+def test_many_turns_in_a_small_context_mostly_hit(models, family, long_mode, capsys):
+    # Either way, the history is cut at least three times.
+    count, context_tokens = (60, 1024) if long_mode else (22, 512)
+    with closing(cached(models[family], {"n_ctx": context_tokens})) as llm:
+        chat = open_chat(llm, max_tokens=24 if long_mode else 8)
         chat.set_system(random_text(0, 100))
-        for number in range(60):
+        for number in range(count):
             chat.ask(random_text(number, 15 + number % 20))
     assert chat.counters.cached_tokens >= 0.75 * chat.counters.prompt_tokens
     turns = latest().turns
-    assert [turn.user for turn in turns] == [random_text(number, 15 + number % 20) for number in range(60)]
+    assert [turn.user for turn in turns] == [random_text(number, 15 + number % 20) for number in range(count)]
     assert all(turn.assistant for turn in turns)
     assert capsys.readouterr().err.count("no longer sees") == len({turn.dropped_turns for turn in turns} - {0}) > 2
 

@@ -151,24 +151,25 @@ def test_a_file_named_in_the_prompt_gets_a_hint(models):
 @pytest.mark.parametrize(
     ("family", "first"), [("dense", "warm"), ("swa", "chat"), ("lfm2", "chat"), ("qwen35", "warm"), ("mamba", "chat")]
 )
-def test_an_edit_recomputes_from_its_file_on_and_the_next_only_that_file(models, family, first, decoded):
-    paths, flags = write_folder(Path("notes"), 20, 40), ("-m", models[family], "-t", 1, "-c", 2048, "-f", "notes")
+def test_an_edit_recomputes_from_its_file_on_and_the_next_only_that_file(models, family, first, decoded, long_mode):
+    count, edited = (20, 7) if long_mode else (7, 3)
+    paths, flags = write_folder(Path("notes"), count, 40), ("-m", models[family], "-t", 1, "-c", 2048, "-f", "notes")
     each = len(block(paths[0], paths[0].read_text()))
 
     def decoded_for(question):
         expected = cli("explain", *flags, question, "--json")
         decoded.take()
         usage = answer(*flags, "-n", 1, question)["usage"]
-        count = decoded.take()
-        assert expected["prompt_tokens"] - expected["cached_tokens"] == count < usage["prompt_tokens"]
-        return count - len(question) - AFTER_QUESTION
+        tokens = decoded.take()
+        assert expected["prompt_tokens"] - expected["cached_tokens"] == tokens < usage["prompt_tokens"]
+        return tokens - len(question) - AFTER_QUESTION
 
     cli("warm", *flags) if first == "warm" else answer(*flags, "Zero?")
     assert decoded_for("One?") == 0
     # Only its last word changes.
-    paths[7].write_text(paths[7].read_text()[:-1] + "!")
-    assert 12 * each < decoded_for("Two?") <= 13 * each
-    paths[7].write_text("Edit " + paths[7].read_text()[5:])
+    paths[edited].write_text(paths[edited].read_text()[:-1] + "!")
+    assert (count - edited - 1) * each < decoded_for("Two?") <= (count - edited) * each
+    paths[edited].write_text("Edit " + paths[edited].read_text()[5:])
     assert 0 < decoded_for("Three?") <= each
     # What is cached counts for more than the times of the files.
     os.utime(paths[0])
