@@ -1,20 +1,21 @@
 """Reading a Hugging Face checkpoint: its description, checked before the weights are downloaded, and its tensors.
 
-The safetensors library needs torch for bfloat16, which numpy lacks.
-
 Writing a Llama checkpoint as a Q8_0 GGUF file, one tensor at a time.
 """
 
 import json
 import math
 import re
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import gguf
+import ml_dtypes  # noqa: F401  (It registers bfloat16 with numpy, where safetensors looks for it.)
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
@@ -32,8 +33,7 @@ _PRE_TOKENIZER_STEPS: list[dict[str, object]] = [
     {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
 ]
 
-_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-_LENGTH_BYTES = 8
+_FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 def refuse(repo: str, reason: str) -> NoReturn:
@@ -81,41 +81,21 @@ def _read_json(repository: Repository, name: str) -> dict[str, Any]:
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
-    offset: int
+    name: str
     shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def end(self) -> int:
-        return self.offset + math.prod(self.shape) * np.dtype(_STORED_AS[self.dtype]).itemsize
 
     def read(self) -> NDArray[np.float32]:
-        values = np.fromfile(self.path, _STORED_AS[self.dtype], math.prod(self.shape), offset=self.offset)
-        if self.dtype == "BF16":  # The upper half of a float32.
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False).reshape(self.shape)
+        with _open_safetensors(self.path) as file:
+            return np.asarray(file.get_tensor(self.name), np.float32)
 
 
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    damaged = LlamaKVError(f"{path} is damaged or does not hold floats; delete {path.resolve()} and try again")
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        data_start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if data_start > size:
-            raise damaged
-        header = file.read(data_start - _LENGTH_BYTES)
+@contextmanager
+def _open_safetensors(path: Path) -> Iterator[Any]:
     try:
-        tensors = {
-            name: StoredTensor(path, data_start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
-            for name, entry in json.loads(header).items()
-            if name != "__metadata__"
-        }
-        complete = max(tensor.end for tensor in tensors.values()) <= size
-    except (ValueError, KeyError) as error:
-        raise damaged from error
-    if not complete:
-        raise damaged
-    return tensors
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise LlamaKVError(f"{path} is damaged ({error!s:.120}); delete {path.resolve()} and try again") from error
 
 
 _F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
@@ -145,11 +125,17 @@ def _by_gguf_name(checkpoint: ModelDescription, weights: list[Path]) -> dict[str
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.config["num_hidden_layers"])
     tensors = {}
     for path in weights:
-        for source_name, tensor in list_tensors(path).items():
+        with _open_safetensors(path) as file:
+            headers = {name: file.get_slice(name) for name in file.offset_keys()}
+        if not headers:
+            refuse(checkpoint.repo, f"{path.name} holds no tensors")
+        for source_name, header in headers.items():
             name = names.get_name(source_name, try_suffixes=[".weight"])
             if name is None:
                 refuse(checkpoint.repo, f"plain Llama has no tensor {source_name!r}")
-            tensors[name] = tensor
+            if header.get_dtype() not in _FLOAT_TYPES:
+                refuse(checkpoint.repo, f"{source_name} is {header.get_dtype()}, and not {' or '.join(_FLOAT_TYPES)}")
+            tensors[name] = StoredTensor(path, source_name, tuple(header.get_shape()))
     return tensors
 
 

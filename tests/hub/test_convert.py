@@ -199,6 +199,8 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
         pytest.param(safetensors(WEIGHTS)[:-1], "is damaged", id="truncated"),
         pytest.param(b"<html>not found</html>", "is damaged", id="other-format"),
         pytest.param(safetensors({"model.norm.bias": np.ones(WIDTH, "<f4")}), "has no tensor", id="unknown-tensor"),
+        pytest.param(safetensors(WEIGHTS).replace(b'"BF16"', b'"I16" '), "embed_tokens.weight is I16", id="integers"),
+        pytest.param(safetensors({}), "holds no tensors", id="empty"),
     ],
 )
 def test_bad_weights_are_refused(hub, tmp_path, content, message):
