@@ -1,11 +1,9 @@
 """Each request from its arrival to its end: its place in the queue, its line in the log, and the metrics."""
 
 import logging
-import os
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -150,17 +148,8 @@ class RequestTracker:
             return self._by_namespace[namespace].report([each for each in admitted if each.namespace == namespace])
         if store := self._current_store():
             self._cache_bytes.labels("ram").set(store.ram.accounts.bytes_used())
-            self._cache_bytes.labels("disk").set(_bytes_on_disk(store) if store.reads_disk else 0)
+            self._cache_bytes.labels("disk").set(store.layout.bytes_by_kind().total() if store.reads_disk else 0)
         return self._totals.report(admitted)
-
-
-def _bytes_on_disk(store: Store) -> int:
-    total = 0
-    for folder, _, names in os.walk(store.layout.entries):
-        for name in names:
-            with suppress(OSError):
-                total += os.stat(os.path.join(folder, name)).st_size
-    return total
 
 
 class RequestLogMiddleware:
