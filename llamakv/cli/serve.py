@@ -82,7 +82,7 @@ def serve_command(
       LLAMAKV_API_KEY=secret llamakv serve --config models.yaml --disk 50GB
     """
     try:
-        from llamakv.server.app import ServerFlags, serve
+        from llamakv.server.launch import ServerFlags, serve
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error

@@ -1,45 +1,308 @@
-"""The application: its paths, and the layers that a request passes on its way to them.
-
-The life of a server: take the port, load the model, serve, and write the cache out.
-"""
+"""The application: its paths, its middleware, and what each route does."""
 
 import asyncio
-import ipaddress
-import logging
-import os
-import signal
-import socket
-import ssl
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import closing
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from llamakv import __version__
-from llamakv.cache.namespaces import checked_keys, key_namespace
-from llamakv.errors import LlamaKVError
-from llamakv.protocols.bodies import ChatBody, CompletionBody, StreamOptions
-from llamakv.protocols.embeddings import EmbeddingBody
-from llamakv.server.access import Access, CallerGuard, host_in
-from llamakv.server.config import Config, model_from_flags, models_from_config, read_config
-from llamakv.server.errors import RefusalError, encoder_for
-from llamakv.server.model_pool import ModelPool
-from llamakv.server.request_log import CLIENT_LEFT, LOG, RequestLogMiddleware, RequestTracker
-from llamakv.server.routes import DetokenizeBody, ModelBody, RequestLimits, Routes, TokenizeBody
-from llamakv.server.streaming import Deliveries
-from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
+from llamakv.cache.namespaces import use_memos_of
+from llamakv.cache.prefix.identity import salted
+from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.llamacpp.prompts import check_length
+from llamakv.model import Model
+from llamakv.protocols.anthropic import MessageResponse, translate_messages
+from llamakv.protocols.bodies import (
+    ChatBody,
+    CompletionBody,
+    StreamOptions,
+    TokenIdList,
+    parse_body,
+    validated,
+    with_our_names,
+)
+from llamakv.protocols.completions import Json
+from llamakv.protocols.embeddings import EmbeddingBody, embed
+from llamakv.protocols.responses import ItemResponse, translate_response
+from llamakv.protocols.translation import BlockResponse, Translation
+from llamakv.request import Started
+from llamakv.server.access import Access, CallerGuard
+from llamakv.server.errors import (
+    AnthropicEncoder,
+    RefusalError,
+    ResponsesEncoder,
+    SSEEncoder,
+    encoder_for,
+    json_response,
+)
+from llamakv.server.model_pool import Loaded, ModelPool
+from llamakv.server.request_log import CLIENT_LEFT, RequestLogMiddleware, RequestTracker, request_log_of
+from llamakv.server.streaming import Deliveries, EventStream, Results, WholeAnswer
+
+# With this temperature, every sampling default is that of llama.cpp's server.
+_DEFAULTS = {"temperature": 0.8}
+_MAX_BODY_BYTES = 32 * 2**20
+# Parsed, each value takes about a hundred bytes.
+_MAX_BODY_VALUES = 1_000_000
+_TOO_LARGE = (
+    f"the request's body has over {_MAX_BODY_BYTES >> 20} MiB or {_MAX_BODY_VALUES:,} commas and brackets; send less"
+)
+# An upload holds a place in the queue.
+_UPLOAD_IDLE_SECONDS = 15.0
+# Text that is counted, or embedded in parts, need not fit in the context.
+_MAX_INPUT_TOKENS = 2**18
+
+
+class ModelBody(BaseModel):
+    model: str | None = Field(None, description="a name")
+
+
+class TokenizeBody(ModelBody):
+    input: str = Field(description="text")
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIdList = Field(description="a list of token ids")
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    fetch_images: bool = False
+    max_tokens: int | None = None
+    interrupts: bool = False
+    """A new request cuts off the streams in progress that have the same key."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """For requests that do not give their own."""
+
+
+class Routes:
+    def __init__(self, pool: ModelPool, deliveries: Deliveries, limits: RequestLimits) -> None:
+        self._pool = pool
+        self._deliveries = deliveries
+        self._limits = limits
+        self._embedding_turn = asyncio.Lock()
+
+    async def chat(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.get("messages") is None:
+            raise LlamaKVError("`messages` is missing; give a list of one or more objects, each with a role")
+        return self._respond(request, self._body(fields), SSEEncoder())
+
+    async def complete(self, request: Request) -> Response:
+        fields = await _fields(request)
+        if fields.pop("messages", None):
+            raise LlamaKVError("this route takes `prompt`; send `messages` to /v1/chat/completions")
+        fields = fields if fields.get("prompt") is not None else fields | {"prompt": ""}
+        return self._respond(request, self._body(fields), SSEEncoder())
+
+    async def message(self, request: Request) -> Response:
+        fields = await _fields(request)
+        translation = translate_messages(fields, self._pool.models[0].settings.template.reasoning)
+        body = self._body(translation.chat_fields())
+        return self._respond(request, body, AnthropicEncoder(), MessageResponse(translation, fields), translation)
+
+    async def count_message_tokens(self, request: Request) -> Response:
+        fields = await _fields(request)
+        translation = translate_messages(fields, self._pool.models[0].settings.template.reasoning, awaits_reply=False)
+        body = self._body(translation.chat_fields())
+        return self._with_model(
+            body.model, lambda loaded: {"input_tokens": loaded.responder.count_tokens(body)}, AnthropicEncoder()
+        )
+
+    async def response(self, request: Request) -> Response:
+        fields = await _fields(request)
+        translation = translate_response(fields)
+        body, response = self._body(translation.chat_fields()), ItemResponse(translation, fields)
+        return self._respond(request, body, ResponsesEncoder(response), response, translation)
+
+    async def embed(self, request: Request) -> Response:
+        body, visit = validated(EmbeddingBody, await _fields(request)), request_log_of(request.scope)
+        if not (served := self._pool.named(body.model)).embeds:
+            fix = "serve with --embeddings, or set `embedding: true` in a --config file"
+            raise LlamaKVError(f"{served.name} gives no embeddings; {fix}")
+
+        def compute(loaded: Loaded) -> Json:
+            assert loaded.embedder
+            model = loaded.model
+            with model.in_use():
+                _check_input(loaded.model, "".join(each for each in body.inputs if isinstance(each, str)))
+                return embed(
+                    model, loaded.embedder, body, salted(visit.namespace, body.cache_salt), lambda: visit.is_running
+                )
+
+        async def result() -> Results:
+            # They wait here and not on threads, which other requests need.
+            async with self._pool.using(body.model) as loaded, self._embedding_turn:
+                try:
+                    visit.is_running = True
+                    answer = await asyncio.to_thread(compute, loaded)
+                finally:
+                    visit.is_running = False
+            yield answer
+
+        return WholeAnswer(result(), self._deliveries, SSEEncoder())
+
+    async def tokenize(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(
+            body.model, lambda loaded: {"tokens": _tokenized(loaded.model, body.input)}, SSEEncoder()
+        )
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = validated(TokenizeBody, await _fields(request))
+        return self._with_model(
+            body.model, lambda loaded: {"count": len(_tokenized(loaded.model, body.input))}, SSEEncoder()
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        body = validated(DetokenizeBody, await _fields(request))
+        return self._with_model(
+            body.model,
+            lambda loaded: {"text": loaded.model.llm.detokenize(body.tokens).decode(errors="replace")},
+            SSEEncoder(),
+        )
+
+    async def health(self) -> Response:
+        """Answer 503 while the engine has failed and no new one has started."""
+        if self._pool.has_lost_engine:
+            return json_response({"status": "unavailable"}, 503)
+        return json_response({"status": "ok"})
+
+    async def list_models(self) -> Response:
+        data = [self._pool.described(model) for model in self._pool.models]
+        paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        return json_response({"object": "list", "data": data} | paging)
+
+    async def one_model(self, name: str) -> Response:
+        if (served := self._pool.find(name)) is None:
+            raise RefusalError(404, f"there is no model named {name!r:.100}; /v1/models lists them", "model_not_found")
+        return json_response(self._pool.described(served))
+
+    def _body(self, fields: Json) -> ChatBody | CompletionBody:
+        fields = with_our_names(fields)
+        usual = {name: value for name, value in self._limits.sampling.items() if fields.get(name) is None}
+        if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
+            usual.pop("grammar", None)
+        body, cap = parse_body(fields | usual, _DEFAULTS), self._limits.max_tokens
+        if body.adapters is not None:
+            raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
+        if isinstance(body, ChatBody):
+            self._check_images(body)
+        if cap is not None and (body.token_limit is None or body.token_limit > cap):
+            body = body.model_copy(update={"max_tokens": cap, "max_completion_tokens": None})
+        return body
+
+    def _respond(
+        self,
+        request: Request,
+        body: ChatBody | CompletionBody,
+        wire: SSEEncoder,
+        response: BlockResponse | None = None,
+        translation: Translation | None = None,
+    ) -> Response:
+        visit = request_log_of(request.scope)
+        visit.model_name, visit.choices_per_prompt = self._pool.named(body.model).name, body.n
+
+        async def results() -> Results:
+            async with self._pool.using(body.model) as loaded:
+                answer = await asyncio.to_thread(loaded.responder.answer, body, visit.namespace, response)
+                async with aclosing(answer.steps()) as steps:
+                    async for index, event, chunks in steps:
+                        visit.observe(index, event)
+                        for chunk in chunks:
+                            yield chunk
+                        if isinstance(event, Started) and event.diverged_at is not None and index == 0:
+                            place = await asyncio.to_thread(answer.locate, event.diverged_at)
+                            if isinstance(place, int):
+                                place = translation.places[place] if translation else f"messages[{place}]"
+                            visit.divergence = f"left a stored prompt at token {event.diverged_at:,}, in {place}"
+
+        if self._limits.interrupts:
+            self._deliveries.interrupt_streams(visit.namespace)
+        return (EventStream if body.stream else WholeAnswer)(results(), self._deliveries, wire)
+
+    def _with_model(self, name: str | None, compute: Callable[[Loaded], Json], wire: SSEEncoder) -> Response:
+        def guarded(loaded: Loaded) -> Json:
+            with loaded.model.in_use():
+                return compute(loaded)
+
+        async def result() -> Results:
+            async with self._pool.using(name) as loaded:
+                yield await asyncio.to_thread(guarded, loaded)
+
+        return WholeAnswer(result(), self._deliveries, wire)
+
+    def _check_images(self, body: ChatBody) -> None:
+        served = self._pool.named(body.model)
+        for image in (part.get("image_url") for part in body.media_parts() if part["type"] == "image_url"):
+            url = image.get("url") if isinstance(image, dict) else image
+            if not served.takes_images:
+                raise LlamaKVError(f"{served.name} cannot see images; serve it with its projector (--mmproj)")
+            if not isinstance(url, str):
+                raise LlamaKVError('an image must be like {"type": "image_url", "image_url": {"url": "data:..."}}')
+            # The stock handlers open any URL, the server's own files included.
+            if not (self._limits.fetch_images or url.startswith("data:")):
+                raise LlamaKVError("images must be data: URIs; embed the image, or serve with --fetch-images")
+            if url.startswith("data:") and "," not in url:
+                raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
+
+
+async def _fields(request: Request) -> Json:
+    """Read the request's body, and go on with the memos of its key and salt."""
+    if int(request.headers.get("content-length") or 0) > _MAX_BODY_BYTES:
+        raise RefusalError(413, _TOO_LARGE)
+    body, parts = bytearray(), request.stream()
+    while part := await _next_part(parts):
+        body += part
+        if len(body) > _MAX_BODY_BYTES:
+            raise RefusalError(413, _TOO_LARGE)
+    if body.count(b",") + body.count(b"[") + body.count(b"{") > _MAX_BODY_VALUES:
+        raise RefusalError(413, _TOO_LARGE)
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise LlamaKVError("the request's body is not valid JSON; send one JSON object")
+    # Checking the body already uses memos. That check refuses a salt that is not text.
+    salt = fields.get("cache_salt")
+    use_memos_of(salted(request_log_of(request.scope).namespace, salt if isinstance(salt, str) else None))
+    return fields
+
+
+async def _next_part(parts: AsyncIterator[bytes]) -> bytes:
+    """Empty at the body's end."""
+    try:
+        return await asyncio.wait_for(anext(parts), _UPLOAD_IDLE_SECONDS)
+    except asyncio.TimeoutError:
+        message = f"no more of the request's body came for {_UPLOAD_IDLE_SECONDS:g} seconds; send it again"
+        raise RefusalError(408, message) from None
+
+
+def _tokenized(model: Model, text: str) -> list[int]:
+    _check_input(model, text)
+    return model.llm.tokenize(text.encode(), special=True)
+
+
+def _check_input(model: Model, text: str) -> None:
+    limit = max(_MAX_INPUT_TOKENS, model.context_tokens)
+    try:
+        check_length(model.llm, text.encode(), limit)
+    except UnicodeEncodeError:
+        raise LlamaKVError("`input` holds half of a surrogate pair, which is not text; remove or complete it") from None
+    except ContextLengthError:
+        raise RefusalError(413, f"`input` has over {limit:,} tokens; send it in parts") from None
 
 
 class _Route(APIRoute):
@@ -124,136 +387,3 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, RecursionError):
         error = LlamaKVError("the request's body is nested too deeply; flatten it")
     return encoder_for(request.scope).error_response(error)
-
-
-# At a stop, how long clients get to read the last of their answers.
-_GRACE_SECONDS = 2.0
-_NOT_WARMED_FOR_KEYS = (
-    "each API key has a cache of its own, so what was stored without a key is not used; "
-    "to fill a key's cache, give `llamakv warm` that key"
-)
-
-
-@dataclass(frozen=True)
-class ServerFlags:
-    """None leaves a choice to the config file, then to the default."""
-
-    config_file: Path | None = None
-    host: str | None = None
-    port: int | None = None
-    api_keys: Sequence[str] = ()
-    parallel: int = SERVER_PARALLEL
-    fetch_images: bool = False
-    max_queue: int = SERVER_QUEUE
-    max_tokens: int | None = None
-    origins: Sequence[str] = ()
-    hosts: Sequence[str] = ()
-    embeds: bool = False
-    pooling: Pooling | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    metrics_key: str | None = None
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, deliveries: Deliveries) -> None:
-        super().__init__(config)
-        self._deliveries = deliveries
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit and sig == signal.SIGINT:
-            # A decode or a write can take long and cannot be interrupted. The cache survives any kill.
-            os._exit(128 + sig)
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._deliveries.stop()
-        stopping = asyncio.create_task(super().shutdown(sockets))
-        while not stopping.done():
-            was_answering = self._deliveries.unstreamed
-            await asyncio.wait([stopping], timeout=_GRACE_SECONDS)
-            if not (was_answering or self._deliveries.unstreamed):
-                for connection in list(self.server_state.connections):
-                    connection.transport.abort()
-
-
-def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
-    """Serve until SIGTERM or Ctrl-C. `on_ready` hears the base URL once the first model is loaded."""
-    config = _configure(flags, model)
-    keys = checked_keys(flags.api_keys or ([] if config.api_key is None else [config.api_key]))
-    namespaces = [key_namespace(key) for key in keys]
-    models = models_from_config(config, model)
-    # The port comes first: a download and a load can take minutes.
-    with _listen(config.host, config.port) as listener:
-        if not models:
-            has_cap = flags.max_tokens is not None
-            models = [model_from_flags(model, embeds=flags.embeds, pooling=flags.pooling, has_token_cap=has_cap)]
-        with closing(ModelPool(models, cache, flags.parallel)) as pool:
-            if keys and pool.is_cached("") and not any(map(pool.is_cached, namespaces)):
-                logging.getLogger("llamakv").warning(_NOT_WARMED_FOR_KEYS)
-            deliveries = Deliveries(pings=not config.disable_ping_events)
-            routes = Routes(
-                pool,
-                deliveries,
-                RequestLimits(flags.fetch_images, flags.max_tokens, config.interrupt_requests, flags.sampling),
-            )
-            visits = RequestTracker(flags.parallel + flags.max_queue, pool.current_store, namespaces)
-            app = create_app(routes, _access(flags, keys, config, listener), visits, config.root_path)
-            certificate = {"ssl_certfile": config.ssl_certfile, "ssl_keyfile": config.ssl_keyfile}
-            server = _Server(uvicorn.Config(app, access_log=False, **certificate), deliveries)  # type: ignore[arg-type]
-            LOG.setLevel(logging.INFO)
-            # uvicorn has these only while it runs, and they must also hold while the cache is written.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, server.handle_exit)
-            on_ready(_base_url(config, listener))
-            server.run([listener])
-
-
-def _configure(flags: ServerFlags, model: ModelSettings) -> Config:
-    if flags.config_file and model != ModelSettings(
-        full_window=model.full_window, template=model.template, exact=model.exact
-    ):
-        raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
-    config = read_config(flags.config_file) if flags.config_file else Config()
-    given = {"host": flags.host, "port": flags.port}
-    config = config.model_copy(update={name: value for name, value in given.items() if value is not None})
-    if flags.config_file and flags.embeds:
-        raise LlamaKVError("--config describes the models; set `embedding: true` and `pooling` in the file")
-    if bad := next(
-        (each for each in flags.origins if each not in ("*", "null") and not ("://" in each and host_in(each))), None
-    ):
-        raise LlamaKVError(f"--allow-origin {bad} is no origin; give one such as https://example.com, or *")
-    if config.ssl_certfile or config.ssl_keyfile:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile or "", config.ssl_keyfile)
-        except OSError as error:
-            fix = "give a PEM certificate and its key"
-            raise LlamaKVError(f"cannot load ssl_certfile and ssl_keyfile ({error.strerror}); {fix}") from error
-    return config
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise LlamaKVError(f"cannot find the host {host!r}; give --host an address of this machine") from error
-    family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
-    try:
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise LlamaKVError(f"cannot listen on {host} port {port}: {reason}; choose another --port or --host") from error
-    # asyncio sets this only on sockets of its own making, and without it small events wait for the client's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _access(flags: ServerFlags, keys: list[str], config: Config, listener: socket.socket) -> Access:
-    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    if not (keys or is_local):
-        logging.getLogger("llamakv").warning("anyone who can reach %s can use this server; set --api-key", config.host)
-    return Access(keys, flags.origins, [config.host, *flags.hosts] if is_local else None, flags.metrics_key)
-
-
-def _base_url(config: Config, listener: socket.socket) -> str:
-    host = f"[{config.host}]" if ":" in config.host else config.host
-    return f"{'https' if config.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}/v1"

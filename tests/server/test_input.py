@@ -150,7 +150,7 @@ def test_the_library_imports_no_extra_and_changes_no_stock_class(models):
 
         from llama_cpp.server import app, model
         before = [members, methods(app), methods(model.LlamaProxy)]
-        import llamakv.server.app
+        import llamakv.server.launch
         print(before == [methods(owner) for owner in (Llama, app, model.LlamaProxy)])
     """
     result = run_python(program, models["dense"])
