@@ -1,7 +1,6 @@
-"""`llamakv serve`."""
+"""The flags of `llamakv serve`. The server itself is in `llamakv.server`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 import click
@@ -54,21 +53,13 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
 @model_options
 @cache_options
 def serve_command(
-    host: str | None,
-    port: int | None,
-    api_keys: list[str],
     metrics_key: str | None,
-    origins: tuple[str, ...],
-    hosts: tuple[str, ...],
-    config_file: Path | None,
-    parallel: int,
-    max_queue: int,
     sampling: dict[str, Any],
     embeds: bool,
     pooling: Pooling | None,
-    fetch_images: bool,
     model: ModelSettings,
     cache: CacheSettings,
+    **other_flags: Any,
 ) -> None:
     """Run an OpenAI- and Anthropic-compatible server, with a cache that survives restarts and model switches.
 
@@ -82,26 +73,19 @@ def serve_command(
       LLAMAKV_API_KEY=secret llamakv serve --config models.yaml --disk 50GB
     """
     try:
-        from llamakv.server.launch import ServerFlags, serve
+        from llamakv.server.config import ServerFlags
+        from llamakv.server.launch import serve
     except ModuleNotFoundError as error:
         fix = "in llamakv's checkout, run: pip install '.[serve]'"
         raise LlamaKVError(f"serve needs {error.name}, which is not installed; {fix}") from error
     max_tokens = sampling.pop("max_tokens", -1)
     flags = ServerFlags(
-        config_file,
-        host,
-        port,
-        api_keys,
-        parallel,
-        fetch_images,
-        max_queue,
-        max_tokens if max_tokens > 0 else None,
-        origins,
-        hosts,
-        embeds or pooling is not None,
-        pooling,
-        sampling,
-        None if metrics_key is None else checked_keys([metrics_key])[0],
+        metrics_key=None if metrics_key is None else checked_keys([metrics_key])[0],
+        max_tokens=max_tokens if max_tokens > 0 else None,
+        sampling=sampling,
+        embeds=embeds or pooling is not None,
+        pooling=pooling,
+        **other_flags,
     )
     cache = replace(cache, source=PromptSource("server"))
     serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))

@@ -1,7 +1,12 @@
-"""What to serve and where, from llama-cpp-python's config file or from flags."""
+"""Works out what to serve and where, from the flags and from a config file of llama-cpp-python's own (stock) server.
+
+`configure` returns the server's own settings. `models_from_config` or `model_from_flags` then gives its models.
+"""
 
 import json
 import logging
+import ssl
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
@@ -14,18 +19,42 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub import check_gguf
-from llamakv.hub.local import ModelFiles
+from llamakv.hub.local import ModelFiles, check_gguf
 from llamakv.loader import find_files
+from llamakv.server.access import host_in
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings, Pooling
 
-# The server has a cache and drafts of its own, and `logprobs` always work.
+# The server has a cache and speculative decoding of its own, and `logprobs` always work.
 _IGNORED_KEYS = ("cache", "cache_type", "cache_size", "draft_model", "logits_all")
-_log = logging.getLogger("llamakv")
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """The flags that only `llamakv serve` has. A host or port of None leaves the choice to the config file."""
+
+    config_file: Path | None
+    host: str | None
+    port: int | None
+    api_keys: Sequence[str]
+    metrics_key: str | None
+    origins: Sequence[str]
+    hosts: Sequence[str]
+    parallel: int
+    max_queue: int
+    max_tokens: int | None
+    """The cap on every reply's length, if there is one."""
+    sampling: Mapping[str, Any]
+    """The sampling fields of requests that do not give their own."""
+    embeds: bool
+    pooling: Pooling | None
+    fetch_images: bool
 
 
 class _WithoutEnvironment(BaseSettings):
-    """The stock classes read variables as common as HOST, MODEL and CACHE, and a shell may set HOST by itself."""
+    """A base for settings that ignore environment variables.
+
+    The stock classes read variables as common as HOST, MODEL and CACHE, and a shell may set HOST by itself.
+    """
 
     @classmethod
     def settings_customise_sources(
@@ -49,7 +78,9 @@ class ConfigEntry(_WithoutEnvironment, stock.ModelSettings):
     pooling: Pooling | None = None
 
 
-class Config(_WithoutEnvironment, stock.ServerSettings):
+class ServerConfig(_WithoutEnvironment, stock.ServerSettings):
+    """A whole config file. A server without one has these defaults, and no entry in `models`."""
+
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     interrupt_requests: bool = False
@@ -61,60 +92,47 @@ class ServedModel:
     """A model that clients can ask for, and all that `load_model` needs to load it."""
 
     name: str
-    """What clients call it. This is never a path, which would tell them about the machine."""
+    """What clients call the model. This is never a path, which would tell them about the machine."""
     settings: ModelSettings
     files: ModelFiles
     takes_images: bool
     embeds: bool
     pooling: Pooling | None
     config_entry: ConfigEntry | None = None
-    other_name: str | None = None
-    """A model with no alias also answers to its path, as the config file gives that."""
+    path_name: str | None = None
+    """The path as the config file gives it, to which a model with no alias also answers."""
 
 
-def model_from_flags(
-    settings: ModelSettings, *, embeds: bool, pooling: Pooling | None, has_token_cap: bool
-) -> ServedModel:
-    """Return the model that the flags name, downloaded or converted if need be."""
-    files = find_files(settings)
-    if has_token_cap:  # The flag -n wins over the Modelfile's limit.
-        sampling = {name: value for name, value in files.modelfile.sampling.items() if name != "max_tokens"}
-        files = replace(files, modelfile=replace(files.modelfile, sampling=sampling))
-    return ServedModel(files.name or files.weights.stem, settings, files, bool(files.projector), embeds, pooling)
+def configure(flags: ServerFlags, model: ModelSettings) -> ServerConfig:
+    """Return the config file's settings, with --host and --port applied. Raise if the flags do not go with the file."""
+    config = ServerConfig()
+    if flags.config_file:
+        if model != ModelSettings(full_window=model.full_window, template=model.template, exact=model.exact):
+            raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
+        config = read_config(flags.config_file)
+        if flags.embeds:
+            raise LlamaKVError("--config describes the models; set `embedding: true` and `pooling` in the file")
+    for origin in flags.origins:
+        if origin not in ("*", "null") and not ("://" in origin and host_in(origin)):
+            raise LlamaKVError(f"--allow-origin {origin} is no origin; give one such as https://example.com, or *")
+    if config.ssl_certfile or config.ssl_keyfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile or "", config.ssl_keyfile)
+        except OSError as error:
+            fix = "give a PEM certificate and its key"
+            raise LlamaKVError(f"cannot load ssl_certfile and ssl_keyfile ({error.strerror}); {fix}") from error
+    given = {"host": flags.host, "port": flags.port}
+    return config.model_copy(update={name: value for name, value in given.items() if value is not None})
 
 
-def models_from_config(config: Config, settings: ModelSettings) -> list[ServedModel]:
-    """Return a config file's models. `settings` has the flags that apply to all of them.
-
-    Their files are checked now, so that a bad one does not wait for its first request to fail.
-    """
-    taken = {entry.model_alias for entry in config.models}
-    models = []
-    for entry in config.models:
-        name = entry.model_alias or _free_name(Path(entry.model).stem, taken)
-        taken.add(name)
-        other_name = None if entry.model_alias else entry.model
-        _check_files(entry)
-        if ignored := [key for key in _IGNORED_KEYS if key in entry.model_fields_set and getattr(entry, key)]:
-            _log.warning("%s: ignoring `%s`, which llamakv does not need", name, "`, `".join(ignored))
-        entry.cache = False
-        if entry.clip_model_path:
-            # Without a format, the stock loader drops the projector and the model answers without seeing the image.
-            entry.chat_format = entry.chat_format or "mtmd"
-        variables = {**settings.template.variables, **(entry.chat_template_kwargs or {})}
-        own = replace(settings, template=replace(settings.template, variables=variables))
-        files, takes_images = ModelFiles(Path(entry.model)), bool(entry.clip_model_path)
-        models.append(ServedModel(name, own, files, takes_images, entry.embedding, entry.pooling, entry, other_name))
-    return models
-
-
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> ServerConfig:
+    """Read and validate a JSON or YAML config file. No error quotes a value, which may be the API key."""
     document = _parse(path)
     models = document.get("models") if isinstance(document, dict) else None
     if not models or not isinstance(models, list) or not all(isinstance(model, dict) for model in models):
         raise LlamaKVError(f'{path} lists no models; it should look like {{"models": [{{"model": "model.gguf"}}]}}')
     try:
-        config = Config.model_validate(document)
+        config = ServerConfig.model_validate(document)
     except ValidationError as error:
         raise LlamaKVError(f"{path}: {_first_problem(error)}; correct that setting") from error
     except TypeError as error:
@@ -126,18 +144,6 @@ def read_config(path: Path) -> Config:
     return config
 
 
-def _free_name(stem: str, taken: set[str | None]) -> str:
-    numbered = (f"{stem}-{number}" for number in count(2))
-    return next(name for name in chain([stem], numbered) if name not in taken)
-
-
-def _first_problem(error: ValidationError) -> str:
-    """Without the value, which may be a secret."""
-    problem = error.errors()[0]
-    reason = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return f"{'.'.join(map(str, problem['loc']))}: {reason.removeprefix('Value error, ')}"
-
-
 def _parse(path: Path) -> Any:
     text = read_text(path)
     try:
@@ -145,15 +151,67 @@ def _parse(path: Path) -> Any:
     except json.JSONDecodeError as error:
         raise LlamaKVError(f"{path} is not valid JSON ({error.msg}); correct line {error.lineno}") from error
     except yaml.YAMLError as error:
-        # The parser's own message quotes the line, which may hold the API key.
+        # The parser's own message quotes the line.
         mark = getattr(error, "problem_mark", None)
         raise LlamaKVError(f"{path} is not valid YAML; correct {f'line {mark.line + 1}' if mark else 'it'}") from error
 
 
-def _check_files(model: ConfigEntry) -> None:
-    if model.lora_path:
-        model.lora_path = str(check_gguf(Path(model.lora_path), "adapter"))
-    if model.hf_model_repo_id is None:
-        model.model = str(check_gguf(Path(model.model)))
-        if model.clip_model_path:
-            model.clip_model_path = str(check_gguf(Path(model.clip_model_path), "projector"))
+def _first_problem(error: ValidationError) -> str:
+    """Return the name of the first invalid setting, and what is wrong with it."""
+    problem = error.errors()[0]
+    reason = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{'.'.join(map(str, problem['loc']))}: {reason.removeprefix('Value error, ')}"
+
+
+def model_from_flags(settings: ModelSettings, flags: ServerFlags) -> ServedModel:
+    """Return the model that the flags name, downloaded or converted if need be."""
+    files = find_files(settings)
+    if flags.max_tokens is not None:  # The flag -n wins over the Modelfile's limit.
+        sampling = {name: value for name, value in files.modelfile.sampling.items() if name != "max_tokens"}
+        files = replace(files, modelfile=replace(files.modelfile, sampling=sampling))
+    name = files.name or files.weights.stem
+    return ServedModel(name, settings, files, bool(files.projector), flags.embeds, flags.pooling)
+
+
+def models_from_config(config: ServerConfig, settings: ModelSettings) -> list[ServedModel]:
+    """Return a config file's models. `settings` has the flags that apply to all of them.
+
+    Their files are checked now, so that a bad one does not wait for its first request to fail.
+    """
+    taken = {entry.model_alias for entry in config.models}
+    models = []
+    for entry in config.models:
+        name = entry.model_alias or _free_name(Path(entry.model).stem, taken)
+        taken.add(name)
+        path_name = None if entry.model_alias else entry.model
+        _prepare_entry(entry, name)
+        variables = {**settings.template.variables, **(entry.chat_template_kwargs or {})}
+        own = replace(settings, template=replace(settings.template, variables=variables))
+        files = ModelFiles(Path(entry.model))
+        takes_images = bool(entry.clip_model_path)
+        models.append(ServedModel(name, own, files, takes_images, entry.embedding, entry.pooling, entry, path_name))
+    return models
+
+
+def _free_name(stem: str, taken: set[str | None]) -> str:
+    """Return `stem`, or if that is taken, the first free one of `stem-2`, `stem-3` and so on."""
+    numbered = (f"{stem}-{number}" for number in count(2))
+    return next(name for name in chain([stem], numbered) if name not in taken)
+
+
+def _prepare_entry(entry: ConfigEntry, name: str) -> None:
+    """Check an entry's local files, make their paths absolute, and adjust the entry for the stock loader."""
+    if entry.lora_path:
+        entry.lora_path = str(check_gguf(Path(entry.lora_path), "adapter"))
+    if entry.hf_model_repo_id is None:
+        entry.model = str(check_gguf(Path(entry.model)))
+        if entry.clip_model_path:
+            entry.clip_model_path = str(check_gguf(Path(entry.clip_model_path), "projector"))
+    if ignored := [key for key in _IGNORED_KEYS if key in entry.model_fields_set and getattr(entry, key)]:
+        logging.getLogger("llamakv").warning(
+            "%s: ignoring `%s`, which llamakv does not need", name, "`, `".join(ignored)
+        )
+    entry.cache = False
+    if entry.clip_model_path and not entry.chat_format:
+        # Without a format, the stock loader drops the projector and the model answers without seeing the image.
+        entry.chat_format = "mtmd"

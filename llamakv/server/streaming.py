@@ -1,21 +1,38 @@
-"""Getting answers to clients that may read slowly, never, or leave."""
+"""Sends answers to clients that may read slowly, never read, or leave.
+
+`WholeAnswer` sends one JSON body. `EventStream` sends server-sent events (SSE), which an `SSEEncoder` frames as its
+protocol asks. Both cancel the request when its client disconnects.
+"""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from llamakv.errors import UnavailableError
 from llamakv.protocols.completions import Json
-from llamakv.server.errors import SSEEncoder, json_response
+from llamakv.protocols.responses import ItemResponse
+from llamakv.server.errors import (
+    ErrorFormat,
+    RefusalError,
+    anthropic_error,
+    describe,
+    error_response,
+    json_response,
+    openai_error,
+)
 from llamakv.server.request_log import CLIENT_LEFT, request_log_of
 
 Results = AsyncGenerator[Json, None]
+"""The chunks of a stream, or else the one whole answer. Closing the generator cancels the request."""
 
 _PING_SECONDS = 15.0
 _STOPPED = "the server stopped before the answer was complete; send the request again"
+_INTERRUPTED = "a newer request cut this answer off; send it again, or serve without `interrupt_requests`"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -23,15 +40,16 @@ _STREAM_HEADERS = [
 ]
 
 
-class Deliveries:
-    """The answers that are on their way."""
+@dataclass
+class OpenAnswers:
+    """The answers in progress, which a shutdown or a newer request may have to end."""
 
-    def __init__(self, *, pings: bool) -> None:
-        self.pings = pings
-        self.streams: dict[EventStream, str] = {}
-        """Each with the namespace of its key."""
-        self.unstreamed = 0
-        self.is_stopping = False
+    sends_pings: bool
+    streams: dict["EventStream", str] = field(default_factory=dict)
+    """Each open stream, with the namespace of its API key."""
+    unstreamed: int = 0
+    """How many whole answers are being computed. A shutdown waits for them."""
+    is_stopping: bool = False
 
     def interrupt_streams(self, namespace: str) -> None:
         for stream, owner in self.streams.items():
@@ -39,29 +57,32 @@ class Deliveries:
                 stream.interrupt()
 
     def stop(self) -> None:
-        """A stream that just stopped would pass for a whole answer, so each ends with an error."""
+        """End every stream, and any later one, with an error. One that just stopped would pass for a whole answer."""
         self.is_stopping = True
         for stream in self.streams:
             stream.end(UnavailableError(_STOPPED))
 
 
 class WholeAnswer(Response):
-    def __init__(self, results: Results, deliveries: Deliveries, wire: SSEEncoder) -> None:
+    """A response with one JSON body, which is computed only for as long as the client stays connected."""
+
+    def __init__(self, results: Results, answers: OpenAnswers, error_format: ErrorFormat = openai_error) -> None:
         super().__init__()
-        self._wire = wire
         self._results = results
-        self._deliveries = deliveries
+        self._answers = answers
+        self._error_format = error_format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering, leaving = asyncio.create_task(self._answer()), asyncio.create_task(_client_leaves(receive))
-        self._deliveries.unstreamed += 1
+        answering = asyncio.create_task(self._answer())
+        leaving = asyncio.create_task(_wait_for_disconnect(receive))
+        self._answers.unstreamed += 1
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._deliveries.unstreamed -= 1
-            is_answered = not answering.cancel()
+            self._answers.unstreamed -= 1
+            was_cancelled = answering.cancel()
             leaving.cancel()
-        if is_answered:
+        if not was_cancelled:
             await answering.result()(scope, receive, send)
 
     async def _answer(self) -> Response:
@@ -69,17 +90,21 @@ class WholeAnswer(Response):
             async with aclosing(self._results) as results:
                 return json_response(await anext(results))
         except Exception as error:
-            return self._wire.error_response(error)
+            return error_response(error, self._error_format)
 
 
 class EventStream(Response):
-    """Generation runs ahead into a buffer, so that it ends and frees its model however slowly the client reads."""
+    """A response of server-sent events.
 
-    def __init__(self, results: Results, deliveries: Deliveries, wire: SSEEncoder) -> None:
+    One task generates into a buffer, and another sends from it. There is no back-pressure, so a request ends and frees
+    its model however slowly the client reads.
+    """
+
+    def __init__(self, results: Results, answers: OpenAnswers, encoder: "SSEEncoder") -> None:
         super().__init__()
-        self._wire = wire
         self._results = results
-        self._deliveries = deliveries
+        self._answers = answers
+        self._encoder = encoder
         self._unsent: list[str] = []
         self._changed = asyncio.Event()
         self._has_answered = False
@@ -89,36 +114,40 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._generating = asyncio.create_task(self._generate())
-        leaving = asyncio.create_task(_client_leaves(receive))
+        leaving = asyncio.create_task(_wait_for_disconnect(receive))
         leaving.add_done_callback(lambda _: self.end())
-        self._deliveries.streams[self] = request_log_of(scope).namespace
-        if self._deliveries.is_stopping:
-            self._deliveries.stop()
+        self._answers.streams[self] = request_log_of(scope).namespace
+        if self._answers.is_stopping:
+            self._answers.stop()
         try:
             await self._send_events(scope, receive, send)
         finally:
             if leaving.done() and not (self._has_answered or self._error or self._is_interrupted):
-                request_log_of(scope).status = CLIENT_LEFT  # Also where a ping took a status line with it.
-            del self._deliveries.streams[self]
+                request_log_of(scope).status = CLIENT_LEFT  # This replaces the 200 that a ping may have sent.
+            del self._answers.streams[self]
             self.end()
             leaving.cancel()
 
     def end(self, error: Exception | None = None) -> None:
+        """Stop generating. The buffered events are still sent, and then `error`. Only the first call counts."""
         if not self._has_ended:
-            self._has_ended, self._error = True, error
+            self._has_ended = True
+            self._error = error
             self._changed.set()
             if asyncio.current_task() is not self._generating:
                 self._generating.cancel()
 
     def interrupt(self) -> None:
-        self._is_interrupted |= not self._has_ended
-        self.end()
+        """End the stream because a newer request has come, as `interrupt_requests` asks."""
+        if not self._has_ended:
+            self._is_interrupted = True
+            self.end()
 
     async def _generate(self) -> None:
         try:
             async with aclosing(self._results) as results:
                 async for chunk in results:
-                    self._unsent.append(self._wire.frame(chunk))
+                    self._unsent.append(self._encoder.frame(chunk))
                     self._has_answered = True
                     self._changed.set()
         except Exception as error:
@@ -126,21 +155,24 @@ class EventStream(Response):
         self.end()
 
     async def _send_events(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The status line waits for something to send, so that a refused prompt still gets its 400."""
-        await self._wait()
+        # The status line waits for something to send, so that a refused prompt still gets its 400.
+        await self._wait_for_news()
         if self._error and not self._unsent:
-            await self._wire.error_response(self._error)(scope, receive, send)
+            await error_response(self._error, self._encoder.error_format)(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         while not self._has_ended:
-            text, self._unsent = "".join(self._unsent) or (self._wire.ping() if self._deliveries.pings else ""), []
+            text = "".join(self._unsent)
+            self._unsent.clear()
+            if not text and self._answers.sends_pings:
+                text = self._encoder.ping()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-            await self._wait()
-        last = self._wire.interruption() if self._is_interrupted else self._wire.ending(self._error)
+            await self._wait_for_news()
+        last = self._encoder.interruption() if self._is_interrupted else self._encoder.ending(self._error)
         await send({"type": "http.response.body", "body": "".join([*self._unsent, last]).encode()})
 
-    async def _wait(self) -> None:
-        """Until there is news, or it is time for a ping."""
+    async def _wait_for_news(self) -> None:
+        """Wait until there is an event to send, the stream has ended, or it is time for a ping."""
         timer = asyncio.get_running_loop().call_later(_PING_SECONDS, self._changed.set)
         if not (self._unsent or self._has_ended):
             self._changed.clear()
@@ -148,6 +180,69 @@ class EventStream(Response):
         timer.cancel()
 
 
-async def _client_leaves(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+class SSEEncoder:
+    """The SSE framing of OpenAI's chats and completions, and the base of the other protocols' framing."""
+
+    error_format = staticmethod(openai_error)
+
+    def frame(self, chunk: Json) -> str:
+        return f"data: {json.dumps(chunk)}\n\n"
+
+    def ping(self) -> str:
+        """Return what keeps an idle connection alive."""
+        return ": ping\n\n"
+
+    def ending(self, error: BaseException | None) -> str:
+        """Return the last frame of a stream, which reports `error` if there is one."""
+        return self.frame(self.error_format(describe(error))) if error else "data: [DONE]\n\n"
+
+    def interruption(self) -> str:
+        """Return the last frame of a stream that a newer request has cut off.
+
+        As in llama-cpp-python's server, only the lack of a `finish_reason` tells the client.
+        """
+        return self.ending(None)
+
+
+class _NamedEventEncoder(SSEEncoder):
+    """The framing of protocols that name each event, and have no `[DONE]`."""
+
+    def frame(self, chunk: Json) -> str:
+        return f"event: {chunk.get('type', 'error')}\n{super().frame(chunk)}"
+
+    def ending(self, error: BaseException | None) -> str:
+        return super().ending(error) if error else ""
+
+    def interruption(self) -> str:
+        """Return an error event, since these protocols' clients take a stream that just stops for a whole answer."""
+        return self.ending(RefusalError(500, _INTERRUPTED))
+
+
+class AnthropicEncoder(_NamedEventEncoder):
+    """The SSE framing of Anthropic's Messages."""
+
+    error_format = staticmethod(anthropic_error)
+
+    def ping(self) -> str:
+        return self.frame({"type": "ping"})
+
+
+class ResponsesEncoder(_NamedEventEncoder):
+    """The SSE framing of OpenAI's Responses. Once `response` has begun, pings and errors are among its events."""
+
+    def __init__(self, response: ItemResponse) -> None:
+        self._response = response
+
+    def ping(self) -> str:
+        # Codex does not count an SSE comment as a sign of life.
+        return self.frame(self._response.keep_alive()) if self._response.has_begun else super().ping()
+
+    def ending(self, error: BaseException | None) -> str:
+        if error and self._response.has_begun:
+            return self.frame(self._response.failure(describe(error).message))
+        return super().ending(error)

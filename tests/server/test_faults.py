@@ -50,7 +50,7 @@ def health(server):
     return server.http.get(f"{server.root}/health").status_code
 
 
-@pytest.mark.parametrize("method", ["add", "step", "_decode_text", "_hand_in_counts"])
+@pytest.mark.parametrize("method", ["add", "step", "_execute", "_hand_in_counts"])
 def test_an_engine_goes_on_after_an_unexpected_exception(models, monkeypatch, caplog, method):
     def fail(*arguments):
         raise KeyError("unexpected")
