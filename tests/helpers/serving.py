@@ -1,6 +1,7 @@
 """A real `llamakv serve` process on 127.0.0.1, with the official client."""
 
 import functools
+import json
 import os
 import re
 import signal
@@ -13,6 +14,13 @@ import anthropic
 import openai
 
 KEY = "a-test-key"
+
+
+def write_config(folder, models, **settings):
+    """Write a config file and return its path. Each model gets one thread, since a tiny one is slower with more."""
+    models = [{"n_threads": 1, "n_threads_batch": 1} | model for model in models]
+    (folder / "config.json").write_text(json.dumps({"models": models} | settings, default=str))
+    return folder / "config.json"
 
 
 class Server:
@@ -34,7 +42,7 @@ class Server:
         return anthropic.Anthropic(base_url=self.root, api_key=KEY, http_client=http, max_retries=0, timeout=60)
 
     def line_for(self, text):
-        """The log's latest line with this text. It is written just after the response."""
+        """Wait for a line with this text in the log, and return the latest. A request is logged after its response."""
         deadline = time.monotonic() + 30
         while not (lines := [line for line in self.log.read_text().splitlines() if text in line]):
             assert time.monotonic() < deadline, self.log.read_text()
@@ -49,7 +57,7 @@ class Server:
 
 @contextmanager
 def serving(folder, *flags, setup="", **environment):
-    """`setup` is Python that runs in the server first."""
+    """Run a server during the block. `setup` is Python that runs in its process first."""
     log = folder / "server.log"
     command = [sys.executable, "-c", f"{setup}\nimport llamakv.__main__", "serve", "--port", 0]
     command += ["--cache-dir", folder / "cache", *flags]

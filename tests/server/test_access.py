@@ -17,7 +17,7 @@ from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.agents import FAMILIES, QUESTION, TOOLS
-from tests.helpers.serving import KEY, serving
+from tests.helpers.serving import KEY, serving, write_config
 from tests.helpers.support import cached, chat_messages, random_text
 
 SHORT = {"prompt": "Hi", "max_tokens": 1}
@@ -41,9 +41,8 @@ def keyed(models, tmp_path_factory):
         {"model": vision, "model_alias": "vision", "clip_model_path": projector},
         {"model": FAMILIES["Qwen 3.5"].write(folder / "agent.gguf"), "n_ctx": 4096},
     ]
-    (folder / "config.json").write_text(json.dumps({"models": listed}, default=str))
     keys = ["--api-key", KEY, "--api-key", "second-key", "--api-key", "third-key"]
-    with serving(folder, "--config", folder / "config.json", "--cache-results", "-n", 40, *keys) as server:
+    with serving(folder, "--config", write_config(folder, listed), "--cache-results", "-n", 40, *keys) as server:
         yield server
 
 
@@ -143,7 +142,7 @@ def test_a_body_of_unstated_size_is_bounded_too(open_server):
 
 @pytest.mark.parametrize("model", ["dense", "handler", "vision"])
 def test_each_key_and_salt_has_a_cache_of_its_own(keyed, model):
-    image = [{"type": "image_url", "image_url": {"url": tiny.image_uri((0, 255, 0))}}] * (model == "vision")
+    image = [{"type": "image_url", "image_url": {"url": tiny.image_uri((0, 255, 0))}}] if model == "vision" else []
     messages = chat_messages(random_text(5, 300), [*image, {"type": "text", "text": "Hi"}] if image else model)
 
     def is_cached(key, salt=None):
@@ -242,8 +241,7 @@ def test_a_failed_switch_names_its_files_once_and_only_in_the_log(models, tmp_pa
         {"model": models["dense"], "model_alias": "blind", "clip_model_path": projector},
         {"model": vanishing},
     ]
-    (tmp_path / "config.json").write_text(json.dumps({"models": listed}, default=str))
-    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+    with serving(tmp_path, "--config", write_config(tmp_path, listed)) as server:
         vanishing.unlink()
         for name, path in (("blind", projector), ("vanishing", vanishing)):
             with pytest.raises(openai.InternalServerError, match=f"cannot load {name}") as raised:

@@ -1,11 +1,9 @@
 """Each API key has a cache, metrics and streams of its own, however the keys change."""
 
-import json
-
 import pytest
 
 from tests.cache.test_commands import cli
-from tests.helpers.serving import serving
+from tests.helpers.serving import serving, write_config
 from tests.helpers.support import chat_messages, random_text
 from tests.server.test_access import metrics
 
@@ -19,8 +17,7 @@ def reused(server, key, prompt=SECRET):
 
 def test_a_cache_follows_its_key_through_every_change_of_keys(models, tmp_path):
     (tmp_path / "keys").write_text("# The team\r\n\r\n bob \r\nalice\r\n", encoding="utf-8-sig")
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps({"api_key": "carol", "models": [{"model": str(models["dense"]), "n_threads": 1}]}))
+    config = write_config(tmp_path, [{"model": models["dense"]}], api_key="carol")
     model = ["-m", models["dense"], "-t", 1, "-fa", "off"]
     for flags, environment, expected in (
         ([*model, "--api-key", "alice", "--api-key", "carol"], {}, {"alice": 0, "carol": 0}),
@@ -77,9 +74,8 @@ def test_keys_that_cannot_be_used_are_refused_before_the_model_loads(tmp_path):
 @pytest.fixture(scope="module")
 def shared(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
-    model = {"model": str(models["dense"]), "n_ctx": 32768, "n_threads": 1, "n_threads_batch": 1}
-    (folder / "config.json").write_text(json.dumps({"interrupt_requests": True, "models": [model]}))
-    flags = ["--config", folder / "config.json", "--api-key", "alice", "--api-key", "bob"]
+    config = write_config(folder, [{"model": models["dense"], "n_ctx": 32768}], interrupt_requests=True)
+    flags = ["--config", config, "--api-key", "alice", "--api-key", "bob"]
     with serving(folder, *flags, LLAMAKV_METRICS_KEY="operator") as server:
         yield server
 

@@ -22,7 +22,7 @@ from llama_cpp.server.settings import ModelSettings
 
 import llamakv
 from tests import tiny
-from tests.helpers.serving import KEY, serving
+from tests.helpers.serving import KEY, serving, write_config
 from tests.helpers.support import cached, chat_messages, plain, random_text
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -193,11 +193,10 @@ def test_bad_requests_say_what_is_wrong(server, stream, prompt, arguments, reaso
         send(server.client, prompt, stream=stream, **arguments)
 
 
-def test_a_bad_grammar_is_a_bad_request(models, tmp_path):
-    with serving(tmp_path, "-m", models["dense"], "-t", 1) as server:
-        for route, stream in WAYS:
-            with pytest.raises(openai.BadRequestError, match="grammar"):
-                send(server.client, prompt_for(route, "Be brief.", "Hi"), stream=stream, extra_body={"grammar": "a ("})
+@each_way
+def test_a_bad_grammar_is_a_bad_request(server, route, stream):
+    with pytest.raises(openai.BadRequestError, match="grammar"):
+        send(server.client, prompt_for(route, "Be brief.", "Hi"), stream=stream, extra_body={"grammar": "a ("})
 
 
 def test_a_body_that_is_not_json(server):
@@ -264,10 +263,10 @@ def raw_request(server, **body):
     return connection
 
 
-def test_clients_that_leave_or_never_read_block_nobody(models, tmp_path):
-    entries = [{"model": str(models["dense"]), "model_alias": name, "n_ctx": 32768, "n_threads": 1} for name in "ab"]
-    (tmp_path / "config.json").write_text(json.dumps({"models": [each | {"n_threads_batch": 1} for each in entries]}))
-    with serving(tmp_path, "--config", tmp_path / "config.json", "-np", 1) as server:
+def test_clients_that_leave_or_never_read_block_nobody(models, tmp_path, long_mode):
+    config = write_config(tmp_path, [{"model": models["dense"], "model_alias": name, "n_ctx": 32768} for name in "ab"])
+    setup = "" if long_mode else "from llamakv.server import launch; launch._GRACE_SECONDS = 0.2"
+    with serving(tmp_path, "--config", config, "-np", 1, setup=setup) as server:
         with raw_request(server, prompt="Leaving", max_tokens=None):
             time.sleep(0.5)
         ask(server.client, "Next")
@@ -307,9 +306,8 @@ def test_a_short_request_does_not_wait_for_a_long_reply(models, tmp_path):
 
 
 def test_interrupt_requests_ends_the_stream_in_progress(models, tmp_path):
-    model = {"model": str(models["dense"]), "n_ctx": 32768, "n_threads": 1, "n_threads_batch": 1}
-    (tmp_path / "config.json").write_text(json.dumps({"interrupt_requests": True, "models": [model]}))
-    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+    config = write_config(tmp_path, [{"model": models["dense"], "n_ctx": 32768}], interrupt_requests=True)
+    with serving(tmp_path, "--config", config) as server:
         chunks = send(server.client, "Go on", stream=True, max_tokens=32000)
         ask(server.client, "Me now")
         assert list(chunks)[-1].choices[0].finish_reason is None
@@ -431,9 +429,8 @@ def configured(models, tmp_path_factory):
         "greeting-vision": {"model": greeter, "clip_model_path": projector, "chat_template_kwargs": variables},
         "vanishing": {"model": tiny.write_model(folder / "vanishing.gguf")},
     }
-    listed = [entry | {"model_alias": alias, "n_threads": 1, "n_threads_batch": 1} for alias, entry in entries.items()]
-    (folder / "config.json").write_text(json.dumps({"api_key": KEY, "models": listed}, default=str))
-    with serving(folder, "--config", folder / "config.json", "--fetch-images") as running:
+    config = write_config(folder, [entry | {"model_alias": alias} for alias, entry in entries.items()], api_key=KEY)
+    with serving(folder, "--config", config, "--fetch-images") as running:
         running.entries = entries
         yield running
         running.stop()
@@ -469,9 +466,8 @@ def test_a_chat_format_with_a_handler_of_its_own(configured, models, stream):
 
 
 def test_a_handlers_chats_and_embeddings_name_their_model(models, tmp_path):
-    entry = {"model": str(models["dense"]), "chat_format": "chatml-function-calling", "embedding": True, "n_threads": 1}
-    (tmp_path / "config.json").write_text(json.dumps({"models": [entry]}))
-    with serving(tmp_path, "--config", tmp_path / "config.json") as server:
+    entry = {"model": models["dense"], "chat_format": "chatml-function-calling", "embedding": True}
+    with serving(tmp_path, "--config", write_config(tmp_path, [entry])) as server:
         for (route, body), stream in product(SHORT_BODIES.items(), [False, True]):
             assert names_in(server, route, body | {"model": "qwen3:32b", "stream": stream}) == {"dense"}
         assert names_in(server, "embeddings", {"model": "qwen3:32b", "input": "Hi"}) == {"dense"}

@@ -18,9 +18,9 @@ REPLY_TOKENS = 6
 MARGIN = 0.05
 
 
-def settled_cases(path):
+def settled_cases(path, count):
     reference, cases, seed = plain(path), [], 0
-    while len(cases) < 48:
+    while len(cases) < count:
         seed, margins = seed + 1, []
 
         def watch(input_ids, logits, margins=margins):
@@ -31,7 +31,8 @@ def settled_cases(path):
         reference.reset()
         body = {"max_tokens": REPLY_TOKENS, "temperature": 0, "logits_processor": LogitsProcessorList([watch])}
         reply = reference.create_chat_completion(chat_messages(system, question), **body)["choices"][0]["message"]
-        cases += [(system, question, reply["content"])] * bool(min(margins) > MARGIN)
+        if min(margins) > MARGIN:
+            cases.append((system, question, reply["content"]))
     return cases
 
 
@@ -74,10 +75,10 @@ def send(server, cases, number):
 
 
 def test_no_500_no_wrong_reply_and_flat_memory(models, tmp_path, long_mode):
-    cases, resident = settled_cases(models["dense"]), []
+    cases, resident = settled_cases(models["dense"], 48 if long_mode else 12), []
     flags = ["--api-key", "a", "--api-key", "b", "--embeddings", "--ram", "8MB", "--disk", "32MB", "-c", 4096]
     with serving(tmp_path, "-m", models["dense"], "-t", 1, *flags) as server, ThreadPoolExecutor(16) as clients:
-        for part in np.array_split(range(2000 if long_mode else 160), 4):
+        for part in np.array_split(range(2000 if long_mode else 96), 4):
             list(clients.map(lambda number: send(server, cases, number), part.tolist()))
             resident.append(
                 int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
