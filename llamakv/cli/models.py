@@ -1,4 +1,4 @@
-"""`llamakv models`."""
+"""`llamakv models`, which prints what `llamakv.hub.inventory` finds."""
 
 import shlex
 
@@ -31,7 +31,7 @@ def models_command(as_json: bool) -> None:
                     "source": each.source,
                     "arguments": each.arguments,
                     "path": str(each.files.weights),
-                    "projector": each.files.projector and str(each.files.projector),
+                    "projector": str(each.files.projector) if each.files.projector else None,
                     "size_bytes": each.size_bytes,
                 }
                 for each in found

@@ -1,4 +1,4 @@
-"""The text of a PDF: what its pages print, and what was typed into their form fields and annotations.
+"""Extracts the text of a PDF: what its pages print, and what was typed into their form fields and annotations.
 
 pypdf extracts only what a page prints. Each field or annotation is added here in square brackets, after the printed
 text that is nearest to it, which is usually its label.
@@ -8,7 +8,7 @@ import io
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pypdf
 
@@ -16,11 +16,13 @@ from llamakv.errors import LlamaKVError
 
 # Bits of an annotation's /F and of a field's /Ff, from ISO 32000.
 _HIDDEN = 1 << 1 | 1 << 5
-_PASSWORD, _RADIO, _PUSH_BUTTON = 1 << 13, 1 << 15, 1 << 16
+_PASSWORD = 1 << 13
+_RADIO = 1 << 15
+_PUSH_BUTTON = 1 << 16
 _MOST_PARENTS = 64
 
 
-class _Printed(NamedTuple):
+class _TextRun(NamedTuple):
     """A run of printed text: where it starts on the page, and where it ends in the page's text."""
 
     x: float
@@ -28,14 +30,24 @@ class _Printed(NamedTuple):
     end: int
 
 
+class _Box(NamedTuple):
+    """An annotation's rectangle. On a PDF's page, y grows upwards."""
+
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+
 def page_texts(data: bytes, source: str) -> Iterator[str]:
     """Yield the text of each page, which is empty for one that has none. `source` names the file in errors."""
-    # It logs each flaw that it works around.
+    # pypdf logs each flaw that it works around.
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
         if _is_true(_entry(reader.root_object, "/NeedsRendering")):
             raise LlamaKVError(f"{source} is an XFA form, whose pages hold none of its text; print it to a PDF first")
+        # An appearance is a field's own drawing of its value. This flag says that it may show an older value.
         has_stale_appearances = _is_true(_entry(_entry(reader.root_object, "/AcroForm"), "/NeedAppearances"))
         for page in reader.pages:
             yield _page_text(page, has_stale_appearances).replace("\0", "").strip()
@@ -43,11 +55,12 @@ def page_texts(data: bytes, source: str) -> Iterator[str]:
         raise
     except pypdf.errors.FileNotDecryptedError:
         raise LlamaKVError(f"{source} is a PDF with a password; save a copy without one") from None
-    except Exception as error:  # A damaged file can make it raise anything.
+    except Exception as error:  # A damaged file can make pypdf raise anything.
         raise LlamaKVError(f"{source} is a PDF that cannot be read ({error!s:.80}); save it again") from error
 
 
 def _page_text(page: pypdf.PageObject, has_stale_appearances: bool) -> str:
+    """Return a page's printed text, with the words of each annotation inserted after its label."""
     additions = []
     for annotation in _items(_entry(page, "/Annots")):
         if words := _annotation_text(page, annotation, has_stale_appearances):
@@ -55,46 +68,50 @@ def _page_text(page: pypdf.PageObject, has_stale_appearances: bool) -> str:
     if not additions:
         return page.extract_text()
     text, printed = _text_with_positions(page)
-    # From the top of the page down and from left to right, where several follow the same text.
-    additions.sort(key=lambda addition: (-addition[0][3], addition[0][0]))
-    placed = [(_place(box, is_button, printed, len(text)), words) for box, is_button, words in additions]
-    parts, start = [], 0
+    # Where several follow the same text, they go from the top of the page down, and from left to right.
+    additions.sort(key=lambda addition: (-addition[0].top, addition[0].left))
+    placed = [(_label_end(box, is_button, printed, len(text)), words) for box, is_button, words in additions]
+    parts = []
+    start = 0
     for end, words in sorted(placed, key=lambda each: each[0]):
         parts += [text[start:end], f" [{words}]"]
         start = end
     return "".join([*parts, text[start:]])
 
 
-def _text_with_positions(page: pypdf.PageObject) -> tuple[str, list[_Printed]]:
+def _text_with_positions(page: pypdf.PageObject) -> tuple[str, list[_TextRun]]:
+    """Return a page's printed text, and the runs that it consists of."""
     runs = []
 
-    def visit(run: str, page_matrix: list[float], text_matrix: list[float], font: object, size: object) -> None:
+    def note_run(run: str, page_matrix: list[float], text_matrix: list[float], font: object, size: object) -> None:
         if run.strip():
             x, y = pypdf.mult(text_matrix, page_matrix)[4:]
             runs.append((x, y, run.strip()))
 
-    text, printed, end = page.extract_text(visitor_text=visit), [], 0
+    text = page.extract_text(visitor_text=note_run)
+    printed = []
+    end = 0
     for x, y, run in runs:
         if (start := text.find(run, end)) >= 0:
             end = start + len(run)
-            printed.append(_Printed(x, y, end))
+            printed.append(_TextRun(x, y, end))
     return text, printed
 
 
-def _place(box: list[float], is_button: bool, printed: list[_Printed], default: int) -> int:
-    """Return where in the page's text the label of a field ends.
+def _label_end(box: _Box, is_button: bool, printed: list[_TextRun], default: int) -> int:
+    """Return where in the page's text the label of a field ends, or `default` if the page prints nothing.
 
     A label is on the field's own line, to its left, or for a check box often to its right. Failing that it is above.
     """
-    left, bottom, right, top = box
-    beside = [run for run in printed if bottom - 2 <= run.y <= top and (is_button or run.x <= right)]
-    above = [run for run in printed if run.y > top]
+    beside = [run for run in printed if box.bottom - 2 <= run.y <= box.top and (is_button or run.x <= box.right)]
+    above = [run for run in printed if run.y > box.top]
     candidates = beside or above or printed
-    nearest = min(candidates, key=lambda run: math.hypot(run.x - left, run.y - top), default=None)
+    nearest = min(candidates, key=lambda run: math.hypot(run.x - box.left, run.y - box.top), default=None)
     return nearest.end if nearest else default
 
 
 def _annotation_text(page: pypdf.PageObject, annotation: Any, has_stale_appearances: bool) -> str:
+    """Return the words for an annotation or a form field (a "widget"), or "" if it is hidden or has none."""
     kind = _entry(annotation, "/Subtype")
     if kind in ("/Link", "/Popup") or int(_entry(annotation, "/F") or 0) & _HIDDEN:
         return ""
@@ -112,7 +129,9 @@ def _annotation_text(page: pypdf.PageObject, annotation: Any, has_stale_appearan
 
 
 def _field_value(widget: Any, drawn: str, has_stale_appearances: bool) -> str:
-    kind, flags = _inherited(widget, "/FT"), int(_inherited(widget, "/Ff") or 0)
+    """Return a form field's value in words, and nothing for a password. `drawn` is the text of its appearance."""
+    kind = _inherited(widget, "/FT")
+    flags = int(_inherited(widget, "/Ff") or 0)
     if kind == "/Sig" or (kind == "/Btn" and flags & _PUSH_BUTTON):
         return drawn
     if kind == "/Btn":
@@ -131,9 +150,12 @@ def _field_value(widget: Any, drawn: str, has_stale_appearances: bool) -> str:
 
 
 def _button_state(widget: Any, *, is_radio: bool) -> str:
+    """Return in words whether a check box or a radio button is on."""
     state = _text(_entry(widget, "/AS"))
     if not state:
-        value, own_states = _inherited(widget, "/V"), _entry(_entry(widget, "/AP"), "/N")
+        # The buttons of a group share one value, which selects the button that has an appearance of that name.
+        value = _inherited(widget, "/V")
+        own_states = _entry(_entry(widget, "/AP"), "/N")
         state = _text(value) if not own_states or value in own_states else ""
     state = state.removeprefix("/")
     if state in ("", "Off"):
@@ -148,19 +170,19 @@ def _drawn_text(page: pypdf.PageObject, annotation: Any) -> str:
         drawing = _entry(drawing, _entry(annotation, "/AS"))
     if not isinstance(drawing, pypdf.generic.StreamObject):
         return ""
-    stream: Any = drawing
-    return page.extract_xform_text(stream).strip()
+    return page.extract_xform_text(cast(Any, drawing)).strip()
 
 
 def _is_alike(first: str, second: str) -> bool:
+    """Return whether two texts differ only in white space."""
     return "".join(first.split()) == "".join(second.split())
 
 
-def _box(annotation: Any) -> list[float]:
-    """Return the left, bottom, right and top. A file may give any two opposite corners."""
+def _box(annotation: Any) -> _Box:
+    """Return an annotation's rectangle. A file may give any two opposite corners."""
     corners = _items(_entry(annotation, "/Rect"))
     x0, y0, x1, y1 = map(float, corners) if len(corners) == 4 else (0, 0, 0, 0)
-    return [min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)]
+    return _Box(min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1))
 
 
 def _inherited(field: Any, key: str) -> Any:
@@ -193,6 +215,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _text(value: Any) -> str:
+    """Return a string, a name, a number or a stream as stripped text, and "" for any other object."""
     if isinstance(value, pypdf.generic.StreamObject):
         value = pypdf.generic.create_string_object(value.get_data())
     if isinstance(value, bytes):
@@ -204,8 +227,5 @@ def _text(value: Any) -> str:
 
 
 def _is_true(value: Any) -> bool:
-    """Return whether a value is PDF's true.
-
-    pypdf's own false is an object, and so is true in an `if`.
-    """
+    """Return whether a value is PDF's true. A plain `if` cannot tell, since pypdf's false is a truthy object."""
     return isinstance(value, pypdf.generic.BooleanObject) and bool(value.value)

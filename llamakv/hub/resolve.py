@@ -1,6 +1,7 @@
-"""What the word after `-m`, or in `LLAMAKV_MODEL`, stands for.
+"""Turns the model flags into files, which are downloaded or converted if need be.
 
-From the `-m` and `-hf` flags to files. Some models are downloaded as safetensors, and converted once.
+`-m` names a GGUF file or a model of Ollama's, and `-hf` a repository. With neither, the model is `$LLAMAKV_MODEL`, or
+else `DEFAULT_REPO`, which is downloaded as safetensors and converted once.
 """
 
 import os
@@ -9,106 +10,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from llamakv.errors import LlamaKVError
-from llamakv.files import TEMPORARY_SUFFIX
 from llamakv.hub import ollama
-from llamakv.hub.local import ModelFiles, check_gguf, check_repo, find_model, model_file, models_dir
+from llamakv.hub.local import ModelFiles, check_gguf, check_repo, model_file, models_dir
 from llamakv.settings import ModelSettings
 
+DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULT_VARIABLE = "LLAMAKV_MODEL"
 _REPO_PREFIX = "hf:"
 
 
-def with_default(model: ModelSettings) -> ModelSettings:
-    """Return the settings with the model of `$LLAMAKV_MODEL`, if they name none themselves."""
-    name = os.environ.get(_DEFAULT_VARIABLE)
-    return with_model_named(model, name) if name and not model.is_chosen else model
+def resolve_model(path: Path | None, hf_repo: str | None, hf_file: str | None = None) -> Path:
+    """Return the GGUF file to load (a split model's first shard), downloaded or converted first if need be.
 
-
-def with_model_named(model: ModelSettings, name: str) -> ModelSettings:
-    """Return the settings with the model that `name` stands for: `hf:REPO[:QUANT]`, or else what `-m` takes."""
-    if name.startswith(_REPO_PREFIX):
-        return replace(model, hf_repo=name.removeprefix(_REPO_PREFIX))
-    return replace(model, path=Path(name))
-
-
-def interpreted(model: ModelSettings) -> ModelSettings:
-    """With an `ollama_name` in place of a `path` that is no file, if Ollama has a model of that name."""
-    if model.path and not os.path.isfile(model_file(model.path)) and (name := ollama.known_name(model.path.as_posix())):
-        return replace(model, path=None, ollama_name=name)
-    return model
-
-
-def chosen_file(path: Path) -> Path:
-    """As `find_model`, for a word that may have been meant as a name."""
-    is_default = path == Path(os.environ.get(_DEFAULT_VARIABLE, ""))
-    origin = f" (from {_DEFAULT_VARIABLE})" * is_default
-    if os.path.lexists(model_file(path)):
-        return find_model(path)
-    if tags := ollama.other_tags(path.as_posix()):
-        raise LlamaKVError(f"Ollama has no {path}{origin}; choose one of {', '.join(tags)}")
-    is_path = path.suffix == ".gguf" or model_file(path).is_absolute()
-    problem = "does not exist" if is_path else ", and ".join(["is no file or Ollama model", *ollama.store_problems()])
-    fix = "give a .gguf file, or one that `llamakv models` lists"
-    if not is_path and len(path.parts) == 2 and not os.path.isdir(path.parent):
-        repo = path.as_posix().removeprefix(_REPO_PREFIX)
-        fix += f"; a Hugging Face repository is {_REPO_PREFIX if is_default else '-hf '}{repo}"
-    raise LlamaKVError(f"model {path}{origin} {problem}; {fix}")
-
-
-DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-def converted_model(repo: str) -> Path:
-    """`repo` as a Q8_0 GGUF file in the models folder. Only the first call needs the network."""
-    target = models_dir() / f"{check_repo(repo).replace('/', '_')}-Q8_0.gguf"
-    if not os.path.exists(target):
-        try:
-            _convert_once(repo, target)
-        except OSError as error:
-            raise LlamaKVError(
-                f"cannot write {target}: {error.strerror or error}; set LLAMAKV_MODELS_DIR to another folder"
-            ) from error
-    return check_gguf(target)
-
-
-def _convert_once(repo: str, target: Path) -> None:
-    from filelock import FileLock, Timeout
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        print(f"Waiting for another process to finish preparing {repo}", file=sys.stderr)
-        lock.acquire()
-    try:
-        if not target.exists():
-            _download_and_convert(repo, target)
-    finally:
-        lock.release()
-
-
-def _download_and_convert(repo: str, target: Path) -> None:
-    from llamakv.hub.convert import ModelDescription, write_q8_0
-    from llamakv.hub.huggingface import Repository
-
-    repository = Repository.look_up(repo)
-    checkpoint = ModelDescription.download(repository)
-    print(f"Downloading {repo} and converting it to {target} (first use only)", file=sys.stderr)
-    weights = [repository.download(name) for name in checkpoint.weight_files]
-    # The lock allows a fixed name, so what a killed process left behind is overwritten rather than piled up.
-    partial = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
-    try:
-        write_q8_0(checkpoint, weights, partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    The arguments are the values of `-m`, `-hf` and `-hff`. With none of them, the result is the default model.
+    """
+    return locate(ModelSettings(path, hf_repo, hf_file=hf_file, finds_projector=False)).weights
 
 
 def locate(model: ModelSettings) -> ModelFiles:
-    """The files to load, downloaded or converted first if need be. They omit `--mmproj` and `--lora`."""
+    """Return the files of the model that the settings name, downloaded or converted first if need be.
+
+    The projector and adapters are those that come with the model, and not those of `--mmproj` and `--lora`.
+    """
     if model.path is not None and model.hf_repo is not None:
         raise LlamaKVError("-m and -hf both name a model; give one of them")
     model = interpreted(model)
@@ -126,6 +49,73 @@ def locate(model: ModelSettings) -> ModelFiles:
     return replace(files, weights=check_gguf(files.weights), projector=files.projector if wants_projector else None)
 
 
-def resolve_model(path: Path | None, hf_repo: str | None, hf_file: str | None = None) -> Path:
-    """The GGUF file to load (a split model's first shard), downloaded or converted first if need be."""
-    return locate(ModelSettings(path, hf_repo, hf_file=hf_file, finds_projector=False)).weights
+def with_default(model: ModelSettings) -> ModelSettings:
+    """Return the settings with the model of `$LLAMAKV_MODEL`, if they name none themselves."""
+    name = os.environ.get(_DEFAULT_VARIABLE)
+    return with_model_named(model, name) if name and not model.is_chosen else model
+
+
+def with_model_named(model: ModelSettings, name: str) -> ModelSettings:
+    """Return the settings with the model that `name` stands for: `hf:REPO[:QUANT]`, or else what `-m` takes."""
+    if name.startswith(_REPO_PREFIX):
+        return replace(model, hf_repo=name.removeprefix(_REPO_PREFIX))
+    return replace(model, path=Path(name))
+
+
+def interpreted(model: ModelSettings) -> ModelSettings:
+    """Return the settings with `ollama_name` in place of `path`, if that is no file and Ollama has such a model."""
+    if model.path and not os.path.isfile(model_file(model.path)) and (name := ollama.known_name(model.path.as_posix())):
+        return replace(model, path=None, ollama_name=name)
+    return model
+
+
+def chosen_file(path: Path) -> Path:
+    """Return the checked GGUF file that `-m` names. If there is none, raise with a guess at what was meant."""
+    file = model_file(path)
+    if os.path.lexists(file):
+        return check_gguf(file)
+    is_default = path == Path(os.environ.get(_DEFAULT_VARIABLE, ""))
+    shown = f"{path} (from {_DEFAULT_VARIABLE})" if is_default else path
+    if tags := ollama.other_tags(path.as_posix()):
+        raise LlamaKVError(f"Ollama has no {shown}; choose one of {', '.join(tags)}")
+    fix = "give a .gguf file, or one that `llamakv models` lists"
+    if path.suffix == ".gguf" or file.is_absolute():
+        raise LlamaKVError(f"model {shown} does not exist; {fix}")
+    if len(path.parts) == 2 and not os.path.isdir(path.parent):
+        repo = path.as_posix().removeprefix(_REPO_PREFIX)
+        fix += f"; a Hugging Face repository is {_REPO_PREFIX if is_default else '-hf '}{repo}"
+    problem = ", and ".join(["is no file or Ollama model", *ollama.store_problems()])
+    raise LlamaKVError(f"model {shown} {problem}; {fix}")
+
+
+def converted_model(repo: str) -> Path:
+    """Return the path of `repo` as a Q8_0 GGUF file in the models folder. Only the first call needs the network."""
+    target = models_dir() / f"{check_repo(repo).replace('/', '_')}-Q8_0.gguf"
+    if not os.path.exists(target):
+        try:
+            _convert_once(repo, target)
+        except OSError as error:
+            raise LlamaKVError(
+                f"cannot write {target}: {error.strerror or error}; set LLAMAKV_MODELS_DIR to another folder"
+            ) from error
+    return check_gguf(target)
+
+
+def _convert_once(repo: str, target: Path) -> None:
+    """Convert `repo` under a file lock, unless another process has done so while this one waited."""
+    from filelock import FileLock, Timeout
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        print(f"Waiting for another process to finish preparing {repo}", file=sys.stderr)
+        lock.acquire()
+    try:
+        if not target.exists():
+            from llamakv.hub.convert import download_and_convert
+
+            download_and_convert(repo, target)
+    finally:
+        lock.release()

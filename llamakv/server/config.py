@@ -15,7 +15,7 @@ from typing import Any
 import yaml  # type: ignore[import-untyped,unused-ignore]
 from llama_cpp.server import settings as stock
 from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
+from pydantic_settings import BaseSettings
 
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
@@ -57,15 +57,8 @@ class _WithoutEnvironment(BaseSettings):
     """
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        return (sources["init_settings"],)
 
 
 class ConfigEntry(_WithoutEnvironment, stock.ModelSettings):
