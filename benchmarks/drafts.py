@@ -134,7 +134,9 @@ def conversations(bench):
             return llm.tokenize(text.encode(), add_bos=False, special=True)
 
         # As if they had been served before, which would take hours. Only drafts read this text.
-        drafter = model_of(llm).new_drafter(CallStats(), model_of(llm).identity(), is_private=False, is_repeatable=False)
+        drafter = model_of(llm).new_drafter(
+            CallStats(), model_of(llm).identity(), is_private=False, is_repeatable=False
+        )
         for messages in recorded[:TRAINING_CONVERSATIONS]:
             drafter.remember(as_tokens(tokenize("".join(chatml(*each.values()) for each in messages[1:]))), ())
         for messages in recorded[TRAINING_CONVERSATIONS:][: bench.options.sample]:

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerNotFoundException
+
 from llamakv.cache.store.store import Store
 from llamakv.client.engine import Responder
 from llamakv.errors import LlamaKVError
@@ -114,14 +116,17 @@ class ModelPool:
         return self._loaded
 
     def _load(self, served: ServedModel) -> LoadedModel:
-        model = load_model(
-            served.settings,
-            self._cache,
-            files=served.files,
-            alias=served.name,
-            config_entry=served.config_entry,
-            needs_chat_template=not served.embeds,
-        )
+        try:
+            model = load_model(
+                served.settings,
+                self._cache,
+                files=served.files,
+                alias=served.name,
+                config_entry=served.config_entry,
+                needs_chat_template=not served.embeds,
+            )
+        except LlamaChatCompletionHandlerNotFoundException as error:
+            raise LlamaKVError(f"cannot load {served.name} ({error}); correct its chat_format") from error
         if model.llm.chat_handler is None:
             served.takes_images = False  # The loader goes on without a projector that came with the model and fails.
         try:

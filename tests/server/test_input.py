@@ -100,6 +100,7 @@ def test_a_config_file_with_model_flags(refusal, tmp_path):
         ("a.yaml", "{ssl_certfile: absent.pem, models: [{model: MODEL}]}", "cannot load ssl_certfile"),
         ("a.yaml", "models: [{model: MODEL}, {model: MODEL}]", "own model_alias"),
         ("a.yaml", "models: [{model: MODEL}, {model: absent.gguf}]", "absent.gguf does not exist"),
+        ("a.yaml", "models: [{model: MODEL, chat_format: chatlm}]", "Invalid chat handler: chatlm"),
         ("a.yaml", "models: [{model: MODEL, chat_format: llava-1-5}]", "clip model not found"),
         ("a.yaml", "models: [{model: MODEL, clip_model_path: MODEL, chat_format: chatml}]", "ignore the projector"),
     ],
