@@ -9,6 +9,8 @@ from typing import Protocol
 
 
 class Restartable(Protocol):
+    """An object that has locks or threads, and can start afresh without them."""
+
     def restart_in_child(self) -> None: ...
 
 

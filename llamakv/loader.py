@@ -18,8 +18,8 @@ from llamakv.hub.local import ModelFiles
 from llamakv.llamacpp.handle import has_lora
 from llamakv.llamacpp.log import LoggedErrors, logged_errors, spell_out_control_characters
 from llamakv.llamacpp.metadata import ggml_type, overridden_yarn, read_header
-from llamakv.llamacpp.prompts import tolerating_bad_templates
 from llamakv.llamacpp.sampling import penalty_tokens_in
+from llamakv.llamacpp.stock import chat_handler_of, tolerating_bad_templates
 from llamakv.model import LoadInfo, Model
 from llamakv.prompt.template import check_template, checked_template_settings
 from llamakv.settings import CacheSettings, Modelfile, ModelSettings, usable_cores
@@ -192,6 +192,7 @@ def _llama_from_config(entry: "ConfigEntry") -> Llama:
             )
         if entry.clip_model_path and llm.chat_handler is None:
             raise LlamaKVError(f"chat_format {entry.chat_format} would ignore the projector; use mtmd")
+        chat_handler_of(llm)  # This raises for a `chat_format` that does not exist.
         # That code may download the model, so its own YaRN settings cannot be read beforehand.
         yarn = {name: value for name, value in overridden_yarn(llm).items() if name not in entry.model_fields_set}
         if not yarn:

@@ -49,6 +49,8 @@ _loaded_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Closable(Protocol):
+    """Anything that the model can stop by calling `close`."""
+
     def close(self) -> None: ...
 
 

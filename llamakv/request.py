@@ -103,6 +103,8 @@ class Staging(NamedTuple):
 
 
 class TokenLogprob(NamedTuple):
+    """A token's text and log probability, and those of the likeliest alternatives."""
+
     piece: bytes
     logprob: float | None
     """This is None for a prompt's first token, which nothing predicts."""

@@ -7,6 +7,7 @@ and `compiled` in place of `regex.compile`.
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,12 +15,25 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import regex
 
-from llamakv.cache.prefix.identity import unsalted
+from llamakv.cache.store.entry import make_key
 from llamakv.errors import LlamaKVError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Only the owner of the process makes these: one for each API key, or for each `namespace` that a program uses.
 _MOST_OWNERS = 1024
+
+
+def salted(namespace: str, salt: str | None) -> str:
+    """Return the narrower namespace that a request's salt selects.
+
+    A namespace is written into the cache directory, so it holds only a hash of the salt.
+    """
+    return f"{namespace} salt {make_key('', salt.encode(errors='surrogatepass'))[1:]}" if salt else namespace
+
+
+def unsalted(namespace: str) -> str:
+    """Return the namespace that `salted` narrowed, or `namespace` itself if it has no salt."""
+    return re.sub(r" salt [0-9a-f]{32}\Z", "", namespace)
 
 
 class _Client(NamedTuple):

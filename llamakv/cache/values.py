@@ -132,7 +132,7 @@ class BoundedValueStore(ValueStore):
     def totals(self) -> tuple[int, int]:
         """Return the bytes in use and the number of entries."""
         if not self._is_on_disk:
-            return self.store.ram.accounts.bytes_used(self.kind), self.store.ram.accounts.count(self.kind)
+            return self.store.ram.index.bytes_used(self.kind), self.store.ram.index.count(self.kind)
         found = [found for key in self.store.stored_keys(self.kind) if (found := self.store.first(key))]
         return sum(bytes_on_disk(each.record, each.size) for each in found), len(found)
 

@@ -164,7 +164,7 @@ class StreamedReply:
     reasoning: str = ""
     ending: Ending = "interrupted"
     stats: CallStats | None = None
-    """None means that the reply was stopped before its first token."""
+    """The request's statistics. None means that the reply was stopped before its first token."""
 
     def read(
         self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int], None]

@@ -13,7 +13,7 @@ from llamakv.chat.files import image_url, piped_text, read_file, read_files, str
 from llamakv.conversations.conversation import Document, Turn, can_be_read_again, message_text
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.errors import LlamaKVError
-from llamakv.hub.resolve import chosen_file, interpreted
+from llamakv.hub.resolve import find_model_file, with_ollama_name
 from llamakv.settings import ModelSettings
 
 # These fields of `ModelSettings` say which model it is.
@@ -64,10 +64,10 @@ def choose_model(
     """
     if not is_new and not set(given).intersection(_NAMING_FIELDS):
         flags = replace(flags, path=None, hf_repo=None, ollama_name=None)
-    flags = interpreted(flags)
+    flags = with_ollama_name(flags)
     flags = replace(
         flags,
-        path=chosen_file(flags.path) if flags.path else None,
+        path=find_model_file(flags.path) if flags.path else None,
         projector=_absolute(flags.projector) if flags.projector else None,
         adapters={str(_absolute(Path(path))): scale for path, scale in flags.adapters.items()},
     )

@@ -18,7 +18,7 @@ import click
 from llamakv.cache.namespaces import checked_keys, key_namespace
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub.resolve import interpreted, with_default
+from llamakv.hub.resolve import with_default_model, with_ollama_name
 from llamakv.settings import (
     KV_TYPES,
     MOST_CONTEXT_TOKENS,
@@ -103,7 +103,9 @@ def model_options(callback: Callback) -> Callback:
         template = _template_settings(*map(flags.pop, ("reasoning", "variables", "source", "date")))
         model = ModelSettings(adapters=adapters, flash_attention=flash_attention, template=template, **plain)
         # A server's config file names its own models.
-        return callback(model=interpreted(model if flags.get("config_file") else with_default(model)), **flags)
+        return callback(
+            model=with_ollama_name(model if flags.get("config_file") else with_default_model(model)), **flags
+        )
 
     kv_type = click.Choice(KV_TYPES)
     return with_options(

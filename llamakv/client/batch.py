@@ -92,7 +92,7 @@ class PreparedRow:
     index: int
     body: ChatBody | CompletionBody
     prepared: PreparedRequest | None
-    """Its requests and their response. This is None for a chat that needs the model's own handler."""
+    """The row's requests and their response. None means a chat that needs the model's own handler."""
     has_failed: bool = False
 
     @property

@@ -19,7 +19,7 @@ import jinja2
 from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_grammar import LlamaGrammar
 
-from llamakv.cache.prefix.identity import salted
+from llamakv.cache.namespaces import salted
 from llamakv.engine.loop import STOPPED, Channel
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath
@@ -140,7 +140,8 @@ class HandlerChat:
                 # Some handlers pass no seed on, and their completions then take one from the Llama's.
                 Llama.set_seed(llm, self._seed)
                 result = create(**self._arguments)
-                for each in [result] if isinstance(result, dict) else result:
+                results = [result] if isinstance(result, dict) else result
+                for each in results:
                     deliver(each | {"model": runner.model.name})
 
         try:
@@ -191,7 +192,7 @@ def _arguments(model: Model, body: Body) -> dict[str, Any]:
         given |= {"messages": list(map(_plainly_spelled, body.messages))} | _tool_arguments(body)
     converted = {
         "max_tokens": body.token_limit,
-        "grammar": LlamaGrammar(_grammar=grammar.text) if grammar else None,
+        "grammar": LlamaGrammar.from_string(grammar.text) if grammar else None,
         "logit_bias": logit_bias_of(model, body) or None,
         "logits_processor": LogitsProcessorList(body.logits_processor) or None,
         "stream_options": {"include_usage": True} if body.includes_usage else None,

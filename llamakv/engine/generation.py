@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llamakv.cache.namespaces import unsalted
 from llamakv.cache.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
-from llamakv.cache.prefix.identity import unsalted
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import Tokens, as_tokens
@@ -46,6 +46,8 @@ _NO_IDS = np.zeros(0, np.intc)
 
 
 class Status(enum.Enum):
+    """Where a request is in the scheduler."""
+
     WAITING = enum.auto()
     """The request is in the queue, because it is new or was preempted."""
     RUNNING = enum.auto()

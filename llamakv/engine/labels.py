@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 import numpy.typing as npt
 
-from llamakv.cache.prefix.identity import salted
+from llamakv.cache.namespaces import salted
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import as_tokens, common_length
 from llamakv.cache.store.entry import Payload

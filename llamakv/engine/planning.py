@@ -25,7 +25,7 @@ class Placed(NamedTuple):
     """A prompt's place in the tree of prefixes."""
 
     prompt: int
-    """Its index among the prompts."""
+    """The index of the prompt."""
     branches: tuple[int, ...]
     """The lengths of the prefixes that it shares with others."""
 

@@ -15,7 +15,7 @@ from llamakv.cache.prefix.tokens import Tokens
 from llamakv.cache.store.entry import Record, make_key
 from llamakv.cache.values import MISSING, ValueStore
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.prompts import Arguments
+from llamakv.llamacpp.stock import Arguments
 from llamakv.llamacpp.vocabulary import WholeTokenizer
 from llamakv.model import Model
 from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall

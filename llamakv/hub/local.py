@@ -151,7 +151,8 @@ def choose_model(models: list[str], quant: str) -> str | None:
 
     An empty `quant` chooses one in a default quantization, or else the first of all.
     """
-    for wanted in [quant] if quant else _DEFAULT_QUANTS:
+    preferred = [quant] if quant else _DEFAULT_QUANTS
+    for wanted in preferred:
         # Only a whole word matches, so that F16 does not find BF16.
         word = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
         if matches := [name for name in models if word.search(name)]:

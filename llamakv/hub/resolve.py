@@ -34,10 +34,10 @@ def locate(model: ModelSettings) -> ModelFiles:
     """
     if model.path is not None and model.hf_repo is not None:
         raise LlamaKVError("-m and -hf both name a model; give one of them")
-    model = interpreted(model)
+    model = with_ollama_name(model)
     wants_projector = model.finds_projector and model.projector is None
     if model.path is not None:
-        return ModelFiles(chosen_file(model.path))
+        return ModelFiles(find_model_file(model.path))
     if model.ollama_name is not None:
         files = ollama.read_model(model.ollama_name)
     elif model.hf_repo is not None:
@@ -49,7 +49,7 @@ def locate(model: ModelSettings) -> ModelFiles:
     return replace(files, weights=check_gguf(files.weights), projector=files.projector if wants_projector else None)
 
 
-def with_default(model: ModelSettings) -> ModelSettings:
+def with_default_model(model: ModelSettings) -> ModelSettings:
     """Return the settings with the model of `$LLAMAKV_MODEL`, if they name none themselves."""
     name = os.environ.get(_DEFAULT_VARIABLE)
     return with_model_named(model, name) if name and not model.is_chosen else model
@@ -62,14 +62,14 @@ def with_model_named(model: ModelSettings, name: str) -> ModelSettings:
     return replace(model, path=Path(name))
 
 
-def interpreted(model: ModelSettings) -> ModelSettings:
+def with_ollama_name(model: ModelSettings) -> ModelSettings:
     """Return the settings with `ollama_name` in place of `path`, if that is no file and Ollama has such a model."""
     if model.path and not os.path.isfile(model_file(model.path)) and (name := ollama.known_name(model.path.as_posix())):
         return replace(model, path=None, ollama_name=name)
     return model
 
 
-def chosen_file(path: Path) -> Path:
+def find_model_file(path: Path) -> Path:
     """Return the checked GGUF file that `-m` names. If there is none, raise with a guess at what was meant."""
     file = model_file(path)
     if os.path.lexists(file):

@@ -25,8 +25,8 @@ from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.spec import OTHER_SERVERS_ARGUMENTS, RequestFields
 from llamakv.llamacpp.log import logged_errors
 from llamakv.llamacpp.metadata import overridden_yarn, read_header
-from llamakv.llamacpp.prompts import chat_formatter_of, tolerating_bad_templates
 from llamakv.llamacpp.sampling import penalty_tokens_in
+from llamakv.llamacpp.stock import chat_formatter_of, tolerating_bad_templates
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.loader import DEFAULT_CONTEXT_TOKENS, load_failure
 from llamakv.model import Model

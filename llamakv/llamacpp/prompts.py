@@ -10,14 +10,7 @@ from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.tokens import Tokens, as_tokens
 from llamakv.cache.store.entry import Payload
 from llamakv.errors import ContextLengthError
-from llamakv.llamacpp.stock import Arguments as Arguments
-from llamakv.llamacpp.stock import chat_formatter_of as chat_formatter_of
-from llamakv.llamacpp.stock import chat_handler_of as chat_handler_of
-from llamakv.llamacpp.stock import first_call as first_call
 from llamakv.llamacpp.stock import generate_arguments
-from llamakv.llamacpp.stock import is_users_criteria as is_users_criteria
-from llamakv.llamacpp.stock import stand_in_for as stand_in_for
-from llamakv.llamacpp.stock import tolerating_bad_templates as tolerating_bad_templates
 
 # A long text is counted in parts of this size. Cutting it adds tokens, which are taken off again generously.
 _COUNTED_BYTES = 16 * 1024

@@ -19,7 +19,7 @@ from llama_cpp.llama_chat_format import ChatFormatter, Jinja2ChatFormatter, MTMD
 
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.prompts import chat_formatter_of, chat_handler_of, is_users_criteria
+from llamakv.llamacpp.stock import chat_formatter_of, chat_handler_of, is_users_criteria
 from llamakv.model import Model
 from llamakv.settings import TemplateSettings
 

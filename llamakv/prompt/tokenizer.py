@@ -88,7 +88,7 @@ class SpecialTokens:
         self._all = self._controls | self._added
         endings = [text for text, token in self._controls.items() if text and vocabulary.ends_turn(token)]
         self._ending = re.compile("|".join(map(re.escape, endings)) or "(?!)")
-        self.escaper_for = functools.lru_cache(maxsize=8)(self._protector)
+        self.escaper_for = functools.lru_cache(maxsize=8)(self._new_escaper)
         self.controls_in = memoized(32)(self._controls_in)
 
     def before_ending(self, text: str) -> str:
@@ -104,7 +104,7 @@ class SpecialTokens:
         starts = [(len(each), token) for each, token in self._all.items() if text.startswith(each)]
         return max(starts)[1] if starts else None
 
-    def _protector(self, source: str) -> SpecialTokenEscaper:
+    def _new_escaper(self, source: str) -> SpecialTokenEscaper:
         """Return the escaper for users' text under the template with this source."""
         # A token that was merely added, such as an HTML tag, is special only if the template uses it.
         added = (text for text in self._added if text in source and not text.isalnum())

@@ -8,8 +8,7 @@ from llamakv.model import Model
 from llamakv.output.grammar import reasoning_grammar, reply_grammar
 from llamakv.output.parser import ChatReplyReader
 from llamakv.output.schemas import schema_of
-from llamakv.output.tools import ToolChoice
-from llamakv.output.tools import tool_choice_of as tool_choice_of
+from llamakv.output.tools import ToolChoice, tool_choice_of
 from llamakv.output.validation import ReplySchemas, reply_schemas
 from llamakv.prompt.render import ChatInput, RenderedChat, asks_for_reasoning, render_chat
 from llamakv.prompt.tokenizer import special_tokens_of

@@ -7,8 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import NamedTuple
 
-from llamakv.cache.namespaces import memos_of
-from llamakv.cache.prefix.identity import salted
+from llamakv.cache.namespaces import memos_of, salted
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.guidance import Guide

@@ -15,15 +15,8 @@ import jinja2
 
 from llamakv.cache.prefix.tokens import as_tokens, common_length, edge_before
 from llamakv.errors import LlamaKVError
-from llamakv.llamacpp.prompts import (
-    Prompt,
-    chat_formatter_of,
-    chat_handler_of,
-    check_length,
-    first_call,
-    prompt_of,
-    stand_in_for,
-)
+from llamakv.llamacpp.prompts import Prompt, check_length, prompt_of
+from llamakv.llamacpp.stock import chat_formatter_of, chat_handler_of, first_call, stand_in_for
 from llamakv.model import Model
 from llamakv.output.tools import Toolset
 from llamakv.prompt.messages import Messages

@@ -21,8 +21,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from llamakv import __version__
-from llamakv.cache.namespaces import use_memos_of
-from llamakv.cache.prefix.identity import salted
+from llamakv.cache.namespaces import salted, use_memos_of
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llamacpp.prompts import check_length
 from llamakv.model import Model

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerNotFoundException
-
 from llamakv.cache.store.store import Store
 from llamakv.client.engine import Responder
 from llamakv.errors import LlamaKVError
@@ -116,17 +114,14 @@ class ModelPool:
         return self._loaded
 
     def _load(self, served: ServedModel) -> LoadedModel:
-        try:
-            model = load_model(
-                served.settings,
-                self._cache,
-                files=served.files,
-                alias=served.name,
-                config_entry=served.config_entry,
-                needs_chat_template=not served.embeds,
-            )
-        except LlamaChatCompletionHandlerNotFoundException as error:
-            raise LlamaKVError(f"cannot load {served.name} ({error}); correct its chat_format") from error
+        model = load_model(
+            served.settings,
+            self._cache,
+            files=served.files,
+            alias=served.name,
+            config_entry=served.config_entry,
+            needs_chat_template=not served.embeds,
+        )
         if model.llm.chat_handler is None:
             served.takes_images = False  # The loader goes on without a projector that came with the model and fails.
         try:

@@ -171,7 +171,7 @@ class RequestTracker:
         if namespace is not None:
             return self._by_namespace[namespace].report([log for log in admitted if log.namespace == namespace])
         if store := self._current_store():
-            self._cache_bytes.labels("ram").set(store.ram.accounts.bytes_used())
+            self._cache_bytes.labels("ram").set(store.ram.index.bytes_used())
             self._cache_bytes.labels("disk").set(store.layout.bytes_by_kind().total() if store.reads_disk else 0)
         return self._totals.report(admitted)
 

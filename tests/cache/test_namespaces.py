@@ -15,8 +15,7 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
 from llamakv.cache import namespaces as memos
-from llamakv.cache.namespaces import compiled, memoized, memos_of
-from llamakv.cache.prefix.identity import salted
+from llamakv.cache.namespaces import compiled, memoized, memos_of, salted
 from llamakv.output import schemas
 from llamakv.output import validation as validating
 from llamakv.prompt.template import ChatTemplate
@@ -160,4 +159,4 @@ def test_code_that_reads_requests_has_no_shared_memo_but_these():
     found = {name for path in [*files, root / "llamacpp/guidance.py"] for name in memo.findall(path.read_text())}
     # These are keyed by the model, its template or a draft of JSON Schema, except for one that lasts a single prompt.
     of_templates = {"ChatTemplate", "_handler", "_warn_of_chatml", "_warn_of_llama_2"}
-    assert found == of_templates | {"self._protector", "_extended", "tokenize"}
+    assert found == of_templates | {"self._new_escaper", "_extended", "tokenize"}

@@ -117,7 +117,7 @@ def test_under_eviction_a_match_is_shorter_but_never_wrong(tmp_path, seed):
         assert memory.cells == cells_of(prompt[: plan.length])
         save(store, prompt)
         saved.append(prompt)
-        assert store.ram.accounts.bytes_used() <= 20_000
+        assert store.ram.index.bytes_used() <= 20_000
     for store in stores:
         store.flush()
     assert 150_000 < disk_use(tmp_path) <= 250_000

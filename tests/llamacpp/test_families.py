@@ -136,7 +136,7 @@ def test_checkpoints_keep_to_half_of_each_budget(models, cache_dir):
     llm.kv.flush()
     on_disk = sum(path.stat().st_size for path in cache_dir.glob("store-v1/entries/checkpoint/*"))
     assert 0.4 * budget < on_disk <= 0.5 * budget
-    assert 0.4 * budget < model_of(llm).store.ram.accounts.bytes_used("checkpoint") <= 0.5 * budget
+    assert 0.4 * budget < model_of(llm).store.ram.index.bytes_used("checkpoint") <= 0.5 * budget
 
 
 def test_non_causal_attention_runs_uncached(models, cache_dir):

@@ -94,7 +94,7 @@ def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
     pins = current_pins(store)
     return Stats(
         str(store.layout.root),
-        TierStats(store.ram.accounts.bytes_used(), store.ram.budget, len(in_ram), total.ram_tokens),
+        TierStats(store.ram.index.bytes_used(), store.ram.budget, len(in_ram), total.ram_tokens),
         TierStats(disk_bytes, disk_budget, len(on_disk), total.disk_tokens),
         sorted(_model_stats(store, content, counters_by_owner), key=lambda model: (-model.disk_bytes, model.id)),
         {name: sum(entries[key].disk_bytes for key in pin.keys if key in entries) for name, pin in pins.items()},
@@ -189,7 +189,7 @@ def owners_named(store: Store, model: str) -> set[str]:
 def usages(store: Store) -> dict[str, Usage]:
     """Return each entry's row of the usage index. This reads a copy, so it works on read-only media too."""
     on_disk = IndexDatabase(store.layout.index).copy_in_memory().snapshot() if store.reads_disk else {}
-    in_ram = dict(store.ram.accounts.rows)
+    in_ram = dict(store.ram.index.rows)
     return in_ram | on_disk if store.writes_disk else on_disk | in_ram
 
 

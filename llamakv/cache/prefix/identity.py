@@ -1,7 +1,6 @@
 """A model's identity: everything besides the tokens that changes the KV."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,16 +53,3 @@ class Identity:
         """Return the names of the settings in which two identities differ."""
         names = sorted(self.settings.keys() | other.settings.keys())
         return [name for name in names if self.settings.get(name) != other.settings.get(name)]
-
-
-def salted(namespace: str, salt: str | None) -> str:
-    """Return the narrower namespace that a request's salt selects.
-
-    A namespace is written into the cache directory, so it holds only a hash of the salt.
-    """
-    return f"{namespace} salt {make_key('', salt.encode(errors='surrogatepass'))[1:]}" if salt else namespace
-
-
-def unsalted(namespace: str) -> str:
-    """Return the namespace that `salted` narrowed, or `namespace` itself if it has no salt."""
-    return re.sub(r" salt [0-9a-f]{32}\Z", "", namespace)

@@ -18,7 +18,7 @@ class RamTier:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.entries: dict[str, Entry] = {}
-        self.accounts = UsageIndex({})
+        self.index = UsageIndex({})
         self._evictor = Evictor()
 
     def add(self, entry: Entry, rules: KindRules) -> bool:
@@ -26,19 +26,19 @@ class RamTier:
         record = entry.record
         size = bytes_in_ram(entry)
         self.remove(record.key)
-        victims = self._evictor.make_room(self.accounts, record, size, self.budget, rules)
+        victims = self._evictor.make_room(self.index, record, size, self.budget, rules)
         if victims is None:
             return False
         for key in victims:
             self.remove(key)
         # The index goes first here and last in `remove`, so that an interrupt never leaves an entry uncounted.
-        self.accounts.add(record, size, uses=0 if rules.plain_lru else 1)
+        self.index.add(record, size, uses=0 if rules.plain_lru else 1)
         self.entries[record.key] = Entry(record, entry.payload)
         return True
 
     def remove(self, key: str) -> None:
         self.entries.pop(key, None)
-        self.accounts.remove(key)
+        self.index.remove(key)
 
 
 def allocate(size: int) -> memoryview:

@@ -156,7 +156,7 @@ class Store:
         The disk tier hears of the use with the next `put` or `start_writing`, so that a hit need not wait for a thread.
         """
         with self._lock:
-            self.ram.accounts.touch(keys, reused=reused, in_part=in_part)
+            self.ram.index.touch(keys, reused=reused, in_part=in_part)
         self._submit(partial(self._touch_on_disk, keys, reused, in_part), start=False)
 
     def notice_removals(self) -> None:
