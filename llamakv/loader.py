@@ -44,6 +44,7 @@ def load_model(
     alias: str | None = None,
     config_entry: "ConfigEntry | None" = None,
     needs_chat_template: bool = True,
+    owns_log: bool = True,
 ) -> Model:
     """Find, download or convert a model, and load it. Whatever is wrong with it raises `LlamaKVError` now.
 
@@ -53,8 +54,10 @@ def load_model(
         config_entry: The model's entry in a config file of llama-cpp-python's server. It takes the place of the flags
             that describe a `Llama`, such as `-c` and `-ngl`.
         needs_chat_template: False for a model that may serve only embeddings.
+        owns_log: False inside a user's program, whose own callback for llama.cpp's log must stay.
     """
-    spell_out_control_characters()
+    if owns_log:
+        spell_out_control_characters()
     checked_template_settings(settings.template)
     files = files or find_files(settings)
     with ExitStack() as on_failure:
@@ -71,7 +74,9 @@ def load_model(
             logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
             on_failure.close()
             files = replace(files, projector=None)
-            return load_model(settings, cache, files=files, alias=alias, needs_chat_template=needs_chat_template)
+            return load_model(
+                settings, cache, files=files, alias=alias, needs_chat_template=needs_chat_template, owns_log=owns_log
+            )
         adapters: dict[StrPath, float] = dict([*((path, 1.0) for path in files.adapters), *settings.adapters.items()])
         if adapters:
             model.set_adapters(adapters)

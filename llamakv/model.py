@@ -29,7 +29,7 @@ from llamakv.llamacpp.context import EngineContext, StateSize, measure_state
 from llamakv.llamacpp.embedding import Embedder
 from llamakv.llamacpp.exact import ExactPadding, device_of, proven_padding
 from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed, on_close
-from llamakv.llamacpp.identity import ModelIdentity, context_settings, with_rope_of
+from llamakv.llamacpp.identity import IdentityFactory, context_settings, with_rope_of
 from llamakv.llamacpp.media import Projector, has_stock_media_handler
 from llamakv.llamacpp.metadata import restore_yarn
 from llamakv.llamacpp.prompts import Prompt
@@ -95,8 +95,8 @@ class Model:
 
         self.cache = PrefixCache(open_store(settings), self.vocabulary)
         self.family = trusted_family(llm, self.store)
-        """The kind of memory that the model has. None means that it has no prefixes to reuse, as an encoder has not."""
-        self.identities = ModelIdentity(llm, self.family, self.store, self._context_tokens)
+        """The kind of memory that it has. This is None for a model with no reusable prefixes, such as an encoder."""
+        self.identities = IdentityFactory(llm, self.family, self.store, self._context_tokens)
         if loaded and loaded.name:
             self.identities.name = loaded.name
         self._alias = (loaded.alias or loaded.name) if loaded else None
@@ -158,7 +158,7 @@ class Model:
 
         The result is None if the model runs uncached. Without `wait`, it is also None while the weights are hashed.
         """
-        if not (wait or self.identities.is_worth_waiting_for):
+        if not (wait or self.identities.hash_is_worth_waiting_for):
             return None
         if adapters is None:
             adapters = self.adapters
@@ -276,7 +276,7 @@ class Model:
                 self._projector = Projector(llm, self.store, self.context_params)
             return self._projector
 
-    def check_takes(self, prompt: Prompt) -> None:
+    def check_media_allowed(self, prompt: Prompt) -> None:
         """Raise if the prompt has images or audio, and the model is in exact mode."""
         if self.is_exact and prompt.media:
             raise LlamaKVError("exact mode cannot be had with images or audio; leave out one or the other")

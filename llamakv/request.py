@@ -2,7 +2,7 @@
 
 Every route ends here: the server's protocols, `Engine`, `batch` and chat all turn their input into requests. A request
 gives `Started`, then any `Progress` of its prefill, then the parts of its reply, and last exactly one `Done` or
-`Failed`.
+`Failed`. One that ends while it is still waiting gives only that last event.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -75,7 +75,8 @@ class Request:
     """The tokens that the client expects in the reply, from which speculative decoding takes drafts."""
     source: PromptSource | None = None
     """Where the prompt came from. None means the source in the model's settings."""
-    is_seeded: bool = False
+    has_own_seed: bool = False
+    """Whether the client gave a seed, which lets the result cache answer it."""
     is_private: bool = False
     is_pinning: bool = False
     """Whether the prompt is to be pinned. It then goes to disk at once, in entries of its own."""
@@ -87,6 +88,13 @@ class Request:
     is_repeatable: bool = False
     """Whether a second run must give the same text, so that no clock and no earlier request may shape its batches."""
     staging: "Staging | None" = None
+
+    @property
+    def tokens_to_stage(self) -> int:
+        """How many tokens it takes from the store if it is staged. This must not depend on what the cache holds."""
+        if self.scores_prompt:  # It needs the logits of every token.
+            return 0
+        return len(self.prompt.tokens) - 1 if self.storing == "all" else self.shared_tokens
 
 
 class Staging(NamedTuple):
@@ -112,7 +120,7 @@ class TokenLogprob(NamedTuple):
 
 
 class Started(NamedTuple):
-    """The request has a slot, and its cached prefix has been restored."""
+    """The request has left the queue, and what the cache has of it has been restored."""
 
     stats: CallStats
     """What was reused. The same object is filled in further as the request runs."""

@@ -1,4 +1,4 @@
-"""The prompt cache: KV in RAM and on disk, found by the longest prefix. Nothing here knows llama.cpp.
+"""The prompt cache: KV in RAM and on disk, found by the longest prefix. Nothing here imports llama.cpp.
 
 - `prefix/` decides what to restore into a sequence, and what to save of it. Start at `prefix/cache.py`.
 - `store/` keeps the bytes under a budget. Start at `store/store.py`.

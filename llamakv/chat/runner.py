@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from llamakv.cache.manage.pins import disk_view
 from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size
@@ -125,7 +124,7 @@ class TurnRunner:
         except LlamaKVError:
             return {}
         keys = PrefixKeys(identity.key, request.prompt.tokens)
-        return {piece.key: piece.end for piece in Matcher(disk_view(model.store), keys).match(model.family.grid)}
+        return {piece.key: piece.end for piece in Matcher(model.store.disk_view(), keys).match(model.family.grid)}
 
     def _writer(self, conversation: Conversation) -> PromptWriter:
         return PromptWriter(self.model, conversation.template, conversation.system, conversation.turns)

@@ -1,1 +1,1 @@
-"""The command line, which only parses flags and prints. The work is done in the packages below it."""
+"""The command line, which only parses flags and prints. `main.py` says which file has each command."""

@@ -1,1 +1,1 @@
-"""The Python interfaces to the engine: `llamakv.Engine` and `llamakv.batch`."""
+"""The Python interfaces to the engine: `Engine` in `engine.py`, whose `Responder` the server uses too, and `batch`."""

@@ -57,7 +57,7 @@ class ModelLease:
         self._llm: CachedLlama | None = None
         self._is_owner = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
-            self.model = load_model(_settings_for(source, n_ctx, exact), CacheSettings())
+            self.model = load_model(_settings_for(source, n_ctx, exact), CacheSettings(), owns_log=False)
         elif n_ctx is not None:
             raise LlamaKVError("n_ctx goes with a model's path or name; a Llama has the n_ctx that it was made with")
         elif isinstance(source, Model):

@@ -57,7 +57,7 @@ class BatchPlanner:
         # which leaves its copies for rolling back behind, and llama.cpp then rolls back to another sequence's.
         self._drafts = DraftPolicy(needs_equal_drafts=not context.family.rewinds)
 
-    def next_batch(self, running: list[Generation], *, has_overlap: bool) -> ScheduledBatch | None:
+    def next_batch(self, running: list[Generation], *, has_mixed_groups: bool) -> ScheduledBatch | None:
         """Return the next batch, or None if there is nothing to decode yet. Media and text take turns."""
         at_media = [each for each in running if each.next_media]
         at_text = [each for each in running if not each.next_media] if at_media else running
@@ -69,7 +69,7 @@ class BatchPlanner:
         self._has_just_decoded_media = False
         if not at_text:
             return None
-        return self._text_batch(at_text, is_repeatable=running[0].request.is_repeatable and not has_overlap)
+        return self._text_batch(at_text, is_repeatable=running[0].request.is_repeatable and not has_mixed_groups)
 
     def record(self, batch: ScheduledBatch) -> DraftCost:
         """Learn from the time that a decoded batch took, and return what its drafts cost."""

@@ -147,7 +147,7 @@ class Generation:
     def reuse_limit(self) -> int:
         """The most tokens that may be reused. KV has no logits, so a token whose logits are needed is decoded."""
         staging = self.request.staging
-        # By the next run, later rows of a batch will have stored more of this prompt.
+        # A rerun would find more stored than the staged prefix, split the prompt elsewhere, and get other logits.
         if staging and (self.is_staging or self.request.storing == "shared"):
             return staging.tokens
         if self.is_scoring:
@@ -182,13 +182,13 @@ class Generation:
         assert staging
         if family is None:
             return False
-        stored = self._model.cache.stored_length(self._identity(False), family, self.tokens, staging.tokens)
+        stored = self._model.cache.stored_length(self._identity(wait=False), family, self.tokens, staging.tokens)
         return stored == staging.tokens
 
     def replay(self) -> bool:
         """Answer from the result cache and return True, if that has this very request."""
         request, sampling = self.request, self.request.sampling
-        is_deterministic = sampling.temperature == 0 or request.is_seeded
+        is_deterministic = sampling.temperature == 0 or request.has_own_seed
         has_callbacks = request.stopping_criteria or sampling.logits_processors
         if has_callbacks or not (self._model.settings.results and is_deterministic and request.max_tokens):
             return False
@@ -222,7 +222,7 @@ class Generation:
             is_pinning=request.is_pinning,
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
-        slot.inherit(slot, self.sequence.cells_before(self._prefix.plan.kept))
+        slot.keep_first(self.sequence.cells_before(self._prefix.plan.kept))
         self._set_position(self._prefix.plan.length)
         if self.has_started:
             return
@@ -231,7 +231,10 @@ class Generation:
         self._prefix.report(self.stats)
         if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
             self.drafter = self._model.new_drafter(
-                self.stats, self._identity(False), is_private=self.stores_nothing, is_repeatable=request.is_repeatable
+                self.stats,
+                self._identity(wait=False),
+                is_private=self.stores_nothing,
+                is_repeatable=request.is_repeatable,
             )
             self.drafter.expect(self.tokens, request.prediction)
         self._send(Started(self.stats, self._prefix.divergence()))
@@ -332,7 +335,7 @@ class Generation:
         if self.is_private:
             prefix.is_storing = False
         held = self.slot.tokens
-        is_intact = prefix.close(held) if everything else prefix.advance(held, checkpoint=at_branch)
+        is_intact = prefix.save_all(held) if everything else prefix.save_due(held, checkpoint=at_branch)
         if not is_intact:
             self.slot.clear()
         self.stats.save_seconds += time.perf_counter() - started

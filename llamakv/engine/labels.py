@@ -52,7 +52,7 @@ class LabelScoring(Generation):
         self._bias = bias
         self._spellings = sorted(self._labels.spellings)
         self._shared = [-1, *(common_length(*map(as_tokens, pair)) for pair in pairwise(self._spellings)), -1]
-        """How many tokens each spelling has in common with the one before."""
+        """How many tokens each spelling has in common with the one before. The -1 at each end stops the scans there."""
         self._scores = np.zeros(len(self._spellings))
         self._current = 0
         """The index of the spelling that is being decoded."""
@@ -122,7 +122,7 @@ class LabelScoring(Generation):
         self._buffer = self._buffer.copy()
         self.sequence.tokens = self._buffer[:length]
         if len(slot.tokens) >= length and self._rewind(length):
-            slot.inherit(slot, self.sequence.cells_before(length))
+            slot.keep_first(self.sequence.cells_before(length))
             self._set_position(length)
         else:
             slot.clear()

@@ -71,7 +71,7 @@ def staged_waves(requests: Sequence[Request], context_tokens: int) -> Iterator[l
     wave: list[tuple[Request, Staging]] = []
     group, wave_tokens, previous = object(), 0, NO_TOKENS
     for request in requests:
-        length = _prefix_length(request)
+        length = request.tokens_to_stage
         prefix = request.prompt.tokens[:length]
         new_tokens = length - common_length(prefix, previous)
         if wave and wave_tokens + new_tokens > context_tokens:
@@ -80,10 +80,3 @@ def staged_waves(requests: Sequence[Request], context_tokens: int) -> Iterator[l
         wave.append((request, Staging(group, length)))
         wave_tokens, previous = wave_tokens + new_tokens, prefix
     yield wave
-
-
-def _prefix_length(request: Request) -> int:
-    """Return how many tokens a request takes from the store. This follows from the batch alone, not from the cache."""
-    if request.scores_prompt:
-        return 0
-    return len(request.prompt.tokens) - 1 if request.storing == "all" else request.shared_tokens

@@ -53,11 +53,11 @@ class StoredResult:
         """Return the stored value, or `MISSING`."""
         return self._values.get(self._record.key, touch=not is_private)
 
-    def put(self, result: object, texts: Iterable[str], writer: WriteOrigin) -> None:
+    def put(self, result: object, texts: Iterable[str], origin: WriteOrigin) -> None:
         """Store a value. `texts` are the prompts and replies in it or behind it, which `forget` searches."""
         self._identity.register(self._values.store)
-        note = with_source("\n".join(texts).encode(errors="replace"), writer.source)
-        self._values.put(replace(self._record, note=note), result, since=writer.since)
+        note = with_source("\n".join(texts).encode(errors="replace"), origin.source)
+        self._values.put(replace(self._record, note=note), result, since=origin.since)
 
     def replay(self, stats: CallStats, *, is_private: bool) -> list[Event]:
         """Return the stored events, and fill in `stats`. The list is empty on a miss."""
@@ -71,7 +71,7 @@ class StoredResult:
         texts: list[Event] = [event for event in (prompt, Reasoning(stored.get("reasoning", "")), text) if any(event)]
         return [*texts, *calls, Done(stored["finish_reason"], stats, *stored.get("ending", ()))]
 
-    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, writer: WriteOrigin) -> None:
+    def record(self, events: Sequence[Event], done: Done, prompt: Tokens, origin: WriteOrigin) -> None:
         """Store the events of a reply that is complete."""
         texts = [event for event in events if isinstance(event, Text)]
         prompts = [event for event in events if isinstance(event, PromptLogprobs)]
@@ -89,7 +89,7 @@ class StoredResult:
             "counts": [done.stats.prompt_tokens, done.stats.completion_tokens],
         }
         arguments = "".join(call.arguments for call in calls)
-        self.put(result, [self._vocabulary.describe(prompt) + answer, reasoning, arguments], writer)
+        self.put(result, [self._vocabulary.describe(prompt) + answer, reasoning, arguments], origin)
 
 
 def _unpacked(rows: list[Any]) -> tuple[TokenLogprob, ...]:

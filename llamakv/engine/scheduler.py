@@ -122,9 +122,9 @@ class Scheduler:
         """Start the requests that can start, and choose the next batch. None means that nothing can be decoded now."""
         if self._waiting:
             self._admit()
-        if self._staged and (self._has_overlap or len(self._staged) == len(self._generations)):
+        if self._staged and (self._has_mixed_groups or len(self._staged) == len(self._generations)):
             self._start_staged()
-        return self._planner.next_batch(self._running, has_overlap=self._has_overlap)
+        return self._planner.next_batch(self._running, has_mixed_groups=self._has_mixed_groups)
 
     def _admit(self) -> None:
         """Start waiting requests in order of arrival, while there are places and cells for them.
@@ -141,7 +141,7 @@ class Scheduler:
                 places = 0
             if not (places or prefilling):
                 return
-            if self._has_overlap:
+            if self._has_mixed_groups:
                 generation.is_staging = False
             elif places and generation.is_staging and generation.is_prefix_stored():
                 self._move(generation, Status.STAGED)
@@ -191,14 +191,19 @@ class Scheduler:
         return True
 
     def _start_staged(self) -> None:
-        """Start a group of seeded requests from the store, in a context that earlier work has left no mark on."""
+        """Start a group of seeded requests, in a context that earlier work has left no mark on.
+
+        If all their prefixes are stored, the context is emptied and they restore those. If a lone request's prefix
+        could not be stored, it keeps just that in its slot. If requests of another group are open, nothing can repeat,
+        and they simply start.
+        """
         group = [each for each in self._generations.values() if each.status is Status.STAGED]
         first, is_alone = group[0], len(self._generations) == 1
-        is_stored = not self._has_overlap and all(each.is_prefix_stored() for each in group)
+        is_stored = not self._has_mixed_groups and all(each.is_prefix_stored() for each in group)
         if is_stored:
             match = self._slots.best_match(first.tokens, first.reuse_limit, first.scope) if is_alone else None
             if match:
-                kept = self._context.family.reloaded_from(match.slot.restored, match.length)
+                kept = self._context.family.keepable_for_repeat(match.slot.restored, match.length)
                 self._slots.clear_all_but(match.slot, kept)
             else:
                 self._slots.clear_all_but(None, 0)
@@ -220,7 +225,7 @@ class Scheduler:
         """Decode a batch, and note in it how long that took. Return False if it could not be decoded."""
         if batch.media:
             return self._execute_media(batch)
-        # That count leaves out sliding windows, so for a lone request llama.cpp has the last word.
+        # `Slots` ignores sliding windows when it counts cells, so a lone request is tried even if it seems not to fit.
         has_room = self._slots.reserve(batch.token_count, self._next_prompts) or len(self._running) == 1
         started = time.perf_counter()
         try:
@@ -303,7 +308,7 @@ class Scheduler:
             self._finish(generation, generation.reply.finish_reason or "length")
             return
         if generation.is_staging and generation.position >= generation.reuse_limit:
-            if not self._has_overlap:
+            if not self._has_mixed_groups:
                 generation.save(everything=True)
                 self._slots.release(generation.slot, keep=True)
                 self._move(generation, Status.STAGED)
@@ -402,7 +407,7 @@ class Scheduler:
             self._fail(generation, RuntimeError(f"a callback raised {error!r}"))
 
     @property
-    def _has_overlap(self) -> bool:
+    def _has_mixed_groups(self) -> bool:
         """Whether requests of several groups are open. Their batches then depend on timing, so none can repeat."""
         return len(self._groups) > 1
 

@@ -56,8 +56,12 @@ class Slot:
         every = (*self.inherited, (self.run_id, self.cells - self.own_cells, self.cells))
         return [_CellRun(run_id, start, min(end, cells)) for run_id, start, end in every if start < cells]
 
+    def keep_first(self, cells: int) -> None:
+        """Note that its sequence has been cut back to its first `cells`."""
+        self.inherit(self, cells)
+
     def inherit(self, source: "Slot", cells: int) -> None:
-        """Note that it now holds the first `cells` of `source`, which may be itself."""
+        """Note that it now holds the first `cells` of `source`."""
         self.inherited = source.runs(cells)
         self.run_id = next(_numbers)
         self.cells = cells
@@ -65,7 +69,7 @@ class Slot:
 
     def clear(self) -> None:
         self.memory.clear()
-        self.inherit(self, 0)
+        self.keep_first(0)
         self.tokens = NO_TOKENS
         self.is_branch = False
 
@@ -190,7 +194,7 @@ class Slots:
                 slot.clear()
             elif length < len(slot.tokens):
                 slot.memory.cut(length)
-                slot.inherit(slot, length)
+                slot.keep_first(length)
                 slot.tokens = slot.tokens[:length]
             slot.is_branch = False
 

@@ -38,7 +38,7 @@ from llamakv.request import Text, ToolCall
 from llamakv.settings import Modelfile, ModelSettings
 
 # These are the values that each release's descriptions leave unsaid.
-# `llamakv batch` of 6d09ff9 took no `labels` or `cache_salt` from a row, and wrote a JSON answer only as text.
+# `llamakv batch` of the first release took no `labels` or `cache_salt` from a row, and wrote JSON only as text.
 _BATCH_OF_6D09FF9 = {"rules": 0, "data_keys": ["labels", "cache_salt"], "parses_json": False}
 _BATCH_OF_C3D0ABD = {"rules": 1}
 _MAP_TABLE_OF_C3D0ABD = {"rules": 1, "context": 0, "unrecorded": ["KV cache types", "exact mode"]}
@@ -111,7 +111,7 @@ def outdated_table_rows(journal: Journal, request: RequestFields, model: Model, 
 
 
 def _was_stripped(source: JobInput, row: Row, saved_digest: bytes) -> bool:
-    """Return whether the saved row is this one as 6d09ff9 read it, with no spaces at the ends of its cells.
+    """Return whether the saved row is this one as the first release read it, with no spaces around its cells.
 
     That release also skipped a row of one empty quoted cell. Such a row displaces the saved ones, so it raises.
     """

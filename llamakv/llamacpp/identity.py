@@ -49,7 +49,7 @@ _TOLERANCE = 1e-3
 _UNCACHED = "%s runs uncached until it is loaded again: %s"
 
 
-class ModelIdentity:
+class IdentityFactory:
     """The source of one `Llama`'s identities, one for each set of adapters and each namespace.
 
     If the model's files no longer tell what was loaded, there is no identity, and the model runs uncached.
@@ -83,7 +83,7 @@ class ModelIdentity:
             self._give_up(error)
 
     @property
-    def is_worth_waiting_for(self) -> bool:
+    def hash_is_worth_waiting_for(self) -> bool:
         """Whether a lookup should wait for the identity.
 
         It should not while new weights are hashed, as it would miss.

@@ -121,13 +121,13 @@ class Projector:
         is_loaded = self.handler.mtmd_ctx == self.context
         return bool(is_loaded) and llm.chat_handler is self.handler and store is self.store
 
-    def encode(self, chunk: Any, key: str, writer: WriteOrigin | None) -> Payload:
-        """Return the projector's output for a chunk. Without a `writer`, it leaves no trace in the store."""
+    def encode(self, chunk: Any, key: str, origin: WriteOrigin | None) -> Payload:
+        """Return the projector's output for a chunk. Without a `origin`, it leaves no trace in the store."""
         size = self.mtmd.mtmd_input_chunk_get_n_tokens(chunk) * self._width * _FLOAT_BYTES
         with self._encoder_lock:
             stored = self.store.get(key)
             if stored is not None and len(stored) == size:
-                if writer:
+                if origin:
                     self.store.touch([key])
                 return stored
             with checked_step():
@@ -137,8 +137,8 @@ class Projector:
             encoding = allocate(size)
             target = np.frombuffer(encoding, np.uint8).ctypes.data
             ctypes.memmove(target, self.mtmd.mtmd_get_output_embd(self.context), size)
-            if writer:
-                self.store.put(Entry(Record(key, note=with_source(b"", writer.source)), encoding, since=writer.since))
+            if origin:
+                self.store.put(Entry(Record(key, note=with_source(b"", origin.source)), encoding, since=origin.since))
             return encoding
 
     def run_handler(
@@ -189,9 +189,9 @@ class _Chunk:
         self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
 
-    def encode(self, namespace: str, writer: WriteOrigin | None) -> Payload:
+    def encode(self, namespace: str, origin: WriteOrigin | None) -> Payload:
         key = make_key(kinds.ENCODING, f"{self._key} {namespace}".encode()) if namespace else self._key
-        return self._projector.encode(self._chunk, key, writer)
+        return self._projector.encode(self._chunk, key, origin)
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
         projector, micro_batch = self._projector, llama_cpp.llama_n_ubatch(context)

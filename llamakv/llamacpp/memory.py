@@ -38,7 +38,8 @@ A part for each KV cache follows, which opens with its numbers of streams and of
 _CELL_WIDTHS = (2, 5)
 """The possible sizes of a cell's description in a saved state, in words.
 
-It has a position and a count of sequences, and on some models a place in an image and a token.
+It has a position and a count of sequences, and on some models a place in an image and a token. A spare sequence is
+saved without an id, so these are one less than the sizes in `cache/prefix/state_bytes.py`.
 """
 # Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
 _UNFAMILIAR = frozenset(
@@ -349,7 +350,7 @@ def family_of(llm: Llama) -> MemoryFamily | None:
         return MemoryFamily("recurrent")
     window = llama_cpp.llama_model_n_swa(llm.model)
     if llama_cpp.llama_model_is_hybrid(llm.model):
-        # One sequence or three leave a way to set the recurrent state aside; two do not.
+        # To set the recurrent state aside, `SoleMemory` needs exactly one sequence, and `SharedMemory` at least three.
         return MemoryFamily("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
     if not window:
         return MemoryFamily("dense")

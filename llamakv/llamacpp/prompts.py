@@ -56,8 +56,8 @@ class MediaChunk(Protocol):
     cells: int
     """The number of KV cells that the chunk fills. Under M-RoPE, that is more than it has positions."""
 
-    def encode(self, namespace: str, writer: WriteOrigin | None) -> Payload:
-        """Return the projector's output for the chunk, from the cache if possible. With a `writer`, store it there."""
+    def encode(self, namespace: str, origin: WriteOrigin | None) -> Payload:
+        """Return the projector's output for the chunk, from the cache if possible. With a `origin`, store it there."""
 
     def decode(self, encoding: Payload, context: llama_cpp.llama_context_p, sequence: int, position: int) -> None:
         """Decode the result of `encode` into a sequence, starting at `position`."""

@@ -46,7 +46,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
     if (body.dimensions or 0) > embedder.width:
         raise LlamaKVError(f"`dimensions` is {body.dimensions}, and this model's vectors have {embedder.width}")
     texts = [_tokens(model, embedder, each) for each in body.inputs]
-    writer = WriteOrigin.beginning_now(model.store, model.settings.source)
+    origin = WriteOrigin.beginning_now(model.store, model.settings.source)
     request = {"embedded": texts, "pooling": embedder.pooling}
     stored = StoredResult.of(model, request, lambda: model.identity(namespace=namespace))
     vectors = stored.get(is_private=False) if stored else MISSING
@@ -57,7 +57,7 @@ def embed(model: Model, embedder: Embedder, body: EmbeddingBody, namespace: str,
                 return {}
             vectors.append(vector)
         if stored:
-            stored.put(vectors, (_text_of(model, each) for each in body.inputs), writer)
+            stored.put(vectors, (_text_of(model, each) for each in body.inputs), origin)
     data = [{"object": "embedding", "index": at, "embedding": _written(each, body)} for at, each in enumerate(vectors)]
     count = sum(map(len, texts))
     usage = {"prompt_tokens": count, "total_tokens": count}

@@ -173,7 +173,7 @@ def _request(
     if not len(prompt.tokens):
         raise LlamaKVError("the prompt is empty")
     prompt.check_fits(model.context_tokens)
-    model.check_takes(prompt)
+    model.check_media_allowed(prompt)
     model.vocabulary.check([max(0, int(prompt.tokens.max()))])
     if grammar:
         grammar.check(model.vocabulary)
@@ -198,7 +198,7 @@ def _request(
         stopping_criteria=tuple(body.stopping_criteria),
         logprobs=logprobs,
         prediction=_tokens_of_prediction(model, body.prediction.text) if body.prediction else (),
-        is_seeded=seed is not None,
+        has_own_seed=seed is not None,
         is_repeatable=model.must_repeat(seed),
         is_private=model.is_private,
     )
@@ -222,9 +222,7 @@ def _staged(requests: list[Request]) -> list[Request]:
     if not all(request.is_repeatable and request.max_tokens for request in requests):
         return requests
     group = object()
-    # A prompt that is scored needs the logits of every token, and so starts from nothing.
-    lengths = (0 if request.scores_prompt else len(request.prompt.tokens) - 1 for request in requests)
-    return [replace(each, staging=Staging(group, length)) for each, length in zip(requests, lengths, strict=True)]
+    return [replace(each, staging=Staging(group, each.tokens_to_stage)) for each in requests]
 
 
 def _for_each_choice(request: Request, count: int) -> list[Request]:

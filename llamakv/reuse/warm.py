@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from llamakv.cache.manage.pins import disk_view, make_room, pin_prefix
+from llamakv.cache.manage.pins import make_room, pin_prefix
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.cache.prefix.memory import MemoryFamily
@@ -55,7 +55,7 @@ def warm(preview: Preview, context: WarmContext, pin: str | None = None, *, add:
     if not len(prompt.tokens):
         raise LlamaKVError("there is nothing to warm: the prompt is empty")
     prompt.check_fits(model.context_tokens)
-    model.check_takes(prompt)
+    model.check_media_allowed(prompt)
     if pin is None:
         return context.prefill(prompt, is_pinning=False)
     stats = _warm_and_pin(model, model.family, context, prompt, pin, replaces=not add)
@@ -111,7 +111,7 @@ def check_on_disk(model: Model, prompt: Prompt) -> None:
     store.flush()
     if identity is None or model.family is None:
         raise LlamaKVError("nothing was stored, since this model runs uncached")
-    stored = Matcher(disk_view(store), PrefixKeys(identity.key, prompt.tokens)).resumable_length(model.family, length)
+    stored = Matcher(store.disk_view(), PrefixKeys(identity.key, prompt.tokens)).resumable_length(model.family, length)
     if stored < length:
         _check_not_purged(store, 0)
         raise LlamaKVError(

@@ -82,7 +82,7 @@ class ModelPool:
         if self._loaded is None:
             return False
         model = self._loaded.model
-        identity = model.identity(False, namespace=namespace)
+        identity = model.identity(wait=False, namespace=namespace)
         return identity is not None and model.store.first(identity.key) is not None
 
     def close(self) -> None:

@@ -64,7 +64,7 @@ class LlamaCall:
     max_tokens: int = sys.maxsize
     origin: "StreamOrigin | None" = None
     """Who made the stream. None means that the call is not streamed."""
-    writer: WriteOrigin = field(init=False)
+    write_origin: WriteOrigin = field(init=False)
     """On whose behalf entries are stored. This is set when the call takes its first step."""
     stats: CallStats = field(default_factory=CallStats)
     decoded_tokens: int = 0

@@ -169,7 +169,7 @@ class _Completion:
         for event in self._generated():
             events.append(event)
             if stored and isinstance(event, Done) and not call.private and self._is_unedited():
-                stored.record(events, event, as_tokens(self._prompt), call.writer)
+                stored.record(events, event, as_tokens(self._prompt), call.write_origin)
             yield event
 
     def _is_unedited(self) -> bool:

@@ -200,7 +200,9 @@ class KVCache(CacheDirectory):
         template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, after, template, tools, continued)
         runner = self._runner
-        return runner.between_calls(lambda: order(preview, runner.scope.identity(False), documents, separator, key))
+        return runner.between_calls(
+            lambda: order(preview, runner.scope.identity(wait=False), documents, separator, key)
+        )
 
     def _held_prefix(self) -> HeldPrefix | None:
         """Return what the context holds that a call could reuse, or None if the model has no prefixes."""

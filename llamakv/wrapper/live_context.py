@@ -307,14 +307,14 @@ class LiveContext:
         with self._watch.own_calls():
             self._cells.decode_text(self._handle.llm.n_tokens, len(tokens), lambda: stock_eval(tokens))
 
-    def decode_media(self, prompt: Prompt, namespace: str, writer: WriteOrigin | None) -> None:
+    def decode_media(self, prompt: Prompt, namespace: str, write_origin: WriteOrigin | None) -> None:
         """Append the image or audio clip that comes next in `prompt`.
 
-        Without a `writer`, its encoding is not stored.
+        Without a `write_origin`, its encoding is not stored.
         """
         start = len(self.tokens)
         chunk = prompt.media[start]
-        encoding = chunk.encode(namespace, writer)
+        encoding = chunk.encode(namespace, write_origin)
         self.check_cells()
 
         def append() -> RestorePlan:
@@ -392,6 +392,6 @@ class ContextScope:
         The result is None if the context runs uncached. Without `wait`, it is also None while the weights are hashed.
         """
         identities = self._model.identities
-        if not (wait or identities.is_worth_waiting_for):
+        if not (wait or identities.hash_is_worth_waiting_for):
             return None
         return identities.of_own_context(self.adapters, self.namespace)

@@ -307,7 +307,7 @@ def _embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) 
         raise ValueError(f"Requested tokens ({error.prompt_tokens}) exceed batch size of {llm.n_batch}") from None
     settings = [llm.n_batch, llm.context_params.embeddings, llm.context_params.pooling_type]
     runner.model.identities.probe_once(llm)
-    writer = runner.new_writer()
+    write_origin = runner.new_write_origin()
     stored = StoredResult.of(runner.model, arguments | {"embedding": settings}, runner.scope.identity)
     if stored and (result := stored.get(is_private=is_private)) is not MISSING:
         return result
@@ -316,7 +316,7 @@ def _embed(runner: CallRunner, arguments: Arguments, stock: Callable[..., Any]) 
     with checked_step():
         result = stock(**arguments)
     if stored and not is_private:
-        stored.put(result, map(str, texts), writer)
+        stored.put(result, map(str, texts), write_origin)
     return result
 
 

@@ -44,7 +44,7 @@ class Prefiller:
         At most `limit` tokens skip prefill. The first time for a call, this also fills in its statistics.
         """
         live = self._live
-        self._model.check_takes(prompt)
+        self._model.check_media_allowed(prompt)
         if self._model.is_exact and call.handler_tokens is not None:
             live.clear()
             raise LlamaKVError("exact mode cannot be had with a chat handler that decodes its prompt itself")
@@ -67,13 +67,15 @@ class Prefiller:
             call.has_begun = True
             if self._can_draft() and not call.is_warming:
                 call.drafter = self._model.new_drafter(
-                    stats, self._scope.identity(False), is_private=call.private, is_repeatable=call.is_repeatable
+                    stats, self._scope.identity(wait=False), is_private=call.private, is_repeatable=call.is_repeatable
                 )
         self._decode_to(call, prompt, end=end)
         return plan
 
     def prepare_repeatably(self, call: LlamaCall, prompt: Prompt) -> None:
         """Make the context hold `prompt` with the same logits as the next call with it will get.
+
+        An engine does the same through `Staging`.
 
         Rounding depends on how a prompt is split into batches, and on where its cells lie. So a miss first stores all
         but the last token, and then goes on just as a hit does: it loads them, and decodes the last token alone.
@@ -104,9 +106,9 @@ class Prefiller:
         last = len(prompt) - 1
         if call.needs_prompt_logits:
             return False
-        if self._model.cache.stored_length(self._scope.identity(False), family, prompt, last) < last:
+        if self._model.cache.stored_length(self._scope.identity(wait=False), family, prompt, last) < last:
             return False
-        kept = family.reloaded_from(live.restored_tokens, min(common_length(live.tokens, prompt), last))
+        kept = family.keepable_for_repeat(live.restored_tokens, min(common_length(live.tokens, prompt), last))
         live.move_to(prompt, lambda: rewind(live.memory, live.tokens, kept))
         return True
 
@@ -138,12 +140,12 @@ class Prefiller:
         if call.may_save and call.prefix and call.prefix.is_due(len(self._live.tokens)):
             if may_be_edited:
                 self._live.check_cells()
-            self._save(call, call.prefix.advance)
+            self._save(call, call.prefix.save_due)
 
     def save_rest(self, call: LlamaCall, *, wait: bool) -> None:
         """Store all that the call has not stored yet. Without `wait`, do nothing while the weights are being hashed."""
-        if call.may_save and call.prefix and (wait or self._model.identities.is_worth_waiting_for):
-            self._save(call, call.prefix.close)
+        if call.may_save and call.prefix and (wait or self._model.identities.hash_is_worth_waiting_for):
+            self._save(call, call.prefix.save_all)
             call.may_save = False
 
     def _can_draft(self) -> bool:
@@ -160,7 +162,7 @@ class Prefiller:
         policy = CachePolicy(
             self._scope.identity,
             limit,
-            call.writer,
+            call.write_origin,
             reads=not call.needs_prompt_logits,
             is_private=call.private,
             is_warming=call.is_warming,
@@ -192,7 +194,7 @@ class Prefiller:
                 report(max(0, start - first), total)
             chunk_tokens = min(chunk_tokens, most_tokens)
             if start in prompt.media:
-                live.decode_media(prompt, self._scope.namespace, None if call.private else call.writer)
+                live.decode_media(prompt, self._scope.namespace, None if call.private else call.write_origin)
             else:
                 stop = min(start + chunk_tokens, end, call.prefix.next_stop(start) if call.prefix else end)
                 live.decode(prompt.tokens[start : prompt.text_end(start, stop)].tolist())

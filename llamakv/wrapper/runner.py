@@ -100,7 +100,7 @@ class CallRunner:
         """The call that this thread is in a step of, or None."""
         return self._stepping if self.lock.is_inside else None
 
-    def new_writer(self) -> WriteOrigin:
+    def new_write_origin(self) -> WriteOrigin:
         """Return the `WriteOrigin` of a call that begins now."""
         return WriteOrigin.beginning_now(self.model.store, self.model.settings.source)
 
@@ -249,7 +249,7 @@ class CallRunner:
             live.sync()
             if live.origin == "ours" and len(tokens := live.tokens):
                 call = LlamaCall(private=True, has_begun=True)
-                call.writer = self.new_writer()
+                call.write_origin = self.new_write_origin()
                 self.between_calls(lambda: prefiller.prepare(call, Prompt(tokens), len(tokens) - 1))
 
     def set_adapters(self, scales: Mapping[StrPath, float]) -> None:
@@ -351,7 +351,7 @@ class CallRunner:
         outer = self._stepping
         try:
             if not call.started_at:
-                call.writer = self.new_writer()
+                call.write_origin = self.new_write_origin()
                 call.started_at = time.perf_counter()
             if self.is_private:
                 call.private = True
@@ -427,11 +427,11 @@ class CallRunner:
             self.live.sync()
         if self.prefiller:
             self.prefiller.save_rest(call, wait=wait)
-        if not call.is_open and not call.is_counted and (wait or self.model.identities.is_worth_waiting_for):
+        if not call.is_open and not call.is_counted and (wait or self.model.identities.hash_is_worth_waiting_for):
             call.is_counted = True
             # After a stream has failed to resume, the context holds another call's text.
             if call.drafter and self.live and self.live.can_be_saved and not (call.private or call.suspension):
-                call.drafter.remember(self.live.tokens, call.writer.segment_keys)
+                call.drafter.remember(self.live.tokens, call.write_origin.segment_keys)
             if call.stats.prompt_tokens and not call.private and (identity := self.scope.identity()):
                 counters = Counters.of_call(call.stats, call.decoded_tokens, is_warming=call.is_warming)
                 self.model.cache.count(identity.key, counters)

@@ -31,7 +31,7 @@ from llamakv.cache.values import MISSING, BoundedValueStore
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.llamacpp.handle import current_seed, keeps_all_logits
-from llamakv.llamacpp.identity import ModelIdentity
+from llamakv.llamacpp.identity import IdentityFactory
 from llamakv.llamacpp.log import failed_steps
 from llamakv.llamacpp.memory import family_of, rewinds_into_window
 from llamakv.llamacpp.stock import llama_using
@@ -284,7 +284,7 @@ class LlamaBinding(MappingBinding):
     def __init__(self, llm: Llama, store: Store) -> None:
         # The Llama refers to its cache, and a cycle would keep a dropped model in memory.
         self._llm: Callable[[], Llama | None] = weakref.ref(llm)
-        self._identities = ModelIdentity(llm, family_of(llm), store, llm.n_ctx())
+        self._identities = IdentityFactory(llm, family_of(llm), store, llm.n_ctx())
         self._context_tokens = llm.n_ctx()
         self._keeps_scores = keeps_all_logits(llm) and len(llm.scores) >= llm.n_ctx()
         self._shape = [self._keeps_scores, llm.context_params.n_seq_max]

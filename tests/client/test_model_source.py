@@ -1,6 +1,8 @@
 """`Engine` and `batch` on a model's path or name, and what an `Engine` leaves behind on a `Llama`."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from contextlib import closing
 
@@ -41,7 +43,9 @@ def contexts(monkeypatch):
 def loaded(monkeypatch):
     """The models that the clients load, kept alive so that only `close` can free them."""
     models, load = [], llama_adapter.load_model
-    monkeypatch.setattr(llama_adapter, "load_model", lambda *settings: models.append(load(*settings)) or models[-1])
+    monkeypatch.setattr(
+        llama_adapter, "load_model", lambda *given, **named: models.append(load(*given, **named)) or models[-1]
+    )
     return models
 
 
@@ -127,3 +131,15 @@ def test_warm_follows_the_latest_open_engine_and_no_closed_one(models):
                 assert length() == own + 2
             assert length() == own + 1
         assert length() == own
+
+
+def test_loading_a_path_leaves_the_programs_log_callback_in_place(models):
+    code = f"""
+import llama_cpp, llamakv
+lines = []
+callback = llama_cpp.llama_log_callback(lambda level, text, data: lines.append(text))
+llama_cpp.llama_log_set(callback, None)
+llamakv.Engine({str(models["dense"])!r}).close()
+assert any(b"KV buffer size" in line for line in lines)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

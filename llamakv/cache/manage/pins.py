@@ -16,7 +16,15 @@ import numpy as np
 
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import Identity
-from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, Segment, checkpoint_kind, exact_cover, matched_length
+from llamakv.cache.prefix.match import (
+    Matcher,
+    Piece,
+    PrefixKeys,
+    Segment,
+    checkpoint_kind,
+    matched_length,
+    unshared_cover,
+)
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
@@ -72,10 +80,10 @@ def pin_prefix(
     *,
     replaces: bool,
 ) -> None:
-    """Pin `tokens`, which a `Recorder` has saved with `exact`. Raise if the disk did not take all of them."""
+    """Pin `tokens`, which a `Recorder` has saved with `unshared`. Raise if the disk did not take all of them."""
 
     def change(transaction: Transaction) -> None:
-        pin = _pin_of(disk_view(store), name, identity, family, tokens)
+        pin = _pin_of(store.disk_view(), name, identity, family, tokens)
         if pin is None:
             raise _does_not_fit(transaction, name, needed_bytes)
         _save_pin(transaction, pin, needed_bytes, replaces=replaces)
@@ -92,13 +100,13 @@ def _pin_of(disk: Store, name: str, identity: Identity, family: MemoryFamily, to
     for start, line in blocks(tokens, family.grid):
         end = min(line, len(tokens))
         pieces = matcher.match_block(start, line)
-        exact = exact_cover(pieces)
-        if not exact and (whole := matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)):
-            exact = [whole]
-        if matched_length(pieces) < end or not exact:
+        unshared = unshared_cover(pieces)
+        if not unshared and (whole := matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)):
+            unshared = [whole]
+        if matched_length(pieces) < end or not unshared:
             return None
         looked_up += [piece.key for piece in pieces]
-        chain += [piece.key for piece in exact]
+        chain += [piece.key for piece in unshared]
     if not family.rewinds:
         kind = checkpoint_kind(family)
         at_most = len(tokens)
@@ -151,11 +159,6 @@ def _size_of(transaction: Transaction, keys: set[str]) -> int:
     return sum(usage.size for key in keys if (usage := transaction.index.rows.get(key)))
 
 
-def disk_view(store: Store) -> Store:
-    """Return a read-only store that sees the directory as any other process does: without RAM or queued writes."""
-    return Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
-
-
 def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
     """Return the key under which the tokens [start, end) of a pinned prefix are kept as a copy for exports."""
     return make_key(kinds.COPY, f"{start} {keys.key(kinds.BLOCK, end)}".encode())
@@ -165,7 +168,7 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
     """Write a pin's chains to a ZIP file. Raise if an entry is missing or damaged, and leave `path` as it was."""
     if not pin.chains:
         raise LlamaKVError(f"all of the pin {pin.name!r} has been forgotten; warm it again, or unpin it")
-    disk = disk_view(store)
+    disk = store.disk_view()
     keys = list(dict.fromkeys(key for chain in pin.chains for key in chain))
     try:
         with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -196,7 +199,7 @@ def import_pin(store: Store, path: Path) -> str:
         replaced = {identity.settings.get("namespace") for identity, _ in export.prefixes}
 
         def change(transaction: Transaction) -> None:
-            disk = disk_view(store)
+            disk = store.disk_view()
             same = [key for key, record in export.records.items() if transaction.stored_record(key) == record]
             make_room(transaction, name, needed_bytes, {key: export.sizes[key] for key in same}, replaced=replaced)
             pin = Pin(name)

@@ -231,7 +231,7 @@ def with_remover(store: Store, change: Callable[[Remover], _Result]) -> _Result 
     store.flush()
     if not (store.writes_disk and store.layout.home.is_dir()):
         return None
-    disk = Store(store.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
+    disk = store.disk_view()
     # Reading the headers is the slow part, and other writers must not wait for it.
     removals_before = read_removals(store.layout)
     known = stored_entries(disk)

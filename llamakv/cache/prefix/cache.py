@@ -3,8 +3,8 @@
 The engine and the wrapper both use it in this way:
 
     prefix = cache.open(memory, held, prompt, policy)   # The sequence now holds prefix.plan.length tokens.
-    prefix.advance(tokens)                              # After each decode: saves any block that is full.
-    prefix.close(tokens)                                # At the end: saves the rest.
+    prefix.save_due(tokens)                             # After each decode: saves any block that is full.
+    prefix.save_all(tokens)                             # At the end: saves the rest.
 
 A sequence is cut into *blocks* on a fixed *grid* of 256 tokens, or fewer under a small sliding window. A *segment* is
 the stored KV of a range of tokens inside one block, and storing never changes one. Its key is a hash of the model's
@@ -49,7 +49,7 @@ class CachePolicy:
     """
     reuse_limit: int
     """The most tokens that may skip prefill. KV has no logits, so this is usually all but the last."""
-    writer: WriteOrigin
+    origin: WriteOrigin
     """The call on whose behalf entries are stored."""
     reads: bool = True
     """Whether to look in the store. Otherwise only what the sequence already holds is reused."""
@@ -64,8 +64,6 @@ class CachePolicy:
 
     Its entries then hold no other prompt's tokens, and each save waits for the disk.
     """
-    branches: tuple[int, ...] = ()
-    """The positions that get a checkpoint, beside the usual ones."""
 
 
 class PrefixCache:
@@ -103,10 +101,10 @@ class OpenPrefix:
     """One request's handle on the cache. It restores the prompt when it is made, and saves the sequence as it grows.
 
     The caller has two duties. It ends each prefill batch at or before `next_stop`, so that checkpoints can be taken.
-    And it calls `advance` after each decode, before any other decode or restore in the context, because a sliding
+    And it calls `save_due` after each decode, before any other decode or restore in the context, because a sliding
     window recycles cells.
 
-    No fault of the cache is raised. A failed restore is a miss. A failed save empties the sequence, and `advance` or
+    No fault of the cache is raised. A failed restore is a miss. A failed save empties the sequence, and `save_due` or
     `close` then returns False, so that the caller prefills again.
 
     Attributes:
@@ -134,7 +132,6 @@ class OpenPrefix:
                 start=self.plan.length,
                 diverged_at=matched_length(self.plan.pieces),
                 message_starts=self._reader.message_starts(self._prompt),
-                branches=policy.branches,
                 repeats=policy.store_limit == EVERYTHING,
             )
         self._restore_seconds = time.perf_counter() - started
@@ -163,7 +160,7 @@ class OpenPrefix:
         return self._schedule.next_stop(position) if self._schedule and has_stops else EVERYTHING
 
     def is_due(self, length: int) -> bool:
-        """Return whether `advance` has anything to save of a sequence of this length."""
+        """Return whether `save_due` has anything to save of a sequence of this length."""
         if not self.is_storing:
             return False
         if length >= self._policy.store_limit or self._wants_checkpoint(length) or self._is_before_image(length):
@@ -173,27 +170,27 @@ class OpenPrefix:
         recorder = self._recorder_if_ready(wait=not family.forks_anywhere) if length >= family.grid else None
         return recorder is not None and recorder.has_full_block(length)
 
-    def advance(self, tokens: Tokens, *, checkpoint: bool = False) -> bool:
+    def save_due(self, tokens: Tokens, *, checkpoint: bool = False) -> bool:
         """Save the full blocks of `tokens`, which the sequence holds, and a checkpoint if one is due or asked for.
 
         Return False if a fault has emptied the sequence.
         """
         if len(tokens) >= self._policy.store_limit:
-            return self.close(tokens)
+            return self.save_all(tokens)
         if not (checkpoint or self.is_due(len(tokens))):
             return True
         checkpoint = checkpoint or self._wants_checkpoint(len(tokens))
         return self._save(tokens, tail=self._is_before_image(len(tokens)), checkpoint=checkpoint)
 
-    def close(self, tokens: Tokens) -> bool:
+    def save_all(self, tokens: Tokens) -> bool:
         """Save all of `tokens`, the unfinished block included. Return False if a fault has emptied the sequence.
 
         The sequence may still grow afterwards.
         """
         limit = self._policy.store_limit
-        # The end of a prompt has a checkpoint just before it, which serves a repeat as well.
-        is_served = len(tokens) == len(self._prompt) < limit and not self._policy.is_warming
-        is_intact = self._save(tokens[:limit], tail=True, checkpoint=len(tokens) <= limit and not is_served)
+        # A repeat of this prompt resumes from the checkpoint one token earlier, so its very end needs none.
+        has_checkpoint = len(tokens) == len(self._prompt) < limit and not self._policy.is_warming
+        is_intact = self._save(tokens[:limit], tail=True, checkpoint=len(tokens) <= limit and not has_checkpoint)
         if len(tokens) >= limit:
             self.is_storing = False
         return is_intact
@@ -222,7 +219,7 @@ class OpenPrefix:
         It has not if the sequence already held everything up to the store limit. Whoever computed that shared part has
         stored it, so those who fork it leave the store alone.
         """
-        return plan.kept < max(plan.length, self._policy.store_limit)
+        return plan.kept < plan.length or plan.kept < self._policy.store_limit
 
     def _wants_checkpoint(self, length: int) -> bool:
         return self._schedule is not None and length < len(self._prompt) and self._schedule.is_due(length)
@@ -237,9 +234,9 @@ class OpenPrefix:
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
-        writer = self._policy.writer
+        origin = self._policy.origin
         self._recorder = Recorder(
-            self._memory, self._store, identity, self._reader, writer, exact=self._policy.is_pinning
+            self._memory, self._store, identity, self._reader, origin, unshared=self._policy.is_pinning
         )
         return self._recorder
 

@@ -178,7 +178,7 @@ def matched_length(pieces: list[Piece]) -> int:
     return pieces[-1].end if pieces else 0
 
 
-def exact_cover(pieces: list[Piece]) -> list[Piece]:
+def unshared_cover(pieces: list[Piece]) -> list[Piece]:
     """Return those of a block's pieces that cover it without holding another prompt's tokens.
 
     The result is empty if that cannot be done.

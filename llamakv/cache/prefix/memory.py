@@ -60,8 +60,8 @@ class MemoryFamily:
         """
         return min(MAX_GRID, 2 ** (self.window.bit_length() - 1)) if self.window else MAX_GRID
 
-    def reloaded_from(self, restored: int, wanted: int) -> int:
-        """Return how much of a sequence can stay when it must be just what a restore of `wanted` tokens gives.
+    def keepable_for_repeat(self, restored: int, wanted: int) -> int:
+        """Return how many tokens of a sequence can stay, and still equal a fresh restore of `wanted` to the bit.
 
         Its first `restored` tokens came from the store into an empty context. Only a dense model leaves their cells as
         they were loaded, and only whole blocks are the same entries for every prompt that begins with them.

@@ -15,8 +15,8 @@ from llamakv.cache.prefix.match import (
     Segment,
     branch_off,
     checkpoint_kind,
-    exact_cover,
     matched_length,
+    unshared_cover,
 )
 from llamakv.cache.prefix.memory import MAX_GRID, SequenceMemory
 from llamakv.cache.prefix.restore import RestorePlan
@@ -69,16 +69,16 @@ class Recorder:
         store: Store,
         identity: Identity,
         reader: TokenReader,
-        writer: WriteOrigin,
+        origin: WriteOrigin,
         *,
-        exact: bool = False,
+        unshared: bool = False,
     ) -> None:
         """Start at position 0.
 
-        With `exact`, each block is also stored in entries that hold no other prompt's tokens.
+        With `unshared`, each block is also stored in entries that hold no other prompt's tokens.
         """
-        self._writer = writer
-        self._exact = exact
+        self._origin = origin
+        self._unshared = unshared
         self._memory = memory
         self._store = store
         self._identity = identity
@@ -103,7 +103,7 @@ class Recorder:
         self._use_pieces(plan.pieces)
         if plan.checkpoint:
             self._use([plan.checkpoint.found.record.key])
-        if self._exact or self._store.damage_seen > self._damage_before:
+        if self._unshared or self._store.damage_seen > self._damage_before:
             return  # Every block must be looked at again.
         index_by_end = {piece.end: index for index, piece in enumerate(plan.pieces)}
         previous = -1
@@ -148,10 +148,10 @@ class Recorder:
             if checkpoint and not self._memory.family.rewinds:
                 key = keys.key(checkpoint_kind(self._memory.family), len(tokens))
                 self._save_point(matcher, key, last_key, self._memory.export_checkpoint)
-        if tail and self._last_source != self._writer.source:
+        if tail and self._last_source != self._origin.source:
             # The tokens end in another source's segment, so only a mark shows that this source needs them too.
-            key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, len(tokens)).encode(), self._writer.source))
-            self._save_point(matcher, key, last_key, lambda: b"", self._writer.source)
+            key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, len(tokens)).encode(), self._origin.source))
+            self._save_point(matcher, key, last_key, lambda: b"", self._origin.source)
 
     def _save_block(self, matcher: Matcher, start: int, block_end: int, tail: bool) -> list[Piece]:
         """Store what the store lacks of one block. Return the pieces that now cover it, or none after a failure."""
@@ -170,8 +170,8 @@ class Recorder:
         if end - start > most:
             return pieces
         is_full = end == block_end
-        lacks_exact = self._exact and (is_full or tail) and not exact_cover(pieces)
-        if lacks_exact or (is_full and len(pieces) > _MAX_PIECES):
+        lacks_unshared = self._unshared and (is_full or tail) and not unshared_cover(pieces)
+        if lacks_unshared or (is_full and len(pieces) > _MAX_PIECES):
             key = self._keys.key(kinds.BLOCK, end)
             whole = matcher.best_piece(key, start, end) or self._put(Record(key, self._parent), start, start, end)
             if whole and is_full:
@@ -190,14 +190,14 @@ class Recorder:
             return None
         tokens = keys.tokens[:end]
         spelling = spell(self._reader, keys.tokens, first, end)
-        segment = Segment(first, tokens[first:], spelling=spelling, source=self._writer.source)
+        segment = Segment(first, tokens[first:], spelling=spelling, source=self._origin.source)
         record = Record(place.key, place.parent, keys.owner, segment.pack())
         payload = self._memory.export_range(first, end) if has_ranges else b""
         on_conflict = partial(branch_off, keys.owner, tokens, record)
-        if not self._store.put(Entry(record, payload, on_conflict=on_conflict, since=self._writer.since)):
+        if not self._store.put(Entry(record, payload, on_conflict=on_conflict, since=self._origin.since)):
             return None
         if kind_of(record.key) == kinds.SEGMENT:
-            self._writer.segment_keys.append(record.key)
+            self._origin.segment_keys.append(record.key)
         self._seen.add(record.key)
         return Piece(FoundEntry(record, "ram", len(payload)), segment, entered_at, end)
 
@@ -218,7 +218,7 @@ class Recorder:
             self._use([key])
         else:
             note = Segment(len(self._keys.tokens), NO_TOKENS, source=source).pack()
-            self._store.put(Entry(Record(key, parent, self._keys.owner, note), export(), since=self._writer.since))
+            self._store.put(Entry(Record(key, parent, self._keys.owner, note), export(), since=self._origin.since))
             self._seen.add(key)
 
     def _use_pieces(self, pieces: list[Piece]) -> None:
@@ -253,7 +253,6 @@ class CheckpointSchedule:
         diverged_at: int,
         message_starts: Iterable[int],
         *,
-        branches: Iterable[int] = (),
         repeats: bool = True,
     ) -> None:
         """Plan the checkpoints of `prompt` after `start`, which is where prefill begins.
@@ -266,7 +265,7 @@ class CheckpointSchedule:
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
-        wanted = {*messages[:1], *messages[-2:], *media_ends, *branches, diverged_at}
+        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at}
         wanted.add(len(prompt) - 1 if repeats else len(prompt))
         self._stops: list[int] = []
         for position in sorted(wanted):

@@ -205,6 +205,10 @@ class Store:
         """Start writing whatever is queued, without waiting for it."""
         self._queue.start()
 
+    def disk_view(self) -> "Store":
+        """Return a read-only store that sees the directory as another process does: without RAM or queued writes."""
+        return Store(self.layout.root, ram_bytes=0, read_only=True, even_without_budget=True)
+
     def flush(self) -> None:
         """Wait until the queued writes have been carried out or dropped."""
         self._queue.flush()
