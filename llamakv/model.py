@@ -117,7 +117,7 @@ class Model:
         self._private_blocks: list[object] = []
         self._times_private = 0
 
-        self.is_closing = False
+        self._is_closing = False
         self.is_closed = False
         self._users: Counter[int] = Counter()
         self._engines: weakref.WeakSet[Closable] = weakref.WeakSet()
@@ -339,6 +339,15 @@ class Model:
             if self._users[thread] <= 0:
                 del self._users[thread]
 
+    @property
+    def is_closing(self) -> bool:
+        """Whether the weights are about to be freed, or have been.
+
+        If the collector takes the model together with something that uses it, it may free the weights first. It
+        clears the weak reference to the `Llama` before it frees anything.
+        """
+        return self._is_closing or not self.handle.is_alive
+
     def check_open(self) -> None:
         if self.is_closed:
             raise UnavailableError(CLOSED)
@@ -356,14 +365,14 @@ class Model:
         if threading.get_ident() in self._users:
             raise LlamaKVError("a request's own callback cannot close its model; close it afterwards")
         self.stop_engines()
-        self.is_closing = True
+        self._is_closing = True
         while self._users:
             time.sleep(0.005)
 
     def close(self) -> None:
-        """Stop the engines, write the cache to disk, and free the weights."""
+        """Stop the engines, write the cache to disk, and free the weights. This is for what `load_model` returns."""
         self.stop_users()
-        self.llm.close()
+        self._owned_llama.close()
 
     def release(self) -> None:
         """Free all that depends on the weights, and write the cache to disk. This runs when the `Llama` closes."""

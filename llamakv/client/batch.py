@@ -4,6 +4,7 @@ Rows are checked, rendered and planned a window at a time, which bounds memory w
 """
 
 import json
+import sys
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -186,7 +187,8 @@ class _BatchRun:
                         yield row.index, self._run_alone(row)
                 yield from self._run_together(window)
         finally:
-            if self._scheduler:
+            # A batch that was left unfinished may be closed while Python exits, when nothing can be written any more.
+            if self._scheduler and not sys.is_finalizing():
                 self._scheduler.close()
 
     def _run_together(self, window: Window) -> Iterator[tuple[int, Json]]:

@@ -148,14 +148,16 @@ def _warm_and_pin(
 
 def _prefill_by_blocks(context: WarmContext, prompt: Prompt, grid: int) -> CallStats:
     """Restore or decode each block, and save it before the next, since a sliding window forgets its older cells."""
-    parts = [
-        context.prefill(replace(prompt, tokens=prompt.tokens[:end]), is_pinning=True)
-        for _, end in blocks(prompt.tokens, grid)
-    ]
-    total = CallStats(prompt_tokens=len(prompt.tokens), live_tokens=parts[0].live_tokens)
-    for name in _ADDED_UP:
-        setattr(total, name, sum(getattr(part, name) for part in parts))
-    total.cached_tokens = total.live_tokens + total.ram_tokens + total.disk_tokens
+    total = CallStats()
+    for start, end in blocks(prompt.tokens, grid):
+        part = context.prefill(replace(prompt, tokens=prompt.tokens[:end]), is_pinning=True)
+        # The earlier blocks are in the context by now, and are counted already.
+        part.cached_tokens = total.cached_tokens + max(0, part.cached_tokens - start)
+        for name in _ADDED_UP:
+            setattr(part, name, getattr(part, name) + getattr(total, name))
+        part.live_tokens = max(0, part.cached_tokens - part.ram_tokens - part.disk_tokens)
+        # The sums go into the last block's own statistics, since those are what `llm.kv.last` shows.
+        total = part
     return total
 
 

@@ -147,7 +147,7 @@ class KVCache(CacheDirectory):
         """
         template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, _read_if_path(prompt), template, tools, continued)
-        return self._runner.locked(lambda: warm(preview, _OwnContext(self._runner, should_stop), pin, add=add))
+        return replace(self._runner.locked(lambda: warm(preview, _OwnContext(self._runner, should_stop), pin, add=add)))
 
     def explain(
         self,
@@ -277,7 +277,9 @@ class _OwnContext:
         assert prefiller
         call = LlamaCall(runner.model.is_private, is_warming=True, is_pinning=is_pinning, should_stop=self._should_stop)
         runner.run(call, lambda: prefiller.prepare(call, prompt, len(prompt.tokens)))
-        return replace(call.stats)
+        if is_pinning and self._should_stop and runner.live and len(runner.live.tokens) < len(prompt.tokens):
+            raise LlamaKVError("warming was stopped, so nothing is pinned; warm it again, which goes on from there")
+        return call.stats
 
 
 def _read_if_path(prompt: Promptable | os.PathLike[str]) -> Promptable:

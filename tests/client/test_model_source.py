@@ -1,6 +1,7 @@
 """`Engine` and `batch` on a model's path or name, and what an `Engine` leaves behind on a `Llama`."""
 
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -143,3 +144,26 @@ llamakv.Engine({str(models["dense"])!r}).close()
 assert any(b"KV buffer size" in line for line in lines)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("source", ["path", "plain(path)"])
+def test_an_unfinished_batch_goes_quietly_in_a_cycle_and_at_exit(models, source):
+    code = f"""
+import gc, llamakv
+from tests.helpers.support import plain
+path = {str(models["dense"])!r}
+def unfinished(word):
+    rows = [{{"prompt": word * 40 + str(row), "max_tokens": 1 + 20 * row, "ignore_eos": True}} for row in range(4)]
+    results = llamakv.batch({source}, rows, store="all")
+    next(results)
+    return results
+cycle = [unfinished("a")]
+cycle.append(cycle)
+del cycle
+gc.collect()
+left = unfinished("b")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | {"MALLOC_PERTURB_": "85"}
+    )
+    assert (done.returncode, done.stderr) == (0, "")
