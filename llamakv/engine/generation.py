@@ -88,6 +88,8 @@ class Generation:
         self.has_started = False
         self.sequence = replace(request.prompt)
         """The prompt and the reply so far."""
+        # This also catches up with removals, so it must come before the scope.
+        self._origin = WriteOrigin.beginning_now(model.store, request.source or model.settings.source)
         self.scope = (repr(adapter_settings(request.adapters)), request.namespace, model.store.removals_seen)
         """What another request must have in common with this one, besides tokens, to share its cells."""
         self.branches = set(request.branches)
@@ -104,7 +106,6 @@ class Generation:
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._counts = counts
-        self._origin = WriteOrigin.beginning_now(model.store, request.source or model.settings.source)
         self._markers = request.reading.markers if request.reading else frozenset()
         self._send = checking(request.new_check(), emit) if request.new_check else emit
         self._has_met_private_block = model.watch_privacy()

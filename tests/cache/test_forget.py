@@ -608,3 +608,14 @@ def test_a_reply_that_could_repeat_a_text_forgotten_meanwhile_is_not_saved(model
         chat.sampling["logits_processor"] = [forget_once]
         chat.ask("Say it again")
     assert [turn.is_answered for turn in ConversationFolder().read("x").turns] == [True, False]
+
+
+def test_an_open_engine_does_not_go_on_from_a_forgotten_prompt_that_its_slot_still_holds(models, decoded):
+    prompt = f"swordfish {random_text(0, 60)}"
+    with closing(cached(models["dense"])) as llm, llamakv.Engine(llm) as engine:
+        engine.create(prompt=prompt, max_tokens=1)
+        llm.kv.flush()
+        llamakv.CacheDirectory().forget("swordfish")
+        decoded.take()
+        engine.create(prompt=prompt, max_tokens=1)
+        assert decoded.take() == len(prompt)
