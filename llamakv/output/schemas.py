@@ -159,14 +159,33 @@ def json_type_of(value: object) -> str:
 def property_types(schema: Schema) -> dict[str, str]:
     """Return the type of each top-level property, in the schema's order: boolean, integer, number or string.
 
-    Null is ignored. A property that has none of the first three as its only type counts as a string.
+    Null is ignored. A property that has none of the first three as its only type counts as a string. These become the
+    columns of a job, so a change here would change the stored rows' meaning. Unlike `branches`, this must never leave
+    an alternative out, or a value would not fit its column.
     """
     found: dict[str, set[str]] = {}
-    for branch in branches(schema, schema):
-        for name, own in branch.get("properties", {}).items():
-            types = (_exact_types_in(option) or {"string"} for option in branches(own, schema))
-            found.setdefault(name, set()).update(*types)
+    for part in _combined_in(schema, schema, set()):
+        for name, own in part.get("properties", {}).items():
+            types = found.setdefault(name, set())
+            for option in _combined_in(own, schema, set()):
+                named = option.get("type")
+                types.update(named if isinstance(named, list) else _exact_types_in(option) or {"string"})
     return {name: _plain_type(types - {"null"}) for name, types in found.items()}
+
+
+def _combined_in(schema: Any, root: Schema, seen: set[int]) -> Iterator[Schema]:
+    """Yield `schema` and all that it refers to or combines. What cannot be resolved allows anything."""
+    if not isinstance(schema, dict):
+        yield {}
+    elif id(schema) not in seen:
+        seen.add(id(schema))
+        inner = [each for key in ("allOf", "anyOf", "oneOf") for each in schema.get(key, ())]
+        if "$ref" in schema:
+            inner.append(_referred_to(schema["$ref"], root))
+        if not inner or schema.keys() & {"type", "properties", "enum", "const"}:
+            yield schema
+        for each in inner:
+            yield from _combined_in(each, root, seen)
 
 
 def _plain_type(types: set[str]) -> str:

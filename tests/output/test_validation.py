@@ -327,7 +327,9 @@ def test_on_a_wrapped_llama_only_a_strict_tool_needs_a_valid_schema(repeater, la
 def test_the_plain_type_of_each_property_follows_references_and_combinations():
     properties = {
         "optional": ({"anyOf": [{"$ref": "#/$defs/level"}, {"type": "null"}]}, "integer"),
-        "bounded": ({"allOf": [{"type": "integer"}, {"minimum": 1}, True]}, "integer"),
+        "bounded": ({"allOf": [{"type": "integer"}, {"minimum": 1}]}, "string"),  # As stored jobs have it.
+        "unresolved": ({"anyOf": [{"$ref": "#/$defs/level/enum/0"}, {"type": "integer"}]}, "string"),
+        "late": ({"anyOf": [*({"const": number} for number in range(70)), {"type": "string"}]}, "string"),
         "mixed": ({"enum": [1, 2.5]}, "number"),
         "flag": ({"type": ["boolean", "null"]}, "boolean"),
         "open": ({"anyOf": [{"type": "integer"}, True]}, "string"),
@@ -335,3 +337,8 @@ def test_the_plain_type_of_each_property_follows_references_and_combinations():
     }
     schema = {"properties": {name: own for name, (own, _) in properties.items()}, "$defs": {"level": {"enum": [1, 2]}}}
     assert list(property_types(schema).items()) == [(name, kind) for name, (_, kind) in properties.items()]
+
+
+def test_properties_of_all_alternatives_keep_the_order_that_stored_jobs_have():
+    options = [{"properties": {f"p{number}": {}}} for number in range(72)]
+    assert list(property_types({"anyOf": options[:70], "oneOf": options[70:]})) == [f"p{each}" for each in range(72)]
