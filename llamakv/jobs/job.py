@@ -80,6 +80,9 @@ def _with_earlier_settings(options: JobOptions, settings: RunSettings) -> tuple[
     # Another job, under the name of an output that is gone, starts again and owes the earlier one nothing.
     if output and earlier and (output.exists() or not resume.changed_names(earlier, resume.fixed_settings_of(spec))):
         spec = replace(spec, data_keys=tuple(earlier.data_keys))
+        options = replace(
+            options, reading=replace(options.reading, detects_by_first_line=earlier.detects_by_first_line)
+        )
         writing = replace(writing, parses_json=earlier.parses_json, earlier_format=earlier.format)
     model = replace(model, template=resume.with_first_date(model.template, earlier))
     return replace(options, spec=spec, writing=writing), replace(settings, model=model)
@@ -103,7 +106,7 @@ class Job:
         self._output = options.output
         self._resumable_output = options.output if is_resumable(options.output) else None
         self._format = OutputFormat(source, options.output, options.writing)
-        self._overwrite = options.overwrite
+        self._options = options
 
     def run(self, engine: AbstractContextManager[Runner], report: ProgressReport = lambda _: None) -> JobTotals:
         """Answer the rows that the journal lacks, and bring the output up to date.
@@ -115,6 +118,7 @@ class Job:
             raise LlamaKVError(f"{output.format} is not text; give -o FILE")
         check_assembly(output, self._source, self.row_count)
         description = resume.describe_job(self._source, output, self.model)
+        description = replace(description, detects_by_first_line=self._options.reading.detects_by_first_line)
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
@@ -167,7 +171,7 @@ class Job:
                     yield row
 
     def _plan_start(self, journal: Journal) -> resume.Start:
-        if self._overwrite or self._resumable_output is None:
+        if self._options.overwrite or self._resumable_output is None:
             return resume.Start()
         limit = self.row_count if self.row_count < self._source.count else None
         return resume.plan_start(self._resumable_output, journal, self._source, self._format, self.model, limit)

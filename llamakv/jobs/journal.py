@@ -70,6 +70,8 @@ class JobDescription:
     """A hash of all the input's rows."""
     data_keys: list[str] = field(default_factory=list)
     """See `JobSpec.data_keys`."""
+    detects_by_first_line: bool = False
+    """See `InputSettings.detects_by_first_line`."""
     format: str = "jsonl"
     header: str = ""
     fields: dict[str, str] = field(default_factory=dict)

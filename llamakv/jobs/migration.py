@@ -39,9 +39,14 @@ from llamakv.settings import Modelfile, ModelSettings
 
 # These are the values that each release's descriptions leave unsaid.
 # `llamakv batch` of the first release took no `labels` or `cache_salt` from a row, and wrote JSON only as text.
-_BATCH_OF_6D09FF9 = {"rules": 0, "data_keys": ["labels", "cache_salt"], "parses_json": False}
-_BATCH_OF_C3D0ABD = {"rules": 1}
-_MAP_TABLE_OF_C3D0ABD = {"rules": 1, "context": 0, "unrecorded": ["KV cache types", "exact mode"]}
+_BATCH_OF_FIRST_RELEASE = {
+    "rules": 0,
+    "data_keys": ["labels", "cache_salt"],
+    "parses_json": False,
+    "detects_by_first_line": True,
+}
+_BATCH_OF_SECOND_RELEASE = {"rules": 1}
+_EARLIER_MAP_TABLE = {"rules": 1, "context": 0, "unrecorded": ["KV cache types", "exact mode"]}
 # This stands for a chat format that is written in Python. Those have always had their BOS token.
 _TEMPLATE_WITH_BOS = "{{ bos_token }}"
 
@@ -53,11 +58,14 @@ def read_description(journal: Journal) -> JobDescription | None:
         return None
     unsaid: dict[str, Any] = {"context": DEFAULT_CONTEXT_TOKENS}
     unsaid["format"] = stored["fixed"].get("flag --output-format") or "jsonl"
-    if "rules" not in stored:
-        if "columns" in stored["fixed"]:
-            unsaid |= _MAP_TABLE_OF_C3D0ABD
+    if "parses_json" not in stored:
+        if "model" in stored:  # `map_table` once kept the model's settings apart.
+            unsaid |= {"context": 0, "date": stored["model"].pop("date")}
+            stored["fixed"] |= stored["model"]
+        elif "columns" in stored["fixed"]:
+            unsaid |= _EARLIER_MAP_TABLE
         else:
-            unsaid |= _BATCH_OF_C3D0ABD if "edition" in stored else _BATCH_OF_6D09FF9
+            unsaid |= _BATCH_OF_SECOND_RELEASE if "edition" in stored else _BATCH_OF_FIRST_RELEASE
     names = {field.name for field in dataclasses.fields(JobDescription)}
     return JobDescription(**{name: value for name, value in (unsaid | stored).items() if name in names})
 
@@ -73,7 +81,7 @@ def outdated_file_rows(
     if earlier is None or earlier.rules >= ANSWER_RULES:
         return {}
     changes = changes_of_files(files, model.template.source) if files else ModelChanges()
-    stripped_all_cells = source.format == "csv" and earlier.rules == _BATCH_OF_6D09FF9["rules"]
+    stripped_all_cells = source.format == "csv" and earlier.rules == _BATCH_OF_FIRST_RELEASE["rules"]
     outdated = {}
     for row in source:
         saved = journal.get(row.index)

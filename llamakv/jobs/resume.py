@@ -277,7 +277,8 @@ def plan_start(
         raise edited_output(path)
     if changes:
         return Start()
-    if earlier.input != now.input:
+    # The first release read some cells in another way, so its hash can differ for the same file.
+    if earlier.input != now.input and earlier.rules:
         _log.warning("the input %s changed since the last run, but not in any finished row", source.name)
     reruns.note_outdated()
     return start

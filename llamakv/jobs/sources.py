@@ -56,6 +56,8 @@ class InputSettings:
     encoding: str | None = None
     sheet: str | None = None
     quoting: Quoting | None = None
+    detects_by_first_line: bool = False
+    """Whether only the first line tells the format. A job that began in that way keeps to it."""
 
 
 class RecordSource(Protocol):
@@ -106,7 +108,7 @@ class TextSource:
 
     def __init__(self, lines: Lines, template: RowTemplate | None, settings: InputSettings) -> None:
         self.name = lines.name
-        self.format = settings.format or detect_format(lines, template)
+        self.format = settings.format or detect_format(lines, template, by_first_line=settings.detects_by_first_line)
         self._lines = lines
         if self.format == "csv":
             self._needed = _needed_columns(template)

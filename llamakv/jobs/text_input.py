@@ -117,7 +117,7 @@ class Lines:
 # Telling formats apart
 
 
-def detect_format(lines: Lines, template: RowTemplate | None) -> str:
+def detect_format(lines: Lines, template: RowTemplate | None, *, by_first_line: bool) -> str:
     """Return "jsonl", "csv" or "text", by the file's name or else by its first lines.
 
     Where a guess could misread every row, raise an error that asks for `--format`.
@@ -127,7 +127,7 @@ def detect_format(lines: Lines, template: RowTemplate | None) -> str:
         return _FORMAT_BY_SUFFIX[suffix]
     first = _first_line(lines)
     # Web applications export HTML as .xls, and Git LFS leaves a pointer in a file's place.
-    if first and suffix in TYPED_SUFFIXES:
+    if first and suffix in TYPED_SUFFIXES and not by_first_line:
         raise LlamaKVError(
             f"{lines.name} is no {suffix} file, but text that starts {first[:40]!r}; "
             "save it again, or if it is a table of text, add --format csv"
@@ -137,7 +137,7 @@ def detect_format(lines: Lines, template: RowTemplate | None) -> str:
     if template is None:
         # Prose has these delimiters too, but with a space after them.
         separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
-        if any(_looks_like_table(lines, separator) for separator in separators):
+        if not by_first_line and any(_looks_like_table(lines, separator) for separator in separators):
             raise LlamaKVError(
                 f"{lines.name} looks like a table; give a --template that names its columns, "
                 "or --format text to make each line a prompt"
@@ -145,7 +145,8 @@ def detect_format(lines: Lines, template: RowTemplate | None) -> str:
         return "text"
     # A template of `{text}` alone means each line, unless the file has a header with that column. A title may be above
     # the header, so later lines count too, but not a line of prose that is just the word.
-    head = [cells for text in lines.head() if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
+    later_lines = [] if by_first_line else lines.head()
+    head = [cells for text in later_lines if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
     titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *head) for cell in cells]
     return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
 

@@ -143,6 +143,8 @@ def check_message(message: Mapping[str, Any]) -> None:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role != role.strip().lower() or not role:
         raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
+    if content is None and not isinstance(message.get("refusal"), str | None):
+        raise LlamaKVError("a message's `refusal` must be text")
     if isinstance(content, list):
         for part in content:
             kind = part.get("type") if isinstance(part, Mapping) else None

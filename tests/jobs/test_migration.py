@@ -142,8 +142,11 @@ def test_rows_whose_quoted_spaces_were_dropped_run_again(batch, begin_as_6d09ff9
     assert [row["word"] for row in read_rows(Path("out"))] == ["a", " b ", "c", "d"]
 
 
-def test_a_first_job_on_lines_that_look_like_a_table_goes_on_with_the_named_flag(batch, begin_as_6d09ff9):  # noqa: F811
-    Path("in.txt").write_text("a,b\nc,d\n")
-    begin_as_6d09ff9("-i", "in.txt", "--format", "text", output="out", rows=1)
-    assert "--format text" in batch("-i", "in.txt", "-o", "out").stderr
-    assert "1 answered, 1 kept" in batch("-i", "in.txt", "-o", "out", "--format", "text").stderr
+@pytest.mark.parametrize(
+    ("lines", "flags"), [("a,b\nc,d\ne,f\n", ()), ("one\nfont, text, colour\nthree\n", ("--template", "S {text}"))]
+)
+def test_a_first_job_on_lines_that_now_look_like_a_table_stays_one_on_lines(batch, begin_as_6d09ff9, lines, flags):  # noqa: F811
+    Path("in.txt").write_text(lines)
+    begin_as_6d09ff9("-i", "in.txt", *flags, "--format", "text", output="out", rows=1)
+    assert "1 answered, 1 kept" in batch("-i", "in.txt", *flags, "-o", "out", "--limit", 2).stderr
+    assert "1 answered, 2 kept" in batch("-i", "in.txt", *flags, "-o", "out").stderr

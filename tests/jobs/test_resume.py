@@ -87,7 +87,7 @@ class Bench:
 
 def make_old(path, *, edition=True):
     """Take from a description what c3d0abd did not store, or without `edition`, what 6d09ff9 did not."""
-    newer = {"rules", "modelfile", "unrecorded", "data_keys", "format", "parses_json"}
+    newer = {"rules", "modelfile", "unrecorded", "data_keys", "format", "parses_json", "detects_by_first_line"}
     with closing(sqlite3.connect(path)) as database, database:
         stored = json.loads(database.execute("SELECT description FROM job").fetchone()[0])
         old = {key: value for key, value in stored.items() if key not in newer} | ({"edition": 2} if edition else {})
