@@ -128,7 +128,7 @@ def test_a_payload_that_llama_cpp_refuses_is_dropped(models, cache_dir):
 
 
 @pytest.mark.parametrize("family", ["dense", "qwen35"])
-@pytest.mark.parametrize("method", ["_get", "_set"])
+@pytest.mark.parametrize("method", ["_save_state", "_load_state"])
 def test_a_failure_in_the_middle_of_moving_cells(models, monkeypatch, caplog, family, method):
     def fail(*arguments):
         raise MemoryError
