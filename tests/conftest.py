@@ -9,6 +9,9 @@ from tests.helpers.support import DecodeCounter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# These tests need a device, so they run only when their folder or file is named, as `make test-gpu` does.
+collect_ignore = ["gpu"]
+
 
 def pytest_configure(config):
     # A shell starts background jobs with Ctrl-C ignored, and the tests' child processes would inherit that.
