@@ -45,8 +45,8 @@ def cache_dir(own_directories):
 class Models:
     """Tiny models by family, each written on first use."""
 
-    def __init__(self, folder):
-        self._write = functools.cache(lambda family: tiny.write_model(folder / f"{family}.gguf", family))
+    def __init__(self, folder, write=tiny.write_model):
+        self._write = functools.cache(lambda family: write(folder / f"{family}.gguf", family))
 
     def __getitem__(self, family):
         return self._write(family)

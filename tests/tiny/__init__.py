@@ -9,6 +9,7 @@ from tests.tiny.models import (
     write_lora,
     write_model,
     write_scripted,
+    write_wide_heads,
 )
 from tests.tiny.vision import VISION_KINDS, write_vision
 from tests.tiny.vocabulary import CHATML_TEMPLATE, IM_END, IM_START, TEXT_TOKENS
@@ -29,4 +30,5 @@ __all__ = [
     "write_model",
     "write_scripted",
     "write_vision",
+    "write_wide_heads",
 ]

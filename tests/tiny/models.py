@@ -1,5 +1,6 @@
 """One small language model for each kind of memory that llama.cpp has."""
 
+from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -52,24 +53,24 @@ def _mrope(seed):
     return file
 
 
-def _gemma3(seed):
+def _gemma3(seed, shape=SHAPE):
     """Layer 0 is local and layer 1 is global."""
     file = RandomFile("gemma3", seed)
     # Gemma multiplies its embeddings by the square root of the width.
-    blocks.add_trunk(file, SHAPE, embedding_gain=SHAPE.width**-0.5)
-    blocks.add_heads(file, SHAPE)
+    blocks.add_trunk(file, shape, embedding_gain=shape.width**-0.5)
+    blocks.add_heads(file, shape)
     file.writer.add_sliding_window(WINDOW)
     file.writer.add_uint32("gemma3.attention.sliding_window_pattern", 2)
-    for layer in range(SHAPE.layers):
-        blocks.add_attention(file, f"blk.{layer}", SHAPE, head_norms=True)
-        blocks.add_feed_forward(file, f"blk.{layer}", SHAPE)
-        file.norm(f"blk.{layer}.post_attention_norm.weight", SHAPE.width, 0.5)
-        file.norm(f"blk.{layer}.post_ffw_norm.weight", SHAPE.width, 0.3)
+    for layer in range(shape.layers):
+        blocks.add_attention(file, f"blk.{layer}", shape, head_norms=True)
+        blocks.add_feed_forward(file, f"blk.{layer}", shape)
+        file.norm(f"blk.{layer}.post_attention_norm.weight", shape.width, 0.5)
+        file.norm(f"blk.{layer}.post_ffw_norm.weight", shape.width, 0.3)
     return file
 
 
-def _lfm2(seed, window=0):
-    shape = Shape(layers=4)
+def _lfm2(seed, shape=SHAPE, window=0):
+    shape = replace(shape, layers=4)
     kv_heads_by_layer = [0, shape.kv_heads] * 2
     file = RandomFile("lfm2", seed)
     blocks.add_trunk(file, shape, final_norm="token_embd_norm")
@@ -86,18 +87,18 @@ def _lfm2(seed, window=0):
     return file
 
 
-def _qwen35(seed):
+def _qwen35(seed, shape=SHAPE):
     file = RandomFile("qwen35", seed)
-    blocks.add_trunk(file, SHAPE)
-    blocks.add_heads(file, SHAPE)
-    blocks.add_state_space_sizes(file, inner=SHAPE.heads * SHAPE.head_size, state=SHAPE.head_size, rank=SHAPE.heads)
-    file.writer.add_ssm_group_count(SHAPE.kv_heads)
+    blocks.add_trunk(file, shape)
+    blocks.add_heads(file, shape)
+    blocks.add_state_space_sizes(file, inner=shape.heads * shape.head_size, state=shape.head_size, rank=shape.heads)
+    file.writer.add_ssm_group_count(shape.kv_heads)
     file.writer.add_rope_dimension_sections(_MROPE_SECTIONS)
     file.writer.add_uint32("qwen35.full_attention_interval", 2)
-    blocks.add_delta_net(file, "blk.0", SHAPE)
-    blocks.add_attention(file, "blk.1", SHAPE, head_norms=True, gated=True)
-    for layer in range(SHAPE.layers):
-        blocks.add_feed_forward(file, f"blk.{layer}", SHAPE, norm="post_attention_norm")
+    blocks.add_delta_net(file, "blk.0", shape)
+    blocks.add_attention(file, "blk.1", shape, head_norms=True, gated=True)
+    for layer in range(shape.layers):
+        blocks.add_feed_forward(file, f"blk.{layer}", shape, norm="post_attention_norm")
     return file
 
 
@@ -141,6 +142,13 @@ def write_model(path, family="dense", seed=0, *, chat_template=None, shards=1, m
     file.tensors["token_embd.weight"] = np.vstack([embeddings, -embeddings[: len(markers)]])
     file.tensors["output.weight"] = np.pad(output, [(0, len(markers)), (0, 0)])
     return file.save(path, shards)
+
+
+def write_wide_heads(path, family):
+    """A model of one of `FAMILIES` whose heads are as wide as CUDA's flash attention needs, if it has any."""
+    file = _mamba(0) if family == "mamba" else _BUILDERS[family](0, Shape(head_size=64, width=256))
+    add_vocabulary(file.writer)
+    return file.save(path)
 
 
 def write_dense(path, *, layers, heads, kv_heads, head_size, width, feed_forward):
