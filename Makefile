@@ -7,7 +7,7 @@ python_problem = $(shell $(1) scripts/check_python.py 2>/dev/null || echo "canno
 stop_if = $(if $(1),$(error $(1); $(2)))
 require_python = $(call stop_if,$(call python_problem,$(1)),$(2))
 
-.PHONY: chat test test-long lint
+.PHONY: chat test test-long test-gpu lint
 
 chat: $(VENV)/.installed
 	@$(BIN)/llamakv chat $(ARGS)
@@ -18,10 +18,13 @@ test: $(VENV)/.installed-dev
 test-long: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --long $(ARGS)
 
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python scripts/with_gpu.py -m pytest tests/gpu $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict llamakv scripts/install.py scripts/picture.py
+	$(BIN)/mypy --strict llamakv scripts/install.py scripts/picture.py scripts/with_gpu.py
 	$(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:
