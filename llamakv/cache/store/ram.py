@@ -2,14 +2,24 @@
 
 import mmap
 import sys
+import weakref
+from collections import deque
+from contextlib import suppress
 
-from llamakv.cache.store.entry import Entry, KindRules
+import numpy as np
+
+from llamakv.cache.store.entry import Entry, KindRules, Payload
 from llamakv.cache.store.eviction import Evictor
 from llamakv.cache.store.usage import UsageIndex
 
 # The Python objects around one payload: its record, its row in the index and its share of the eviction history.
 ENTRY_OVERHEAD_BYTES = 1024
 _MAPPED_FROM_BYTES = 128 * 1024
+_MOST_REUSED_BYTES = 96 * 2**20
+# Linux has had this since 5.14, but Python has no name for it.
+_MADV_POPULATE_WRITE = 23
+
+_unused_mappings: deque[mmap.mmap] = deque(maxlen=2)
 
 
 class RamTier:
@@ -42,12 +52,43 @@ class RamTier:
 
 
 def allocate(size: int) -> memoryview:
-    """Return a writable payload. A large one bypasses malloc, which would keep its memory after it is evicted."""
+    """Return a writable payload with any content.
+
+    A large one bypasses malloc, which would keep its memory after it is evicted. Fresh pages cost several times as much
+    as copying KV into them, so the last two mappings that fell out of use are kept for payloads of the same size.
+    """
     if size < _MAPPED_FROM_BYTES:
         return memoryview(bytearray(size))
+    try:
+        mapping = _unused_mappings.pop()
+    except IndexError:
+        mapping = None
+    if mapping is None or len(mapping) != size:
+        mapping = _new_mapping(size)
+    # Every view of the payload keeps this array alive, so the mapping is unused once the array has gone.
+    owner = np.frombuffer(mapping, np.uint8)
+    if size <= _MOST_REUSED_BYTES:
+        weakref.finalize(owner, _unused_mappings.append, mapping).atexit = False
+    return owner.data
+
+
+def join(*parts: Payload) -> memoryview:
+    """Return a writable copy of the parts, one after the other. Other threads can run meanwhile."""
+    joined = allocate(sum(map(len, parts)))
+    np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=np.frombuffer(joined, np.uint8))
+    return joined
+
+
+def _new_mapping(size: int) -> mmap.mmap:
     if sys.platform == "win32":
-        return memoryview(mmap.mmap(-1, size))
-    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)))
+        return mmap.mmap(-1, size)
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # Huge pages, all mapped by one call, are the quickest to get. A kernel may lack either.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+            with suppress(OSError):
+                mapping.madvise(advice)
+    return mapping
 
 
 def bytes_in_ram(entry: Entry) -> int:
