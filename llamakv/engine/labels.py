@@ -15,10 +15,10 @@ import numpy.typing as npt
 from llamakv.cache.namespaces import salted
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import as_tokens, common_length
-from llamakv.cache.store.entry import Payload
 from llamakv.engine.generation import Generation
+from llamakv.engine.slots import Slot
 from llamakv.llamacpp.adapters import adapter_settings
-from llamakv.llamacpp.batch import Batch
+from llamakv.llamacpp.batch import Batch, TokenSpan
 from llamakv.model import Model
 from llamakv.output.detokenizer import log_softmax
 from llamakv.request import Done, Event, Failed, Request, Scores, Staging, Text
@@ -59,7 +59,8 @@ class LabelScoring(Generation):
         self._has_opened = not self._labels.opener
         self._root: int | None = None
         """The position at which the labels start. It is None while the model may still be reasoning."""
-        self._checkpoint: Payload | None = None
+        self._has_bookmark = False
+        """Whether its slot has kept the state at the root, which a model that cannot rewind needs."""
 
     @property
     def store_limit(self) -> int:
@@ -73,6 +74,26 @@ class LabelScoring(Generation):
     def replay(self) -> bool:
         return False
 
+    def start(self, slot: Slot) -> None:
+        # A bookmark belongs to its slot, which another request may have had since a preemption.
+        self._has_bookmark = False
+        super().start(slot)
+        self._bookmark_root()
+
+    def next_span(self, room: int) -> TokenSpan:
+        if self._root is not None and self.position < self._root and not self.slot.memory.family.rewinds:
+            room = min(room, self._root - self.position)
+        return super().next_span(room)
+
+    def advance(self, count: int, seconds: float) -> None:
+        super().advance(count, seconds)
+        self._bookmark_root()
+
+    def _bookmark_root(self) -> None:
+        if self.position == self._root and not self.slot.memory.family.rewinds:
+            self.slot.memory.set_bookmark()
+            self._has_bookmark = True
+
     def _sample(self, batch: Batch, output: int) -> None:
         """Use the logits to score the next tokens of the labels, and choose the token to decode next."""
         if self._root is None:
@@ -85,7 +106,7 @@ class LabelScoring(Generation):
                     self._append(token)
                 return
             self._root = len(self.tokens)
-            self._checkpoint = None if self.slot.memory.family.rewinds else self.slot.memory.export_checkpoint()
+            self._bookmark_root()
         depth = len(self.tokens) - self._root
         # An earlier spelling has passed through the tokens that they share, and scored them for both.
         if depth > self._shared[self._current]:
@@ -129,15 +150,15 @@ class LabelScoring(Generation):
             self.start(slot)
 
     def _rewind(self, length: int) -> bool:
-        """Take the slot back to `length` tokens, through the checkpoint if need be. Return False if that fails."""
+        """Take the slot back to `length` tokens, through the bookmark if need be. Return False if that fails."""
         memory = self.slot.memory
-        if memory.family.rewinds and not memory.can_rewind(length):
+        if not (memory.can_rewind(length) if memory.family.rewinds else self._has_bookmark):
             return False
         if memory.family.has_ranges:
             memory.cut(length)
         else:
             memory.clear()
-        return self._checkpoint is None or memory.import_checkpoint(self._checkpoint)
+        return memory.family.rewinds or memory.return_to_bookmark()
 
     def _answer(self) -> None:
         """Add up each label's spellings, divide the bias out, and emit the best label with all the scores."""

@@ -9,6 +9,7 @@ one, it is loaded under the spare id and then relabelled.
 """
 
 import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -17,13 +18,19 @@ import numpy as np
 from llama_cpp import Llama
 
 from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.state_bytes import window_cell_at
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.ram import allocate
-from llamakv.llamacpp.metadata import architecture, model_setting
+from llamakv.llamacpp.metadata import architecture, ggml_function, model_setting
 
 _WHOLE = 0
 # The recurrent state of a hybrid, or the sliding-window layers.
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_ON_DEVICE = llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+# A copy that is kept on a GPU must leave this much free there, since kernels allocate as they run.
+_DEVICE_RESERVE_BYTES = 512 * 2**20
+_GPU_TYPES = (1, 2)
+"""The values of `ggml_backend_dev_type` for a discrete and an integrated GPU."""
 # Up to here, relabelling a whole sequence costs less than copying a block.
 _LONG_FROM_TOKENS = 512
 _SAMPLE_TOKENS = 3
@@ -64,7 +71,7 @@ _UNFAMILIAR = frozenset(
 _MIN_WINDOW = 16
 
 
-class ContextMemory:
+class ContextMemory(ABC):
     """One sequence of a context: the part of `SequenceMemory` that needs no spare id. See there for the contracts."""
 
     shares_cells: bool
@@ -74,6 +81,10 @@ class ContextMemory:
         self.sequence = sequence
         self._context = context
         self._checkpoint_flags = _PARTIAL if family.is_hybrid else _WHOLE
+        self._bookmark: tuple[Payload, int] | None = None
+        self._has_device_buffer = False
+        self.keeps_spare_labels = False
+        """Whether a save may leave spare labels on the cells, because only this object will remove cells."""
         memory = llama_cpp.llama_get_memory(context)
         if memory is None:
             raise RuntimeError("this context has no memory")
@@ -98,6 +109,33 @@ class ContextMemory:
 
     def export_checkpoint(self) -> Payload:
         return self._save_state(self.sequence, self._checkpoint_flags)
+
+    def set_bookmark(self) -> None:
+        """Keep a copy of what `export_checkpoint` would give, in place of the last, for `return_to_bookmark`.
+
+        The copy stays on the device if that has room. llama.cpp keeps one such buffer for each sequence until the
+        context is freed, and aborts if it cannot allocate one.
+        """
+        if not (self._has_device_buffer or self.family.is_opaque):
+            needed = self.checkpoint_bytes() + _DEVICE_RESERVE_BYTES
+            self._has_device_buffer = all(free >= needed for free in _free_gpu_bytes())
+        flags = self._checkpoint_flags | (_ON_DEVICE if self._has_device_buffer else 0)
+        self._bookmark = self._save_state(self.sequence, flags), flags
+
+    def return_to_bookmark(self) -> bool:
+        """Load the copy that `set_bookmark` kept, as `import_checkpoint` would."""
+        return self._bookmark is not None and self._load_state(self.sequence, *self._bookmark)
+
+    @abstractmethod
+    def export_range(self, start: int, end: int) -> Payload: ...
+
+    def drop_window(self) -> None:
+        # Only a load removes cells from the sliding layers alone. So one cell is loaded past the end, and then cut off.
+        if length := self.length():
+            cell = window_cell_at(self.export_range(length - 1, length), length)
+            if cell is None or not self._load_state(self.sequence, cell, _PARTIAL):
+                raise RuntimeError("llama.cpp could not drop a sliding window")
+            self._remove(self.sequence, length)
 
     def export_whole(self) -> Payload:
         return self._save_state(self.sequence)
@@ -154,6 +192,9 @@ class SoleMemory(ContextMemory):
     - Relabelling makes the range all of sequence 0 for a moment. Its cost grows with the sequence.
     - Saving it as sequence 1 costs the same at any length, but `_assign_cells` must then repair the bytes. This is used
       beyond `long_from` tokens, once it has given just the bytes that relabelling gives.
+
+    On a hybrid, dropping such a label visits every cell too. So under `keeps_spare_labels`, each range gets the next
+    unused id, and all are dropped together. They lie only on cells that sequence 0 holds, and so take no room.
     """
 
     shares_cells = False
@@ -166,9 +207,12 @@ class SoleMemory(ContextMemory):
         self._recurrent_state: Payload | None = None
         """A hybrid's recurrent state, while relabelling has dropped it from the context."""
         self._cell_width: int | None = None
+        self._last_label = 0
+        """The last of the spare ids, counted from 1, that saves have left on cells."""
 
     def clear(self) -> None:
         self._recurrent_state = None
+        self._last_label = 0
         llama_cpp.llama_memory_clear(self._memory, self.family.is_opaque)
 
     def cut(self, position: int) -> None:
@@ -217,18 +261,21 @@ class SoleMemory(ContextMemory):
         return widths[0] if len(widths) == 1 else None
 
     def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
-        """Save a range as sequence 1, and repair the bytes. Return None if they are not laid out as expected."""
+        """Save a range under a spare id, and repair the bytes. Return None if they are not laid out as expected."""
         if self.family.rewinds:
             # The user may have put cells there. A hybrid's would overflow the room, which leads to the other way.
             self._drop_labels()
-        self._copy(0, 1, start, end)
+        self._last_label += 1
+        self._copy(0, self._last_label, start, end)
         # Each cell gains a word. Sliding-window layers have a KV cache of their own, which is saved as a second part.
         room = _WORD_BYTES * (end - start) * (2 if self.family.window else 1)
-        buffer = self._save_state(1, room=room)
+        buffer = self._save_state(self._last_label, room=room)
         part_starts = [_HEADER_BYTES]
         if self.family.window:
             part_starts.append(len(buffer) - room - self._size(1, _PARTIAL) + _HEADER_BYTES)
-        self._drop_labels()
+        has_more_ids = self._last_label + 1 < llama_cpp.llama_max_parallel_sequences()
+        if not (self.keeps_spare_labels and self.family.is_hybrid and has_more_ids):
+            self._drop_labels()
         return _assign_cells(buffer, room, part_starts, cell_width)
 
     def _export_by_relabelling(self, start: int, end: int) -> Payload:
@@ -252,8 +299,14 @@ class SoleMemory(ContextMemory):
         self._copy(1, 0)
         self._drop_labels()
 
+    def drop_spare_labels(self) -> None:
+        """Remove what saves have left behind under `keeps_spare_labels`."""
+        if self._last_label:
+            self._drop_labels()
+
     def _drop_labels(self) -> None:
-        """Take sequence 1's label off every cell."""
+        """Take the spare labels off every cell."""
+        self._last_label = 0
         # seq_keep visits every cell in use, but recurrent memory refuses to remove a sequence that it does not have.
         if self.family.rewinds:
             self._remove(1)
@@ -373,6 +426,18 @@ def _is_causal_decoder(llm: Llama) -> bool:
 def rewinds_into_window(llm: Llama) -> bool:
     """Return whether a plain `Llama` will go back to positions whose sliding window may be gone."""
     return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
+
+
+def _free_gpu_bytes() -> Iterator[int]:
+    """Yield the free memory of each GPU."""
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    for index in range(ggml_function("ggml_backend_dev_count", size)()):
+        device = ggml_function("ggml_backend_dev_get", pointer, size)(index)
+        if ggml_function("ggml_backend_dev_type", ctypes.c_int, pointer)(device) in _GPU_TYPES:
+            free, total = size(), size()
+            read = ggml_function("ggml_backend_dev_memory", None, pointer, pointer, pointer)
+            read(device, ctypes.byref(free), ctypes.byref(total))
+            yield free.value
 
 
 def _assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -13,9 +14,10 @@ from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.labels import OPENER, labels_after
 from llamakv.protocols.prepare import prepare
-from llamakv.request import Done, Failed
+from llamakv.request import Done, Failed, Scores
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
+from tests.client.test_engine import Stepper
 from tests.helpers.agents import FAMILIES as AGENTS
 from tests.helpers.agents import PLAN, TOOLS
 from tests.helpers.support import cached, fresh_logits, plain, random_text
@@ -102,6 +104,41 @@ def test_long_labels_in_a_crowded_context(models, family):
         results = list(llamakv.batch(llm, [{"prompt": prompt} for prompt in prompts], labels=labels))
         scores = normalised(plain_scores(reference, prompts[3], labels, AFTER_A_WORD, in_either_case=False))
     assert np.log(list(results[3]["choices"][0]["probabilities"].values())) == pytest.approx(scores, abs=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "mamba"])
+@pytest.mark.parametrize("free_bytes", [2**40, 2**20])
+def test_the_recurrent_state_stays_on_a_device_that_has_room(models, monkeypatch, family, free_bytes):
+    load, flags = llama_cpp.llama_state_seq_set_data_ext, []
+    monkeypatch.setattr(
+        llama_cpp, "llama_state_seq_set_data_ext", lambda *given: (flags.append(given[-1]), load(*given))[1]
+    )
+    monkeypatch.setattr("llamakv.llamacpp.memory._free_gpu_bytes", lambda: [free_bytes])
+    prompts = ["One row\n", "Another\n", "The third\n"]
+    with closing(cached(models[family])) as llm, closing(plain(models[family])) as reference:
+        results = llamakv.batch(llm, [{"prompt": prompt} for prompt in prompts], 2, labels=LABELS, store="none")
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_scored(result["choices"][0], LABELS, plain_scores(reference, prompt, LABELS, AFTER_A_WORD))
+    assert {bool(each & llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE) for each in flags} == {free_bytes > 2**30}
+
+
+@pytest.mark.parametrize("family", ["qwen35", "mamba"])
+def test_rows_that_are_preempted_among_their_labels_keep_their_own_state(models, decoded, family):
+    prompts = ["One row\n", "And another\n"]
+    with closing(cached(models[family], ram_bytes=0, disk_bytes=0)) as llm, closing(plain(models[family])) as reference:
+        engine = Stepper(llm, parallel=2)
+        requests = [engine.add(prompt=prompt, labels=LABELS) for prompt in prompts]
+        decoded.take()
+        engine.step(4)
+        for generation in engine.scheduler._running.copy():  # They come back in the opposite order, so in other slots.
+            engine.scheduler._requeue(generation)
+        engine.finish()
+        # Each prompt is decoded once more, and not once more for each label.
+        assert decoded.take() <= sum(2 * len(prompt) + 4 + 2 * len("".join(LABELS)) for prompt in prompts)
+        for prompt, request in zip(prompts, requests, strict=True):
+            (scores,) = (event for event in engine.events[request] if isinstance(event, Scores))
+            expected = normalised(plain_scores(reference, prompt, LABELS, AFTER_A_WORD))
+            assert np.log(list(scores.probabilities.values())) == pytest.approx(expected, abs=0.02)
 
 
 def test_a_space_at_the_end_of_a_raw_prompt_goes_with_the_label(smol):

@@ -90,6 +90,12 @@ class SequenceMemory(Protocol):
     def cut(self, position: int) -> None:
         """Keep only the attention cells before `position`. Any recurrent state goes."""
 
+    def drop_window(self) -> None:
+        """Remove all cells of the sliding-window layers, and keep those of the other layers.
+
+        The sequence is of no use until `import_range` has appended a whole window. Meanwhile `length` is 0.
+        """
+
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
         """Append the cells [start, end) from a saved range that covers them, to cells that end at `start`.
 

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llamakv.cache.store.entry import Payload
+from llamakv.cache.store.ram import join
 
 Array = npt.NDArray[Any]
 
@@ -21,6 +22,10 @@ _PARTS = {"dense": (1, False), "window": (2, False), "hybrid": (1, True)}
 _CELL_WORDS = (3, 6)
 _MOST_LAYERS = 1024
 _MOST_RECURRENT_HEADER_BYTES = 32
+_HEADER_BYTES = 8
+# A part opens with its numbers of streams and of cells, and an empty one has nothing else.
+_EMPTY_PART = np.array([1, 0], "<u4").tobytes()
+_ANY_POSITION = range(2**31)
 
 
 def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int) -> list[Array] | None:
@@ -49,6 +54,39 @@ def cut_range(payload: Payload, family: str, start: int, end: int, new_end: int)
         if not len(reader.rest):
             results.append(arrays)
     return results[0] if len(results) == 1 else None
+
+
+def without_window(payload: Payload) -> Payload | None:
+    """Return a sliding-window model's state without its sliding layers' cells, or None if it is not understood."""
+    offset = _window_offset(payload)
+    return join(payload[:offset], _EMPTY_PART) if offset else None
+
+
+def window_cell_at(payload: Payload, position: int) -> Payload | None:
+    """Return the sliding layers' part of one token's state, moved to `position`, or None if it is not understood."""
+    offset = _window_offset(payload)
+    if offset is None:
+        return None
+    cell_start = offset + len(_EMPTY_PART)
+    moved = np.array([position], "<u4").tobytes()
+    return join(payload[:_HEADER_BYTES], payload[offset:cell_start], moved, payload[cell_start + len(moved) :])
+
+
+def _window_offset(payload: Payload) -> int | None:
+    """Return where the sliding layers' part begins, or None unless the bytes fit just one layout."""
+    offsets = set()
+    for cell_words, has_values in product(_CELL_WORDS, (True, False)):
+        reader = _StateReader(payload)
+        try:
+            reader.take(_HEADER_BYTES)
+            _cut_part(reader, _ANY_POSITION, 0, cell_words, has_values=has_values)
+            offset = len(payload) - len(reader.rest)
+            _cut_part(reader, _ANY_POSITION, 0, cell_words, has_values=has_values)
+        except _LayoutError:
+            continue
+        if not len(reader.rest):
+            offsets.add(offset)
+    return offsets.pop() if len(offsets) == 1 else None
 
 
 def _cut_part(
