@@ -7,13 +7,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import astuple, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from llamakv.cache.namespaces import unsalted
 from llamakv.cache.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
+from llamakv.cache.prefix.match import PrefixKeys
 from llamakv.cache.prefix.record import WriteOrigin
+from llamakv.cache.prefix.restore import Fetched, LoadOptions, fetch
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import Tokens, as_tokens
 from llamakv.cache.store.entry import Payload
@@ -43,6 +45,7 @@ from llamakv.speculative import Drafter
 
 _GROWTH_TOKENS = 256
 _NO_IDS = np.zeros(0, np.intc)
+_Result = TypeVar("_Result")
 
 
 class Status(enum.Enum):
@@ -62,6 +65,17 @@ class DraftCost(NamedTuple):
 
     seconds_per_drafted_token: float
     seconds_saved_per_accepted_token: float
+
+
+def load_options(model: Model, *, is_repeatable: bool, is_pinning: bool) -> LoadOptions:
+    """Return how one call or request restores its prefix."""
+    # Exact mode depends on where each cell lies, and a pin may have to store any block again.
+    needs_every_cell = model.is_exact or is_pinning
+    return LoadOptions(
+        is_offloaded=model.is_offloaded,
+        skips_old_windows=not (needs_every_cell or model.context_params.swa_full),
+        prefill_speed=None if needs_every_cell or is_repeatable else model.cache.prefill_speed,
+    )
 
 
 class Generation:
@@ -103,6 +117,13 @@ class Generation:
             self.reply = Detokenizer(request.stop, request.max_tokens)
         self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
+        self.fetching: Future[Fetched | None] | None = None
+        """The reading of its prefix from disk, from `start_fetching` until `start`."""
+        self.fetched_from = 0
+        """The position from which that reads."""
+        self.is_paused = False
+        """Whether it is left out of batches, because it cannot save or finish until the weights are hashed."""
+        self.is_cancelled = False
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._counts = counts
@@ -111,6 +132,7 @@ class Generation:
         self._has_met_private_block = model.watch_privacy()
         self._buffer = request.prompt.tokens
         self._identity = partial(model.identity, adapters=request.adapters, namespace=request.namespace)
+        self._loading = load_options(model, is_repeatable=request.is_repeatable, is_pinning=request.is_pinning)
         self._added_at = time.perf_counter()
         self._prefilled_tokens = 0
         self._reasoning_tokens = 0
@@ -173,6 +195,29 @@ class Generation:
     def stores_nothing(self) -> bool:
         return self.is_private or self.request.storing == "none"
 
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why this running request is to end now, or None if it goes on."""
+        if self.reply.finish_reason:
+            return self.reply.finish_reason
+        if self.is_cancelled:
+            return "cancelled"
+        return None if self.remaining else "length"
+
+    @property
+    def is_storing_prompt(self) -> bool:
+        """Whether it is prefilling, and stores what it computes."""
+        return self.remaining > 1 and self._prefix.is_storing
+
+    @property
+    def needs_identity(self) -> bool:
+        """Whether going on would wait for the weights' hash. Only a dense model can put its saves off until the end."""
+        if self.finish_reason:
+            return not self.is_private
+        family = self.slot.memory.family
+        saves_soon = not family.forks_anywhere and (self.remaining > 1 or self.position >= family.grid)
+        return self._prefix.is_storing and (saves_soon or self.position >= self.store_limit)
+
     def cells_to_come(self, held_cells: int, reply_tokens: int) -> int:
         """Return how many more cells it needs for the tokens that it has, and for up to `reply_tokens` of reply."""
         return self.sequence.cells - held_cells + min(reply_tokens, self.tokens_left)
@@ -209,10 +254,27 @@ class Generation:
             self._send(event)
         return True
 
+    def start_fetching(self, kept: int) -> None:
+        """Look the prompt up on another thread, and read what the disk has of it beyond `kept` tokens."""
+        model, tokens, limit = self._model, self.tokens, self.reuse_limit
+
+        def read() -> Fetched | None:
+            identity = self._identity(wait=self.request.is_pinning)
+            if identity is None or model.family is None:
+                return None
+            keys = PrefixKeys(identity.key, tokens)
+            return fetch(model.store, keys, model.family, kept, limit, self._loading.prefill_speed)
+
+        self.fetching, self.fetched_from = _run(read, on_thread="llamakv-fetcher"), kept
+
     def start(self, slot: Slot) -> None:
         """Restore the longest prefix that `slot` or the cache has. After a preemption, this is called again."""
         request = self.request
         self.slot = slot
+        slot.memory.keeps_spare_labels = True
+        fetching, self.fetching = self.fetching, None
+        # After a fault there, the restore reads for itself.
+        fetched = fetching.result() if fetching and fetching.done() and not fetching.exception() else None
         policy = CachePolicy(
             self._identity,
             self.reuse_limit,
@@ -221,8 +283,11 @@ class Generation:
             store_limit=self.store_limit,
             is_warming=not request.max_tokens,
             is_pinning=request.is_pinning,
+            loading=self._loading._replace(fetched=fetched),
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
+        if fetched:
+            fetched.payloads.clear()  # Files that were not needed would stay mapped.
         slot.keep_first(self.sequence.cells_before(self._prefix.plan.kept))
         self._set_position(self._prefix.plan.length)
         if self.has_started:
@@ -270,21 +335,13 @@ class Generation:
             return self.encoding
         chunk, origin = self.next_media, None if self.stores_nothing else self._origin
         assert chunk
-        future: Future[Payload] = Future()
-        self.encoding = future
 
-        def encode() -> None:
-            try:
-                with self._model.in_use():
-                    future.set_result(chunk.encode(self.request.namespace, origin))
-            except Exception as error:
-                future.set_exception(error)
+        def encode() -> Payload:
+            with self._model.in_use():
+                return chunk.encode(self.request.namespace, origin)
 
-        if in_background:
-            threading.Thread(target=encode, name="llamakv-encoder").start()
-        else:
-            encode()
-        return future
+        self.encoding = _run(encode, on_thread="llamakv-encoder" if in_background else None)
+        return self.encoding
 
     def take_encoding(self) -> Payload:
         """Return the finished encoding of the next image or audio, or raise what the encoder raised."""
@@ -298,6 +355,7 @@ class Generation:
         if not self.reply.token_count:
             self._prefilled_tokens += count
             self.stats.prefill_seconds += seconds
+            self._model.cache.prefill_speed.record(self.position - count, self.position, seconds)
             self._report_progress()
 
     def read_logits(self, batch: Batch, span: TokenSpan, first_output: int) -> None:
@@ -425,3 +483,20 @@ class Generation:
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._added_at
+
+
+def _run(work: Callable[[], _Result], *, on_thread: str | None) -> Future[_Result]:
+    """Run `work` on a new thread of this name, or else at once, and return the future of its result."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    if on_thread:
+        threading.Thread(target=run, name=on_thread).start()
+    else:
+        run()
+    return future

@@ -12,9 +12,11 @@ import numpy as np
 from llamakv.cache.prefix.cache import CachePolicy, OpenPrefix
 from llamakv.cache.prefix.restore import RestorePlan, rewind
 from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
+from llamakv.engine.generation import load_options
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.batch import Batch, TokenSpan
 from llamakv.llamacpp.handle import Logits, keeps_all_logits, overrides_eval
+from llamakv.llamacpp.memory import SoleMemory
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
 from llamakv.speculative import Drafter, DraftPolicy
@@ -167,13 +169,32 @@ class Prefiller:
             is_private=call.private,
             is_warming=call.is_warming,
             is_pinning=call.is_pinning,
+            loading=load_options(self._model, is_repeatable=call.is_repeatable, is_pinning=call.is_pinning),
         )
         call.prefix = self._model.cache.open(self._live.memory, self._live.tokens, prompt, policy)
         call.may_save = call.prefix.is_storing
         return call.prefix
 
     def _decode_to(self, call: LlamaCall, prompt: Prompt, *, end: int | None = None, reused: int | None = None) -> None:
-        """Prefill the rest of `prompt` in chunks, or up to `end`. Progress counts from `reused`, or else from here.
+        """Prefill the rest of `prompt`, or up to `end`. Progress counts from `reused`, or else from here."""
+        memory = self._live.memory
+        # The program cannot remove cells that have spare labels, so those must be gone before its code runs.
+        memory.keeps_spare_labels = not self._runs_users_code(call)
+        try:
+            self._decode_chunks(call, prompt, end, reused)
+        finally:
+            memory.keeps_spare_labels = False
+            if isinstance(memory, SoleMemory) and self._live.can_be_saved:
+                started_at = time.perf_counter()
+                self._live.guarded(memory.drop_spare_labels)
+                call.stats.save_seconds += time.perf_counter() - started_at
+
+    def _runs_users_code(self, call: LlamaCall) -> bool:
+        """Return whether the program's own code runs between the chunks of a prefill."""
+        return bool(self.report_progress or call.should_stop) or overrides_eval(self._model.llm)
+
+    def _decode_chunks(self, call: LlamaCall, prompt: Prompt, end: int | None, reused: int | None) -> None:
+        """Do the work of `_decode_to`.
 
         Each save comes before the next decode: a sliding window recycles cells, and a failed save empties the context.
         """
@@ -182,7 +203,7 @@ class Prefiller:
         chunk_tokens, quick_seconds = most_tokens, 0.0
         if call.should_stop or report:
             chunk_tokens, quick_seconds = _STOPPABLE_CHUNK if call.should_stop else _WATCHED_CHUNK
-        runs_users_code = bool(report or call.should_stop) or overrides_eval(llm)
+        runs_users_code = self._runs_users_code(call)
         first = len(live.tokens) if reused is None else reused
         total = len(prompt.tokens) - first
         end = len(prompt.tokens) if end is None else end
@@ -201,6 +222,7 @@ class Prefiller:
             seconds = time.perf_counter() - started_at
             call.stats.prefill_seconds += seconds
             call.decoded_tokens += len(live.tokens) - start
+            self._model.cache.prefill_speed.record(start, len(live.tokens), seconds)
             # With a seed, the clock must not decide where the prompt is split.
             if seconds < quick_seconds and not call.is_repeatable:
                 chunk_tokens *= 2

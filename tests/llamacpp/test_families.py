@@ -165,3 +165,21 @@ def test_a_long_sequence_is_saved_without_relabelling_it(models, monkeypatch, fa
     llm = cached(models[family], llama | {"n_ctx": 2048, "swa_full": False})
     llm.kv.warm(random_tokens(0, 2000))
     assert max(relabelled) < 600 < 2000 == max(exported)
+
+
+@pytest.mark.parametrize("ids", [256, 4])
+@pytest.mark.parametrize("family", ["lfm2", "qwen35"])
+def test_a_hybrids_prefill_drops_its_spare_labels_together(models, monkeypatch, family, ids):
+    drop, drops = SoleMemory._drop_labels, []
+    monkeypatch.setattr(SoleMemory, "_drop_labels", lambda memory: (drops.append(memory.length()), drop(memory)))
+    monkeypatch.setattr(llama_cpp, "llama_max_parallel_sequences", lambda: ids)
+    llm, prompt = cached(models[family], {"n_ctx": 3072}), random_tokens(0, 3000)
+    llm.kv.warm(prompt)
+    assert sum(800 < length < 3000 for length in drops) == (0 if ids == 256 else 3)
+    # A label that stayed would keep its cells when the program empties the sequence.
+    llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(llm.ctx), 0, -1, -1)
+    reference = plain(models[family], n_ctx=3072)
+    assert llama_cpp.llama_state_get_size(llm.ctx) == llama_cpp.llama_state_get_size(reference.ctx)
+    llm.reset()
+    assert_right(llm, reference, [*prompt, 65], tolerance(family))
+    assert llm.kv.last.cached_tokens == 3000

@@ -23,13 +23,13 @@ segment leaves a *mark* there, an empty entry, so that deleting that source keep
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily, SequenceMemory
 from llamakv.cache.prefix.record import CheckpointSchedule, Recorder, WriteOrigin
-from llamakv.cache.prefix.restore import RestorePlan, restore, reusable_length, rewind
+from llamakv.cache.prefix.restore import LoadOptions, PrefillSpeed, RestorePlan, restore, reusable_length, rewind
 from llamakv.cache.prefix.segment_header import TokenReader
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, edge_before
@@ -64,6 +64,7 @@ class CachePolicy:
 
     Its entries then hold no other prompt's tokens, and each save waits for the disk.
     """
+    loading: LoadOptions = field(default_factory=LoadOptions)
 
 
 class PrefixCache:
@@ -76,6 +77,7 @@ class PrefixCache:
         self.store = store
         self.reader = reader
         self.counters_by_identity: dict[str, Counters] = {}
+        self.prefill_speed = PrefillSpeed()
 
     def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy) -> "OpenPrefix":
         """Bring a sequence that holds the tokens `held` to the longest prefix of `prompt` that needs no prefill.
@@ -203,7 +205,8 @@ class OpenPrefix:
         recorder = self._new_recorder(identity) if identity and self.is_storing else None
         try:
             if identity and policy.reads:
-                plan = restore(memory, held, self._store, PrefixKeys(identity.key, prompt), policy.reuse_limit)
+                keys = PrefixKeys(identity.key, prompt)
+                plan = restore(memory, held, self._store, keys, policy.reuse_limit, policy.loading)
             else:
                 plan = rewind(memory, held, reusable_length(memory, held, prompt, policy.reuse_limit))
         except Exception as error:
@@ -234,9 +237,15 @@ class OpenPrefix:
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
-        origin = self._policy.origin
+        origin, fetched = self._policy.origin, self._policy.loading.fetched
         self._recorder = Recorder(
-            self._memory, self._store, identity, self._reader, origin, unshared=self._policy.is_pinning
+            self._memory,
+            self._store,
+            identity,
+            self._reader,
+            origin,
+            unshared=self._policy.is_pinning,
+            damage_before=fetched.damage_before if fetched else None,
         )
         return self._recorder
 

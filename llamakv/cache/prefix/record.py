@@ -72,10 +72,12 @@ class Recorder:
         origin: WriteOrigin,
         *,
         unshared: bool = False,
+        damage_before: int | None = None,
     ) -> None:
         """Start at position 0.
 
-        With `unshared`, each block is also stored in entries that hold no other prompt's tokens.
+        With `unshared`, each block is also stored in entries that hold no other prompt's tokens. `damage_before` is
+        the store's `damage_seen` from before the call's first read, if that is not now.
         """
         self._origin = origin
         self._unshared = unshared
@@ -83,7 +85,7 @@ class Recorder:
         self._store = store
         self._identity = identity
         self._reader = reader
-        self._damage_before = store.damage_seen
+        self._damage_before = store.damage_seen if damage_before is None else damage_before
         # The keys whose use has been counted for this call, and those of them that were not used to their end.
         self._seen: set[str] = set()
         self._seen_in_part: set[str] = set()

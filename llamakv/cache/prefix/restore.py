@@ -1,20 +1,29 @@
 """Brings a sequence to the longest prefix of a prompt that needs no prefill.
 
-`plan_restore` decides how much of the sequence to keep and what to load, and `restore` carries that out.
+`plan_restore` decides how much of the sequence to keep and what to load, and `restore` carries that out. An engine
+first runs `fetch` on another thread, so that its own need not wait for the disk.
 """
 
+import math
+import time
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llamakv.cache.prefix.match import Checkpoint, Matcher, Piece, PrefixKeys, checkpoint_kind, matched_length
-from llamakv.cache.prefix.memory import SequenceMemory
+from llamakv.cache.prefix.memory import MemoryFamily, SequenceMemory
+from llamakv.cache.prefix.state_bytes import without_window
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, common_length, edge_before, splits_media
-from llamakv.cache.store.entry import FoundEntry
+from llamakv.cache.store.entry import FoundEntry, Payload, Record
+from llamakv.cache.store.ram import join
 from llamakv.cache.store.store import Store
 
 # A failed load removes its entry, so the next plan is a shorter one.
 _ATTEMPTS = 3
+# With less than this read or prefilled, a rate says more about the moment than about the disk or the model.
+_JUDGED_FROM_BYTES = 64 * 2**20
+_JUDGED_FROM_TOKENS = 256
 
 
 class Load(NamedTuple):
@@ -45,13 +54,64 @@ class RestorePlan:
         return sum(load.end - load.start for load in self.loads if load.found.tier == tier)
 
 
-def restore(memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys, limit: int) -> RestorePlan:
+class PrefillSpeed:
+    """How fast a model has prefilled in this process."""
+
+    def __init__(self) -> None:
+        self._seconds = self._tokens = self._sum_of_positions = 0.0
+
+    def record(self, start: int, end: int, seconds: float) -> None:
+        """Note that the tokens [start, end) took this long."""
+        self._seconds += seconds
+        self._tokens += end - start
+        self._sum_of_positions += (end - start) * (start + end) / 2
+
+    def most_seconds_per_token(self, position: float) -> float:
+        """Return a high estimate of what a token at `position` takes, or infinity if nothing has been measured.
+
+        A token costs a fixed part, and a part for each token before it. So its cost grows at most as its position does.
+        """
+        if self._tokens < _JUDGED_FROM_TOKENS:
+            return math.inf
+        return self._seconds / self._tokens * max(1, position * self._tokens / self._sum_of_positions)
+
+
+class Fetched(NamedTuple):
+    """What `fetch` has read ahead of a restore."""
+
+    payloads: dict[Record, Payload]
+    limit: int
+    """The most tokens to restore. The rest is quicker to prefill, or could not be read."""
+    damage_before: int
+    """The store's `damage_seen` when the fetch began."""
+
+
+class LoadOptions(NamedTuple):
+    """How a restore gets its payloads to llama.cpp."""
+
+    is_offloaded: bool = False
+    """Whether the KV goes to a GPU. CUDA can pin only writable pages, so a mapped file is then copied first."""
+    skips_old_windows: bool = False
+    """Whether sliding-window layers get only the end of the prefix, so that the sequence cannot rewind far."""
+    prefill_speed: PrefillSpeed | None = None
+    """If this is given, loading stops once the disk has proved slower than prefill."""
+    fetched: Fetched | None = None
+
+
+_PLAINLY = LoadOptions()
+
+
+def restore(
+    memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys, limit: int, options: LoadOptions = _PLAINLY
+) -> RestorePlan:
     """Restore at most `limit` tokens of the prompt in `keys`, and return the plan that was carried out.
 
     Afterwards the sequence holds exactly `plan.length` tokens of the prompt. An entry that cannot be loaded only makes
     the prefix shorter.
     """
-    plan = _restore(memory, held, store, keys, limit)
+    if options.fetched:
+        limit = max(min(limit, options.fetched.limit), reusable_length(memory, held, keys.tokens, limit))
+    plan = _restore(memory, held, store, keys, limit, options)
     # After media the last position says nothing, since under M-RoPE a chunk uses only its first.
     if plan.length and keys.tokens[plan.length - 1] >= 0 and memory.length() != plan.length:
         for part in filter(None, (*plan.loads, plan.checkpoint)):
@@ -60,41 +120,53 @@ def restore(memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys
     return plan
 
 
-def _restore(memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys, limit: int) -> RestorePlan:
+def _restore(
+    memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys, limit: int, options: LoadOptions
+) -> RestorePlan:
     """Plan and load, and plan again where a failure has left the sequence with nothing to go on from."""
     for _ in range(_ATTEMPTS):
         plan = plan_restore(memory, held, store, keys, limit)
         if not plan.loads and not plan.checkpoint:
             rewind(memory, held, plan.length)
             return plan
-        if plan.checkpoint is None:
-            done = _load_ranges(memory, store, plan)
-            plan.loads = plan.loads[:done]
-            plan.length = plan.loads[-1].end if done else plan.kept
-            if not splits_media(keys.tokens, plan.length):
-                return plan
-            limit = plan.length  # Part of an image is no use, and the window before it may be gone.
-        elif (state := store.read(plan.checkpoint.found)) is None:
+        state = _read(store, options, plan.checkpoint.found) if plan.checkpoint else b""
+        if state is None:
             continue
-        elif _load_ranges(memory, store, plan) == len(plan.loads):
-            if memory.import_checkpoint(state):
+        done = _load_ranges(memory, store, plan, options)
+        if done < len(plan.loads):
+            limit = plan.loads[done].start
+            # The cells so far are no use without a checkpoint, without their window, or with part of an image.
+            if memory.family.rewinds and memory.can_rewind(limit) and not splits_media(keys.tokens, limit):
+                plan.loads, plan.length = plan.loads[:done], limit
                 return plan
+        elif plan.checkpoint is None or memory.import_checkpoint(state):
+            return plan
+        else:
             store.discard(plan.checkpoint.found.record.key, "llama.cpp refused it")
         memory.clear()
         held = NO_TOKENS
     return rewind(memory, held, reusable_length(memory, held, keys.tokens, limit))
 
 
-def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan) -> int:
+def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan, options: LoadOptions) -> int:
     """Cut the sequence back to `plan.kept` and append the plan's loads. Return how many of them succeeded."""
     if plan.kept:
         memory.cut(plan.kept)
     else:
         memory.clear()
-    with closing(store.read_ahead([load.found for load in plan.loads])) as payloads:
+    window_start = _window_start(memory.family, plan.length) if options.skips_old_windows else 0
+    windowless = {load.found for load in plan.loads if load.end <= window_start}
+
+    def read(found: FoundEntry) -> Payload | None:
+        return _read(store, options, found, skips_window=found in windowless)
+
+    with closing(_read_loads(store, plan.loads, read, options.prefill_speed)) as payloads:
         for done, (load, payload) in enumerate(zip(plan.loads, payloads, strict=True)):
             if payload is None:
                 return done
+            if load.found in windowless and len(payload) < load.found.size:
+                # `can_rewind` looks only at the first cell of the window, so there must be none before a gap.
+                memory.drop_window()
             if not memory.import_range(payload, load.start, load.end):
                 # With media, or in a shared or sliding cache, a lack of free cells is as likely a cause as the entry.
                 has_media = any(piece.segment.tokens.min() < 0 for piece in plan.pieces)
@@ -105,6 +177,77 @@ def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan) -> int
     return len(plan.loads)
 
 
+def _window_start(family: MemoryFamily, length: int) -> int:
+    """Return the position from which a prefix of `length` tokens gets its sliding-window cells.
+
+    There is a block to spare, so that the next prompt can rewind a little. The position is a block's edge, so that the
+    same cells are loaded whichever entries hold them.
+    """
+    return ((length - family.window) // family.grid - 1) * family.grid if family.window else 0
+
+
+def _read(store: Store, options: LoadOptions, found: FoundEntry, *, skips_window: bool = False) -> Payload | None:
+    """Return an entry's payload in the form that llama.cpp is to get, or None if it has gone or is damaged."""
+    payload = options.fetched.payloads.pop(found.record, None) if options.fetched else None
+    if payload is None and (payload := store.read(found)) is None:
+        return None
+    if skips_window:
+        payload = without_window(payload) or payload
+    return join(payload) if options.is_offloaded and memoryview(payload).readonly else payload
+
+
+def _read_loads(
+    store: Store, loads: list[Load], read: Callable[[FoundEntry], Payload | None], speed: PrefillSpeed | None
+) -> Generator[Payload | None, None, None]:
+    """Yield what `read` gives for each load, or None as soon as prefill would be quicker for the rest.
+
+    Only a try tells whether files are in the page cache. So each restore times its own loads, the caller's share
+    included, and nothing is remembered of a slow one.
+    """
+    started, disk_bytes = time.perf_counter(), 0
+    with closing(store.read_ahead([load.found for load in loads], read)) as payloads:
+        for load in loads:
+            if speed and disk_bytes >= _JUDGED_FROM_BYTES:
+                seconds_per_token = (time.perf_counter() - started) / (load.start - loads[0].start)
+                if seconds_per_token > speed.most_seconds_per_token((load.start + loads[-1].end) / 2):
+                    yield None
+                    return
+            yield next(payloads)
+            disk_bytes += load.found.size if load.found.tier == "disk" else 0
+
+
+def fetch(
+    store: Store, keys: PrefixKeys, family: MemoryFamily, kept: int, limit: int, speed: PrefillSpeed | None
+) -> Fetched:
+    """Map and check the files that a restore will need, if its sequence holds `kept` tokens. Any thread may do this."""
+    damage_before = store.damage_seen
+    matcher = Matcher(store, keys)
+    pieces = matcher.match(family.grid)
+    length, checkpoint = _last_resumable(matcher, family, edge_before(keys.tokens, min(matched_length(pieces), limit)))
+    loads = _loads(pieces, kept, length) if family.has_ranges else []
+    payloads = {}
+    with closing(_read_loads(store, loads, store.read, speed)) as read:
+        for load, payload in zip(loads, read, strict=True):
+            if payload is None:
+                limit = load.start
+                _, checkpoint = _last_resumable(matcher, family, limit)
+                break
+            payloads[load.found.record] = payload
+    if checkpoint and (state := store.read(checkpoint.found)) is not None:
+        payloads[checkpoint.found.record] = state
+    return Fetched(payloads, limit, damage_before)
+
+
+def _last_resumable(
+    matcher: Matcher, family: MemoryFamily, at_most: int, above: int = 0
+) -> tuple[int, Checkpoint | None]:
+    """Return the last position of a match at which a sequence can resume, and the checkpoint that this takes."""
+    if family.rewinds:
+        return at_most, None
+    checkpoint = matcher.last_checkpoint(checkpoint_kind(family), at_most=at_most, above=above)
+    return checkpoint.position if checkpoint else 0, checkpoint
+
+
 def plan_restore(memory: SequenceMemory, held: Tokens, store: Store, keys: PrefixKeys, limit: int) -> RestorePlan:
     """Return the best way to hold at most `limit` tokens of the prompt, without changing the sequence."""
     family = memory.family
@@ -113,10 +256,7 @@ def plan_restore(memory: SequenceMemory, held: Tokens, store: Store, keys: Prefi
     pieces = matcher.match(family.grid)
     reusable = reusable_length(memory, held, prompt, limit)
     length = edge_before(prompt, min(matched_length(pieces), limit))
-    checkpoint = None
-    if not family.rewinds:
-        checkpoint = matcher.last_checkpoint(checkpoint_kind(family), at_most=length, above=reusable)
-        length = checkpoint.position if checkpoint else 0
+    length, checkpoint = _last_resumable(matcher, family, length, above=reusable)
     if length <= reusable:
         return RestorePlan(reusable, reusable, pieces=pieces)
     if not family.has_ranges:

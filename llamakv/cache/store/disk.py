@@ -5,9 +5,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -27,9 +28,13 @@ _PROCESSOR_FIELD = 36
 MAX_QUEUED_BYTES = 128 * 2**20
 # A caller waits this long for room, then goes on without writing.
 _MAX_WAIT_SECONDS = 1.0
+# A caller that must not wait may fill the queue to this many times its limit.
+_MOST_OVERFILL = 4
 # Other processes wait for the lock while a batch is written.
 _MAX_BATCH_BYTES = 32 * 2**20
 _WRITE_OVERHEAD_BYTES = 4096
+
+_may_wait = ContextVar("may_wait", default=True)
 
 
 class DiskReader:
@@ -102,7 +107,8 @@ def read_ahead(
         return read(wanted[index])
 
     reads: deque[Future[Payload | None]] = deque()
-    with ThreadPoolExecutor(1, "llamakv-reader", _move_to, (_other_processors(),)) as pool:
+    pool = ThreadPoolExecutor(1, "llamakv-reader", _move_to, (_other_processors(),))
+    try:
         reads.extend(pool.submit(read_and_look_ahead, index) for index in range(1, len(wanted))[:_ENTRIES_AHEAD])
         yield read(wanted[0])
         for index in range(1 + _ENTRIES_AHEAD, len(wanted)):
@@ -110,6 +116,8 @@ def read_ahead(
             yield reads.popleft().result()
         while reads:
             yield reads.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _other_processors() -> set[int]:
@@ -146,6 +154,16 @@ class QueuedWrite(NamedTuple):
         return _WRITE_OVERHEAD_BYTES + (len(self.entry.payload) if self.entry else 0)
 
 
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Have this thread's writes overfill a full queue, and then be dropped, in place of waiting for room."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
 class WriteQueue:
     """Carries out writes in order on a background thread, with back-pressure at `MAX_QUEUED_BYTES`.
 
@@ -167,6 +185,12 @@ class WriteQueue:
         self._writing = threading.Lock()
         self._writer_thread = 0
         self._gave_up_waiting = False
+        self._progressed_at = 0.0
+
+    @property
+    def is_backlogged(self) -> bool:
+        """Whether the queue is full, and its writer is worth waiting for."""
+        return self._queued_bytes > MAX_QUEUED_BYTES and time.monotonic() - self._progressed_at < _MAX_WAIT_SECONDS
 
     def pending(self, key: str) -> Entry | None:
         """Return the entry that is queued under `key`, or None."""
@@ -183,13 +207,16 @@ class WriteQueue:
         Without `start`, the write stays queued until something else starts the thread.
         """
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
-        while self._writes and self._queued_bytes + write.size > MAX_QUEUED_BYTES:
+        limit = MAX_QUEUED_BYTES if _may_wait.get() else _MOST_OVERFILL * MAX_QUEUED_BYTES
+        while self._writes and self._queued_bytes + write.size > limit:
             self.start()
-            if self._gave_up_waiting or time.monotonic() > deadline:
+            if self._gave_up_waiting or not _may_wait.get() or time.monotonic() > deadline:
                 self._gave_up_waiting = True
                 return False
             time.sleep(0.001)
         with self._lock:
+            if not self._writing.locked():
+                self._progressed_at = time.monotonic()
             self._writes.append(write)
             self._queued_bytes += write.size
             if write.entry:
@@ -240,6 +267,7 @@ class WriteQueue:
             self._queued_bytes = sum(write.size for write in self._writes)
             queued = {id(write.entry) for write in self._writes}
             self._pending = {key: entry for key, entry in self._pending.items() if id(entry) in queued}
+            self._progressed_at = time.monotonic()
             self._gave_up_waiting = False
 
     def _next_batch(self) -> list[QueuedWrite]:

@@ -92,6 +92,11 @@ class Store:
         """Whether any tier can be written."""
         return self.writes_disk or self.ram.budget > 0
 
+    @property
+    def is_backlogged(self) -> bool:
+        """Whether the write queue is full, so that whoever works `without_waiting` should store less for now."""
+        return self._queue.is_backlogged
+
     def find(self, key: str) -> Iterator[FoundEntry]:
         """Yield what each tier holds under `key`, the faster tier first. The two can differ when processes race."""
         if entry := self.ram.entries.get(key):
@@ -128,9 +133,11 @@ class Store:
         """Return the first sound payload under `key`, or None."""
         return next((payload for found in self.find(key) if (payload := self.read(found)) is not None), None)
 
-    def read_ahead(self, wanted: Sequence[FoundEntry]) -> Generator[Payload | None, None, None]:
-        """Yield what `read` gives for each entry, while another thread maps and checks the next ones."""
-        return read_ahead(self.read, self._reader.prefetch, wanted)
+    def read_ahead(
+        self, wanted: Sequence[FoundEntry], read: Callable[[FoundEntry], Payload | None]
+    ) -> Generator[Payload | None, None, None]:
+        """Yield what `read` gives for each entry, while another thread runs it for the next ones."""
+        return read_ahead(read, self._reader.prefetch, wanted)
 
     def put(self, entry: Entry) -> bool:
         """Offer `entry` to both tiers, and return whether either may keep it. The payload must not change afterwards.
