@@ -7,19 +7,24 @@ Each `step` has three parts:
 3. Postprocess: sample from its logits, store new KV, and finish the requests that are done.
 
 The scheduler has no thread of its own. `EngineLoop` steps it on one, and `llamakv.batch` on its caller's.
+
+While callers wait for other requests, a request that needs something slow waits alone. Its files are read on another
+thread before it starts, and it is left out of batches while the weights are hashed or the write queue is full.
 """
 
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, MutableSequence
-from contextlib import contextmanager
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from numbers import Integral
 
 from llamakv.cache.namespaces import memos_of
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import Tokens, common_length, edge_before
+from llamakv.cache.store.disk import without_waiting
 from llamakv.engine.batching import BatchPlanner, ScheduledBatch
 from llamakv.engine.generation import Generation, Status
 from llamakv.engine.labels import Bias, Calibrator, LabelScoring
@@ -31,6 +36,8 @@ from llamakv.request import Event, Failed, FinishReason, Request
 
 # A step this long prefills at full speed, and is short enough for streams, arrivals and cancellations.
 STEP_SECONDS = 0.5
+# A step waits this share of its time for new fetches. Most are that quick, and their requests then lose no step.
+_FETCH_WAIT_SHARE = 0.02
 # Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
 MIN_SHARED_TOKENS = 8
 # How many waiting requests beyond the free places have their branches noted.
@@ -86,19 +93,23 @@ class Scheduler:
         self._calibrator.release(request)
         self._enqueue_ready()
         if generation := self._generations.get(request):
-            with self._model.in_use(), self._failing_alone(generation):
-                self._finish(generation, "cancelled")
+            with self._model.in_use(), self._writing(), self._failing_alone(generation):
+                if generation.status is Status.RUNNING:
+                    generation.is_cancelled = True
+                    self._finish_or_save(generation)
+                else:
+                    self._finish(generation, "cancelled")
 
     def step(self) -> list[tuple[Request, Event]]:
         """Decode one batch, and return the events since the last step."""
-        with self._model.in_use():
+        with self._model.in_use(), self._writing():
             self._is_mid_step = True
             batch = self._schedule()
             if batch and self._execute(batch):
                 self._postprocess(batch)
             self._is_mid_step = False
-        if self._step_seconds or not self._generations:
-            self._hand_in_counts()
+            if self._step_seconds or not self._generations:
+                self._hand_in_counts()
         if not self._generations:
             self._model.store.start_writing()
         events = self._calibrator.take(self._events)
@@ -108,6 +119,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Store what the open requests have computed, and free the context."""
+        self._step_seconds = None  # Nobody waits for a stream any more, so no request is paused.
         # After an interrupt, the slots may hold other tokens than they say.
         if not (self._is_mid_step or self._model.is_closing):
             for request in list(self._generations):
@@ -120,11 +132,17 @@ class Scheduler:
 
     def _schedule(self) -> ScheduledBatch | None:
         """Start the requests that can start, and choose the next batch. None means that nothing can be decoded now."""
+        for generation in [each for each in self._running if each.is_paused]:
+            with self._failing_alone(generation):
+                self._finish_or_save(generation)
         if self._waiting:
             self._admit()
         if self._staged and (self._has_mixed_groups or len(self._staged) == len(self._generations)):
             self._start_staged()
-        return self._planner.next_batch(self._running, has_mixed_groups=self._has_mixed_groups)
+        ready = [each for each in self._running if not each.is_paused]
+        if self._model.store.is_backlogged and self._has_stream():
+            ready = [each for each in ready if not each.is_storing_prompt]
+        return self._planner.next_batch(ready, has_mixed_groups=self._has_mixed_groups)
 
     def _admit(self) -> None:
         """Start waiting requests in order of arrival, while there are places and cells for them.
@@ -134,6 +152,7 @@ class Scheduler:
         """
         places = 0 if self._is_crowded and self._running else self._parallel - len(self._running)
         lookahead = 0 if self._context.family.forks_anywhere else _LOOKAHEAD
+        deadline = time.monotonic() + _FETCH_WAIT_SHARE * (self._step_seconds or 0)
         for generation in list(islice(self._waiting, places + lookahead)):
             prefilling = [each for each in self._running if each.remaining > MIN_SHARED_TOKENS]
             # Adapters belong to the context, so a request that wants others waits until the context is free.
@@ -148,7 +167,8 @@ class Scheduler:
                 continue
             match = self._slots.best_match(generation.tokens, generation.reuse_limit, generation.scope)
             awaits_prefix = self._note_branches(generation, match, prefilling)
-            if places and not awaits_prefix and not self._start(generation, match):
+            is_ready = places and not awaits_prefix and self._fetch(generation, match, deadline)
+            if is_ready and not self._start(generation, match):
                 places = 0
             places = max(0, places - 1)
 
@@ -163,6 +183,28 @@ class Scheduler:
                 other.branches.add(branch)
                 is_ahead = True
         return is_ahead
+
+    def _fetch(self, generation: Generation, match: SlotMatch | None, deadline: float) -> bool:
+        """Have a request's files read on another thread, if others would wait for that. Return whether it can start."""
+        kept = match.length if match else 0
+        if match and self._context.family.is_hybrid:
+            kept = common_length(match.slot.tokens, generation.tokens)
+        # Of the requests that need the same files, the first reads them and the others fork its slot.
+        for other in self._waiting:
+            if other is generation:
+                break
+            is_alike = other.fetching and other.scope == generation.scope
+            if is_alike and common_length(other.tokens, generation.tokens) >= kept + self._context.family.grid:
+                return False
+        is_needed = self._running and self._may_go_by_clock and self._model.store.reads_disk
+        is_new = is_needed and (generation.fetching is None or kept < generation.fetched_from)
+        if is_new:
+            generation.start_fetching(kept)
+        if generation.fetching is None:
+            return True
+        if is_new or not self._running:
+            wait([generation.fetching], max(0, deadline - time.monotonic()))
+        return generation.fetching.done()
 
     def _start(self, generation: Generation, match: SlotMatch | None) -> bool:
         """Give a request a slot, and restore its prefix there. Return False if the running requests leave no room."""
@@ -304,8 +346,11 @@ class Scheduler:
 
     def _finish_or_save(self, generation: Generation) -> None:
         """Move a request on after its slot has changed: finish it, set it aside as staged, or store what is due."""
-        if generation.reply.finish_reason or not generation.remaining:
-            self._finish(generation, generation.reply.finish_reason or "length")
+        generation.is_paused = self._is_hashing and generation.needs_identity and self._has_stream(besides=generation)
+        if generation.is_paused:
+            return
+        if reason := generation.finish_reason:
+            self._finish(generation, reason)
             return
         if generation.is_staging and generation.position >= generation.reuse_limit:
             if not self._has_mixed_groups:
@@ -347,7 +392,10 @@ class Scheduler:
         self._generations[request] = generation
         self._groups[_group_of(request)] += 1
         self._waiting.append(generation)
-        with self._failing_alone(generation):
+        # Weights that are still being hashed have no stored results.
+        if self._is_hashing and self._has_stream():
+            return
+        with self._writing(), self._failing_alone(generation):
             if generation.replay():
                 self._remove(generation, keep=False)
 
@@ -410,6 +458,25 @@ class Scheduler:
     def _has_mixed_groups(self) -> bool:
         """Whether requests of several groups are open. Their batches then depend on timing, so none can repeat."""
         return len(self._groups) > 1
+
+    @property
+    def _may_go_by_clock(self) -> bool:
+        """Whether callers are waiting, and timing may decide which requests a batch has."""
+        is_repeatable = any(each.request.is_repeatable for each in islice(self._generations.values(), 1))
+        return self._step_seconds is not None and (self._has_mixed_groups or not is_repeatable)
+
+    @property
+    def _is_hashing(self) -> bool:
+        return not self._model.identities.hash_is_worth_waiting_for
+
+    def _has_stream(self, besides: Generation | None = None) -> bool:
+        """Return whether a caller is getting a reply, which any wait on this thread would stall."""
+        replies = (each for each in self._running if each.remaining == 1 and not each.is_paused)
+        return self._may_go_by_clock and any(each is not besides for each in replies)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        """Return the context for work that stores entries. It waits for a full write queue only if no stream would."""
+        return without_waiting() if self._has_stream() else nullcontext()
 
     def _next_prompts(self) -> list[Tokens]:
         return [generation.tokens for generation in islice(self._waiting, self._parallel)]
