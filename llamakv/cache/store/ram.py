@@ -16,6 +16,9 @@ from llamakv.cache.store.usage import UsageIndex
 ENTRY_OVERHEAD_BYTES = 1024
 _MAPPED_FROM_BYTES = 128 * 1024
 _MOST_REUSED_BYTES = 96 * 2**20
+# Huge pages are several times quicker to get, except in a virtual machine that hands free memory back to its host.
+# So they are asked for only where small pages would take as long as a GPU's step.
+_HUGE_FROM_BYTES = 16 * 2**20
 # Linux has had this since 5.14, but Python has no name for it.
 _MADV_POPULATE_WRITE = 23
 
@@ -82,13 +85,13 @@ def join(*parts: Payload) -> memoryview:
 def _new_mapping(size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        # Huge pages, all mapped by one call, are the quickest to get. A kernel may lack either.
+    if sys.platform == "linux" and size >= _HUGE_FROM_BYTES:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
-            with suppress(OSError):
+            with suppress(OSError):  # A kernel may lack either.
                 mapping.madvise(advice)
-    return mapping
+        return mapping
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
 
 
 def bytes_in_ram(entry: Entry) -> int:
