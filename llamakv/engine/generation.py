@@ -424,7 +424,7 @@ class Generation:
         logprobs = None if request.logprobs is None else log_softmax(logits)
         has_callbacks = request.stopping_criteria or request.sampling.logits_processors
         input_ids = self.tokens.clip(0).astype(np.intc) if has_callbacks else _NO_IDS
-        token = self._sampler.sample(batch.context, batch.row(output), logits, input_ids)
+        token = self._sampler.sample(logits, input_ids)
         if self.drafter:
             self.drafter.learn(token)
         self._note_first_token()

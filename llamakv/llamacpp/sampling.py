@@ -7,6 +7,8 @@ with a GBNF `Grammar` or with llguidance's `Guide`.
 import ctypes
 import math
 import re
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,8 +28,14 @@ from llamakv.llamacpp.vocabulary import Vocabulary
 
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
 _MIROSTAT_CANDIDATES = 100
+_FIRST_GRAMMAR_CANDIDATES = 64
+_NEGLIGIBLE_PROBABILITY = 1e-4
+_LEAST_COLUMNS = 2048
+_LOWEST_LOGIT = np.finfo(np.single).min
 _GRAMMAR_PART = re.compile(r""""(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#[^\r\n]*|[^"[#]+""", re.DOTALL)
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+Candidates = npt.NDArray[np.void]
+"""Tokens with their logits, laid out as llama.cpp's samplers take them."""
 TokenIds = npt.NDArray[np.intc]
 LogitsProcessor = Callable[[TokenIds, Logits], Logits]
 SEEDS = llama_cpp.LLAMA_DEFAULT_SEED
@@ -113,17 +121,24 @@ class Sampler:
         self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         self._guide = GuideMatcher(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
-        self._has_gbnf = isinstance(sampling.grammar, Grammar)
-        is_argmax = sampling.temperature == 0 and penalties == (1, 0, 0) and not self._has_gbnf
+        has_penalties = penalties != (1, 0, 0)
+        self._penalized: deque[int] = deque(maxlen=sampling.penalty_tokens if has_penalties else 0)
+        """The latest tokens, whose logits the penalties change."""
+        self._gbnf = None
+        if isinstance(sampling.grammar, Grammar):
+            self._gbnf = _internals.LlamaSampler()
+            llama_cpp.llama_sampler_chain_add(self._gbnf.sampler, sampling.grammar.new_sampler(vocabulary))
+        is_argmax = sampling.temperature == 0 and not has_penalties and self._gbnf is None
         self._chain = None if is_argmax else _chain(sampling, vocabulary)
+        self._most_kept = _most_kept(sampling)
 
     @property
     def is_finished(self) -> bool:
         """Whether the reply's guide allows nothing but its end."""
         return self._guide is not None and self._guide.is_finished
 
-    def sample(self, context: llama_cpp.llama_context_p, output: int, logits: Logits, input_ids: TokenIds) -> int:
-        """Return the next token. `logits` must be the context's own row at `output`, and are changed in place.
+    def sample(self, logits: Logits, input_ids: TokenIds) -> int:
+        """Return the next token. `logits` are changed in place.
 
         `input_ids` are the tokens so far, which only logits processors read.
         """
@@ -136,17 +151,48 @@ class Sampler:
         self._sampled += 1
         if self._guide:
             self._guide.mask(logits)
-        token = self._choose(context, output, logits)
+        token = int(logits.argmax()) if self._chain is None else self._choose(self._chain, logits)
         if self._guide:
             self._guide.accept(token)
         return token
 
-    def _choose(self, context: llama_cpp.llama_context_p, output: int, logits: Logits) -> int:
-        if self._chain is None:
-            return int(logits.argmax())
-        if self._has_gbnf:
-            return _sample_legal(self._chain, logits)
-        return int(llama_cpp.llama_sampler_sample(self._chain.sampler, context, output))
+    def _choose(self, chain: _internals.LlamaSampler, logits: Logits) -> int:
+        token = _sample_legal(chain, self._candidates(logits))
+        self._penalized.append(token)
+        if self._gbnf:
+            self._gbnf.accept(token)
+        return token
+
+    def _candidates(self, logits: Logits) -> Candidates:
+        """Return the few tokens among which the chain will choose just as it would among all.
+
+        llama.cpp's samplers take milliseconds over a large vocabulary, and its grammars tens of them, which is longer
+        than a GPU's whole step. But only the best tokens survive top-k, and only recent ones are penalized. So those
+        are picked out first, and the list grows only if the grammar refuses too many of them. Under a strict
+        grammar, tokens whose probabilities add up to less than 1 in 10,000 may be left out.
+        """
+        penalized = np.array(self._penalized, np.intp)
+        wanted = self._most_kept + len(set(self._penalized))
+        count = max(wanted, _FIRST_GRAMMAR_CANDIDATES) if self._gbnf else wanted
+        while True:
+            is_all = 4 * count >= len(logits)
+            tokens = np.arange(len(logits)) if is_all else _best_tokens(logits, count)
+            lowest = logits[tokens].min(initial=np.inf)
+            if len(penalized) and not is_all:
+                tokens = np.union1d(tokens, penalized)
+            candidates = _as_candidates(logits, tokens)
+            if self._gbnf is None:
+                return candidates
+            _apply(self._gbnf, candidates)
+            # The grammar gives the tokens that it refuses a logit of minus infinity.
+            legal = candidates[candidates["logit"] >= lowest]
+            if is_all or len(legal) >= wanted:
+                return candidates
+            # A strict grammar never allows that many. But the rest cannot matter if a far likelier token is legal.
+            best = legal["logit"][~np.isin(legal["id"], penalized)].max(initial=-np.inf)
+            if best - lowest > max(1.0, self._sampling.temperature) * math.log(wanted / _NEGLIGIBLE_PROBABILITY):
+                return candidates
+            count *= 16
 
 
 class CheckedSampler:
@@ -174,7 +220,7 @@ class CheckedSampler:
         self._process(logits)
         if self._guide:
             self._guide.mask(logits)
-        token = _sample_legal(self._chain, logits)
+        token = _sample_legal(self._chain, _as_candidates(logits, np.arange(len(logits))))
         if self._guide:
             self._guide.accept(token)
         return token
@@ -219,12 +265,10 @@ def penalty_tokens_in(metadata: Mapping[str, str]) -> int | None:
 
 
 def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSampler:
-    """Build llama.cpp's chain of samplers, in the order that `Llama` uses."""
+    """Build llama.cpp's chain of samplers, in the order that `Llama` uses. A grammar is applied before it."""
     chain = _internals.LlamaSampler()
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     chain.add_penalties(vocabulary.size, sampling.penalty_tokens, *penalties)
-    if isinstance(sampling.grammar, Grammar):
-        llama_cpp.llama_sampler_chain_add(chain.sampler, sampling.grammar.new_sampler(vocabulary))
     mirostat = (sampling.seed, sampling.mirostat_tau, sampling.mirostat_eta)
     if sampling.temperature == 0:
         chain.add_greedy()
@@ -244,17 +288,49 @@ def _chain(sampling: Sampling, vocabulary: Vocabulary) -> _internals.LlamaSample
     return chain
 
 
-def _sample_legal(chain: _internals.LlamaSampler, logits: Logits) -> int:
+def _most_kept(sampling: Sampling) -> int:
+    """Return how many of the best tokens the chain can choose among. Some settings weigh the whole vocabulary."""
+    if sampling.temperature == 0:
+        return 1
+    if sampling.temperature < 0 or sampling.mirostat_mode in (1, 2) or sampling.top_k <= 0:
+        return sys.maxsize
+    return sampling.top_k
+
+
+def _best_tokens(logits: Logits, count: int) -> npt.NDArray[np.intp]:
+    """Return at least the `count` best tokens, and few more, in the order of their ids. None has a logit of -inf.
+
+    The vocabulary is dealt into columns. The `count` best columns have that many tokens, so their worst maximum bounds
+    the logits from below. Finding it is about ten times as quick as a partial sort of everything.
+    """
+    columns = max(_LEAST_COLUMNS, 4 * count)
+    rows = len(logits) // columns
+    best = logits[: rows * columns].reshape(rows, columns).max(axis=0) if rows else logits
+    bound = np.partition(best, -count)[-count]
+    return np.flatnonzero(logits >= max(bound, _LOWEST_LOGIT))
+
+
+def _as_candidates(logits: Logits, tokens: npt.NDArray[np.intp]) -> Candidates:
+    candidates = np.zeros(len(tokens), _CANDIDATE)
+    candidates["id"] = tokens
+    candidates["logit"] = logits[tokens]
+    return candidates
+
+
+def _apply(chain: _internals.LlamaSampler, candidates: Candidates) -> llama_cpp.llama_token_data_array:
+    data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
+    array = llama_cpp.llama_token_data_array(data, len(candidates), -1, False)
+    if len(candidates):
+        llama_cpp.llama_sampler_apply(chain.sampler, ctypes.byref(array))
+    return array
+
+
+def _sample_legal(chain: _internals.LlamaSampler, candidates: Candidates) -> int:
     """Sample with `chain`, and raise if it allows no token.
 
     llama.cpp's own sampling takes some token even when the grammar allows none, and then aborts.
     """
-    candidates = np.zeros(len(logits), _CANDIDATE)
-    candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
-    array = llama_cpp.llama_token_data_array(
-        candidates.ctypes.data_as(llama_cpp.llama_token_data_p), len(logits), -1, False
-    )
-    llama_cpp.llama_sampler_apply(chain.sampler, ctypes.byref(array))
+    array = _apply(chain, candidates)
     if not 0 <= array.selected < array.size or not array.data[array.selected].logit > -math.inf:
         raise LlamaKVError(NO_LEGAL_TOKEN)
     token = int(array.data[array.selected].id)
