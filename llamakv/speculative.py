@@ -63,6 +63,10 @@ _MARGIN = 1.03
 # What a further row adds, as a share of a step without drafts, and the discount for a size that is hardly tried.
 _USUAL_ROW_COST, _LEAST_ROW_COST, _HOPE = 0.35, 0.01, 0.85
 
+# A search for guesses takes about a tenth of a millisecond, which shows in steps that are quicker than this. There, a
+# reply that has missed so many times in a row searches only once in a few tokens, until a guess comes true.
+_QUICK_STEP_SECONDS, _MISSES_BEFORE_REST, _REST_TOKENS = 0.004, 16, 8
+
 MOST_ROWS = STEP_ROWS[-1]
 # With more replies than this, a step has rows enough.
 _MOST_REPLIES = 8
@@ -208,6 +212,7 @@ class Drafter:
         self._rates = shared if shared and not is_private else AcceptanceRates(shared)
         self._prediction: PackedTokens = NO_TOKENS
         self._untested: deque[Guess] = deque()
+        self._misses_in_a_row = 0
 
     def expect(self, prompt: Tokens, prediction: Sequence[int]) -> None:
         """Also take guesses from `prediction`, the caller's guess at the reply.
@@ -216,8 +221,13 @@ class Drafter:
         """
         self._prediction = np.concatenate([prompt[-LONGEST_MATCH:], prediction]) if len(prediction) else NO_TOKENS
 
-    def propose(self, tokens: Tokens, most: int) -> list[float]:
-        """Guess up to `most` tokens after `tokens`. Return for each the chance that all up to it come true."""
+    def propose(self, tokens: Tokens, most: int, *, may_rest: bool = False) -> list[float]:
+        """Guess up to `most` tokens after `tokens`. Return for each the chance that all up to it come true.
+
+        With `may_rest`, most searches are left out while guesses keep missing.
+        """
+        if may_rest and self._misses_in_a_row > _MISSES_BEFORE_REST and self._misses_in_a_row % _REST_TOKENS:
+            return []
         suffix = tokens[-LONGEST_MATCH:].clip(-1)
         most = max(0, min(most, MOST_ROWS - 1))
         sources = [(tokens, True), (self._prediction, True)]
@@ -241,10 +251,13 @@ class Drafter:
 
     def learn(self, sampled: int) -> None:
         """Test the next guess against the token that was sampled. A miss drops the rest of the proposal."""
+        self._misses_in_a_row += 1
         if self._untested:
             guess = self._untested.popleft()
             self._rates.learn(guess.kind, came_true=guess.token == sampled)
-            if guess.token != sampled:
+            if guess.token == sampled:
+                self._misses_in_a_row = 0
+            else:
                 self._untested.clear()
 
     def count_draft(self, length: int, extra_seconds: float) -> None:
@@ -286,7 +299,8 @@ class DraftPolicy:
         if costs := self._costs.get(in_step):
             if any(drafter.is_repeatable for drafter, _, _ in replies):
                 costs = StepCosts(in_step, is_measured=False)
-            ranked = self._ranked([drafter.propose(tokens, most) for drafter, tokens, most in replies])
+            may_rest = costs.plain_seconds < _QUICK_STEP_SECONDS * in_step
+            ranked = self._ranked([each.propose(tokens, most, may_rest=may_rest) for each, tokens, most in replies])
             chances = [chance for chance, _ in ranked[: max(0, most_rows - in_step)]]
             for _, index in ranked[: costs.best_count(chances)]:
                 counts[index] += 1

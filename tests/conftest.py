@@ -86,3 +86,4 @@ def decoded(monkeypatch, request):
 def eager_drafts(monkeypatch):
     """Whatever can be guessed is drafted, whatever the clock says."""
     monkeypatch.setattr("llamakv.speculative.StepCosts.best_count", lambda self, chances: len(chances))
+    monkeypatch.setattr("llamakv.speculative._QUICK_STEP_SECONDS", 0)

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import closing
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import llamakv
 from llamakv import speculative as history
+from llamakv.cache.prefix.stats import CallStats
 from llamakv.llamacpp import handle
 from llamakv.llamacpp.batch import Batch
 from llamakv.llamacpp.handle import LlamaHandle
@@ -226,3 +228,22 @@ def test_the_length_of_a_draft_follows_the_measured_cost(row_cost, chance, repli
         slowing = 1 + step / 100
         costs.record(replies + count, 0.05 * slowing * (1 + row_cost * (replies + count - 1)))
     assert count in lengths
+
+
+@pytest.mark.parametrize(("step_seconds", "rests"), [(0.001, True), (0.1, False)])
+def test_a_reply_that_keeps_missing_searches_less_only_where_steps_are_quick(monkeypatch, step_seconds, rests):
+    monkeypatch.setattr(history, "_QUICK_STEP_SECONDS", 0.004)
+    searches, search = [], history.ngram_matches
+    monkeypatch.setattr(history, "ngram_matches", lambda *a, **k: (searches.append(1), search(*a, **k))[1])
+    policy, drafter = (
+        history.DraftPolicy(),
+        history.Drafter(CallStats(), None, 1000, is_private=False, is_repeatable=False),
+    )
+    policy._costs[1] = SimpleNamespace(plain_seconds=step_seconds, best_count=len)
+    # 200 new tokens are followed by a copy of the first 50.
+    text, drafts = np.array([*range(200), *range(50)]), []
+    for length in range(40, len(text)):
+        drafts += policy.choose([(drafter, text[:length], 1)], 2, 1)
+        drafter.learn(int(text[length]))
+    assert (len(searches) < 100) == rests
+    assert drafts[-40:] == [[token] for token in range(10, 50)]
