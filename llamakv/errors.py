@@ -21,6 +21,10 @@ class ContextLengthError(LlamaKVError):
         )
 
 
+class ContextCreationError(LlamaKVError):
+    """llama.cpp could not make a context, most often for lack of memory."""
+
+
 class ProjectorError(LlamaKVError):
     """A multimodal projector does not load with its model."""
 

@@ -5,30 +5,38 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_chat_format import MTMDChatHandler, get_chat_completion_handler
 
+from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
+from llamakv.llamacpp.context import MAX_SCORED_TOKENS, sequences_for
+from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu, fit
 from llamakv.llamacpp.handle import has_lora
 from llamakv.llamacpp.log import LoggedErrors, logged_errors, spell_out_control_characters
-from llamakv.llamacpp.metadata import ggml_type, overridden_yarn, read_header
+from llamakv.llamacpp.metadata import ModelHeader, ggml_type, overridden_yarn, read_header
 from llamakv.llamacpp.sampling import penalty_tokens_in
 from llamakv.llamacpp.stock import chat_handler_of, tolerating_bad_templates
 from llamakv.model import LoadInfo, Model
+from llamakv.process import usable_cores
 from llamakv.prompt.template import check_template, checked_template_settings
-from llamakv.settings import CacheSettings, Modelfile, ModelSettings, usable_cores
+from llamakv.settings import CacheSettings, Modelfile, ModelSettings
 
 if TYPE_CHECKING:
     from llama_cpp.server.settings import ModelSettings as ConfigEntry
 
 DEFAULT_CONTEXT_TOKENS = 8192
-_BATCH_TOKENS = 512
+_FLASH_ATTENTION_TYPES = {
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
 # The `Llama` gets the smallest context there is, since engines make their own, and the KV should be held only once.
 _NO_CONTEXT = 1
 # These chat handlers decode in the `Llama`'s own context, so there it has the real size.
@@ -40,6 +48,7 @@ def load_model(
     settings: ModelSettings,
     cache: CacheSettings,
     *,
+    parallel: int = 1,
     files: ModelFiles | None = None,
     alias: str | None = None,
     config_entry: "ConfigEntry | None" = None,
@@ -49,6 +58,7 @@ def load_model(
     """Find, download or convert a model, and load it. Whatever is wrong with it raises `LlamaKVError` now.
 
     Args:
+        parallel: How many requests its engine will run at once, which counts towards the memory that must be free.
         files: What `find_files` returned, if the caller has needed that already.
         alias: What responses call the model.
         config_entry: The model's entry in a config file of llama-cpp-python's server. It takes the place of the flags
@@ -61,10 +71,10 @@ def load_model(
     checked_template_settings(settings.template)
     files = files or find_files(settings)
     with ExitStack() as on_failure:
+        llm, loaded = _new_llama(settings, files, parallel, alias, config_entry)
+        on_failure.callback(llm.close)
+        model = Model(llm, replace(cache, exact=settings.exact), loaded)
         try:
-            llm, loaded = _new_llama(settings, files, alias, config_entry)
-            on_failure.callback(llm.close)
-            model = Model(llm, replace(cache, exact=settings.exact), loaded)
             model.projector()  # A projector of another model fails now, and not at every request.
         except ProjectorError as error:
             if settings.projector or not files.projector:
@@ -72,11 +82,8 @@ def load_model(
             # Nobody asked for the projector that came with the model, so it must not stop work on text.
             cause = str(error).rpartition(";")[0]
             logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
-            on_failure.close()
-            files = replace(files, projector=None)
-            return load_model(
-                settings, cache, files=files, alias=alias, needs_chat_template=needs_chat_template, owns_log=owns_log
-            )
+            llm.chat_handler = None
+            llm.chat_format = None
         adapters: dict[StrPath, float] = dict([*((path, 1.0) for path in files.adapters), *settings.adapters.items()])
         if adapters:
             model.set_adapters(adapters)
@@ -96,8 +103,8 @@ def find_files(settings: ModelSettings) -> ModelFiles:
     return replace(locate(settings), projector=projector)
 
 
-def llama_arguments(settings: ModelSettings, files: ModelFiles) -> dict[str, Any]:
-    """Return the arguments of `Llama` for these flags, without the adapters and the projector.
+def _llama_from_flags(settings: ModelSettings, files: ModelFiles, parallel: int) -> tuple[Llama, int]:
+    """Make a `Llama` that fits the free memory, and return it with the size of context that its engines get.
 
     A flag wins over the Modelfile, and that wins over our default.
     """
@@ -108,35 +115,73 @@ def llama_arguments(settings: ModelSettings, files: ModelFiles) -> dict[str, Any
         if settings.exact:
             raise LlamaKVError(f"{problem}, which --exact turns off; use -ctv f16")
     header, modelfile = read_header(files.weights), files.modelfile
-
-    context_tokens = settings.context_tokens
-    if context_tokens is None:
-        context_tokens = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
-        context_tokens = min(context_tokens, header.trained_context or context_tokens)
-    gpu_layers = settings.gpu_layers
-    if gpu_layers is None and llama_cpp.llama_supports_gpu_offload():
-        gpu_layers = -1 if modelfile.gpu_layers is None else modelfile.gpu_layers
-    flash_attention = settings.flash_attention
-    if flash_attention is None:
-        flash_attention = header.supports_flash_attention and not settings.exact
+    if settings.gpu_layers is None:
+        settings = replace(settings, gpu_layers=modelfile.gpu_layers)
+    if settings.flash_attention is None and (settings.exact or not header.supports_flash_attention):
+        settings = replace(settings, flash_attention=False)
+    context = _planned_context(settings, modelfile, header, parallel)
+    companions = [*files.adapters, *map(Path, settings.adapters)]
+    if files.projector and settings.offloads_projector:
+        companions.append(files.projector)
+    placement = fit(
+        files.weights,
+        settings,
+        context,
+        other_bytes=sum(path.stat().st_size for path in companions),
+        may_shrink=settings.context_tokens is None and not modelfile.context_tokens,
+    )
+    handler = None
+    if files.projector:
+        uses_gpu = settings.offloads_projector and settings.gpu_layers != 0
+        handler = MTMDChatHandler(str(files.projector), verbose=False, use_gpu=uses_gpu)
     cores = usable_cores()
     # A Modelfile may have been written for a larger machine.
     threads = settings.threads or min(modelfile.threads or 0, cores)
+    with experts_on_cpu(placement.cpu_expert_layers):
+        llm = Llama(
+            str(files.weights),
+            n_gpu_layers=placement.gpu_layers,
+            split_mode=SPLIT_MODES[settings.split_mode] if placement.gpu_layers else SPLIT_MODES["layer"],
+            main_gpu=settings.main_gpu,
+            tensor_split=list(placement.tensor_split) if placement.tensor_split else None,
+            n_ctx=_NO_CONTEXT,
+            offload_kqv=False,  # Even the smallest context has a whole recurrent state.
+            # Generation gains nothing from hyperthreads, so a large machine uses half its cores for that.
+            n_threads=threads or min(cores, max(4, cores // 2)),
+            n_threads_batch=threads or cores,
+            flash_attn=settings.flash_attention is not False and placement.supports_flash_attention,
+            type_k=context.type_k,
+            type_v=context.type_v,
+            swa_full=context.swa_full,
+            chat_handler=handler,
+            verbose=False,
+            **cast(Any, header.yarn_arguments),
+        )
+    llm.context_params.offload_kqv = True
+    return llm, placement.context_tokens
 
-    return {
-        "model_path": str(files.weights),
-        "n_ctx": context_tokens,
-        "n_gpu_layers": gpu_layers or 0,
-        # Generation gains nothing from hyperthreads, so a large machine uses half its cores for that.
-        "n_threads": threads or min(cores, max(4, cores // 2)),
-        "n_threads_batch": threads or cores,
-        "flash_attn": flash_attention,
-        "type_k": ggml_type(settings.key_type),
-        "type_v": ggml_type(settings.value_type),
-        "swa_full": settings.full_window or settings.exact,
-        "verbose": False,
-        **header.yarn_arguments,
-    }
+
+def _planned_context(
+    settings: ModelSettings, modelfile: Modelfile, header: ModelHeader, parallel: int
+) -> llama_cpp.llama_context_params:
+    """Return the parameters of an engine's context, as far as they decide how much memory it takes."""
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
+    if settings.context_tokens is None:
+        wanted = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
+        params.n_ctx = min(wanted, header.trained_context or wanted)
+    else:
+        params.n_ctx = settings.context_tokens or header.trained_context
+    params.n_batch = params.n_ubatch = max(1, min(params.n_ctx, settings.batch_tokens, settings.micro_batch_tokens))
+    # The family is not known yet, so this counts as many spare sequences as any needs.
+    sequences = sequences_for(1 if settings.exact else parallel, MemoryFamily("hybrid"))
+    params.n_seq_max = max(1, min(sequences, params.n_ubatch // 2, llama_cpp.llama_max_parallel_sequences()))
+    params.kv_unified = True
+    params.n_outputs_max = min(params.n_batch, params.n_seq_max + MAX_SCORED_TOKENS)
+    params.type_k = ggml_type(settings.key_type)
+    params.type_v = ggml_type(settings.value_type)
+    params.swa_full = settings.full_window or settings.exact
+    params.flash_attn_type = _FLASH_ATTENTION_TYPES[settings.flash_attention]
+    return params
 
 
 def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
@@ -156,19 +201,15 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
 
 
 def _new_llama(
-    settings: ModelSettings, files: ModelFiles, alias: str | None, entry: "ConfigEntry | None"
+    settings: ModelSettings, files: ModelFiles, parallel: int, alias: str | None, entry: "ConfigEntry | None"
 ) -> tuple[Llama, LoadInfo]:
     try:
         with logged_errors() as reason, tolerating_bad_templates():
             if entry:
-                sizes = (entry.n_ctx, entry.n_batch, entry.n_ubatch)
-                llm = _llama_from_config(entry)
+                llm, sizes = _llama_from_config(entry), (entry.n_ctx, entry.n_batch, entry.n_ubatch)
             else:
-                arguments = llama_arguments(settings, files)
-                sizes = (arguments["n_ctx"], _BATCH_TOKENS, _BATCH_TOKENS)
-                handler = MTMDChatHandler(str(files.projector), verbose=False) if files.projector else None
-                arguments["n_ctx"] = _NO_CONTEXT
-                llm = Llama(**arguments, chat_handler=handler)
+                llm, tokens = _llama_from_flags(settings, files, parallel)
+                sizes = (tokens, settings.batch_tokens, settings.micro_batch_tokens)
     except LlamaKVError:
         raise
     except Exception as error:  # The config file's loader also asserts, imports, downloads and reads files.

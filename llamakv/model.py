@@ -23,11 +23,11 @@ from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, default_cache_dir
-from llamakv.forking import restart_after_fork
 from llamakv.llamacpp.adapters import Adapter, AdapterLibrary, as_watched
-from llamakv.llamacpp.context import EngineContext, StateSize, measure_state
+from llamakv.llamacpp.context import EngineContext, SlotRequest, StateSize, measure_state
 from llamakv.llamacpp.embedding import Embedder
 from llamakv.llamacpp.exact import ExactPadding, device_of, proven_padding
+from llamakv.llamacpp.fit import spare_memory
 from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed, on_close
 from llamakv.llamacpp.identity import IdentityFactory, context_settings, with_rope_of
 from llamakv.llamacpp.media import Projector, has_stock_media_handler
@@ -37,6 +37,7 @@ from llamakv.llamacpp.revision import trusted_family
 from llamakv.llamacpp.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llamacpp.vocabulary import Vocabulary, WholeTokenizer
 from llamakv.llamacpp.watch import WatchedAdapter
+from llamakv.process import restart_after_fork
 from llamakv.settings import CacheSettings, Modelfile
 from llamakv.speculative import Drafter, DraftHistories
 
@@ -148,8 +149,9 @@ class Model:
 
     @property
     def is_offloaded(self) -> bool:
-        """Whether any of the model's layers run on a GPU."""
-        return bool(self.llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload())
+        """Whether a GPU does some of the work. By default it computes large batches even if it holds no layer."""
+        wants_gpu = self.llm.model_params.n_gpu_layers or self.context_params.op_offload
+        return bool(wants_gpu and llama_cpp.llama_supports_gpu_offload())
 
     def identity(
         self, wait: bool = True, *, adapters: list[Adapter] | None = None, namespace: str | None = None
@@ -178,7 +180,7 @@ class Model:
     def _set_exact(self, is_exact: bool) -> None:
         if is_exact == self.is_exact:
             return
-        if not all(context.is_closed for context in self._contexts):
+        if self.has_open_context:
             raise LlamaKVError("exact mode cannot change while an Engine or a batch is open on this Llama; close that")
         if is_exact:
             self.exact_padding = proven_padding(self.llm, self.family, self.identities.under([]), self.store)
@@ -194,6 +196,10 @@ class Model:
         """The size of the contexts that engines get."""
         return self._context_tokens
 
+    @property
+    def has_open_context(self) -> bool:
+        return not all(context.is_closed for context in self._contexts)
+
     def can_resize_context(self, tokens: int) -> bool:
         """Return whether a context of this size computes the same KV. On a LongRoPE model, that depends on the size."""
         llm, family = self.llm, self.family
@@ -205,17 +211,17 @@ class Model:
             raise LlamaKVError(f"this model computes differently in a context of {tokens:,} tokens; load it again")
         self._context_tokens = tokens
 
-    def new_context(self, sequences: int) -> EngineContext:
-        """Make a context for an engine, with up to this many sequences. It is freed with the model at the latest."""
+    def new_context(self, slots: SlotRequest) -> EngineContext:
+        """Make a context for an engine. It is freed with the model at the latest."""
         projector = self.projector()
         context = EngineContext(
             self.llm,
             self.context_params,
             self.family or MemoryFamily("snapshot"),
             tokens=self._context_tokens,
-            sequences=sequences,
+            slots=slots,
             least_step_tokens=projector.whole_image_tokens if projector else 0,
-            takes_drafts=self.settings.drafts is not False,
+            drafts=self.settings.drafts,
             exact_padding=self.exact_padding,
         )
         self._contexts.add(context)
@@ -226,6 +232,10 @@ class Model:
         embedder = Embedder(self.llm, self.context_params, self.family, self._context_tokens, self.adapters, pooling)
         self._contexts.add(embedder)
         return embedder
+
+    def spare_memory(self) -> int:
+        """Return how many more bytes contexts may take, on the GPUs or else in RAM, beside those that are open."""
+        return spare_memory(self.llm)
 
     def measure_state(self) -> StateSize:
         """Measure how many bytes a sequence's KV takes. This empties the `Llama`'s own context, and decodes in it."""

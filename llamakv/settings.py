@@ -23,6 +23,7 @@ BATCH_PARALLEL = 16
 WINDOW_ROWS = 2048
 
 Pooling = Literal["none", "mean", "cls", "last"]
+SplitMode = Literal["none", "layer", "row", "tensor"]
 Storing = Literal["shared", "all", "none"]
 """What goes into the cache: the prefixes that requests share, all of each request, or nothing."""
 
@@ -112,6 +113,7 @@ class ModelSettings:
     hf_repo: str | None = None
     context_tokens: int | None = None
     gpu_layers: int | None = None
+    """How many layers go on a GPU. A negative number means all, and None as many as fit."""
     threads: int | None = None
     flash_attention: bool | None = None
     key_type: str = "f16"
@@ -125,6 +127,14 @@ class ModelSettings:
     finds_projector: bool = True
     """Whether to use a projector that comes with the model, if `projector` names none."""
     exact: bool = False
+    cpu_expert_layers: int | None = None
+    """How many of the first layers keep their experts on the CPU. None means as few as fit."""
+    tensor_split: tuple[float, ...] | None = None
+    split_mode: SplitMode = "layer"
+    main_gpu: int = 0
+    batch_tokens: int = 2048
+    micro_batch_tokens: int = 512
+    offloads_projector: bool = True
 
     @property
     def is_chosen(self) -> bool:
@@ -141,10 +151,3 @@ def model_name(model: ModelSettings) -> str:
     if model.hf_repo and model.hf_file:
         return f"{model.hf_repo.partition(':')[0]}/{model.hf_file}"
     return model.path.name if model.path else model.ollama_name or model.hf_repo or "default"
-
-
-def usable_cores() -> int:
-    """Return how many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -9,20 +9,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import llama_cpp
-
 from llamakv.chat.prompts import UNCOUNTED, PromptWriter
 from llamakv.conversations.conversation import Document, Turn
 from llamakv.errors import LlamaKVError
 from llamakv.model import Model
-from llamakv.settings import ModelSettings
+from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings
 from llamakv.units import format_size
 
 # Growing costs a new context and a restore, so it goes in large steps, with this much left for the conversation.
 _STEP_TOKENS = 4096
 _SMALL_STEP_TOKENS = 256
-# The KV cache may take this share of the free RAM. The rest is for our copies, llama.cpp's buffers and other programs.
-_MEMORY_SHARE = 1 / 2
 # These are shares of the room that the system prompt and the documents leave: for the turns that a cut keeps, and at
 # most for the reply.
 _KEPT_SHARE = 1 / 3
@@ -46,6 +42,11 @@ class ContextWindow:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._model = model
         self.may_grow = settings.context_tokens is None
+        self._ceiling = MOST_CONTEXT_TOKENS
+
+    def note_failure(self, size: int) -> None:
+        """Grow less far from now on, since llama.cpp could not make a context of this size."""
+        self._ceiling = size - max(_SMALL_STEP_TOKENS, (size - self._model.context_tokens) // 4)
 
     def fit(self, writer: PromptWriter, turn: Turn, reply_tokens: int | None, length: int = UNCOUNTED) -> Fit:
         """Return the context and the cut that `turn` needs. Raise `LlamaKVError` if no cut makes it fit.
@@ -117,6 +118,8 @@ class ContextWindow:
         """Say why the context should not grow to this size. None means that it may."""
         if not self._model.can_resize_context(size):
             return "this model computes differently at that size, so nothing cached so far would be reused"
+        if size > self._ceiling:
+            return "there was no memory for a context of about that size"
         needed = size * self._bytes_per_token
         if needed > self._spare_bytes:
             return f"it needs {format_size(needed)} of memory, where {format_size(self._spare_bytes)} can be spared"
@@ -124,11 +127,9 @@ class ContextWindow:
 
     @cached_property
     def _spare_bytes(self) -> int:
-        import psutil
-
-        # The system counts mmapped weights as available, but every token reads them all.
-        available = psutil.virtual_memory().available - llama_cpp.llama_model_size(self._model.llm.model)
-        return max(0, int(available * _MEMORY_SHARE))
+        """The memory that a context may take. A present one is freed before the next is made."""
+        present = self._model.context_tokens * self._bytes_per_token if self._model.has_open_context else 0
+        return self._model.spare_memory() + present
 
     @cached_property
     def _bytes_per_token(self) -> int:

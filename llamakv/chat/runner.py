@@ -4,11 +4,12 @@
 fields of a chat request.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from llamakv.cache.prefix.match import Matcher, PrefixKeys
 from llamakv.cache.prefix.stats import CallStats
@@ -16,7 +17,7 @@ from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previo
 from llamakv.chat.prompts import UNCOUNTED, FileOrder, PromptWriter
 from llamakv.conversations.conversation import Conversation, Document, Ending, Turn
 from llamakv.engine.loop import EngineLoop, Submission
-from llamakv.errors import ContextLengthError, LlamaKVError
+from llamakv.errors import ContextCreationError, ContextLengthError, LlamaKVError
 from llamakv.model import Model
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.completions import Json, ResponseBuilder
@@ -24,6 +25,9 @@ from llamakv.protocols.prepare import prepare
 from llamakv.request import Done, Event, Progress, Reasoning, Request, Text
 from llamakv.reuse.preview import render_opening
 from llamakv.settings import ModelSettings, PromptSource
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class TurnPlan(NamedTuple):
@@ -33,6 +37,22 @@ class TurnPlan(NamedTuple):
     """The turn as it is to be saved: with its files in order, its cut, and the size of its context."""
     request: Request
     response: ResponseBuilder
+
+
+class _GrewTooFarError(LlamaKVError):
+    """The context could not grow to the size that was chosen. The next choice will be smaller."""
+
+
+def _trying_smaller(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Repeat a method that chooses a context, for as long as that turns out too large to be made."""
+
+    @functools.wraps(method)
+    def repeated(*given: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
+        while True:
+            with suppress(_GrewTooFarError):
+                return method(*given, **named)
+
+    return repeated
 
 
 class TurnRunner:
@@ -55,8 +75,11 @@ class TurnRunner:
             self.model.resize_context(context_tokens)
             try:
                 self._engine = EngineLoop(self.model, parallel=1)
-            except LlamaKVError:
+            except LlamaKVError as error:
                 self.model.resize_context(before)
+                if isinstance(error, ContextCreationError) and context_tokens > before:
+                    self._window.note_failure(context_tokens)
+                    raise _GrewTooFarError(str(error)) from error
                 raise
         return self._engine
 
@@ -66,10 +89,12 @@ class TurnRunner:
             self._engine.close()
             self._engine = None
 
+    @_trying_smaller
     def make_room(self, conversation: Conversation, documents: Sequence[Document] = ()) -> None:
         """Get a context for the conversation and these further documents, or raise and change nothing."""
         self.engine(self._window.size_before_question(self._writer(conversation), documents))
 
+    @_trying_smaller
     def plan(self, conversation: Conversation, turn: Turn, sampling: Json) -> TurnPlan:
         """Make the request that answers a new or a saved turn, and get the context for it. Nothing is prefilled.
 

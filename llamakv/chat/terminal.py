@@ -47,7 +47,7 @@ _OPENS_BLOCK = re.compile(rf"\s*(?:/\w+\s+)?{_QUOTES}")
 # A message can begin with a path, so only a bare word after the slash is a command.
 _COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)
 # `/model` keeps these settings unless it is given them.
-_KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "exact"}
+_KEPT_ACROSS_MODELS = {"threads", "gpu_layers", "split_mode", "tensor_split", "main_gpu", "exact"}
 _HELP = '''\
 /new [NAME]        Start another conversation, with the same system prompt
 /retry             Answer the last message again

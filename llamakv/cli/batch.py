@@ -86,7 +86,12 @@ _COUNT = click.IntRange(1)
 @click.option("--ray", metavar="ADDRESS|local", help="Run on a Ray cluster, or start one here.")
 @click.option("--workers", type=_COUNT, metavar="N", help="Copies of the model [default: one a node; 2 if local].")
 @click.option("--cpus-per-worker", type=_COUNT, metavar="N", help="[default: -t, else an even share of a node]")
-@click.option("--gpus-per-worker", type=click.FloatRange(0), metavar="N", help="May be a fraction [default: 0].")
+@click.option(
+    "--gpus-per-worker",
+    type=click.FloatRange(0),
+    metavar="N",
+    help="May be a fraction [default: 1, if there are GPUs].",
+)
 def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSettings, **flags: Any) -> None:
     # These modules are slow to import, and other commands do not need them.
     from llamakv.jobs.job import JobOptions, check_output, estimate_job, is_resumable, run_job
@@ -101,7 +106,7 @@ def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSett
     ray = None
     if flags["ray"] is not None:
         require_ray()
-        ray = RaySettings(flags["ray"], flags["workers"], flags["cpus_per_worker"], flags["gpus_per_worker"] or 0)
+        ray = RaySettings(flags["ray"], flags["workers"], flags["cpus_per_worker"], flags["gpus_per_worker"])
     elif any(flags[name] is not None for name in ("workers", "cpus_per_worker", "gpus_per_worker")):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
     files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, flags["schema"]]

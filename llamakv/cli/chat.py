@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import shlex
 import sys
@@ -92,6 +93,8 @@ def chat_command(
         from llamakv.chat.chat import is_constrained, open_chat
         from llamakv.chat.display import Display
 
+    if quiet:
+        logging.getLogger("llamakv.devices").setLevel(logging.WARNING)
     with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet), encoding) as chat:
         if is_interactive:
             from llamakv.chat.terminal import Terminal

@@ -72,3 +72,4 @@ def main() -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.basicConfig(format="llamakv: %(message)s")
+    logging.getLogger("llamakv.devices").setLevel(logging.INFO)

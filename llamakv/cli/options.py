@@ -7,11 +7,14 @@ Each `*_options` decorator adds a group of flags to a command, and passes their 
 import datetime
 import functools
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -25,6 +28,7 @@ from llamakv.settings import (
     CacheSettings,
     ModelSettings,
     ReasoningMode,
+    SplitMode,
     TemplateSettings,
 )
 from llamakv.units import parse_size
@@ -43,6 +47,15 @@ _OVERRIDABLE_FLAGS = {
     "--model",
     "--ram",
     "--ray",
+}
+
+_MOST_LAYERS = 1024
+_MOST_GPUS = 16
+_PLAIN_FIELDS = {field.name for field in fields(ModelSettings)} - {
+    "adapters",
+    "flash_attention",
+    "template",
+    "ollama_name",
 }
 
 Callback = Callable[..., Any]
@@ -94,8 +107,7 @@ def model_options(callback: Callback) -> Callback:
         adapters = dict.fromkeys(flags.pop("lora"), 1.0) | dict(flags.pop("lora_scaled"))
         flash_attention = {"on": True, "off": False, "auto": None}[flags.pop("flash_attn")]
         # These flags are fields of `ModelSettings` as they are.
-        names = ("path", "hf_repo", "context_tokens", "gpu_layers", "threads", "key_type", "value_type", "projector")
-        plain = {name: flags.pop(name) for name in (*names, "full_window", "exact", "hf_file", "finds_projector")}
+        plain = {name: flags.pop(name) for name in _PLAIN_FIELDS}
         if plain["path"] and plain["hf_repo"]:
             raise LlamaKVError("-m and -hf both name a model; give one of them")
         if plain["hf_file"] is not None and not (plain["hf_file"] and plain["hf_repo"]):
@@ -128,7 +140,63 @@ def model_options(callback: Callback) -> Callback:
             metavar="N",
             help="Context in tokens; 0 is the model's own [default: a Modelfile's or 8192, if the model has that].",
         ),
-        click.option("-ngl", "--gpu-layers", type=int, metavar="N", help="Layers on the GPU [default: all, if any]."),
+        click.option(
+            "-ngl",
+            "--gpu-layers",
+            "--n-gpu-layers",
+            "gpu_layers",
+            type=_gpu_layers,
+            metavar="N|auto|all",
+            help="Layers on the GPU [default: auto, which is as many as fit].",
+        ),
+        click.option(
+            "-ncmoe",
+            "--n-cpu-moe",
+            "cpu_expert_layers",
+            type=click.IntRange(0, _MOST_LAYERS),
+            metavar="N",
+            help="Keep the experts of the first N layers on the CPU [default: as few as fit].",
+        ),
+        click.option(
+            "-sm",
+            "--split-mode",
+            type=click.Choice(get_args(SplitMode)),
+            default="layer",
+            help="How to split the model across several GPUs [default: layer].",
+        ),
+        click.option(
+            "-ts",
+            "--tensor-split",
+            type=_tensor_split,
+            metavar="N0,N1,...",
+            help="Each GPU's share of the model, such as 3,1.",
+        ),
+        click.option(
+            "-mg",
+            "--main-gpu",
+            type=click.IntRange(0, 1024),
+            default=0,
+            metavar="N",
+            help="The GPU to use with -sm none [default: 0].",
+        ),
+        click.option(
+            "-b",
+            "--batch-size",
+            "batch_tokens",
+            type=click.IntRange(1, MOST_CONTEXT_TOKENS),
+            default=ModelSettings.batch_tokens,
+            metavar="N",
+            help="An upper limit on -ub, as in llama.cpp [default: 2048].",
+        ),
+        click.option(
+            "-ub",
+            "--ubatch-size",
+            "micro_batch_tokens",
+            type=click.IntRange(1, MOST_CONTEXT_TOKENS),
+            default=ModelSettings.micro_batch_tokens,
+            metavar="N",
+            help="The most tokens in one step. Less than 64 counts as 64 [default: 512].",
+        ),
         click.option("-t", "--threads", type=click.IntRange(1), metavar="N", help="CPU threads."),
         click.option(
             "-fa", "--flash-attn", type=click.Choice(["on", "off", "auto"]), default="auto", help="Flash attention."
@@ -149,6 +217,12 @@ def model_options(callback: Callback) -> Callback:
             help="Use the projector that comes with a model of -hf or Ollama [default: on].",
         ),
         click.option(
+            "--mmproj-offload/--no-mmproj-offload",
+            "offloads_projector",
+            default=True,
+            help="Run the projector on the GPU [default: on].",
+        ),
+        click.option(
             "-rea",
             "--reasoning",
             type=click.Choice(["on", "off", "auto"], case_sensitive=False),
@@ -164,6 +238,22 @@ def model_options(callback: Callback) -> Callback:
             help="The day that the chat template takes for today.",
         ),
     )
+
+
+def _gpu_layers(text: str) -> int | None:
+    if text.lower() in ("auto", "all"):
+        return None if text.lower() == "auto" else -1
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError("give a number, auto or all")
+    return max(-1, min(int(text), _MOST_LAYERS))
+
+
+def _tensor_split(text: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        shares = tuple(map(float, text.replace("/", ",").split(",")))
+        if len(shares) <= _MOST_GPUS and min(shares) >= 0 and 0 < sum(shares) < math.inf:
+            return shares
+    raise ValueError("give a share for each GPU, such as 3,1")
 
 
 def _template_settings(
@@ -201,9 +291,14 @@ def cache_options(callback: Callback) -> Callback:
 
     @functools.wraps(callback)
     def gather(
-        *, cache_dir: Path | None, ram: str | None, disk: str | None, cache_results: bool, no_drafts: bool, **flags: Any
+        *,
+        cache_dir: Path | None,
+        ram: str | None,
+        disk: str | None,
+        cache_results: bool,
+        drafts: bool | None,
+        **flags: Any,
     ) -> Any:
-        drafts = False if no_drafts else None
         cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results, drafts=drafts)
         return callback(cache=cache, **flags)
 
@@ -213,7 +308,11 @@ def cache_options(callback: Callback) -> Callback:
         click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
         click.option("--disk", metavar="SIZE", help="Disk budget, kept by the directory; 0 turns the tier off."),
         click.option("--cache-results", is_flag=True, help="Replay repeated requests with --temp 0 or a --seed."),
-        click.option("--no-drafts", is_flag=True, help="Do not guess a reply's next tokens from earlier text."),
+        click.option(
+            "--drafts/--no-drafts",
+            default=None,
+            help="Guess a reply's next tokens from earlier text [default: on, unless that takes much memory].",
+        ),
     )
 
 

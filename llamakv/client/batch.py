@@ -56,7 +56,7 @@ def batch(
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
     check_batch_options(parallel, store)
     rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
-    lease = ModelLease(llm, n_ctx=n_ctx)
+    lease = ModelLease(llm, int(parallel), n_ctx=n_ctx)
     results = run_unordered(lease.model, rows, TemplateSettings(), parallel=parallel, store=store)
     return _in_order(results, lease)
 

@@ -64,7 +64,7 @@ class Engine:
         template = checked_template_settings(
             TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
         )
-        self._lease = ModelLease(llm, n_ctx=n_ctx, exact=exact)
+        self._lease = ModelLease(llm, parallel, n_ctx=n_ctx, exact=exact)
         try:
             self._responder = Responder(self._lease.model, parallel, template)
             self._responder.start()

@@ -53,11 +53,13 @@ class ModelLease:
     wrapped yet, is kept alive, and stays open afterwards.
     """
 
-    def __init__(self, source: ModelSource, *, n_ctx: int | None = None, exact: bool = False) -> None:
+    def __init__(self, source: ModelSource, parallel: int, *, n_ctx: int | None = None, exact: bool = False) -> None:
         self._llm: CachedLlama | None = None
         self._is_owner = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
-            self.model = load_model(_settings_for(source, n_ctx, exact), CacheSettings(), owns_log=False)
+            self.model = load_model(
+                _settings_for(source, n_ctx, exact), CacheSettings(), parallel=parallel, owns_log=False
+            )
         elif n_ctx is not None:
             raise LlamaKVError("n_ctx goes with a model's path or name; a Llama has the n_ctx that it was made with")
         elif isinstance(source, Model):

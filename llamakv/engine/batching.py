@@ -1,7 +1,8 @@
 """Chooses the tokens of the scheduler's next batch: chunked prefill, a token of every reply, and speculative drafts.
 
-A long prompt is prefilled in chunks, each sized to take about `step_seconds`, so that other requests' replies go on
-between them. When no prompt is left to prefill, a batch has room to spare, and drafts fill that.
+A long prompt is prefilled in chunks, so that other requests' replies go on between them. On a CPU, each is sized to
+take about `step_seconds`. On a GPU, each is a whole micro-batch. When no prompt is left to prefill, a batch has room
+to spare, and drafts fill that.
 """
 
 from concurrent.futures import wait
@@ -14,7 +15,7 @@ from llamakv.llamacpp.context import MAX_SCORED_TOKENS, EngineContext
 from llamakv.llamacpp.prompts import MediaChunk
 from llamakv.speculative import MOST_ROWS, DraftPolicy
 
-# The kernels work in tiles of this many tokens, so a smaller chunk of prefill is only for the sake of a stream.
+# The CPU's kernels work in tiles of this many tokens, so a smaller chunk of prefill is only for the sake of a stream.
 _TILE_TOKENS = 64
 _MIN_CHUNK_TOKENS = 16
 # Generation pauses for a prefill of up to this many chunks, so that its batches are fuller afterwards.
@@ -104,7 +105,7 @@ class BatchPlanner:
 
         prompt_tokens = sum(each.remaining for each in prefilling)
         room = self._chunk_tokens(has_replies=bool(replies), is_repeatable=is_repeatable)
-        if prompt_tokens < _TILE_TOKENS // 2 or not self._context.has_flash_attention:
+        if prompt_tokens < _TILE_TOKENS // 2 or not self._context.attends_to_own_cells:
             self._chunks_in_a_row = 0
             room = min(room, self._context.step_tokens - len(replies))
             return ScheduledBatch(replies | self._next_chunk(prefilling, room))
@@ -123,11 +124,13 @@ class BatchPlanner:
     def _chunk_tokens(self, *, has_replies: bool, is_repeatable: bool) -> int:
         """Return how many prompt tokens the next batch may have."""
         most = self._context.step_tokens
-        if self._step_seconds is None:
+        # A GPU takes nearly as long for a small batch as for a full one, above all if weights must be copied to it for
+        # each. Chunks that were sized by the clock would then shrink, and never grow again.
+        if self._step_seconds is None or self._is_offloaded:
             return most
         if is_repeatable:
-            # The clock must not decide where a seeded prompt is split. A GPU needs large batches, and is quick.
-            return most if self._is_offloaded else min(most, _TILE_TOKENS)
+            # The clock must not decide where a seeded prompt is split.
+            return min(most, _TILE_TOKENS)
         tokens = int(self._tokens_per_second * self._step_seconds)
         if has_replies and 0 < tokens < _TILE_TOKENS:
             return max(tokens, _MIN_CHUNK_TOKENS)

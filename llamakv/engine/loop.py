@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 
 from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
 from llamakv.errors import LlamaKVError, UnavailableError
-from llamakv.forking import restart_after_fork
 from llamakv.model import Model
+from llamakv.process import restart_after_fork
 from llamakv.request import Done, Event, Failed, Output, Request
 
 # Waking an event loop takes a core from the model, so text that comes faster than this is read in bursts.

@@ -30,6 +30,7 @@ from llamakv.engine.generation import Generation, Status
 from llamakv.engine.labels import Bias, Calibrator, LabelScoring
 from llamakv.engine.slots import SlotMatch, Slots
 from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.context import SlotRequest
 from llamakv.llamacpp.log import FailedStepError
 from llamakv.model import Model
 from llamakv.request import Event, Failed, FinishReason, Request
@@ -60,10 +61,12 @@ class Scheduler:
         self._model = model
         self._step_seconds = step_seconds
         idle_slots = min(parallel, _USUAL_IDLE_SLOTS) if step_seconds else _USUAL_IDLE_SLOTS
-        self._sequences = parallel + max(parallel // 2, idle_slots)
+        # A batch may store nothing, so it always needs an idle slot in which to keep what its rows share.
+        least_idle = 0 if step_seconds else 1
+        self._slot_request = SlotRequest(parallel, max(parallel // 2, idle_slots), least_idle)
         with model.in_use():
             self._open_context()
-        self._parallel = max(1, min(parallel, len(self._slots) - 1))
+        self._parallel = max(1, min(parallel, len(self._slots) - least_idle))
         self._reserved_tokens = min(_RESERVED_REPLY_TOKENS, self._context.cells // (2 * self._parallel))
         self._generations: dict[Request, Generation] = {}
         self._waiting: deque[Generation] = deque()
@@ -225,8 +228,8 @@ class Scheduler:
             self._move(generation, Status.RUNNING)
             prompts = [generation.tokens, *self._next_prompts()]
             self._slots.make_room(cells, prompts)
-            if not self._context.has_flash_attention:
-                # Plain attention computes over every cell in use, masked or not.
+            if not self._context.attends_to_own_cells:
+                # Attention then computes over every cell in use, masked or not.
                 self._slots.evict_unrelated(prompts)
             generation.start(generation.slot)
             self._finish_or_save(generation)
@@ -482,7 +485,7 @@ class Scheduler:
         return [generation.tokens for generation in islice(self._waiting, self._parallel)]
 
     def _open_context(self) -> None:
-        self._context = self._model.new_context(self._sequences)
+        self._context = self._model.new_context(self._slot_request)
         self._slots = Slots(self._context)
         self._planner = BatchPlanner(self._context, self._slots, self._step_seconds, self._model.is_offloaded)
 

@@ -15,6 +15,7 @@ from llamakv.jobs.answers import Result
 from llamakv.jobs.loop import ERRORS_SHOWN, IndexedRequest, Runner
 from llamakv.jobs.rows import Row
 from llamakv.llamacpp.batch import TokenSpan
+from llamakv.llamacpp.context import SlotRequest
 from llamakv.loader import load_model
 from llamakv.model import Model
 from llamakv.request import Request
@@ -39,7 +40,7 @@ class RunSettings:
 def local_runner(settings: RunSettings) -> Iterator[Runner]:
     """Load the model, and yield a runner on it. The model is freed afterwards."""
     with (
-        closing(load_model(settings.model, settings.cache)) as model,
+        closing(load_model(settings.model, settings.cache, parallel=settings.parallel)) as model,
         model_runner(model, settings.model.template, settings.parallel, settings.store) as runner,
     ):
         yield runner
@@ -102,7 +103,7 @@ def dry_run(rows: Iterable[Row], settings: RunSettings) -> Estimate:
             else:
                 yield row.line, row.request
 
-    with closing(load_model(settings.model, settings.cache)) as model:
+    with closing(load_model(settings.model, settings.cache, parallel=settings.parallel)) as model:
         estimate(model, requests(), settings.model.template, total)
         if total.prompt_tokens:
             total.prefill_speed, total.generation_speed = _measure_speeds(model, settings.parallel)
@@ -156,7 +157,7 @@ def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict
 
 def _measure_speeds(model: Model, parallel: int) -> tuple[float, float]:
     """Return the tokens a second of a short prefill, and of a step of `parallel` replies. The cache sees neither."""
-    with model.in_use(), closing(model.new_context(parallel)) as context:
+    with model.in_use(), closing(model.new_context(SlotRequest(parallel))) as context:
 
         def speed_of(spans: list[TokenSpan]) -> float:
             started = time.perf_counter()

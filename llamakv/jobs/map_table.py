@@ -106,7 +106,7 @@ def map_table(
     check_batch_options(parallel, store)
 
     path = None if resume is None else Path(resume)
-    with open_journal(path) as journal, closing(ModelLease(llm, n_ctx=n_ctx)) as lease:
+    with open_journal(path) as journal, closing(ModelLease(llm, int(parallel), n_ctx=n_ctx)) as lease:
         # Decide which of the saved rows are still this job's answers, and forget the others.
         model = lease.model
         earlier = migration.read_description(journal)

@@ -27,7 +27,7 @@ class RaySettings:
     address: str
     workers: int | None = None
     cpus: int | None = None
-    gpus: float = 0
+    gpus: float | None = None
 
 
 def require_ray() -> None:

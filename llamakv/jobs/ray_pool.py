@@ -30,7 +30,9 @@ from llamakv.jobs.loop import IndexedRequest, Runner
 from llamakv.jobs.ray_cluster import LOCAL, RaySettings, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path
-from llamakv.settings import WINDOW_ROWS, usable_cores
+from llamakv.llamacpp.fit import gpus as local_gpus
+from llamakv.process import usable_cores
+from llamakv.settings import WINDOW_ROWS
 
 # A generated token costs several prompt tokens of about four characters, and most answers end well before their limit.
 _CHARS_PER_GENERATED_TOKEN = 12
@@ -54,12 +56,17 @@ _LOCAL_WORKERS = 2
 def ray_runner(settings: RunSettings, model: ModelFingerprints, wanted: RaySettings) -> Iterator[Runner]:
     """Connect to a cluster, load the model on every worker, and yield a runner that deals rows out to them."""
     cpus = wanted.cpus or settings.model.threads
+    gpus = 0 if wanted.gpus is None and settings.model.gpu_layers == 0 else wanted.gpus
     local = None
     if wanted.address == LOCAL:
-        workers = wanted.workers or _LOCAL_WORKERS
-        local = PoolSize(workers, cpus or max(1, usable_cores() // workers), wanted.gpus)
+        # Ray may see a card that this build of llama.cpp cannot use.
+        usable_gpus = 0 if gpus == 0 else len(local_gpus())
+        if gpus is None and not usable_gpus:
+            gpus = 0
+        workers = wanted.workers or (usable_gpus if gpus is None else _LOCAL_WORKERS)
+        local = PoolSize(workers, cpus or max(1, usable_cores() // workers), gpus or 0)
     with connected(wanted.address, local.workers * local.cpus if local else None):
-        size = local or cluster_size(wanted.workers, cpus, wanted.gpus)
+        size = cluster_size(local.workers, local.cpus, gpus) if local else cluster_size(wanted.workers, cpus, gpus)
         resources = ray.cluster_resources()
         if resources.get("CPU", 0) < size.workers * size.cpus or resources.get("GPU", 0) < size.workers * size.gpus:
             if local:
@@ -79,12 +86,18 @@ class PoolSize:
     gpus: float
 
 
-def cluster_size(workers: int | None, cpus: int | None, gpus: float) -> PoolSize:
+def cluster_size(workers: int | None, cpus: int | None, gpus: float | None) -> PoolSize:
     """Fill in a pool's size from the cluster's nodes.
 
-    The default is one worker on each node that can hold one, with an even share of the smallest such node's CPUs.
+    The default is one worker for each GPU, or in a cluster with none, for each node that can hold one. Each gets an
+    even share of the smallest such node's CPUs. If more workers are asked for than there are GPUs, they share those.
     """
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    if gpus is None:
+        count = int(sum(node.get("GPU", 0) for node in alive))
+        workers = workers or count
+        # Ray counts in steps of 1/10,000.
+        gpus = math.floor(10_000 / math.ceil(workers / count)) / 10_000 if count else 0
     nodes = [node for node in alive if node.get("CPU", 0) >= (cpus or 1) and node.get("GPU", 0) >= gpus]
     if not nodes and not (workers and cpus):
         raise LlamaKVError(

@@ -1,11 +1,13 @@
-"""Listens to llama.cpp's log, which alone says why a load failed, and that a step failed on Apple's Metal."""
+"""Listens to llama.cpp's log, which alone says why something failed, what memory it took, and what a device can do."""
 
 import ctypes
+import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 from llama_cpp import _logger
@@ -17,27 +19,45 @@ _ERROR_LEVEL = 4
 _PREAMBLE = re.compile(r"^\w+: (error loading model: |failed to initialize the context: )?")
 _SAYS_NOTHING = re.compile(r"failed to load (CLIP )?model( '.*'| from \S+)?|error|", re.IGNORECASE)
 _TOO_NEW = re.compile(r"unknown (model architecture|pre-tokenizer|tokenizer|projector)|ggml type|only supports up to")
+_MEMORY_LINE = re.compile(r"^(llama_\w+): size = +([\d.]+) MiB \( *(\d+) cells", re.MULTILINE)
 _MOST_CHARACTERS = 300
 
 
 class LoggedErrors:
-    """The error lines that llama.cpp has logged.
+    """What llama.cpp has logged, with its error lines set apart.
 
-    `str` gives them as a remark to follow the cause in an error message, or gives nothing if none says anything.
+    `str` gives the errors as a remark to follow the cause in a message, or gives nothing if none says anything.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_quiet: bool = False) -> None:
+        self.is_quiet = is_quiet
         self.lines: list[str] = []
+        self.whole_log = ""
+        """All that was logged, errors or not."""
 
     def __str__(self) -> str:
         reasons = dict.fromkeys(_PREAMBLE.sub("", " ".join(line.split())) for line in self.lines)
         text = "; ".join(reason for reason in reasons if not _SAYS_NOTHING.fullmatch(reason))
         return f" (llama.cpp: {text[:_MOST_CHARACTERS]})" if text else ""
 
+    def memory_parts(self) -> list["MemoryPart"]:
+        """Return the parts of the memory of a context that was made meanwhile, in llama.cpp's order."""
+        found = _MEMORY_LINE.findall(self.whole_log)
+        return [MemoryPart("recurrent" in name, int(float(size) * 2**20), int(cells)) for name, size, cells in found]
+
     @property
     def is_unsupported(self) -> bool:
         """Whether the file has something that this llama.cpp does not know, as opposed to damage."""
         return any(map(_TOO_NEW.search, self.lines))
+
+
+class MemoryPart(NamedTuple):
+    """One KV cache of a context, or its recurrent state. Sliding-window layers have a KV cache of their own."""
+
+    is_recurrent: bool
+    size: int
+    cells: int
+    """How many tokens a KV cache holds, or how many sequences the recurrent state."""
 
 
 class FailedStepError(RuntimeError):
@@ -54,12 +74,18 @@ class _ErrorListener:
 
     def callback_before(self, pass_on: Callable[[int, bytes, Any], None]) -> Any:
         """Return a log callback that listens and then calls `pass_on`."""
-        error_level = _ERROR_LEVEL  # llama.cpp still logs while Python exits, when a module's names are gone.
+        is_exiting = sys.is_finalizing
 
         def log(level: int, text: bytes, user_data: Any) -> None:
-            if level == error_level:
+            if is_exiting():  # llama.cpp still logs while Python exits, when the names in modules are gone.
+                return
+            if errors := self.collecting.get():
+                errors.whole_log += text.decode(errors="replace")
+            if level == _ERROR_LEVEL:
                 self._hear(printable(text.decode(errors="backslashreplace")))
-            pass_on(level, text, user_data)
+            # llama.cpp warns of each fused operation that it tries and a device lacks, though nothing is amiss.
+            if not (errors and (errors.is_quiet or text.startswith(b"resolve_fused_ops"))):
+                pass_on(level, text, user_data)
 
         callback = llama_cpp.llama_log_callback(log)
         # llama.cpp, or a callback that the program sets later, may call it until the process ends.
@@ -80,16 +106,22 @@ class _ErrorListener:
             self.failed_steps += 1
         if errors := self.collecting.get():
             errors.lines.append(line)
+        elif not _logger.logger.isEnabledFor(logging.DEBUG):  # A verbose `Llama` prints the line itself.
+            # This cannot wait for an exception to carry it, since after a CUDA error llama.cpp aborts the process.
+            logging.getLogger("llamakv").error("llama.cpp: %s", line.strip())
 
 
 _listener = _ErrorListener()
 
 
 @contextmanager
-def logged_errors() -> Iterator[LoggedErrors]:
-    """Collect the errors that llama.cpp logs on this thread inside the block."""
+def logged_errors(*, is_quiet: bool = False) -> Iterator[LoggedErrors]:
+    """Collect what llama.cpp logs on this thread inside the block. Outside such a block, its errors go to our log.
+
+    With `is_quiet`, the program's own callback hears nothing of it, as suits a trial.
+    """
     _listener.listen()
-    errors = LoggedErrors()
+    errors = LoggedErrors(is_quiet=is_quiet)
     token = _listener.collecting.set(errors)
     try:
         yield errors

@@ -21,7 +21,8 @@ from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.state_bytes import window_cell_at
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.ram import allocate
-from llamakv.llamacpp.metadata import architecture, ggml_function, model_setting
+from llamakv.llamacpp.fit import gpus
+from llamakv.llamacpp.metadata import architecture, model_setting
 
 _WHOLE = 0
 # The recurrent state of a hybrid, or the sliding-window layers.
@@ -29,8 +30,6 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ON_DEVICE = llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
 # A copy that is kept on a GPU must leave this much free there, since kernels allocate as they run.
 _DEVICE_RESERVE_BYTES = 512 * 2**20
-_GPU_TYPES = (1, 2)
-"""The values of `ggml_backend_dev_type` for a discrete and an integrated GPU."""
 # Up to here, relabelling a whole sequence costs less than copying a block.
 _LONG_FROM_TOKENS = 512
 _SAMPLE_TOKENS = 3
@@ -118,7 +117,7 @@ class ContextMemory(ABC):
         """
         if not (self._has_device_buffer or self.family.is_opaque):
             needed = self.checkpoint_bytes() + _DEVICE_RESERVE_BYTES
-            self._has_device_buffer = all(free >= needed for free in _free_gpu_bytes())
+            self._has_device_buffer = all(gpu.free_bytes() >= needed for gpu in gpus())
         flags = self._checkpoint_flags | (_ON_DEVICE if self._has_device_buffer else 0)
         self._bookmark = self._save_state(self.sequence, flags), flags
 
@@ -315,9 +314,8 @@ class SoleMemory(ContextMemory):
 
 
 class SharedMemory(ContextMemory):
-    """One of several sequences in a unified KV cache. The context's last two sequence ids are left to this class."""
+    """One of several sequences in a unified KV cache. The context's last sequence ids are left to this class."""
 
-    SPARE_SEQUENCES = 2
     shares_cells = True
 
     def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
@@ -330,7 +328,8 @@ class SharedMemory(ContextMemory):
 
     def clear(self) -> None:
         self._remove(self.sequence)
-        self._remove(self._spare)
+        if self.family.has_ranges:
+            self._remove(self._spare)
 
     def fork_from(self, source: ContextMemory, length: int) -> None:
         """Share the cells of the first `length` positions of `source`, and its recurrent state."""
@@ -361,7 +360,7 @@ class SharedMemory(ContextMemory):
         return self._load_state(self.sequence, self._save_state(self.sequence, _PARTIAL), _PARTIAL)
 
     def cut(self, position: int) -> None:
-        self._copy(self._empty, self.sequence)
+        self._drop_recurrent_state(self.sequence)
         self._remove(self.sequence, position)
 
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
@@ -377,15 +376,26 @@ class SharedMemory(ContextMemory):
     def export_range(self, start: int, end: int) -> Payload:
         self._remove(self._spare)
         self._copy(self.sequence, self._spare, start, end)
-        self._copy(self._empty, self._spare)
+        self._drop_recurrent_state(self._spare)
         payload = self._save_state(self._spare)
         self._remove(self._spare)
         return payload
 
+    def _drop_recurrent_state(self, sequence: int) -> None:
+        if self.family.is_hybrid:
+            self._copy(self._empty, sequence)
+
+
+def spare_sequences(family: MemoryFamily) -> int:
+    """Return how many sequence ids `SharedMemory` keeps for itself. Each costs a window, or a recurrent state."""
+    if family.is_hybrid:
+        return 2
+    return 1 if family.has_ranges else 0
+
 
 def main_memory(context: llama_cpp.llama_context_p, family: MemoryFamily) -> SoleMemory | SharedMemory:
     """Return sequence 0 of a `Llama`'s own context, which has many sequences if it was made with `embedding=True`."""
-    if family.has_ranges and llama_cpp.llama_n_seq_max(context) > SharedMemory.SPARE_SEQUENCES:
+    if family.has_ranges and llama_cpp.llama_n_seq_max(context) > 2:
         return SharedMemory(context, family, 0)
     return SoleMemory(context, family)
 
@@ -426,18 +436,6 @@ def _is_causal_decoder(llm: Llama) -> bool:
 def rewinds_into_window(llm: Llama) -> bool:
     """Return whether a plain `Llama` will go back to positions whose sliding window may be gone."""
     return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
-
-
-def _free_gpu_bytes() -> Iterator[int]:
-    """Yield the free memory of each GPU."""
-    pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    for index in range(ggml_function("ggml_backend_dev_count", size)()):
-        device = ggml_function("ggml_backend_dev_get", pointer, size)(index)
-        if ggml_function("ggml_backend_dev_type", ctypes.c_int, pointer)(device) in _GPU_TYPES:
-            free, total = size(), size()
-            read = ggml_function("ggml_backend_dev_memory", None, pointer, pointer, pointer)
-            read(device, ctypes.byref(free), ctypes.byref(total))
-            yield free.value
 
 
 def _assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:

@@ -42,16 +42,6 @@ def model_setting(llm: Llama, name: str) -> object:
     return (llm.kv_overrides or {}).get(key, llm.metadata.get(key))
 
 
-def recurrent_bytes(llm: Llama) -> int:
-    """Return an estimate of the most that one sequence's recurrent state can take."""
-    width = llama_cpp.llama_model_n_embd(llm.model)
-    inner, state = (str(model_setting(llm, f"ssm.{name}_size")) for name in ("inner", "state"))
-    # Short convolutions keep a few rows, and other linear attention has a square for each head.
-    usual = width * (4 if model_setting(llm, "shortconv.l_cache") else 256)
-    floats = int(inner) * (int(state) + 8) if inner.isdecimal() and state.isdecimal() else usual
-    return int(4 * floats * llama_cpp.llama_model_n_layer(llm.model))
-
-
 class ModelHeader(NamedTuple):
     """The facts from a GGUF's header that decide how the model is loaded."""
 
@@ -59,6 +49,8 @@ class ModelHeader(NamedTuple):
     trained_context: int
     yarn_arguments: dict[str, float]
     """What `Llama` must be given to leave the model's YaRN settings as they are."""
+    tensor_bytes: dict[str, int]
+    """The size of each tensor in this file, by name."""
 
     @property
     def supports_flash_attention(self) -> bool:
@@ -91,7 +83,11 @@ def read_header(path: Path) -> ModelHeader:
         name = (value("general.architecture", *_STRING) or b"").decode(errors="replace")
         trained_context = value(f"{name}.context_length", *_UINT32)
         yarn = yarn_arguments(name, lambda key: value(f"{name}.{key}", *_FLOAT32))
-        return ModelHeader(name, trained_context or 0, yarn)
+        name_of = ggml_function("gguf_get_tensor_name", ctypes.c_char_p, pointer, index)
+        size_of = ggml_function("gguf_get_tensor_size", ctypes.c_size_t, pointer, index)
+        tensors = range(ggml_function("gguf_get_n_tensors", index, pointer)(file))
+        sizes = {name_of(file, each).decode(errors="replace"): size_of(file, each) for each in tensors}
+        return ModelHeader(name, trained_context or 0, yarn, sizes)
     finally:
         ggml_function("gguf_free", None, pointer)(file)
 

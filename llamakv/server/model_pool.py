@@ -117,6 +117,7 @@ class ModelPool:
         model = load_model(
             served.settings,
             self._cache,
+            parallel=self._parallel,
             files=served.files,
             alias=served.name,
             config_entry=served.config_entry,

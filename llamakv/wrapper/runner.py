@@ -17,7 +17,6 @@ from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
-from llamakv.forking import restart_after_fork
 from llamakv.llamacpp.adapters import Adapter, apply_adapters, as_watched
 from llamakv.llamacpp.exact import evaluate_exactly
 from llamakv.llamacpp.handle import on_close
@@ -25,6 +24,7 @@ from llamakv.llamacpp.log import checked_step
 from llamakv.llamacpp.memory import main_memory
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
+from llamakv.process import restart_after_fork
 from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.wrapper.call import LastCalls, LlamaCall, Suspension
 from llamakv.wrapper.live_context import ContextScope, Evaluate, LiveContext

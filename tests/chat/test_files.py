@@ -290,6 +290,19 @@ def test_the_context_stops_growing_where_memory_ends_or_the_kv_would_differ(mode
     assert answer("-m", models["dense"], "-c", 1024, "-f", "a.txt", "Hi")
 
 
+@pytest.mark.usefixtures("small_default")
+def test_a_context_that_cannot_grow_so_far_is_tried_smaller(models, monkeypatch):
+    write({"a.txt": random_text(0, 600), "b.txt": random_text(1, 900)})
+    make = llama_cpp.llama_cpp.llama_init_from_model
+    monkeypatch.setattr(
+        llama_cpp.llama_cpp, "llama_init_from_model", lambda m, p: None if p.n_ctx > 768 else make(m, p)
+    )
+    answer("-m", models["dense"], "-f", "a.txt", "Hi")
+    assert latest().turns[0].context_tokens == 768
+    refusal = invoke("-m", models["dense"], "-f", "b.txt", "Hi")
+    assert (refusal.exit_code, "there was no memory for a context" in refusal.stderr) == (1, True)
+
+
 def test_a_schema_shapes_the_reply_and_quiet_leaves_only_that(models):
     schema = json.dumps({"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"]})
     schema = schema[:-1] + ', "additionalProperties": false}'

@@ -1,6 +1,7 @@
 """Labels are scored as a plain, uncached model would score them."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
@@ -113,7 +114,7 @@ def test_the_recurrent_state_stays_on_a_device_that_has_room(models, monkeypatch
     monkeypatch.setattr(
         llama_cpp, "llama_state_seq_set_data_ext", lambda *given: (flags.append(given[-1]), load(*given))[1]
     )
-    monkeypatch.setattr("llamakv.llamacpp.memory._free_gpu_bytes", lambda: [free_bytes])
+    monkeypatch.setattr("llamakv.llamacpp.memory.gpus", lambda: [SimpleNamespace(free_bytes=lambda: free_bytes)])
     prompts = ["One row\n", "Another\n", "The third\n"]
     with closing(cached(models[family])) as llm, closing(plain(models[family])) as reference:
         results = llamakv.batch(llm, [{"prompt": prompt} for prompt in prompts], 2, labels=LABELS, store="none")

@@ -144,6 +144,16 @@ def test_the_cluster_is_private_and_has_no_api_server(cluster):
     assert (cluster_size(None, None, 0), cluster_size(2, None, 0)) == (PoolSize(1, 2, 0), PoolSize(2, 1, 0))
 
 
+def test_workers_get_a_gpu_each_or_share_them(monkeypatch):
+    nodes = [{"CPU": 16, "GPU": 2}, {"CPU": 8, "GPU": 1}, {"CPU": 2}]
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": each} for each in nodes])
+    assert cluster_size(None, None, None) == PoolSize(3, 4, 1)
+    assert cluster_size(6, 1, None) == PoolSize(6, 1, 0.5)
+    assert cluster_size(None, None, 0) == PoolSize(3, 2, 0)
+    del nodes[:2]
+    assert cluster_size(None, None, None) == PoolSize(1, 2, 0)
+
+
 def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, caplog):
     rows = document_rows(12, 8, length=100)
     write_rows(tmp_path / "in", rows)

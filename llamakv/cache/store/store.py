@@ -15,7 +15,7 @@ from llamakv.cache.store.layout import Budgets, CacheLayout, Removals, add_remov
 from llamakv.cache.store.ram import RamTier
 from llamakv.cache.store.transaction import BRIEF_TIMEOUT_SECONDS, DirectoryLock, Transaction
 from llamakv.errors import LlamaKVError
-from llamakv.forking import restart_after_fork
+from llamakv.process import restart_after_fork
 
 _Result = TypeVar("_Result")
 
