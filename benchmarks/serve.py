@@ -17,6 +17,8 @@ REPLY_TOKENS = 32
 CONTEXT_TOKENS = 8192
 # llama-server needs room for every slot's own copy of a document.
 _SLOT_TOKENS = 1280
+# Both servers get every sampling field whose default differs between them.
+GREEDY = {"temperature": 0, "repeat_penalty": 1.0}
 
 
 def ours(bench, setting):
@@ -30,9 +32,8 @@ def theirs(bench, setting):
     return Server(bench, [bench.options.peer], "-c", context, "-np", slots, *flags)
 
 
-def stream(server, prompt, max_tokens, on_chunk=lambda: None):
-    """Both servers get every sampling field whose default differs between them."""
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "repeat_penalty": 1.0, "ignore_eos": True}
+def stream(server, prompt, max_tokens, on_chunk=lambda: None, sampling=GREEDY):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with server.request("/v1/completions", body) as response:
         events = [(on_chunk(), line)[1] for line in response if line.startswith(b"data: {")]
