@@ -12,6 +12,7 @@ from typing import NamedTuple
 from llamakv.chat.prompts import UNCOUNTED, PromptWriter
 from llamakv.conversations.conversation import Document, Turn
 from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.fit import gpus
 from llamakv.model import Model
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings
 from llamakv.units import format_size
@@ -42,6 +43,7 @@ class ContextWindow:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._model = model
         self.may_grow = settings.context_tokens is None
+        self._fits_layers = settings.gpu_layers is None
         self._ceiling = MOST_CONTEXT_TOKENS
 
     def note_failure(self, size: int) -> None:
@@ -122,7 +124,8 @@ class ContextWindow:
             return "there was no memory for a context of about that size"
         needed = size * self._bytes_per_token
         if needed > self._spare_bytes:
-            return f"it needs {format_size(needed)} of memory, where {format_size(self._spare_bytes)} can be spared"
+            lack = f"it needs {format_size(needed)} of memory, where {format_size(self._spare_bytes)} can be spared"
+            return f"{lack}, so some layers would leave the GPU" if self._fits_layers and gpus() else lack
         return None
 
     @cached_property

@@ -9,9 +9,12 @@ import ctypes
 import logging
 import re
 import threading
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -39,6 +42,7 @@ _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _COMPUTE_LINE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 
 _log = logging.getLogger("llamakv.devices")
+_patching = threading.Lock()
 
 
 class Gpu(NamedTuple):
@@ -50,10 +54,17 @@ class Gpu(NamedTuple):
 
     def free_bytes(self) -> int:
         """Return the device's free memory. One that cannot tell is taken to share the system's."""
+        free, total = self._memory()
+        return free if total else available_memory()
+
+    def total_bytes(self) -> int:
+        return self._memory()[1]
+
+    def _memory(self) -> tuple[int, int]:
         free, total, size_pointer = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.POINTER(ctypes.c_size_t)
         ask = ggml_function("ggml_backend_dev_memory", None, ctypes.c_void_p, size_pointer, size_pointer)
         ask(self.pointer, ctypes.byref(free), ctypes.byref(total))
-        return free.value if total.value else available_memory()
+        return free.value, total.value
 
 
 class Placement(NamedTuple):
@@ -77,13 +88,16 @@ class ContextBytes(NamedTuple):
     """What a context takes, over all layers."""
 
     fixed: int
-    """Recurrent state and sliding windows, which do not grow with the context."""
+    """Recurrent state, which does not grow with the context."""
     per_token: float
     compute: int
     """The buffer for intermediate results, on the GPU that needs the largest."""
+    per_window_token: float = 0.0
+    window_tokens: int = 0
+    """The sliding-window layers grow with the context only up to this size."""
 
     def at(self, tokens: int) -> int:
-        return self.fixed + int(self.per_token * tokens)
+        return self.fixed + int(self.per_token * tokens + self.per_window_token * min(tokens, self.window_tokens))
 
 
 def fit(
@@ -103,13 +117,21 @@ def fit(
     """
     sizes = [int(context.n_ctx)]
     if may_shrink:
-        sizes += range(sizes[0] - _CONTEXT_STEP_TOKENS, _LEAST_CONTEXT_TOKENS - 1, -_CONTEXT_STEP_TOKENS)
+        least = _LEAST_CONTEXT_TOKENS
+        # A LongRoPE model computes differently once the context is no larger than the one that it was first trained on.
+        if (original := read_header(weights).original_context) < sizes[0]:
+            least = max(least, original + 1)
+        sizes += range(sizes[0] - _CONTEXT_STEP_TOKENS, least - 1, -_CONTEXT_STEP_TOKENS)
     if settings.gpu_layers == 0 or not llama_cpp.llama_supports_gpu_offload():
         _warn_if_gpu_is_missing(settings)
         return Placement(_context_for_ram(weights, settings, context, sizes))
     devices = gpus(SPLIT_MODES[settings.split_mode], settings.main_gpu)
     if not devices and gpus():
         raise LlamaKVError(f"-mg {settings.main_gpu} names no GPU; give a number below {len(gpus())}")
+    if settings.split_mode == "none":
+        settings = replace(settings, tensor_split=None)
+    elif settings.exact and len(devices) > 1 and not settings.tensor_split:
+        settings = replace(settings, tensor_split=tuple(float(max(1, gpu.total_bytes())) for gpu in devices))
     layers = _layers_of(weights)
     gpu_layers = -1 if settings.gpu_layers is None else settings.gpu_layers
     placement = Placement(sizes[0], gpu_layers, settings.cpu_expert_layers or 0, settings.tensor_split)
@@ -124,7 +146,10 @@ def fit(
             # A GPU still computes large batches for the weights that are on the CPU, and needs room to copy those in.
             compute = _dry_run(weights, settings, placement, context)[0].compute
             placement = place(layers, free, needs._replace(compute=max(compute, needs.compute)), sizes, settings)
-    _log.info("%s", _described(placement, layers, devices))
+            if settings.exact:
+                _refuse_chance_placement(placement, layers, settings)
+    if needs.at(sizes[0]):  # Otherwise llama.cpp has refused the model, and nothing will run anywhere.
+        _log.info("%s", _described(placement, layers, devices))
     return placement._replace(supports_flash_attention="Flash Attention not supported" not in log)
 
 
@@ -203,8 +228,11 @@ def experts_on_cpu(layers: int) -> Iterator[None]:
 
     `Llama` has no argument for that, so it goes into the default parameters that it starts from.
     """
+    if not layers:
+        yield
+        return
     binding: Any = llama_cpp.llama_cpp
-    stock, thread = binding.llama_model_default_params, threading.get_ident()
+    thread = threading.get_ident()
     pattern = ctypes.create_string_buffer(rf"^blk\.({'|'.join(map(str, range(layers)))}){_EXPERTS}".encode())
     cpu_buffers = ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
     # These are pairs of a pattern and a type of buffer, and an empty pair ends them.
@@ -212,19 +240,43 @@ def experts_on_cpu(layers: int) -> Iterator[None]:
 
     def default_params() -> Any:
         params = stock()
-        if layers and threading.get_ident() == thread:
+        if threading.get_ident() == thread:
             params.tensor_buft_overrides = ctypes.addressof(overrides)
         return params
 
-    binding.llama_model_default_params = default_params
-    try:
-        yield
-    finally:
-        binding.llama_model_default_params = stock
+    with _patching:
+        stock, binding.llama_model_default_params = binding.llama_model_default_params, default_params
+        try:
+            yield
+        finally:
+            binding.llama_model_default_params = stock
+
+
+def _refuse_chance_placement(placement: Placement, layers: Sequence[LayerBytes], settings: ModelSettings) -> None:
+    """Raise if free memory has put a part of the model on the CPU, since that would decide the bits of the logits."""
+    if placement.gpu_layers < len(layers) or placement.cpu_expert_layers != (settings.cpu_expert_layers or 0):
+        experts = f" -ncmoe {placement.cpu_expert_layers}" if placement.cpu_expert_layers else ""
+        raise LlamaKVError(
+            "the model does not fit the GPU whole, and exact logits depend on where each layer runs; "
+            f"give -ngl {placement.gpu_layers}{experts}, and the same every time"
+        )
+
+
+def _fits_by_shares(costs: Sequence[int], room: Sequence[int], shares: Sequence[float]) -> bool:
+    """Return whether these layers fit when llama.cpp deals them out, which it does by their count, not their bytes."""
+    ends = [each / sum(shares) for each in accumulate(shares)]
+    taken = [0] * len(shares)
+    for index, cost in enumerate(costs):
+        taken[bisect_right(ends, index / len(costs))] += cost
+    return all(each <= max(0, budget) for each, budget in zip(taken, room, strict=False))
 
 
 def _layers_on_each(costs: Sequence[int], room: Sequence[int], settings: ModelSettings) -> list[int]:
     """Return how many of the last layers each GPU takes. The list has one item if llama.cpp shares them out itself."""
+    given = (settings.tensor_split or ())[: len(room)]
+    if settings.split_mode == "layer" and any(given):
+        counts_down = range(len(costs), 0, -1)
+        return [next((count for count in counts_down if _fits_by_shares(costs[-count:], room, given)), 0)]
     if settings.tensor_split or settings.split_mode != "layer":
         # The GPU that is fullest for its share limits them all.
         shares = (settings.tensor_split or [max(1, each) for each in room])[: len(room)]
@@ -254,7 +306,7 @@ def _context_for_ram(
     size = next((each for each in sizes if needs.at(each) <= room // 2), sizes[-1])
     if size < sizes[0]:
         _log.warning(
-            "only %s of RAM is free, so the context has %d tokens; -c sets another", format_size(available), size
+            "only %s of RAM is free, so the context has %s tokens; -c sets another", format_size(available), f"{size:,}"
         )
     return size
 
@@ -299,10 +351,13 @@ def _needs_in(log: LoggedErrors, tokens: int) -> ContextBytes:
     growing = [part for part in parts if not part.is_recurrent and part.cells >= tokens]
     buffers = _COMPUTE_LINE.findall(log.whole_log)
     compute = [float(size) * 2**20 for name, size in buffers if name != "CPU" and not name.endswith("_Host")]
+    windows = [part for part in parts if not part.is_recurrent and part.cells < tokens]
     return ContextBytes(
-        sum(part.size for part in parts if part not in growing),
+        sum(part.size for part in parts if part.is_recurrent),
         sum(part.size / part.cells for part in growing),
         int(max(compute, default=0)),
+        sum(part.size / part.cells for part in windows),
+        max((part.cells for part in windows), default=0),
     )
 
 

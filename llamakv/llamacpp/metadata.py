@@ -51,6 +51,8 @@ class ModelHeader(NamedTuple):
     """What `Llama` must be given to leave the model's YaRN settings as they are."""
     tensor_bytes: dict[str, int]
     """The size of each tensor in this file, by name."""
+    original_context: int
+    """The context that the model was trained on before RoPE scaling extended it, or 0."""
 
     @property
     def supports_flash_attention(self) -> bool:
@@ -87,7 +89,8 @@ def read_header(path: Path) -> ModelHeader:
         size_of = ggml_function("gguf_get_tensor_size", ctypes.c_size_t, pointer, index)
         tensors = range(ggml_function("gguf_get_n_tensors", index, pointer)(file))
         sizes = {name_of(file, each).decode(errors="replace"): size_of(file, each) for each in tensors}
-        return ModelHeader(name, trained_context or 0, yarn, sizes)
+        original_context = value(f"{name}.rope.scaling.original_context_length", *_UINT32)
+        return ModelHeader(name, trained_context or 0, yarn, sizes, original_context or 0)
     finally:
         ggml_function("gguf_free", None, pointer)(file)
 

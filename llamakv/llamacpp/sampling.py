@@ -122,7 +122,7 @@ class Sampler:
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         self._guide = GuideMatcher(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
         has_penalties = penalties != (1, 0, 0)
-        self._penalized: deque[int] = deque(maxlen=sampling.penalty_tokens if has_penalties else 0)
+        self._penalized: deque[int] = deque(maxlen=max(0, sampling.penalty_tokens) if has_penalties else 0)
         """The latest tokens, whose logits the penalties change."""
         self._gbnf = None
         if isinstance(sampling.grammar, Grammar):

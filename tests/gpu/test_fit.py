@@ -107,3 +107,17 @@ def test_flash_attention_is_left_off_where_the_device_has_none_for_the_model(fit
         with fitted(path, 200, flash_attention=flag) as (engine, _, _):
             chosen.append(engine._lease.model.context_params.flash_attn_type)
     assert chosen == [1, 0, 1]
+
+
+def test_free_memory_does_not_choose_where_exact_layers_run(fitted, paths):
+    with (
+        pytest.raises(llamakv.LlamaKVError, match=r"give -ngl [1-6], and the same"),
+        fitted(paths["dense"], 36, exact=True),
+    ):
+        pass
+
+
+def test_a_split_that_the_backend_lacks_is_named(paths, gpu_names):
+    done = run_cli("chat", "-m", paths["dense"], "-sm", "row", "--no-save", "-n", 1, "Hi")
+    if gpu_names[0].startswith(("Vulkan", "CUDA")):
+        assert (done.stderr.count("\n"), done.stderr.endswith("use -sm layer\n")) == (1, True)

@@ -45,6 +45,8 @@ SIZES = [8000, 6000, 4000]
         (DENSE, [400, 400], {}, Placement(8000, 4, 0, (2.0, 2.0))),
         (DENSE, [0, 9000], {}, Placement(8000, 11, 0, (0.0, 11.0))),
         (DENSE, [400, 9000], {"tensor_split": (1.0, 1.0)}, Placement(8000, 4, 0, (1.0, 1.0))),
+        # By their bytes, all would fit with the experts of 5 on the CPU, but the heavy layers go to the second GPU.
+        (MIXTURE, [750, 750], {"tensor_split": (1.0, 1.0)}, Placement(8000, 11, 7, (1.0, 1.0))),
     ],
 )
 def test_the_context_shrinks_first_then_experts_leave_the_gpu_and_then_layers(layers, free, settings, expected):
@@ -68,7 +70,22 @@ def test_a_default_context_shrinks_to_fit_the_ram(tmp_path, monkeypatch, caplog,
     monkeypatch.setattr(fit, "available_memory", lambda: path.stat().st_size + 2 * (state + 5500 * 4096))
     with closing(load_model(ModelSettings(path=path, context_tokens=given), CacheSettings())) as model:
         assert model.context_tokens == expected
-    assert ("so the context has 5120 tokens" in caplog.text) == (given is None)
+    assert ("so the context has 5,120 tokens" in caplog.text) == (given is None)
+
+
+def test_a_sliding_window_shrinks_with_a_context_that_is_smaller():
+    needs = ContextBytes(fixed=0, per_token=0.0, compute=30, per_window_token=0.1, window_tokens=7000)
+    assert [needs.at(size) for size in SIZES] == [700, 600, 400]
+    assert place(DENSE, [1480], needs, SIZES, ModelSettings()) == Placement(4000, 11)
+
+
+def test_a_longrope_model_does_not_shrink_to_its_original_context(models, monkeypatch):
+    monkeypatch.setattr(fit, "available_memory", lambda: 0)
+    monkeypatch.setattr(fit, "_LEAST_CONTEXT_TOKENS", 256)
+    monkeypatch.setattr(fit, "_CONTEXT_STEP_TOKENS", 256)
+    for family, least in (("dense", 256), ("longrope", 512)):
+        with closing(load_model(ModelSettings(path=models[family]), CacheSettings())) as model:
+            assert model.context_tokens == least
 
 
 def test_llama_cpps_flags_reach_it(models, monkeypatch):
@@ -100,7 +117,9 @@ def test_llama_cpps_flags_reach_it(models, monkeypatch):
     assert (contexts[-1].n_batch, contexts[-1].n_ubatch, contexts[-1].offload_kqv) == (256, 128, True)
 
 
-@pytest.mark.parametrize("flags", ["-ngl most", "-ngl 1.5", "-ts a,b", "-ts 0,0", "-ts 1,nan", "-ts -1,2", "-ub 0"])
+@pytest.mark.parametrize(
+    "flags", ["-ngl most", "-ngl 1.5", "-ts a,b", "-ts 0,0", "-ts 1,nan", "-ts -1,2", "-ts 1e39", "-ub 0"]
+)
 def test_a_bad_value_is_refused_by_its_flags_name(models, flags):
     result = CliRunner().invoke(main, ["chat", "-m", str(models["dense"]), *flags.split(), "Hi"])
     assert (result.exit_code, flags.split()[0] in result.output) == (2, True)

@@ -10,7 +10,7 @@ import llamakv
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp import sampling
 from tests import tiny
-from tests.helpers.support import plain
+from tests.helpers.support import cached, plain
 from tests.tiny import shaped
 from tests.tiny.random_file import RandomFile
 from tests.tiny.vocabulary import add_vocabulary
@@ -97,3 +97,9 @@ def test_the_best_tokens_are_among_those_picked(size, shape):
     picked = sampling._best_tokens(logits, 40)
     assert set(best) <= set(picked)
     assert np.isfinite(logits[picked]).all()
+
+
+def test_a_negative_count_of_penalized_tokens_penalizes_none(models):
+    with closing(cached(models["dense"], {"last_n_tokens_size": -1})) as llm, llamakv.Engine(llm) as engine:
+        replies = [engine.create(prompt="Hi", temperature=0, repeat_penalty=each)["choices"] for each in (1, 2)]
+    assert replies[0] == replies[1]
