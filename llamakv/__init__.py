@@ -8,10 +8,10 @@ from llamakv.errors import LlamaKVError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from llamakv.cache.manage.directory import CacheDirectory
     from llamakv.cache.values import ResultCache
     from llamakv.client.batch import batch
     from llamakv.client.engine import Engine
+    from llamakv.directory import CacheDirectory
     from llamakv.jobs.map_table import map_table
     from llamakv.wrapper.llama import CachedLlama, wrap
     from llamakv.wrapper.state_caches import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
@@ -38,7 +38,7 @@ _HOMES = {
     "map_table": "jobs.map_table",
     "Engine": "client.engine",
     "ResultCache": "cache.values",
-    "CacheDirectory": "cache.manage.directory",
+    "CacheDirectory": "directory",
     **dict.fromkeys(("CachedLlama", "wrap"), "wrapper.llama"),
     **dict.fromkeys(
         ("BaseLlamaCache", "LlamaCache", "LlamaCacheKey", "LlamaDiskCache", "LlamaRAMCache"), "wrapper.state_caches"

@@ -16,7 +16,7 @@ from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
-from llamakv.llamacpp.context import MAX_SCORED_TOKENS, sequences_for
+from llamakv.llamacpp.context import MAX_SCORED_TOKENS, MIN_STEP_TOKENS, sequences_for
 from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu, fit
 from llamakv.llamacpp.handle import has_lora
 from llamakv.llamacpp.log import LoggedErrors, logged_errors, spell_out_control_characters
@@ -59,6 +59,7 @@ def load_model(
 
     Args:
         parallel: How many requests its engine will run at once, which counts towards the memory that must be free.
+            A batch counts one more, for the slot that keeps what its rows share.
         files: What `find_files` returned, if the caller has needed that already.
         alias: What responses call the model.
         config_entry: The model's entry in a config file of llama-cpp-python's server. It takes the place of the flags
@@ -171,7 +172,8 @@ def _planned_context(
         params.n_ctx = min(wanted, header.trained_context or wanted)
     else:
         params.n_ctx = settings.context_tokens or header.trained_context
-    params.n_batch = params.n_ubatch = max(1, min(params.n_ctx, settings.batch_tokens, settings.micro_batch_tokens))
+    step_tokens = max(MIN_STEP_TOKENS, min(settings.batch_tokens, settings.micro_batch_tokens))
+    params.n_batch = params.n_ubatch = max(1, min(params.n_ctx, step_tokens))
     # The family is not known yet, so this counts as many spare sequences as any needs.
     sequences = sequences_for(1 if settings.exact else parallel, MemoryFamily("hybrid"))
     params.n_seq_max = max(1, min(sequences, params.n_ubatch // 2, llama_cpp.llama_max_parallel_sequences()))
@@ -189,6 +191,8 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
     summary = str(error).partition("\n")[0]
     if reason.is_unsupported:
         fix = "upgrade llama-cpp-python, or choose another model"
+    elif "split buffers" in str(reason) or "SPLIT_MODE" in str(reason):
+        fix = "use -sm layer"
     elif "llama_context" in summary:
         fix = "try a smaller -c or -ngl, or other -ctk and -ctv"
     elif "alloc" in str(reason):

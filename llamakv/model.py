@@ -15,9 +15,8 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from llamakv.cache import kinds
 from llamakv.cache.prefix.cache import PrefixCache
-from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.identity import Identity, rules_under
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.store.store import Store
@@ -28,12 +27,13 @@ from llamakv.llamacpp.context import EngineContext, SlotRequest, StateSize, meas
 from llamakv.llamacpp.embedding import Embedder
 from llamakv.llamacpp.exact import ExactPadding, device_of, proven_padding
 from llamakv.llamacpp.fit import spare_memory
+from llamakv.llamacpp.flash_sharing import can_share
 from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed, on_close
 from llamakv.llamacpp.identity import IdentityFactory, context_settings, with_rope_of
 from llamakv.llamacpp.media import Projector, has_stock_media_handler
 from llamakv.llamacpp.metadata import restore_yarn
 from llamakv.llamacpp.prompts import Prompt
-from llamakv.llamacpp.revision import trusted_family
+from llamakv.llamacpp.revision import llama_cpp_revision, trusted_family
 from llamakv.llamacpp.sampling import SEEDS, fixed_seed, sampling_in
 from llamakv.llamacpp.vocabulary import Vocabulary, WholeTokenizer
 from llamakv.llamacpp.watch import WatchedAdapter
@@ -94,7 +94,10 @@ class Model:
         if loaded:
             self._context_tokens = loaded.context_tokens + -loaded.context_tokens % _CONTEXT_PADDING
 
-        self.cache = PrefixCache(open_store(settings), self.vocabulary)
+        # A strong reference back would be a cycle, which keeps a dropped model in memory until the next collection.
+        myself = weakref.proxy(self)
+        self.cache = PrefixCache(open_store(settings), self.vocabulary, lambda identity: myself.can_share(identity))
+        self._can_share: bool | None = None
         self.family = trusted_family(llm, self.store)
         """The kind of memory that it has. This is None for a model with no reusable prefixes, such as an encoder."""
         self.identities = IdentityFactory(llm, self.family, self.store, self._context_tokens)
@@ -167,6 +170,13 @@ class Model:
         if namespace is None:
             namespace = self.settings.namespace
         return with_rope_of(self.context_params, self.identities.under(adapters, namespace))
+
+    def can_share(self, identity: Identity) -> bool:
+        """Return whether KV from the other setting of flash attention serves this model. The first call tests that."""
+        if self._can_share is None and self.family:
+            with self.in_use():
+                self._can_share = can_share(self.llm, self.family, identity, self.store, remembers=not self.is_private)
+        return bool(self._can_share)
 
     def reconfigure(self, settings: CacheSettings) -> None:
         """Change the cache's settings. The RAM tier is kept, unless a setting of the store itself has changed."""
@@ -425,7 +435,7 @@ def open_store(settings: CacheSettings) -> Store:
         ram_bytes=settings.ram_bytes,
         disk_bytes=settings.disk_bytes,
         read_only=settings.read_only,
-        rules=kinds.RULES,
+        rules=rules_under(llama_cpp_revision),
     )
 
 

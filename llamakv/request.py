@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.cache.prefix.tokens import as_tokens, common_length
+from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, as_tokens, common_length
 from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.handle import Logits
 from llamakv.llamacpp.prompts import Prompt
@@ -64,6 +64,7 @@ class Request:
     stopping_criteria: tuple[Callable[[TokenIds, Logits], bool], ...] = ()
     reading: "Reading | None" = None
     """How the reply is parsed. None means that it is plain text."""
+    has_tools: bool = False
     new_check: "Callable[[], Check] | None" = None
     """Makes what validates the reply, if the request has schemas for it."""
     logprobs: int | None = None
@@ -88,12 +89,11 @@ class Request:
     is_repeatable: bool = False
     """Whether a second run must give the same text, so that no clock and no earlier request may shape its batches."""
     staging: "Staging | None" = None
+    idle: "IdleWork | None" = None
 
     @property
     def tokens_to_stage(self) -> int:
         """How many tokens it takes from the store if it is staged. This must not depend on what the cache holds."""
-        if self.scores_prompt:  # It needs the logits of every token.
-            return 0
         return len(self.prompt.tokens) - 1 if self.storing == "all" else self.shared_tokens
 
 
@@ -108,6 +108,19 @@ class Staging(NamedTuple):
     """Any object that the requests which start together have in common."""
     tokens: int
     """The length of this request's prefix."""
+
+
+class IdleWork(NamedTuple):
+    """Marks a prefill that nobody waits for. It runs only while no other request is open.
+
+    It ends as "cancelled" as soon as another request comes. It ends as "stop", with nothing done, if it is outdated or
+    would have to push another conversation out of the context.
+    """
+
+    follows: Tokens = NO_TOKENS
+    """The prompt of the turn before. Only a slot that begins with this, or an empty one, may be taken."""
+    removals_seen: int | None = None
+    """The store's `removals_seen` when the text came. After a later removal, it must not be stored again."""
 
 
 class TokenLogprob(NamedTuple):

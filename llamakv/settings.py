@@ -17,6 +17,8 @@ MOST_CONTEXT_TOKENS = 2**25
 llama.cpp wraps a size at 32 bits, and fills memory with cells before it refuses a huge one.
 """
 SERVER_PARALLEL = 4
+DENSE_SERVER_PARALLEL = 8
+"""A dense model's requests take no memory of their own, so by default more of them run at once."""
 SERVER_QUEUE = 256
 BATCH_PARALLEL = 16
 # A batch is planned this many rows at a time, which bounds memory whatever the length of the job.

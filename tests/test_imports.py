@@ -43,7 +43,6 @@ def test_one_answer_imports_nothing_for_terminals_pdfs_or_downloads(models):
         "pathspec",
         "llguidance",
         "pypdf",
-        "psutil",
         "huggingface_hub",
         "gguf",
     }

@@ -189,7 +189,9 @@ def test_the_commands_use_the_ggufs_yarn_and_share_no_entry_with_a_llama_that_do
     advised = cached(path, {"flash_attn": True, "yarn_beta_fast": -1})
     assert gap(first_logits(advised, prompt), expected) <= 0.01
     assert advised.kv.last.disk_tokens == len(prompt) - 1
-    assert not caplog.records
+    assert [record.getMessage()[:64] for record in caplog.records] == [
+        "300 more tokens are stored under other settings (RoPE settings);"
+    ]
 
 
 def test_an_engine_on_a_users_llama_follows_the_ggufs_yarn_and_shares_only_the_commands_entries(models):

@@ -18,6 +18,8 @@ SNAPSHOT = "snapshot"
 """All of a sequence's state, for memory that cannot be cut into ranges."""
 MARK = "mark"
 """A note that a prompt ends in a segment that another source stored, so that removing that source spares the prompt."""
+RECIPE = "recipe"
+"""How a pinned prompt was made: its text, its files and its model."""
 ENCODING = "encoding"
 """A projector's output for one image or audio chunk."""
 STATE = "state"
@@ -34,7 +36,7 @@ RANGES = (SEGMENT, BLOCK, COPY)
 CHECKPOINTS = (CHECKPOINT, SNAPSHOT)
 BESIDES_PREFIXES = (RESULT, VALUE, STATE, ENCODING)
 """The kinds that `ls` only sums up, since they are no part of a prefix."""
-BOOKKEEPING = (MODEL, FILE, MARK)
+BOOKKEEPING = (MODEL, FILE, MARK, RECIPE)
 """The kinds that only serve other entries, and that reports do not count."""
 RULES = {
     CHECKPOINT: KindRules(max_share=0.5),
@@ -42,4 +44,5 @@ RULES = {
     VALUE: KindRules(plain_lru=True),
     RESULT: KindRules(max_share=0.25, plain_lru=True),
     RECENT: KindRules(plain_lru=True),
+    RECIPE: KindRules(only_while_pinned=True),
 }

@@ -26,7 +26,8 @@ from llamakv.engine.loop import Submission
 from llamakv.errors import LlamaKVError
 from llamakv.loader import load_model
 from llamakv.model import Model
-from llamakv.request import Progress
+from llamakv.request import Progress, Started
+from llamakv.reuse.misses import MissExplainer
 from llamakv.settings import CacheSettings, ModelSettings, PromptSource
 
 
@@ -54,6 +55,9 @@ class Chat:
         """How many tokens `preparing` has prefilled."""
         self._runner = TurnRunner(model, transcript.conversation.model)
         self._edits = EditFinder(encoding, display.note)
+        self.does_idle_work = True
+        self._miss_of_opening: str | None = None
+        """Why `preparing` has lost a long stored prefix. The turn that follows finds it stored, and cannot tell."""
         self._retries = 0
         self._has_told_of_cut = False
 
@@ -127,13 +131,18 @@ class Chat:
         def prefill() -> None:
             submission = None
             try:
-                draft = shortest_turn(documents, images)
-                submission = self._runner.prefill_opening(self.conversation, draft, self.sampling)
+                if self.does_idle_work:
+                    submission = self._runner.prefill_opening(
+                        self.conversation, shortest_turn(documents, images), self.sampling
+                    )
             finally:
                 submitted.set_result(submission)
             counted = 0
             for _, event in submission or ():
-                if isinstance(event, Progress):
+                if isinstance(event, Started) and submission:
+                    explainer = MissExplainer(self.model, self.conversation.template)
+                    self._miss_of_opening = explainer.of_request(submission.requests[0], event) or self._miss_of_opening
+                elif isinstance(event, Progress):
                     self.prepared_tokens += event.done - counted
                     counted = event.done
 
@@ -259,6 +268,10 @@ class Chat:
             pass  # The reply already says that it was interrupted.
         finally:
             self._record(turn, reply, as_asked)
+        if reply.started:
+            reply.miss = MissExplainer(self.model, as_asked.template).of_request(request, reply.started)
+        reply.miss = reply.miss or self._miss_of_opening
+        self._miss_of_opening = None
         self.display.finished(reply, turn.context_tokens)
         return reply
 

@@ -92,7 +92,7 @@ class Display:
         if reply.ending == "length" and reply.reasoning and not reply.text:
             remark += " while it was still thinking"
         if not self._is_quiet:
-            self.note(_reuse_line(stats, reply.ending) + remark)
+            self.note(_reuse_line(stats, reply.ending) + remark + (f"; {reply.miss}" if reply.miss else ""))
         elif reply.ending == "length" and is_full:
             self.note(f"The reply was {remark.removeprefix('; ')}.")
         self._end_line()

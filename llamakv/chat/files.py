@@ -13,14 +13,19 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
+from llamakv.cache.store.layout import CacheLayout
+from llamakv.chat.file_names import FileNamer, as_name, with_distinct_names
 from llamakv.conversations.conversation import (
     DOCUMENT_SEPARATOR,
+    PINNED,
     Document,
     can_be_read_again,
     latest_versions,
@@ -28,7 +33,7 @@ from llamakv.conversations.conversation import (
 )
 from llamakv.conversations.folder import Transcript
 from llamakv.documents.folders import IgnoreRules, walk_files
-from llamakv.documents.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream
+from llamakv.documents.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream, read_text
 from llamakv.errors import LlamaKVError
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -36,72 +41,105 @@ _LISTED_NAMES = 5
 _AROUND_A_NAME = "\"'`()[]<>,;:?!"
 
 
-def read_files(patterns: Iterable[str], encoding: str | None) -> list[Document]:
+def read_files(
+    patterns: Iterable[str],
+    encoding: str | None,
+    known: Sequence[Document] = (),
+    *,
+    folder: Path | None = None,
+    is_quiet: bool = False,
+) -> list[Document]:
     """Read the files, folders and globs that `patterns` name, and return each file once, inside its name tags.
 
     A file that is named outright must be readable. One in a folder or a glob is skipped with a note if it is not.
+
+    Args:
+        known: The documents that the conversation has. Their files keep their names, and no other file gets one.
+        folder: Where relative patterns start, if not in the working directory.
+        is_quiet: Whether to leave out the notes.
     """
-    documents: dict[str, Document] = {}
+    contents: dict[str, Document] = {}
     characters = 0
     for pattern in patterns:
-        for path, document in _read_all(pattern, encoding):
+        for path, content in _read_all(pattern, encoding, folder, (lambda text: None) if is_quiet else _note):
             real_path = os.path.realpath(path)
-            if real_path not in documents:
-                documents[real_path] = document
-                characters += len(document.text)
+            if real_path not in contents:
+                contents[real_path] = content
+                characters += len(content.text)
             if characters > MAX_TEXT_BYTES:
                 raise LlamaKVError(
                     f"with {pattern}, the files have over {MAX_TEXT_BYTES >> 20} MiB of text, which no context holds; "
                     "attach fewer"
                 )
-    return list(documents.values())
+    return list(map(_with_name_tags, with_distinct_names(list(contents.values()), known)))
 
 
-def _read_all(pattern: str, encoding: str | None) -> Iterator[tuple[Path, Document]]:
-    """Yield the path and the document of each file that one pattern names."""
+def _read_all(
+    pattern: str, encoding: str | None, folder: Path | None, note: Callable[[str], None]
+) -> Iterator[tuple[Path, Document]]:
+    """Yield the path and the content of each file that one pattern names."""
     if not pattern:
         raise LlamaKVError("the path to attach is empty; give a file, a folder or a glob")
     if pattern.startswith(("http://", "https://")):
         raise LlamaKVError(f"{pattern} is a URL, and only local files are read; download it first")
-    path = Path(os.path.expanduser(pattern))
-    is_glob = bool(_WILDCARD.search(pattern)) and not os.path.lexists(path)
-    if not (is_glob or os.path.isdir(path)):
+    typed = Path(os.path.expanduser(pattern))
+    path, base = (folder or Path()) / typed, base_of(typed, folder)
+    if base == path and not os.path.isdir(path):
         content = read_file(path, encoding)
         if not content.text.strip():
             raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
-        yield path, _with_name_tags(content)
+        yield path, FileNamer(path.parent).named(content, path)
         return
     binaries = []
     has_text = False
-    for file in _files_of(path, is_glob=is_glob):
+    namer = FileNamer(base, shows_folder=base == path)
+    for file in _without_our_own(walk_files(path, IgnoreRules(path)) if base == path else _matches_of(path, base)):
         try:
-            document = _with_name_tags(read_file(file, encoding))
+            content = read_file(file, encoding)
         except _BinaryFileError:
             binaries.append(str(file))
         except EncodingError:
             raise  # It is text, and an answer without it could be wrong.
         except LlamaKVError as error:
-            _note(f"skipped a file: {error}")
+            note(f"skipped a file: {error}")
         else:
             has_text = True
-            yield file, document
+            yield file, namer.named(content, file)
     if not has_text:
         found = "only binary files" if binaries else "no text files"
         raise LlamaKVError(f"{pattern} has {found}, hidden and ignored ones aside; name a file outright to attach it")
     if binaries:
-        _note(f"skipped as binary: {listed(binaries)}")
+        note(f"skipped as binary: {listed(binaries)}")
 
 
-def _files_of(pattern: Path, *, is_glob: bool) -> Iterator[Path]:
-    """Yield the files in a folder, or those that a glob matches or has in its folders. Ignored ones are left out."""
-    if not is_glob:
-        yield from walk_files(pattern, IgnoreRules(pattern))
-        return
-    base = Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+def _without_our_own(files: Iterable[Path]) -> Iterator[Path]:
+    """Leave out any cache directory, and the files that this process's output goes to. Reading changes them."""
+    outputs = []
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            outputs.append(os.fstat(descriptor))
+    is_cache = functools.cache(lambda folder: CacheLayout(folder).format_file.exists())
+    for file in files:
+        with suppress(OSError):
+            if any(map(is_cache, file.parents)) or any(os.path.samestat(file.stat(), each) for each in outputs):
+                continue
+        yield file
+
+
+def base_of(pattern: Path, folder: Path | None) -> Path:
+    """Return the file or the folder that a pattern names, or for a glob, the folder in which its matches lie."""
+    pattern, folder = Path(os.path.expanduser(pattern)), folder or Path()
+    if os.path.lexists(folder / pattern):
+        return folder / pattern
+    return folder.joinpath(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+
+
+def _matches_of(pattern: Path, base: Path) -> Iterator[Path]:
+    """Yield the files that a glob matches below `base`, or has in its folders. Ignored ones are left out."""
     rules = IgnoreRules(base)
-    if not (matches := sorted(glob.glob(str(pattern), recursive=True))):
+    if not (matches := sorted(glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True))):
         raise LlamaKVError(f"no file has or matches the name {pattern}; check the path")
-    for match in map(Path, matches):
+    for match in map(base.joinpath, matches):
         if rules.excludes(match):
             continue
         if os.path.isdir(match):
@@ -115,7 +153,7 @@ def read_file(path: Path, encoding: str | None, name: str | None = None) -> Docu
 
     `name` is what the model and the user see. By default it is the path as given, tidied up.
     """
-    name = name or Path(os.path.normpath(path)).as_posix().encode(errors="backslashreplace").decode()
+    name = name or as_name(Path(os.path.normpath(path)))
     try:
         with path.open("rb") as file:
             if _is_binary(file.peek(), name, encoding):
@@ -130,6 +168,18 @@ def read_file(path: Path, encoding: str | None, name: str | None = None) -> Docu
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
     return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
+
+
+def read_tools(path: Path) -> list[Any]:
+    """Return the tools in a JSON file that holds a list of them, one tool, or a request."""
+    try:
+        document = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise LlamaKVError(f"{path} is not valid JSON ({error}); correct it") from None
+    tools = document.get("tools", [document]) if isinstance(document, dict) else document
+    if not (isinstance(tools, list) and tools):
+        raise LlamaKVError(f"{path} has no tools; write a JSON list of them, as in a request's `tools`")
+    return tools
 
 
 def _file_digest(path: Path) -> str:
@@ -226,7 +276,7 @@ class EditFinder:
         None means that the text is the same, or that there is no file to compare. An edit that cannot be read raises.
         """
         name, path = document.name, document.path
-        if name is None:
+        if name is None or (path and path.startswith(PINNED)):
             return None
         if path is None:
             # Here the name may well be another project's file, so the user must decide.

@@ -94,6 +94,8 @@ class FileOrder:
     writer: PromptWriter
     turn: Turn
     cut: int = 0
+    namespace: str | None = None
+    """Where to look for cached files. None means the model's own namespace."""
 
     def ordered(self) -> Turn:
         """Return the turn with its documents in order.
@@ -108,7 +110,8 @@ class FileOrder:
         if model.is_exact:  # In exact mode, the prompt must not depend on the cache or on clocks.
             files.sort(key=lambda file: file.name or "")
         else:
-            order = self._prompts.cached_first(model, model.identity(wait=False), [file.text for file in files])
+            identity = model.identity(wait=False, namespace=self.namespace)
+            order = self._prompts.cached_first(model, identity, [file.text for file in files])
             files = [files[index] for index in order]
         piped = [each for each in documents if not each.name]
         return replace(self.turn, documents=files + piped)

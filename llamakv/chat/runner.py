@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.cache.prefix.match import Matcher
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size
 from llamakv.chat.prompts import UNCOUNTED, FileOrder, PromptWriter
@@ -22,8 +22,8 @@ from llamakv.model import Model
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.completions import Json, ResponseBuilder
 from llamakv.protocols.prepare import prepare
-from llamakv.request import Done, Event, Progress, Reasoning, Request, Text
-from llamakv.reuse.preview import render_opening
+from llamakv.request import Done, Event, IdleWork, Progress, Reasoning, Request, Started, Text
+from llamakv.reuse.next_turn import opening_request
 from llamakv.settings import ModelSettings, PromptSource
 
 _Parameters = ParamSpec("_Parameters")
@@ -148,7 +148,7 @@ class TurnRunner:
             _, request = self._opening(conversation, draft, sampling)
         except LlamaKVError:
             return {}
-        keys = PrefixKeys(identity.key, request.prompt.tokens)
+        keys = model.cache.keys_of(identity, model.family, request.prompt.tokens)
         return {piece.key: piece.end for piece in Matcher(model.store.disk_view(), keys).match(model.family.grid)}
 
     def _writer(self, conversation: Conversation) -> PromptWriter:
@@ -172,10 +172,8 @@ class TurnRunner:
         order = FileOrder(writer, draft, cut)
         draft = order.ordered()
         messages = writer.messages(draft, cut, text=draft.text.removesuffix(draft.user))
-        with model.in_use():
-            prompt = render_opening(model, messages, writer.render, continued=True)
-        branches = order.branches(draft.documents)
-        return size, Request(prompt, 0, model.adapters, model.settings.namespace, branches=branches)
+        request = opening_request(model, messages, writer.render, IdleWork())
+        return size, replace(request, branches=order.branches(draft.documents))
 
 
 @dataclass
@@ -189,6 +187,9 @@ class StreamedReply:
     ending: Ending = "interrupted"
     stats: CallStats | None = None
     """The request's statistics. None means that the reply was stopped before its first token."""
+    started: Started | None = None
+    miss: str | None = None
+    """Why the prompt has lost a long stored prefix, if that is known."""
 
     def read(
         self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int], None]
@@ -216,7 +217,9 @@ class StreamedReply:
 
     def _take(self, event: Event) -> None:
         self.response.take(0, event)  # This raises the error of a `Failed` event.
-        if isinstance(event, Text):
+        if isinstance(event, Started):
+            self.started = event
+        elif isinstance(event, Text):
             self.text += event.text
         elif isinstance(event, Reasoning):
             self.reasoning += event.text

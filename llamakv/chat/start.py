@@ -10,14 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.chat.files import image_url, piped_text, read_file, read_files, stripped
-from llamakv.conversations.conversation import Document, Turn, can_be_read_again, message_text
+from llamakv.conversations.conversation import (
+    Document,
+    Turn,
+    can_be_read_again,
+    current_documents,
+    latest_versions,
+    message_text,
+)
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.errors import LlamaKVError
 from llamakv.hub.resolve import find_model_file, with_ollama_name
 from llamakv.settings import ModelSettings
 
 # These fields of `ModelSettings` say which model it is.
-_NAMING_FIELDS = ("path", "hf_repo", "hf_file", "ollama_name")
+NAMING_FIELDS = ("path", "hf_repo", "hf_file", "ollama_name")
 
 
 def open_transcript(name: str | None, *, resume: bool, saves: bool) -> Transcript:
@@ -38,16 +45,23 @@ def use_system_flags(transcript: Transcript, system: str, paths: Sequence[Path],
 
 
 def read_turn(
-    question: str, patterns: Sequence[str], images: Sequence[Path], encoding: str | None, *, is_first: bool = True
+    question: str,
+    patterns: Sequence[str],
+    images: Sequence[Path],
+    encoding: str | None,
+    history: Sequence[Turn] = (),
+    pinned: Sequence[Document] = (),
 ) -> Turn:
     """Read the images, the files that `patterns` name and standard input, and return them as a turn.
 
     Piped text is a document. It is the question instead if there is none, unless it is all that the conversation holds.
+    A pin's documents come first, but for any that `patterns` name again.
     """
     _check_encodable(question, "the prompt")
-    turn = Turn(question, images=[image_url(path) for path in images], documents=read_files(patterns, encoding))
+    documents = latest_versions([*pinned, *read_files(patterns, encoding, [*current_documents(history), *pinned])])
+    turn = Turn(question, images=[image_url(path) for path in images], documents=documents)
     if piped := piped_text(encoding):
-        if not question and (turn.documents or not is_first):
+        if not question and (turn.documents or history):
             turn.user = piped
         else:
             turn.documents.append(Document(None, piped))
@@ -62,25 +76,31 @@ def choose_model(
     `given` names the fields of `flags` and of its template that the user set. A model that `flags` has only by default
     counts for a new conversation alone. Paths come back absolute, so that they hold in any directory.
     """
-    if not is_new and not set(given).intersection(_NAMING_FIELDS):
+    if not is_new and not set(given).intersection(NAMING_FIELDS):
         flags = replace(flags, path=None, hf_repo=None, ollama_name=None)
-    flags = with_ollama_name(flags)
-    flags = replace(
-        flags,
-        path=find_model_file(flags.path) if flags.path else None,
-        projector=_absolute(flags.projector) if flags.projector else None,
-        adapters={str(_absolute(Path(path))): scale for path, scale in flags.adapters.items()},
-    )
-    if flags.is_chosen and _fields(flags, _NAMING_FIELDS) != _fields(remembered, _NAMING_FIELDS):
+    flags = with_absolute_paths(flags)
+    if flags.is_chosen and fields_of(flags, NAMING_FIELDS) != fields_of(remembered, NAMING_FIELDS):
         # One model's adapters, projector and context size mean nothing to another.
         return flags
-    template = replace(remembered.template, **_fields(flags.template, given))
-    chosen = replace(remembered, template=template, **_fields(flags, given))
+    template = replace(remembered.template, **fields_of(flags.template, given))
+    chosen = replace(remembered, template=template, **fields_of(flags, given))
     _check_remembered_files(chosen, given)
     return chosen
 
 
-def _fields(settings: object, names: Collection[str]) -> dict[str, Any]:
+def with_absolute_paths(model: ModelSettings) -> ModelSettings:
+    """Return the settings with paths that hold in any directory. Raise if the model's file is not there."""
+    model = with_ollama_name(model)
+    return replace(
+        model,
+        path=find_model_file(model.path) if model.path else None,
+        projector=_absolute(model.projector) if model.projector else None,
+        adapters={str(_absolute(Path(path))): scale for path, scale in model.adapters.items()},
+    )
+
+
+def fields_of(settings: object, names: Collection[str]) -> dict[str, Any]:
+    """Return those fields of some settings that have these names."""
     return {name: value for name, value in vars(settings).items() if name in names}
 
 

@@ -36,6 +36,7 @@ from llamakv.chat.start import choose_model
 from llamakv.conversations.conversation import Document, current_documents, latest_versions
 from llamakv.conversations.folder import DeletedError, preview
 from llamakv.conversations.input_history import InputHistory
+from llamakv.directory import installed_revision
 from llamakv.errors import LlamaKVError
 from llamakv.hub import ollama
 from llamakv.settings import ModelSettings
@@ -239,7 +240,10 @@ class Terminal:
                 chat.remove_unsent()
             self._note("No file goes with the next message.")
         else:
-            files = chat.unseen(latest_versions([*self._files, *read_files(_paths_in(argument), self._encoding)]))
+            known = [*current_documents(chat.conversation.turns), *self._files]
+            files = chat.unseen(
+                latest_versions([*self._files, *read_files(_paths_in(argument), self._encoding, known)])
+            )
             chat.make_room(files)
             self._files = files
             self._tell_of_waiting_files()
@@ -284,7 +288,7 @@ class Terminal:
     def _stats(self) -> None:
         chat = self._chat
         chat.model.store.flush()
-        cache = gather_stats(chat.model.store, chat.model.cache.counters_by_identity)
+        cache = gather_stats(chat.model.store, chat.model.cache.counters_by_identity, installed_revision)
         counters = chat.counters
         turns = chat.conversation.turns
         context_tokens = chat.model.context_tokens

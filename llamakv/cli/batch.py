@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llamakv.chat.files import listed
-from llamakv.cli.options import FILE, cache_options, model_options, system_options, typed_paths
-from llamakv.cli.sampling import sampling_options
+from llamakv.cli.options import FILE, cache_options, model_options, pin_option, system_options, typed_paths
+from llamakv.cli.sampling import given_fields, sampling_options
+from llamakv.conversations.conversation import message_text
 from llamakv.documents.text import printable, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate
@@ -63,6 +64,7 @@ _COUNT = click.IntRange(1)
 @click.option("--no-formula-guard", is_flag=True, help="In CSV, put no ' before a cell that looks like a formula.")
 @click.option("--template", metavar="TEXT", help="User message, with {column} for each row's value.")
 @click.option("--template-file", type=FILE, metavar="FILE", help="Read the template from a file.")
+@pin_option
 @system_options
 @click.option("--examples", type=FILE, metavar="FILE", help="Few-shot messages, as JSON or JSONL.")
 @click.option("--labels", metavar="A,B,C", help="The only answers. Each row gets the likeliest, with a confidence.")
@@ -109,12 +111,18 @@ def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSett
         ray = RaySettings(flags["ray"], flags["workers"], flags["cpus_per_worker"], flags["gpus_per_worker"])
     elif any(flags[name] is not None for name in ("workers", "cpus_per_worker", "gpus_per_worker")):
         raise LlamaKVError("--workers, --cpus-per-worker and --gpus-per-worker are for Ray; add --ray local")
+    documents = ""
+    if flags["pin"] is not None:
+        from llamakv.warming.pinned import start_from_pin
+
+        flags["system"], pinned, model = start_from_pin(flags["pin"], cache, flags["system"], model, given_fields())
+        documents = message_text(pinned, "")
     files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, flags["schema"]]
     check_output(output, files_read, reads_stdin=not paths)
     options = JobOptions(
         paths,
         output,
-        _spec(flags),
+        replace(_spec(flags), documents=documents),
         has_token_limit="max_tokens" in flags["sampling"],
         reading=InputSettings(flags["file_format"], flags["encoding"], flags["sheet"], flags["quoting"]),
         writing=OutputSettings(flags["output_format"], flags["answer_column"], not flags["no_formula_guard"]),
@@ -183,6 +191,8 @@ def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
     if totals.answered:
         reused = _share(totals.cached_tokens, totals.prompt_tokens)
         _note(f"Tokens: {totals.prompt_tokens:,} in prompts, {reused} reused; {totals.completion_tokens:,} generated")
+    if totals.miss:
+        _note(f"Missed: {totals.miss}")
     if totals.cut_off:
         _note(f"Answers cut off: {totals.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
     if totals.guarded_cells:

@@ -1,5 +1,6 @@
 """The commands that report on a cache directory and tidy it: stats, ls, clear, budget, verify, forget and pins."""
 
+import json
 import sys
 from dataclasses import asdict
 from datetime import datetime
@@ -11,24 +12,34 @@ import click
 
 from llamakv.cache.kinds import BESIDES_PREFIXES
 from llamakv.cache.manage.clear import Cleared
-from llamakv.cache.manage.directory import CacheDirectory
 from llamakv.cache.manage.forget import Forgotten
 from llamakv.cache.manage.listing import Order, StoredPrefix
+from llamakv.cache.manage.recipes import PinnedPrompt
 from llamakv.cache.manage.stats import Stats
 from llamakv.cache.manage.verify import Verification
 from llamakv.cache.store.layout import CacheLayout
 from llamakv.cli.options import FILE, cache_dir_option, json_option, optional_size, print_json
+from llamakv.directory import CacheDirectory, installed_revision
 from llamakv.documents.text import printable, read_stream
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_cache_dir
 from llamakv.units import format_size, parse_age
 
 _NAMED_SOURCES = 2
+_OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pins` computes it again"
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
 
 _NAMED_UNSEARCHABLE = 10
+_TYPE_FLAGS = {"ctk": "key type", "ctv": "value type"}
+_OTHER_NEEDS = {
+    "adapters": "the same --lora",
+    "exact": "--exact on the same kind of device",
+    "long context": "a -c beyond the model's original context",
+    "kv_overrides": "the same kv_overrides",
+    "namespace": "the same API key or namespace",
+}
 
 
 @click.command("stats")
@@ -59,12 +70,16 @@ def _describe_stats(stats: Stats) -> str:
         saved = stats.draft_seconds_saved
         effect = f"saved about {saved:,.1f} s more" if saved >= 0 else f"cost about {-saved:,.1f} s"
         lines.append(f"Drafts     {stats.accepted_draft_tokens:,} of {drafted:,} tokens accepted, which {effect}")
-    lines += [
-        f"Model      {model.name} [{model.id}]: {format_size(model.disk_bytes)}, "
-        f"{model.hit_rate:.0%} hit rate in {model.calls:,} calls"
-        for model in stats.models
-    ]
-    lines += [f"Pin        {name}: {format_size(size)}" for name, size in stats.pins.items()]
+    for model in stats.models:
+        use = f"{format_size(model.disk_bytes)}, {model.hit_rate:.0%} hit rate in {model.calls:,} calls"
+        outdated = "; another llama.cpp made it, so it is evicted first" if model.is_outdated else ""
+        lines.append(f"Model      {model.name} [{model.id}]: {use}{outdated}")
+        if model.settings:
+            settings = (f"{name}: {json.dumps(value):.60}" for name, value in model.settings.items())
+            lines.append(f"             {'; '.join(settings)}")
+    for name, size in stats.pins.items():
+        outdated = f"; {_OUTDATED_PIN}" if name in stats.outdated_pins else ""
+        lines.append(f"Pin        {name}: {format_size(size)}{outdated}")
     return "\n".join(lines)
 
 
@@ -153,7 +168,11 @@ def clear_command(
         what = f"entries {which}" if which else "all unpinned entries"
         click.confirm(printable(f"Remove {what} from {cache_dir or default_cache_dir()}?"), abort=True, err=True)
     cleared = clear(dry_run=dry_run)
-    _show(asdict(cleared), _describe_cleared(cleared, dry_run=dry_run), as_json=as_json)
+    lines = [_describe_cleared(cleared, dry_run=dry_run)]
+    if cleared.kept_by_pins:
+        outdated = {each.pin for each in directory.pinned_prompts() if each.identity.is_outdated(installed_revision())}
+        lines += [f"the pin {name}: {_OUTDATED_PIN}" for name in cleared.kept_by_pins if name in outdated]
+    _show(asdict(cleared), "\n".join(lines), as_json=as_json)
 
 
 def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
@@ -203,7 +222,8 @@ def verify_command(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
 def _describe_verification(report: Verification, *, repair: bool) -> str:
     groups = {"repaired": report.repaired, "problem": report.problems, "not checked": report.unchecked}
     lines = [f"{label}: {finding}" for label, findings in groups.items() for finding in findings]
-    verdict = "no problems"
+    lines += [f"outdated: the pin {name}: {_OUTDATED_PIN}" for name in report.outdated_pins]
+    verdict = "no damage, but outdated pins" if report.outdated_pins else "no problems"
     if report.problems:
         verdict = "problems remain" if repair else "run again with --repair"
     return "\n".join([*lines, f"{report.entries:,} sound entries ({format_size(report.size_bytes)}); {verdict}"])
@@ -263,6 +283,7 @@ def _lines_of_changes(forgotten: Forgotten) -> list[str]:
     if forgotten.entries:
         lines.append(f"  cache entries: {forgotten.entries:,} ({format_size(forgotten.size_bytes)})")
     lines += [f"  the pin {name}, which is cut before the text" for name in forgotten.pins]
+    lines += [f"  what the pin {name} remembers of its files and text" for name in forgotten.recipes]
     lines += [f"  the conversation {name} (places: {count:,})" for name, count in forgotten.conversations.items()]
     if forgotten.input_lines:
         lines.append(f"  lines of the input history: {forgotten.input_lines:,}")
@@ -321,7 +342,20 @@ def import_command(file: Path, cache_dir: Path | None) -> None:
     \b
     llamakv import handbook.llamakv
     """
-    click.echo(f"imported {CacheDirectory(cache_dir).import_pin(file)}")
+    directory = CacheDirectory(cache_dir)
+    name = directory.import_pin(file)
+    click.echo(printable("\n".join([f"imported {name}", *map(_describe_pinned, directory.pinned_prompts(name))])))
+
+
+def _describe_pinned(prompt: PinnedPrompt) -> str:
+    """Say what a pinned prompt is, and what it takes for it to hit here."""
+    identity, settings = prompt.identity, prompt.identity.settings
+    opening = f"  {prompt.token_count:,} tokens for {identity.name}"
+    if identity.is_outdated(installed_revision()):
+        return f"{opening}; {_OUTDATED_PIN}"
+    needs = [f"-{flag} {settings[name]}" for flag, name in _TYPE_FLAGS.items() if settings.get(name, "f16") != "f16"]
+    needs += [text for name, text in _OTHER_NEEDS.items() if settings.get(name)]
+    return f"{opening}; it hits here with {' and '.join(['the same model file', *needs])}"
 
 
 def _show(result: object, text: str, *, as_json: bool) -> None:

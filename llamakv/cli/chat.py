@@ -15,9 +15,17 @@ import click
 
 from llamakv.chat.files import listed, mentioned_files
 from llamakv.chat.start import choose_model, open_transcript, read_turn, use_system_flags
-from llamakv.cli.options import FILE, cache_options, files_option, model_options, system_options
+from llamakv.cli.options import (
+    FILE,
+    cache_options,
+    files_option,
+    idle_work_option,
+    model_options,
+    pin_option,
+    system_options,
+)
 from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
-from llamakv.conversations.conversation import current_documents
+from llamakv.conversations.conversation import Document, current_documents
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
@@ -28,6 +36,7 @@ _INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C ha
 @click.command("chat", short_help="Talk to a model, or ask it one question.")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @files_option
+@pin_option
 @system_options
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
 @click.option("--continue", "resume", is_flag=True, help="Resume the most recent conversation.")
@@ -35,6 +44,7 @@ _INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C ha
 @click.option("--no-save", is_flag=True, help="Write nothing: no conversation, no input history and no cache entry.")
 @click.option("--json", "as_json", is_flag=True, help="Print the completion object, with its usage.")
 @click.option("-q", "--quiet", is_flag=True, help="Leave out the reuse line, the progress bar and reasoning.")
+@idle_work_option
 @schema_option
 @sampling_options
 @model_options
@@ -43,6 +53,7 @@ def chat_command(
     *,
     words: tuple[str, ...],
     patterns: tuple[str, ...],
+    pin: str | None,
     system: str | None,
     encoding: str | None,
     images: tuple[Path, ...],
@@ -51,6 +62,7 @@ def chat_command(
     no_save: bool,
     as_json: bool,
     quiet: bool,
+    idle_work: bool,
     schema: str | None,
     sampling: dict[str, Any],
     model: ModelSettings,
@@ -67,19 +79,30 @@ def chat_command(
       llamakv chat
       llamakv chat -m model.gguf --system-file handbook.txt "How many days of leave do I get?"
       llamakv chat -f report.pdf -f notes/ "What is still open?"
+      llamakv chat --pin handbook "How many days of leave do I get?"
       cat report.txt | llamakv chat "What are the risks?"
       llamakv chat --continue "And the costs?"
       llamakv chat -m model.gguf --mmproj projector.gguf --image cat.jpg "What is this?"
     """
     sampling = chat_sampling(sampling, schema)
     transcript = open_transcript(name, resume=resume, saves=not no_save)
+    context, given, pinned = click.get_current_context(), given_fields(), list[Document]()
+    system_files = context.params["system_files"]
+    if pin is not None:
+        from llamakv.warming.pinned import start_from_pin
+
+        typed_system = system
+        system, pinned, model = start_from_pin(pin, cache, system, model, given)
+        given = {*vars(model), *vars(model.template)} - {"template"}
+        if system != typed_system:  # Only files that open the system prompt are followed.
+            system_files = ()
     if system is not None:
-        use_system_flags(transcript, system, click.get_current_context().params["system_files"], encoding)
+        use_system_flags(transcript, system, system_files, encoding)
     conversation = transcript.conversation
-    conversation.model = choose_model(conversation.model, model, given_fields(), is_new=not conversation.turns)
+    conversation.model = choose_model(conversation.model, model, given, is_new=not conversation.turns)
     if (images or conversation.has_images) and not conversation.model.may_have_projector:
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
-    turn = read_turn(" ".join(words), patterns, images, encoding, is_first=not conversation.turns)
+    turn = read_turn(" ".join(words), patterns, images, encoding, conversation.turns, pinned)
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
     if not (is_interactive or turn.text.strip() or images):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
@@ -99,6 +122,7 @@ def chat_command(
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 
+            chat.does_idle_work = idle_work
             Terminal(chat, ChatFlags(), encoding, turn.images, turn.documents).run()
             return
         ending = chat.ask(turn.user, turn.images, turn.documents).ending

@@ -7,7 +7,6 @@ Each `*_options` decorator adds a group of flags to a command, and passes their 
 import datetime
 import functools
 import json
-import math
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -49,6 +48,8 @@ _OVERRIDABLE_FLAGS = {
     "--ray",
 }
 
+TOOLS_FILE = "llamakv.tools_file"
+"""The key under which a command's `meta` has the path that --tools gave."""
 _MOST_LAYERS = 1024
 _MOST_GPUS = 16
 _PLAIN_FIELDS = {field.name for field in fields(ModelSettings)} - {
@@ -64,6 +65,16 @@ FILE = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir_option = click.option(
     "--cache-dir", type=FILE, metavar="DIR", help="Cache directory [default: $LLAMAKV_CACHE_DIR, else the user's]."
+)
+idle_work_option = click.option(
+    "--idle-work/--no-idle-work",
+    default=True,
+    help="After a reply, prefill the next turn's opening while nobody waits [default: on].",
+)
+pin_option = click.option(
+    "--pin",
+    metavar="NAME",
+    help="Start from this pin's system prompt and files, on its model unless flags name another.",
 )
 files_option = click.option(
     "-f",
@@ -251,7 +262,7 @@ def _gpu_layers(text: str) -> int | None:
 def _tensor_split(text: str) -> tuple[float, ...]:
     with suppress(ValueError):
         shares = tuple(map(float, text.replace("/", ",").split(",")))
-        if len(shares) <= _MOST_GPUS and min(shares) >= 0 and 0 < sum(shares) < math.inf:
+        if len(shares) <= _MOST_GPUS and min(shares) >= 0 and 0 < sum(shares) < 1e38:  # llama.cpp adds them in 32 bits.
             return shares
     raise ValueError("give a share for each GPU, such as 3,1")
 
@@ -273,14 +284,10 @@ def tools_option(callback: Callback) -> Callback:
     """Add --tools, and pass on `tools: list | None`. The file holds a list of tools, one tool, or a request."""
 
     def read(context: click.Context, parameter: click.Parameter, path: Path | None) -> list[Any] | None:
-        try:
-            document = json.loads(read_text(path)) if path else None
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise LlamaKVError(f"{path} is not valid JSON ({error}); correct it") from None
-        tools = document.get("tools", [document]) if isinstance(document, dict) else document
-        if path and not (isinstance(tools, list) and tools):
-            raise LlamaKVError(f"{path} has no tools; write a JSON list of them, as in a request's `tools`")
-        return tools
+        from llamakv.chat.files import read_tools
+
+        context.meta[TOOLS_FILE] = path
+        return read_tools(path) if path else None
 
     summary = "JSON list of tools, as in a request, or a request that has one."
     return click.option("--tools", type=FILE, callback=read, metavar="FILE", help=summary)(callback)

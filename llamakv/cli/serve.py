@@ -1,15 +1,16 @@
 """The flags of `llamakv serve`. The server itself is in `llamakv.server`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import click
 
 from llamakv.cache.namespaces import checked_keys
-from llamakv.cli.options import FILE, cache_options, model_options, server_key_options
+from llamakv.cli.options import FILE, cache_options, idle_work_option, model_options, server_key_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
-from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
+from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
 
 
 @click.command("serve", short_help="Run an OpenAI- and Anthropic-compatible server.")
@@ -29,10 +30,8 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
     "-np",
     "--parallel",
     type=click.IntRange(1),
-    default=SERVER_PARALLEL,
-    show_default=True,
     metavar="N",
-    help="Requests that decode at once.",
+    help="Requests that decode at once [default: 8, or 4 on a model where each takes memory].",
 )
 @click.option(
     "--max-queue",
@@ -50,11 +49,16 @@ from llamakv.settings import SERVER_PARALLEL, SERVER_QUEUE, CacheSettings, Model
     help="How tokens make one embedding; implies --embeddings [default: the model's own, else mean].",
 )
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
+@idle_work_option
+@click.option(
+    "--watch", is_flag=True, help="Keep the model's pins up to date as their files are saved, and at midnight."
+)
 @model_options
 @cache_options
 def serve_command(
     metrics_key: str | None,
     sampling: dict[str, Any],
+    watch: bool,
     embeds: bool,
     pooling: Pooling | None,
     model: ModelSettings,
@@ -88,4 +92,9 @@ def serve_command(
         **other_flags,
     )
     cache = replace(cache, source=PromptSource("server"))
-    serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True))
+    companion = None
+    if watch:
+        from llamakv.warming.watch import watching_for_server
+
+        companion = partial(watching_for_server, cache)
+    serve(flags, model, cache, lambda url: click.echo(f"Serving at {url}", err=True), companion)

@@ -2,17 +2,21 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from llamakv.cache.manage.recipes import PinnedPrompt, PinRecipe
+from llamakv.cache.store.layout import CacheLayout, Removals, read_removals
 from llamakv.chat.start import read_turn
 from llamakv.cli.options import (
     FILE,
+    TOOLS_FILE,
     cache_dir_option,
     cache_options,
     files_option,
@@ -23,12 +27,16 @@ from llamakv.cli.options import (
     system_options,
     tools_option,
 )
+from llamakv.cli.sampling import given_fields
+from llamakv.directory import CacheDirectory
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
+from llamakv.files import default_cache_dir
 from llamakv.settings import CacheSettings, ModelSettings
 
 if TYPE_CHECKING:
     from llamakv.reuse.explain import Explanation
+    from llamakv.warming.prompts import WarmTask
 
 _LISTED_IDENTITIES = 3
 
@@ -40,6 +48,8 @@ _LISTED_IDENTITIES = 3
 @tools_option
 @click.option("--pin", metavar="NAME", help="Keep the prefixes from eviction under this name, in place of what it had.")
 @click.option("--add", is_flag=True, help="Add the prefixes to the pin, and keep what it had.")
+@click.option("--pins", "refreshes", is_flag=True, help="Bring every pin up to date, or only the one that --pin names.")
+@click.option("--watch", is_flag=True, help="Keep running, and warm again when a file is saved, and at midnight.")
 @json_option
 @model_options
 @cache_options
@@ -52,6 +62,8 @@ def warm_command(
     tools: list[Any] | None,
     pin: str | None,
     add: bool,
+    refreshes: bool,
+    watch: bool,
     as_json: bool,
     model: ModelSettings,
     cache: CacheSettings,
@@ -60,29 +72,118 @@ def warm_command(
     """Compute a system prompt, or files after it, ahead of time.
 
     All that -f names makes one prompt, as in chat. Each of FILES makes one of its own, as if it were piped to chat.
-    Later commands must use the same model flags and system prompt.
+    A pin remembers its model, flags, files and text. So --pins can bring it up to date after an edit, on a new day, or
+    under a new llama.cpp, and prefills only what has changed. --watch with nothing else to warm does that for all pins.
 
     \b
     llamakv warm --system-file handbook.txt --pin handbook
     llamakv warm -f notes/ && llamakv chat -f notes/ "What is still open?"
+    llamakv warm -f notes/ --pin notes --watch
+    llamakv warm --pins
     llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
-    from llamakv.chat.warm import ChatSetup, turns_to_warm
+    from llamakv.cache.manage.pins import PinTarget
+    from llamakv.warming.files import origin_of, with_documents
+    from llamakv.warming.prompts import WarmTask
 
-    if not (files or patterns or system or tools):
-        raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file or --tools")
     if add and not pin:
         raise LlamaKVError("--add adds to a pin; name one with --pin")
-    turns = turns_to_warm(files, patterns, encoding)
-    setup = ChatSetup(model, replace(cache, namespace=namespace), system, tools)
-    reports = setup.warm(turns, _progress_bar, pin, add=add)
+    if not (files or patterns or system or tools):
+        if not (refreshes or watch):
+            raise LlamaKVError("there is nothing to warm; give FILES, -f, --system, --system-file, --tools or --pins")
+        _refresh_pins(pin, model, cache, watch=watch, as_json=as_json)
+        return
+    if refreshes:
+        raise LlamaKVError("--pins warms what the pins remember; leave out FILES, -f, --system and --tools")
+    context = click.get_current_context()
+    origin = origin_of(model, system, context.params["system_files"], context.meta[TOOLS_FILE], encoding)
+    recipes = with_documents(PinRecipe(system, tools=tools, template=model.template, origin=origin), files, patterns)
+    # The later prompts join the first in its pin.
+    targets = [None if pin is None else PinTarget(pin, add or index > 0) for index in range(len(recipes))]
+    tasks = [WarmTask(recipe, namespace, target) for recipe, target in zip(recipes, targets, strict=True)]
+    _warm(tasks, model, cache, as_json=as_json)
+    if watch and pin is not None:
+        _refresh_pins(pin, model, cache, watch=True, as_json=as_json)
+    elif watch:
+        _keep_warm(recipes, namespace, model, cache, as_json=as_json)
+
+
+def _warm(tasks: "list[WarmTask]", settings: ModelSettings, cache: CacheSettings, *, as_json: bool) -> None:
+    """Load the model, warm the tasks' prompts, and say what was stored."""
+    from llamakv.warming.prompts import loaded_for_warming, warm_tasks
+
+    with loaded_for_warming(settings, cache) as model:
+        reports = list(zip(tasks, warm_tasks(model, settings, tasks, _progress_bar), strict=True))
+    pin = tasks[0].pin.name if tasks[0].pin else None
     if as_json:
-        print_json([{"source": label, "pin": pin} | asdict(stats) for label, stats in reports])
+        print_json([{"source": task.label, "pin": pin} | asdict(stats) for task, stats in reports])
         return
     pinned = f", pinned as {pin}" if pin else ""
-    for label, stats in reports:
+    for task, stats in reports:
         counts = f"{stats.prompt_tokens:,} tokens, {stats.cached_tokens:,} already stored"
-        click.echo(printable(f"{label}: {counts}{pinned}"))
+        click.echo(printable(f"{task.label}: {counts}{pinned}"))
+
+
+def _refresh_pins(name: str | None, flags: ModelSettings, cache: CacheSettings, *, watch: bool, as_json: bool) -> None:
+    """Bring all pins up to date, or the one with this name. With `watch`, go on doing that until Ctrl-C."""
+    from llamakv.warming.refresh import Refresher, described
+    from llamakv.warming.watch import due_pins
+
+    refresher = Refresher(cache, flags, given_fields(), _progress_bar)
+
+    def refresh(prompts: list[PinnedPrompt]) -> bool:
+        """Print how each prompt has fared, and return whether all are up to date."""
+        reports = []
+        for report in refresher.refresh(prompts):
+            reports.append(report)
+            if not as_json:
+                click.echo(printable(described(report)), err=report.problem is not None)
+        if as_json:
+            heads = ({"source": each.label, "pin": each.pin, "problem": each.problem} for each in reports)
+            print_json(
+                [head | (asdict(each.stats) if each.stats else {}) for head, each in zip(heads, reports, strict=True)]
+            )
+        return not any(report.problem for report in reports)
+
+    prompts = CacheDirectory(cache.cache_dir).pinned_prompts(name)
+    if not prompts:
+        click.echo("There are no pins yet; `llamakv warm --pin NAME` makes one.", err=True)
+    if watch:
+        with _watching() as stop:
+            for due in due_pins(cache, stop, name):
+                refresh(due)
+    elif not refresh(prompts):
+        sys.exit(1)
+
+
+def _keep_warm(
+    recipes: list[PinRecipe], namespace: str, settings: ModelSettings, cache: CacheSettings, *, as_json: bool
+) -> None:
+    """Warm prompts that are in no pin again whenever they are due, until Ctrl-C."""
+    from llamakv.warming.files import read_again
+    from llamakv.warming.prompts import WarmTask
+    from llamakv.warming.watch import due_prompts
+
+    layout = CacheLayout(cache.cache_dir or default_cache_dir())
+    at_start = read_removals(layout) or Removals()
+    with _watching() as stop:
+        for due in due_prompts(lambda: recipes, stop):
+            if (read_removals(layout) or at_start).forgets != at_start.forgets:
+                raise LlamaKVError("`forget` has run, and this might store its text again; start it anew to go on")
+            for recipe in due:
+                try:
+                    recipes[recipes.index(recipe)] = now = read_again(recipe)
+                    _warm([WarmTask(now, namespace)], settings, cache, as_json=as_json)
+                except (LlamaKVError, OSError) as error:
+                    click.echo(printable(f"Error: {error}"), err=True)
+
+
+@contextmanager
+def _watching() -> Iterator[threading.Event]:
+    """Say that files are being watched, and end the block quietly on Ctrl-C. The event that is yielded is never set."""
+    click.echo("Watching for changes; Ctrl-C stops.", err=True)
+    with suppress(KeyboardInterrupt):
+        yield threading.Event()
 
 
 @contextmanager
@@ -122,7 +223,7 @@ def explain_command(
     llamakv explain -f notes/ "What is still open?"
     cat report.txt | llamakv explain "Who wrote this?"
     """
-    from llamakv.chat.warm import ChatSetup
+    from llamakv.warming.prompts import explain_turn
 
     turn = read_turn(prompt or "", patterns, images, encoding)
     if not (system or turn.text or images or tools):
@@ -130,7 +231,7 @@ def explain_command(
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
     cache = CacheSettings(cache_dir, read_only=True, namespace=namespace)
-    explanation = ChatSetup(model, cache, system, tools).explain(turn)
+    explanation = explain_turn(model, cache, PinRecipe(system, tools=tools, template=model.template), turn)
     if as_json:
         print_json(asdict(explanation))
     else:

@@ -6,7 +6,7 @@ Rows are checked, rendered and planned a window at a time, which bounds memory w
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +22,8 @@ from llamakv.output.validation import InvalidAnswerError
 from llamakv.protocols.bodies import ChatBody, CompletionBody, parse_body, with_defaults
 from llamakv.protocols.completions import Json
 from llamakv.protocols.prepare import PreparedRequest, prepare
-from llamakv.request import Done, Failed, Request
+from llamakv.request import Done, Failed, Request, Started
+from llamakv.reuse.misses import MissExplainer, warn_of_miss
 from llamakv.settings import BATCH_PARALLEL, WINDOW_ROWS, Storing, TemplateSettings
 
 Rows = Iterable[tuple[int, object]]
@@ -56,7 +57,7 @@ def batch(
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
     check_batch_options(parallel, store)
     rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
-    lease = ModelLease(llm, int(parallel), n_ctx=n_ctx)
+    lease = ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx)
     results = run_unordered(lease.model, rows, TemplateSettings(), parallel=parallel, store=store)
     return _in_order(results, lease)
 
@@ -68,10 +69,19 @@ def check_batch_options(parallel: int, store: Storing) -> None:
 
 
 def run_unordered(
-    model: Model, rows: Rows, template: TemplateSettings, *, parallel: int = BATCH_PARALLEL, store: Storing = "shared"
+    model: Model,
+    rows: Rows,
+    template: TemplateSettings,
+    *,
+    parallel: int = BATCH_PARALLEL,
+    store: Storing = "shared",
+    on_miss: Callable[[str], None] = warn_of_miss,
 ) -> Generator[tuple[int, Json], None, None]:
-    """Yield each row's index and result as it finishes. A window's rows all finish before the next is read."""
-    return _BatchRun(model, int(parallel), store).run(rows, template)
+    """Yield each row's index and result as it finishes. A window's rows all finish before the next is read.
+
+    `on_miss` hears the reason for the first row that loses a long stored prefix.
+    """
+    return _BatchRun(model, int(parallel), store, MissExplainer(model, template, on_miss)).run(rows, template)
 
 
 def _in_order(results: Generator[tuple[int, Json], None, None], lease: ModelLease) -> Iterator[Json]:
@@ -170,8 +180,9 @@ _Choices = dict[Request, tuple[PreparedRow, int]]
 class _BatchRun:
     """One run of a batch. It makes its scheduler when the first window needs one, and keeps it for the rest."""
 
-    def __init__(self, model: Model, parallel: int, storing: Storing) -> None:
+    def __init__(self, model: Model, parallel: int, storing: Storing, misses: MissExplainer) -> None:
         self._model = model
+        self._misses = misses
         self._parallel = parallel
         self._storing = storing
         # Once any part of a job has run inside `private()`, the rest of it stores nothing either.
@@ -226,6 +237,8 @@ class _BatchRun:
                         scheduler.cancel(other)
                     yield row.index, error_result(event.error)
                     continue
+                if isinstance(event, Started):
+                    self._misses.tell_of_request(request, event)
                 row.prepared.response.take(choice, event)
                 if isinstance(event, Done) and row.prepared.response.is_complete:
                     yield row.index, _checked(row, row.prepared.response.whole())
@@ -236,6 +249,8 @@ class _BatchRun:
         for group in window.by_adapters():
             for placed in plan([request.prompt.tokens for _, _, request in group]):
                 row, choice, request = group[placed.prompt]
+                if request.scores_prompt:  # The first token that differs is scored by the logits of the one before.
+                    placed = placed._replace(branches=tuple(branch - 1 for branch in placed.branches))
                 request = replace(
                     request,
                     storing=self._storing,

@@ -28,6 +28,8 @@ VERSION = 1
 DOCUMENT_SEPARATOR = "\n\n"
 PLACEHOLDER = "[forgotten]"
 """What `forget` leaves in place of a text."""
+PINNED = "pin:"
+"""What a document's path begins with if its text came from a pin. Such a file is not read again."""
 # A name such as /dev/stdin means something else in the next process.
 _DESCRIPTOR = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/\w+/fd/\d+")
 
@@ -143,7 +145,7 @@ def latest_versions(documents: Iterable[Document]) -> list[Document]:
         if path:
             if name and name != path:
                 latest.pop(name, None)  # This replaces a version of that name for which no path was recorded.
-            latest[path] = document
+            latest[path.removeprefix(PINNED)] = document
         else:
             # Piped text is never a version of anything.
             latest[name if name and not _DESCRIPTOR.fullmatch(name) else index] = document

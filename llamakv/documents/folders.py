@@ -39,13 +39,18 @@ def _warn_of_skipped_folder(error: OSError) -> None:
     logging.getLogger("llamakv").warning("%s", printable(note))
 
 
+def repository_of(folder: Path) -> Path | None:
+    """Return the root of the git repository that an absolute path lies in, or None."""
+    return next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+
+
 class IgnoreRules:
     """The `.gitignore` rules that apply below the folder `top`, with those above it in its repository."""
 
     def __init__(self, top: Path) -> None:
         self._top = top = Path(os.path.abspath(top))
         self._rules_in = functools.cache(_read_rules)
-        self._root = next((folder for folder in (top, *top.parents) if os.path.exists(folder / ".git")), top)
+        self._root = repository_of(top) or top
         # Whoever names an ignored folder wants what is in it, so the rules above it are dropped.
         if self._is_ignored_below(self._root, top):
             self._root = top

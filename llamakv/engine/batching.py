@@ -20,6 +20,8 @@ _TILE_TOKENS = 64
 _MIN_CHUNK_TOKENS = 16
 # Generation pauses for a prefill of up to this many chunks, so that its batches are fuller afterwards.
 _MOST_CHUNKS_IN_A_ROW = 4
+# A GPU's step cannot be aborted, so a request that comes during idle work waits for this many tokens.
+_IDLE_GPU_TOKENS = 128
 _ENCODER_WAIT_SECONDS = 0.02
 
 Spans = dict[Generation, TokenSpan]
@@ -105,6 +107,8 @@ class BatchPlanner:
 
         prompt_tokens = sum(each.remaining for each in prefilling)
         room = self._chunk_tokens(has_replies=bool(replies), is_repeatable=is_repeatable)
+        if self._is_offloaded and prefilling[0].request.idle:
+            room = min(room, _IDLE_GPU_TOKENS)
         if prompt_tokens < _TILE_TOKENS // 2 or not self._context.attends_to_own_cells:
             self._chunks_in_a_row = 0
             room = min(room, self._context.step_tokens - len(replies))
@@ -145,7 +149,7 @@ class BatchPlanner:
         self._is_shortests_turn = not self._is_shortests_turn
         if self._step_seconds and self._is_shortests_turn:
             prefilling = sorted(prefilling, key=lambda generation: generation.remaining)
-        if any(generation.is_scoring for generation in prefilling):
+        if any(generation.scores_next_span for generation in prefilling):
             room = min(room, MAX_SCORED_TOKENS)
         spans = {}
         for generation in prefilling:

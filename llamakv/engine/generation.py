@@ -3,7 +3,7 @@
 import enum
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import astuple, replace
 from functools import partial
@@ -13,13 +13,13 @@ import numpy as np
 
 from llamakv.cache.namespaces import unsalted
 from llamakv.cache.prefix.cache import EVERYTHING, CachePolicy, OpenPrefix
-from llamakv.cache.prefix.match import PrefixKeys
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.restore import Fetched, LoadOptions, fetch
 from llamakv.cache.prefix.stats import CallStats, Counters
-from llamakv.cache.prefix.tokens import Tokens, as_tokens
+from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
 from llamakv.cache.store.entry import Payload
 from llamakv.engine.replay import StoredResult
+from llamakv.engine.scores import PromptScores
 from llamakv.engine.slots import Slot
 from llamakv.llamacpp.adapters import adapter_settings
 from llamakv.llamacpp.batch import Batch, TokenSpan
@@ -39,6 +39,7 @@ from llamakv.request import (
     Reasoning,
     Request,
     Started,
+    Text,
     TokenLogprob,
 )
 from llamakv.speculative import Drafter
@@ -138,9 +139,10 @@ class Generation:
         self._reasoning_tokens = 0
         self._stored: StoredResult | None = None
         self._recorded: list[Event] = []
-        self._prompt_logprobs: list[TokenLogprob] = []
+        self.scores: PromptScores | None = None
         if request.scores_prompt:
-            self._prompt_logprobs.append(TokenLogprob(model.vocabulary.piece(int(request.prompt.tokens[0])), None))
+            self.scores = PromptScores(request.prompt.tokens, request.logprobs or 0, model.vocabulary.size)
+        self._has_sent_scores = False
 
     @property
     def tokens(self) -> Tokens:
@@ -164,18 +166,50 @@ class Generation:
     @property
     def is_scoring(self) -> bool:
         """Whether it still needs the logits of prompt tokens, as `echo` with `logprobs` does."""
-        return 0 < len(self._prompt_logprobs) < self.stats.prompt_tokens
+        return self.scores is not None and self.scores.known < self.stats.prompt_tokens
+
+    @property
+    def scores_next_span(self) -> bool:
+        """Whether its next tokens need their logits. Those whose scores are known may still need their KV."""
+        return self.scores is not None and self.is_scoring and self.position >= self.scores.known - 1
 
     @property
     def reuse_limit(self) -> int:
         """The most tokens that may be reused. KV has no logits, so a token whose logits are needed is decoded."""
+        if self.scores and self.is_scoring:
+            return min(self._most_reused, self.scores.known - 1)
+        return self._most_reused
+
+    @property
+    def _most_reused(self) -> int:
         staging = self.request.staging
         # A rerun would find more stored than the staged prefix, split the prompt elsewhere, and get other logits.
         if staging and (self.is_staging or self.request.storing == "shared"):
             return staging.tokens
-        if self.is_scoring:
-            return len(self._prompt_logprobs) - 1
         return len(self.tokens) - 1 if self.request.max_tokens else len(self.tokens)
+
+    @property
+    def has_staged_prefix(self) -> bool:
+        """Whether it is staging, and its slot holds all of the prefix that it is to start from."""
+        return self.is_staging and self.position >= self._most_reused
+
+    def reusable_from(self, other: "Generation") -> int:
+        """Return how many tokens it can take from another request, once that has prefilled them."""
+        common = common_length(other.tokens, self.tokens)
+        limit = self.reuse_limit
+        if self.scores and other.scores and self.scores.can_copy(other.scores):
+            limit = max(limit, min(self._most_reused, common - 1))
+        return min(common, limit)
+
+    def find_scores(self, held: Iterable[PromptScores]) -> None:
+        """Take the scores of as much of the prompt as other requests' scores and the cache have."""
+        if self.scores is None or not self.is_scoring:
+            return
+        limit = self._most_reused + 1
+        for other in held:
+            self.scores.copy_from(other, limit)
+        if self.scores.known < limit:
+            self.scores.restore(self._model.cache, CachePolicy(self._identity, limit, self._origin))
 
     @property
     def store_limit(self) -> int:
@@ -226,7 +260,7 @@ class Generation:
         """Return whether the store holds all of the prefix that this seeded request is to start from."""
         staging, family = self.request.staging, self._model.family
         assert staging
-        if family is None:
+        if family is None or (self.scores and self.scores.known <= staging.tokens):
             return False
         stored = self._model.cache.stored_length(self._identity(wait=False), family, self.tokens, staging.tokens)
         return stored == staging.tokens
@@ -262,7 +296,7 @@ class Generation:
             identity = self._identity(wait=self.request.is_pinning)
             if identity is None or model.family is None:
                 return None
-            keys = PrefixKeys(identity.key, tokens)
+            keys = model.cache.keys_of(identity, model.family, tokens)
             return fetch(model.store, keys, model.family, kept, limit, self._loading.prefill_speed)
 
         self.fetching, self.fetched_from = _run(read, on_thread="llamakv-fetcher"), kept
@@ -283,6 +317,8 @@ class Generation:
             store_limit=self.store_limit,
             is_warming=not request.max_tokens,
             is_pinning=request.is_pinning,
+            is_scoring=request.scores_prompt,
+            counts_uses=request.idle is None,
             loading=self._loading._replace(fetched=fetched),
         )
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
@@ -290,6 +326,7 @@ class Generation:
             fetched.payloads.clear()  # Files that were not needed would stay mapped.
         slot.keep_first(self.sequence.cells_before(self._prefix.plan.kept))
         self._set_position(self._prefix.plan.length)
+        slot.scores = self.scores
         if self.has_started:
             return
         self.has_started = True
@@ -316,10 +353,12 @@ class Generation:
                 end = min([end, *(branch for branch in self.branches if branch > start)])
             end = self.sequence.text_end(start, end)
         if self.is_staging:
-            end = min(end, self.reuse_limit)
+            end = min(end, self._most_reused)
         outputs = 0
-        if self.is_scoring:
+        if self.scores_next_span:
             outputs = end - start
+        elif self.scores and self.is_scoring:
+            end = min(end, self.scores.known - 1)
         elif end == length and self.request.max_tokens:
             outputs = 1
         return TokenSpan(self.slot.memory.sequence, start, self.tokens[start:end], outputs, self.slot.tokens)
@@ -360,9 +399,8 @@ class Generation:
 
     def read_logits(self, batch: Batch, span: TokenSpan, first_output: int) -> None:
         """Score the prompt tokens of a decoded span, and sample the next token if one is due."""
-        while self.is_scoring and (row := len(self._prompt_logprobs) - 1 - span.position) < len(span.tokens):
-            logprobs = log_softmax(batch.logits(first_output + row))
-            self._prompt_logprobs.append(self._logprob(logprobs, int(self.tokens[len(self._prompt_logprobs)])))
+        while self.scores and self.is_scoring and (row := self.scores.known - 1 - span.position) < len(span.tokens):
+            self.scores.add(batch.logits(first_output + row))
         if not self.remaining and self.request.max_tokens:
             self._emit_prompt_logprobs()
             self._sample(batch, first_output + len(span.tokens) - 1)
@@ -413,6 +451,9 @@ class Generation:
             self._stored.record(self._recorded, done, self.request.prompt.tokens, self._origin)
         if self.has_started:
             self._count()
+        if self.scores and not self.stores_nothing:
+            # A prompt that goes on from the stored KV needs the score of one more token.
+            self.scores.save(self._model.cache, CachePolicy(self._identity, self.store_limit + 1, self._origin))
         if self.drafter and not self.stores_nothing:
             self.drafter.remember(self.tokens, self._origin.segment_keys)
         self._send(done)
@@ -430,6 +471,9 @@ class Generation:
         self._note_first_token()
         if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
             texts = self.reply.end("stop")
+            # Evaluation harnesses drop the last score as the generated token's, so the end token must have one too.
+            if request.scores_prompt and logprobs is not None and not self.reply.token_count:
+                texts = [*texts, Text("", (self._logprob(logprobs, token),))]
         else:
             self._append(token)
             logprob = None if logprobs is None else self._logprob(logprobs, token)
@@ -452,9 +496,9 @@ class Generation:
         self.slot.cells = self.sequence.cells_before(length)
 
     def _emit_prompt_logprobs(self) -> None:
-        if self._prompt_logprobs:
-            self._emit(PromptLogprobs(tuple(self._prompt_logprobs)))
-            self._prompt_logprobs = []
+        if self.scores and not self._has_sent_scores:
+            self._has_sent_scores = True
+            self._emit(PromptLogprobs(tuple(self.scores.logprobs(self._model.vocabulary.piece))))
 
     def _emit(self, event: Event) -> None:
         """Send a part of the answer, and keep it for the result cache."""

@@ -19,6 +19,7 @@ from llamakv.engine.generation import Generation
 from llamakv.engine.slots import Slot
 from llamakv.llamacpp.adapters import adapter_settings
 from llamakv.llamacpp.batch import Batch, TokenSpan
+from llamakv.llamacpp.memory import Bookmark
 from llamakv.model import Model
 from llamakv.output.detokenizer import log_softmax
 from llamakv.request import Done, Event, Failed, Request, Scores, Staging, Text
@@ -59,8 +60,8 @@ class LabelScoring(Generation):
         self._has_opened = not self._labels.opener
         self._root: int | None = None
         """The position at which the labels start. It is None while the model may still be reasoning."""
-        self._has_bookmark = False
-        """Whether its slot has kept the state at the root, which a model that cannot rewind needs."""
+        self._bookmark: Bookmark | None = None
+        """The slot's state at the root, which a model that cannot rewind needs."""
 
     @property
     def store_limit(self) -> int:
@@ -76,7 +77,7 @@ class LabelScoring(Generation):
 
     def start(self, slot: Slot) -> None:
         # A bookmark belongs to its slot, which another request may have had since a preemption.
-        self._has_bookmark = False
+        self._bookmark = None
         super().start(slot)
         self._bookmark_root()
 
@@ -91,8 +92,7 @@ class LabelScoring(Generation):
 
     def _bookmark_root(self) -> None:
         if self.position == self._root and not self.slot.memory.family.rewinds:
-            self.slot.memory.set_bookmark()
-            self._has_bookmark = True
+            self._bookmark = self.slot.memory.bookmark()
 
     def _sample(self, batch: Batch, output: int) -> None:
         """Use the logits to score the next tokens of the labels, and choose the token to decode next."""
@@ -152,13 +152,13 @@ class LabelScoring(Generation):
     def _rewind(self, length: int) -> bool:
         """Take the slot back to `length` tokens, through the bookmark if need be. Return False if that fails."""
         memory = self.slot.memory
-        if not (memory.can_rewind(length) if memory.family.rewinds else self._has_bookmark):
+        if not (memory.can_rewind(length) if memory.family.rewinds else self._bookmark):
             return False
         if memory.family.has_ranges:
             memory.cut(length)
         else:
             memory.clear()
-        return memory.family.rewinds or memory.return_to_bookmark()
+        return self._bookmark is None or memory.return_to(self._bookmark)
 
     def _answer(self) -> None:
         """Add up each label's spellings, divide the bias out, and emit the best label with all the scores."""

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
+from llamakv.cache.prefix.stats import CallStats
 from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.model import Model
@@ -18,6 +20,8 @@ from llamakv.request import Done, Event, Failed, Output, Request
 # Waking an event loop takes a core from the model, so text that comes faster than this is read in bursts.
 _BURST_SECONDS = 0.05
 _RESTART_SECONDS = 2.0
+# Idle work starts only after a pause this long, so that a client whose requests follow at once never meets any.
+_PAUSE_SECONDS = 0.05
 STOPPED = "the engine stopped before the answer was complete; send the request again"
 _FAILED = "the engine failed before the answer was complete (the log says why); send the request again"
 _NOT_RESTARTED = "the engine failed and cannot start again yet (the log says why); try again later"
@@ -80,14 +84,14 @@ class Submission(Channel[tuple[int, Event]]):
 
     def __init__(self, requests: Sequence[Request], cancel: Callable[[Request], None]) -> None:
         super().__init__()
-        self._requests = requests
+        self.requests = requests
         self._cancel = cancel
         self._open = len(requests)
 
     def cancel(self) -> None:
         """End the requests that have not ended yet as "cancelled"."""
         if self._open:
-            for request in self._requests:
+            for request in self.requests:
                 self._cancel(request)
 
     def deliver(self, index: int, event: Event) -> None:
@@ -114,6 +118,7 @@ class EngineLoop:
         self._has_logged_failed_start = False
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._readers: dict[Request, tuple[Submission, int]] = {}
+        self._last_ended_at = 0.0
         self._lock = threading.Lock()
         self._is_closed = False
         self._has_ended = threading.Event()
@@ -137,7 +142,22 @@ class EngineLoop:
                 raise UnavailableError("this engine is closed, or was made before a fork; make a new one")
             self._readers.update({request: (submission, index) for index, request in enumerate(requests)})
             self._inbox.put(partial(self._add, requests))
+        if scheduler := self._scheduler:
+            scheduler.interrupt_idle_work(requests)
         return submission
+
+    def wait_for_pause(self) -> bool:
+        """Wait until no request has been open for a moment. Return False if the engine closes first."""
+        while not self._is_closed and (self._readers or time.monotonic() - self._last_ended_at < _PAUSE_SECONDS):
+            time.sleep(_PAUSE_SECONDS / 2)
+        return not self._is_closed
+
+    def run_idle_work(self, request: Request) -> CallStats | None:
+        """Run a request that is `IdleWork`, and return its statistics, or None if it had to give way to another."""
+        *_, (_, last) = self.submit([request])
+        if isinstance(last, Failed):
+            raise last.error
+        return last.stats if isinstance(last, Done) and last.finish_reason != "cancelled" else None
 
     def stop(self) -> None:
         """Tell the thread to end, without waiting. It stores what open requests have computed, and fails them."""
@@ -230,6 +250,7 @@ class EngineLoop:
     def _deliver(self, request: Request, event: Event) -> None:
         submission, index = self._readers[request]
         if isinstance(event, Done | Failed):
+            self._last_ended_at = time.monotonic()
             del self._readers[request]
             self._taken.discard(request)
         submission.deliver(index, event)

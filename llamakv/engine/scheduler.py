@@ -10,19 +10,21 @@ The scheduler has no thread of its own. `EngineLoop` steps it on one, and `llama
 
 While callers wait for other requests, a request that needs something slow waits alone. Its files are read on another
 thread before it starts, and it is left out of batches while the weights are hashed or the write queue is full.
+
+A request that is `IdleWork` runs only while it is the only one. On a CPU, even its step is aborted when another comes.
 """
 
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from numbers import Integral
 
 from llamakv.cache.namespaces import memos_of
-from llamakv.cache.prefix.stats import Counters
+from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import Tokens, common_length, edge_before
 from llamakv.cache.store.disk import without_waiting
 from llamakv.engine.batching import BatchPlanner, ScheduledBatch
@@ -30,10 +32,11 @@ from llamakv.engine.generation import Generation, Status
 from llamakv.engine.labels import Bias, Calibrator, LabelScoring
 from llamakv.engine.slots import SlotMatch, Slots
 from llamakv.errors import LlamaKVError
+from llamakv.llamacpp.batch import AbortedStepError
 from llamakv.llamacpp.context import SlotRequest
 from llamakv.llamacpp.log import FailedStepError
 from llamakv.model import Model
-from llamakv.request import Event, Failed, FinishReason, Request
+from llamakv.request import Done, Event, Failed, FinishReason, Request
 
 # A step this long prefills at full speed, and is short enough for streams, arrivals and cancellations.
 STEP_SECONDS = 0.5
@@ -81,6 +84,8 @@ class Scheduler:
         """Whether a request was preempted, and none has ended since. No new request is admitted then."""
         self._stuck_at: tuple[Generation, int] | None = None
         self._is_mid_step = False
+        self._idle_work: Request | None = None
+        self._is_interrupted = False
 
     @property
     def has_work(self) -> bool:
@@ -88,8 +93,27 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Queue a request. One with labels first waits until the model's bias among them has been measured."""
+        if request.idle and self._generations:
+            self._events.append((request, Done("cancelled", CallStats())))
+            return
+        if self._idle_work:
+            self.cancel(self._idle_work)
+        if request.idle:
+            self._is_interrupted = False
+            self._idle_work = request
         self._calibrator.add(request)
         self._enqueue_ready()
+
+    def interrupt_idle_work(self, coming: Sequence[Request]) -> None:
+        """Abort a step of idle work, unless the requests that are coming need its tokens. Any thread may call this."""
+        if idle := self._idle_work:
+            tokens = idle.prompt.tokens
+            for request in coming:
+                is_same_scope = (request.namespace, request.adapters) == (idle.namespace, idle.adapters)
+                if not (
+                    request.idle or (is_same_scope and common_length(request.prompt.tokens, tokens) == len(tokens))
+                ):
+                    self._is_interrupted = True
 
     def cancel(self, request: Request) -> None:
         """End a request as "cancelled". What it has computed stays cached."""
@@ -165,7 +189,9 @@ class Scheduler:
                 return
             if self._has_mixed_groups:
                 generation.is_staging = False
-            elif places and generation.is_staging and generation.is_prefix_stored():
+            if places and generation.is_scoring:
+                generation.find_scores(self._slots.scores_in(generation.scope))
+            if places and generation.is_staging and generation.is_prefix_stored():
                 self._move(generation, Status.STAGED)
                 continue
             match = self._slots.best_match(generation.tokens, generation.reuse_limit, generation.scope)
@@ -179,8 +205,7 @@ class Scheduler:
         """Tell the running prefills where this prompt leaves theirs. Return whether one has yet to get there."""
         is_ahead = False
         for other in prefilling:
-            common = min(common_length(other.tokens, generation.tokens), generation.reuse_limit)
-            branch = edge_before(generation.tokens, common)
+            branch = edge_before(generation.tokens, generation.reusable_from(other))
             reached = max(other.position, match.length if match else 0)
             if other.scope == generation.scope and branch - reached >= MIN_SHARED_TOKENS:
                 other.branches.add(branch)
@@ -219,6 +244,13 @@ class Scheduler:
 
         if self._running and not self._slots.has_room(needed_cells(self._reserved_tokens), match, shared):
             return False
+        if idle := generation.request.idle:
+            is_current = idle.removals_seen in (None, self._model.store.removals_seen)
+            has_slot = self._slots.protect_all_but(idle.follows, generation.scope)
+            if not (is_current and has_slot and self._slots.has_room(needed_cells(0), match, shared)):
+                with self._failing_alone(generation):
+                    self._finish(generation, "stop")
+                return True
         # A stored block is loaded whole before the part that matches is kept.
         cells = needed_cells(0) + self._context.family.grid
         with self._failing_alone(generation):
@@ -274,7 +306,11 @@ class Scheduler:
         has_room = self._slots.reserve(batch.token_count, self._next_prompts) or len(self._running) == 1
         started = time.perf_counter()
         try:
-            has_room = has_room and self._context.batch.decode(list(batch.spans.values()))
+            with self._abortable():
+                has_room = has_room and self._context.batch.decode(list(batch.spans.values()))
+        except AbortedStepError:
+            self._drop_aborted(*batch.spans)
+            return False
         except RuntimeError as error:
             self._fail_step(list(batch.spans), error)
             return False
@@ -282,6 +318,18 @@ class Scheduler:
         if not has_room:
             self._evict_or_preempt()
         return has_room
+
+    def _abortable(self) -> AbstractContextManager[None]:
+        """Return the context for a decode, in which one of idle work ends as soon as that is interrupted."""
+        if self._idle_work is None or self._model.is_offloaded:
+            return nullcontext()
+        return self._context.aborting_when(lambda: self._is_interrupted)
+
+    def _drop_aborted(self, generation: Generation) -> None:
+        """End idle work whose step was aborted. llama.cpp has removed that step's cells, but cannot undo more."""
+        if not self._context.family.rewinds or self._model.is_exact:
+            generation.slot.clear()
+        self.cancel(generation.request)
 
     def _execute_media(self, batch: ScheduledBatch) -> bool:
         (generation,), chunk, started = batch.spans, batch.media, time.perf_counter()
@@ -355,7 +403,7 @@ class Scheduler:
         if reason := generation.finish_reason:
             self._finish(generation, reason)
             return
-        if generation.is_staging and generation.position >= generation.reuse_limit:
+        if generation.has_staged_prefix:
             if not self._has_mixed_groups:
                 generation.save(everything=True)
                 self._slots.release(generation.slot, keep=True)
@@ -436,6 +484,9 @@ class Scheduler:
     def _remove(self, generation: Generation, *, keep: bool) -> None:
         """Forget a request that has ended. With `keep`, its slot keeps its tokens for later prompts."""
         del self._generations[generation.request]
+        if generation.request.idle:
+            self._idle_work = None
+            self._slots.unprotect()
         self._groups -= Counter([_group_of(generation.request)])
         if generation.status is Status.RUNNING:
             self._slots.release(generation.slot, keep=keep)

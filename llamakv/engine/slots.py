@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from llamakv.cache.prefix.restore import reusable_length
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, common_length
+from llamakv.engine.scores import PromptScores
 from llamakv.llamacpp.context import EngineContext
 from llamakv.llamacpp.memory import SharedMemory, SoleMemory
 
@@ -36,6 +37,8 @@ class Slot:
         """How many cells its tokens take. Under M-RoPE, an image takes more cells than it has positions."""
         self.scope: Hashable = None
         """All besides the tokens that decides whether another request may reuse them."""
+        self.scores: PromptScores | None = None
+        """The scores of its latest request's prompt, if that asked for any."""
         self.is_busy = False
         self.is_branch = False
         """Whether it holds a prefix that several requests go on from, which none of them may extend in place."""
@@ -71,6 +74,7 @@ class Slot:
         self.memory.clear()
         self.keep_first(0)
         self.tokens = NO_TOKENS
+        self.scores = None
         self.is_branch = False
 
     def is_prefix_of(self, tokens: Tokens) -> bool:
@@ -93,6 +97,7 @@ class Slots:
         self._context = context
         self._family = context.family
         self._slots = [Slot(memory) for memory in context.memories]
+        self._protected: list[Slot] = []
         self._known_free = 0.0
         """At least this many cells are free. Counting them anew at every step would show in the speed of a stream."""
 
@@ -110,6 +115,26 @@ class Slots:
                 if rank > best_rank:
                     best, best_rank = SlotMatch(slot, length), rank
         return best
+
+    def scores_in(self, scope: Hashable) -> list[PromptScores]:
+        """Return the prompts' scores that the slots of this scope hold."""
+        return [slot.scores for slot in self._slots if slot.scores and slot.scope == scope]
+
+    def protect_all_but(self, prefix: Tokens, scope: Hashable) -> bool:
+        """Keep what the slots hold as if it were in use, unless it begins with `prefix`. Return whether a slot is left.
+
+        `unprotect` ends this.
+        """
+        for slot in self._idle():
+            is_own = slot.scope == scope and common_length(slot.tokens, prefix) == len(prefix)
+            if len(prefix) and len(slot.tokens) and not is_own:
+                slot.is_busy = True
+                self._protected.append(slot)
+        return bool(self._idle())
+
+    def unprotect(self) -> None:
+        while self._protected:
+            self._protected.pop().is_busy = False
 
     def acquire(self, tokens: Tokens, scope: Hashable, match: SlotMatch | None, shared_cells: int) -> Slot:
         """Return a busy slot that holds what `match` gives: its own slot if that is free to grow, or else a fork."""
@@ -203,6 +228,7 @@ class Slots:
         assert isinstance(memory, SharedMemory)  # A context with a `SoleMemory` has no second slot.
         memory.fork_from(source.memory, length)
         slot.tokens = source.tokens[:length]
+        slot.scores = source.scores
         slot.inherit(source, cells)
         # llama.cpp never recycles a shared cell, so where windows have little room, a fork needs its own.
         if self._context.has_small_window and not memory.copy_window():

@@ -88,9 +88,13 @@ def find_model_file(path: Path) -> Path:
     raise LlamaKVError(f"model {shown} {problem}; {fix}")
 
 
+def converted_name(repo: str) -> str:
+    return f"{check_repo(repo).replace('/', '_')}-Q8_0.gguf"
+
+
 def converted_model(repo: str) -> Path:
     """Return the path of `repo` as a Q8_0 GGUF file in the models folder. Only the first call needs the network."""
-    target = models_dir() / f"{check_repo(repo).replace('/', '_')}-Q8_0.gguf"
+    target = models_dir() / converted_name(repo)
     if not os.path.exists(target):
         try:
             _convert_once(repo, target)

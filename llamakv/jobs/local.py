@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llamakv.cache import kinds
-from llamakv.cache.prefix.match import Matcher, PrefixKeys
+from llamakv.cache.prefix.match import PrefixKeys
 from llamakv.client.batch import Rows, read_windows, run_unordered
 from llamakv.engine.planning import plan
 from llamakv.jobs.answers import Result
-from llamakv.jobs.loop import ERRORS_SHOWN, IndexedRequest, Runner
+from llamakv.jobs.loop import ERRORS_SHOWN, MISS, IndexedRequest, Runner
 from llamakv.jobs.rows import Row
 from llamakv.llamacpp.batch import TokenSpan
 from llamakv.llamacpp.context import SlotRequest
@@ -40,7 +40,7 @@ class RunSettings:
 def local_runner(settings: RunSettings) -> Iterator[Runner]:
     """Load the model, and yield a runner on it. The model is freed afterwards."""
     with (
-        closing(load_model(settings.model, settings.cache, parallel=settings.parallel)) as model,
+        closing(load_model(settings.model, settings.cache, parallel=settings.parallel + 1)) as model,
         model_runner(model, settings.model.template, settings.parallel, settings.store) as runner,
     ):
         yield runner
@@ -54,8 +54,11 @@ def model_runner(model: Model, template: TemplateSettings, parallel: int, store:
 
         def run(requests: Iterable[IndexedRequest]) -> Iterator[tuple[int, Result]]:
             latest_run.close()
-            results = run_unordered(model, requests, template, parallel=parallel, store=store)
-            return latest_run.enter_context(closing(results))
+            misses: list[str] = []
+            results = run_unordered(model, requests, template, parallel=parallel, store=store, on_miss=misses.append)
+            latest_run.enter_context(closing(results))
+            # The reason travels with a result, since this may be a worker on another machine.
+            return ((index, result | {MISS: misses.pop()} if misses else result) for index, result in results)
 
         yield run
 
@@ -103,7 +106,7 @@ def dry_run(rows: Iterable[Row], settings: RunSettings) -> Estimate:
             else:
                 yield row.line, row.request
 
-    with closing(load_model(settings.model, settings.cache, parallel=settings.parallel)) as model:
+    with closing(load_model(settings.model, settings.cache, parallel=settings.parallel + 1)) as model:
         estimate(model, requests(), settings.model.template, total)
         if total.prompt_tokens:
             total.prefill_speed, total.generation_speed = _measure_speeds(model, settings.parallel)
@@ -148,7 +151,7 @@ def _reused_tokens(model: Model, requests: list[Request], earlier_prefixes: dict
     reused = 0
     for index, branches in plan(prompts):
         keys = PrefixKeys(identity.key if identity else "", prompts[index])
-        stored = Matcher(model.store, keys).resumable_length(model.family, len(keys.tokens) - 1)
+        stored = model.cache.stored_length(identity, model.family, keys.tokens, len(keys.tokens) - 1)
         prefixes = {keys.key(kinds.BLOCK, length): length for length in branches}
         reused += max([stored, *(earlier_prefixes.pop(key, 0) for key in prefixes)])
         earlier_prefixes.update(prefixes)

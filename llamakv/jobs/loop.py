@@ -19,6 +19,8 @@ from llamakv.jobs.spec import RequestFields
 
 ERRORS_SHOWN = 5
 SECONDS_BETWEEN_LOG_LINES = 30.0
+MISS = "miss"
+"""A key that a runner may add to a result. It says why a prompt of the job has lost a long stored prefix."""
 
 IndexedRequest = tuple[int, RequestFields]
 Runner = Callable[[Iterable[IndexedRequest]], Iterator[tuple[int, Result]]]
@@ -42,6 +44,8 @@ class JobTotals:
     completion_tokens: int = 0
     guarded_cells: int = 0
     """How many cells got a leading `'`, so that no spreadsheet runs them as formulas."""
+    miss: str | None = None
+    """Why a prompt has lost a long stored prefix, if that is known."""
     first_errors: list[tuple[int, str]] = field(default_factory=list)
     """The line and the message of the failed rows that come first in the input."""
 
@@ -51,6 +55,7 @@ class JobTotals:
 
     def add(self, row: Row, result: Result) -> Outcome:
         """Count a finished row, and return how it ended."""
+        self.miss = result.pop(MISS, self.miss)
         if "error" in result:
             self.failed += 1
             self.first_errors = sorted([*self.first_errors, (row.line, result["error"]["message"])])[:ERRORS_SHOWN]

@@ -41,6 +41,7 @@ from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec
 from llamakv.model import Model
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import parse_body, with_our_names
+from llamakv.reuse.misses import warn_of_miss
 from llamakv.settings import BATCH_PARALLEL, Storing, TemplateSettings
 
 Table = TypeVar("Table")
@@ -106,7 +107,7 @@ def map_table(
     check_batch_options(parallel, store)
 
     path = None if resume is None else Path(resume)
-    with open_journal(path) as journal, closing(ModelLease(llm, int(parallel), n_ctx=n_ctx)) as lease:
+    with open_journal(path) as journal, closing(ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx)) as lease:
         # Decide which of the saved rows are still this job's answers, and forget the others.
         model = lease.model
         earlier = migration.read_description(journal)
@@ -127,6 +128,8 @@ def map_table(
         rows = _unsaved(_rows(used_columns, row_template, spec), journal, totals)
         with progress_display(shown=progress) as report, model_runner(model, chat, parallel, store) as runner:
             answer_rows(rows, runner, journal, totals, partial(_render, answers), report)
+        if totals.miss:
+            warn_of_miss(totals.miss)
         new_columns = _new_columns(frame, journal, answers, spec.labels)
     return cast(Table, frame.with_columns(*new_columns).to_native())
 

@@ -126,6 +126,7 @@ def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
         "template": _hash(spec.template.text if spec.template else None),
         "system prompt": _hash(spec.system or None),
         "examples": _hash(spec.examples),
+        "pin's files": _hash(spec.documents) if spec.documents else None,
         "schema": _hash(spec.schema),
         "temperature": spec.temperature,
         "seed": spec.seed,

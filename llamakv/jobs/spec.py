@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llamakv.conversations.conversation import DOCUMENT_SEPARATOR
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
@@ -70,6 +71,8 @@ class JobSpec:
     """Any other request fields that all rows get."""
     data_keys: tuple[str, ...] = ()
     """Keys of a JSON row that are only the user's data, although they are named like request fields."""
+    documents: str = ""
+    """The text of a pin's files, which opens the first of the user's messages, as it does in a chat."""
 
     def __post_init__(self) -> None:
         if self.system and any(map(_is_system, self.examples)):
@@ -92,7 +95,7 @@ class JobSpec:
         if contents.get("prompt") == "":
             raise LlamaKVError("the row's prompt is empty; fill it in or delete the row")
         system = given.get(find_column("system", given) or "system")
-        needs_chat = system or self.system or self.examples or self.labels
+        needs_chat = system or self.system or self.examples or self.labels or self.documents
         if needs_chat and isinstance(contents.get("prompt"), str):
             contents = {"messages": [{"role": "user", "content": contents["prompt"]}]}
         if system:
@@ -140,16 +143,30 @@ class JobSpec:
         if "max_completion_tokens" not in request:
             defaults["max_tokens"] = self.max_tokens
         request = defaults | request
-        if self.system or self.examples:
-            request["messages"] = self._with_preamble(request.get("messages"))
+        if self.system or self.examples or self.documents:
+            request["messages"] = self._with_documents(self._with_preamble(request.get("messages")))
         if isinstance(request.get("adapters"), dict):
             request["adapters"] = {full_path(path): scale for path, scale in request["adapters"].items()}
         return request
 
+    def _with_documents(self, messages: list[Any]) -> list[Any]:
+        """Put the documents at the start of the user's first message."""
+        if not self.documents:
+            return messages
+        lead = self.documents + DOCUMENT_SEPARATOR
+        for index, message in enumerate(messages):
+            content = message.get("content") if isinstance(message, dict) and message.get("role") == "user" else None
+            if isinstance(content, str | list):
+                longer = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
+                return [*messages[:index], message | {"content": longer}, *messages[index + 1 :]]
+        raise LlamaKVError("--pin needs a user's message to put its files in; give the row one")
+
     def _with_preamble(self, messages: Any) -> list[Any]:
         """Put the system prompt and the examples before a row's messages. The row's own system message stays first."""
         if not isinstance(messages, list) or not messages:
-            raise LlamaKVError("--system and --examples need a list of messages to go before; make this a chat row")
+            raise LlamaKVError(
+                "--system, --pin and --examples need a list of messages to go before; make this a chat row"
+            )
         if _is_system(messages[0]):
             return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
         system = [{"role": "system", "content": self.system}] if self.system else []

@@ -12,7 +12,11 @@ from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens
 from llamakv.llamacpp.handle import Logits, logits_at
 from llamakv.llamacpp.log import checked_step
 
-_NO_FREE_CELLS = 1
+_NO_FREE_CELLS, _ABORTED = 1, 2
+
+
+class AbortedStepError(RuntimeError):
+    """The context's abort callback has ended a decode early."""
 
 
 class TokenSpan(NamedTuple):
@@ -62,6 +66,8 @@ class Batch:
         self._batch.n_tokens = row
         with checked_step(self.context):
             code = llama_cpp.llama_cpp.llama_decode(self.context, self._batch)
+        if code == _ABORTED:
+            raise AbortedStepError("llama_decode was aborted")
         if code not in (0, _NO_FREE_CELLS):
             raise RuntimeError(f"llama_decode returned {code}")
         return bool(code == 0)

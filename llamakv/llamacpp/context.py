@@ -1,6 +1,8 @@
 """The llama.cpp context of an engine, in which many sequences decode together."""
 
-from contextlib import suppress
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import llama_cpp
@@ -18,7 +20,7 @@ from llamakv.llamacpp.memory import SharedMemory, SoleMemory, main_memory, spare
 
 # A row of logits is up to a megabyte, so prompt tokens that want theirs go a few at a time.
 MAX_SCORED_TOKENS = 64
-_MIN_STEP_TOKENS = 64
+MIN_STEP_TOKENS = 64
 # A recurrent state is kept once more for each token that can be taken back.
 _MOST_ROLLBACK_TOKENS = 7
 # Idle slots and drafts may add this share to the memory that llama-server would take, and always this many bytes.
@@ -64,7 +66,7 @@ class EngineContext:
         params.embeddings = False
         params.n_ctx = tokens
         # With one micro-batch to a step, no cell leaves a sliding window before it can be saved.
-        params.n_ubatch = max(int(params.n_ubatch), _MIN_STEP_TOKENS, least_step_tokens)
+        params.n_ubatch = max(int(params.n_ubatch), MIN_STEP_TOKENS, least_step_tokens)
         params.n_batch = max(params.n_batch, params.n_ubatch)
         params.n_seq_max = 1
         params.n_rs_seq = 0
@@ -103,6 +105,17 @@ class EngineContext:
 
     def use_adapters(self, adapters: list[Adapter]) -> None:
         apply_adapters(self.pointer, adapters)
+
+    @contextmanager
+    def aborting_when(self, is_due: Callable[[], bool]) -> Iterator[None]:
+        """Make a decode in the block raise `AbortedStepError` once `is_due`, which the CPU keeps asking, says so."""
+        callback = llama_cpp.ggml_abort_callback(lambda _: is_due())
+        with logged_errors(is_quiet=True):  # llama.cpp logs an abort as an error.
+            llama_cpp.llama_set_abort_callback(self.pointer, callback, ctypes.c_void_p())
+            try:
+                yield
+            finally:
+                llama_cpp.llama_set_abort_callback(self.pointer, llama_cpp.ggml_abort_callback(), ctypes.c_void_p())
 
     def close(self) -> None:
         self.is_closed = True

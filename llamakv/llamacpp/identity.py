@@ -20,7 +20,7 @@ import numpy as np
 from llama_cpp import Llama, _internals
 
 from llamakv.cache.fingerprint import Fingerprint
-from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.identity import FLASH_ATTENTION, REVISION, Identity
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.store.store import Store
 from llamakv.llamacpp.adapters import Adapter, AdapterLibrary, adapter_settings, apply_adapters
@@ -183,12 +183,12 @@ def context_settings(llm: Llama, family: MemoryFamily | None, context_tokens: in
     """Return the settings of a context that change its KV. Their names and values go into stored keys."""
     params = llm.context_params
     return {
-        "llama.cpp revision": llama_cpp_revision(),
+        REVISION: llama_cpp_revision(),
         "memory": family.name if family else None,
         "grid": family.grid if family else None,
         "key type": ggml_type_name(params.type_k),
         "value type": ggml_type_name(params.type_v),
-        "flash attention": params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        FLASH_ATTENTION: params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
         "attention type": params.attention_type,
         "RoPE settings": [getattr(params, name) for name in _ROPE_FIELDS],
         "long context": _uses_long_rope(llm, context_tokens),
@@ -238,8 +238,7 @@ def _computes_like_new_context(llm: Llama, adapters: list[Adapter], uses_long_ro
     params.n_ctx, params.n_seq_max = _PROBE_CELLS, 1
     params.n_batch = params.n_ubatch = min(_PROBE_TOKENS, params.n_ubatch)
     # A small context has other RoPE frequencies than a long one, and only the first position is free of them.
-    count = 1 if uses_long_rope else params.n_ubatch
-    tokens = [llm.n_vocab() * (index + 1) // (_PROBE_TOKENS + 1) for index in range(count)]
+    tokens = probe_tokens(llm, 1 if uses_long_rope else params.n_ubatch)
     with closing(_internals.LlamaContext(model=llm._model, params=params, verbose=False)) as new:
         apply_adapters(new.ctx, adapters)
         expected = _output(llm, new.ctx, tokens)
@@ -247,12 +246,22 @@ def _computes_like_new_context(llm: Llama, adapters: list[Adapter], uses_long_ro
         return bool(np.allclose(_output(llm, llm.ctx, tokens), expected, rtol=0, atol=_TOLERANCE))
 
 
-def _output(llm: Llama, context: llama_cpp.llama_context_p, tokens: list[int]) -> Logits:
-    """Decode `tokens` in an empty context, and return the last logits, or the embedding if it makes those."""
+def probe_tokens(llm: Llama, count: int) -> list[int]:
+    """Return tokens from all over the vocabulary, for a test of the model."""
+    return [llm.n_vocab() * (index + 1) // (count + 1) for index in range(count)]
+
+
+def decode_probe(context: llama_cpp.llama_context_p, tokens: list[int]) -> None:
+    """Decode a test's tokens in an empty context. Raise RuntimeError if that fails."""
     array = (llama_cpp.llama_token * len(tokens))(*tokens)
     with checked_step(context):
         if code := llama_cpp.llama_cpp._lib.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(array))):
             raise RuntimeError(f"llama_decode returned {code}")
+
+
+def _output(llm: Llama, context: llama_cpp.llama_context_p, tokens: list[int]) -> Logits:
+    """Decode `tokens` in an empty context, and return the last logits, or the embedding if it makes those."""
+    decode_probe(context, tokens)
     if not llm.context_params.embeddings:
         return logits_at(context, -1, llm.n_vocab()).copy()
     embedding = llama_cpp.llama_get_embeddings_seq(context, 0) or llama_cpp.llama_get_embeddings_ith(context, -1)

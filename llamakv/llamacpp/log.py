@@ -20,6 +20,8 @@ _PREAMBLE = re.compile(r"^\w+: (error loading model: |failed to initialize the c
 _SAYS_NOTHING = re.compile(r"failed to load (CLIP )?model( '.*'| from \S+)?|error|", re.IGNORECASE)
 _TOO_NEW = re.compile(r"unknown (model architecture|pre-tokenizer|tokenizer|projector)|ggml type|only supports up to")
 _MEMORY_LINE = re.compile(r"^(llama_\w+): size = +([\d.]+) MiB \( *(\d+) cells", re.MULTILINE)
+# A hybrid's recurrent part says this of each range that `SoleMemory` loads under its spare id, and then goes on.
+_HARMLESS = re.compile(r"seq_rm: invalid seq_id \(1\)")
 _MOST_CHARACTERS = 300
 
 
@@ -104,6 +106,8 @@ class _ErrorListener:
         # Other errors either make the call fail, or are ones from which llama.cpp recovers.
         if "synchronize: error" in line:
             self.failed_steps += 1
+        if _HARMLESS.match(line):
+            return
         if errors := self.collecting.get():
             errors.lines.append(line)
         elif not _logger.logger.isEnabledFor(logging.DEBUG):  # A verbose `Llama` prints the line itself.

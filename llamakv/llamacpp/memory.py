@@ -10,15 +10,16 @@ one, it is loaded under the spare id and then relabelled.
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 from llama_cpp import Llama
 
 from llamakv.cache.prefix.memory import MemoryFamily
-from llamakv.cache.prefix.state_bytes import window_cell_at
+from llamakv.cache.prefix.state_bytes import CELL_WORDS, room_for_ids, window_cell_at, with_sequence_ids
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.ram import allocate
 from llamakv.llamacpp.fit import gpus
@@ -35,18 +36,6 @@ _LONG_FROM_TOKENS = 512
 _SAMPLE_TOKENS = 3
 _BYTE_POINTER = ctypes.POINTER(ctypes.c_uint8)
 
-_WORD_BYTES = 4
-_HEADER_BYTES = 2 * _WORD_BYTES
-"""The size of a state's header: a magic number and the sequence's id.
-
-A part for each KV cache follows, which opens with its numbers of streams and of cells.
-"""
-_CELL_WIDTHS = (2, 5)
-"""The possible sizes of a cell's description in a saved state, in words.
-
-It has a position and a count of sequences, and on some models a place in an image and a token. A spare sequence is
-saved without an id, so these are one less than the sizes in `cache/prefix/state_bytes.py`.
-"""
 # Under the tested revisions, `llama_model::create_memory` gives these a memory class of their own.
 _UNFAMILIAR = frozenset(
     {
@@ -70,6 +59,13 @@ _UNFAMILIAR = frozenset(
 _MIN_WINDOW = 16
 
 
+class Bookmark(NamedTuple):
+    """A sequence's checkpoint, or with `_ON_DEVICE` among the flags, a reference to one that llama.cpp keeps."""
+
+    state: Payload
+    flags: int
+
+
 class ContextMemory(ABC):
     """One sequence of a context: the part of `SequenceMemory` that needs no spare id. See there for the contracts."""
 
@@ -80,7 +76,6 @@ class ContextMemory(ABC):
         self.sequence = sequence
         self._context = context
         self._checkpoint_flags = _PARTIAL if family.is_hybrid else _WHOLE
-        self._bookmark: tuple[Payload, int] | None = None
         self._has_device_buffer = False
         self.keeps_spare_labels = False
         """Whether a save may leave spare labels on the cells, because only this object will remove cells."""
@@ -109,21 +104,21 @@ class ContextMemory(ABC):
     def export_checkpoint(self) -> Payload:
         return self._save_state(self.sequence, self._checkpoint_flags)
 
-    def set_bookmark(self) -> None:
-        """Keep a copy of what `export_checkpoint` would give, in place of the last, for `return_to_bookmark`.
+    def bookmark(self) -> Bookmark:
+        """Return a copy of what `export_checkpoint` would give, which serves until this sequence's next bookmark.
 
-        The copy stays on the device if that has room. llama.cpp keeps one such buffer for each sequence until the
+        The copy stays on the GPU if there is one with room. llama.cpp keeps one such buffer for each sequence until the
         context is freed, and aborts if it cannot allocate one.
         """
-        if not (self._has_device_buffer or self.family.is_opaque):
+        if not (self._has_device_buffer or self.family.is_opaque) and (devices := gpus()):
             needed = self.checkpoint_bytes() + _DEVICE_RESERVE_BYTES
-            self._has_device_buffer = all(gpu.free_bytes() >= needed for gpu in gpus())
+            self._has_device_buffer = all(gpu.free_bytes() >= needed for gpu in devices)
         flags = self._checkpoint_flags | (_ON_DEVICE if self._has_device_buffer else 0)
-        self._bookmark = self._save_state(self.sequence, flags), flags
+        return Bookmark(self._save_state(self.sequence, flags), flags)
 
-    def return_to_bookmark(self) -> bool:
-        """Load the copy that `set_bookmark` kept, as `import_checkpoint` would."""
-        return self._bookmark is not None and self._load_state(self.sequence, *self._bookmark)
+    def return_to(self, bookmark: Bookmark) -> bool:
+        """Load a bookmark of this sequence, as `import_checkpoint` would."""
+        return self._load_state(self.sequence, *bookmark)
 
     @abstractmethod
     def export_range(self, start: int, end: int) -> Payload: ...
@@ -138,6 +133,10 @@ class ContextMemory(ABC):
 
     def export_whole(self) -> Payload:
         return self._save_state(self.sequence)
+
+    def import_whole(self, payload: Payload) -> bool:
+        """Load what `export_whole` gave into the empty sequence. If this returns False, clear the sequence."""
+        return self._load_state(self.sequence, payload)
 
     def checkpoint_bytes(self) -> int:
         return self._size(self.sequence, self._checkpoint_flags)
@@ -189,8 +188,8 @@ class SoleMemory(ContextMemory):
     sequence, and refuses to load such a state. So there are two ways to save a range:
 
     - Relabelling makes the range all of sequence 0 for a moment. Its cost grows with the sequence.
-    - Saving it as sequence 1 costs the same at any length, but `_assign_cells` must then repair the bytes. This is used
-      beyond `long_from` tokens, once it has given just the bytes that relabelling gives.
+    - Saving it as sequence 1 costs the same at any length, but `with_sequence_ids` must then repair the bytes. This is
+      used beyond `long_from` tokens, once it has given just the bytes that relabelling gives.
 
     On a hybrid, dropping such a label visits every cell too. So under `keeps_spare_labels`, each range gets the next
     unused id, and all are dropped together. They lie only on cells that sequence 0 holds, and so take no room.
@@ -256,7 +255,7 @@ class SoleMemory(ContextMemory):
         An image may leave the range no cells to tell by.
         """
         expected = self._export_by_relabelling(start, end)
-        widths = [width for width in _CELL_WIDTHS if self._export_as_spare(start, end, width) == expected]
+        widths = [width for width in CELL_WORDS if self._export_as_spare(start, end, width) == expected]
         return widths[0] if len(widths) == 1 else None
 
     def _export_as_spare(self, start: int, end: int, cell_width: int) -> Payload | None:
@@ -266,16 +265,14 @@ class SoleMemory(ContextMemory):
             self._drop_labels()
         self._last_label += 1
         self._copy(0, self._last_label, start, end)
-        # Each cell gains a word. Sliding-window layers have a KV cache of their own, which is saved as a second part.
-        room = _WORD_BYTES * (end - start) * (2 if self.family.window else 1)
+        # Sliding-window layers have a KV cache of their own, with a second cell for each token.
+        room = room_for_ids((end - start) * (2 if self.family.window else 1))
         buffer = self._save_state(self._last_label, room=room)
-        part_starts = [_HEADER_BYTES]
-        if self.family.window:
-            part_starts.append(len(buffer) - room - self._size(1, _PARTIAL) + _HEADER_BYTES)
+        window_bytes = self._size(1, _PARTIAL) if self.family.window else 0
         has_more_ids = self._last_label + 1 < llama_cpp.llama_max_parallel_sequences()
         if not (self.keeps_spare_labels and self.family.is_hybrid and has_more_ids):
             self._drop_labels()
-        return _assign_cells(buffer, room, part_starts, cell_width)
+        return with_sequence_ids(buffer, room, window_bytes, cell_width)
 
     def _export_by_relabelling(self, start: int, end: int) -> Payload:
         """Save a range as sequence 0, while sequence 1 keeps all the cells. This visits each cell several times."""
@@ -436,37 +433,6 @@ def _is_causal_decoder(llm: Llama) -> bool:
 def rewinds_into_window(llm: Llama) -> bool:
     """Return whether a plain `Llama` will go back to positions whose sliding window may be gone."""
     return bool(llama_cpp.llama_model_n_swa(llm.model)) and not llama_cpp.llama_model_is_hybrid(llm.model)
-
-
-def _assign_cells(buffer: memoryview, room: int, part_starts: Sequence[int], cell_width: int) -> memoryview | None:
-    """Rewrite the state in `buffer[room:]`, in place, so that its cells belong to sequence 0, and return it.
-
-    Each cell's description gains a word for the sequence's id, so the state grows backwards into `room`. The result is
-    None if that is too small, or if the state does not fit `part_starts` and `cell_width`.
-    """
-    saved = buffer[room:]
-    counts = [int(np.frombuffer(saved, np.uint32, 2, start)[1]) for start in part_starts]
-    growth = _WORD_BYTES * sum(counts)
-    if growth > room:
-        return None
-    state = buffer[room - growth :]
-    state[:_HEADER_BYTES] = bytes(saved[:_WORD_BYTES]) + bytes(_WORD_BYTES)
-    position = _HEADER_BYTES
-    for start, end, count in zip(part_starts, [*part_starts[1:], len(saved)], counts, strict=True):
-        cells_start = start + 2 * _WORD_BYTES
-        data_start = cells_start + count * cell_width * _WORD_BYTES
-        if data_start > end:
-            return None
-        cells = np.zeros((count, cell_width + 1), np.int32)
-        cells[:, :-1] = np.frombuffer(saved[cells_start:data_start], np.int32).reshape(count, cell_width)
-        cells[:, 1] = 1
-        opening = bytes(saved[start:cells_start]) + cells.tobytes()
-        state[position : position + len(opening)] = opening
-        position += len(opening)
-        if position != growth + data_start:  # The last part's KV is in its place already.
-            state[position : position + end - data_start] = saved[data_start:end]
-        position += end - data_start
-    return state
 
 
 def _pointer(buffer: Payload) -> "ctypes.Array[ctypes.c_uint8]":

@@ -88,7 +88,12 @@ def log_softmax(logits: Logits) -> Logits:
 
 def token_logprob(logprobs: Logits, token: int, alternatives: int, piece: Callable[[int], bytes]) -> TokenLogprob:
     """Return the logprob of `token`, with those of the `alternatives` likeliest tokens. `piece` gives their bytes."""
-    count = min(max(alternatives, 0), len(logprobs))
-    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
-    listed = tuple((piece(each), float(logprobs[each])) for each in sorted(best, key=lambda each: -logprobs[each]))
+    listed = tuple((piece(each), float(logprobs[each])) for each in likeliest_tokens(logprobs, alternatives))
     return TokenLogprob(piece(token), float(logprobs[token]), listed)
+
+
+def likeliest_tokens(logprobs: Logits, count: int) -> list[int]:
+    """Return the `count` likeliest tokens, the best first."""
+    count = min(max(count, 0), len(logprobs))
+    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    return sorted(best, key=lambda each: -logprobs[each])

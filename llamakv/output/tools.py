@@ -10,6 +10,9 @@ from llamakv.output.schemas import Schema, branches, types_in
 
 INPUT_GRAMMAR = "input_grammar"
 """A function's field with the Lark grammar that its argument `input` must follow. Responses' custom tools use it."""
+# The order in which OpenAI's examples write these keys, and so the one that models were trained on.
+_USUAL_ORDER = ("type", "name", "title", "description", "parameters", "properties", "items", "enum", "required")
+_RANKS = {key: rank for rank, key in enumerate(_USUAL_ORDER)}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,11 @@ class Toolset:
                 raise LlamaKVError('each of `tools` must be like {"type": "function", "function": {"name": "f"}}')
             if name in functions:
                 raise LlamaKVError(f"`tools` has two named {name!r:.80}; rename one")
-            functions[name] = _completed({key: value for key, value in function.items() if value is not None})
+            function = _completed({key: value for key, value in function.items() if value is not None})
+            try:
+                functions[name] = _in_usual_order(function)
+            except RecursionError:
+                raise LlamaKVError(f"the tool {name!r:.80} is nested too deeply; flatten it") from None
         return cls(functions)
 
     def __bool__(self) -> bool:
@@ -136,3 +143,26 @@ def _completed(function: dict[str, Any]) -> dict[str, Any]:
         parameters = parameters | {"type": parameters.get("type", "object")}
         parameters.setdefault("properties", {})
     return function | {"description": function.get("description", ""), "parameters": parameters}
+
+
+def is_in_usual_order(tools: Sequence[Any]) -> bool:
+    """Return whether these tools have their keys in the order in which an engine would write them."""
+    return json.dumps(list(tools), default=str) == json.dumps(_in_usual_order(list(tools)), default=str)
+
+
+def _in_usual_order(value: Any) -> Any:
+    """Return a tool, or a part of one, with its keys in one fixed order, so that equal tools give equal prompts.
+
+    The names in `properties` keep their order, since the model writes the arguments in that.
+    """
+    if isinstance(value, list | tuple):
+        return [_in_usual_order(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    ordered = {}
+    for key in sorted(value, key=lambda key: (_RANKS.get(key, len(_RANKS)), str(key))):
+        if key == "properties" and isinstance(value[key], Mapping):
+            ordered[key] = {name: _in_usual_order(schema) for name, schema in value[key].items()}
+        else:
+            ordered[key] = _in_usual_order(value[key])
+    return ordered

@@ -186,6 +186,12 @@ class TemplateCapabilities:
         return "purposetext" in self._sample(_QUESTION, tools=_TOOLS)
 
     @cached_property
+    def moves_tools(self) -> bool:
+        """Whether the tools go with the latest question, so that each turn has them in another place."""
+        text = self._sample(_QUESTION, _ANSWER, _OTHER_QUESTION, tools=_TOOLS)
+        return text.find("purposetext") > text.find(_ANSWER.content) >= 0
+
+    @cached_property
     def shows_calls(self) -> bool:
         return self._shows_call(self.full_spelling)
 

@@ -26,6 +26,8 @@ class ResponseBuilder(ABC):
     def __init__(self, model_name: str, messages: Sequence[Json]) -> None:
         """Begin a response. Its calls get no id that the conversation's `messages` have used."""
         self.model_name = model_name
+        self.call_ids: list[str] = []
+        """The ids that the reply's calls have been given."""
         self._used_ids = {str(message.get("tool_call_id")) for message in messages}
 
     def results(self, index: int, event: Event, *, stream: bool, includes_usage: bool = False) -> list[Json]:
@@ -63,6 +65,7 @@ class ResponseBuilder(ABC):
         """Return a call's id. A model that writes ids expects to see its own again, but may write the same twice."""
         call_id = call.id if call.id and call.id not in self._used_ids else self._CALL_PREFIX + uuid.uuid4().hex[:24]
         self._used_ids.add(call_id)
+        self.call_ids.append(call_id)
         return call_id
 
 

@@ -143,6 +143,7 @@ def _chat(model: Model, body: ChatBody, template: TemplateSettings, namespace: s
         request,
         sampling=replace(request.sampling, logit_bias=tuple(biases.items())),
         reading=planned.reading,
+        has_tools=bool(planned.chat.reply_format.tools),
         new_check=planned.schemas.new_check if planned.schemas else None,
         stopping_criteria=(*request.stopping_criteria, *planned.chat.rendered.stopping_criteria),
     )

@@ -71,9 +71,10 @@ def explain(preview: Preview, identity: Identity | None, held: HeldPrefix | None
     # KV has no logits, so the last token is decoded again unless the context has just done that.
     is_ready = held.has_logits and len(held.tokens) == len(prompt) == common_length(held.tokens, prompt)
     limit = len(prompt) if is_ready else len(prompt) - 1
-    plan = plan_restore(held.memory, held.tokens, model.store, PrefixKeys(identity.key, prompt), limit)
+    owner = model.cache.owner_of(identity, model.family, prompt)
+    plan = plan_restore(held.memory, held.tokens, model.store, PrefixKeys(owner.key, prompt), limit)
     matched = matched_length(plan.pieces)
-    difference = _difference(model, identity, prompt, plan.pieces)
+    difference = _difference(model, owner, prompt, plan.pieces)
     if difference and difference.position in preview.date_positions():
         difference = replace(difference, is_in_date=True)
     return Explanation(
@@ -119,7 +120,7 @@ def _other_identities(model: Model, identity: Identity, prompt: Tokens, matched:
     others = []
     for key, other in identities(model.store).items():
         pieces = Matcher(model.store, PrefixKeys(key, prompt)).match(other.settings.get("grid") or MAX_GRID)
-        if key != identity.key and matched_length(pieces) > matched:
+        if key != identity.key and not other.has_scores and matched_length(pieces) > matched:
             settings = {
                 name: (identity.settings.get(name), other.settings.get(name)) for name in identity.differences(other)
             }

@@ -16,6 +16,7 @@ import numpy as np
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, common_length
+from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError
 from llamakv.model import Model
 from llamakv.reuse.preview import Preview, with_more_text
@@ -108,6 +109,17 @@ class DocumentPrompts:
         family = model.family
         if identity is None or family is None:
             return list(range(len(texts)))
+        best = self._longest_run(model.store, identity, family.grid, texts)
+        if identity.twin and len(best.indexes) < len(texts):
+            other = self._longest_run(model.store, identity.twin, family.grid, texts)
+            if other.length > best.length and model.can_share(identity):
+                best = other
+        return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
+
+    def _longest_run(self, store: Store, owner: Identity, grid: int, texts: Sequence[str]) -> _CachedRun:
+        """Return the longest run of texts that is stored under `owner`."""
+        if store.first(owner.key) is None:
+            return _CachedRun()
 
         def longer_runs(run: _CachedRun) -> Iterator[_CachedRun | None]:
             """Try each document as the next one. Yield the longer run, or None if the store does not go on with it."""
@@ -117,8 +129,8 @@ class DocumentPrompts:
                 opening = self._with(run.opening, texts[index])
                 # The very last token can merge with whatever follows the documents.
                 tokens = np.concatenate([*opening.settled, self._next(opening, opening.rest.rstrip())[:-1]])
-                matcher, last_block = Matcher(model.store, PrefixKeys(identity.key, tokens)), run.last_block
-                for start, end in blocks(tokens, family.grid, run.last_block):
+                matcher, last_block = Matcher(store, PrefixKeys(owner.key, tokens)), run.last_block
+                for start, end in blocks(tokens, grid, run.last_block):
                     if matched_length(matcher.match_block(start, end)) < min(end, len(tokens)):
                         yield None
                         break
@@ -140,7 +152,7 @@ class DocumentPrompts:
             if found:
                 best = max(best, found, key=lambda run: run.length)
                 searches.append(longer_runs(found))
-        return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
+        return best
 
     def ends(self, texts: Sequence[str]) -> list[int]:
         """Return, for each document, how many tokens stay the same whatever comes after it and its separator."""

@@ -40,6 +40,7 @@ from llamakv.protocols.embeddings import EmbeddingBody, embed
 from llamakv.protocols.responses import ItemResponse, translate_response
 from llamakv.protocols.translation import BlockResponse, Translation
 from llamakv.request import Started
+from llamakv.reuse.misses import has_long_miss
 from llamakv.server.access import AccessPolicy, CallerGuard
 from llamakv.server.config import ServedModel, ServerFlags
 from llamakv.server.errors import (
@@ -313,7 +314,9 @@ class Handlers:
                         log.observe(index, event)
                         for chunk in chunks:
                             yield chunk
-                        if isinstance(event, Started) and event.diverged_at is not None and index == 0:
+                        if isinstance(event, Started) and index == 0 and has_long_miss(event):
+                            log.miss = await asyncio.to_thread(answer.why_missed, index, event)
+                        if isinstance(event, Started) and index == 0 and event.diverged_at is not None:
                             place = await asyncio.to_thread(answer.locate, event.diverged_at)
                             if isinstance(place, int):
                                 place = translation.places[place] if translation else f"messages[{place}]"

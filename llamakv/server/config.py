@@ -39,7 +39,7 @@ class ServerFlags:
     metrics_key: str | None
     origins: Sequence[str]
     hosts: Sequence[str]
-    parallel: int
+    parallel: int | None
     max_queue: int
     max_tokens: int | None
     """The cap on every reply's length, if there is one."""
@@ -48,6 +48,7 @@ class ServerFlags:
     embeds: bool
     pooling: Pooling | None
     fetch_images: bool
+    idle_work: bool
 
 
 class _WithoutEnvironment(BaseSettings):

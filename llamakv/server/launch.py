@@ -7,21 +7,23 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from llamakv.cache.namespaces import checked_keys, key_namespace
+from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
+from llamakv.model import Model
 from llamakv.server.access import AccessPolicy
 from llamakv.server.app import Handlers, create_app
 from llamakv.server.config import ServerConfig, ServerFlags, configure, model_from_flags, models_from_config
 from llamakv.server.model_pool import ModelPool
 from llamakv.server.request_log import LOG, RequestTracker
 from llamakv.server.streaming import OpenAnswers
-from llamakv.settings import CacheSettings, ModelSettings
+from llamakv.settings import DENSE_SERVER_PARALLEL, CacheSettings, ModelSettings
 
 # How long clients get, at a shutdown, to read the last of their answers.
 _GRACE_SECONDS = 2.0
@@ -31,8 +33,17 @@ _NOT_WARMED_FOR_KEYS = (
 )
 _log = logging.getLogger("llamakv")
 
+Companion = Callable[[Callable[[], tuple[Model, EngineLoop] | None]], AbstractContextManager[None]]
+"""Work that goes on beside the server for the length of a block. It is given `ModelPool.current_engine`."""
 
-def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_ready: Callable[[str], None]) -> None:
+
+def serve(
+    flags: ServerFlags,
+    model: ModelSettings,
+    cache: CacheSettings,
+    on_ready: Callable[[str], None],
+    companion: Companion | None = None,
+) -> None:
     """Serve until SIGTERM or Ctrl-C. `on_ready` is called with the base URL once the first model is loaded."""
     config = configure(flags, model)
     config_keys = [] if config.api_key is None else [config.api_key]
@@ -43,12 +54,13 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
     with _listen(config.host, config.port) as listener:
         if not models:
             models = [model_from_flags(model, flags)]
-        with closing(ModelPool(models, cache, flags.parallel)) as pool:
+        with closing(ModelPool(models, cache, flags.parallel, idle_work=flags.idle_work)) as pool:
             if keys and pool.is_cached("") and not any(map(pool.is_cached, namespaces)):
                 _log.warning(_NOT_WARMED_FOR_KEYS)
             answers = OpenAnswers(sends_pings=not config.disable_ping_events)
             handlers = Handlers(pool, answers, flags, interrupts=config.interrupt_requests)
-            tracker = RequestTracker(flags.parallel + flags.max_queue, pool.current_store, namespaces)
+            most_open = (flags.parallel or DENSE_SERVER_PARALLEL) + flags.max_queue
+            tracker = RequestTracker(most_open, pool.current_store, namespaces)
             app = create_app(handlers, _access_policy(flags, keys, config, listener), tracker, config.root_path)
             server = _UvicornServer(app, config, answers)
             LOG.setLevel(logging.INFO)
@@ -56,7 +68,8 @@ def serve(flags: ServerFlags, model: ModelSettings, cache: CacheSettings, on_rea
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
             on_ready(_base_url(config, listener))
-            server.run([listener])
+            with companion(pool.current_engine) if companion else nullcontext():
+                server.run([listener])
 
 
 class _UvicornServer(uvicorn.Server):

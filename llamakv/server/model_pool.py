@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from llamakv.cache.store.store import Store
 from llamakv.client.engine import Responder
+from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.embedding import Embedder, own_pooling
 from llamakv.loader import load_model
@@ -15,7 +16,7 @@ from llamakv.model import Model
 from llamakv.prompt.template import has_template
 from llamakv.server.config import ServedModel
 from llamakv.server.errors import RefusalError
-from llamakv.settings import CacheSettings
+from llamakv.settings import SERVER_PARALLEL, CacheSettings
 
 
 class LoadedModel(NamedTuple):
@@ -30,7 +31,10 @@ class LoadedModel(NamedTuple):
 class ModelPool:
     """The models that clients can ask for. The first is loaded at once, and a failure raises `LlamaKVError`."""
 
-    def __init__(self, models: Sequence[ServedModel], cache: CacheSettings, parallel: int) -> None:
+    def __init__(
+        self, models: Sequence[ServedModel], cache: CacheSettings, parallel: int | None, *, idle_work: bool = True
+    ) -> None:
+        self._does_idle_work = idle_work
         self.models = models
         self._cache = cache
         self._parallel = parallel
@@ -77,6 +81,11 @@ class ModelPool:
         loaded = self._loaded
         return loaded.model.store if loaded else None
 
+    def current_engine(self) -> tuple[Model, EngineLoop] | None:
+        """Return the loaded model and its engine, if there is a model and its engine has started."""
+        loaded = self._loaded
+        return (loaded.model, loaded.responder.loop) if loaded and loaded.responder.loop else None
+
     def is_cached(self, namespace: str) -> bool:
         """Return whether anything is stored for the loaded model in this namespace."""
         if self._loaded is None:
@@ -117,7 +126,7 @@ class ModelPool:
         model = load_model(
             served.settings,
             self._cache,
-            parallel=self._parallel,
+            parallel=self._parallel or SERVER_PARALLEL,
             files=served.files,
             alias=served.name,
             config_entry=served.config_entry,
@@ -126,7 +135,7 @@ class ModelPool:
         if model.llm.chat_handler is None:
             served.takes_images = False  # The loader goes on without a projector that came with the model and fails.
         try:
-            responder = Responder(model, self._parallel, served.settings.template)
+            responder = Responder(model, self._parallel, served.settings.template, idle_work=self._does_idle_work)
             embedder = None
             if served.embeds:
                 # llama-cpp-python's server, whose config files these are, gives a vector for each token.

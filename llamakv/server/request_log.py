@@ -41,6 +41,8 @@ class RequestLog:
     ended_choices: int = 0
     divergence: str = ""
     """A clause that says where the prompt left a stored one, if it did."""
+    miss: str | None = None
+    """Why the prompt has lost a long stored prefix, and the remedy, if that is known."""
     is_running: bool = False
 
     def observe(self, index: int, event: Event) -> None:
@@ -85,7 +87,8 @@ class RequestLog:
         if first_token := self.prompts[0].first_token_seconds:
             text += f"; first token in {first_token:.2f} s"
         is_whole = self.ended_choices == len(self.stats)
-        return f"{text}; generated {self.completion_tokens:,}" if is_whole else f"{text}; ended early"
+        text += f"; generated {self.completion_tokens:,}" if is_whole else "; ended early"
+        return f"{text}; {self.miss}" if self.miss else text
 
 
 def request_log_of(scope: Scope) -> RequestLog:

@@ -17,6 +17,7 @@ from llamakv.cache.prefix.cache import OpenPrefix
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.prefix.tokens import Tokens, common_length, edge_after
+from llamakv.cache.store.entry import Payload
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.handle import SamplingState
@@ -39,6 +40,10 @@ class Suspension:
     can_be_rebuilt: bool
     """Whether `tokens` can be restored or prefilled again if the context no longer holds them."""
     may_save: bool
+    state: Payload | None = None
+    """A copy of the whole context, with which the stream resumes without the cache."""
+    computed_under: object = None
+    """What must be unchanged for `state` to serve."""
 
 
 @dataclass(eq=False)
@@ -83,6 +88,11 @@ class LlamaCall:
     """Whether `prefix` is still open for storing what the context holds."""
     prefix: OpenPrefix | None = None
     suspension: Suspension | None = None
+    was_resumed: bool = False
+    may_run_ahead: bool = False
+    """Whether its items may be made before they are asked for, because no code of the program's would notice."""
+    switch_seconds: float = 0.0
+    """How long its latest step took to get the context back. This is 0 if it had the context."""
     drafter: Drafter | None = None
 
     def prompt_for(self, tokens: Tokens) -> Prompt:

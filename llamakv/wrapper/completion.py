@@ -72,6 +72,9 @@ def complete(runner: CallRunner, arguments: Arguments) -> Iterator[Json]:
         media_prompt=prompt.prompt if isinstance(prompt, MediaPrompt) else None,
         needs_prompt_logits=arguments["logprobs"] is not None and bool(arguments["echo"]) and not arguments["stream"],
     )
+    has_callbacks = arguments["logits_processor"] or is_users_criteria(arguments["stopping_criteria"])
+    # The clock decides how far a stream runs ahead, and where it switches can change the rounding.
+    call.may_run_ahead = not (has_callbacks or call.is_repeatable)
     if call.media_prompt:
         call.media_prompt.check_fits(runner.locked(runner.model.llm.n_ctx, queue=False))
     elif isinstance(prompt, list) and (live := runner.live):

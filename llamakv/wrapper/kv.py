@@ -11,23 +11,25 @@ from typing import Any, TypeVar
 from llama_cpp import Llama
 
 from llamakv.cache.manage.clear import Cleared
-from llamakv.cache.manage.directory import CacheDirectory
 from llamakv.cache.manage.forget import Forgotten
+from llamakv.cache.manage.pins import PinTarget
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS
 from llamakv.cache.store.store import Store
+from llamakv.directory import CacheDirectory
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.llamacpp.context import StateSize
 from llamakv.llamacpp.prompts import Prompt
+from llamakv.output.tools import Toolset, is_in_usual_order
 from llamakv.prompt.messages import Messages
 from llamakv.prompt.template import checked_template_settings
 from llamakv.reuse.explain import Explanation, HeldPrefix, explain
 from llamakv.reuse.order import order
 from llamakv.reuse.preview import Preview, Promptable
-from llamakv.reuse.warm import warm
+from llamakv.reuse.warm import recipe_of, warm
 from llamakv.settings import ReasoningMode, TemplateSettings
 from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.runner import CallRunner
@@ -147,7 +149,13 @@ class KVCache(CacheDirectory):
         """
         template = self._template(tools, reasoning, chat_template_kwargs, chat_template, date)
         preview = Preview(self._model, _read_if_path(prompt), template, tools, continued)
-        return replace(self._runner.locked(lambda: warm(preview, _OwnContext(self._runner, should_stop), pin, add=add)))
+
+        def run() -> CallStats:
+            file = Path(prompt) if isinstance(prompt, os.PathLike) else None
+            target = None if pin is None else PinTarget(pin, add, recipe=recipe_of(preview, file))
+            return warm(preview, _OwnContext(self._runner, should_stop), target)
+
+        return replace(self._runner.locked(run))
 
     def explain(
         self,
@@ -213,7 +221,7 @@ class KVCache(CacheDirectory):
         tokens = live.tokens if live.origin == "ours" else NO_TOKENS
         return HeldPrefix(live.memory, tokens, self._model.handle.has_fresh_logits)
 
-    def _template(self, tools: object, *choices: Any) -> TemplateSettings | None:
+    def _template(self, tools: Sequence[Any] | None, *choices: Any) -> TemplateSettings | None:
         """Return the settings with which an engine would render the prompts.
 
         None means that nothing points to an engine, so that the `Llama`'s own chat handler renders them.
@@ -221,7 +229,10 @@ class KVCache(CacheDirectory):
         names = ("reasoning", "variables", "source", "date")
         given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
         usual = next(reversed(list(self._runner.engine_templates.values())), None)
-        return checked_template_settings(replace(usual or TemplateSettings(), **given)) if given or tools else usual
+        # An engine reorders the keys of tools, where the handler keeps them, as on a plain `Llama`.
+        if given or (tools and Toolset.of(tools) and is_in_usual_order(tools)):
+            return checked_template_settings(replace(usual or TemplateSettings(), **given))
+        return usual
 
     def set_adapters(self, adapters: Mapping[StrPath, float]) -> None:
         """Use these LoRA adapters from now on, in place of any others, without reloading the model.

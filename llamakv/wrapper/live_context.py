@@ -15,6 +15,7 @@ from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.restore import RestorePlan, reusable_length, rewind
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, as_tokens, edge_after, edge_before
+from llamakv.cache.store.entry import Payload
 from llamakv.llamacpp.batch import Batch
 from llamakv.llamacpp.exact import ExactPadding, new_batch
 from llamakv.llamacpp.handle import LlamaHandle, Logits
@@ -196,6 +197,15 @@ class LiveContext:
             self.adopt("loaded")
 
         self.guarded(load_and_adopt)
+
+    def put_back(self, state: Payload, tokens: Tokens) -> bool:
+        """Make the context hold what the cache itself had copied out of it. Return False if llama.cpp refuses that."""
+        self.clear()
+        if not self.guarded(lambda: self.memory.import_whole(state)):
+            self.clear()
+            return False
+        self.move_to(tokens, lambda: RestorePlan(len(tokens), kept=0))
+        return True
 
     def rescore(self) -> None:
         """Decode the tokens again, to fill `Llama.scores`. A context with media or a foreign state is left as it is."""

@@ -19,6 +19,9 @@ from llamakv.llamacpp.handle import Logits, keeps_all_logits, overrides_eval
 from llamakv.llamacpp.memory import SoleMemory
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.model import Model
+from llamakv.request import Started
+from llamakv.reuse.misses import MissExplainer, has_long_miss
+from llamakv.settings import TemplateSettings
 from llamakv.speculative import Drafter, DraftPolicy
 from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.live_context import ContextScope, Evaluate, LiveContext
@@ -39,6 +42,7 @@ class Prefiller:
         self._model = model
         self._live = live
         self._speculator = Speculator(model, live)
+        self._misses = MissExplainer(model, TemplateSettings())
 
     def prepare(self, call: LlamaCall, prompt: Prompt, limit: int, *, end: int | None = None) -> RestorePlan:
         """Make the context hold `prompt`, or its tokens up to `end`, and return the plan of what was reused.
@@ -66,6 +70,9 @@ class Prefiller:
             stats.prompt_tokens, stats.cached_tokens, stats.live_tokens = len(prompt.tokens), plan.length, plan.kept
             if call.prefix:
                 call.prefix.report(stats)
+                started = Started(stats, call.prefix.divergence())
+                if has_long_miss(started) and not (call.needs_prompt_logits or call.is_warming):
+                    self._misses.tell_of(self._scope.identity(wait=False), prompt.tokens, started)
             call.has_begun = True
             if self._can_draft() and not call.is_warming:
                 call.drafter = self._model.new_drafter(

@@ -4,8 +4,9 @@ import atexit
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,6 +34,9 @@ from llamakv.wrapper.prefill import Prefiller
 # Other threads wait for a stream while it is being read, and take over once it has been idle for this long.
 _STREAM_PATIENCE_SECONDS = 1.0
 _EXIT_WAIT_SECONDS = 1.0
+# A stream that has got the context back keeps it this many times as long as that took, within a limit.
+_RUN_AHEAD_FACTOR = 15
+_MOST_RUN_AHEAD_SECONDS = 0.5
 _TAKEN_OVER = "another call took over this Llama and the stream cannot go on; read streams in turn"
 _NOT_EXACT = "this context was loaded or edited, so what follows it is not exact; give the whole prompt again"
 _Result = TypeVar("_Result")
@@ -51,6 +55,7 @@ class CallRunner:
       `Llama`'s methods that are called on its thread count as part of it.
     - Suspended (`call.suspension`): it is an open stream, and something else has taken the context over. Its next step
       makes it active again, and restores its tokens and its sampler. If they cannot be restored, that step raises.
+      Streams that are read in turns keep a copy of their context meanwhile, and run ahead so that they switch seldom.
     - Finished (`is_open` is False): it has ended, raised or been dropped. It stays the active call until the next
       takeover, which stores whatever could not be stored at its end.
 
@@ -84,6 +89,8 @@ class CallRunner:
         self._removals_seen = 0
         self._active: LlamaCall | None = None
         self._stepping: LlamaCall | None = None
+        self._set_aside: weakref.WeakSet[LlamaCall] = weakref.WeakSet()
+        """The suspended streams that keep a copy of their context."""
         if model.is_exact:
             self.forget_context()
         on_close(model.llm, self.close)
@@ -156,9 +163,30 @@ class CallRunner:
             except StopIteration:
                 return []
 
+        def step() -> list[_Result]:
+            return self._step(call, advance, is_last=lambda found: not found)
+
+        def next_item() -> list[_Result]:
+            if ahead:
+                self.last_calls.record_start(call.stats)
+                self.last_calls.record_end(call.stats, call.origin)
+                if isinstance(made := ahead.popleft(), Exception):
+                    raise made
+                return made
+            found = step()
+            seconds = min(_RUN_AHEAD_FACTOR * call.switch_seconds, _MOST_RUN_AHEAD_SECONDS)
+            until = time.perf_counter() + seconds if call.may_run_ahead else 0
+            while call.is_open and time.perf_counter() < until:
+                try:
+                    ahead.append(step())
+                except Exception as error:  # The reader gets the items before it first.
+                    ahead.append(error)
+            return found
+
         sent = None
+        ahead: deque[list[_Result] | Exception] = deque()
         try:
-            while found := self.locked(lambda: self._step(call, advance, is_last=lambda found: not found), call):
+            while found := self.locked(next_item, call):
                 sent = yield found[0]
         finally:
             # The collector can close a stream on any thread. Then the next call, flush or exit saves it.
@@ -321,12 +349,16 @@ class CallRunner:
         self.lock.run(self._save_so_far, queue=False)
         self.model.store.flush()
 
+    def flush_at_exit(self) -> None:
+        self._save_open_streams()
+        self.model.store.flush()
+
     def close(self) -> None:
         """Stop the engines, store what is left, and release the model. This runs when the `Llama` closes."""
 
         def release() -> None:
             try:
-                self._save_so_far()
+                self._save_open_streams()
             finally:
                 self._active = None
                 self.model.release()
@@ -357,8 +389,12 @@ class CallRunner:
                 call.private = True
             self._stepping = self.this_thread.call = call
             self.last_calls.record_start(call.stats)
+            call.switch_seconds = 0.0
             if self._active is not call:
+                started_at, takes_turns = time.perf_counter(), call.was_resumed
                 self._take_over(call)
+                if takes_turns:
+                    call.switch_seconds = time.perf_counter() - started_at
                 self.model.identities.probe_once(self.model.llm)
             result = action()
         except BaseException:
@@ -389,7 +425,11 @@ class CallRunner:
                     can_be_rebuilt=live is not None and live.can_be_saved and self.model.llm.draft_model is None,
                     may_save=previous.may_save,
                 )
-            self._save_and_count(previous, wait=True)
+            # Storing at every turn would cut the reply into tiny segments, each with a checkpoint on a hybrid.
+            is_set_aside = self._set_aside_for(previous, call)
+            is_first_tail = not previous.was_resumed and live is not None and live.memory.family.rewinds
+            if call is None or is_first_tail or not is_set_aside:
+                self._save_and_count(previous, wait=True)
         self._active = call
         if call is None:
             return
@@ -398,16 +438,56 @@ class CallRunner:
         elif live and not call.has_begun and call.handler_tokens is not None and call.handler_tokens is not live.tokens:
             raise LlamaKVError(_TAKEN_OVER)
 
+    def _set_aside_for(self, stream: LlamaCall, taker: LlamaCall | None) -> bool:
+        """Give a stream that has just been suspended a copy of the context, if it is likely to need one.
+
+        The copies of several streams must fit in the RAM budget. Return whether it got one.
+        """
+        live, suspension = self.live, stream.suspension
+        if (
+            live is None
+            or suspension is None
+            or not (stream.is_open and stream.has_begun and suspension.can_be_rebuilt)
+        ):
+            return False
+        takes_turns = stream.was_resumed or (taker is not None and taker.origin is not None)
+        # Exact mode needs even those cells of a sliding window that a copy leaves out.
+        if not (takes_turns or stream.private) or (self.model.is_exact and live.memory.family.window):
+            return False
+        others = (each.suspension for each in self._set_aside if each.is_open and each not in (stream, taker))
+        held = sum(len(each.state or b"") for each in others if each)
+        if held and held + live.memory.sequence_bytes() > self.model.store.ram.budget:
+            return False
+        with suppress(RuntimeError):
+            suspension.state = live.memory.export_whole()
+            suspension.computed_under = self._computed_under()
+            self._set_aside.add(stream)
+        return suspension.state is not None
+
+    def _computed_under(self) -> object:
+        """Return all that may change between a stream's steps, and would make its KV or its open prefix outdated."""
+        model = self.model
+        return self.scope.adapters, self.scope.namespace, model.identities.watch.counts, model.is_exact, model.store
+
     def _resume(self, call: LlamaCall, suspension: Suspension) -> None:
         """Give a suspended stream its tokens and its sampler back, or raise if its tokens cannot be rebuilt."""
         prefiller = self.prefiller
-        if self.live and self.live.tokens is suspension.tokens:
+        self._set_aside.discard(call)
+        call.was_resumed = True
+        live = self.live
+        state = suspension.state if suspension.computed_under == self._computed_under() else None
+        if live and live.tokens is suspension.tokens:
+            call.may_save = suspension.may_save
+        elif live and state and live.put_back(state, suspension.tokens):
+            live.holds_private_tokens = call.private
             call.may_save = suspension.may_save
         elif prefiller and suspension.can_be_rebuilt and suspension.adapters == self.scope.adapters:
             call.continues = False
             prefiller.prepare(call, call.prompt_for(suspension.tokens), len(suspension.tokens))
         else:
             raise LlamaKVError(_TAKEN_OVER)
+        if live and call.write_origin.since != self.model.store.purges_seen:
+            live.holds_private_tokens = True  # A user may have had this very text forgotten meanwhile.
         self.model.handle.set_sampling_state(suspension.sampling)
         call.suspension = None
 
@@ -440,6 +520,19 @@ class CallRunner:
     def _save_so_far(self) -> None:
         if self.live and self._active and not self.model.is_closed and self._stepping is None:
             self._take_over(None)
+
+    def _save_open_streams(self) -> None:
+        """Store what each open stream has computed. This overwrites the context, so it is only for the very end."""
+        self._save_so_far()
+        if not self.model.handle.is_alive or self.model.is_closed or self._stepping is not None:
+            return
+        for stream in list(self._set_aside):
+            # Otherwise its text would be prefilled again, and stored under a namespace that it was not given to.
+            is_current = stream.suspension and stream.suspension.computed_under == self._computed_under()
+            if stream.is_open and stream.may_save and is_current:
+                with suppress(LlamaKVError):
+                    self._take_over(stream)
+                    self._take_over(None)
 
     def _decode(self, stock: Evaluate, tokens: Sequence[int]) -> None:
         """Run the model on `tokens`: with padded batches in exact mode, and otherwise with the stock `eval`."""
@@ -530,4 +623,4 @@ class CallLock:
 def _flush_at_exit() -> None:
     for runner in list(_runners):
         runner.model.stop_engines()
-        runner.lock.run_if_idle(runner.flush, wait_seconds=_EXIT_WAIT_SECONDS)
+        runner.lock.run_if_idle(runner.flush_at_exit, wait_seconds=_EXIT_WAIT_SECONDS)

@@ -68,7 +68,9 @@ def test_pin_export_import_unpin(model, tmp_path):
     assert "pinned as book" in cli("warm", *model, "--system", HANDBOOK, "--pin", "book")
     cli("export", "book", tmp_path / "file")
     assert "exists" in cli("export", "book", tmp_path / "file", code=1)
-    assert cli("import", tmp_path / "file", "--cache-dir", tmp_path / "other") == "imported book\n"
+    assert cli("import", tmp_path / "file", "--cache-dir", tmp_path / "other") == (
+        "imported book\n  416 tokens for dense.gguf; it hits here with the same model file\n"
+    )
     assert reused_by_chat(*model, "--system", HANDBOOK, "--cache-dir", tmp_path / "other", "Why?") > 400
     cli("unpin", "book")
     assert cli("stats", "--json")["pins"] == {}

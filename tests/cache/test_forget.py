@@ -116,7 +116,7 @@ def test_a_block_that_is_stored_whole_keeps_its_start_when_its_pieces_are_gone(m
 
 def test_a_segment_whose_bytes_are_not_understood_goes_whole(models, cache_dir, monkeypatch):
     stored(models["dense"], f"{BEFORE} {AFTER[:60]} {SECRET}.")
-    monkeypatch.setattr("llamakv.cache.prefix.state_bytes._CELL_WORDS", (4,))
+    monkeypatch.setattr("llamakv.cache.prefix.state_bytes.CELL_WORDS", (4,))
     llamakv.CacheDirectory().forget(SECRET)
     assert (holders(cache_dir, ENDING), reused(models["dense"], f"{BEFORE} {AFTER}")) == ([], 256)
 
@@ -573,7 +573,7 @@ def test_a_source_that_is_named_so_is_reported_and_stays(models, tmp_path):
     run("warm", "-m", models["dense"], "-t", 1, tmp_path / "merger.txt", "--pin", "p")
     forgotten = llamakv.CacheDirectory().forget("merger")
     assert (forgotten.entries, forgotten.pins, "merger.txt' has it in its name" in forgotten.unsearchable[0]) == (
-        0,
+        1,  # The pin's recipe, which has the file's path.
         [],
         True,
     )

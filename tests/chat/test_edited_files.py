@@ -46,8 +46,8 @@ def test_an_edited_file_is_attached_again_from_any_folder(models):
     os.chdir("../other")
     Path("b.txt").write_text("Another project's")
     result = invoke("--continue", "-q", "Two?", stdin="Piped")
-    assert result.stderr == "Changed on disk, so the new version is attached: a.txt.\n"
-    assert latest().turns[-1].text == block("a.txt", "New") + "Piped\n\nTwo?"
+    assert result.stderr == "Changed on disk, so the new version is attached: project/a.txt.\n"
+    assert latest().turns[-1].text == block("project/a.txt", "New") + "Piped\n\nTwo?"
     assert (invoke("--continue", "-q", "Three?").stderr, latest().turns[-1].text) == ("", "Three?")
 
 
@@ -148,7 +148,8 @@ def test_without_saved_paths_an_absolute_name_is_followed_and_a_relative_one_is_
     whole = Path("b.txt").absolute()
     whole.write_text("Old")
     answer("-m", models["dense"], "-f", "a.txt", "-f", whole, "One?")
-    rewrite_saved_documents(lambda document: {"name": document["name"], "length": document["length"]})
+    names = {"a.txt": "a.txt", "b.txt": str(whole)}  # The first release kept each path as it was typed.
+    rewrite_saved_documents(lambda document: {"name": names[document["name"]], "length": document["length"]})
     for path in (Path("a.txt"), whole):
         path.write_text("New")
         os.utime(path, (path.stat().st_mtime + 60,) * 2)

@@ -264,7 +264,7 @@ def test_exact_mode_orders_files_by_name_whatever_is_cached_or_older(models):
     answer("-f", second, *flags)
     os.utime(second, (0, 0))
     answer("-f", second, "-f", first, *flags)
-    assert [each.name for each in latest().turns[-1].documents] == [str(first), str(second)]
+    assert [each.name for each in latest().turns[-1].documents] == [first.name, second.name]
 
 
 @pytest.mark.usefixtures("small_default")

@@ -213,6 +213,7 @@ def test_images_in_the_terminal(start, tmp_path):
 
 def test_files_are_completed_attached_and_decoded_while_typing(start, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / ".git").mkdir()
     first, second = write_folder(tmp_path / "my notes", 2, 200)
     (tmp_path / "long.txt").write_text("x" * 2000)
     screen = start("-m", models["qwen35"], "-c", 1024, "-f", first.relative_to(tmp_path))

@@ -485,7 +485,8 @@ def test_the_commands_hold_one_contexts_worth_of_kv(models, monkeypatch, full_wi
     made, make = [], llama_cpp.llama_cpp.llama_init_from_model
 
     def note(model, params):
-        made.append((params.n_ctx, params.swa_full))
+        if params.n_ubatch > 1 or params.n_ctx == 1:  # A small trial, which is freed at once, does not count.
+            made.append((params.n_ctx, params.swa_full))
         return make(model, params)
 
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_init_from_model", note)

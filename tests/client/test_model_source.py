@@ -33,7 +33,8 @@ def contexts(monkeypatch):
     sizes, make = [], llama_cpp.llama_cpp.llama_init_from_model
 
     def note(model, params):
-        sizes.append(params.n_ctx)
+        if params.n_ubatch > 1 or params.n_ctx == 1:  # A small trial, which is freed at once, does not count.
+            sizes.append(params.n_ctx)
         return make(model, params)
 
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_init_from_model", note)

@@ -10,12 +10,12 @@ from tests.helpers.templates import template_source
 from tests.tiny import write_model
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
-TOOLS = [{"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}]
+TOOLS = [{"name": "f", "description": "", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}]
 # Each digest is of what version 1 of the cache directory has in that request's key.
 BODIES = {
     "5e52af2c9e34": {"prompt": "x", "grammar": "root ::= [a-z]+"},
     "100620c3d1ab": CHAT,
-    "07b655c188c7": CHAT | {"tools": TOOLS, "tool_choice": "required"},
+    "be78b0e501e2": CHAT | {"tools": TOOLS, "tool_choice": "required"},
     "4460c3d58bd8": CHAT | {"response_format": {"type": "json_object"}},
 }
 

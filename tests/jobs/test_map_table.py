@@ -27,8 +27,8 @@ def loaded(monkeypatch):
     """The models that were loaded from a path or a name."""
     found, load_model = [], llama_adapter.load_model
 
-    def noting(*arguments):
-        found.append(load_model(*arguments))
+    def noting(*arguments, **named):
+        found.append(load_model(*arguments, **named))
         assert found[-1].llm.n_ctx() <= 256, "the KV is held twice"
         return found[-1]
 

@@ -42,7 +42,6 @@ def test_settings_that_leave_the_kv_alone_hit(models, llama):
         {"rope_scaling_type": llama_cpp.LLAMA_ROPE_SCALING_TYPE_YARN, "rope_freq_scale": 0.25},
         {"type_k": llama_cpp.GGML_TYPE_Q8_0},
         {"type_v": llama_cpp.GGML_TYPE_F32},
-        {"flash_attn": True},
         {"kv_overrides": {"llama.rope.freq_base": 700.0}},
     ],
     ids=str,

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -150,7 +151,7 @@ def test_warm_and_explain_take_tools_and_template_settings(models, tmp_path):
     flags = ["-m", models["dense"], "--tools", tmp_path / "tools.json", "--chat-template-file", tmp_path / "template"]
     flags += ["--system", "Be brief.", "--json"]
     assert json.loads(run("warm", *flags).stdout)[0]["prompt_tokens"] == warmed
-    assert json.loads(run("explain", *flags, "Hi").stdout)["cached_tokens"] == warmed
+    assert json.loads(run("explain", *flags, "Why").stdout)["cached_tokens"] == warmed
 
 
 def test_a_pin_and_a_miss_name_the_date(tmp_path, caplog):
@@ -220,3 +221,23 @@ def test_a_released_conversation_with_reasoning_in_its_text_goes_on(thinker):
         )
         assert [turn.assistant for turn in ConversationFolder().read(name).turns] == [text, ANSWER]
     assert len(set(prompt_tokens)) == 1
+
+
+def test_tools_render_alike_in_any_order_of_their_keys_but_that_of_properties(models):
+    def reversed_keys(value, *, keeps_order=False):
+        if not isinstance(value, dict):
+            return value
+        items = value.items() if keeps_order else reversed(value.items())
+        return {key: reversed_keys(each, keeps_order=key == "properties" and not keeps_order) for key, each in items}
+
+    inner = {"type": "object", "description": "A place", "properties": {"y": {"minimum": 0, "maximum": 9}, "x": {}}}
+    properties = {"type": {"type": "string", "enum": ["b", "a"]}, "properties": inner, "name": {"$ref": "#/$defs/a"}}
+    parameters = {"type": "object", "properties": properties, "required": ["type"], "$defs": {"b": {}, "a": inner}}
+    tool = {"type": "function", "function": {"name": "f", "description": "Does it", "parameters": parameters}}
+    with closing(cached(models["dense"], {"n_ctx": 2048})) as llm:
+        engine = llamakv.Engine(llm, chat_template=template_source("Qwen-Qwen2.5-7B-Instruct"))
+        first, second = (prompt_of(engine, messages=HI, tools=[each]) for each in (tool, reversed_keys(tool)))
+        text = llm.detokenize(first).decode()
+    assert first == second
+    assert '{"name": "f", "description": "Does it", "parameters": {"type": "object", "properties": {"type": ' in text
+    assert text.index('["b", "a"]') < text.index('"y"') < text.index('"x"') < text.index('"name": {')

@@ -6,7 +6,9 @@ from contextlib import closing
 import pytest
 
 import llamakv
-from tests.helpers.support import cached, random_text, random_tokens, run_cli
+from tests import tiny
+from tests.helpers.support import cached, chat_messages, random_text, random_tokens, run_cli
+from tests.helpers.templates import template_source
 
 
 @pytest.mark.parametrize("family", ["dense", "swa"])
@@ -35,3 +37,16 @@ def test_a_pin_that_was_stopped_says_so_and_keeps_its_work(models, decoded):
         with pytest.raises(llamakv.LlamaKVError, match="was stopped"):
             llm.kv.warm(prompt, pin="p", should_stop=lambda: sum(decoded.batches) > 20)
         assert 0 < llm.kv.warm(prompt, pin="p").cached_tokens < 330
+
+
+@pytest.mark.parametrize("keys", [("type", "description", "enum"), ("enum", "type", "description")])
+def test_warmed_tools_serve_the_llamas_own_chat_in_any_order_of_keys(tmp_path, keys):
+    path = tiny.write_model(tmp_path / "m.gguf", chat_template=template_source("Qwen-Qwen2.5-7B-Instruct"))
+    unit = {"type": "string", "description": "The scale", "enum": ["C", "F"]}
+    parameters = {"type": "object", "properties": {"unit": {key: unit[key] for key in keys}}}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": parameters}}]
+    messages = chat_messages("Be brief.", "Hi")
+    with closing(cached(path, {"n_ctx": 2048})) as llm:
+        llm.kv.warm(messages, tools=tools)
+        llm.create_chat_completion(messages, tools=tools, max_tokens=1)
+        assert llm.kv.last.cached_tokens >= llm.kv.last.prompt_tokens - 1

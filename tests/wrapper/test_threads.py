@@ -6,13 +6,17 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from itertools import zip_longest
 
 import pytest
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
 from llamakv.wrapper import runner
+from llamakv.wrapper.live_context import LiveContext
 from tests.helpers.support import (
+    LogitSpy,
     assert_right,
     cached,
     chat_messages,
@@ -22,6 +26,7 @@ from tests.helpers.support import (
     random_tokens,
     tolerance,
 )
+from tests.helpers.traces import holders
 
 SAMPLED = {"max_tokens": 24, "temperature": 1.0, "seed": 4}
 
@@ -191,3 +196,98 @@ def test_an_interrupt_at_any_point_leaves_a_usable_model(models, long_mode, fami
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_right, llm, reference, documents[0]).result(30)
     assert llm.kv.verify().problems == []
+
+
+def read_streams(llm, prompts, *, in_turns, **arguments):
+    streams = [llm(prompt, max_tokens=60, temperature=0, stream=True, **arguments) for prompt in prompts]
+    chunks = zip(*zip_longest(*streams), strict=True) if in_turns else map(list, streams)
+    return ["".join(chunk["choices"][0]["text"] for chunk in each if chunk) for each in chunks]
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+@pytest.mark.parametrize("family", ["dense", "swa", "qwen35", "mamba"])
+def test_streams_that_are_read_in_turns_cost_what_they_cost_alone(models, tmp_path, decoded, family, is_private):
+    prompts, outcomes = [random_text(seed, 200) for seed in range(2)], []
+    for in_turns in (False, True):
+        folder = tmp_path / str(in_turns)
+        with closing(cached(models[family], {"swa_full": False}, cache_dir=folder)) as llm:
+            with llm.kv.private() if is_private else nullcontext():
+                # A callback of the program's keeps a stream from running ahead, so every chunk switches.
+                texts = read_streams(llm, prompts, in_turns=in_turns, logits_processor=LogitSpy().processors)
+            outcomes.append((texts, decoded.take(), sum(model.disk_bytes for model in llm.kv.stats().models)))
+    alone, together = outcomes
+    assert together[:2] == alone[:2]
+    assert together[2] <= 1.1 * alone[2]
+
+
+def test_a_stream_runs_ahead_only_while_it_takes_turns_and_raises_in_order(models, monkeypatch):
+    monkeypatch.setattr("llamakv.wrapper.runner._RUN_AHEAD_FACTOR", 1e9)
+    monkeypatch.setattr("llamakv.wrapper.runner._MOST_RUN_AHEAD_SECONDS", 1e9)
+    prompts, switches, put_back = [random_text(seed, 100) for seed in range(2)], [], LiveContext.put_back
+    monkeypatch.setattr(LiveContext, "put_back", lambda *arguments: switches.append(1) or put_back(*arguments))
+    with closing(cached(models["dense"])) as llm:
+        assert read_streams(llm, prompts, in_turns=True) == read_streams(llm, prompts, in_turns=False)
+        assert 2 <= len(switches) <= 4
+        decode = LiveContext.decode
+        monkeypatch.setattr(
+            LiveContext, "decode", lambda self, *rest: decode(self, *rest) or 1 / (len(self.tokens) - 120)
+        )
+        first, second = (llm(prompt, max_tokens=60, temperature=0, stream=True) for prompt in prompts)
+        for _ in range(8):
+            next(first), next(second)
+        with pytest.raises(ZeroDivisionError):
+            list(first)
+
+
+def open_streams(llm, prompts):
+    """Return streams that have been read in turns for a while."""
+    options = {"max_tokens": 60, "stream": True, "logit_bias": {llm.token_eos(): -100}}
+    streams = [llm(prompt, logits_processor=LogitSpy().processors, **options) for prompt in prompts]
+    for stream in streams * 5:
+        next(stream)
+    return streams
+
+
+def test_looking_at_the_cache_leaves_the_context_alone_while_streams_are_open(models):
+    with closing(cached(models["dense"])) as llm:
+        _streams, mine = open_streams(llm, [random_text(seed, 100) for seed in range(2)]), random_tokens(7, 40)
+        llm.reset()
+        llm.eval(mine)
+        llm.kv.stats()
+        assert llm.input_ids[: llm.n_tokens].tolist() == list(mine)
+
+
+def test_an_open_stream_is_not_stored_under_a_later_namespace(models):
+    prompts = [random_text(seed, 100) for seed in range(2)]
+    with closing(cached(models["dense"], namespace="first")) as llm:
+        _streams = open_streams(llm, prompts)
+        llamakv.wrap(llm, namespace="second")
+    with closing(cached(models["dense"], namespace="second")) as llm:
+        assert [llm.kv.explain(prompt).cached_tokens for prompt in prompts] == [0, 0]
+
+
+def test_an_open_stream_does_not_bring_back_what_was_forgotten(models, tmp_path):
+    secret = "the code is 7391 ok"
+    with closing(cached(models["dense"], cache_dir=tmp_path)) as llm:
+        streams = open_streams(llm, [secret + random_text(0, 100), random_text(1, 100)])
+        llamakv.CacheDirectory(tmp_path).forget(secret)
+        llm("Another", max_tokens=1)
+        for stream in reversed(streams):
+            list(stream)
+        next(llm.generate([65], reset=False))
+    assert not holders(tmp_path, secret)
+
+
+def test_seeded_streams_switch_whatever_the_clock_says(models, monkeypatch):
+    monkeypatch.setattr("llamakv.wrapper.runner._RUN_AHEAD_FACTOR", 1e9)
+    switches, put_back = [], LiveContext.put_back
+    monkeypatch.setattr(LiveContext, "put_back", lambda *arguments: switches.append(1) or put_back(*arguments))
+    with closing(cached(models["dense"])) as llm:
+        texts = read_streams(llm, [random_text(seed, 100) for seed in range(2)], in_turns=True, seed=1)
+    assert len(switches) >= min(map(len, texts))
+
+
+def test_closing_stores_the_streams_that_are_set_aside(models, tmp_path):
+    with closing(cached(models["dense"], cache_dir=tmp_path)) as llm:
+        _streams = open_streams(llm, [random_text(seed, 100) for seed in range(2)])
+    assert min(line.end for line in llamakv.CacheDirectory(tmp_path).ls()) >= 104

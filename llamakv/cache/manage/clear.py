@@ -123,5 +123,5 @@ def _plan(
             index.remove(node.record.key)
         else:
             room += removal.freed_bytes[node]
-    evicted = Evictor().shrink(index, room, {node.record.key for node in claims})
+    evicted = Evictor(transaction.evictor.obsolete_owners).shrink(index, room, {node.record.key for node in claims})
     return remover.plan(limits | dict.fromkeys(filter(None, map(remover.tree.nodes.get, evicted)), 0), claims)

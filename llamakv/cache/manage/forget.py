@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from llamakv.cache import kinds
+from llamakv.cache.manage.recipes import text_in
 from llamakv.cache.manage.remove import KeptLengths, Remover, with_remover
 from llamakv.cache.manage.search import Patterns, Search, limit_to_before, matches_in, patterns_for
 from llamakv.cache.manage.stats import is_bookkeeping, open_directory
 from llamakv.cache.manage.tree import Node
 from llamakv.cache.prefix.segment_header import split_source
+from llamakv.cache.store.entry import kind_of
 from llamakv.cache.store.store import Store
 from llamakv.conversations.conversation import PLACEHOLDER, count_placeholders, redacted, texts_of
 from llamakv.conversations.folder import ConversationFolder
@@ -32,6 +34,8 @@ class Forgotten:
     input_lines: int = 0
     unsearchable: list[str] = field(default_factory=list)
     """What may still hold the text, each with the reason."""
+    recipes: list[str] = field(default_factory=list)
+    """The pins that no longer remember how one of their prompts was made, and so do not follow its files."""
 
 
 def forget(store: Store, text: str, *, dry_run: bool) -> Forgotten:
@@ -108,11 +112,16 @@ def _forget_in_cache(remover: Remover, search: Search, report: Forgotten, *, dry
     claims = {node: reach for node, reach in claims.items() if node not in text_ends or reach < text_ends[node]}
     removal = remover.plan(limits, claims, spares_pins=False)
 
-    cut_keys = {node.record.key for node in removal.ends}
+    cut_keys = {node.record.key for node in removal.ends if node.kind != kinds.RECIPE}
     pins = remover.transaction.pins
     report.pins += [name for name, pin in pins.items() if any(cut_keys.intersection(chain) for chain in pin.chains)]
+    lost = cut_keys | {node.record.key for node in removal.ends if node.kind == kinds.RECIPE}
+    for name, pin in pins.items():
+        if any(kind_of(chain[-1]) == kinds.RECIPE and lost.intersection(chain) for chain in pin.chains):
+            report.recipes.append(name)
     # What only goes as housekeeping is not counted, or a mistyped text would look as if it had been found.
-    counted = [node for node in removal.ends if node in holders and not is_bookkeeping(node.record.key)]
+    held = (node for node in removal.ends if node in holders)
+    counted = [node for node in held if node.kind == kinds.RECIPE or not is_bookkeeping(node.record.key)]
     report.entries += len(counted)
     report.size_bytes += sum(removal.freed_bytes[node] for node in counted)
     report.unsearchable += _doubts([node for node in tree.top_down if not removal.removes(node)], pins, search)
@@ -130,12 +139,14 @@ def _length_before_text(search: Search, ranges: list[Node]) -> int:
 
 
 def _holds_elsewhere(remover: Remover, node: Node, search: Search) -> bool:
-    """Return whether an entry has the text anywhere but in a spelling: in a preview, a result or a value."""
+    """Return whether an entry has the text anywhere but in a spelling: in a preview, a result, a value or a recipe."""
     texts: list[bytes | memoryview] = [node.header.preview.encode()] if not node.header.spelling else []
     if node.kind == kinds.RESULT:
         texts.append(split_source(node.record.note)[0])
     if node.kind == kinds.VALUE or (node.kind == kinds.RESULT and not node.record.note):
         texts.append(remover.payload_of(node) or b"")
+    if node.kind == kinds.RECIPE:
+        texts.append(text_in(remover.payload_of(node) or b""))
     return any(map(search.pattern.search, texts))
 
 

@@ -2,19 +2,23 @@
 
 A pin has two lists of entries. Its *keys* are all that eviction must keep, including segments that lookups pass through
 but that go on with other prompts' text. Its *chains* have, for each prefix, only entries that hold nothing else, and
-are what an export carries.
+are what an export carries. A chain ends with its `PinRecipe`, if it has one. An export has only the text of that,
+in its manifest.
 """
 
+import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from llamakv.cache import kinds
+from llamakv.cache.manage.recipes import PinRecipe, owner_in, prompts_of
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import (
     Matcher,
@@ -25,9 +29,9 @@ from llamakv.cache.prefix.match import (
     matched_length,
     unshared_cover,
 )
-from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily
 from llamakv.cache.prefix.segment_header import SegmentHeader
-from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
+from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, unpacked
 from llamakv.cache.store.entry import Entry, Record, bytes_on_disk, encode_header, kind_of, make_key, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import decode_document, encode_document
@@ -44,17 +48,60 @@ _PINNED_CHECKPOINTS = 3
 EXPORT_VERSION = 1
 _MANIFEST = "llamakv-pin.json"
 # zipfile reports a damaged archive in all of these ways.
-_DAMAGE = (DamagedError, zipfile.BadZipFile, zlib.error, LookupError, ValueError, OSError, EOFError, RuntimeError)
+_DAMAGE = (
+    DamagedError,
+    zipfile.BadZipFile,
+    zlib.error,
+    LookupError,
+    ValueError,
+    TypeError,
+    OSError,
+    EOFError,
+    RuntimeError,
+)
+
+
+class PinTarget(NamedTuple):
+    """The pin that a prefix is to join, and what it replaces there. By default that is all of its own namespace."""
+
+    name: str
+    add: bool = False
+    """Whether to replace nothing."""
+    in_place_of: list[str] | None = None
+    """The chain of the one prefix to replace."""
+    recipe: PinRecipe | None = None
+
+    def stub(self) -> tuple[list[str], Entry]:
+        """Return a chain without KV that can stand in for `in_place_of`, and the recipe at its end."""
+        chain = self.in_place_of or []
+        recipe = (self.recipe or PinRecipe()).entry(owner_in(chain))
+        return [*(key for key in chain if kind_of(key) in (kinds.FILE, kinds.MODEL)), recipe.record.key], recipe
+
+    def replaces(self, disk: Store, chain: list[str], namespaces: Container[object]) -> bool:
+        """Return whether new prefixes in these namespaces take the place of this one."""
+        if self.in_place_of is not None:
+            return chain == self.in_place_of or chain == self.stub()[0]
+        identity = Identity.stored(disk, owner_in(chain))
+        return not self.add and (identity is None or identity.settings.get("namespace") in namespaces)
 
 
 def make_room(
-    transaction: Transaction, name: str, needed_bytes: int, already_stored: Mapping[str, int], *, replaced: set[object]
+    transaction: Transaction,
+    disk: Store,
+    target: PinTarget,
+    namespaces: Container[object],
+    needed_bytes: int,
+    already_stored: Mapping[str, int],
 ) -> None:
     """Evict for a pin before it is written, so that its parts cannot evict each other. Raise if it cannot fit.
 
-    `already_stored` has the sizes of those of its entries that need no more room. What the pin has in the `replaced`
-    namespaces stays until the new part is whole, unless there is no room for both.
+    `already_stored` has the sizes of those of its entries that need no more room. What the new prefixes replace stays
+    until they are whole, unless there is no room for both.
     """
+    name = target.name
+    earlier = transaction.pins.get(name, Pin(name))
+    if target.in_place_of is not None and target.in_place_of not in earlier.chains:
+        raise LlamaKVError(f"the pin {name!r} was changed or removed meanwhile")
     stored = {key: size for key, size in already_stored.items() if transaction.has(key)}
 
     def fits_beside(pinned: set[str]) -> bool:
@@ -63,30 +110,34 @@ def make_room(
 
     if not fits_beside(transaction.pinned_keys()):
         others = {key for pin in transaction.pins.values() if pin.name != name for key in pin.keys}
-        rest = _outside(transaction, transaction.pins.get(name, Pin(name)), replaced)
-        if not (replaced and fits_beside(others.union(rest.keys))):
+        rest = _not_replaced(disk, earlier, target, namespaces)
+        if not fits_beside(others.union(rest.keys)):
             raise _does_not_fit(transaction, name, needed_bytes)
+        if target.in_place_of is not None:  # The recipe stays, so that work which is killed can be done again.
+            stub, recipe = target.stub()
+            transaction.add(recipe)
+            if not transaction.has(recipe.record.key):
+                raise _does_not_fit(transaction, name, needed_bytes)
+            rest = rest.merged(Pin(name, stub, [stub]))
         transaction.set_pin(name, rest if rest.chains else None)
     transaction.shrink(transaction.budget - max(0, needed_bytes - sum(stored.values())), also_keep=stored.keys())
 
 
 def pin_prefix(
-    store: Store,
-    name: str,
-    identity: Identity,
-    family: MemoryFamily,
-    tokens: Tokens,
-    needed_bytes: int,
-    *,
-    replaces: bool,
+    store: Store, target: PinTarget, identity: Identity, family: MemoryFamily, tokens: Tokens, needed_bytes: int
 ) -> None:
     """Pin `tokens`, which a `Recorder` has saved with `unshared`. Raise if the disk did not take all of them."""
 
     def change(transaction: Transaction) -> None:
-        pin = _pin_of(store.disk_view(), name, identity, family, tokens)
+        disk = store.disk_view()
+        chains = transaction.pins.get(target.name, Pin(target.name)).chains
+        if target.in_place_of is not None and not any(target.replaces(disk, chain, ()) for chain in chains):
+            raise LlamaKVError(f"the pin {target.name!r} was changed or removed meanwhile")
+        pin = _pin_of(disk, target.name, identity, family, tokens)
         if pin is None:
-            raise _does_not_fit(transaction, name, needed_bytes)
-        _save_pin(transaction, pin, needed_bytes, replaces=replaces)
+            raise _does_not_fit(transaction, target.name, needed_bytes)
+        recipes = [target.recipe.entry(identity.key)] if target.recipe else []
+        _save_pin(transaction, disk, target, pin, recipes, {identity.settings["namespace"]}, needed_bytes)
 
     store.transact(change)
 
@@ -119,30 +170,49 @@ def _pin_of(disk: Store, name: str, identity: Identity, family: MemoryFamily, to
     return Pin(name, list(dict.fromkeys(chain + looked_up)), [chain])
 
 
-def _save_pin(transaction: Transaction, pin: Pin, needed_bytes: int, *, replaces: bool) -> None:
-    """Add `pin` to any of the same name. With `replaces`, drop what that one had in the same namespaces."""
+def _save_pin(
+    transaction: Transaction,
+    disk: Store,
+    target: PinTarget,
+    pin: Pin,
+    recipes: Sequence[Entry | None],
+    namespaces: Container[object],
+    needed_bytes: int,
+) -> None:
+    """Add `pin` to what stays of any of the same name. `recipes` go at the ends of its chains, in their order."""
+    for chain, recipe in zip(pin.chains, recipes, strict=False):
+        if recipe:
+            transaction.shrink(transaction.budget - bytes_on_disk(recipe.record, len(recipe.payload)), pin.keys)
+            transaction.add(recipe)
+            chain.append(recipe.record.key)
+            pin.keys.append(recipe.record.key)
     if not all(map(transaction.has, pin.keys)):
+        transaction.remove({recipe.record.key for recipe in recipes if recipe} - transaction.pinned_keys())
         raise _does_not_fit(transaction, pin.name, needed_bytes)
-    earlier = transaction.pins.get(pin.name, Pin(pin.name))
-    if replaces:
-        earlier = _outside(transaction, earlier, {_namespace_of(transaction, chain) for chain in pin.chains})
-    transaction.set_pin(pin.name, earlier.merged(pin))
+    rest = _not_replaced(disk, transaction.pins.get(pin.name, Pin(pin.name)), target, namespaces)
+    # A prefix that is added again replaces an earlier self that had no recipe.
+    again = [_without_recipe(chain) for chain in pin.chains]
+    rest = _with_only(disk, rest, [chain for chain in rest.chains if chain not in again])
+    transaction.set_pin(pin.name, rest.merged(pin))
 
 
-def _outside(transaction: Transaction, pin: Pin, namespaces: set[object]) -> Pin:
-    """Return the part of a pin that belongs to none of these namespaces, such as that of other API keys."""
-    chains = [chain for chain in pin.chains if _namespace_of(transaction, chain) not in {*namespaces, None}]
-    in_chains = {key for chain in chains for key in chain}
-    rows = transaction.index.rows
-    keys = [key for key in pin.keys if key in in_chains or (key in rows and rows[key].owner in in_chains)]
-    return Pin(pin.name, keys, chains)
+def _without_recipe(chain: list[str]) -> list[str]:
+    return [key for key in chain if kind_of(key) != kinds.RECIPE]
 
 
-def _namespace_of(transaction: Transaction, chain: list[str]) -> object:
-    """Return the namespace of a pinned prefix, or None if its identity cannot be read."""
-    records = filter(None, (transaction.stored_record(key) for key in chain if kind_of(key) == kinds.MODEL))
-    identity = next(map(Identity.from_record, records), None)
-    return identity.settings.get("namespace") if identity else None
+def _not_replaced(disk: Store, pin: Pin, target: PinTarget, namespaces: Container[object]) -> Pin:
+    return _with_only(disk, pin, [chain for chain in pin.chains if not target.replaces(disk, chain, namespaces)])
+
+
+def _with_only(disk: Store, pin: Pin, chains: list[list[str]]) -> Pin:
+    """Return the part of a pin that has these chains, with the entries through which lookups reach them."""
+    if chains == pin.chains and chains:
+        return pin
+    needed = {key for chain in chains for key in chain}
+    for prompt in prompts_of(disk, replace(pin, chains=chains)):
+        matcher = Matcher(disk, PrefixKeys(prompt.identity.key, unpacked(prompt.packed_tokens)))
+        needed.update(piece.key for piece in matcher.match(prompt.identity.settings.get("grid") or MAX_GRID))
+    return Pin(pin.name, [key for key in pin.keys if key in needed], chains)
 
 
 def _does_not_fit(transaction: Transaction, name: str, needed_bytes: int) -> LlamaKVError:
@@ -169,10 +239,15 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
     if not pin.chains:
         raise LlamaKVError(f"all of the pin {pin.name!r} has been forgotten; warm it again, or unpin it")
     disk = store.disk_view()
+    prompts = prompts_of(disk, pin)
+    if len(prompts) < len(pin.chains) or not all(prompt.is_whole for prompt in prompts):
+        raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
+    texts = [json.loads(recipe.encode()) if (recipe := each.recipe.for_export()) else None for each in prompts]
+    pin = replace(pin, chains=list(map(_without_recipe, pin.chains)))
     keys = list(dict.fromkeys(key for chain in pin.chains for key in chain))
     try:
         with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
-            manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys))}
+            manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys)), "recipes": texts}
             archive.writestr(_MANIFEST, encode_document(manifest))
             for key in keys:
                 found = disk.first(key)
@@ -196,19 +271,23 @@ def import_pin(store: Store, path: Path) -> str:
     with _opened(path) as export:
         name = export.pin.name
         needed_bytes = sum(export.sizes.values())
-        replaced = {identity.settings.get("namespace") for identity, _ in export.prefixes}
+        target, namespaces = PinTarget(name), {identity.settings.get("namespace") for identity, _ in export.prefixes}
 
         def change(transaction: Transaction) -> None:
             disk = store.disk_view()
             same = [key for key, record in export.records.items() if transaction.stored_record(key) == record]
-            make_room(transaction, name, needed_bytes, {key: export.sizes[key] for key in same}, replaced=replaced)
+            make_room(transaction, disk, target, namespaces, needed_bytes, {key: export.sizes[key] for key in same})
             pin = Pin(name)
             for chain, (identity, tokens) in zip(export.pin.chains, export.prefixes, strict=True):
                 grafted = _graft(transaction, disk, export, chain, identity, tokens)
                 if grafted is None:
                     raise _does_not_fit(transaction, name, needed_bytes)
-                pin = pin.merged(grafted)
-            _save_pin(transaction, pin, needed_bytes, replaces=True)
+                pin = Pin(name, list(dict.fromkeys(pin.keys + grafted.keys)), pin.chains + grafted.chains)
+            owners = (identity for identity, _ in export.prefixes)
+            recipes = [
+                each.entry(owner.key) if each else None for each, owner in zip(export.recipes, owners, strict=False)
+            ]
+            _save_pin(transaction, disk, target, pin, recipes, namespaces, needed_bytes)
 
         store.transact(change)
     return name
@@ -226,6 +305,11 @@ class _Export:
                 f"{EXPORT_VERSION}; upgrade llamakv"
             )
         self.pin = Pin.from_document(manifest["pin"])
+        # Whatever paths the file may name are dropped, since `warm --pins` would read them.
+        texts = manifest.get("recipes") or ()
+        self.recipes = [PinRecipe.decode(json.dumps(each).encode()).for_export() if each else None for each in texts]
+        if any(kind_of(key) == kinds.RECIPE for key in self.pin.keys):
+            raise DamagedError("it holds an entry of the wrong kind")
         self.records: dict[str, Record] = {}
         self.sizes: dict[str, int] = {}
         for key in self.pin.keys:

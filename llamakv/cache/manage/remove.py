@@ -18,7 +18,7 @@ from llamakv.cache.manage.stats import StoredEntry, stored_entries
 from llamakv.cache.manage.tree import Node, Tree, first_difference
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.segment_header import TOKEN_BYTES, SegmentHeader
-from llamakv.cache.store.entry import Entry, FoundEntry, Record, bytes_on_disk, is_key
+from llamakv.cache.store.entry import Entry, FoundEntry, Record, bytes_on_disk, is_key, kind_of
 from llamakv.cache.store.layout import add_removals, delete_path, read_removals
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
@@ -141,6 +141,8 @@ class Remover:
         if any(self.tree.nodes.get(key) in removal.ends for key in pin.keys):
             keys = [key for key in pin.keys if (node := self.tree.nodes.get(key)) and not removal.removes(node)]
             chains = [shorter for chain in pin.chains if (shorter := self._shortened(chain, removal, {}))]
+            in_chains = {key for chain in chains for key in chain}
+            keys = [key for key in keys if kind_of(key) != kinds.RECIPE or key in in_chains]
             self.transaction.set_pin(pin.name, Pin(pin.name, keys, chains))
 
     def _shortened(self, chain: list[str], removal: Removal, new_keys: Mapping[Node, str]) -> list[str]:
@@ -154,7 +156,8 @@ class Remover:
         for node in filter(None, map(self.tree.nodes.get, chain)):
             key = new_keys.get(node) if removal.removes(node) else node.record.key
             if node.kind not in kinds.RANGES:
-                if key and node.header.start <= length:
+                # A recipe, which comes last, would bring back the tokens that were cut off.
+                if key and node.header.start <= length and not (has_ended and node.kind == kinds.RECIPE):
                     kept.append(key)
             elif key and not has_ended:
                 kept.append(key)

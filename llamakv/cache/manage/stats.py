@@ -1,16 +1,17 @@
 """`stats`, and the readings of a store that the other commands share: its entries, identities, usage and pins."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamakv.cache import kinds
-from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.manage.recipes import owner_in
+from llamakv.cache.prefix.identity import Identity, rules_under
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.store.entry import Record, bytes_on_disk, is_key, kind_of
 from llamakv.cache.store.layout import read_budgets
@@ -21,6 +22,9 @@ from llamakv.cache.store.usage import IndexDatabase, Usage
 from llamakv.errors import LlamaKVError
 
 _SHORT_ID_CHARACTERS = 8
+
+RevisionFinder = Callable[[], str | None]
+"""Returns the revision of the installed llama.cpp, or None if that is unknown. It is slow the first time."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class ModelStats:
     entries: int
     calls: int
     hit_rate: float
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Those of its settings in which it differs from another identity of the same model."""
+    is_outdated: bool = False
+    """Whether another llama.cpp made these entries, so that this one cannot use them."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,8 @@ class Stats:
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
     draft_seconds_saved: float = 0.0
+    outdated_pins: list[str] = field(default_factory=list)
+    """The pins that another llama.cpp made, which `llamakv warm --pins` computes again."""
 
 
 class StoredEntry(NamedTuple):
@@ -78,7 +88,7 @@ class StoredEntry(NamedTuple):
     disk_bytes: int
 
 
-def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
+def gather_stats(store: Store, own_counters: dict[str, Counters], revision: RevisionFinder) -> Stats:
     """Return a store's statistics. `own_counters` stand in where the directory is off, read-only or out of reach."""
     counters_by_owner = _stored_counters(store) or own_counters
     total = Counters()
@@ -96,7 +106,9 @@ def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
         str(store.layout.root),
         TierStats(store.ram.index.bytes_used(), store.ram.budget, len(in_ram), total.ram_tokens),
         TierStats(disk_bytes, disk_budget, len(on_disk), total.disk_tokens),
-        sorted(_model_stats(store, content, counters_by_owner), key=lambda model: (-model.disk_bytes, model.id)),
+        sorted(
+            _model_stats(store, content, counters_by_owner, revision), key=lambda model: (-model.disk_bytes, model.id)
+        ),
         {name: sum(entries[key].disk_bytes for key in pin.keys if key in entries) for name, pin in pins.items()},
         total.calls,
         total.prompt_tokens,
@@ -106,18 +118,58 @@ def gather_stats(store: Store, own_counters: dict[str, Counters]) -> Stats:
         total.accepted_draft_tokens,
         total.rejected_draft_tokens,
         total.draft_seconds_saved,
+        outdated_pins(store, pins, revision),
     )
 
 
-def _model_stats(store: Store, content: list[StoredEntry], by_owner: dict[str, Counters]) -> Iterator[ModelStats]:
+def outdated_pins(store: Store, pins: Mapping[str, Pin], revision: RevisionFinder) -> list[str]:
+    """Return the names of the pins that have a prompt which another llama.cpp computed."""
+
+    def is_outdated(chain: list[str]) -> bool:
+        identity = Identity.stored(store, owner_in(chain))
+        return identity is not None and identity.is_outdated(revision())
+
+    return [name for name, pin in pins.items() if any(map(is_outdated, pin.chains))]
+
+
+def _model_stats(
+    store: Store, content: list[StoredEntry], by_owner: dict[str, Counters], revision: RevisionFinder
+) -> Iterator[ModelStats]:
     """Yield the statistics of each identity that has entries in `content`, given the counters `by_owner`."""
-    names = model_names(store)
+    known, names = identities(store), model_names(store)
     owner_of = attrgetter("record.owner")
+    owners = set(map(owner_of, content))
+    differing = _differing_settings([identity for key, identity in known.items() if key in owners])
     for owner, group in groupby(sorted(content, key=owner_of), owner_of):
-        owned = list(group)
+        owned, identity = list(group), known.get(owner)
         sizes = sum(entry.ram_bytes for entry in owned), sum(entry.disk_bytes for entry in owned)
-        counters = by_owner.get(owner, Counters())
-        yield ModelStats(names[owner], short_id(owner), *sizes, len(owned), counters.calls, _hit_rate(counters))
+        counters = Counters()
+        counters.add(by_owner.get(owner, Counters()))
+        if identity and identity.twin and identity.twin.key not in owners:  # It has used only these entries.
+            counters.add(by_owner.get(identity.twin.key, Counters()))
+        settings = {name: identity.settings.get(name) for name in differing[identity.name]} if identity else {}
+        is_outdated = identity is not None and identity.is_outdated(revision())
+        yield ModelStats(
+            names[owner],
+            short_id(owner),
+            *sizes,
+            len(owned),
+            counters.calls,
+            _hit_rate(counters),
+            settings,
+            is_outdated,
+        )
+
+
+def _differing_settings(known: list[Identity]) -> defaultdict[str, list[str]]:
+    """Return, by a model's name, the settings in which its identities differ."""
+    differing = defaultdict[str, list[str]](list)
+    for name, group in groupby(sorted(known, key=attrgetter("name")), attrgetter("name")):
+        of_model = list(group)
+        of_kv = [identity for identity in of_model if not identity.has_scores]
+        names = {setting for identity in of_kv for setting in identity.differences(of_kv[0])}
+        differing[name] = sorted(names | {"memory"} if len(of_kv) < len(of_model) else names)
+    return differing
 
 
 def _stored_counters(store: Store) -> dict[str, Counters]:
@@ -136,9 +188,9 @@ def _hit_rate(counters: Counters) -> float:
     return counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else 0.0
 
 
-def open_directory(directory: Path) -> Store:
+def open_directory(directory: Path, revision: RevisionFinder = lambda: None) -> Store:
     """Open a cache directory in order to manage it, whatever its budget."""
-    return Store(directory, rules=kinds.RULES, even_without_budget=True)
+    return Store(directory, rules=rules_under(revision), even_without_budget=True)
 
 
 def stored_entries(store: Store, known: Mapping[str, StoredEntry] | None = None) -> dict[str, StoredEntry]:
@@ -159,8 +211,8 @@ def stored_entries(store: Store, known: Mapping[str, StoredEntry] | None = None)
 
 def identities(store: Store) -> dict[str, Identity]:
     """Return the stored identities by key."""
-    found = filter(None, map(store.first, sorted(store.stored_keys(kinds.MODEL))))
-    return {each.record.key: identity for each in found if (identity := Identity.from_record(each.record))}
+    keys = sorted(store.stored_keys(kinds.MODEL))
+    return {key: identity for key in keys if (identity := Identity.stored(store, key))}
 
 
 def model_names(store: Store) -> defaultdict[str, str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from llamakv.cache.manage.stats import RevisionFinder, outdated_pins
 from llamakv.cache.store.entry import bytes_on_disk, is_key, map_file, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import FORMAT_VERSION, CacheLayout, read_document
@@ -26,10 +27,18 @@ class Verification:
     """The problems that were found and are gone now."""
     unchecked: list[str] = field(default_factory=list)
     """What could not be checked, each with the reason."""
+    outdated_pins: list[str] = field(default_factory=list)
+    """The pins that are sound, but that another llama.cpp made. `llamakv warm --pins` computes them again."""
 
 
-def verify(store: Store, *, repair: bool) -> Verification:
+def verify(store: Store, revision: RevisionFinder, *, repair: bool) -> Verification:
     """Check a directory. With `repair`, remove what is damaged, rebuild the index and check again."""
+    report = _verify_files(store, repair=repair)
+    report.outdated_pins = outdated_pins(store, read_pins(store.layout)[0], revision)
+    return report
+
+
+def _verify_files(store: Store, *, repair: bool) -> Verification:
     store.flush()
     report, damaged = _check(store)
     if not repair or not report.problems:

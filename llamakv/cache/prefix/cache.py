@@ -16,6 +16,10 @@ The state of a recurrent layer cannot be cut into ranges, so a model that has su
 *checkpoint*, which is that state at one position. Prefill stops to save one where later prompts are likely to branch
 (see `CheckpointSchedule`).
 
+Flash attention changes only the layout of saved KV. So a prompt uses the entries of its identity's *twin*, which has
+the other setting, if more of it is stored there. What it adds then goes there too, in its own layout, so that each tree
+of prefixes has one owner. A restore converts any range that has the other layout.
+
 Each segment names the *source* that stored it, such as a conversation. A prompt that ends inside another source's
 segment leaves a *mark* there, an empty entry, so that deleting that source keeps the tokens that this prompt needs.
 """
@@ -24,15 +28,18 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.identity import FLASH_ATTENTION, Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily, SequenceMemory
 from llamakv.cache.prefix.record import CheckpointSchedule, Recorder, WriteOrigin
 from llamakv.cache.prefix.restore import LoadOptions, PrefillSpeed, RestorePlan, restore, reusable_length, rewind
 from llamakv.cache.prefix.segment_header import TokenReader
+from llamakv.cache.prefix.state_bytes import may_have_layout, with_layout
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, edge_before
+from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.store import Store
 
 EVERYTHING = sys.maxsize
@@ -64,6 +71,10 @@ class CachePolicy:
 
     Its entries then hold no other prompt's tokens, and each save waits for the disk.
     """
+    is_scoring: bool = False
+    """Whether the prompt's own tokens are scored. Later prompts then need the logits before their first new token."""
+    counts_uses: bool = True
+    """Whether the entries that it reuses count as used once more. Work that nobody has asked for must not do that."""
     loading: LoadOptions = field(default_factory=LoadOptions)
 
 
@@ -71,9 +82,11 @@ class PrefixCache:
     """One model's access to the prefixes in a `Store`, shared by all of its sequences and requests.
 
     It holds no KV itself. Each request calls `open`, and then works with the `OpenPrefix` that this returns.
+    `can_share` says whether the model can use what an identity's twin has stored. It is asked only when that matters.
     """
 
-    def __init__(self, store: Store, reader: TokenReader) -> None:
+    def __init__(self, store: Store, reader: TokenReader, can_share: Callable[[Identity], bool]) -> None:
+        self._can_share = can_share
         self.store = store
         self.reader = reader
         self.counters_by_identity: dict[str, Counters] = {}
@@ -87,11 +100,35 @@ class PrefixCache:
         """
         return OpenPrefix(self, memory, held, prompt, policy)
 
+    def owner_of(self, identity: Identity, family: MemoryFamily, prompt: Tokens) -> Identity:
+        """Return the identity under which `prompt` is looked up and stored: this one, unless its twin has more."""
+        twin = identity.twin
+        if twin is None or family.is_opaque:
+            return identity
+        own, other = (Matcher(self.store, PrefixKeys(each.key, prompt)) for each in (identity, twin))
+        is_better = other.has_start(family.grid) and (
+            not own.has_start(family.grid) or other.reach(family) > own.reach(family)
+        )
+        return twin if is_better and self._can_share(identity) else identity
+
+    def keys_of(self, identity: Identity, family: MemoryFamily, prompt: Tokens) -> PrefixKeys:
+        """Return the keys under which a model of this identity looks `prompt` up."""
+        return PrefixKeys(self.owner_of(identity, family, prompt).key, prompt)
+
     def stored_length(self, identity: Identity | None, family: MemoryFamily, prompt: Tokens, at_most: int) -> int:
         """Return how many tokens of `prompt` could be restored into an empty sequence. Only headers are read."""
         if identity is None:
             return 0
-        return Matcher(self.store, PrefixKeys(identity.key, prompt)).resumable_length(family, at_most)
+        return Matcher(self.store, self.keys_of(identity, family, prompt)).resumable_length(family, at_most)
+
+    def in_own_layout(self, identity: Identity, family: MemoryFamily, payload: Payload) -> Payload:
+        """Return a stored range as a context of this identity takes it. llama.cpp refuses one that stays foreign."""
+        if identity.twin is None:
+            return payload
+        has_flash_attention = identity.settings[FLASH_ATTENTION]
+        if may_have_layout(payload, is_transposed=has_flash_attention) and self._can_share(identity):
+            return with_layout(payload, family.name, is_transposed=not has_flash_attention) or payload
+        return payload
 
     def count(self, identity_key: str, counters: Counters) -> None:
         """Add a call's counters to the statistics of this process and of the directory."""
@@ -116,6 +153,7 @@ class OpenPrefix:
 
     def __init__(self, cache: PrefixCache, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy):
         started = time.perf_counter()
+        self._cache = cache
         self._store = cache.store
         self._reader = cache.reader
         self._memory = memory
@@ -128,13 +166,15 @@ class OpenPrefix:
         if self.plan.length > policy.store_limit or not self._may_add_entries(self.plan):
             self.is_storing = False
         if self.is_storing and not memory.family.rewinds:
+            # A repeat decodes its last token again. Another choice for a scored last token needs the one before too.
+            may_repeat = policy.store_limit >= (EVERYTHING if policy.is_warming else len(prompt))
             self._schedule = CheckpointSchedule(
                 memory,
                 self._prompt,
                 start=self.plan.length,
-                diverged_at=matched_length(self.plan.pieces),
+                diverged_at=matched_length(self.plan.pieces) - policy.is_scoring,
                 message_starts=self._reader.message_starts(self._prompt),
-                repeats=policy.store_limit == EVERYTHING,
+                last_stop=len(self._prompt) - 1 - policy.is_scoring if may_repeat else len(self._prompt),
             )
         self._restore_seconds = time.perf_counter() - started
 
@@ -201,12 +241,16 @@ class OpenPrefix:
         memory = self._memory
         policy = self._policy
         identity = policy.identity(policy.is_pinning)
-        # The recorder is made first, so that it notices the damage that the restore finds.
-        recorder = self._new_recorder(identity) if identity and self.is_storing else None
+        recorder = None
         try:
-            if identity and policy.reads:
-                keys = PrefixKeys(identity.key, prompt)
-                plan = restore(memory, held, self._store, keys, policy.reuse_limit, policy.loading)
+            owner = self._cache.owner_of(identity, memory.family, prompt) if identity else None
+            # The recorder is made first, so that it notices the damage that the restore finds.
+            recorder = self._new_recorder(owner) if owner and self.is_storing else None
+            if recorder and identity and owner is not identity:
+                identity.register(self._store)  # Its statistics and its drafts' history stay its own.
+            if identity and owner and policy.reads:
+                loading = policy.loading._replace(convert=partial(self._cache.in_own_layout, identity, memory.family))
+                plan = restore(memory, held, self._store, PrefixKeys(owner.key, prompt), policy.reuse_limit, loading)
             else:
                 plan = rewind(memory, held, reusable_length(memory, held, prompt, policy.reuse_limit))
         except Exception as error:
@@ -245,6 +289,7 @@ class OpenPrefix:
             self._reader,
             origin,
             unshared=self._policy.is_pinning,
+            counts_uses=self._policy.counts_uses,
             damage_before=fetched.damage_before if fetched else None,
         )
         return self._recorder
@@ -252,7 +297,8 @@ class OpenPrefix:
     def _recorder_if_ready(self, *, wait: bool) -> Recorder | None:
         """Return the recorder, or None while there is no identity. With `wait`, wait for the weights' hash."""
         if self._recorder is None and (identity := self._policy.identity(wait)):
-            self._new_recorder(identity).start_from(RestorePlan(0, 0), NO_TOKENS)
+            owner = self._cache.owner_of(identity, self._memory.family, self._prompt)
+            self._new_recorder(owner).start_from(RestorePlan(0, 0), NO_TOKENS)
         return self._recorder
 
     def _save(self, tokens: Tokens, *, tail: bool, checkpoint: bool) -> bool:

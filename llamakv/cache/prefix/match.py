@@ -117,6 +117,16 @@ class Matcher:
                 break
         return pieces
 
+    def has_start(self, grid: int) -> bool:
+        """Return whether anything of the sequence is stored."""
+        first_block = next(blocks(self._keys.tokens, grid), None)
+        return bool(first_block and self.match_block(*first_block))
+
+    def reach(self, family: MemoryFamily) -> tuple[int, int]:
+        """Return how many tokens could be restored, and how many match, so that more of either compares as greater."""
+        length = matched_length(self.match(family.grid))
+        return self._last_resumable(family, length), length
+
     def match_block(self, start: int, end: int) -> list[Piece]:
         """Return the pieces that match the block [start, end), for as far as it is stored."""
         length = len(self._keys.tokens)
@@ -141,7 +151,10 @@ class Matcher:
 
     def resumable_length(self, family: MemoryFamily, at_most: int) -> int:
         """Return how many tokens, up to `at_most`, could be restored from the store alone."""
-        length = edge_before(self._keys.tokens, min(matched_length(self.match(family.grid)), at_most))
+        return self._last_resumable(family, min(matched_length(self.match(family.grid)), at_most))
+
+    def _last_resumable(self, family: MemoryFamily, at_most: int) -> int:
+        length = edge_before(self._keys.tokens, at_most)
         if family.rewinds:
             return length
         checkpoint = self.last_checkpoint(checkpoint_kind(family), at_most=length, above=0)

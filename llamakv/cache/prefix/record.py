@@ -72,15 +72,18 @@ class Recorder:
         origin: WriteOrigin,
         *,
         unshared: bool = False,
+        counts_uses: bool = True,
         damage_before: int | None = None,
     ) -> None:
         """Start at position 0.
 
         With `unshared`, each block is also stored in entries that hold no other prompt's tokens. `damage_before` is
-        the store's `damage_seen` from before the call's first read, if that is not now.
+        the store's `damage_seen` from before the call's first read, if that is not now. Without `counts_uses`, the
+        entries that are there already only become recent.
         """
         self._origin = origin
         self._unshared = unshared
+        self._counts_uses = counts_uses
         self._memory = memory
         self._store = store
         self._identity = identity
@@ -236,7 +239,7 @@ class Recorder:
         """Count a use of each entry, but only once for this call."""
         if fresh := [key for key in keys if key not in self._seen]:
             self._seen.update(fresh)
-            self._store.touch(fresh, in_part=in_part)
+            self._store.touch(fresh, reused=self._counts_uses, in_part=in_part)
 
 
 class CheckpointSchedule:
@@ -254,21 +257,19 @@ class CheckpointSchedule:
         start: int,
         diverged_at: int,
         message_starts: Iterable[int],
-        *,
-        repeats: bool = True,
+        last_stop: int,
     ) -> None:
         """Plan the checkpoints of `prompt` after `start`, which is where prefill begins.
 
-        `diverged_at` is where the prompt leaves the stored ones. With `repeats`, it may come again just as it is, and
-        must then resume before its last token.
+        `diverged_at` is where the prompt leaves the stored ones. `last_stop` is where it would resume if it came
+        again.
         """
         self._memory = memory
         self.saved_at = start
         messages = list(message_starts)
         media_ends = (np.flatnonzero(prompt < 0)[-1:] + 1).tolist()
         # The first message is the system prompt. The last two are the newest turn and the reply's header.
-        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at}
-        wanted.add(len(prompt) - 1 if repeats else len(prompt))
+        wanted = {*messages[:1], *messages[-2:], *media_ends, diverged_at, last_stop}
         self._stops: list[int] = []
         for position in sorted(wanted):
             previous = self._stops[-1] if self._stops else start

@@ -96,6 +96,8 @@ class LoadOptions(NamedTuple):
     prefill_speed: PrefillSpeed | None = None
     """If this is given, loading stops once the disk has proved slower than prefill."""
     fetched: Fetched | None = None
+    convert: Callable[[Payload], Payload] | None = None
+    """Gives a range the layout that the context needs, if it was saved under the other setting of flash attention."""
 
 
 _PLAINLY = LoadOptions()
@@ -139,7 +141,7 @@ def _restore(
             if memory.family.rewinds and memory.can_rewind(limit) and not splits_media(keys.tokens, limit):
                 plan.loads, plan.length = plan.loads[:done], limit
                 return plan
-        elif plan.checkpoint is None or memory.import_checkpoint(state):
+        elif plan.checkpoint is None or memory.import_checkpoint(_for_device(state, options)):
             return plan
         else:
             store.discard(plan.checkpoint.found.record.key, "llama.cpp refused it")
@@ -158,7 +160,12 @@ def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan, option
     windowless = {load.found for load in plan.loads if load.end <= window_start}
 
     def read(found: FoundEntry) -> Payload | None:
-        return _read(store, options, found, skips_window=found in windowless)
+        payload = _read(store, options, found)
+        if payload is None:
+            return None
+        if found in windowless:
+            payload = without_window(payload) or payload
+        return _for_device(options.convert(payload) if options.convert else payload, options)
 
     with closing(_read_loads(store, plan.loads, read, options.prefill_speed)) as payloads:
         for done, (load, payload) in enumerate(zip(plan.loads, payloads, strict=True)):
@@ -186,13 +193,13 @@ def _window_start(family: MemoryFamily, length: int) -> int:
     return ((length - family.window) // family.grid - 1) * family.grid if family.window else 0
 
 
-def _read(store: Store, options: LoadOptions, found: FoundEntry, *, skips_window: bool = False) -> Payload | None:
-    """Return an entry's payload in the form that llama.cpp is to get, or None if it has gone or is damaged."""
+def _read(store: Store, options: LoadOptions, found: FoundEntry) -> Payload | None:
+    """Return an entry's payload, or None if it has gone or is damaged."""
     payload = options.fetched.payloads.pop(found.record, None) if options.fetched else None
-    if payload is None and (payload := store.read(found)) is None:
-        return None
-    if skips_window:
-        payload = without_window(payload) or payload
+    return store.read(found) if payload is None else payload
+
+
+def _for_device(payload: Payload, options: LoadOptions) -> Payload:
     return join(payload) if options.is_offloaded and memoryview(payload).readonly else payload
 
 

@@ -76,6 +76,10 @@ class KindRules:
     max_entries: int | None = None
     plain_lru: bool = False
     """Whether to evict by recency alone, with no credit for being used often."""
+    only_while_pinned: bool = False
+    """Whether an entry goes as soon as no pin has it."""
+    is_obsolete: Callable[[Record], bool] | None = None
+    """Says whether all that an entry of this kind owns is of no use any more, and is to be evicted first."""
 
     def byte_limit(self, budget: int) -> int:
         """Return the most bytes that this kind may take of a tier with this budget."""

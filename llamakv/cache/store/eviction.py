@@ -8,14 +8,14 @@ the time of its last use plus a bonus for each doubling of its use count. With a
 large one it is close to LFU. `EvictionHistory` adapts the bonus to the traffic.
 
 The most valuable of the entries that were used three times or more are *hot*. They go last, so that a scan of one-off
-prompts cannot push out a system prompt.
+prompts cannot push out a system prompt. Entries that nothing can use any more are *obsolete*, and go first.
 """
 
 import heapq
 import math
 import struct
 from collections import Counter, deque
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 
 from llamakv.cache.store.entry import KindRules, Record, kind_of
@@ -66,9 +66,12 @@ class Evictor:
 
     Ranking reads every row, so one scan also lines up the next victims in a plan. An entry that has been used or
     extended since then drops out of the plan, and so do its ancestors.
+
+    `obsolete_owners` returns the keys of the identities whose entries are obsolete. Each scan asks it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, obsolete_owners: Callable[[], Set[str]] = frozenset) -> None:
+        self.obsolete_owners = obsolete_owners
         self._plans: dict[str | None, _EvictionPlan] = {}
 
     def make_room(
@@ -137,7 +140,7 @@ class Evictor:
         if outdated:
             self._plans[kind] = _without_ancestors(plan, outdated)
         if shortfall:
-            self._plans[kind] = _scan(index, kind, shortfall, budget, kept, victims, spares_hot)
+            self._plans[kind] = _scan(index, kind, shortfall, budget, kept, victims, spares_hot, self.obsolete_owners())
 
 
 def _without_ancestors(plan: _EvictionPlan, outdated: set[str]) -> _EvictionPlan:
@@ -159,6 +162,7 @@ def _scan(
     kept: set[str],
     victims: dict[str, Usage],
     spares_hot: bool,
+    obsolete_owners: Set[str],
 ) -> _EvictionPlan:
     """Rank all entries, move the first into `victims` until `shortfall` is met, and return those next in line."""
     rows = index.snapshot()
@@ -169,7 +173,9 @@ def _scan(
     for key in victims:
         history.remember(key, rows.pop(key), clock)
     worth = {key: usage.tick + history.bonus * budget * math.log2(usage.uses or 1) for key, usage in rows.items()}
-    hot = _hot_keys(rows, worth, int(budget * _HOT_SHARE * min(1.0, history.bonus)))
+    obsolete = {key for key, usage in rows.items() if usage.owner in obsolete_owners}
+    worth |= dict.fromkeys(obsolete, -math.inf)
+    hot = _hot_keys(rows, worth, int(budget * _HOT_SHARE * min(1.0, history.bonus))) - obsolete
     candidates = {key for key in rows if key not in kept and (kind is None or kind_of(key) == kind)}
     plan: _EvictionPlan = deque()
     for key in _leaves_first(rows, candidates, worth, hot):

@@ -6,8 +6,6 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-import numpy as np
-
 from llamakv.cache.store.entry import Entry, KindRules, Payload
 from llamakv.cache.store.eviction import Evictor
 from llamakv.cache.store.usage import UsageIndex
@@ -60,6 +58,8 @@ def allocate(size: int) -> memoryview:
     A large one bypasses malloc, which would keep its memory after it is evicted. Fresh pages cost several times as much
     as copying KV into them, so the last two mappings that fell out of use are kept for payloads of the same size.
     """
+    import numpy as np  # The commands that only manage a cache do without it.
+
     if size < _MAPPED_FROM_BYTES:
         return memoryview(bytearray(size))
     try:
@@ -77,6 +77,8 @@ def allocate(size: int) -> memoryview:
 
 def join(*parts: Payload) -> memoryview:
     """Return a writable copy of the parts, one after the other. Other threads can run meanwhile."""
+    import numpy as np
+
     joined = allocate(sum(map(len, parts)))
     np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=np.frombuffer(joined, np.uint8))
     return joined

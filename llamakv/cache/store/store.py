@@ -106,9 +106,13 @@ class Store:
         if self.reads_disk and key not in self._condemned and (found := self._reader.find(key)):
             yield found
 
-    def stored_keys(self, kind: str) -> set[str]:
-        """Return every key of one kind, in either tier. This lists a folder, so keep it off the path of a call."""
-        self.flush()
+    def stored_keys(self, kind: str, *, flush: bool = True) -> set[str]:
+        """Return every key of one kind, in either tier. This lists a folder, so keep it off the path of a hit.
+
+        Without `flush`, it does not wait for the entries that are only queued, and may leave them out.
+        """
+        if flush:
+            self.flush()
         with self._lock:
             keys = {key for key in self.ram.entries if kind_of(key) == kind}
         if self.reads_disk:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -78,7 +78,7 @@ class Transaction:
     ) -> None:
         self.layout = layout
         self.index = index
-        self._evictor = evictor
+        self.evictor = evictor
         self._faults = faults
         self._rules = rules
         self._is_marked_unfinished = False
@@ -115,7 +115,7 @@ class Transaction:
 
     def set_pin(self, name: str, pin: Pin | None) -> None:
         """Write a pin, or remove it if `pin` is None."""
-        pins = self.pins
+        pins, before = self.pins, self.pinned_keys()
         if pin is None:
             del pins[name]
             pin_path(self.layout, name).unlink()
@@ -123,6 +123,8 @@ class Transaction:
             pins[name] = pin
             write_pin(self.layout, pin)
         self.index.write_json("pins", {name: asdict(pin) for name, pin in pins.items()})
+        released = before - self.pinned_keys()
+        self.remove(key for key in released if self._rules.get(kind_of(key), KindRules()).only_while_pinned)
 
     def set_budgets(self, **sizes: int) -> None:
         """Save `ram_bytes`, `disk_bytes` or both in the directory's settings. Nothing is evicted yet."""
@@ -201,7 +203,7 @@ class Transaction:
         """Evict until the directory takes at most `total_bytes`, or only pins and `also_keep` are left."""
         room = total_bytes - self.overhead_bytes
         if self.index.bytes_used() > room:
-            self.remove(self._evictor.shrink(self.index, room, self.pinned_keys().union(also_keep)))
+            self.remove(self.evictor.shrink(self.index, room, self.pinned_keys().union(also_keep)))
 
     def has_right_size(self, key: str, usage: Usage) -> bool:
         """Return whether a row of the index has the size of its entry's file."""
@@ -259,7 +261,7 @@ class Transaction:
             message = f"{self.layout.root} is on a nearly full disk ({format_size(disk.free)} free)"
             self._faults.warn("disk", f"{message}; the cache will not grow until there is room")
             room = min(room, self.index.bytes_used())
-        victims = self._evictor.make_room(self.index, record, size, room, rules, self.pinned_keys())
+        victims = self.evictor.make_room(self.index, record, size, room, rules, self.pinned_keys())
         return victims is not None and self.remove(victims)
 
     def _write(self, record: Record, payload: Payload) -> None:
@@ -310,7 +312,7 @@ class DirectoryLock:
         self._rules = rules or {}
         self._was_locked_out = False
         self._database = IndexDatabase(layout.index)
-        self._evictor = Evictor()
+        self._evictor = self._new_evictor()
         self._has_written = False
 
     def run(
@@ -342,7 +344,7 @@ class DirectoryLock:
         """
         with self._locked(LOCK_TIMEOUT_SECONDS):
             index = self._database.copy_in_memory()
-            transaction = Transaction(self._layout, index, Evictor(), self._faults, self._rules)
+            transaction = Transaction(self._layout, index, self._new_evictor(), self._faults, self._rules)
             transaction.reconcile(after_interruption=True)
             pins = set(transaction.pins)
             result = change(transaction)
@@ -352,6 +354,9 @@ class DirectoryLock:
             with suppress(OSError):
                 self._run_locked(change, LOCK_TIMEOUT_SECONDS, heal=True)
         return result
+
+    def _new_evictor(self) -> Evictor:
+        return Evictor(partial(_obsolete_owners, self._layout, self._rules))
 
     def _run_locked(self, change: Callable[[Transaction], _Result], timeout: float, *, heal: bool) -> _Result:
         """Attempt `change`, and once more with a new index if the index is missing or damaged."""
@@ -413,6 +418,17 @@ class DirectoryLock:
                             _this_thread.in_transaction = False
                     return
             time.sleep(0.002)
+
+
+def _obsolete_owners(layout: CacheLayout, rules: Mapping[str, KindRules]) -> set[str]:
+    """Return the keys of the entries that their kind's rules call obsolete."""
+    owners = set()
+    for kind, is_obsolete in ((kind, each.is_obsolete) for kind, each in rules.items() if each.is_obsolete):
+        for key in filter(is_key, layout.stored_keys(kind)):
+            with suppress(DamagedError, OSError):
+                if is_obsolete(read_header(layout.entry(key)).record):
+                    owners.add(key)
+    return owners
 
 
 def is_in_transaction() -> bool:

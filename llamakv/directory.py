@@ -6,6 +6,7 @@ from pathlib import Path
 from llamakv.cache.manage.clear import Cleared, Selection, clear
 from llamakv.cache.manage.forget import Forgotten, forget
 from llamakv.cache.manage.listing import Order, StoredPrefix, list_prefixes
+from llamakv.cache.manage.recipes import PinnedPrompt, prompts_of
 from llamakv.cache.manage.stats import Stats, current_pins, gather_stats, open_directory, owners_named
 from llamakv.cache.manage.verify import Verification, verify
 from llamakv.cache.prefix.stats import Counters
@@ -29,7 +30,7 @@ class CacheDirectory:
         self._layout.stated_format()
         if self._layout.root.exists() and not self._layout.root.is_dir():
             raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
-        return open_directory(self._layout.root)
+        return open_directory(self._layout.root, installed_revision)
 
     def _own_counters(self) -> dict[str, Counters]:
         """Return this process's statistics by identity, for when the directory keeps none."""
@@ -37,7 +38,7 @@ class CacheDirectory:
 
     def stats(self) -> Stats:
         """Return the sizes against the budgets, and how much the cache has saved."""
-        return gather_stats(self._open(), self._own_counters())
+        return gather_stats(self._open(), self._own_counters(), installed_revision)
 
     def ls(self, *, model: str | None = None, sort: Order = "size") -> list[StoredPrefix]:
         """Return the stored prefixes, as a tree in depth-first order.
@@ -97,7 +98,14 @@ class CacheDirectory:
 
     def verify(self, *, repair: bool = False) -> Verification:
         """Check every entry and the accounting. All is well if the result has no `problems`."""
-        return verify(self._open(), repair=repair)
+        return verify(self._open(), installed_revision, repair=repair)
+
+    def pinned_prompts(self, name: str | None = None) -> list[PinnedPrompt]:
+        """Return the prompts of the pin with this name, or of all pins, each with how it was made."""
+        store = self._open()
+        pins = current_pins(store)
+        chosen = pins.values() if name is None else [pin_named(pins, name)]
+        return [prompt for pin in chosen for prompt in prompts_of(store, pin)]
 
     def unpin(self, name: str) -> None:
         """Remove a pin. Its entries stay until they are evicted."""
@@ -117,3 +125,12 @@ class CacheDirectory:
         from llamakv.cache.manage import pins
 
         return pins.import_pin(self._open(), Path(path))
+
+
+def installed_revision() -> str | None:
+    """Return the revision of the installed llama.cpp. A cache can be managed even where that does not load."""
+    try:
+        from llamakv.llamacpp.revision import llama_cpp_revision
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return llama_cpp_revision()
