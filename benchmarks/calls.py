@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from itertools import chain, zip_longest
 
 import llama_cpp
 
@@ -26,10 +27,13 @@ def floor_side(bench, documents):
     return lambda number: timed(models[number % 2], documents[number % 2] + question(number), **ONE_TOKEN)
 
 
-def disk_side(bench, documents):
-    llm = bench.on_disk()
-    for text in documents:
-        llm(text, **ONE_TOKEN)
+def disk_side(bench, documents, *, is_across=False):
+    """With `is_across`, the documents are stored under the other setting of flash attention."""
+    cache = "across" if is_across else "cache"
+    with contextlib.closing(bench.on_disk(cache=cache, flash_attn=bench.flash_attn != is_across)) as writer:
+        for text in documents:
+            writer(text, **ONE_TOKEN)
+    llm = bench.on_disk(cache=cache)
 
     def call(number):
         llm.kv.flush()
@@ -58,7 +62,24 @@ def hit(bench):
     """two documents in turn, so that each call finds the other in the context"""
     documents = two_documents(bench.plain())
     sides = {"floor": floor_side(bench, documents), "disk hit": disk_side(bench, documents)}
-    bench.ratio(bench.interleave(sides, 3 * bench.options.rounds), "disk hit", "floor")
+    sides["disk hit across settings"] = disk_side(bench, documents, is_across=True)
+    seconds = bench.interleave(sides, 3 * bench.options.rounds)
+    bench.ratio(seconds, "disk hit", "floor")
+    bench.ratio(seconds, "disk hit across settings", "floor")
+
+
+def streams(bench):
+    """two streams of 100 tokens on those documents, read in turns or one after the other"""
+    documents, llm = two_documents(bench.plain()), bench.on_disk()
+    for text in documents:
+        llm(text, **ONE_TOKEN)
+
+    def read(number, combine):
+        arguments = {"max_tokens": 100, "temperature": 0, "stream": True, "logit_bias": {0: -100, 2: -100}}
+        return timed(lambda: list(combine(*(llm(text + question(number), **arguments) for text in documents))))
+
+    sides = {"in turns": lambda n: read(2 * n, zip_longest), "one after the other": lambda n: read(2 * n + 1, chain)}
+    bench.ratio(bench.interleave(sides, 3, warm_up=0), "in turns", "one after the other")
 
 
 def stock_cache(bench):
@@ -191,4 +212,6 @@ def storage(bench):
 
 
 if __name__ == "__main__":
-    Bench(parser(__doc__, peer=True).parse_args()).run(hit, stock_cache, server, back_to_back, miss, decode, storage)
+    Bench(parser(__doc__, peer=True).parse_args()).run(
+        hit, streams, stock_cache, server, back_to_back, miss, decode, storage
+    )

@@ -59,6 +59,21 @@ def edits(bench):
     require(run["tokens"] <= 0.1 * run["prompt"], "under 90% was reused after the second edit")
 
 
+def watched(bench):
+    """the share that the next question reuses, once `warm --watch` has seen one of the 20 files saved"""
+    edited, options = _write_notes(bench)[_EDITED], bench.options
+    command = [sys.executable, "-m", "llamakv", "warm", "-m", options.model.absolute(), "-fa", options.flash_attn]
+    command += ["-ngl", options.gpu_layers, "--cache-dir", "cache", "-f", "notes", "--pin", "notes", "--watch"]
+    with subprocess.Popen(map(str, command), cwd=bench.folder, stdout=subprocess.PIPE, text=True) as watcher:
+        lines = iter(watcher.stdout)
+        require(any("up to date" in line for line in lines), "the watcher stopped")
+        edited.write_text(f"Revision 1. {edited.read_text()}")
+        print(f"  {next(lines).strip()}")
+        watcher.terminate()
+    run = _ask(bench, 0, "-f", "notes")
+    bench.figure(f"{run['tokens']:,} of {run['prompt']:,} decoded", 1 - run["tokens"] / run["prompt"])
+
+
 def _draw(rng):
     """The n-th document is drawn 1/n as often as the first. A retriever's ranking is as good as random to a cache."""
     drawn = set()
@@ -104,4 +119,4 @@ def overhead(bench):
 
 
 if __name__ == "__main__":
-    Bench(parser(__doc__, rounds=9).parse_args()).run(edits, rag, overhead)
+    Bench(parser(__doc__, rounds=9).parse_args()).run(edits, watched, rag, overhead)

@@ -21,15 +21,15 @@ _SLOT_TOKENS = 1280
 GREEDY = {"temperature": 0, "repeat_penalty": 1.0}
 
 
-def ours(bench, setting):
+def ours(bench, setting, *more):
     flags = ["-c", CONTEXT_TOKENS, "--cache-dir", tempfile.mkdtemp(dir=bench.folder), "-np", setting]
-    return Server(bench, [sys.executable, "-m", "llamakv", "serve"], *flags)
+    return Server(bench, [sys.executable, "-m", "llamakv", "serve"], *flags, *more)
 
 
-def theirs(bench, setting):
+def theirs(bench, setting, *more):
     slots, *flags = setting.split()
     context = max(CONTEXT_TOKENS, _SLOT_TOKENS * int(slots))
-    return Server(bench, [bench.options.peer], "-c", context, "-np", slots, *flags)
+    return Server(bench, [bench.options.peer], "-c", context, "-np", slots, *flags, *more)
 
 
 def stream(server, prompt, max_tokens, on_chunk=lambda: None, sampling=GREEDY):
@@ -104,7 +104,9 @@ def short_beside_long(bench):
 
 if __name__ == "__main__":
     arguments = parser(__doc__, peer=True, rounds=5)
-    arguments.add_argument("--parallel", nargs="+", default=["4", "8"], help="our -np")
+    arguments.add_argument(
+        "--parallel", nargs="+", default=["8"], help="our -np, which is 8 by default on a dense model"
+    )
     arguments.add_argument(
         "--peer-settings",
         nargs="+",
