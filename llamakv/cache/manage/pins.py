@@ -9,11 +9,11 @@ in its manifest.
 import json
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -242,22 +242,34 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
     prompts = prompts_of(disk, pin)
     if len(prompts) < len(pin.chains) or not all(prompt.is_whole for prompt in prompts):
         raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
-    texts = [json.loads(recipe.encode()) if (recipe := each.recipe.for_export()) else None for each in prompts]
     pin = replace(pin, chains=list(map(_without_recipe, pin.chains)))
-    keys = list(dict.fromkeys(key for chain in pin.chains for key in chain))
+
+    def entries() -> Iterator[Entry]:
+        for key in dict.fromkeys(key for chain in pin.chains for key in chain):
+            found = disk.first(key)
+            if found is None or (payload := disk.read(found)) is None:
+                raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
+            yield Entry(_without_source(found.record), payload)
+
     try:
-        with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
-            manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys)), "recipes": texts}
-            archive.writestr(_MANIFEST, encode_document(manifest))
-            for key in keys:
-                found = disk.first(key)
-                if found is None or (payload := disk.read(found)) is None:
-                    raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
-                with archive.open(key, "w", force_zip64=True) as member:
-                    member.write(encode_header(_without_source(found.record), payload))
-                    member.write(payload)
+        with atomic_writer(path) as file:
+            write_export(file, pin, [prompt.recipe.for_export() for prompt in prompts], entries())
     except OSError as error:
         raise LlamaKVError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_export(file: IO[bytes], pin: Pin, recipes: Sequence[PinRecipe | None], entries: Iterable[Entry]) -> None:
+    """Write an export of `entries`. The pin's chains are read only afterwards, so they may grow meanwhile."""
+    keys = []
+    with zipfile.ZipFile(file, "w") as archive:
+        for entry in entries:
+            keys.append(entry.record.key)
+            with archive.open(entry.record.key, "w", force_zip64=True) as member:
+                member.write(encode_header(entry.record, entry.payload))
+                member.write(entry.payload)
+        texts = [json.loads(recipe.encode()) if recipe else None for recipe in recipes]
+        manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys)), "recipes": texts}
+        archive.writestr(_MANIFEST, encode_document(manifest))
 
 
 def _without_source(record: Record) -> Record:
@@ -266,7 +278,7 @@ def _without_source(record: Record) -> Record:
     return replace(record, note=header._replace(source=None).pack()) if header else record
 
 
-def import_pin(store: Store, path: Path) -> str:
+def import_pin(store: Store, path: Path | IO[bytes]) -> str:
     """Add an exported pin in place of what its name had in the same namespaces, and return that name."""
     with _opened(path) as export:
         name = export.pin.name
@@ -355,10 +367,10 @@ class _Export:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Export]:
+def _opened(path: Path | IO[bytes]) -> Iterator[_Export]:
     """Open an export and check all of it. Raise LlamaKVError if it is damaged."""
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        file = open(path, "rb") if isinstance(path, Path) else path  # noqa: SIM115
     except OSError as error:
         raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
     with file:
