@@ -33,7 +33,7 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(call require_python,$(BIN)/python,delete $(VENV) and run make again)
-	@$(BIN)/python scripts/install.py serve,tables
+	@$(BIN)/python scripts/install.py serve,tables,remote
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

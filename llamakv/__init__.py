@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from llamakv.client.engine import Engine
     from llamakv.directory import CacheDirectory
     from llamakv.jobs.map_table import map_table
+    from llamakv.remote import Remote
     from llamakv.wrapper.llama import CachedLlama, wrap
     from llamakv.wrapper.state_caches import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
 
@@ -26,6 +27,7 @@ __all__ = [
     "LlamaDiskCache",
     "LlamaKVError",
     "LlamaRAMCache",
+    "Remote",
     "ResultCache",
     "batch",
     "map_table",
@@ -39,6 +41,7 @@ _HOMES = {
     "Engine": "client.engine",
     "ResultCache": "cache.values",
     "CacheDirectory": "directory",
+    "Remote": "remote",
     **dict.fromkeys(("CachedLlama", "wrap"), "wrapper.llama"),
     **dict.fromkeys(
         ("BaseLlamaCache", "LlamaCache", "LlamaCacheKey", "LlamaDiskCache", "LlamaRAMCache"), "wrapper.state_caches"

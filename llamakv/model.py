@@ -15,10 +15,13 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
+from llamakv.cache.manage.stats import stored_counters
 from llamakv.cache.prefix.cache import PrefixCache
 from llamakv.cache.prefix.identity import Identity, rules_under
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.stats import CallStats
+from llamakv.cache.remote.bucket import checked_remote
+from llamakv.cache.remote.link import Link
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath, default_cache_dir
@@ -32,6 +35,7 @@ from llamakv.llamacpp.handle import CLOSED, LlamaHandle, current_seed, on_close
 from llamakv.llamacpp.identity import IdentityFactory, context_settings, with_rope_of
 from llamakv.llamacpp.media import Projector, has_stock_media_handler
 from llamakv.llamacpp.metadata import restore_yarn
+from llamakv.llamacpp.prefill_speed import measure_prefill
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.llamacpp.revision import llama_cpp_revision, trusted_family
 from llamakv.llamacpp.sampling import SEEDS, fixed_seed, sampling_in
@@ -43,8 +47,10 @@ from llamakv.speculative import Drafter, DraftHistories
 
 # llama.cpp rounds a context's size up to a multiple of this.
 _CONTEXT_PADDING = 256
+# Fewer prefilled tokens than this say little about the speed of prefill.
+_TELLING_TOKENS = 256
 # These settings can change without opening the store again.
-_NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact", "source")
+_NOT_OF_THE_STORE = ("namespace", "results", "drafts", "exact", "source", "remote", "remote_write")
 
 _loaded_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
@@ -97,6 +103,7 @@ class Model:
         # A strong reference back would be a cycle, which keeps a dropped model in memory until the next collection.
         myself = weakref.proxy(self)
         self.cache = PrefixCache(open_store(settings), self.vocabulary, lambda identity: myself.can_share(identity))
+        self.cache.remote = self._open_remote(settings)
         self._can_share: bool | None = None
         self.family = trusted_family(llm, self.store)
         """The kind of memory that it has. This is None for a model with no reusable prefixes, such as an encoder."""
@@ -181,11 +188,38 @@ class Model:
     def reconfigure(self, settings: CacheSettings) -> None:
         """Change the cache's settings. The RAM tier is kept, unless a setting of the store itself has changed."""
         self._set_exact(settings.exact)
+        if (settings.remote, settings.remote_write) != (self.settings.remote, self.settings.remote_write):
+            self.flush()
+            self.cache.remote = self._open_remote(settings)
         unrelated = {name: getattr(self.settings, name) for name in _NOT_OF_THE_STORE}
         if replace(settings, **unrelated) != self.settings:
             self.store.flush()
             self.cache.store = open_store(settings)
         self.settings = settings
+
+    def flush(self) -> None:
+        """Wait until what has been stored is on disk, and on the remote if this model writes to one."""
+        self.store.flush()
+        if self.cache.remote:
+            self.cache.remote.flush()
+
+    def _open_remote(self, settings: CacheSettings) -> Link | None:
+        url, myself = checked_remote(settings).remote, weakref.proxy(self)
+        if not url:
+            return None
+        return Link(url, self.cache.prefill_speed, lambda: myself._seconds_per_token(), writes=settings.remote_write)
+
+    def _seconds_per_token(self) -> float:
+        """Return what prefill has taken for a token in earlier runs, or else measure that. After a fault this is 0."""
+        identity = self.identity(wait=False)
+        earlier = stored_counters(self.store).get(identity.key) if identity else None
+        if earlier and earlier.prefill_tokens >= _TELLING_TOKENS:
+            return earlier.prefill_seconds / earlier.prefill_tokens
+        try:
+            with self.in_use():
+                return measure_prefill(self.llm, self.context_params)
+        except (ValueError, RuntimeError, UnavailableError):
+            return 0.0
 
     def _set_exact(self, is_exact: bool) -> None:
         if is_exact == self.is_exact:
@@ -401,7 +435,7 @@ class Model:
             context.close()
         self._projector = None
         self.adapter_library.close()
-        self.store.flush()
+        self.flush()
         self.store.remove_from_ram(list(self.store.ram.entries))
 
     def _take_ownership(self, llm: Llama) -> None:
@@ -455,4 +489,4 @@ def _context_params(llm: Llama, loaded: LoadInfo | None) -> llama_cpp.llama_cont
 def _flush_at_exit() -> None:
     for model in list(_loaded_models):
         model.stop_engines()
-        model.store.flush()
+        model.flush()

@@ -146,6 +146,8 @@ class Progress(NamedTuple):
 
     done: int
     total: int
+    is_fetching: bool = False
+    """Whether these are the tokens of a fetch from a remote instead. Such events come before `Started`."""
 
 
 class PromptLogprobs(NamedTuple):

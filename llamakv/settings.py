@@ -58,6 +58,9 @@ class CacheSettings:
     """Whether to use speculative decoding. None means that an engine does, and a `Llama`'s own methods do not."""
     exact: bool = False
     source: PromptSource = field(default_factory=_this_program)
+    remote: str | None = None
+    """The URL of a remote. None means the one in the environment, and an empty one means none."""
+    remote_write: bool = False
 
 
 ReasoningMode = Literal["on", "off", "auto"]

@@ -33,7 +33,8 @@ def own_directories(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LLAMAKV_CACHE_DIR", str(home / "cache"))
     monkeypatch.setenv("LLAMAKV_DATA_DIR", str(home / "data"))
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))
-    monkeypatch.delenv("LLAMAKV_MODEL", raising=False)
+    for name in ("LLAMAKV_MODEL", "LLAMAKV_REMOTE", "LLAMAKV_REMOTE_METADATA"):
+        monkeypatch.delenv(name, raising=False)
     return home
 
 

@@ -142,7 +142,7 @@ class Chat:
                 if isinstance(event, Started) and submission:
                     explainer = MissExplainer(self.model, self.conversation.template)
                     self._miss_of_opening = explainer.of_request(submission.requests[0], event) or self._miss_of_opening
-                elif isinstance(event, Progress):
+                elif isinstance(event, Progress) and not event.is_fetching:
                     self.prepared_tokens += event.done - counted
                     counted = event.done
 

@@ -98,20 +98,20 @@ class Display:
         self._end_line()
 
     @contextmanager
-    def prefill_progress(self) -> Iterator[Callable[[int, int], None]]:
-        """Yield a function that takes the tokens prefilled and their total, and shows a long prefill as a bar.
+    def prefill_progress(self) -> Iterator[Callable[[int, int, bool], None]]:
+        """Yield a function that takes the fields of a `Progress`, and shows a long prefill or fetch as a bar.
 
         The bar appears only on a terminal, and is gone before the first word of the reply.
         """
         if self._is_quiet or not sys.stderr.isatty():
-            yield lambda done, total: None
+            yield lambda done, total, is_fetching: None
             return
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
         console = Console(stderr=True)
         columns = (
-            TextColumn("Reading the prompt"),
+            TextColumn("{task.description}"),
             BarColumn(),
             MofNCompleteColumn(separator=" of "),
             TimeElapsedColumn(),
@@ -120,8 +120,9 @@ class Display:
         task = bar.add_task("")
         started = time.monotonic()
 
-        def report(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
+        def report(done: int, total: int, is_fetching: bool) -> None:
+            description = "Fetching from the remote" if is_fetching else "Reading the prompt"
+            bar.update(task, description=description, completed=done, total=total)
             is_long = total >= _LONG_PREFILL_TOKENS or time.monotonic() - started >= _LONG_PREFILL_SECONDS
             if done >= total:
                 bar.live.stop()
@@ -153,6 +154,7 @@ def _reuse_line(stats: CallStats, ending: Ending) -> str:
     """Say how much of the prompt was reused and from where, and how fast the reply came."""
     line = f"Reused {stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens"
     tiers = {"the context": stats.live_tokens, "RAM": stats.ram_tokens, "disk": stats.disk_tokens}
+    tiers["the remote"] = stats.remote_tokens
     if stats.replayed:
         line += " (a replayed result)"
     elif sources := [f"{count:,} from {tier}" for tier, count in tiers.items() if count]:

@@ -192,17 +192,17 @@ class StreamedReply:
     """Why the prompt has lost a long stored prefix, if that is known."""
 
     def read(
-        self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int], None]
+        self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int, bool], None]
     ) -> None:
         """Read a request's events to their end, and cancel it if anything interrupts that.
 
-        `show` gets each piece of the reply. `report` gets the tokens prefilled so far, and how many there are to do.
+        `show` gets each piece of the reply. `report` gets the fields of each `Progress`.
         """
         try:
             for _, event in submission:
                 self._take(event)
                 if isinstance(event, Progress):
-                    report(event.done, event.total)
+                    report(*event)
                 elif isinstance(event, Text | Reasoning):
                     show(event)
         except RuntimeError as error:

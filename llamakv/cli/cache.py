@@ -31,6 +31,9 @@ _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
 
+_on_remote_option = click.option(
+    "--remote", is_flag=False, flag_value="", metavar="[URL]", help="The pins on this remote, or on $LLAMAKV_REMOTE."
+)
 _NAMED_UNSEARCHABLE = 10
 _TYPE_FLAGS = {"ctk": "key type", "ctv": "value type"}
 _OTHER_NEEDS = {
@@ -66,6 +69,8 @@ def _describe_stats(stats: Stats) -> str:
         f"in {stats.calls:,} calls",
         f"Saved      about {stats.estimated_seconds_saved:,.1f} s",
     ]
+    if stats.remote_tokens:
+        lines.insert(3, f"Remote     served {stats.remote_tokens:,} tokens")
     if drafted := stats.accepted_draft_tokens + stats.rejected_draft_tokens:
         saved = stats.draft_seconds_saved
         effect = f"saved about {saved:,.1f} s more" if saved >= 0 else f"cost about {-saved:,.1f} s"
@@ -91,9 +96,10 @@ def _describe_stats(stats: Stats) -> str:
     default="size",
     help="Put the largest branches first, or those that were used last.  [default: size]",
 )
+@_on_remote_option
 @json_option
 @cache_dir_option
-def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | None) -> None:
+def ls_command(model: str | None, sort: Order, remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """List the stored prefixes as a tree, with where each came from.
 
     A line has an id for `llamakv clear`, its size with the lines below it, its tokens, its hits, its last use, its
@@ -102,7 +108,15 @@ def ls_command(model: str | None, sort: Order, as_json: bool, cache_dir: Path | 
     \b
     llamakv ls
     llamakv ls --sort used --model model.gguf
+    llamakv ls --remote
     """
+    if remote is not None:
+        from llamakv.remote import Remote  # It loads numpy, which the other commands do without.
+
+        pins = [pin for pin in Remote(remote or None).pins() if model is None or model in pin.models]
+        rows = [f"{pin.name}  {pin.tokens:,} tokens  {', '.join(pin.models)}  {pin.pushed_at}" for pin in pins]
+        _show([asdict(pin) for pin in pins], "\n".join(rows) or "the remote has no pins", as_json=as_json)
+        return
     prefixes = CacheDirectory(cache_dir).ls(model=model, sort=sort)
     if as_json:
         print_json([asdict(prefix) for prefix in prefixes])
@@ -305,15 +319,29 @@ def _describe_forgotten(forgotten: Forgotten, *, dry_run: bool) -> str:
 
 
 @click.command("unpin")
-@click.argument("name")
+@click.argument("name", required=False, metavar="NAME")
+@_on_remote_option
 @cache_dir_option
-def unpin_command(name: str, cache_dir: Path | None) -> None:
+def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) -> None:
     """Remove a pin. Its entries stay until they are evicted or cleared.
+
+    With --remote, the pin goes from there, with all that only it used, and this machine keeps its own.
 
     \b
     llamakv unpin handbook
+    llamakv unpin handbook --remote
     """
-    CacheDirectory(cache_dir).unpin(name)
+    if name is None and remote:  # In `unpin --remote NAME`, the flag has taken the name for a URL.
+        name, remote = remote, ""
+    if name is None:
+        raise click.UsageError("Missing argument 'NAME'.")
+    if remote is None:
+        CacheDirectory(cache_dir).unpin(name)
+        return
+    from llamakv.remote import Remote
+
+    blocks = Remote(remote or None).unpin(name)
+    click.echo(printable(f"removed {name} from the remote, with {blocks:,} blocks that only it used"))
 
 
 @click.command("export")
@@ -344,10 +372,10 @@ def import_command(file: Path, cache_dir: Path | None) -> None:
     """
     directory = CacheDirectory(cache_dir)
     name = directory.import_pin(file)
-    click.echo(printable("\n".join([f"imported {name}", *map(_describe_pinned, directory.pinned_prompts(name))])))
+    click.echo(printable("\n".join([f"imported {name}", *map(describe_pinned, directory.pinned_prompts(name))])))
 
 
-def _describe_pinned(prompt: PinnedPrompt) -> str:
+def describe_pinned(prompt: PinnedPrompt) -> str:
     """Say what a pinned prompt is, and what it takes for it to hit here."""
     identity, settings = prompt.identity, prompt.identity.settings
     opening = f"  {prompt.token_count:,} tokens for {identity.name}"

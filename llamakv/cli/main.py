@@ -31,6 +31,8 @@ _MODULES = {
     "verify": "cache",
     "export": "cache",
     "import": "cache",
+    "push": "remote",
+    "pull": "remote",
 }
 
 

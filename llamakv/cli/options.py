@@ -11,13 +11,14 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from llamakv.cache.namespaces import checked_keys, key_namespace
+from llamakv.cache.remote.bucket import checked_remote
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.hub.resolve import with_default_model, with_ollama_name
@@ -46,6 +47,7 @@ _OVERRIDABLE_FLAGS = {
     "--model",
     "--ram",
     "--ray",
+    "--remote",
 }
 
 TOOLS_FILE = "llamakv.tools_file"
@@ -65,6 +67,9 @@ FILE = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir_option = click.option(
     "--cache-dir", type=FILE, metavar="DIR", help="Cache directory [default: $LLAMAKV_CACHE_DIR, else the user's]."
+)
+remote_option = click.option(
+    "--remote", metavar="URL", help="A folder or bucket that a team's machines share [default: $LLAMAKV_REMOTE]."
 )
 idle_work_option = click.option(
     "--idle-work/--no-idle-work",
@@ -304,16 +309,20 @@ def cache_options(callback: Callback) -> Callback:
         disk: str | None,
         cache_results: bool,
         drafts: bool | None,
+        remote: str | None,
+        remote_write: bool,
         **flags: Any,
     ) -> Any:
         cache = CacheSettings(cache_dir, optional_size(ram), optional_size(disk), results=cache_results, drafts=drafts)
-        return callback(cache=cache, **flags)
+        return callback(cache=checked_remote(replace(cache, remote=remote, remote_write=remote_write)), **flags)
 
     return with_options(
         gather,
         cache_dir_option,
         click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
         click.option("--disk", metavar="SIZE", help="Disk budget, kept by the directory; 0 turns the tier off."),
+        remote_option,
+        click.option("--remote-write", is_flag=True, help="Also upload what is computed here to the remote."),
         click.option("--cache-results", is_flag=True, help="Replay repeated requests with --temp 0 or a --seed."),
         click.option(
             "--drafts/--no-drafts",

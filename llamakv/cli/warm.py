@@ -230,7 +230,7 @@ def explain_command(
         raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
-    cache = CacheSettings(cache_dir, read_only=True, namespace=namespace)
+    cache = CacheSettings(cache_dir, read_only=True, namespace=namespace, remote="")
     explanation = explain_turn(model, cache, PinRecipe(system, tools=tools, template=model.template), turn)
     if as_json:
         print_json(asdict(explanation))

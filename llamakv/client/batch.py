@@ -15,6 +15,7 @@ from llamakv.client.llama_adapter import HandlerChat, ModelLease, ModelSource, n
 from llamakv.engine.planning import plan, staged_waves
 from llamakv.engine.scheduler import Scheduler, check_parallel
 from llamakv.errors import LlamaKVError
+from llamakv.files import StrPath
 from llamakv.llamacpp.adapters import adapter_settings
 from llamakv.model import Model
 from llamakv.output.schemas import schema_of
@@ -40,6 +41,7 @@ def batch(
     *,
     store: Storing = "shared",
     n_ctx: int | None = None,
+    remote: StrPath | None = None,
     **defaults: Any,
 ) -> Iterator[Json]:
     """Answer many requests together, and yield the results in input order.
@@ -51,13 +53,14 @@ def batch(
         parallel: How many rows decode at once.
         store: What goes into the cache: the prefixes that rows share, "all" rows, or "none".
         n_ctx: The context's size, for a path or a name.
+        remote: A remote to fetch prompts from, as for `wrap`.
         defaults: Arguments for every request that does not give its own, such as `max_tokens=32`.
     """
     if isinstance(requests, Mapping | str):
         raise LlamaKVError(f"requests is one {type(requests).__name__}; give a list of dicts")
     check_batch_options(parallel, store)
     rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
-    lease = ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx)
+    lease = ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx, remote=remote)
     results = run_unordered(lease.model, rows, TemplateSettings(), parallel=parallel, store=store)
     return _in_order(results, lease)
 

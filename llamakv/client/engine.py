@@ -17,6 +17,7 @@ from llamakv.client.llama_adapter import HandlerChat, ModelLease, ModelSource, n
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.engine.scheduler import check_parallel
 from llamakv.errors import LlamaKVError, UnavailableError
+from llamakv.files import StrPath
 from llamakv.model import Model
 from llamakv.output.tools import Toolset
 from llamakv.prompt.template import checked_template_settings
@@ -51,6 +52,7 @@ class Engine:
         n_ctx: The context's size, for a path or a name. 0 is the model's own. The default is 8192, or less if the
             model was trained on less.
         idle_work: After a chat's reply, prefill the opening of its next turn, for as long as no request is open.
+        remote: A remote to fetch prompts from, as for `wrap`.
     """
 
     def __init__(
@@ -65,12 +67,13 @@ class Engine:
         exact: bool = False,
         n_ctx: int | None = None,
         idle_work: bool = True,
+        remote: StrPath | None = None,
     ) -> None:
         parallel = None if parallel is None else check_parallel(parallel)
         template = checked_template_settings(
             TemplateSettings(reasoning, chat_template_kwargs or {}, chat_template, date)
         )
-        self._lease = ModelLease(llm, parallel or SERVER_PARALLEL, n_ctx=n_ctx, exact=exact)
+        self._lease = ModelLease(llm, parallel or SERVER_PARALLEL, n_ctx=n_ctx, exact=exact, remote=remote)
         try:
             self._responder = Responder(self._lease.model, parallel, template, idle_work=idle_work)
             self._responder.start()

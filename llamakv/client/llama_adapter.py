@@ -53,12 +53,23 @@ class ModelLease:
     wrapped yet, is kept alive, and stays open afterwards.
     """
 
-    def __init__(self, source: ModelSource, parallel: int, *, n_ctx: int | None = None, exact: bool = False) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        parallel: int,
+        *,
+        n_ctx: int | None = None,
+        exact: bool = False,
+        remote: StrPath | None = None,
+    ) -> None:
         self._llm: CachedLlama | None = None
         self._is_owner = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
             self.model = load_model(
-                _settings_for(source, n_ctx, exact), CacheSettings(), parallel=parallel, owns_log=False
+                _settings_for(source, n_ctx, exact),
+                CacheSettings(remote=None if remote is None else str(remote)),
+                parallel=parallel,
+                owns_log=False,
             )
         elif n_ctx is not None:
             raise LlamaKVError("n_ctx goes with a model's path or name; a Llama has the n_ctx that it was made with")
@@ -66,6 +77,8 @@ class ModelLease:
             self.model = source
         else:
             self._llm = source if isinstance(source, CachedLlama) and not exact else wrap(source, exact=exact)
+            if remote is not None:
+                wrap(self._llm, remote=remote)
             runner_of(self._llm).probe_once()
             self.model = model_of(self._llm)
 

@@ -17,6 +17,7 @@ from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.restore import Fetched, LoadOptions, fetch
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
+from llamakv.cache.remote.fetch import Transfer
 from llamakv.cache.store.entry import Payload
 from llamakv.engine.replay import StoredResult
 from llamakv.engine.scores import PromptScores
@@ -122,6 +123,10 @@ class Generation:
         """The reading of its prefix from disk, from `start_fetching` until `start`."""
         self.fetched_from = 0
         """The position from which that reads."""
+        self.transfer: Transfer | None = None
+        """The fetch of its prefix from a remote, if there is or was one."""
+        self._has_asked_remote = False
+        self._reported_fetched = 0
         self.is_paused = False
         """Whether it is left out of batches, because it cannot save or finish until the weights are hashed."""
         self.is_cancelled = False
@@ -288,6 +293,18 @@ class Generation:
             self._send(event)
         return True
 
+    def waits_for_remote(self, kept: int, wait_seconds: float) -> bool:
+        """Fetch what a remote has of the prompt beyond `kept` tokens, and return whether that is still under way."""
+        if not self._has_asked_remote and self._model.family:
+            self._has_asked_remote = True
+            self.transfer = self._model.cache.fetch_from_remote(self._model.family, kept, self.tokens, self._policy())
+        if self.transfer is None or self.transfer.is_over(wait_seconds):
+            return False
+        if (done := self.transfer.done) > self._reported_fetched:
+            self._reported_fetched = done
+            self._send(Progress(done, self.transfer.total, is_fetching=True))
+        return True
+
     def start_fetching(self, kept: int) -> None:
         """Look the prompt up on another thread, and read what the disk has of it beyond `kept` tokens."""
         model, tokens, limit = self._model, self.tokens, self.reuse_limit
@@ -309,18 +326,7 @@ class Generation:
         fetching, self.fetching = self.fetching, None
         # After a fault there, the restore reads for itself.
         fetched = fetching.result() if fetching and fetching.done() and not fetching.exception() else None
-        policy = CachePolicy(
-            self._identity,
-            self.reuse_limit,
-            self._origin,
-            is_private=self.stores_nothing,
-            store_limit=self.store_limit,
-            is_warming=not request.max_tokens,
-            is_pinning=request.is_pinning,
-            is_scoring=request.scores_prompt,
-            counts_uses=request.idle is None,
-            loading=self._loading._replace(fetched=fetched),
-        )
+        policy = self._policy(fetched)
         self._prefix = self._model.cache.open(slot.memory, slot.tokens, self.tokens, policy)
         if fetched:
             fetched.payloads.clear()  # Files that were not needed would stay mapped.
@@ -342,6 +348,22 @@ class Generation:
             self.drafter.expect(self.tokens, request.prediction)
         self._send(Started(self.stats, self._prefix.divergence()))
         self._report_progress()
+
+    def _policy(self, fetched: Fetched | None = None) -> CachePolicy:
+        request = self.request
+        return CachePolicy(
+            self._identity,
+            self.reuse_limit,
+            self._origin,
+            is_private=self.stores_nothing,
+            store_limit=self.store_limit,
+            is_warming=not request.max_tokens,
+            is_pinning=request.is_pinning,
+            is_scoring=request.scores_prompt,
+            counts_uses=request.idle is None,
+            loading=self._loading._replace(fetched=fetched),
+            from_remote=self.transfer.fetched if self.transfer else range(0),
+        )
 
     def next_span(self, room: int) -> TokenSpan:
         """Return up to `room` of its next tokens. They end early at media, and wherever its state is to be saved."""

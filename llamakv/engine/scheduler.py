@@ -9,7 +9,8 @@ Each `step` has three parts:
 The scheduler has no thread of its own. `EngineLoop` steps it on one, and `llamakv.batch` on its caller's.
 
 While callers wait for other requests, a request that needs something slow waits alone. Its files are read on another
-thread before it starts, and it is left out of batches while the weights are hashed or the write queue is full.
+thread before it starts, and it is left out of batches while the weights are hashed or the write queue is full. It
+also waits in the queue while its prefix is fetched from a remote.
 
 A request that is `IdleWork` runs only while it is the only one. On a CPU, even its step is aborted when another comes.
 """
@@ -42,6 +43,7 @@ from llamakv.request import Done, Event, Failed, FinishReason, Request
 STEP_SECONDS = 0.5
 # A step waits this share of its time for new fetches. Most are that quick, and their requests then lose no step.
 _FETCH_WAIT_SHARE = 0.02
+_REMOTE_POLL_SECONDS = 0.01
 # Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
 MIN_SHARED_TOKENS = 8
 # How many waiting requests beyond the free places have their branches noted.
@@ -221,9 +223,11 @@ class Scheduler:
         for other in self._waiting:
             if other is generation:
                 break
-            is_alike = other.fetching and other.scope == generation.scope
+            is_alike = (other.fetching or other.transfer) and other.scope == generation.scope
             if is_alike and common_length(other.tokens, generation.tokens) >= kept + self._context.family.grid:
                 return False
+        if self._waits_for_remote(generation, match.length if match else 0):
+            return False
         is_needed = self._running and self._may_go_by_clock and self._model.store.reads_disk
         is_new = is_needed and (generation.fetching is None or kept < generation.fetched_from)
         if is_new:
@@ -233,6 +237,15 @@ class Scheduler:
         if is_new or not self._running:
             wait([generation.fetching], max(0, deadline - time.monotonic()))
         return generation.fetching.done()
+
+    def _waits_for_remote(self, generation: Generation, kept: int) -> bool:
+        """Return whether a request is left waiting for a remote. Where timing must not shape batches, this waits."""
+        is_holding_up_others = self._running and self._may_go_by_clock
+        while generation.waits_for_remote(kept, 0 if is_holding_up_others else _REMOTE_POLL_SECONDS):
+            # A lone request hands the thread back too, so that it can be cancelled, and others can come.
+            if self._may_go_by_clock or len(self._generations) == 1:
+                return True
+        return False
 
     def _start(self, generation: Generation, match: SlotMatch | None) -> bool:
         """Give a request a slot, and restore its prefix there. Return False if the running requests leave no room."""
@@ -484,6 +497,8 @@ class Scheduler:
     def _remove(self, generation: Generation, *, keep: bool) -> None:
         """Forget a request that has ended. With `keep`, its slot keeps its tokens for later prompts."""
         del self._generations[generation.request]
+        if generation.transfer:
+            generation.transfer.stop()
         if generation.request.idle:
             self._idle_work = None
             self._slots.unprotect()

@@ -65,6 +65,7 @@ def map_table(
     parallel: int = BATCH_PARALLEL,
     store: Storing = "shared",
     n_ctx: int | None = None,
+    remote: StrPath | None = None,
     **defaults: Any,
 ) -> Table:
     """Answer every row of a pandas, polars or Arrow table, and return a table of that kind with the new columns.
@@ -77,6 +78,7 @@ def map_table(
         examples: Messages that go between the system prompt and each row.
         resume: A file that keeps finished rows, so that a later call does only the rest.
         n_ctx: The context's size, for a path or a name.
+        remote: A remote to fetch prompts from, as for `wrap`.
         defaults: Request fields for every row, such as `temperature=0`.
     """
     frame = _as_frame(table)
@@ -107,7 +109,10 @@ def map_table(
     check_batch_options(parallel, store)
 
     path = None if resume is None else Path(resume)
-    with open_journal(path) as journal, closing(ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx)) as lease:
+    with (
+        open_journal(path) as journal,
+        closing(ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx, remote=remote)) as lease,
+    ):
         # Decide which of the saved rows are still this job's answers, and forget the others.
         model = lease.model
         earlier = migration.read_description(journal)

@@ -34,7 +34,15 @@ _DATED_PIN = (
     "the chat template writes today's date at token %d, so the pin %s will stop matching at midnight; "
     "give --date %s (date=) wherever it is to be used, or renew it with `llamakv warm --pins` or --watch"
 )
-_ADDED_UP = ("ram_tokens", "disk_tokens", "restore_seconds", "prefill_seconds", "save_seconds", "total_seconds")
+_ADDED_UP = (
+    "ram_tokens",
+    "disk_tokens",
+    "remote_tokens",
+    "restore_seconds",
+    "prefill_seconds",
+    "save_seconds",
+    "total_seconds",
+)
 
 
 class WarmContext(Protocol):
@@ -181,7 +189,7 @@ def _prefill_by_blocks(context: WarmContext, prompt: Prompt, grid: int) -> CallS
         part.cached_tokens = total.cached_tokens + max(0, part.cached_tokens - start)
         for name in _ADDED_UP:
             setattr(part, name, getattr(part, name) + getattr(total, name))
-        part.live_tokens = max(0, part.cached_tokens - part.ram_tokens - part.disk_tokens)
+        part.live_tokens = max(0, part.cached_tokens - part.ram_tokens - part.disk_tokens - part.remote_tokens)
         # The sums go into the last block's own statistics, since those are what `llm.kv.last` shows.
         total = part
     return total

@@ -64,12 +64,13 @@ class RequestLog:
 
     def prompt_tokens_by_source(self) -> dict[str, int]:
         """Return how many prompt tokens were reused from each place, and how many were prefilled ("decoded")."""
-        counts = dict.fromkeys(("context", "RAM", "disk", "replay", "decoded"), 0)
+        counts = dict.fromkeys(("context", "RAM", "disk", "remote", "replay", "decoded"), 0)
         for stats in self.prompts:
-            restored = stats.ram_tokens + stats.disk_tokens
+            restored = stats.ram_tokens + stats.disk_tokens + stats.remote_tokens
             counts["replay" if stats.replayed else "context"] += stats.cached_tokens - restored
             counts["RAM"] += stats.ram_tokens
             counts["disk"] += stats.disk_tokens
+            counts["remote"] += stats.remote_tokens
             counts["decoded"] += stats.prompt_tokens - stats.cached_tokens
         return counts
 

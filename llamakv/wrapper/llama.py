@@ -196,6 +196,8 @@ def wrap(
     results: bool | None = None,
     drafts: bool | None = None,
     exact: bool | None = None,
+    remote: StrPath | None = None,
+    remote_write: bool | None = None,
 ) -> CachedLlama:
     """Give `llm` a prefix cache in RAM and on disk, and return the same object.
 
@@ -221,6 +223,9 @@ def wrap(
         drafts: Use speculative decoding, which speeds up replies that repeat earlier text. By default only `Engine` and
             `batch` use it.
         exact: Give the same logits to the bit, cached or not. This is slower, and needs flash attention off.
+        remote: A folder or a bucket's URL, from which prompts that other machines have computed are fetched. The
+            default is $LLAMAKV_REMOTE, and "" means none.
+        remote_write: Also upload what this model computes to the remote.
 
     Raises:
         LlamaKVError: An argument is invalid, `llm` is closed, or exact mode is not possible. Faults of the cache itself
@@ -237,6 +242,8 @@ def wrap(
         "results": results,
         "drafts": drafts,
         "exact": exact,
+        "remote": None if remote is None else str(remote),
+        "remote_write": remote_write,
     }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
     return _wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))

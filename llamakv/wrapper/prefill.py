@@ -6,11 +6,12 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from llamakv.cache.prefix.cache import CachePolicy, OpenPrefix
-from llamakv.cache.prefix.restore import RestorePlan, rewind
+from llamakv.cache.prefix.restore import RestorePlan, reusable_length, rewind
 from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
 from llamakv.engine.generation import load_options
 from llamakv.errors import LlamaKVError
@@ -30,6 +31,7 @@ from llamakv.wrapper.live_context import ContextScope, Evaluate, LiveContext
 # the seconds that a chunk must stay under for the next to be twice as long.
 _WATCHED_CHUNK = (64, 0.5)
 _STOPPABLE_CHUNK = (8, 0.05)
+_POLL_SECONDS = 0.01
 
 
 class Prefiller:
@@ -63,7 +65,8 @@ class Prefiller:
             reused = 0 if live.origin == "unknown" and not call.continues else len(live.tokens)
             plan = RestorePlan(reused, reused)
         else:
-            plan = live.move_to(prompt.tokens, lambda: self._open(call, prompt.tokens, limit).plan)
+            fetched = range(0) if call.has_begun else self._fetch_from_remote(call, prompt.tokens, limit)
+            plan = live.move_to(prompt.tokens, lambda: self._open(call, prompt.tokens, limit, fetched).plan)
         live.holds_private_tokens = call.private
         if not call.has_begun:
             stats = call.stats
@@ -166,9 +169,31 @@ class Prefiller:
         needs_own_eval = keeps_all_logits(llm) or llm.context_params.embeddings
         return bool(self._model.settings.drafts) and self._live.memory.family.rewinds and not needs_own_eval
 
-    def _open(self, call: LlamaCall, prompt: Tokens, limit: int) -> OpenPrefix:
+    def _fetch_from_remote(self, call: LlamaCall, prompt: Tokens, limit: int) -> range:
+        """Wait for a remote's prefix of `prompt` while that beats prefill, and return the positions gained."""
+        live, cache = self._live, self._model.cache
+        if cache.remote is None:
+            return range(0)
+        held = reusable_length(live.memory, live.tokens, prompt, limit)
+        transfer = cache.fetch_from_remote(live.memory.family, held, prompt, self._policy(call, limit))
+        if transfer is None:
+            return range(0)
+        try:
+            while not (transfer.is_over(_POLL_SECONDS) or (call.should_stop and call.should_stop())):
+                pass
+        finally:
+            transfer.stop()
+        return transfer.fetched
+
+    def _open(self, call: LlamaCall, prompt: Tokens, limit: int, from_remote: range = range(0)) -> OpenPrefix:
         """Restore up to `limit` tokens of `prompt`, and give `call` the open prefix that its KV is stored through."""
-        policy = CachePolicy(
+        policy = replace(self._policy(call, limit), from_remote=from_remote)
+        call.prefix = self._model.cache.open(self._live.memory, self._live.tokens, prompt, policy)
+        call.may_save = call.prefix.is_storing
+        return call.prefix
+
+    def _policy(self, call: LlamaCall, limit: int) -> CachePolicy:
+        return CachePolicy(
             self._scope.identity,
             limit,
             call.write_origin,
@@ -178,9 +203,6 @@ class Prefiller:
             is_pinning=call.is_pinning,
             loading=load_options(self._model, is_repeatable=call.is_repeatable, is_pinning=call.is_pinning),
         )
-        call.prefix = self._model.cache.open(self._live.memory, self._live.tokens, prompt, policy)
-        call.may_save = call.prefix.is_storing
-        return call.prefix
 
     def _decode_to(self, call: LlamaCall, prompt: Prompt, *, end: int | None = None, reused: int | None = None) -> None:
         """Prefill the rest of `prompt`, or up to `end`. Progress counts from `reused`, or else from here."""

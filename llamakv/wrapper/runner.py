@@ -347,11 +347,11 @@ class CallRunner:
     def flush(self) -> None:
         """Store what the active call has computed so far, and wait until everything is on disk."""
         self.lock.run(self._save_so_far, queue=False)
-        self.model.store.flush()
+        self.model.flush()
 
     def flush_at_exit(self) -> None:
         self._save_open_streams()
-        self.model.store.flush()
+        self.model.flush()
 
     def close(self) -> None:
         """Stop the engines, store what is left, and release the model. This runs when the `Llama` closes."""

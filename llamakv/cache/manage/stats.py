@@ -78,6 +78,8 @@ class Stats:
     draft_seconds_saved: float = 0.0
     outdated_pins: list[str] = field(default_factory=list)
     """The pins that another llama.cpp made, which `llamakv warm --pins` computes again."""
+    remote_tokens: int = 0
+    """The prompt tokens that were fetched from a remote."""
 
 
 class StoredEntry(NamedTuple):
@@ -90,7 +92,7 @@ class StoredEntry(NamedTuple):
 
 def gather_stats(store: Store, own_counters: dict[str, Counters], revision: RevisionFinder) -> Stats:
     """Return a store's statistics. `own_counters` stand in where the directory is off, read-only or out of reach."""
-    counters_by_owner = _stored_counters(store) or own_counters
+    counters_by_owner = stored_counters(store) or own_counters
     total = Counters()
     for counters in counters_by_owner.values():
         total.add(counters)
@@ -119,6 +121,7 @@ def gather_stats(store: Store, own_counters: dict[str, Counters], revision: Revi
         total.rejected_draft_tokens,
         total.draft_seconds_saved,
         outdated_pins(store, pins, revision),
+        total.remote_tokens,
     )
 
 
@@ -172,7 +175,7 @@ def _differing_settings(known: list[Identity]) -> defaultdict[str, list[str]]:
     return differing
 
 
-def _stored_counters(store: Store) -> dict[str, Counters]:
+def stored_counters(store: Store) -> dict[str, Counters]:
     """Return the directory's counters by identity, which are none if its index cannot be written."""
     if not (store.writes_disk and store.layout.home.is_dir()):
         return {}

@@ -39,6 +39,8 @@ from llamakv.cache.prefix.segment_header import TokenReader
 from llamakv.cache.prefix.state_bytes import may_have_layout, with_layout
 from llamakv.cache.prefix.stats import CallStats, Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, edge_before
+from llamakv.cache.remote.fetch import Transfer, Wanted
+from llamakv.cache.remote.link import LEAST_FETCHED_TOKENS, Link, Offer
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.store import Store
 
@@ -76,6 +78,8 @@ class CachePolicy:
     counts_uses: bool = True
     """Whether the entries that it reuses count as used once more. Work that nobody has asked for must not do that."""
     loading: LoadOptions = field(default_factory=LoadOptions)
+    from_remote: range = range(0)
+    """The positions that were fetched from a remote for this request."""
 
 
 class PrefixCache:
@@ -91,6 +95,7 @@ class PrefixCache:
         self.reader = reader
         self.counters_by_identity: dict[str, Counters] = {}
         self.prefill_speed = PrefillSpeed()
+        self.remote: Link | None = None
 
     def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy) -> "OpenPrefix":
         """Bring a sequence that holds the tokens `held` to the longest prefix of `prompt` that needs no prefill.
@@ -99,6 +104,34 @@ class PrefixCache:
         `plan.length`.
         """
         return OpenPrefix(self, memory, held, prompt, policy)
+
+    def fetch_from_remote(
+        self, family: MemoryFamily, held: int, prompt: Tokens, policy: CachePolicy
+    ) -> Transfer | None:
+        """Start to fetch what the store lacks of a prompt whose sequence can keep `held` tokens, before it is opened.
+
+        The result is None if there is nothing to wait for. A private request never asks, since that leaves traces.
+        """
+        store, limit = self.store, min(policy.reuse_limit, policy.store_limit)
+        may_ask = policy.reads and store.accepts_entries and not policy.is_private
+        if self.remote is None or self.remote.is_paused or not may_ask or limit - held < LEAST_FETCHED_TOKENS:
+            return None
+
+        def find_wanted() -> Wanted | None:
+            identity = policy.identity(True)
+            have = max(held, self.stored_length(identity, family, prompt, limit))
+            if identity is None or limit - have < LEAST_FETCHED_TOKENS:
+                return None
+
+            def can_load(payload: Payload) -> bool:
+                is_foreign = identity.twin and may_have_layout(
+                    payload, is_transposed=identity.settings[FLASH_ATTENTION]
+                )
+                return not is_foreign or self._can_share(identity)
+
+            return Wanted(self.owner_of(identity, family, prompt), family, prompt, have, limit, policy.origin, can_load)
+
+        return self.remote.fetch(store, limit - held, find_wanted)
 
     def owner_of(self, identity: Identity, family: MemoryFamily, prompt: Tokens) -> Identity:
         """Return the identity under which `prompt` is looked up and stored: this one, unless its twin has more."""
@@ -161,6 +194,8 @@ class OpenPrefix:
         self._prompt = prompt[: policy.store_limit]
         self._recorder: Recorder | None = None
         self._schedule: CheckpointSchedule | None = None
+        self._owner: Identity | None = None
+        self._checkpoints: list[int] = []
         self.is_storing = not policy.is_private and self._store.accepts_entries
         self.plan = self._restore(held, prompt)
         if self.plan.length > policy.store_limit or not self._may_add_entries(self.plan):
@@ -182,6 +217,12 @@ class OpenPrefix:
         """Write into `stats` how many tokens were reused, and from where."""
         stats.cached_tokens, stats.live_tokens = self.plan.length, self.plan.kept
         stats.ram_tokens, stats.disk_tokens = self.plan.tokens_from("ram"), self.plan.tokens_from("disk")
+        fetched = self._policy.from_remote
+        stats.remote_tokens = len(range(max(fetched.start, self.plan.kept), min(fetched.stop, self.plan.length)))
+        # What was fetched came last, and so is what the RAM tier is most likely to have.
+        through_ram = min(stats.remote_tokens, stats.ram_tokens)
+        stats.ram_tokens -= through_ram
+        stats.disk_tokens -= stats.remote_tokens - through_ram
         stats.restore_seconds = self._restore_seconds
 
     def divergence(self) -> int | None:
@@ -233,6 +274,9 @@ class OpenPrefix:
         # A repeat of this prompt resumes from the checkpoint one token earlier, so its very end needs none.
         has_checkpoint = len(tokens) == len(self._prompt) < limit and not self._policy.is_warming
         is_intact = self._save(tokens[:limit], tail=True, checkpoint=len(tokens) <= limit and not has_checkpoint)
+        remote, owner = self._cache.remote, self._owner
+        if self.is_storing and remote and remote.writes and owner and not owner.has_scores:
+            remote.offer(Offer(self._store, owner, self._memory.family, tokens[:limit].copy(), self._checkpoints))
         if len(tokens) >= limit:
             self.is_storing = False
         return is_intact
@@ -281,6 +325,7 @@ class OpenPrefix:
         return bool(family.window) and length < len(self._prompt) and edge_before(self._prompt, line) == length
 
     def _new_recorder(self, identity: Identity) -> Recorder:
+        self._owner = identity
         origin, fetched = self._policy.origin, self._policy.loading.fetched
         self._recorder = Recorder(
             self._memory,
@@ -316,6 +361,7 @@ class OpenPrefix:
             return False
         if checkpoint and self._schedule:
             self._schedule.saved_at = len(tokens)
+            self._checkpoints.append(len(tokens))
         if self._policy.is_pinning:
             self._store.flush()
         return True

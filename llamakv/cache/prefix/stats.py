@@ -9,8 +9,8 @@ from typing import Any
 class CallStats:
     """The tokens and times of one call.
 
-    `cached_tokens` is the part of the prompt that skipped prefill. `live_tokens`, `ram_tokens` and `disk_tokens` say
-    whether those were in the context already, or came from a tier of the store.
+    `cached_tokens` is the part of the prompt that skipped prefill. `live_tokens`, `ram_tokens`, `disk_tokens` and
+    `remote_tokens` say whether those were in the context already, came from a tier of the store, or were fetched.
     """
 
     prompt_tokens: int = 0
@@ -33,6 +33,7 @@ class CallStats:
 
     It is negative where drafts cost time.
     """
+    remote_tokens: int = 0
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Counters:
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
     draft_seconds_saved: float = 0.0
+    remote_tokens: int = 0
 
     @classmethod
     def from_mapping(cls, amounts: Mapping[str, Any]) -> "Counters":

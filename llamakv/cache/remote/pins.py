@@ -1,0 +1,249 @@
+"""Pushes pins to a remote, and pulls, lists and removes them.
+
+A pin there is a *manifest*, which names the objects that hold its prompts, and is written after all of them. Before
+them goes a *draft*, which only names them. It keeps other writers from removing them meanwhile, and after a push that
+was killed, it says what that has left behind.
+"""
+
+import base64
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+from llamakv.cache import kinds
+from llamakv.cache.manage.pins import copy_key, import_pin, write_export
+from llamakv.cache.manage.recipes import PinnedPrompt, PinRecipe, prompts_of
+from llamakv.cache.prefix.identity import Identity
+from llamakv.cache.prefix.match import PrefixKeys, Segment
+from llamakv.cache.prefix.tokens import unpacked
+from llamakv.cache.remote.bucket import Bucket, DamagedObjectError, all_at_once
+from llamakv.cache.remote.objects import (
+    PINNED,
+    Part,
+    PrefixNames,
+    Span,
+    checkpoint_kind_of,
+    decode,
+    encode,
+    spans_of,
+    stored_parts,
+)
+from llamakv.cache.store.entry import Entry, Record, kind_of
+from llamakv.cache.store.pins import Pin
+from llamakv.cache.store.store import Store
+from llamakv.errors import LlamaKVError
+
+Report = Callable[[int, int], None]
+"""Hears how many tokens have been moved, and how many there are."""
+
+_DRAFT = "-draft"
+_ASKED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class RemotePin:
+    """A pin on a remote, as `ls --remote` shows it."""
+
+    name: str
+    models: list[str]
+    tokens: int
+    pushed_at: str
+    """The time in ISO 8601."""
+
+
+class Moved(NamedTuple):
+    """What a push or a pull did. The other side had the rest of the blocks already."""
+
+    blocks: int
+    moved_blocks: int
+    moved_bytes: int
+
+
+def push(store: Store, bucket: Bucket, pin: Pin, report: Report) -> Moved:
+    """Upload the objects of a pin that the remote lacks, and put it in place of any of its name."""
+    disk = store.disk_view()
+    prompts = prompts_of(disk, pin)
+    incomplete = LlamaKVError(f"part of the pin {pin.name!r} is missing, damaged or forgotten; warm it again")
+    if not prompts or len(prompts) < len(pin.chains) or not all(prompt.is_whole for prompt in prompts):
+        raise incomplete
+    described = [_described(disk, bucket, prompt) for prompt in prompts]
+    objects = {
+        name: (prompt, Span(*span))
+        for prompt, each in zip(prompts, described, strict=True)
+        for name, *span in each["objects"]
+    }
+    place = _place_of(bucket, pin.name)
+    earlier = _objects_named_by(bucket, place) | _objects_named_by(bucket, place + _DRAFT)
+    bucket.mark_as_used()
+    bucket.put(place + _DRAFT, json.dumps({"objects": sorted(earlier | objects.keys())}).encode())
+    missing = _missing(bucket, list(objects))
+    total, done, size = sum(objects[name][1].end - objects[name][1].start for name in missing), 0, 0
+    for name in missing:
+        report(done, total)
+        prompt, span = objects[name]
+        ranges = list(filter(None, (disk.first(key) for key in prompt.chain if kind_of(key) in kinds.RANGES)))
+        parts = stored_parts(disk, prompt.identity, unpacked(prompt.packed_tokens), span, ranges)
+        if parts is None:
+            raise incomplete
+        content = encode(parts)
+        bucket.put(name, content)
+        done, size = done + span.end - span.start, size + len(content)
+    _write_indexes(bucket, set(objects))
+    pushed_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    manifest = {"name": pin.name, "pushed_at": pushed_at, "prompts": described, "objects": list(objects)}
+    bucket.put(place, json.dumps(manifest).encode())
+    _remove_unused(bucket, place, earlier - objects.keys())
+    return Moved(len(objects), len(missing), size)
+
+
+def pull(store: Store, bucket: Bucket, name: str, report: Report) -> Moved:
+    """Fetch a pin, and add it as an import would. Blocks that the local store has are taken from there."""
+    prompts = _manifest_of(bucket, name)["prompts"]
+    total = sum(end - start for prompt in prompts for _, start, end, _ in prompt["objects"])
+    pin, sizes, done = Pin(name), [], 0
+
+    def entries_of(prompt: dict[str, Any]) -> Iterator[Entry]:
+        nonlocal done
+        identity, tokens = Identity(**prompt["identity"]), unpacked(base64.b64decode(prompt["tokens"]))
+        keys = PrefixKeys(identity.key, tokens)
+        yield Entry(Record(identity.key, "", identity.key, json.dumps(prompt["identity"]).encode()), b"")
+        checkpoints = []
+        for object_name, *fields in prompt["objects"]:
+            report(done, total)
+            span = Span(*fields)
+            parts = stored_parts(store, identity, tokens, span)
+            if parts is None:
+                content = bucket.get(object_name)
+                if content is None:
+                    raise LlamaKVError(f"part of the pin {name!r} is missing from {bucket.label}; push it again")
+                sizes.append(len(content))
+                parts = list(decode(content))
+            done += span.end - span.start
+            for part in parts:
+                if part.is_checkpoint:
+                    checkpoints.append(_as_entry(keys.key(checkpoint_kind_of(identity), span.end), keys, part))
+                elif span.is_block or span.end == len(tokens):  # An earlier ending is there for its checkpoint alone.
+                    yield _as_entry(copy_key(keys, part.segment.start, part.segment.end), keys, part)
+        yield from checkpoints
+
+    def all_entries() -> Iterator[Entry]:
+        written = set()
+        for prompt in prompts:
+            pin.chains.append([])
+            for entry in entries_of(prompt):
+                pin.chains[-1].append(entry.record.key)
+                if entry.record.key not in written:
+                    written.add(entry.record.key)
+                    yield entry
+
+    recipes = [PinRecipe.decode(each["recipe"].encode()) if each["recipe"] else None for each in prompts]
+    store.transact(lambda transaction: None)  # This makes the directory, or raises if that cannot be written.
+    with tempfile.TemporaryFile(dir=store.layout.root) as file:
+        write_export(file, pin, recipes, all_entries())
+        import_pin(store, file)
+    return Moved(sum(len(prompt["objects"]) for prompt in prompts), len(sizes), sum(sizes))
+
+
+def list_pins(bucket: Bucket) -> list[RemotePin]:
+    """Return the pins that the remote has under this secret, by name."""
+    folder = _folder_of_pins(bucket)
+    if reason := bucket.why_unused():
+        raise LlamaKVError(reason)
+    places = [f"{folder}/{name}" for name in bucket.read_index(folder) if not name.endswith(_DRAFT)]
+    pins = []
+    for manifest in (json.loads(content) for content in map(bucket.get, places) if content):
+        models = sorted({prompt["identity"]["name"] for prompt in manifest["prompts"]})
+        tokens = sum(len(unpacked(base64.b64decode(prompt["tokens"]))) for prompt in manifest["prompts"])
+        pins.append(RemotePin(manifest["name"], models, tokens, manifest["pushed_at"]))
+    return sorted(pins, key=lambda pin: pin.name)
+
+
+def unpin(bucket: Bucket, name: str) -> int:
+    """Remove a pin and the objects that no other pin uses, and return how many those were."""
+    place = _place_of(bucket, name)
+    if not (bucket.has(place) or bucket.has(place + _DRAFT)):
+        raise _no_such_pin(bucket, name)
+    objects = _objects_named_by(bucket, place) | _objects_named_by(bucket, place + _DRAFT)
+    # If this is killed, the draft lets a second try finish.
+    bucket.put(place + _DRAFT, json.dumps({"objects": sorted(objects)}).encode())
+    bucket.delete(place)
+    return _remove_unused(bucket, place, objects)
+
+
+def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt) -> dict[str, Any]:
+    """Return a prompt's part of a manifest."""
+    identity, tokens = prompt.identity, unpacked(prompt.packed_tokens)
+    checkpoints = filter(None, (disk.first(key) for key in prompt.chain if kind_of(key) in kinds.CHECKPOINTS))
+    endings = sorted(each.start for found in checkpoints if (each := Segment.unpack(found.record.note)))
+    spans = spans_of(tokens, identity.settings["grid"], endings or [len(tokens)])
+    names, recipe = PrefixNames(bucket, identity, tokens), prompt.recipe.for_export()
+    return {
+        "identity": {"name": identity.name, "settings": identity.settings},
+        "tokens": base64.b64encode(prompt.packed_tokens).decode(),
+        "recipe": recipe.encode().decode() if recipe else None,
+        "objects": [[f"{PINNED}/{names.of(span)}", *span] for span in spans if endings or span.start < span.end],
+    }
+
+
+def _as_entry(key: str, keys: PrefixKeys, part: Part) -> Entry:
+    return Entry(Record(key, keys.owner, keys.owner, part.segment._replace(source=None).pack()), part.payload)
+
+
+def _missing(bucket: Bucket, names: list[str]) -> list[str]:
+    answers = []
+    for start in range(0, len(names), _ASKED_AT_ONCE):
+        answers += all_at_once(bucket.has, names[start : start + _ASKED_AT_ONCE])
+    return [name for name, is_there in zip(names, answers, strict=True) if not is_there]
+
+
+def _remove_unused(bucket: Bucket, place: str, objects: set[str]) -> int:
+    """Remove those of a pin's former objects that no other pin names, and then its draft. Return how many went."""
+    folder = _folder_of_pins(bucket)
+    # A push writes its manifest before it removes its draft, so reading the draft first cannot miss both.
+    others = {f"{folder}/{name.removesuffix(_DRAFT)}" for name in bucket.list_folder(folder)} - {place}
+    for other in others if objects else ():
+        objects = objects - _objects_named_by(bucket, other + _DRAFT) - _objects_named_by(bucket, other)
+    for name in objects:
+        bucket.delete(name)
+    _write_indexes(bucket, objects)
+    bucket.delete(place + _DRAFT)
+    bucket.write_index(folder)
+    return len(objects)
+
+
+def _write_indexes(bucket: Bucket, objects: set[str]) -> None:
+    """Bring the index of each folder of endings among these objects up to date."""
+    for folder in {name.rpartition("/")[0] for name in objects if name.count("/") > 1}:
+        bucket.write_index(folder)
+
+
+def _objects_named_by(bucket: Bucket, place: str) -> set[str]:
+    """Return the objects of a manifest or a draft. A damaged one names none, so that it can be replaced or removed."""
+    try:
+        content = bucket.get(place)
+    except DamagedObjectError:
+        return set()
+    return set(json.loads(content)["objects"]) if content else set()
+
+
+def _manifest_of(bucket: Bucket, name: str) -> dict[str, Any]:
+    content = bucket.get(_place_of(bucket, name))
+    if content is None:
+        raise _no_such_pin(bucket, name)
+    return dict(json.loads(content))
+
+
+def _no_such_pin(bucket: Bucket, name: str) -> LlamaKVError:
+    names = ", ".join(pin.name for pin in list_pins(bucket))
+    return LlamaKVError(f"{bucket.label} has no pin named {name!r}; its pins are: {names or 'none'}")
+
+
+def _folder_of_pins(bucket: Bucket) -> str:
+    return f"pins/{bucket.digest('pins')}"
+
+
+def _place_of(bucket: Bucket, name: str) -> str:
+    return f"{_folder_of_pins(bucket)}/{bucket.digest(f'pin {name}')}"
