@@ -9,13 +9,15 @@ from llamakv.cache.manage.listing import Order, StoredPrefix, list_prefixes
 from llamakv.cache.manage.recipes import PinnedPrompt, prompts_of
 from llamakv.cache.manage.stats import Stats, current_pins, gather_stats, open_directory, owners_named
 from llamakv.cache.manage.verify import Verification, verify
+from llamakv.cache.prefix.packer import Packer
 from llamakv.cache.prefix.stats import Counters
-from llamakv.cache.store.layout import Budgets, CacheLayout, read_budgets
+from llamakv.cache.store.layout import Budgets, CacheLayout, read_budgets, read_settings
 from llamakv.cache.store.pins import pin_named
 from llamakv.cache.store.store import Store
 from llamakv.cache.store.transaction import Transaction
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath, default_cache_dir
+from llamakv.settings import ModelSettings
 from llamakv.units import parse_age, parse_size
 
 
@@ -89,12 +91,32 @@ class CacheDirectory:
         def change(transaction: Transaction) -> None:
             if sizes.get("disk_bytes"):  # First, since the settings need room too.
                 transaction.shrink(sizes["disk_bytes"])
-            transaction.set_budgets(**sizes)
+            transaction.update_settings(**sizes)
             transaction.enforce_budget()
 
         if sizes:
             store.free_room(change)
         return read_budgets(store.layout)
+
+    @property
+    def is_packing(self) -> bool:
+        """Whether cold entries are packed before any is evicted."""
+        return bool(read_settings(self._open().layout).get("pack"))
+
+    def set_packing(self, is_on: bool, *, model: StrPath | None = None) -> list[Packer]:
+        """Choose whether cold entries are packed, with a small loss, before any is evicted.
+
+        Only a calibrated model's entries are packed. So turning this on calibrates `model`, and each model that has
+        entries here and can be found. The `description` of each result says how that went.
+        """
+        store = self._open()
+        packers = []
+        if is_on:
+            from llamakv.calibration import calibrate_directory  # It loads llama.cpp.
+
+            packers = calibrate_directory(store, _model_settings(model))
+        store.transact(lambda transaction: transaction.update_settings(pack=is_on))
+        return packers
 
     def verify(self, *, repair: bool = False) -> Verification:
         """Check every entry and the accounting. All is well if the result has no `problems`."""
@@ -111,20 +133,43 @@ class CacheDirectory:
         """Remove a pin. Its entries stay until they are evicted."""
         self._open().free_room(lambda transaction: transaction.set_pin(pin_named(transaction.pins, name).name, None))
 
-    def export_pin(self, name: str, path: StrPath, *, overwrite: bool = False) -> None:
-        """Write a pin to a file for `import_pin`. The file reveals the pinned text."""
+    def export_pin(
+        self, name: str, path: StrPath, *, overwrite: bool = False, pack: bool = False, model: StrPath | None = None
+    ) -> list[Packer]:
+        """Write a pin to a file for `import_pin`. The file reveals the pinned text.
+
+        Args:
+            pack: Pack the KV, with a small loss. The `description` of each result then gives the ratio and the loss.
+            model: The model to measure that loss on, if it has not been measured and the pin does not know its model.
+        """
         from llamakv.cache.manage import pins  # It loads numpy, which the other commands do without.
 
         if os.path.lexists(path) and not overwrite:
             raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
         store = self._open()
-        pins.export_pin(store, pin_named(current_pins(store), name), Path(path))
+        pin = pin_named(current_pins(store), name)
+        packers = []
+        if pack:
+            from llamakv.calibration import packer_for  # It loads llama.cpp.
+
+            packers = [packer_for(store, prompt, _model_settings(model)) for prompt in prompts_of(store, pin)]
+        pins.export_pin(store, pin, Path(path), packers)
+        return packers
 
     def import_pin(self, path: StrPath) -> str:
         """Add an exported pin, and return its name. The whole file is checked before anything changes."""
         from llamakv.cache.manage import pins
 
         return pins.import_pin(self._open(), Path(path))
+
+
+def _model_settings(model: StrPath | None) -> ModelSettings | None:
+    """Return the settings that choose a GGUF file, or a model of Ollama's."""
+    if model is None:
+        return None
+    from llamakv.hub.resolve import with_ollama_name
+
+    return with_ollama_name(ModelSettings(Path(model)))
 
 
 def installed_revision() -> str | None:

@@ -30,6 +30,9 @@ _OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pi
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
+_calibration_model_option = click.option(
+    "-m", "--model", type=FILE, metavar="FILE|NAME[:TAG]", help="With --pack, the model to measure the loss on."
+)
 
 _NAMED_UNSEARCHABLE = 10
 _TYPE_FLAGS = {"ctk": "key type", "ctv": "value type"}
@@ -189,17 +192,38 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
 @click.command("budget")
 @click.option("--ram", metavar="SIZE", help="RAM for each process that uses the directory.")
 @click.option("--disk", metavar="SIZE", help="Disk for the directory. Lowering it evicts at once.")
+@click.option(
+    "--pack",
+    type=click.Choice(["on", "off"]),
+    help="Whether cold entries are packed, with a small loss, before any is evicted. It is off at first.",
+)
+@_calibration_model_option
 @json_option
 @cache_dir_option
-def budget_command(ram: str | None, disk: str | None, as_json: bool, cache_dir: Path | None) -> None:
+def budget_command(
+    ram: str | None, disk: str | None, pack: str | None, model: Path | None, as_json: bool, cache_dir: Path | None
+) -> None:
     """Show or set the budgets of a cache directory. Programs that name no budget get these.
 
     \b
     llamakv budget --disk 100GB --ram 4GiB
+    llamakv budget --pack on -m model.gguf
     """
-    budgets = CacheDirectory(cache_dir).budget(ram_bytes=ram, disk_bytes=disk)
+    if model and pack != "on":
+        raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack on")
+    directory = CacheDirectory(cache_dir)
+    ram_bytes, disk_bytes = optional_size(ram), optional_size(disk)
+    # This comes first, so that a lower budget packs before it evicts.
+    packers = directory.set_packing(pack == "on", model=model) if pack else []
+    for packer in packers:
+        click.echo(printable(packer.description), err=as_json)
+    if pack == "on" and not packers:
+        click.echo("no model has entries here yet, and only a measured one is packed; give yours with -m", err=True)
+    budgets = directory.budget(ram_bytes=ram_bytes, disk_bytes=disk_bytes)
     text = f"RAM {format_size(budgets.ram_bytes)}, disk {format_size(budgets.disk_bytes)}"
-    _show(budgets._asdict(), text, as_json=as_json)
+    if directory.is_packing:
+        text += "; cold entries are packed"
+    _show(budgets._asdict() | {"pack": directory.is_packing}, text, as_json=as_json)
 
 
 @click.command("verify")
@@ -320,14 +344,23 @@ def unpin_command(name: str, cache_dir: Path | None) -> None:
 @click.argument("name")
 @click.argument("file", type=FILE)
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--pack", is_flag=True, help="Pack the KV to about a third of its size, with a small loss.")
+@_calibration_model_option
 @cache_dir_option
-def export_command(name: str, file: Path, overwrite: bool, cache_dir: Path | None) -> None:
+def export_command(
+    name: str, file: Path, overwrite: bool, pack: bool, model: Path | None, cache_dir: Path | None
+) -> None:
     """Write the pin NAME to FILE, for `llamakv import`. The file reveals the pinned text.
 
     \b
     llamakv export handbook handbook.llamakv
+    llamakv export handbook handbook.llamakv --pack
     """
-    CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite)
+    if model and not pack:
+        raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack")
+    packers = CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite, pack=pack, model=model)
+    for description in dict.fromkeys(packer.description for packer in packers):
+        click.echo(printable(description))
     click.echo(printable(f"exported {name} to {file} ({format_size(file.stat().st_size)})"))
 
 

@@ -123,3 +123,15 @@ def _convert_once(repo: str, target: Path) -> None:
             download_and_convert(repo, target)
     finally:
         lock.release()
+
+
+def model_named(name: str) -> ModelSettings | None:
+    """Return the settings that choose the default model or one on this machine, if that has this name."""
+    from llamakv.hub.inventory import models_on_this_machine  # This is slow to import.
+
+    for found in models_on_this_machine():
+        if name == found.files.weights.name:
+            return ModelSettings(found.files.weights)
+        if name == found.files.name:
+            return ModelSettings(ollama_name=name)
+    return ModelSettings() if name == converted_name(DEFAULT_REPO) else None

@@ -13,7 +13,7 @@ from llamakv.conversations.conversation import DOCUMENT_SEPARATOR, PINNED, Docum
 from llamakv.directory import CacheDirectory
 from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
-from llamakv.hub.resolve import DEFAULT_REPO, converted_name
+from llamakv.hub.resolve import model_named
 from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings, TemplateSettings, model_name
 from llamakv.warming.files import read_again
 
@@ -76,7 +76,7 @@ def settings_for(
     origin, identity = prompt.recipe.origin, prompt.identity
     settings = origin.model if origin else _settings_in(identity.settings)
     if prefers_flags or origin is None or (settings.path and not settings.path.exists()):
-        named = flags if prefers_flags else _model_named(identity.name)
+        named = flags if prefers_flags else model_named(identity.name)
         if named is None:
             if not set(given).intersection(NAMING_FIELDS) and model_name(flags) != identity.name:
                 raise LlamaKVError(
@@ -103,15 +103,3 @@ def _settings_in(identity: dict[str, Any]) -> ModelSettings:
         each if each in KV_TYPES else "f16" for each in map(identity.get, ("key type", "value type"))
     )
     return ModelSettings(key_type=str(key_type), value_type=str(value_type), exact="exact" in identity)
-
-
-def _model_named(name: str) -> ModelSettings | None:
-    """Return the settings that choose the default model or one on this machine, if that has this name."""
-    from llamakv.hub.inventory import models_on_this_machine  # This is slow to import.
-
-    for found in models_on_this_machine():
-        if name == found.files.weights.name:
-            return ModelSettings(found.files.weights)
-        if name == found.files.name:
-            return ModelSettings(ollama_name=name)
-    return ModelSettings() if name == converted_name(DEFAULT_REPO) else None

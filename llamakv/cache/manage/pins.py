@@ -30,6 +30,8 @@ from llamakv.cache.prefix.match import (
     unshared_cover,
 )
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily
+from llamakv.cache.prefix.packer import Packer
+from llamakv.cache.prefix.packing import is_packed
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, unpacked
 from llamakv.cache.store.entry import Entry, Record, bytes_on_disk, encode_header, kind_of, make_key, parse
@@ -46,6 +48,8 @@ from llamakv.units import format_size
 _PINNED_CHECKPOINTS = 3
 
 EXPORT_VERSION = 1
+PACKED_EXPORT_VERSION = 2
+"""The version of an export that holds packed entries. Earlier releases refuse it, since they could not use those."""
 _MANIFEST = "llamakv-pin.json"
 # zipfile reports a damaged archive in all of these ways.
 _DAMAGE = (
@@ -234,8 +238,12 @@ def copy_key(keys: PrefixKeys, start: int, end: int) -> str:
     return make_key(kinds.COPY, f"{start} {keys.key(kinds.BLOCK, end)}".encode())
 
 
-def export_pin(store: Store, pin: Pin, path: Path) -> None:
-    """Write a pin's chains to a ZIP file. Raise if an entry is missing or damaged, and leave `path` as it was."""
+def export_pin(store: Store, pin: Pin, path: Path, packers: Iterable[Packer] = ()) -> None:
+    """Write a pin's chains to a ZIP file, with the ranges packed whose identity has one of `packers`.
+
+    Raise if an entry is missing or damaged, and leave `path` as it was.
+    """
+    packer_by_owner = {packer.identity.key: packer for packer in packers}
     if not pin.chains:
         raise LlamaKVError(f"all of the pin {pin.name!r} has been forgotten; warm it again, or unpin it")
     disk = store.disk_view()
@@ -249,6 +257,9 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
             found = disk.first(key)
             if found is None or (payload := disk.read(found)) is None:
                 raise LlamaKVError(f"part of the pin {pin.name!r} is missing or damaged; warm it again")
+            packer = packer_by_owner.get(found.record.owner)
+            if packer and kind_of(key) in kinds.RANGES and (header := SegmentHeader.unpack(found.record.note)):
+                payload = packer.pack(payload, header.start)
             yield Entry(_without_source(found.record), payload)
 
     try:
@@ -261,14 +272,17 @@ def export_pin(store: Store, pin: Pin, path: Path) -> None:
 def write_export(file: IO[bytes], pin: Pin, recipes: Sequence[PinRecipe | None], entries: Iterable[Entry]) -> None:
     """Write an export of `entries`. The pin's chains are read only afterwards, so they may grow meanwhile."""
     keys = []
+    version = EXPORT_VERSION
     with zipfile.ZipFile(file, "w") as archive:
         for entry in entries:
             keys.append(entry.record.key)
+            if is_packed(entry.payload):
+                version = PACKED_EXPORT_VERSION
             with archive.open(entry.record.key, "w", force_zip64=True) as member:
                 member.write(encode_header(entry.record, entry.payload))
                 member.write(entry.payload)
         texts = [json.loads(recipe.encode()) if recipe else None for recipe in recipes]
-        manifest = {"version": EXPORT_VERSION, "pin": asdict(replace(pin, keys=keys)), "recipes": texts}
+        manifest = {"version": version, "pin": asdict(replace(pin, keys=keys)), "recipes": texts}
         archive.writestr(_MANIFEST, encode_document(manifest))
 
 
@@ -311,10 +325,10 @@ class _Export:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         manifest = decode_document(self._member(_MANIFEST))
-        if manifest.get("version") != EXPORT_VERSION:
+        if manifest.get("version") not in (EXPORT_VERSION, PACKED_EXPORT_VERSION):
             raise LlamaKVError(
-                f"{archive.filename} is in export format {manifest.get('version')} and this llamakv reads format "
-                f"{EXPORT_VERSION}; upgrade llamakv"
+                f"{archive.filename} is in export format {manifest.get('version')} and this llamakv reads formats "
+                f"{EXPORT_VERSION} and {PACKED_EXPORT_VERSION}; upgrade llamakv"
             )
         self.pin = Pin.from_document(manifest["pin"])
         # Whatever paths the file may name are dropped, since `warm --pins` would read them.

@@ -212,13 +212,15 @@ class Remover:
 
     def _cut_arrays(self, node: Node, end: int) -> "list[Array] | None":
         """Return the payload of an entry that is cut at `end`, in parts, or None if it cannot be cut."""
+        from llamakv.cache.prefix.packing import cut_packed, is_packed
         from llamakv.cache.prefix.state_bytes import cut_range
 
         identity = self._identity_of(node.record)
         payload = self.payload_of(node)
         if payload is None or not identity:
             return None
-        return cut_range(payload, str(identity.settings.get("memory")), node.header.start, node.header.end, end)
+        cut = cut_packed if is_packed(payload) else cut_range
+        return cut(payload, str(identity.settings.get("memory")), node.header.start, node.header.end, end)
 
     def _size_when_cut(self, node: Node, end: int) -> int | None:
         arrays = self._cut_arrays(node, end)

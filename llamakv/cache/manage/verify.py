@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from llamakv.cache import kinds
 from llamakv.cache.manage.stats import RevisionFinder, outdated_pins
-from llamakv.cache.store.entry import bytes_on_disk, is_key, map_file, parse
+from llamakv.cache.store.entry import PACKED_MAGIC, bytes_on_disk, is_key, kind_of, map_file, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import FORMAT_VERSION, CacheLayout, read_document
 from llamakv.cache.store.pins import read_pins
@@ -69,6 +70,10 @@ def _check(store: Store) -> tuple[Verification, list[str]]:
             record, payload = parse(map_file(layout.entry(key)))
             if record.key != key:
                 raise DamagedError("it holds another key")
+            if payload[: len(PACKED_MAGIC)] == PACKED_MAGIC and kind_of(key) in kinds.RANGES:
+                from llamakv.cache.prefix.packing import unpack  # It loads numpy, which other entries do without.
+
+                unpack(payload)
         except FileNotFoundError:
             continue
         except (DamagedError, OSError) as error:

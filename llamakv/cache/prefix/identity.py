@@ -90,9 +90,11 @@ class Identity:
 
 def rules_under(revision: Callable[[], str | None]) -> dict[str, KindRules]:
     """Return a store's rules, by which the entries of any other llama.cpp than this one are evicted first."""
+    from llamakv.cache.prefix.packer import pack_stored  # That module imports this one.
 
     def is_obsolete(record: Record) -> bool:
         identity = Identity.from_record(record)
         return identity is not None and identity.is_outdated(revision())
 
-    return kinds.RULES | {kinds.MODEL: KindRules(is_obsolete=is_obsolete)}
+    packable = dict.fromkeys(kinds.RANGES, KindRules(pack=pack_stored))
+    return kinds.RULES | packable | {kinds.MODEL: KindRules(is_obsolete=is_obsolete)}

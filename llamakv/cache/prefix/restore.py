@@ -5,17 +5,21 @@ first runs `fetch` on another thread, so that its own need not wait for the disk
 """
 
 import math
+import mmap
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from llamakv.cache.prefix.match import Checkpoint, Matcher, Piece, PrefixKeys, checkpoint_kind, matched_length
 from llamakv.cache.prefix.memory import MemoryFamily, SequenceMemory
+from llamakv.cache.prefix.packing import unpack
 from llamakv.cache.prefix.state_bytes import without_window
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, common_length, edge_before, splits_media
 from llamakv.cache.store.entry import FoundEntry, Payload, Record
+from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.ram import join
 from llamakv.cache.store.store import Store
 
@@ -24,6 +28,8 @@ _ATTEMPTS = 3
 # With less than this read or prefilled, a rate says more about the moment than about the disk or the model.
 _JUDGED_FROM_BYTES = 64 * 2**20
 _JUDGED_FROM_TOKENS = 256
+# A payload that was unpacked, or read from a network file system, takes memory that a mapped file does not.
+_MOST_FETCHED_BYTES = 2**30
 
 
 class Load(NamedTuple):
@@ -158,20 +164,22 @@ def _load_ranges(memory: SequenceMemory, store: Store, plan: RestorePlan, option
         memory.clear()
     window_start = _window_start(memory.family, plan.length) if options.skips_old_windows else 0
     windowless = {load.found for load in plan.loads if load.end <= window_start}
+    lost_window: set[FoundEntry] = set()
 
     def read(found: FoundEntry) -> Payload | None:
         payload = _read(store, options, found)
         if payload is None:
             return None
-        if found in windowless:
-            payload = without_window(payload) or payload
+        if found in windowless and (shorter := without_window(payload)) and len(shorter) < len(payload):
+            payload = shorter
+            lost_window.add(found)
         return _for_device(options.convert(payload) if options.convert else payload, options)
 
     with closing(_read_loads(store, plan.loads, read, options.prefill_speed)) as payloads:
         for done, (load, payload) in enumerate(zip(plan.loads, payloads, strict=True)):
             if payload is None:
                 return done
-            if load.found in windowless and len(payload) < load.found.size:
+            if load.found in lost_window:
                 # `can_rewind` looks only at the first cell of the window, so there must be none before a gap.
                 memory.drop_window()
             if not memory.import_range(payload, load.start, load.end):
@@ -196,7 +204,24 @@ def _window_start(family: MemoryFamily, length: int) -> int:
 def _read(store: Store, options: LoadOptions, found: FoundEntry) -> Payload | None:
     """Return an entry's payload, or None if it has gone or is damaged."""
     payload = options.fetched.payloads.pop(found.record, None) if options.fetched else None
-    return store.read(found) if payload is None else payload
+    return _read_unpacked(store, found) if payload is None else payload
+
+
+def _read_unpacked(store: Store, found: FoundEntry) -> Payload | None:
+    """Read an entry from the store, and unpack it if it is packed. One that cannot be unpacked is discarded."""
+    payload = store.read(found)
+    try:
+        return None if payload is None else unpack(payload)
+    except DamagedError as error:
+        store.discard(found.record.key, error)
+        return None
+
+
+def _added_bytes(found: FoundEntry, payload: Payload) -> int:
+    """Return how much memory it takes to keep a payload that was just read."""
+    is_mapped = isinstance(memoryview(payload).obj, mmap.mmap)
+    is_from_ram = found.tier == "ram" and len(payload) == found.size
+    return 0 if is_mapped or is_from_ram else len(payload)
 
 
 def _for_device(payload: Payload, options: LoadOptions) -> Payload:
@@ -226,20 +251,27 @@ def _read_loads(
 def fetch(
     store: Store, keys: PrefixKeys, family: MemoryFamily, kept: int, limit: int, speed: PrefillSpeed | None
 ) -> Fetched:
-    """Map and check the files that a restore will need, if its sequence holds `kept` tokens. Any thread may do this."""
+    """Map, check and unpack what a restore will need, if its sequence holds `kept` tokens. Any thread may do this.
+
+    Beyond `_MOST_FETCHED_BYTES` of memory, the rest is left for the restore to read as it goes.
+    """
     damage_before = store.damage_seen
     matcher = Matcher(store, keys)
     pieces = matcher.match(family.grid)
     length, checkpoint = _last_resumable(matcher, family, edge_before(keys.tokens, min(matched_length(pieces), limit)))
     loads = _loads(pieces, kept, length) if family.has_ranges else []
     payloads = {}
-    with closing(_read_loads(store, loads, store.read, speed)) as read:
+    added_bytes = 0
+    with closing(_read_loads(store, loads, partial(_read_unpacked, store), speed)) as read:
         for load, payload in zip(loads, read, strict=True):
             if payload is None:
                 limit = load.start
                 _, checkpoint = _last_resumable(matcher, family, limit)
                 break
             payloads[load.found.record] = payload
+            added_bytes += _added_bytes(load.found, payload)
+            if added_bytes >= _MOST_FETCHED_BYTES:
+                break
     if checkpoint and (state := store.read(checkpoint.found)) is not None:
         payloads[checkpoint.found.record] = state
     return Fetched(payloads, limit, damage_before)

@@ -17,7 +17,7 @@ Bytes that do not fit this layout to the last one are never rewritten.
 import struct
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -236,6 +236,43 @@ def _floats(tensor: _Tensor, state: Payload) -> Array:
     # A BF16 number is the upper half of an F32 one.
     words: Array = numbers.astype("<u4") << 8 * (_WORD_BYTES - numbers.itemsize)
     return words.view("<f4")
+
+
+# Tensors for packing
+
+
+class FloatTensor(NamedTuple):
+    """Where one layer's K or V lies in a state, as a matrix of floating-point numbers."""
+
+    offset: int
+    type: int
+    """ggml's number for the type, which is F32, F16 or BF16."""
+    cells: int
+    channels: int
+    is_transposed: bool
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.cells * self.channels * _FLOAT_BYTES[self.type]
+
+    def bits(self, state: Payload) -> Array:
+        """Return a view of the numbers as unsigned integers, with a row for each cell."""
+        order: Literal["C", "F"] = "F" if self.is_transposed else "C"
+        return np.ndarray((self.cells, self.channels), f"<u{_FLOAT_BYTES[self.type]}", state, self.offset, order=order)
+
+
+def float_tensors(payload: Payload, family: str) -> list[tuple[FloatTensor, Array]]:
+    """Return each tensor that is not quantized, with its cells' positions. A state that is not understood has none."""
+    found = []
+    for part in _parts_of(payload, family) or ():
+        for tensor in (*part.keys, *part.values):
+            if tensor.type in _FLOAT_BYTES and tensor.size:
+                channels = tensor.channels or tensor.size // _FLOAT_BYTES[tensor.type]
+                place = FloatTensor(tensor.data_start, tensor.type, tensor.cells, channels, bool(tensor.channels))
+                if place.end != tensor.end:
+                    return []
+                found.append((place, part.cells[:, 0]))
+    return found
 
 
 # A sequence that llama.cpp saves without its id

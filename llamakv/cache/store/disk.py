@@ -107,7 +107,7 @@ def read_ahead(
         return read(wanted[index])
 
     reads: deque[Future[Payload | None]] = deque()
-    pool = ThreadPoolExecutor(1, "llamakv-reader", _move_to, (_other_processors(),))
+    pool = helper_thread("llamakv-reader")
     try:
         reads.extend(pool.submit(read_and_look_ahead, index) for index in range(1, len(wanted))[:_ENTRIES_AHEAD])
         yield read(wanted[0])
@@ -120,15 +120,20 @@ def read_ahead(
         pool.shutdown(cancel_futures=True)
 
 
+def helper_thread(name: str) -> ThreadPoolExecutor:
+    """Return a pool of one thread, which runs on other cores than its caller."""
+    return ThreadPoolExecutor(1, name, _move_to, (_other_processors(),))
+
+
 def _other_processors() -> set[int]:
-    """Return the cores that this thread may use, apart from the one that it is on.
+    """Return the cores that the process may use, apart from the one that this thread is on.
 
     Linux starts a short-lived thread on its creator's core and leaves it there, where nothing overlaps.
     """
     if sys.platform == "linux":
         with suppress(OSError, ValueError, IndexError):
             fields = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()
-            return os.sched_getaffinity(0) - {int(fields[_PROCESSOR_FIELD])}
+            return os.sched_getaffinity(os.getpid()) - {int(fields[_PROCESSOR_FIELD])}
     return set()
 
 

@@ -8,11 +8,15 @@ import struct
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import xxhash
 
 from llamakv.cache.store.faults import DamagedError
+from llamakv.cache.store.mounts import is_on_network
+
+if TYPE_CHECKING:
+    from llamakv.cache.store.layout import CacheLayout, JsonDocument
 
 Tier = Literal["ram", "disk"]
 Payload = bytes | memoryview
@@ -21,6 +25,8 @@ DIGEST_BYTES = 16
 # A key is also a relative path, so keys that come from files are checked against this before use.
 _KEY = re.compile(rf"[a-z]{{1,16}}/[0-9a-f]{{{2 * DIGEST_BYTES}}}")
 
+PACKED_MAGIC = b"llamakv pack"
+"""The first bytes of a payload that is packed. llama.cpp refuses a state that begins with them."""
 _MAGIC = b"llamakv\x01"
 # Magic, checksum of the rest of the header, payload checksum, payload size, sizes of the names and of the note.
 _FIXED = struct.Struct("<8s8s8sQII")
@@ -80,6 +86,8 @@ class KindRules:
     """Whether an entry goes as soon as no pin has it."""
     is_obsolete: Callable[[Record], bool] | None = None
     """Says whether all that an entry of this kind owns is of no use any more, and is to be evicted first."""
+    pack: "Callable[[CacheLayout, JsonDocument, Record], Payload | None] | None" = None
+    """Given a directory and its settings, returns the packed payload of a stored entry, or None to leave it alone."""
 
     def byte_limit(self, budget: int) -> int:
         """Return the most bytes that this kind may take of a tier with this budget."""
@@ -148,10 +156,25 @@ def read_header(path: str) -> EntryHeader:
         os.close(descriptor)
 
 
+def holds_packed_payload(path: str) -> bool:
+    """Return whether a file's payload is packed, from its first bytes alone. Raise DamagedError or OSError."""
+    offset = read_header(path).payload_offset
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        return file.read(len(PACKED_MAGIC)) == PACKED_MAGIC
+
+
 def map_file(path: str) -> memoryview:
-    """Return a file's bytes through mmap. The file stays mapped until the last view of them is dropped."""
+    """Return a file's bytes through mmap. The file stays mapped until the last view of them is dropped.
+
+    A file on a network file system is read instead. Another machine can delete it, or the server can go away, and
+    touching a mapped page would then kill the process.
+    """
     descriptor = os.open(path, _OPEN_FLAGS)
     try:
+        if is_on_network(path, os.fstat(descriptor).st_dev):
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                return memoryview(file.read() or b"")
         if sys.platform == "linux":
             # One call that maps every page is several times cheaper than a fault for each few.
             return memoryview(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ))

@@ -193,6 +193,12 @@ def _scan(
     return plan
 
 
+def cold_keys(rows: dict[str, Usage], budget: int) -> list[str]:
+    """Return the keys of all entries but the hot ones, the least recently used first."""
+    hot = _hot_keys(rows, {key: usage.tick for key, usage in rows.items()}, int(budget * _HOT_SHARE))
+    return sorted(rows.keys() - hot, key=lambda key: (rows[key].tick, -rows[key].born))
+
+
 def _hot_keys(rows: dict[str, Usage], worth: dict[str, float], room: int) -> set[str]:
     """Return the keys of the often used entries, the most valuable first, for as long as they fit in `room` bytes."""
     hot = set()

@@ -252,7 +252,7 @@ class Store:
 
         def change(transaction: Transaction) -> None:
             # A directory that was removed while in use gets its budgets back.
-            transaction.set_budgets(**self._known_budgets | transaction.settings | self._unsaved_budgets)
+            transaction.update_settings(**self._known_budgets | transaction.settings | self._unsaved_budgets)
             self._known_budgets = transaction.settings
             add_removals(self.layout)
             self.notice_removals()

@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from typing import TypeVar
 
 import filelock
 
+from llamakv.cache.store.cold import ColdEntries
 from llamakv.cache.store.entry import (
     BLOCK_BYTES,
     Entry,
@@ -73,12 +74,14 @@ class Transaction:
         layout: CacheLayout,
         index: DiskUsageIndex,
         evictor: Evictor,
+        cold: ColdEntries,
         faults: FaultLog,
         rules: Mapping[str, KindRules],
     ) -> None:
         self.layout = layout
         self.index = index
         self.evictor = evictor
+        self._cold = cold
         self._faults = faults
         self._rules = rules
         self._is_marked_unfinished = False
@@ -126,9 +129,9 @@ class Transaction:
         released = before - self.pinned_keys()
         self.remove(key for key in released if self._rules.get(kind_of(key), KindRules()).only_while_pinned)
 
-    def set_budgets(self, **sizes: int) -> None:
-        """Save `ram_bytes`, `disk_bytes` or both in the directory's settings. Nothing is evicted yet."""
-        if (settings := self.settings | sizes) != self.settings:
+    def update_settings(self, **changes: object) -> None:
+        """Save some of the directory's settings, such as `ram_bytes` and `disk_bytes`. Nothing is evicted yet."""
+        if (settings := self.settings | changes) != self.settings:
             self.settings = settings
             write_document(self.layout.settings, settings)
             self.index.write_json("settings", settings)
@@ -187,12 +190,12 @@ class Transaction:
 
     def rewrite(self, record: Record, payload: Payload) -> None:
         """Put a smaller entry in place of the one under its key, and keep its use count and recency."""
-        usage = self.index.rows.get(record.key)
         self._write(record, payload)
         size = bytes_on_disk(record, len(payload))
-        self.index.add(record, size)
-        if usage:
-            self.index.rows[record.key] = usage._replace(size=size)
+        if record.key in self.index.rows:
+            self.index.resize(record.key, size)
+        else:
+            self.index.add(record, size)
 
     def enforce_budget(self) -> None:
         """Evict until the directory fits its budget."""
@@ -203,7 +206,9 @@ class Transaction:
         """Evict until the directory takes at most `total_bytes`, or only pins and `also_keep` are left."""
         room = total_bytes - self.overhead_bytes
         if self.index.bytes_used() > room:
-            self.remove(self.evictor.shrink(self.index, room, self.pinned_keys().union(also_keep)))
+            kept = self.pinned_keys().union(also_keep)
+            self._pack_cold_entries(room, kept, is_urgent=True)
+            self.remove(self.evictor.shrink(self.index, room, kept))
 
     def has_right_size(self, key: str, usage: Usage) -> bool:
         """Return whether a row of the index has the size of its entry's file."""
@@ -261,8 +266,27 @@ class Transaction:
             message = f"{self.layout.root} is on a nearly full disk ({format_size(disk.free)} free)"
             self._faults.warn("disk", f"{message}; the cache will not grow until there is room")
             room = min(room, self.index.bytes_used())
-        victims = self.evictor.make_room(self.index, record, size, room, rules, self.pinned_keys())
+        pinned = self.pinned_keys()
+        if size <= rules.byte_limit(room):
+            self._pack_cold_entries(room - size, pinned, is_urgent=False)
+        victims = self.evictor.make_room(self.index, record, size, room, rules, pinned)
         return victims is not None and self.remove(victims)
+
+    def _pack_cold_entries(self, room: int, kept: Set[str], *, is_urgent: bool) -> None:
+        """If the settings ask for that, pack entries until all fit in `room` bytes, or no cold one is left."""
+        if not self.settings.get("pack") or self.index.bytes_used() <= room:
+            return
+        for key in self._cold.coldest_first(self.index, self.budget, kept, is_urgent=is_urgent):
+            pack = self._rules.get(kind_of(key), KindRules()).pack
+            if pack is None:
+                continue
+            # An entry that is damaged, or for which the disk has no room, is left to eviction.
+            with suppress(DamagedError, OSError):
+                record = read_header(self.layout.entry(key)).record
+                if record.key == key and (packed := pack(self.layout, self.settings, record)):
+                    self.rewrite(record, packed)
+            if self.index.bytes_used() <= room:
+                return
 
     def _write(self, record: Record, payload: Payload) -> None:
         """Write an entry's file under a temporary name, and rename it.
@@ -313,6 +337,7 @@ class DirectoryLock:
         self._was_locked_out = False
         self._database = IndexDatabase(layout.index)
         self._evictor = self._new_evictor()
+        self._cold = ColdEntries()
         self._has_written = False
 
     def run(
@@ -344,7 +369,9 @@ class DirectoryLock:
         """
         with self._locked(LOCK_TIMEOUT_SECONDS):
             index = self._database.copy_in_memory()
-            transaction = Transaction(self._layout, index, self._new_evictor(), self._faults, self._rules)
+            transaction = Transaction(
+                self._layout, index, self._new_evictor(), ColdEntries(), self._faults, self._rules
+            )
             transaction.reconcile(after_interruption=True)
             pins = set(transaction.pins)
             result = change(transaction)
@@ -383,7 +410,7 @@ class DirectoryLock:
         with self._database.transaction(timeout) as index:
             if index.is_new and not interrupted:
                 raise DamagedError("it is empty")
-            transaction = Transaction(self._layout, index, self._evictor, self._faults, self._rules)
+            transaction = Transaction(self._layout, index, self._evictor, self._cold, self._faults, self._rules)
             # Other times mean that someone else changed the files, or put an older index back.
             folder_times = index.read_json("folders")
             is_due = abs(time.time() - index.read_json("swept").get("at", 0)) > _SWEEP_EVERY_SECONDS

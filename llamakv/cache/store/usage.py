@@ -94,6 +94,12 @@ class UsageIndex:
         self.rows[record.key] = Usage(size, record.parent, record.owner, clock, clock, uses, time.time())
         self._count(record.key, size, 1)
 
+    def resize(self, key: str, size: int) -> None:
+        """Change an entry's size, and nothing else about it."""
+        usage = self.rows[key]
+        self.rows[key] = usage._replace(size=size)
+        self._count(key, size - usage.size, 0)
+
     def remove(self, key: str) -> None:
         usage = self.rows.pop(key, None)
         if usage is not None:

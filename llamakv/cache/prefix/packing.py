@@ -1,0 +1,179 @@
+"""Packs the saved KV of a range to about a third of its size, with a small loss, and unpacks it.
+
+`quantize.py` rounds each tensor to a byte for each number, and Zstandard's Huffman stage codes those bytes. All other
+bytes of the state are kept as they are. docs/format.md describes the payload.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+import zstandard
+
+from llamakv.cache.prefix.quantize import Quantized, dequantize, quantize
+from llamakv.cache.prefix.state_bytes import Array, FloatTensor, cut_range, float_tensors
+from llamakv.cache.store.disk import helper_thread
+from llamakv.cache.store.entry import PACKED_MAGIC, Payload
+from llamakv.cache.store.faults import DamagedError
+from llamakv.cache.store.ram import allocate
+
+FORMAT_VERSION = 1
+# The magic, the version, a checksum of all that follows it, and the number of tensors.
+_HEADER = struct.Struct("<12sI8sI")
+_CHECKED_FROM = 24
+# How many plain bytes come before the tensor, its type, cells and channels, whether it is transposed, its frame's size.
+_TENSOR_HEADER = struct.Struct("<Q5I")
+
+# Attention leans heavily on a prompt's first tokens, the "attention sinks", so they are kept to the bit.
+_WHOLE_TOKENS = 4
+# A smaller saving is not worth any loss.
+_LARGEST_SHARE = 0.75
+_TWO_THREADS_FROM_BYTES = 2**20
+# Codes hardly ever repeat in runs, and a frame without matches decodes fastest.
+_HUFFMAN_ONLY = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6)
+
+
+class _Frame(NamedTuple):
+    """One tensor of a packed payload, and its place in the state."""
+
+    tensor: FloatTensor
+    compressed: Payload
+
+
+def is_packed(payload: Payload) -> bool:
+    """Return whether a payload is packed, in any version of the format."""
+    return payload[: len(PACKED_MAGIC)] == PACKED_MAGIC
+
+
+def pack(payload: Payload, family: str, start: int, step: float) -> Payload:
+    """Return the packed form of a range that begins at the position `start`, or else `payload` itself.
+
+    A payload stays as it is if it is packed already, is not understood, or would hardly shrink. `family` is the name
+    of the memory family, and `step` is that of `quantize`.
+    """
+    tensors = [] if is_packed(payload) else float_tensors(payload, family)
+    if not tensors or any(positions.min() < start for _, positions in tensors):
+        return payload
+    frames = []
+    for tensor, positions in tensors:
+        if quantized := quantize(tensor.bits(payload), tensor.type, step, positions < _WHOLE_TOKENS):
+            frames.append(_compress(tensor, quantized))
+    packed = _assemble(payload, frames)
+    return packed if len(packed) <= _LARGEST_SHARE * len(payload) else payload
+
+
+def unpack(payload: Payload) -> Payload:
+    """Return the state that a packed payload stands for, or any other payload as it is.
+
+    Raise DamagedError if it is damaged, or is in an unknown version of the format.
+    """
+    if not is_packed(payload):
+        return payload
+    try:
+        frames, plain_parts = _parse(payload)
+        last_offset, last_part = plain_parts[-1]
+        state = allocate(last_offset + len(last_part))
+        for offset, part in plain_parts:
+            state[offset : offset + len(part)] = part
+        waiting = iter(frames)
+        if len(state) < _TWO_THREADS_FROM_BYTES:
+            _fill(state, waiting)
+            return state
+        with helper_thread("llamakv-unpacker") as pool:
+            helper = pool.submit(_fill, state, waiting)
+            _fill(state, waiting)
+            helper.result()
+    except (struct.error, zstandard.ZstdError, KeyError, ValueError, OverflowError) as error:
+        raise DamagedError(f"it cannot be unpacked: {error}") from error
+    return state
+
+
+def cut_packed(payload: Payload, family: str, start: int, end: int, new_end: int) -> list[Array] | None:
+    """Do what `cut_range` does to a packed payload. The result is packed, and nothing in it is rounded again."""
+    try:
+        state = unpack(payload)
+    except DamagedError:
+        return None
+    arrays = cut_range(state, family, start, end, new_end)
+    if arrays is None:
+        return None
+    shorter = b"".join(array.tobytes() for array in arrays)
+    frames = {frame.tensor: frame for frame in _parse(payload)[0]}
+    remaining = [(old, positions) for old, positions in float_tensors(state, family) if positions.min() < new_end]
+    cut_frames = []
+    for (old, positions), (new, _) in zip(remaining, float_tensors(shorter, family), strict=True):
+        if old in frames:
+            quantized = _decompress(frames[old], state, zstandard.ZstdDecompressor())
+            cut_frames.append(_compress(new, quantized.only(positions < new_end)))
+    return [np.frombuffer(_assemble(shorter, cut_frames), np.uint8)]
+
+
+def _compress(tensor: FloatTensor, quantized: Quantized) -> _Frame:
+    """Code a rounded tensor as one Zstandard frame."""
+    origins = quantized.origins.astype("<u4").view(np.uint8).reshape(-1, 4)
+    codes = quantized.codes.T if tensor.is_transposed else quantized.codes
+    sections = [origins.T.tobytes() + quantized.is_whole.tobytes(), codes.tobytes(), quantized.whole_cells.tobytes()]
+    compressor = zstandard.ZstdCompressor(compression_params=_HUFFMAN_ONLY).compressobj(sum(map(len, sections)))
+    # A block has one table of frequencies, so each section starts a new one.
+    blocks = [compressor.compress(each) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for each in sections]
+    return _Frame(tensor, b"".join(blocks) + compressor.flush())
+
+
+def _decompress(frame: _Frame, state: Payload, decompressor: zstandard.ZstdDecompressor) -> Quantized:
+    """Undo `_compress`. Raise ValueError if the sections do not have the sizes that the tensor needs."""
+    tensor = frame.tensor
+    data = np.frombuffer(decompressor.decompress(frame.compressed), np.uint8)
+    origins_end = 4 * tensor.channels
+    codes_start = origins_end + tensor.cells
+    codes_end = codes_start + tensor.cells * tensor.channels
+    origins = data[:origins_end].reshape(4, tensor.channels).T.copy().view("<u4")[:, 0]
+    is_whole = data[origins_end:codes_start] != 0
+    codes = data[codes_start:codes_end].reshape(tensor.cells, -1, order="F" if tensor.is_transposed else "C")
+    whole_cells = data[codes_end:].view(tensor.bits(state).dtype).reshape(np.count_nonzero(is_whole), tensor.channels)
+    return Quantized(origins, codes, is_whole, whole_cells)
+
+
+def _fill(state: Payload, frames: Iterator[_Frame]) -> None:
+    """Write the numbers of tensors into a state. Several threads can share one iterator."""
+    decompressor = zstandard.ZstdDecompressor()
+    for frame in frames:
+        dequantize(_decompress(frame, state, decompressor), frame.tensor.type, frame.tensor.bits(state))
+
+
+def _assemble(state: Payload, frames: list[_Frame]) -> bytes:
+    """Return the packed payload of a state, in which `frames` take the place of their tensors."""
+    parts: list[Payload] = []
+    done = 0
+    for tensor, compressed in frames:
+        shape = (tensor.type, tensor.cells, tensor.channels, tensor.is_transposed)
+        header = _TENSOR_HEADER.pack(tensor.offset - done, *shape, len(compressed))
+        parts += [header, state[done : tensor.offset], compressed]
+        done = tensor.end
+    checked = b"".join([len(frames).to_bytes(4, "little"), *parts, state[done:]])
+    return _HEADER.pack(PACKED_MAGIC, FORMAT_VERSION, xxhash.xxh3_64_digest(checked), 0)[:_CHECKED_FROM] + checked
+
+
+def _parse(payload: Payload) -> tuple[list[_Frame], list[tuple[int, Payload]]]:
+    """Return the frames of a packed payload, and the bytes around them, each with its offset in the state."""
+    view = memoryview(payload)
+    _, version, checksum, count = _HEADER.unpack_from(view)
+    if version != FORMAT_VERSION:
+        raise DamagedError(f"it is packed in format {version}, and this llamakv reads format {FORMAT_VERSION}")
+    if xxhash.xxh3_64_digest(view[_CHECKED_FROM:]) != checksum:
+        raise DamagedError("its packed form fails its checksum")
+    frames = []
+    plain_parts: list[tuple[int, Payload]] = []
+    position, done = _HEADER.size, 0
+    for _ in range(count):
+        plain_size, ggml_type, cells, channels, is_transposed, frame_size = _TENSOR_HEADER.unpack_from(view, position)
+        frame_start = position + _TENSOR_HEADER.size + plain_size
+        plain_parts.append((done, view[frame_start - plain_size : frame_start]))
+        position = frame_start + frame_size
+        tensor = FloatTensor(done + plain_size, ggml_type, cells, channels, bool(is_transposed))
+        frames.append(_Frame(tensor, view[frame_start:position]))
+        if not 0 < cells * channels < zstandard.frame_content_size(frames[-1].compressed):
+            raise DamagedError("a packed tensor has the wrong size")
+        done = tensor.end
+    return frames, [*plain_parts, (done, view[position:])]
