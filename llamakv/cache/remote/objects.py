@@ -12,6 +12,7 @@ from typing import NamedTuple
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import FLASH_ATTENTION, Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, matched_length
+from llamakv.cache.prefix.packing import cut_packed, is_packed
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.state_bytes import cut_range
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
@@ -20,7 +21,10 @@ from llamakv.cache.store.entry import FoundEntry, Payload
 from llamakv.cache.store.store import Store
 
 PINNED, RECENT, PACKED = AREAS = ("pinned", "recent", "packed")
-"""The folders of a remote's prefixes. `RECENT` has what no pin needs, so that a lifecycle rule can expire it alone."""
+"""The folders of a remote's prefixes. `RECENT` has what no pin needs, so that a lifecycle rule can expire it alone.
+
+Only `PACKED` has KV with a loss, so that a pin which is pushed without packing never relies on such a block.
+"""
 
 # A prompt's last tokens often change when more text follows. So an ending is found by what comes this far before.
 _LOOSE_TOKENS = 16
@@ -150,12 +154,8 @@ def _read_until(store: Store, found: FoundEntry, segment: Segment, end: int, mem
     payload = store.read(found)
     if payload is None:
         return None
-    header = SegmentHeader.unpack(found.record.note)
-    if (
-        end < segment.end
-        and header
-        and (arrays := cut_range(payload, memory, segment.start, segment.end, end)) is not None
-    ):
+    header, cut = SegmentHeader.unpack(found.record.note), cut_packed if is_packed(payload) else cut_range
+    if end < segment.end and header and (arrays := cut(payload, memory, segment.start, segment.end, end)) is not None:
         shorter = Segment(segment.start, segment.tokens[: end - segment.start], spelling=header.until(end).spelling)
         return Part(shorter, b"".join(array.tobytes() for array in arrays))
     return Part(segment, payload)
