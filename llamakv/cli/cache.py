@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -25,6 +26,9 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import default_cache_dir
 from llamakv.units import format_size, parse_age
 
+if TYPE_CHECKING:
+    from llamakv.remote import Remote
+
 _NAMED_SOURCES = 2
 _OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pins` computes it again"
 _model_option = click.option(
@@ -34,8 +38,13 @@ calibration_model_option = click.option(
     "-m", "--model", type=FILE, metavar="FILE|NAME[:TAG]", help="With --pack, the model to measure the loss on."
 )
 
+_FROM_ENVIRONMENT = "$LLAMAKV_REMOTE"
 _on_remote_option = click.option(
-    "--remote", is_flag=False, flag_value="", metavar="[URL]", help="The pins on this remote, or on $LLAMAKV_REMOTE."
+    "--remote",
+    is_flag=False,
+    flag_value=_FROM_ENVIRONMENT,
+    metavar="[URL]",
+    help="The pins on this remote, or on $LLAMAKV_REMOTE.",
 )
 _NAMED_UNSEARCHABLE = 10
 _TYPE_FLAGS = {"ctk": "key type", "ctv": "value type"}
@@ -113,10 +122,8 @@ def ls_command(model: str | None, sort: Order, remote: str | None, as_json: bool
     llamakv ls --sort used --model model.gguf
     llamakv ls --remote
     """
-    if remote is not None:
-        from llamakv.remote import Remote  # It loads numpy, which the other commands do without.
-
-        pins = [pin for pin in Remote(remote or None).pins() if model is None or model in pin.models]
+    if remote:
+        pins = [pin for pin in _remote_at(remote).pins() if model is None or model in pin.models]
         rows = [f"{pin.name}  {pin.tokens:,} tokens  {', '.join(pin.models)}  {pin.pushed_at}" for pin in pins]
         _show([asdict(pin) for pin in pins], "\n".join(rows) or "the remote has no pins", as_json=as_json)
         return
@@ -355,16 +362,16 @@ def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) 
     llamakv unpin handbook
     llamakv unpin handbook --remote
     """
-    if name is None and remote:  # In `unpin --remote NAME`, the flag has taken the name for a URL.
-        name, remote = remote, ""
+    if (
+        name is None and remote and remote != _FROM_ENVIRONMENT
+    ):  # In `unpin --remote NAME`, the flag has taken the name for a URL.
+        name, remote = remote, _FROM_ENVIRONMENT
     if name is None:
         raise click.UsageError("Missing argument 'NAME'.")
-    if remote is None:
+    if not remote:
         CacheDirectory(cache_dir).unpin(name)
         return
-    from llamakv.remote import Remote
-
-    blocks = Remote(remote or None).unpin(name)
+    blocks = _remote_at(remote).unpin(name)
     click.echo(printable(f"removed {name} from the remote, with {blocks:,} blocks that only it used"))
 
 
@@ -417,6 +424,12 @@ def describe_pinned(prompt: PinnedPrompt) -> str:
     needs = [f"-{flag} {settings[name]}" for flag, name in _TYPE_FLAGS.items() if settings.get(name, "f16") != "f16"]
     needs += [text for name, text in _OTHER_NEEDS.items() if settings.get(name)]
     return f"{opening}; it hits here with {' and '.join(['the same model file', *needs])}"
+
+
+def _remote_at(url: str) -> "Remote":
+    from llamakv.remote import Remote  # It loads numpy, which the other commands do without.
+
+    return Remote(None if url == _FROM_ENVIRONMENT else url)
 
 
 def _show(result: object, text: str, *, as_json: bool) -> None:

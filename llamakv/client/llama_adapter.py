@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -63,6 +64,8 @@ class ModelLease:
         remote: StrPath | None = None,
     ) -> None:
         self._llm: CachedLlama | None = None
+        self._earlier: CacheSettings | None = None
+        """The settings of a `Llama` whose remote is changed for as long as this is open."""
         self._is_owner = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
             self.model = load_model(
@@ -78,6 +81,7 @@ class ModelLease:
         else:
             self._llm = source if isinstance(source, CachedLlama) and not exact else wrap(source, exact=exact)
             if remote is not None:
+                self._earlier = model_of(self._llm).settings
                 wrap(self._llm, remote=remote)
             runner_of(self._llm).probe_once()
             self.model = model_of(self._llm)
@@ -90,6 +94,11 @@ class ModelLease:
     def close(self) -> None:
         if self._llm:
             runner_of(self._llm).engine_templates.pop(self, None)
+            earlier, self._earlier = self._earlier, None
+            if earlier and not self.model.is_closing:
+                self.model.reconfigure(
+                    replace(self.model.settings, remote=earlier.remote, remote_write=earlier.remote_write)
+                )
         if self._is_owner:
             self.model.close()
 

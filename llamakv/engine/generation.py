@@ -125,6 +125,7 @@ class Generation:
         """The position from which that reads."""
         self.transfer: Transfer | None = None
         """The fetch of its prefix from a remote, if there is or was one."""
+        self.awaits_remote = False
         self._has_asked_remote = False
         self._reported_fetched = 0
         self.is_paused = False

@@ -44,6 +44,7 @@ STEP_SECONDS = 0.5
 # A step waits this share of its time for new fetches. Most are that quick, and their requests then lose no step.
 _FETCH_WAIT_SHARE = 0.02
 _REMOTE_POLL_SECONDS = 0.01
+_MOST_FETCHES = 8
 # Waiting for a prefix costs a step, and keeping a branch costs a slot, so either must save this many tokens.
 MIN_SHARED_TOKENS = 8
 # How many waiting requests beyond the free places have their branches noted.
@@ -182,7 +183,9 @@ class Scheduler:
         places = 0 if self._is_crowded and self._running else self._parallel - len(self._running)
         lookahead = 0 if self._context.family.forks_anywhere else _LOOKAHEAD
         deadline = time.monotonic() + _FETCH_WAIT_SHARE * (self._step_seconds or 0)
-        for generation in list(islice(self._waiting, places + lookahead)):
+        # One that waits for a remote may do so for long, so a few of those keep no place.
+        set_aside = _MOST_FETCHES if self._model.cache.remote else 0
+        for generation in list(islice(self._waiting, places + lookahead + set_aside)):
             prefilling = [each for each in self._running if each.remaining > MIN_SHARED_TOKENS]
             # Adapters belong to the context, so a request that wants others waits until the context is free.
             if self._running and generation.request.adapters != self._running[0].request.adapters:
@@ -201,7 +204,10 @@ class Scheduler:
             is_ready = places and not awaits_prefix and self._fetch(generation, match, deadline)
             if is_ready and not self._start(generation, match):
                 places = 0
-            places = max(0, places - 1)
+            if places and not is_ready and generation.awaits_remote and set_aside and self._may_go_by_clock:
+                set_aside -= 1
+            else:
+                places = max(0, places - 1)
 
     def _note_branches(self, generation: Generation, match: SlotMatch | None, prefilling: list[Generation]) -> bool:
         """Tell the running prefills where this prompt leaves theirs. Return whether one has yet to get there."""
@@ -225,8 +231,10 @@ class Scheduler:
                 break
             is_alike = (other.fetching or other.transfer) and other.scope == generation.scope
             if is_alike and common_length(other.tokens, generation.tokens) >= kept + self._context.family.grid:
+                generation.awaits_remote = other.awaits_remote
                 return False
-        if self._waits_for_remote(generation, match.length if match else 0):
+        generation.awaits_remote = self._waits_for_remote(generation, match.length if match else 0)
+        if generation.awaits_remote:
             return False
         is_needed = self._running and self._may_go_by_clock and self._model.store.reads_disk
         is_new = is_needed and (generation.fetching is None or kept < generation.fetched_from)

@@ -164,6 +164,7 @@ class _ChoicesResponse(ResponseBuilder):
         stats = [choice.done.stats for choice in self._choices if choice.done]
         for start in range(0, len(stats), self._per_prompt):
             total.prompt_tokens += stats[start].prompt_tokens
+            total.remote_tokens += stats[start].remote_tokens
             total.cached_tokens += min(each.cached_tokens for each in stats[start : start + self._per_prompt])
         total.completion_tokens = sum(each.completion_tokens for each in stats)
         total.accepted_draft_tokens = sum(each.accepted_draft_tokens for each in stats)
@@ -277,7 +278,8 @@ def usage_of(stats: CallStats, reasoning_tokens: int = 0) -> Json:
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
         "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens}
+        | ({"remote_tokens": stats.remote_tokens} if stats.remote_tokens else {}),
     } | ({"completion_tokens_details": details} if details else {})
 
 

@@ -246,6 +246,8 @@ def wrap(
         "remote_write": remote_write,
     }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
+    if remote_write is None and given["remote"] not in (None, before.remote):
+        given["remote_write"] = False  # Leave to write was given for the earlier remote.
     return _wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))
 
 

@@ -12,7 +12,7 @@ def pushed(path, url, name="handbook", prompt=DOCUMENT, llama=None, **settings):
     """Pin a prompt in the usual directory, and push it."""
     with closing(cached(path, llama, **settings)) as llm:
         llm.kv.warm(prompt, pin=name)
-    return llamakv.Remote(url).push(name)
+    return llamakv.Remote(url, settings.get("cache_dir")).push(name)
 
 
 def ask_elsewhere(path, url, cache_dir, prompt=DOCUMENT + QUESTION, llama=None, **settings):

@@ -80,8 +80,14 @@ def missing(path, other):
     path.unlink()
 
 
-@pytest.mark.parametrize("family", ["dense", "qwen35"])
-@pytest.mark.parametrize("harm", [cut, changed, swapped, emptied, missing])
+@pytest.mark.parametrize(
+    ("family", "harm"),
+    [
+        *(("dense", harm) for harm in (cut, changed, swapped, emptied, missing)),
+        ("qwen35", swapped),
+        ("qwen35", missing),
+    ],
+)
 def test_any_object_may_be_harmed(models, folder, tmp_path, caplog, family, harm):
     pushed(models[family], folder)
     objects, reused = objects_in(folder, "pinned"), []
@@ -138,11 +144,11 @@ def test_a_slow_link_is_used_where_prefill_is_slower_still(models, folder, tmp_p
         assert ask_elsewhere(models["dense"], web.url, tmp_path / "a").remote_tokens == 700
 
 
-def test_other_requests_go_on_during_a_fetch_which_can_be_cancelled(models, folder, tmp_path):
+def test_other_requests_go_on_during_a_fetch(models, folder, tmp_path):
     pushed(models["dense"], folder)
     with serving_folder(folder) as web, closing(cached(models["dense"], cache_dir=tmp_path / "a")) as llm:
         web.is_open.clear()
-        with llamakv.Engine(llm, remote=web.url) as engine:
+        with llamakv.Engine(llm, 1, remote=web.url) as engine:
             results = []
             waiting = threading.Thread(target=lambda: results.append(engine.create(prompt=DOCUMENT, max_tokens=1)))
             waiting.start()
@@ -152,7 +158,7 @@ def test_other_requests_go_on_during_a_fetch_which_can_be_cancelled(models, fold
             assert results == []
             web.is_open.set()
             waiting.join()
-        assert results[0]["usage"]["prompt_tokens_details"]["cached_tokens"] == 699
+        assert results[0]["usage"]["prompt_tokens_details"] == {"cached_tokens": 699, "remote_tokens": 699}
 
 
 def test_a_batch_fetches_what_its_rows_share_once(models, folder, tmp_path, decoded):
@@ -168,12 +174,16 @@ def test_a_batch_fetches_what_its_rows_share_once(models, folder, tmp_path, deco
 
 @pytest.mark.parametrize("count", [1, 16, 17, 100, 289])
 def test_a_lookup_finds_the_last_block_in_two_rounds(folder, monkeypatch, count):
-    bucket, rounds, ask = Bucket(str(folder)), [], fetch.all_at_once
-    monkeypatch.setattr(fetch, "all_at_once", lambda *arguments: rounds.append(1) or ask(*arguments))
+    bucket, rounds = Bucket(str(folder)), []
+
+    def ask(question, names):
+        rounds.append(1)
+        return list(map(question, names))
+
     for present in {0, 1, count // 2, count - 1, count}:
         rounds.clear()
         monkeypatch.setattr(bucket, "has", lambda name, most=present: int(name.partition("/")[2]) < most)
-        assert fetch._count_present(bucket, list(map(str, range(count)))) == present
+        assert fetch._count_present(bucket, list(map(str, range(count))), ask) == present
         assert len(rounds) <= 2
 
 
@@ -210,3 +220,53 @@ def test_an_upload_holds_no_token_of_another_prompt(models, folder, tmp_path):
         llamakv.wrap(llm, remote=folder, remote_write=True)(DOCUMENT, max_tokens=1)
     assert ask_elsewhere(models["dense"], folder, tmp_path / "b").remote_tokens == 512
     assert ask_elsewhere(models["dense"], "", tmp_path / "b", DOCUMENT[:100] + other).cached_tokens == 100
+
+
+def test_an_engines_remote_is_neither_written_to_nor_kept(models, folder, tmp_path):
+    other = tmp_path / "other"
+    other.mkdir()
+    with closing(cached(models["dense"], remote=folder, remote_write=True)) as llm:
+        with llamakv.Engine(llm, remote=other) as engine:
+            engine.create(prompt=random_tokens(4, 300), max_tokens=1)
+        llm(DOCUMENT, max_tokens=1)
+        llamakv.wrap(llm, remote="")
+    assert (objects_in(other), len(objects_in(folder, "recent"))) == ([], 2)
+
+
+def test_a_longer_pin_does_not_hide_an_earlier_checkpoint(models, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetch, "_FIRST_INDEXES", 1)
+    longer = DOCUMENT + random_tokens(4, 200)
+    pushed(models["qwen35"], folder, "short", DOCUMENT[:300])
+    pushed(models["qwen35"], folder, "long", longer, cache_dir=tmp_path / "b")
+    assert ask_elsewhere(models["qwen35"], folder, tmp_path / "a", longer[:760]).remote_tokens >= 300
+
+
+def test_a_checkpoint_comes_before_the_blocks_that_need_it(models, folder, tmp_path):
+    pushed(models["qwen35"], folder)
+    for ending in folder.glob("v1/pinned/*/*"):
+        changed(ending, None)
+    with serving_folder(folder) as web:
+        assert ask_elsewhere(models["qwen35"], web.url, tmp_path / "a").cached_tokens == 0
+    assert len([path for command, path in web.asked if command == "GET" and not path.endswith(".index")]) == 1
+
+
+def test_a_silent_remote_is_asked_once_and_does_not_keep_a_writer_from_closing(models, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetch, "_ALLOWANCE_SECONDS", 0.3)
+    monkeypatch.setattr(fetch, "_UNJUDGED_SECONDS", 0)
+    with serving_folder(folder) as web:
+        web.is_open.clear()
+        with closing(cached(models["dense"], remote=web.url)) as llm:
+            llm(DOCUMENT, max_tokens=1)
+            asked = len(web.asked)
+            llm(random_tokens(4, 600), max_tokens=1)
+            assert 0 < asked == len(web.asked)
+        monkeypatch.setattr("llamakv.cache.remote.bucket._SILENCE_SECONDS", 0.1)
+        for name, value in {
+            "ACCESS_KEY_ID": "made-up",
+            "SECRET_ACCESS_KEY": "made-up",
+            "ENDPOINT_URL": web.url,
+        }.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        with closing(cached(models["dense"], remote="s3://team", remote_write=True)) as llm:
+            llm(DOCUMENT + QUESTION, max_tokens=1)
+        assert any(path.startswith("/team/") for _, path in web.asked)

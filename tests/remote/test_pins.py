@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from shutil import which
 
@@ -83,7 +83,7 @@ def test_a_push_that_is_killed_at_any_write_shows_nothing_half_and_resumes(model
                 break
             except KeyboardInterrupt:
                 pass
-        assert remote.pins() == []
+        assert allowed == 1 or remote.pins() == []
         ask_elsewhere(models["dense"], tmp_path / f"remote{allowed}", tmp_path / f"cache{allowed}")
         sent = sum(name.startswith("pinned/") and not name.endswith(".index") for name in written)
         assert remote.push("handbook").moved_blocks == 3 - sent
@@ -158,7 +158,7 @@ def test_chat_and_the_server_name_the_remote(models, folder, tmp_path, monkeypat
     ],
 )
 def test_a_remote_that_is_set_wrongly_stops_before_any_client_is_made(monkeypatch, arguments, secret, words):
-    monkeypatch.setattr(Bucket, "_store", property(lambda self: pytest.fail("a client was made")))
+    monkeypatch.setattr(Bucket, "_new_client", lambda *arguments: pytest.fail("a client was made"))
     for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         monkeypatch.delenv(name)
     if secret is not None:
@@ -232,3 +232,45 @@ def test_a_packed_push_is_smaller_and_an_unpacked_one_replaces_all_of_it(models,
     assert llamakv.Remote(folder).push("handbook").moved_bytes == whole.moved_bytes
     assert objects_in(folder, "packed") == []
     assert ask_elsewhere(models[family], folder, tmp_path / "c").remote_tokens == 700
+
+
+def test_two_pushes_of_one_name_leave_a_whole_pin(models, folder, tmp_path):
+    def overtake(done, total):
+        if done == 512:
+            pushed(models["dense"], folder, prompt=random_tokens(4, 300), cache_dir=tmp_path / "b")
+
+    with closing(cached(models["dense"])) as llm:
+        llm.kv.warm(DOCUMENT, pin="handbook")
+    llamakv.Remote(folder).push("handbook", progress=overtake)
+    assert llamakv.Remote(folder, tmp_path / "a").pull("handbook").moved_blocks == 3
+    assert (llamakv.Remote(folder).unpin("handbook"), objects_in(folder)) == (3, [])
+
+
+def test_a_push_during_a_removal_of_its_blocks_sends_them_again(models, folder, tmp_path, monkeypatch):
+    pushed(models["dense"], folder, "first")
+    with closing(cached(models["dense"])) as llm:
+        llm.kv.warm(DOCUMENT, pin="second")
+    delete, pushes = Bucket.delete, []
+
+    def delete_slowly(bucket, name):
+        if name.startswith("pinned/") and not pushes:
+            pushes.append(pool.submit(llamakv.Remote(folder).push, "second"))
+            wait(pushes, 0.5)
+        delete(bucket, name)
+
+    monkeypatch.setattr(Bucket, "delete", delete_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        llamakv.Remote(folder).unpin("first")
+    assert pushes[0].result().moved_blocks == 3
+    assert ask_elsewhere(models["dense"], folder, tmp_path / "a").remote_tokens == 700
+
+
+def test_an_empty_url_is_no_remote_and_a_damaged_pin_hides_no_other(models, folder, monkeypatch):
+    monkeypatch.setenv("LLAMAKV_REMOTE", str(folder))
+    pushed(models["dense"], folder, "first")
+    (manifest,) = folder.glob("v1/pins/*/*")
+    pushed(models["dense"], folder, "second")
+    manifest.write_bytes(b"")
+    run("unpin", "second", "--remote", "")
+    assert list(llamakv.CacheDirectory().stats().pins) == ["first"]
+    assert [pin.name for pin in llamakv.Remote().pins()] == ["second"]

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from llamakv.cache.store.entry import Payload
 from llamakv.errors import LlamaKVError
@@ -25,6 +25,7 @@ from llamakv.settings import CacheSettings
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
 
 URL_VARIABLE = "LLAMAKV_REMOTE"
 SECRET_VARIABLE = "LLAMAKV_REMOTE_SECRET"
@@ -37,6 +38,8 @@ _MOST_OBJECT_BYTES = 2**31 - 1  # `cryptography` takes no more in one call.
 _CHUNK_BYTES = 256 * 1024
 _MOST_INDEXED_NAMES = 4096
 _INDEX_ATTEMPTS = 5
+_SILENCE_SECONDS = 15.0
+_LEAST_UPLOAD_BYTES_PER_SECOND = 125_000
 # Any one of these sets of variables is a cloud's credentials. With none, its client would ask a metadata service.
 _CREDENTIALS = {
     "s3": (("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN")),
@@ -80,6 +83,17 @@ def checked_remote(settings: CacheSettings) -> CacheSettings:
     return replace(settings, remote=url)
 
 
+def _interruptible(request: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Make a request off the main thread, where Ctrl-C would have to wait until obstore returns."""
+
+    @functools.wraps(request)
+    def run(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        work = functools.partial(request, *arguments, **keywords)
+        return in_background(work).result() if threading.current_thread() is threading.main_thread() else work()
+
+    return run
+
+
 class Bucket:
     """The objects at one URL, under the secret in the environment. Any thread may use it.
 
@@ -92,6 +106,7 @@ class Bucket:
         self.url = self._scheme + url[len(scheme) :] if is_url else os.path.abspath(os.path.expanduser(url))
         self._writes = writes
         self._is_marked = False
+        self._clients: dict[int, Any] = {}
         self.label = re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url else url
         """The URL for messages, without any password in it."""
         self._check_settings()
@@ -128,11 +143,16 @@ class Bucket:
         return hmac.digest(self._naming_key, text.encode(errors="surrogatepass"), "sha256")[:16].hex()
 
     def has(self, name: str) -> bool:
-        with self._asking(), suppress(FileNotFoundError):
-            self._store.head(_path(name))
-            return True
-        return False
+        return self.size_of(name) is not None
 
+    @_interruptible
+    def size_of(self, name: str) -> int | None:
+        """Return an object's size, or None if there is no such object."""
+        with self._asking(), suppress(FileNotFoundError):
+            return int(self._client().head(_path(name))["size"])
+        return None
+
+    @_interruptible
     def get(self, name: str, report: Callable[[float], None] = lambda share: None) -> bytes | None:
         """Return an object's content once it is authenticated, or None if there is no such object.
 
@@ -142,7 +162,7 @@ class Bucket:
 
         sealed = None
         with self._asking(), suppress(FileNotFoundError):
-            result = self._store.get(_path(name))
+            result = self._client().get(_path(name))
             size, sealed = result.meta["size"], bytearray()
             for chunk in result.stream(_CHUNK_BYTES) if size <= _MOST_OBJECT_BYTES else ():
                 sealed += chunk
@@ -159,6 +179,7 @@ class Bucket:
                 f"{_path(name)} on the remote {self.label} is damaged or was changed; delete it there, and push again"
             ) from None
 
+    @_interruptible
     def put(self, name: str, content: Payload) -> None:
         """Write an object, which others see either whole or not at all."""
         if len(content) > _MOST_OBJECT_BYTES - 64:
@@ -167,11 +188,12 @@ class Bucket:
         sealed = nonce + self._cipher.encrypt(nonce, content, _path(name).encode())
         with self._asking():
             # The parts of a multipart upload that is killed stay in a bucket, unseen and paid for.
-            self._store.put(_path(name), sealed, use_multipart=False)
+            self._client(upload_bytes=2 ** len(sealed).bit_length()).put(_path(name), sealed, use_multipart=False)
 
+    @_interruptible
     def delete(self, name: str) -> None:
         with self._asking(), suppress(FileNotFoundError):
-            self._store.delete(_path(name))
+            self._client().delete(_path(name))
 
     def mark_as_used(self) -> None:
         """Leave an empty object by which readers know that they have the right place and the right secret."""
@@ -185,10 +207,11 @@ class Bucket:
             return None
         return f"the remote {self.label} has nothing under this ${SECRET_VARIABLE}; check both, or push a pin"
 
+    @_interruptible
     def list_folder(self, folder: str) -> list[str]:
         """Return the last parts of the names in a folder, newest first. A web server cannot do this."""
         with self._asking():
-            found = [each for batch in self._store.list(_path(folder)) for each in batch]
+            found = [each for batch in self._client().list(_path(folder)) for each in batch]
         found.sort(key=lambda each: (each["last_modified"], each["path"]), reverse=True)
         return [each["path"].rpartition("/")[2] for each in found]
 
@@ -213,18 +236,23 @@ class Bucket:
                 self.delete(f"{folder}.index")
             written = names
 
-    @functools.cached_property
-    def _store(self) -> Any:
+    def _client(self, upload_bytes: int = 0) -> Any:
+        """Return obstore's client for an upload of up to this size, or by default, for any other request."""
+        if upload_bytes not in self._clients:
+            self._clients[upload_bytes] = self._new_client(upload_bytes)
+        return self._clients[upload_bytes]
+
+    def _new_client(self, upload_bytes: int) -> Any:
         from obstore import store
 
         if not self._scheme:
-            if not (self._writes or os.path.isdir(self.url)):
-                raise NotADirectoryError("there is no such folder")
-            return store.LocalStore(Path(self.url), mkdir=self._writes)
-        # The objects are encrypted, so plain HTTP gives nothing away. A large one may take any time while it moves.
-        client: Any = {"allow_http": True, "connect_timeout": "5s", "timeout": "1h"}
-        if not self._writes:
-            client["read_timeout"] = "15s"
+            if not (upload_bytes or os.path.isdir(self.url)):
+                raise (FileNotFoundError if self._writes else NotADirectoryError)("there is no such folder")
+            return store.LocalStore(Path(self.url), mkdir=bool(upload_bytes))
+        # A download may take any time while it moves. An upload hears nothing until it ends, so its size counts.
+        silence = timedelta(seconds=_SILENCE_SECONDS + upload_bytes / _LEAST_UPLOAD_BYTES_PER_SECOND)
+        # The objects are encrypted, so plain HTTP gives nothing away.
+        client: Any = {"allow_http": True, "connect_timeout": "5s", "timeout": "6h", "read_timeout": silence}
         retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
         if self._scheme in _READ_ONLY_SCHEMES:
             return store.HTTPStore(self.url, client_options=client, retry_config=retries)
@@ -249,7 +277,7 @@ def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, name="llamakv-remote", daemon=True).start()

@@ -7,10 +7,10 @@ would have taken. Once the wait is longer than those earnings and a small allowa
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import Identity
@@ -23,15 +23,21 @@ from llamakv.cache.remote.objects import AREAS, Part, PrefixNames, Span, decode,
 from llamakv.cache.store.entry import Entry, Payload, Record
 from llamakv.cache.store.store import Store
 
+_Answer = TypeVar("_Answer")
+_Ask = Callable[[Callable[[str], Any], Iterable[str]], list[Any]]
+
 # The allowance is this long, and this share of the prefill that a fetch could save.
 _ALLOWANCE_SECONDS = 0.05
 _ALLOWANCE_SHARE = 0.025
+# Nothing can be asked until the weights are hashed. That happens once on a machine, and may take this share.
+_HASHING_SHARE = 0.25
 # An arriving token earns a little less than its prefill, since it must still be stored and restored.
 _EARNED_SHARE = 0.9
 # Measuring the prefill takes a moment of the CPU, so a fetch that is over sooner than this does without.
 _UNJUDGED_SECONDS = 0.25
 _PROBED_BLOCKS = 16
-_BLOCKS_WITH_CHECKPOINTS = 8
+_FIRST_INDEXES = 8
+_LATER_INDEXES = 32
 _MOST_DOWNLOADS = 4
 
 
@@ -69,7 +75,7 @@ class Transfer:
         self,
         tokens: int,
         seconds_per_token: Callable[[], Future[float]],
-        on_slow: Callable[[], None],
+        on_slow: Callable[["Transfer"], None],
         *,
         is_speed_known: bool,
     ) -> None:
@@ -85,7 +91,11 @@ class Transfer:
         self._started_at = time.perf_counter()
         self._arrived: dict[Span, float] = {}
         self._is_stopped = False
-        self._has_asked = self._has_ended = False
+        self.has_answer = False
+        self._has_asked = self._has_ended = self._has_found = False
+        self._excused_seconds = 0.0
+        self._weights: dict[Span, float] = {}
+        """How many tokens each object stands for."""
 
     @property
     def done(self) -> int:
@@ -98,11 +108,13 @@ class Transfer:
             return True
         if self._elapsed > _UNJUDGED_SECONDS and self._speed is None:
             self._speed = self._measure()
-        earned_tokens = _ALLOWANCE_SHARE * self._most_tokens + _EARNED_SHARE * self.done
-        if self._elapsed > _ALLOWANCE_SECONDS + earned_tokens * self._seconds_per_token:
+        has_asked = self._has_asked
+        share = _ALLOWANCE_SHARE if has_asked else _HASHING_SHARE
+        earned_tokens = share * self._most_tokens + _EARNED_SHARE * self.done
+        if self._elapsed > _ALLOWANCE_SECONDS + self._excused_seconds + earned_tokens * self._seconds_per_token:
             self.stop()
-            if self._has_asked:  # Otherwise the time went into hashing the weights.
-                self._on_slow()
+            if has_asked:
+                self._on_slow(self)
         return self._is_stopped
 
     def stop(self) -> None:
@@ -119,11 +131,20 @@ class Transfer:
     def run(self, bucket: Bucket, store: Store, wanted: Wanted) -> bool:
         """Look the prompt up, and store what the remote has of it. Return whether it has anything."""
         graft = _Graft(store, wanted)
+        self._started_at = time.perf_counter()
         self._has_asked, self._most_tokens = True, wanted.limit - wanted.have
-        objects = _look_up(bucket, wanted, graft.matched)
+        objects = _look_up(bucket, wanted, graft.matched, self._ask)
         if not objects:
             return False
-        self.total = sum(span.end - span.start for span, _ in objects)
+        self._weights = {span: span.end - span.start for span, _ in objects}
+        if not wanted.family.rewinds:
+            # The blocks are of no use without the checkpoint, which may be larger than all of them. So that comes
+            # first, and every byte earns the same.
+            objects.insert(0, objects.pop())
+            sizes = _sizes_of(bucket, objects, self._ask)
+            gain = objects[0][0].end - wanted.have
+            self._weights = {span: gain * size / sum(sizes) for (span, _), size in zip(objects, sizes, strict=True)}
+        self.total = round(sum(self._weights.values()))
         areas = list(AREAS)
 
         def download(span: Span, name: str) -> bytes | None:
@@ -134,6 +155,7 @@ class Transfer:
             return None
 
         waiting = deque(objects)
+        arrived: list[tuple[Span, list[Part]]] = []
         downloads: deque[tuple[Span, Future[bytes | None]]] = deque()
         try:
             while (waiting or downloads) and not self._is_stopped:
@@ -143,7 +165,13 @@ class Transfer:
                 content = future.result()
                 parts = list(decode(content)) if content else []
                 can_load = all(part.is_checkpoint or wanted.can_load(part.payload) for part in parts)
-                if not (parts and can_load and graft.add(span.start, parts)):
+                if not (parts and can_load):
+                    break
+                arrived.insert(0, (span, parts))
+                if not span.is_block and (waiting or downloads):
+                    continue  # An ending is stored last.
+                ready, arrived = (arrived[:1], arrived[1:]) if waiting or downloads else (arrived, [])
+                if not all(graft.add(each.start, its_parts) for each, its_parts in ready):
                     break
                 self.fetched = range(wanted.have, graft.matched)
         except _StoppedError:
@@ -151,6 +179,19 @@ class Transfer:
         finally:
             self._has_ended = True
         return True
+
+    def _ask(self, question: Callable[[str], _Answer], names: Iterable[str]) -> list[_Answer]:
+        """Make one round of the lookup.
+
+        Once the remote is known to have something, the round trips until its first byte are not held against it.
+        """
+        started = time.perf_counter()
+        answers = all_at_once(question, names)
+        self.has_answer = True
+        self._has_found = self._has_found or any(answers)
+        if self._has_found:
+            self._excused_seconds = self._elapsed + 2 * (time.perf_counter() - started)
+        return answers
 
     def _downloads_at_once(self) -> int:
         """Return how many objects may be on their way. Those are lost on giving up, so a close race has only one."""
@@ -160,34 +201,44 @@ class Transfer:
     def _note_arrival(self, span: Span, share: float) -> None:
         if self._is_stopped or self._has_ended:
             raise _StoppedError
-        self._arrived[span] = share * (span.end - span.start)
+        self._arrived[span] = share * self._weights[span]
 
 
-def _look_up(bucket: Bucket, wanted: Wanted, matched: int) -> list[tuple[Span, str]]:
+def _look_up(bucket: Bucket, wanted: Wanted, matched: int, ask: _Ask) -> list[tuple[Span, str]]:
     """Return the objects that lead from the `matched` tokens of the local store to the remote's longest prefix."""
     family, tokens = wanted.family, wanted.tokens
     names = PrefixNames(bucket, wanted.identity, tokens)
     whole = [span for span in spans_of(tokens, family.grid, ()) if span.start < wanted.limit]
     missing = [span for span in whole if span.end > matched]
-    found = missing[: _count_present(bucket, [names.of(span) for span in missing])]
+    found = missing[: _count_present(bucket, [names.of(span) for span in missing], ask)]
     edges = [0, *(span.end for span in whole[: len(whole) - len(missing) + len(found)])]
-    # A model that cannot rewind needs a checkpoint, and the last one may lie some blocks back.
-    starts = edges[-1:] if family.rewinds else edges[::-1][:_BLOCKS_WITH_CHECKPOINTS]
-    places = [(start, area) for start in starts for area in AREAS]
-    listed = all_at_once(bucket.read_index, (f"{area}/{names.endings_after(start)}" for start, area in places))
-    endings = []
-    for (start, _), listing in zip(places, listed, strict=True):
-        line = next(blocks(tokens, family.grid, start), (start, start))[1]
-        ending = names.last_ending(start, min(line, len(tokens) if family.rewinds else wanted.limit), listing)
-        if ending and ending[0] > wanted.have:
-            endings.append((Span(start, ending[0], False), ending[1]))
+    # A model that cannot rewind needs a checkpoint. The last one is mostly near, but may lie any number of blocks back.
+    starts = edges[-1:] if family.rewinds else [edge for edge in edges[::-1] if edge + family.grid > wanted.have]
+    endings: list[tuple[Span, str]] = []
+    count = _FIRST_INDEXES
+    while starts and not endings:
+        places = [(start, area) for start in starts[:count] for area in AREAS]
+        starts, count = starts[count:], _LATER_INDEXES
+        listed = ask(bucket.read_index, (f"{area}/{names.endings_after(start)}" for start, area in places))
+        for (start, _), listing in zip(places, listed, strict=True):
+            line = next(blocks(tokens, family.grid, start), (start, start))[1]
+            ending = names.last_ending(start, min(line, len(tokens) if family.rewinds else wanted.limit), listing)
+            if ending and ending[0] > wanted.have:
+                endings.append((Span(start, ending[0], False), ending[1]))
     last = sorted(endings)[-1:]
     if not family.rewinds:
         found = [span for span in found if last and span.end <= last[0][0].start]
     return [*((span, names.of(span)) for span in found), *last]
 
 
-def _count_present(bucket: Bucket, names: Sequence[str]) -> int:
+def _sizes_of(bucket: Bucket, objects: Sequence[tuple[Span, str]], ask: _Ask) -> list[int]:
+    """Return the sizes of an ending and the blocks that follow it in the list. Blocks are all about as large."""
+    answers = ask(bucket.size_of, (f"{area}/{name}" for _, name in objects[:2] for area in AREAS))
+    ending, block = (next(filter(None, part), 1) for part in (answers[: len(AREAS)], answers[len(AREAS) :]))
+    return [ending] + [block] * (len(objects) - 1)
+
+
+def _count_present(bucket: Bucket, names: Sequence[str], ask: _Ask) -> int:
     """Return how many of these blocks the remote has, from the first on.
 
     Each round asks about evenly spaced blocks at once, so two rounds settle 256 blocks, and three settle 4,096.
@@ -196,7 +247,7 @@ def _count_present(bucket: Bucket, names: Sequence[str]) -> int:
     while present < absent:
         probes = range(present, absent, math.ceil((absent - present) / (_PROBED_BLOCKS + 1)))
         places = [(index, area) for index in probes for area in AREAS]
-        answers = all_at_once(bucket.has, (f"{area}/{names[index]}" for index, area in places))
+        answers = ask(bucket.has, (f"{area}/{names[index]}" for index, area in places))
         there = {index for (index, _), answer in zip(places, answers, strict=True) if answer}
         absent = next((index for index in probes if index not in there), absent)
         present = max((index + 1 for index in there if index < absent), default=present)

@@ -24,6 +24,7 @@ LEAST_FETCHED_TOKENS = 256
 """A prompt that lacks fewer tokens than this is not worth a round trip."""
 _PAUSE_SECONDS = 60.0
 _QUIET_SECONDS = 3600.0
+_NOTICED_SECONDS = 3.0
 _MOST_QUEUED_PREFIXES = 256
 _MOST_REMEMBERED_NAMES = 2**16
 # A lifecycle rule may remove an object, so that it is there is not believed for long.
@@ -66,16 +67,17 @@ class Link:
         self._offers: deque[Offer] = deque(maxlen=_MOST_QUEUED_PREFIXES)
         self._uploader: Future[None] | None = None
         self._measured: Future[float] | None = None
+        self._given_up: Future[None] | None = None
 
     @property
     def is_paused(self) -> bool:
-        """Whether the remote has failed lately, and is left alone for a while."""
-        return time.monotonic() < self._paused_until
+        """Whether the remote is left alone, because it has failed lately, or a fetch that was given up still waits."""
+        return time.monotonic() < self._paused_until or not (self._given_up is None or self._given_up.done())
 
     def fetch(self, store: Store, most_tokens: int, find_wanted: Callable[[], Wanted | None]) -> Transfer:
         """Start to fetch a prompt. `find_wanted` runs on the fetch's thread, since it may wait for a hash."""
         is_speed_known = self._measured is not None or self._speed.most_seconds_per_token(0) < math.inf
-        transfer = Transfer(most_tokens, self._seconds_per_token, self._warn_of_slowness, is_speed_known=is_speed_known)
+        transfer = Transfer(most_tokens, self._seconds_per_token, self._note_slowness, is_speed_known=is_speed_known)
 
         def run() -> None:
             try:
@@ -100,8 +102,15 @@ class Link:
 
     def flush(self) -> None:
         """Wait until the uploads have ended, or the remote has failed."""
-        while (uploader := self._uploader) and not self.is_paused:
-            wait([uploader], 0.1)
+        try:
+            if (uploader := self._uploader) and not self.is_paused and wait([uploader], _NOTICED_SECONDS).not_done:
+                logger.warning("waiting for the uploads to %s; Ctrl-C drops them", self._bucket.label)
+            while (uploader := self._uploader) and time.monotonic() >= self._paused_until:
+                wait([uploader], 0.1)
+        except KeyboardInterrupt:
+            self._offers.clear()
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            raise
 
     def _upload_all(self) -> None:
         while True:
@@ -148,7 +157,9 @@ class Link:
         if reason := self._bucket.why_unused():
             self._warn(reason)
 
-    def _warn_of_slowness(self) -> None:
+    def _note_slowness(self, transfer: Transfer) -> None:
+        if not transfer.has_answer:
+            self._given_up = transfer.task
         self._warn(f"the remote {self._bucket.label} is slower than prefill just now, so the prompt is computed")
 
     def _fail(self, error: Exception) -> None:

@@ -1,14 +1,18 @@
 """Pushes pins to a remote, and pulls, lists and removes them.
 
-A pin there is a *manifest*, which names the objects that hold its prompts, and is written after all of them. Before
-them goes a *draft*, which only names them. It keeps other writers from removing them meanwhile, and after a push that
-was killed, it says what that has left behind.
+A pin there is a *manifest*, which names the objects that hold its prompts, and is written after all of them.
+
+Writers take no lock. Each first writes a *draft* of its own, which names the objects that it needs or will remove,
+and only then reads what the others have written. So of a push and a removal, at least one sees the other: the removal
+spares the objects, or the push waits and uploads them again. The draft of a writer that was killed says what it left.
 """
 
 import base64
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+import uuid
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -34,6 +38,7 @@ from llamakv.cache.remote.objects import (
     stored_parts,
 )
 from llamakv.cache.store.entry import Entry, Record, holds_packed_payload, kind_of
+from llamakv.cache.store.faults import logger
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError
@@ -41,7 +46,12 @@ from llamakv.errors import LlamaKVError
 Report = Callable[[int, int], None]
 """Hears how many tokens have been moved, and how many there are."""
 
-_DRAFT = "-draft"
+Document = dict[str, Any]
+
+_DRAFT = "-draft-"
+# A draft this old is taken to be that of a writer that was killed.
+_ABANDONED_SECONDS = 24 * 3600
+_LONGEST_REMOVAL_SECONDS = 60
 _ASKED_AT_ONCE = 32
 
 
@@ -84,9 +94,10 @@ def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], repo
         for name, *span in each["objects"]
     }
     place = _place_of(bucket, pin.name)
-    earlier = _objects_named_by(bucket, place) | _objects_named_by(bucket, place + _DRAFT)
+    draft = _write_draft(bucket, place + _DRAFT + uuid.uuid4().hex, needs=objects)
     bucket.mark_as_used()
-    bucket.put(place + _DRAFT, json.dumps({"objects": sorted(earlier | objects.keys())}).encode())
+    while any(_is_removing(document, objects) for document in _documents(bucket).values()):
+        time.sleep(0.2)
     missing = _missing(bucket, list(objects))
     total, done, size = sum(objects[name][1].end - objects[name][1].start for name in missing), 0, 0
     for name in missing:
@@ -107,8 +118,13 @@ def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], repo
     _write_indexes(bucket, set(objects))
     pushed_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
     manifest = {"name": pin.name, "pushed_at": pushed_at, "prompts": described, "objects": list(objects)}
+    outdated = {
+        name: document
+        for name, document in _documents(bucket, place).items()
+        if name == place or time.time() - document.get("at", 0) > _ABANDONED_SECONDS
+    }
     bucket.put(place, json.dumps(manifest).encode())
-    _remove_unused(bucket, place, earlier - objects.keys())
+    _remove_unused(bucket, draft, _named_by(outdated.values()) - objects.keys(), outdated.keys() - {place})
     return Moved(len(objects), len(missing), size, tuple(dict.fromkeys(each.description for each in packers)))
 
 
@@ -165,9 +181,9 @@ def list_pins(bucket: Bucket) -> list[RemotePin]:
     folder = _folder_of_pins(bucket)
     if reason := bucket.why_unused():
         raise LlamaKVError(reason)
-    places = [f"{folder}/{name}" for name in bucket.read_index(folder) if not name.endswith(_DRAFT)]
+    places = [f"{folder}/{name}" for name in bucket.read_index(folder) if _DRAFT not in name]
     pins = []
-    for manifest in (json.loads(content) for content in map(bucket.get, places) if content):
+    for manifest in (each for place in places if (each := _read(bucket, place)) and "prompts" in each):
         models = sorted({prompt["identity"]["name"] for prompt in manifest["prompts"]})
         tokens = sum(len(unpacked(base64.b64decode(prompt["tokens"]))) for prompt in manifest["prompts"])
         pins.append(RemotePin(manifest["name"], models, tokens, manifest["pushed_at"]))
@@ -177,13 +193,10 @@ def list_pins(bucket: Bucket) -> list[RemotePin]:
 def unpin(bucket: Bucket, name: str) -> int:
     """Remove a pin and the objects that no other pin uses, and return how many those were."""
     place = _place_of(bucket, name)
-    if not (bucket.has(place) or bucket.has(place + _DRAFT)):
+    documents = _documents(bucket, place)
+    if not documents:
         raise _no_such_pin(bucket, name)
-    objects = _objects_named_by(bucket, place) | _objects_named_by(bucket, place + _DRAFT)
-    # If this is killed, the draft lets a second try finish.
-    bucket.put(place + _DRAFT, json.dumps({"objects": sorted(objects)}).encode())
-    bucket.delete(place)
-    return _remove_unused(bucket, place, objects)
+    return _remove_unused(bucket, place + _DRAFT + uuid.uuid4().hex, _named_by(documents.values()), documents)
 
 
 def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt, *, packs: bool) -> dict[str, Any]:
@@ -214,19 +227,35 @@ def _missing(bucket: Bucket, names: list[str]) -> list[str]:
     return [name for name, is_there in zip(names, answers, strict=True) if not is_there]
 
 
-def _remove_unused(bucket: Bucket, place: str, objects: set[str]) -> int:
-    """Remove those of a pin's former objects that no other pin names, and then its draft. Return how many went."""
-    folder = _folder_of_pins(bucket)
-    # A push writes its manifest before it removes its draft, so reading the draft first cannot miss both.
-    others = {f"{folder}/{name.removesuffix(_DRAFT)}" for name in bucket.list_folder(folder)} - {place}
-    for other in others if objects else ():
-        objects = objects - _objects_named_by(bucket, other + _DRAFT) - _objects_named_by(bucket, other)
+def _remove_unused(bucket: Bucket, draft: str, objects: set[str], documents: Iterable[str]) -> int:
+    """Remove these manifests and drafts, and those of `objects` that no other needs. Return how many those were."""
+    _write_draft(bucket, draft, removes=objects)
+    for name in documents:
+        bucket.delete(name)
+    # A push writes its manifest before it removes its draft, so a second look finds any that the first fell between.
+    for _ in range(2 if objects else 0):
+        objects = objects.difference(*(document["objects"] for document in _documents(bucket).values()))
     for name in objects:
         bucket.delete(name)
     _write_indexes(bucket, objects)
-    bucket.delete(place + _DRAFT)
-    bucket.write_index(folder)
+    bucket.delete(draft)
+    bucket.write_index(_folder_of_pins(bucket))
     return len(objects)
+
+
+def _write_draft(bucket: Bucket, name: str, *, needs: Iterable[str] = (), removes: Iterable[str] = ()) -> str:
+    bucket.put(name, json.dumps({"at": time.time(), "objects": list(needs), "removes": list(removes)}).encode())
+    return name
+
+
+def _is_removing(document: Document, objects: Container[str]) -> bool:
+    """Return whether this is the draft of a removal that is under way, and may take any of these objects."""
+    is_recent = abs(time.time() - document.get("at", 0)) < _LONGEST_REMOVAL_SECONDS
+    return is_recent and any(name in objects for name in document.get("removes", ()))
+
+
+def _named_by(documents: Iterable[Document]) -> set[str]:
+    return {name for document in documents for name in (*document["objects"], *document.get("removes", ()))}
 
 
 def _write_indexes(bucket: Bucket, objects: set[str]) -> None:
@@ -235,13 +264,21 @@ def _write_indexes(bucket: Bucket, objects: set[str]) -> None:
         bucket.write_index(folder)
 
 
-def _objects_named_by(bucket: Bucket, place: str) -> set[str]:
-    """Return the objects of a manifest or a draft. A damaged one names none, so that it can be replaced or removed."""
+def _documents(bucket: Bucket, place: str = "") -> dict[str, Document]:
+    """Return the manifests and drafts by name, or only those of the pin at `place`."""
+    folder = _folder_of_pins(bucket)
+    names = [name for each in bucket.list_folder(folder) if (name := f"{folder}/{each}").startswith(place)]
+    return {name: document for name in names if (document := _read(bucket, name))}
+
+
+def _read(bucket: Bucket, name: str) -> Document | None:
+    """Return a manifest or a draft, or None if it has gone. A damaged one names nothing, so that it can be replaced."""
     try:
-        content = bucket.get(place)
-    except DamagedObjectError:
-        return set()
-    return set(json.loads(content)["objects"]) if content else set()
+        content = bucket.get(name)
+    except DamagedObjectError as error:
+        logger.warning("%s", error)
+        return {"objects": []}
+    return dict(json.loads(content)) if content else None
 
 
 def _manifest_of(bucket: Bucket, name: str) -> dict[str, Any]:
