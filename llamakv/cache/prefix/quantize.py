@@ -21,13 +21,15 @@ from llamakv.cache.prefix.state_bytes import Array
 _FLOAT_TYPES: dict[int, Any] = {0: np.float32, 1: np.float16, 30: ml_dtypes.bfloat16}
 _SPACINGS_PER_OCTAVE = 8
 _SPACINGS = np.exp2(np.arange(256) / _SPACINGS_PER_OCTAVE - 20).astype(np.float32)
-_LEVELS_PER_ROW = 4096
+# With a power of two, the middles of all rows would compete for the same few lines of the CPU's cache.
+_LEVELS_PER_ROW = 4320
 _LARGEST_CODE = 255
 _USUAL_CODE = 128
 # A state does not say how wide a head is, but nearly every width is a multiple of this.
 _HEAD_CHANNELS = 64
-# The table indices of this many numbers fit in a core's cache.
-_CHUNK_NUMBERS = 2**16
+# The table indices of this many numbers stay in the CPU's cache, and take long enough that two threads seldom meet.
+_CHUNK_NUMBERS = 2**17
+_BUFFER_NUMBERS = 128
 
 
 class Quantized(NamedTuple):
@@ -89,15 +91,21 @@ def _coded(levels: Array, is_whole: Array, whole_cells: Array) -> Quantized:
 def dequantize(tensor: Quantized, ggml_type: int, target: Array) -> None:
     """Write a tensor's numbers into `target`, which has a row for each cell and lies in memory by rows or columns."""
     table = _table(ggml_type)
-    codes, origins, rows = tensor.codes, np.broadcast_to(tensor.origins.astype(np.intp), target.shape), target
-    if not target.flags.c_contiguous:
-        codes, origins, rows = codes.T, origins.T, target.T
+    is_by_rows = target.flags.c_contiguous
+    codes, rows = (tensor.codes, target) if is_by_rows else (tensor.codes.T, target.T)
+    origins = tensor.origins.astype(np.intp)
     count = max(1, _CHUNK_NUMBERS // rows.shape[1])
-    for start in range(0, len(rows), count):
-        indices = codes[start : start + count].astype(np.intp)
-        indices += origins[start : start + count]
-        table.take(indices, out=rows[start : start + count], mode="clip")  # The default mode copies its output.
-    target[tensor.is_whole] = tensor.whole_cells
+    # With its usual buffer, numpy copies the origins once for each row, which takes longer than adding them.
+    usual_buffer = np.setbufsize(_BUFFER_NUMBERS)
+    try:
+        for start in range(0, len(rows), count):
+            indices = codes[start : start + count].astype(np.intp)
+            indices += origins if is_by_rows else origins[start : start + count, None]
+            table.take(indices, out=rows[start : start + count], mode="clip")  # The default mode copies its output.
+    finally:
+        np.setbufsize(usual_buffer)
+    if len(tensor.whole_cells):
+        target[tensor.is_whole] = tensor.whole_cells
 
 
 @functools.cache
