@@ -36,10 +36,10 @@ STEPS = (0.025, 0.035, 0.05, 0.06, 0.07, 0.085, 0.1, 0.12, 0.14, 0.17, 0.2, 0.24
 """The steps to choose from. Bisection finds one of 15 in four trials."""
 _ALWAYS_ALLOWED_LOSS = 0.002
 _TIMES_BATCHING_LOSS = 2
-_STORED_TOKENS = 256
+_STORED_TOKENS = 384
 # This many tokens go on with the text, and as many more repeat the prompt, which takes precise attention.
 _NEW_TOKENS = 64
-_CONTEXT_TOKENS = 512
+_CONTEXT_TOKENS = 768
 
 # The commands show what this logger says, and a program does not unless it asks.
 _progress = logging.getLogger("llamakv.devices")
