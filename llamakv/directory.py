@@ -114,7 +114,7 @@ class CacheDirectory:
         if is_on:
             from llamakv.calibration import calibrate_directory  # It loads llama.cpp.
 
-            packers = calibrate_directory(store, _model_settings(model))
+            packers = calibrate_directory(store, model_settings_of(model))
         store.transact(lambda transaction: transaction.update_settings(pack=is_on))
         return packers
 
@@ -152,7 +152,7 @@ class CacheDirectory:
         if pack:
             from llamakv.calibration import packer_for  # It loads llama.cpp.
 
-            packers = [packer_for(store, prompt, _model_settings(model)) for prompt in prompts_of(store, pin)]
+            packers = [packer_for(store, prompt, model_settings_of(model)) for prompt in prompts_of(store, pin)]
         pins.export_pin(store, pin, Path(path), packers)
         return packers
 
@@ -163,7 +163,7 @@ class CacheDirectory:
         return pins.import_pin(self._open(), Path(path))
 
 
-def _model_settings(model: StrPath | None) -> ModelSettings | None:
+def model_settings_of(model: StrPath | None) -> ModelSettings | None:
     """Return the settings that choose a GGUF file, or a model of Ollama's."""
     if model is None:
         return None

@@ -1,11 +1,12 @@
 """`Remote`, the Python twin of `push`, `pull`, `ls --remote` and `unpin --remote`."""
 
+from llamakv.cache.manage.recipes import prompts_of
 from llamakv.cache.manage.stats import current_pins
 from llamakv.cache.remote import pins
 from llamakv.cache.remote.bucket import URL_VARIABLE, Bucket, chosen_url
 from llamakv.cache.remote.pins import Moved, RemotePin, Report
 from llamakv.cache.store.pins import pin_named
-from llamakv.directory import CacheDirectory
+from llamakv.directory import CacheDirectory, model_settings_of
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 
@@ -24,13 +25,26 @@ class Remote:
         if not self._url:
             raise LlamaKVError(f"there is no remote; give --remote URL, or set ${URL_VARIABLE}")
 
-    def push(self, name: str, *, progress: Report = lambda done, total: None) -> Moved:
+    def push(
+        self,
+        name: str,
+        *,
+        pack: bool = False,
+        model: StrPath | None = None,
+        progress: Report = lambda done, total: None,
+    ) -> Moved:
         """Upload a pin, in place of any of its name. Only the blocks that the remote lacks are sent.
 
-        `progress` hears how many tokens have been sent, and how many there are to send.
+        `progress` hears how many tokens have been sent, and how many there are to send. `pack` and `model` are as for
+        `CacheDirectory.export_pin`.
         """
         bucket, store = Bucket(self._url, writes=True), self._directory._open()
-        return pins.push(store, bucket, pin_named(current_pins(store), name), progress)
+        pin, packers = pin_named(current_pins(store), name), []
+        if pack:
+            from llamakv.calibration import packer_for  # It loads llama.cpp.
+
+            packers = [packer_for(store, prompt, model_settings_of(model)) for prompt in prompts_of(store, pin)]
+        return pins.push(store, bucket, pin, packers, progress)
 
     def pull(self, name: str, *, progress: Report = lambda done, total: None) -> Moved:
         """Fetch a pin into the cache directory, in place of any of its name."""

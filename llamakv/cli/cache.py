@@ -30,7 +30,7 @@ _OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pi
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
-_calibration_model_option = click.option(
+calibration_model_option = click.option(
     "-m", "--model", type=FILE, metavar="FILE|NAME[:TAG]", help="With --pack, the model to measure the loss on."
 )
 
@@ -211,7 +211,7 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
     type=click.Choice(["on", "off"]),
     help="Whether cold entries are packed, with a small loss, before any is evicted. It is off at first.",
 )
-@_calibration_model_option
+@calibration_model_option
 @json_option
 @cache_dir_option
 def budget_command(
@@ -373,7 +373,7 @@ def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) 
 @click.argument("file", type=FILE)
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 @click.option("--pack", is_flag=True, help="Pack the KV to about a third of its size, with a small loss.")
-@_calibration_model_option
+@calibration_model_option
 @cache_dir_option
 def export_command(
     name: str, file: Path, overwrite: bool, pack: bool, model: Path | None, cache_dir: Path | None

@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 
 from llamakv.cache.remote.pins import Moved, Report
-from llamakv.cli.cache import describe_pinned
+from llamakv.cli.cache import calibration_model_option, describe_pinned
 from llamakv.cli.options import cache_dir_option, remote_option
 from llamakv.directory import CacheDirectory
 from llamakv.documents.text import printable
+from llamakv.errors import LlamaKVError
 from llamakv.remote import Remote
 from llamakv.units import format_size
 
@@ -19,8 +20,10 @@ from llamakv.units import format_size
 @click.command("push")
 @click.argument("name")
 @remote_option
+@click.option("--pack", is_flag=True, help="Pack the KV to about a third of its size, with a small loss.")
+@calibration_model_option
 @cache_dir_option
-def push_command(name: str, remote: str | None, cache_dir: Path | None) -> None:
+def push_command(name: str, pack: bool, model: Path | None, remote: str | None, cache_dir: Path | None) -> None:
     """Upload the pin NAME to a remote, in place of any of its name. Only the blocks that are missing are sent.
 
     Every machine that has the remote and its secret then fetches the pin's prompts in place of prefilling them.
@@ -28,9 +31,11 @@ def push_command(name: str, remote: str | None, cache_dir: Path | None) -> None:
     \b
     llamakv push handbook --remote s3://team-bucket/llamakv
     """
+    if model and not pack:
+        raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack")
     with _progress_bar(f"Pushing {name}") as report:
-        moved = Remote(remote, cache_dir).push(name, progress=report)
-    click.echo(printable(f"pushed {name}: {_describe(moved)}"))
+        moved = Remote(remote, cache_dir).push(name, pack=pack, model=model, progress=report)
+    click.echo(printable("\n".join([*moved.packing, f"pushed {name}: {_describe(moved)}"])))
 
 
 @click.command("pull")

@@ -13,12 +13,13 @@ import pytest
 from click.testing import CliRunner
 
 import llamakv
+from llamakv.cache.prefix.packer import Calibration, remember
 from llamakv.cache.remote.bucket import Bucket
 from llamakv.cli.main import main
 from tests.helpers.serving import serving
-from tests.helpers.support import cached, chat_messages, random_text, random_tokens
+from tests.helpers.support import assert_right, cached, chat_messages, plain, random_text, random_tokens
 from tests.helpers.web import serving_folder
-from tests.remote.support import DOCUMENT, FAMILIES, ask_elsewhere, objects_in, pushed
+from tests.remote.support import DOCUMENT, FAMILIES, QUESTION, ask_elsewhere, objects_in, pushed
 
 
 def run(*arguments):
@@ -211,3 +212,23 @@ def test_a_real_s3_server(models, s3, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a wrong one")
     assert ask_elsewhere(models["swa"], s3, tmp_path / "refused").cached_tokens == 0
     assert "cannot use the remote s3://team/llamakv" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
+def test_a_packed_push_is_smaller_and_an_unpacked_one_replaces_all_of_it(models, folder, tmp_path, family):
+    whole = pushed(models[family], folder)
+    directory = llamakv.CacheDirectory()
+    (prompt,) = directory.pinned_prompts()
+    directory._open().transact(lambda transaction: remember(transaction, prompt.identity, Calibration(0.02, 2, 0, 1)))
+    packed = llamakv.Remote(folder).push("handbook", pack=True)
+    assert (packed.moved_bytes < 0.9 * whole.moved_bytes, objects_in(folder, "pinned")) == (True, [])
+    with closing(cached(models[family], cache_dir=tmp_path / "a", remote=folder)) as llm:
+        with closing(plain(models[family])) as reference:
+            assert_right(llm, reference, DOCUMENT + QUESTION, within=0.2)
+        assert llm.kv.last.remote_tokens == 700
+    llamakv.Remote(folder, tmp_path / "b").pull("handbook")
+    llamakv.Remote(tmp_path / "second", tmp_path / "b").push("handbook")
+    assert objects_in(tmp_path / "second", "pinned") == []
+    assert llamakv.Remote(folder).push("handbook").moved_bytes == whole.moved_bytes
+    assert objects_in(folder, "packed") == []
+    assert ask_elsewhere(models[family], folder, tmp_path / "c").remote_tokens == 700

@@ -1,6 +1,7 @@
 """The objects that hold a prefix on a remote: their names, their contents, and how they are read from a store.
 
 A *block* object has the KV of one whole block, and its name follows from the prompt alone. An *ending* has the tokens
+from llamakv.cache.prefix.packing import cut_packed, is_packed
 from the last whole block up to a place where a prefix ends, and any checkpoint there. A reader cannot know those
 places, so the endings that follow one block lie in a folder, which has an index.
 """
@@ -20,7 +21,10 @@ from llamakv.cache.store.entry import FoundEntry, Payload
 from llamakv.cache.store.store import Store
 
 PINNED, RECENT, PACKED = AREAS = ("pinned", "recent", "packed")
-"""The folders of a remote's prefixes. `RECENT` has what no pin needs, so that a lifecycle rule can expire it alone."""
+"""The folders of a remote's prefixes. `RECENT` has what no pin needs, so that a lifecycle rule can expire it alone.
+
+Only `PACKED` has KV with a loss, so that a pin which is pushed without packing never relies on such a block.
+"""
 
 # A prompt's last tokens often change when more text follows. So an ending is found by what comes this far before.
 _LOOSE_TOKENS = 16
@@ -150,12 +154,8 @@ def _read_until(store: Store, found: FoundEntry, segment: Segment, end: int, mem
     payload = store.read(found)
     if payload is None:
         return None
-    header = SegmentHeader.unpack(found.record.note)
-    if (
-        end < segment.end
-        and header
-        and (arrays := cut_range(payload, memory, segment.start, segment.end, end)) is not None
-    ):
+    header, cut = SegmentHeader.unpack(found.record.note), cut_packed if is_packed(payload) else cut_range
+    if end < segment.end and header and (arrays := cut(payload, memory, segment.start, segment.end, end)) is not None:
         shorter = Segment(segment.start, segment.tokens[: end - segment.start], spelling=header.until(end).spelling)
         return Part(shorter, b"".join(array.tobytes() for array in arrays))
     return Part(segment, payload)

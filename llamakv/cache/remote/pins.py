@@ -8,7 +8,7 @@ was killed, it says what that has left behind.
 import base64
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -18,9 +18,11 @@ from llamakv.cache.manage.pins import copy_key, import_pin, write_export
 from llamakv.cache.manage.recipes import PinnedPrompt, PinRecipe, prompts_of
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import PrefixKeys, Segment
+from llamakv.cache.prefix.packer import Packer
 from llamakv.cache.prefix.tokens import unpacked
 from llamakv.cache.remote.bucket import Bucket, DamagedObjectError, all_at_once
 from llamakv.cache.remote.objects import (
+    PACKED,
     PINNED,
     Part,
     PrefixNames,
@@ -31,7 +33,7 @@ from llamakv.cache.remote.objects import (
     spans_of,
     stored_parts,
 )
-from llamakv.cache.store.entry import Entry, Record, kind_of
+from llamakv.cache.store.entry import Entry, Record, holds_packed_payload, kind_of
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError
@@ -60,16 +62,22 @@ class Moved(NamedTuple):
     blocks: int
     moved_blocks: int
     moved_bytes: int
+    packing: tuple[str, ...] = ()
+    """For each model of a packed push, a line with the ratio and the loss."""
 
 
-def push(store: Store, bucket: Bucket, pin: Pin, report: Report) -> Moved:
-    """Upload the objects of a pin that the remote lacks, and put it in place of any of its name."""
+def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], report: Report) -> Moved:
+    """Upload the objects of a pin that the remote lacks, and put it in place of any of its name.
+
+    The ranges of an identity that has one of `packers` are packed on the way.
+    """
+    packer_by_owner = {packer.identity.key: packer for packer in packers if not packer.obstacle}
     disk = store.disk_view()
     prompts = prompts_of(disk, pin)
     incomplete = LlamaKVError(f"part of the pin {pin.name!r} is missing, damaged or forgotten; warm it again")
     if not prompts or len(prompts) < len(pin.chains) or not all(prompt.is_whole for prompt in prompts):
         raise incomplete
-    described = [_described(disk, bucket, prompt) for prompt in prompts]
+    described = [_described(disk, bucket, prompt, packs=prompt.identity.key in packer_by_owner) for prompt in prompts]
     objects = {
         name: (prompt, Span(*span))
         for prompt, each in zip(prompts, described, strict=True)
@@ -88,6 +96,11 @@ def push(store: Store, bucket: Bucket, pin: Pin, report: Report) -> Moved:
         parts = stored_parts(disk, prompt.identity, unpacked(prompt.packed_tokens), span, ranges)
         if parts is None:
             raise incomplete
+        if packer := packer_by_owner.get(prompt.identity.key):
+            parts = [
+                part if part.is_checkpoint else part._replace(payload=packer.pack(part.payload, part.segment.start))
+                for part in parts
+            ]
         content = encode(parts)
         bucket.put(name, content)
         done, size = done + span.end - span.start, size + len(content)
@@ -96,7 +109,7 @@ def push(store: Store, bucket: Bucket, pin: Pin, report: Report) -> Moved:
     manifest = {"name": pin.name, "pushed_at": pushed_at, "prompts": described, "objects": list(objects)}
     bucket.put(place, json.dumps(manifest).encode())
     _remove_unused(bucket, place, earlier - objects.keys())
-    return Moved(len(objects), len(missing), size)
+    return Moved(len(objects), len(missing), size, tuple(dict.fromkeys(each.description for each in packers)))
 
 
 def pull(store: Store, bucket: Bucket, name: str, report: Report) -> Moved:
@@ -173,18 +186,20 @@ def unpin(bucket: Bucket, name: str) -> int:
     return _remove_unused(bucket, place, objects)
 
 
-def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt) -> dict[str, Any]:
+def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt, *, packs: bool) -> dict[str, Any]:
     """Return a prompt's part of a manifest."""
     identity, tokens = prompt.identity, unpacked(prompt.packed_tokens)
     checkpoints = filter(None, (disk.first(key) for key in prompt.chain if kind_of(key) in kinds.CHECKPOINTS))
     endings = sorted(each.start for found in checkpoints if (each := Segment.unpack(found.record.note)))
     spans = spans_of(tokens, identity.settings["grid"], endings or [len(tokens)])
+    files = (disk.layout.entry(key) for key in prompt.chain if kind_of(key) in kinds.RANGES)
+    area = PACKED if packs or any(map(holds_packed_payload, files)) else PINNED
     names, recipe = PrefixNames(bucket, identity, tokens), prompt.recipe.for_export()
     return {
         "identity": {"name": identity.name, "settings": identity.settings},
         "tokens": base64.b64encode(prompt.packed_tokens).decode(),
         "recipe": recipe.encode().decode() if recipe else None,
-        "objects": [[f"{PINNED}/{names.of(span)}", *span] for span in spans if endings or span.start < span.end],
+        "objects": [[f"{area}/{names.of(span)}", *span] for span in spans if endings or span.start < span.end],
     }
 
 
