@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import llamakv
-from benchmarks.harness import Bench, parser, require, timed
+from benchmarks.harness import THREADS, Bench, parser, require, timed
 from llamakv.cache.prefix.packer import remember
 from llamakv.cache.prefix.packing import is_packed, pack, unpack
 from llamakv.cache.prefix.tokens import as_tokens
@@ -32,7 +32,8 @@ def loaded(bench):
     options = bench.options
     settings = ModelSettings(
         options.model,
-        context_tokens=options.tokens + 4 * FOLLOWING_TOKENS,
+        context_tokens=max(512, options.tokens) + 4 * FOLLOWING_TOKENS,
+        threads=options.threads,
         gpu_layers=options.gpu_layers,
         flash_attention=bench.flash_attn,
     )
@@ -54,19 +55,20 @@ def speed(bench):
         tokens = as_tokens(model.llm.tokenize(TEXTS["prose"].encode()))
         payload = LossProbe(model.new_context(SlotRequest(1)), tokens[:256], tokens[256:257]).ranges[0].payload
         family = model.family.name
-    packed = pack(payload, family, 0, 0.1)
+    packed = pack(payload, family, 0, 0.1, 0.1)
     require(is_packed(packed) and len(unpack(packed)) == len(payload), "the block was not packed")
+    bench.figure("ratio", len(payload) / len(packed))
     for name, action, rounds in (
         ("unpacking", lambda: unpack(packed), 4 * bench.options.rounds),
-        ("packing", lambda: pack(payload, family, 0, 0.1), 5),
+        ("packing", lambda: pack(payload, family, 0, 0.1, 0.1), 5),
     ):
         low, median, high = statistics.quantiles([len(payload) / timed(action) / 1e9 for _ in range(rounds)])
         bench.figure(name, median, low, high)
 
 
 def loss(bench):
-    """the ratio and the mean KL at the calibrated step, on other texts; of 128 tokens, half repeat the prompt"""
-    step, count = calibration_of(bench).step, bench.options.tokens
+    """the ratio and the mean KL at the calibrated steps, on other texts; of 128 tokens, half repeat the prompt"""
+    calibration, count = calibration_of(bench), bench.options.tokens
     with loaded(bench) as model:
         context = model.new_context(SlotRequest(1))
         for name in bench.options.texts:
@@ -74,20 +76,22 @@ def loss(bench):
             require(len(tokens) >= count + FOLLOWING_TOKENS, f"the {name} is too short")
             following = [tokens[start:][:FOLLOWING_TOKENS] for start in (count, count // 2)]
             probe = LossProbe(context, tokens[:count], np.concatenate(following))
-            trial, batching = probe.try_step(step), probe.batching_loss()
+            trial = probe.try_steps(calibration.key_step, calibration.value_step)
+            batching = probe.batching_loss()
             print(f"  {name}: {trial.ratio:.2f}x, KL {trial.loss:.4f}; batching {batching:.4f}", flush=True)
 
 
 def questions(bench):
     """greedy answers about lists of 20 people's locker numbers, each list exported with and without packing"""
     calibration = calibration_of(bench)
+    settings = {"n_ctx": 512, "n_threads": bench.options.threads, "n_threads_batch": bench.options.threads}
     answers, expected = {False: [], True: []}, []
     for seed in range(bench.options.documents):
         rng = random.Random(seed)
         lockers = dict(zip(rng.sample(PEOPLE.split(), 20), rng.sample(range(100, 1000), 20), strict=True))
         text = "".join(f"{name} keeps a coat in locker number {number}.\n" for name, number in lockers.items())
         expected += [str(lockers[name]) for name in sorted(lockers)]
-        with closing(bench.on_disk(n_ctx=512)) as llm:
+        with closing(bench.on_disk(**settings)) as llm:
             llm.kv.warm(text, pin="lockers")
             store, identity = llm.kv._model.store, llm.kv.pinned_prompts("lockers")[0].identity
             store.transact(functools.partial(remember, identity=identity, calibration=calibration))
@@ -97,7 +101,7 @@ def questions(bench):
         require(sizes[0] > 2 * sizes[1], "the export was not packed")
         for packs, given in answers.items():
             llamakv.CacheDirectory(bench.folder / f"{packs}").import_pin(bench.folder / f"{packs}.pin")
-            with closing(bench.on_disk(cache=f"{packs}", n_ctx=512)) as llm:
+            with closing(bench.on_disk(cache=f"{packs}", **settings)) as llm:
                 for name in sorted(lockers):
                     reply = llm(f"{text}The number of {name}'s locker is", max_tokens=4, temperature=0)
                     require(llm.kv.last.cached_tokens >= len(llm.tokenize(text.encode())), "the list was computed")
@@ -112,5 +116,6 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--tokens", type=int, default=512, help="how many tokens of each text are packed")
     arguments.add_argument("--texts", nargs="+", choices=TEXTS, default=list(TEXTS))
+    arguments.add_argument("--threads", type=int, default=THREADS, help="of llama.cpp")
     arguments.add_argument("--documents", type=int, default=5)
     Bench(arguments.parse_args()).run(speed, loss, questions)

@@ -33,7 +33,8 @@ from llamakv.model import Model
 from llamakv.settings import KV_TYPES, CacheSettings, ModelSettings
 
 STEPS = (0.025, 0.035, 0.05, 0.06, 0.07, 0.085, 0.1, 0.12, 0.14, 0.17, 0.2, 0.24, 0.28, 0.34, 0.4)
-"""The steps to choose from. Bisection finds one of 15 in four trials."""
+"""The geometric means of the steps of K and V to choose from. Bisection finds one of 15 in four trials."""
+_MOST_SKEW = 2
 _ALWAYS_ALLOWED_LOSS = 0.002
 _TIMES_BATCHING_LOSS = 2
 _STORED_TOKENS = 384
@@ -86,10 +87,24 @@ def calibrate(model: Model) -> Calibration:
         context.use_adapters(model.adapters)
         probe = LossProbe(context, tokens[:_STORED_TOKENS], following)
         allowed = max(_ALWAYS_ALLOWED_LOSS, _TIMES_BATCHING_LOSS * probe.batching_loss())
-        trial = functools.cache(probe.try_step)
+        skew = _skew(probe)
+        trial = functools.cache(lambda step: probe.try_steps(step * skew, step / skew))
         passing = bisect.bisect_left(STEPS, True, key=lambda step: not trial(step).loss <= allowed)
         step = STEPS[max(0, passing - 1)]
-        return Calibration(step, trial(step).ratio, trial(step).loss, allowed)
+        return Calibration(step * skew, step / skew, trial(step).ratio, trial(step).loss, allowed)
+
+
+def _skew(probe: LossProbe) -> float:
+    """Return the factor by which K's step is to be coarser than the mean step, and V's finer.
+
+    Some models suffer far more from rounding K, and others from rounding V. A loss grows with the square of its step,
+    and for a given size the sum of the two is least when they are equal.
+    """
+    key_loss = probe.try_steps(STEPS[-1], STEPS[0]).loss
+    value_loss = probe.try_steps(STEPS[0], STEPS[-1]).loss
+    if not (key_loss > 0 and value_loss > 0):
+        return 1.0
+    return float(np.clip((value_loss / key_loss) ** 0.25, 1 / _MOST_SKEW, _MOST_SKEW))
 
 
 def _remembered_model(prompt: PinnedPrompt) -> ModelSettings | None:

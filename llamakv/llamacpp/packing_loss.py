@@ -24,7 +24,7 @@ class SavedRange(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The outcome of packing a prompt with one step."""
+    """The outcome of packing a prompt with one pair of steps."""
 
     ratio: float
     loss: float
@@ -58,12 +58,12 @@ class LossProbe:
         self._prefill(0, len(self._prompt), _SMALL_BATCH_TOKENS)
         return self._loss(self._predict(_SMALL_BATCH_TOKENS))
 
-    def try_step(self, step: float) -> Trial:
-        """Pack the prompt's KV with this step, restore it, and return how much smaller it was and what was lost."""
+    def try_steps(self, key_step: float, value_step: float) -> Trial:
+        """Pack the prompt's KV with these steps, restore it, and return how much smaller it was and the loss."""
         self._memory.clear()
         packed_bytes = 0
         for start, end, payload in self.ranges:
-            packed = pack(payload, self._context.family.name, start, step)
+            packed = pack(payload, self._context.family.name, start, key_step, value_step)
             packed_bytes += len(packed)
             if not self._memory.import_range(unpack(packed), start, end):
                 raise LlamaKVError("llama.cpp refused this model's KV after packing; do without packing")

@@ -58,9 +58,9 @@ def saved(path, tokens=60, **settings):
     return bytes(SoleMemory(llm.ctx, family).export_range(0, tokens)), family.name
 
 
-def set_step(llm, step=STEP):
+def set_step(llm):
     model = llm.kv._model
-    model.store.transact(lambda transaction: remember(transaction, model.identity(), Calibration(step, 2, 0, 1)))
+    model.store.transact(lambda transaction: remember(transaction, model.identity(), Calibration(STEP, STEP, 2, 0, 1)))
 
 
 def ranges_in(directory):
@@ -137,18 +137,18 @@ def test_an_engine_unpacks_on_the_fetching_thread(models, tmp_path, cache_dir, m
 @pytest.mark.parametrize(("ggml_type", "numpy_type"), [(0, "float32"), (1, "float16"), (30, "bfloat16")])
 def test_each_number_is_within_half_a_step_and_all_else_is_kept(models, ggml_type, numpy_type, flash_attn):
     state, family = saved(models["dense"], type_k=ggml_type, type_v=ggml_type, flash_attn=flash_attn)
-    restored = unpack(pack(state, family, 0, 0.2))
+    restored = unpack(pack(state, family, 0, 0.2, 0.4))
     for tensor, positions in float_tensors(state, family):
         before, after = (tensor.bits(each).view(numpy_type).astype(float) for each in (state, restored))
         assert (before == after)[positions < 4].all()
-        spread = np.sqrt(before.var(axis=0).mean())
-        assert 0.05 * spread < np.abs(before - after).max() < 0.15 * spread + np.abs(before).max() / 128
+        step = (0.2 if tensor.is_key else 0.4) * np.sqrt(before.var(axis=0).mean())
+        assert 0.4 * step < np.abs(before - after).max() < 0.7 * step + np.abs(before).max() / 128
         tensor.bits(restored)[:] = tensor.bits(state)
     assert restored == state
 
 
 def test_a_large_state_unpacks_alike_on_two_threads(models, monkeypatch):
-    packed = pack(*saved(models["dense"]), 0, STEP)
+    packed = pack(*saved(models["dense"]), 0, STEP, STEP)
     alone = bytes(unpack(packed))
     monkeypatch.setattr("llamakv.cache.prefix.packing._TWO_THREADS_FROM_BYTES", 0)
     monkeypatch.setattr("llamakv.cache.prefix.quantize._CHUNK_NUMBERS", 1000)
@@ -159,27 +159,27 @@ def test_what_cannot_be_packed_stays_as_it_is(models):
     state, family = saved(models["dense"])
     quantized, _ = saved(models["dense"], type_k=Q8_0, type_v=Q8_0, flash_attn=True)
     for payload in (quantized, state + b"\0", state[:-1], b"", saved(models["dense"], 5)[0]):
-        assert pack(payload, family, 0, STEP) is payload
-    assert pack(state, "prompt scores", 0, STEP) is state
+        assert pack(payload, family, 0, STEP, STEP) is payload
+    assert pack(state, "prompt scores", 0, STEP, STEP) is state
     broken = bytearray(state)
     tensor, _ = float_tensors(broken, family)[0]
     tensor.bits(broken).view(np.float16)[10, :2] = np.nan, np.inf
-    assert (tensor.bits(unpack(pack(broken, family, 0, STEP))) == tensor.bits(broken)).all()
+    assert (tensor.bits(unpack(pack(broken, family, 0, STEP, STEP))) == tensor.bits(broken)).all()
 
 
 def test_kv_that_was_unpacked_and_saved_again_is_not_rounded_again(models):
     state, family = saved(models["dense"])
-    packed = pack(state, family, 0, STEP)
+    packed = pack(state, family, 0, STEP, STEP)
     unpacked = unpack(packed)
-    assert pack(packed, family, 0, 0.3) is packed
-    assert pack(unpacked, family, 0, 0.3) is unpacked
+    assert pack(packed, family, 0, 0.3, 0.3) is packed
+    assert pack(unpacked, family, 0, 0.3, 0.3) is unpacked
 
     llm = plain(models["dense"])
     memory = SoleMemory(llm.ctx, family_of(llm))
     assert memory.import_range(unpacked, 0, 60)
     llm.n_tokens = 60
     llm.eval(random_tokens(2, 196))
-    merged = pack(memory.export_range(0, 256), family, 0, 0.3)
+    merged = pack(memory.export_range(0, 256), family, 0, 0.3, 0.3)
     assert is_packed(merged)
     twice = unpack(merged)
     for (old, _), (new, positions) in zip(float_tensors(unpacked, family), float_tensors(twice, family), strict=True):
@@ -190,7 +190,7 @@ def test_kv_that_was_unpacked_and_saved_again_is_not_rounded_again(models):
 @pytest.mark.parametrize(("family", "flash_attn"), [("dense", True), ("swa", False), ("lfm2", False)])
 def test_a_cut_keeps_the_other_cells_to_the_bit(models, family, flash_attn, new_end):
     state, name = saved(models[family], flash_attn=flash_attn)
-    packed = pack(state, name, 0, STEP)
+    packed = pack(state, name, 0, STEP, STEP)
     (shorter,) = cut_packed(packed, name, 0, 60, new_end)
     assert len(shorter) < len(packed)
     expected = b"".join(array.tobytes() for array in cut_range(unpack(packed), name, 0, 60, new_end))
@@ -209,7 +209,7 @@ def test_forget_cuts_a_packed_entry(models, tmp_path, cache_dir):
 
 def test_any_changed_or_missing_byte_is_noticed_and_llama_cpp_refuses_packed_bytes(models):
     state, family = saved(models["dense"])
-    packed = pack(state, family, 0, STEP)
+    packed = pack(state, family, 0, STEP, STEP)
     for place in [*range(12, 80), *range(80, len(packed), 499)]:
         for damaged in (packed[:place], packed[:place] + bytes([packed[place] ^ 1]) + packed[place + 1 :]):
             with pytest.raises(DamagedError):
@@ -250,19 +250,21 @@ def test_some_identities_are_never_packed(models, tmp_path, family, llama, optio
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
 def test_calibration_takes_the_coarsest_step_that_is_allowed(models, monkeypatch, family):
-    trials, real = {}, LossProbe.try_step
-    monkeypatch.setattr(LossProbe, "try_step", lambda probe, step: trials.setdefault(step, real(probe, step)))
+    trials, real = {}, LossProbe.try_steps
+    monkeypatch.setattr(LossProbe, "try_steps", lambda probe, *steps: trials.setdefault(steps, real(probe, *steps)))
     monkeypatch.setattr(calibration, "STEPS", (0.02, 0.05, 0.2, 0.5, 1, 2, 4))
     with closing(load_model(ModelSettings(models[family], threads=1), CacheSettings())) as model:
         chosen = calibration.calibrate(model)
-    assert trials[chosen.step] == (chosen.ratio, chosen.loss)
-    next_step = calibration.STEPS[calibration.STEPS.index(chosen.step) + 1]
-    assert 0 < chosen.loss <= chosen.allowed_loss < trials[next_step].loss
+    key_loss, value_loss = (trials.pop(steps).loss for steps in ((4, 0.02), (0.02, 4)))
+    assert (chosen.key_step < chosen.value_step) == (key_loss > value_loss)
+    assert trials[chosen.key_step, chosen.value_step] == (chosen.ratio, chosen.loss)
+    next_coarser = min(steps for steps in trials if steps[0] > chosen.key_step)
+    assert 0 < chosen.loss <= chosen.allowed_loss < trials[next_coarser].loss
     assert chosen.allowed_loss == 0.002
 
 
 def test_a_model_that_loses_too_much_is_not_packed(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(LossProbe, "try_step", lambda probe, step: Trial(3, 0.5))
+    monkeypatch.setattr(LossProbe, "try_steps", lambda probe, *steps: Trial(3, 0.5))
     cached(models["dense"]).kv.warm(TEXT, pin="text")
     assert "even the finest step" in run("export", "text", tmp_path / "pin", "--pack", "-m", models["dense"])
     assert export_version(tmp_path / "pin") == 1

@@ -1,6 +1,6 @@
-"""`Packer`, the step with which one model's KV is packed, and how a cache directory remembers that.
+"""`Packer`, the steps with which one model's KV is packed, and how a cache directory remembers that.
 
-`llamakv/calibration.py` measures the step. This module loads numpy only when something is packed.
+`llamakv/calibration.py` measures the steps. This module loads numpy only when something is packed.
 """
 
 import json
@@ -24,7 +24,8 @@ _FLOAT_TYPES = ("f32", "f16", "bf16")
 class Calibration:
     """What was measured on a model. A loss is the mean KL divergence of the tokens after a prompt."""
 
-    step: float
+    key_step: float
+    value_step: float
     ratio: float
     loss: float
     allowed_loss: float
@@ -45,17 +46,19 @@ class Packer:
 
         if self.obstacle or self.calibration is None:
             return payload
-        return pack(payload, self.identity.settings["memory"], start, self.calibration.step)
+        family = self.identity.settings["memory"]
+        return pack(payload, family, start, self.calibration.key_step, self.calibration.value_step)
 
     @property
     def description(self) -> str:
-        """One line with the step, the ratio and the loss."""
+        """One line with the steps, the ratio and the loss."""
         name, measured = self.identity.name, self.calibration
         if self.obstacle or measured is None:
             return f"{name} is not packed: {self.obstacle}"
         return (
-            f"{name} packs {measured.ratio:.2f}x at step {measured.step:g}, "
-            f"with a mean KL of {measured.loss:.4f} where {measured.allowed_loss:.4f} is allowed"
+            f"{name} packs {measured.ratio:.2f}x at steps of {measured.key_step:.3f} for K and "
+            f"{measured.value_step:.3f} for V, with a mean KL of {measured.loss:.4f} "
+            f"where {measured.allowed_loss:.4f} is allowed"
         )
 
 

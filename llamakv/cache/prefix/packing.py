@@ -47,17 +47,18 @@ def is_packed(payload: Payload) -> bool:
     return payload[: len(PACKED_MAGIC)] == PACKED_MAGIC
 
 
-def pack(payload: Payload, family: str, start: int, step: float) -> Payload:
+def pack(payload: Payload, family: str, start: int, key_step: float, value_step: float) -> Payload:
     """Return the packed form of a range that begins at the position `start`, or else `payload` itself.
 
     A payload stays as it is if it is packed already, is not understood, or would hardly shrink. `family` is the name
-    of the memory family, and `step` is that of `quantize`.
+    of the memory family, and the steps are those of `quantize`, for K and for V.
     """
     tensors = [] if is_packed(payload) else float_tensors(payload, family)
     if not tensors or any(positions.min() < start for _, positions in tensors):
         return payload
     frames = []
     for tensor, positions in tensors:
+        step = key_step if tensor.is_key else value_step
         if quantized := quantize(tensor.bits(payload), tensor.type, step, positions < _WHOLE_TOKENS):
             frames.append(_compress(tensor, quantized))
     packed = _assemble(payload, frames)
@@ -100,12 +101,12 @@ def cut_packed(payload: Payload, family: str, start: int, end: int, new_end: int
     if arrays is None:
         return None
     shorter = b"".join(array.tobytes() for array in arrays)
-    frames = {frame.tensor: frame for frame in _parse(payload)[0]}
+    frames = {frame.tensor.offset: frame for frame in _parse(payload)[0]}
     remaining = [(old, positions) for old, positions in float_tensors(state, family) if positions.min() < new_end]
     cut_frames = []
     for (old, positions), (new, _) in zip(remaining, float_tensors(shorter, family), strict=True):
-        if old in frames:
-            quantized = _decompress(frames[old], state, zstandard.ZstdDecompressor())
+        if old.offset in frames:
+            quantized = _decompress(frames[old.offset], state, zstandard.ZstdDecompressor())
             cut_frames.append(_compress(new, quantized.only(positions < new_end)))
     return [np.frombuffer(_assemble(shorter, cut_frames), np.uint8)]
 

@@ -250,6 +250,7 @@ class FloatTensor(NamedTuple):
     cells: int
     channels: int
     is_transposed: bool
+    is_key: bool = False
 
     @property
     def end(self) -> int:
@@ -265,10 +266,11 @@ def float_tensors(payload: Payload, family: str) -> list[tuple[FloatTensor, Arra
     """Return each tensor that is not quantized, with its cells' positions. A state that is not understood has none."""
     found = []
     for part in _parts_of(payload, family) or ():
-        for tensor in (*part.keys, *part.values):
+        for index, tensor in enumerate((*part.keys, *part.values)):
             if tensor.type in _FLOAT_BYTES and tensor.size:
                 channels = tensor.channels or tensor.size // _FLOAT_BYTES[tensor.type]
-                place = FloatTensor(tensor.data_start, tensor.type, tensor.cells, channels, bool(tensor.channels))
+                is_transposed, is_key = bool(tensor.channels), index < len(part.keys)
+                place = FloatTensor(tensor.data_start, tensor.type, tensor.cells, channels, is_transposed, is_key)
                 if place.end != tensor.end:
                     return []
                 found.append((place, part.cells[:, 0]))
