@@ -13,6 +13,7 @@ from typing import NamedTuple
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import FLASH_ATTENTION, Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, matched_length
+from llamakv.cache.prefix.packing import cut_packed, is_packed
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.state_bytes import cut_range
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
