@@ -219,7 +219,9 @@ def test_a_packed_push_is_smaller_and_an_unpacked_one_replaces_all_of_it(models,
     whole = pushed(models[family], folder)
     directory = llamakv.CacheDirectory()
     (prompt,) = directory.pinned_prompts()
-    directory._open().transact(lambda transaction: remember(transaction, prompt.identity, Calibration(0.02, 2, 0, 1)))
+    directory._open().transact(
+        lambda transaction: remember(transaction, prompt.identity, Calibration(0.02, 0.02, 2, 0, 1))
+    )
     packed = llamakv.Remote(folder).push("handbook", pack=True)
     assert (packed.moved_bytes < 0.9 * whole.moved_bytes, objects_in(folder, "pinned")) == (True, [])
     with closing(cached(models[family], cache_dir=tmp_path / "a", remote=folder)) as llm:
