@@ -103,7 +103,8 @@ def questions(bench):
             llamakv.CacheDirectory(bench.folder / f"{packs}").import_pin(bench.folder / f"{packs}.pin")
             with closing(bench.on_disk(cache=f"{packs}", **settings)) as llm:
                 for name in sorted(lockers):
-                    reply = llm(f"{text}The number of {name}'s locker is", max_tokens=4, temperature=0)
+                    question = f"Which locker has {name}'s coat?\n{name} keeps a coat in locker number"
+                    reply = llm(text + question, max_tokens=4, temperature=0)
                     require(llm.kv.last.cached_tokens >= len(llm.tokenize(text.encode())), "the list was computed")
                     given.append(reply["choices"][0]["text"].strip()[:3])
     for packs, given in answers.items():
