@@ -1,6 +1,7 @@
 """The objects that hold a prefix on a remote: their names, their contents, and how they are read from a store.
 
 A *block* object has the KV of one whole block, and its name follows from the prompt alone. An *ending* has the tokens
+from llamakv.cache.prefix.packing import cut_packed, is_packed
 from the last whole block up to a place where a prefix ends, and any checkpoint there. A reader cannot know those
 places, so the endings that follow one block lie in a folder, which has an index.
 """
