@@ -23,7 +23,7 @@ class SavedRange(NamedTuple):
     payload: Payload
 
 
-class Trial(NamedTuple):
+class PackingTrial(NamedTuple):
     """The outcome of packing a prompt with one pair of steps."""
 
     ratio: float
@@ -58,7 +58,7 @@ class LossProbe:
         self._prefill(0, len(self._prompt), _SMALL_BATCH_TOKENS)
         return self._loss(self._predict(_SMALL_BATCH_TOKENS))
 
-    def try_steps(self, key_step: float, value_step: float) -> Trial:
+    def try_steps(self, key_step: float, value_step: float) -> PackingTrial:
         """Pack the prompt's KV with these steps, restore it, and return how much smaller it was and the loss."""
         self._memory.clear()
         packed_bytes = 0
@@ -70,7 +70,7 @@ class LossProbe:
         if self._checkpoint is not None and not self._memory.import_checkpoint(self._checkpoint):
             raise LlamaKVError("llama.cpp refused this model's recurrent state; do without packing")
         ratio = sum(len(each.payload) for each in self.ranges) / packed_bytes
-        return Trial(ratio, self._loss(self._predict(MAX_SCORED_TOKENS)))
+        return PackingTrial(ratio, self._loss(self._predict(MAX_SCORED_TOKENS)))
 
     def _prefill(self, start: int, end: int, batch_tokens: int) -> None:
         for position in range(start, end, batch_tokens):

@@ -319,7 +319,11 @@ def test_clear_asks_on_a_terminal(filled, answer, is_cleared):
 
 
 def test_budgets_are_set_once_for_a_directory(models):
-    assert cli("budget", "--disk", "100GB", "--ram", "0", "--json") == {"ram_bytes": 0, "disk_bytes": 10**11}
+    assert cli("budget", "--disk", "100GB", "--ram", "0", "--json") == {
+        "ram_bytes": 0,
+        "disk_bytes": 10**11,
+        "pack": False,
+    }
     llm = cached(models["dense"])
     first_logits(llm, HANDBOOK)
     assert (llm.kv.stats().disk.budget_bytes, llm.kv.stats().ram.used_bytes) == (10**11, 0)

@@ -26,7 +26,7 @@ from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import decode_document
 from llamakv.cli.main import main
 from llamakv.llamacpp.memory import SoleMemory, family_of
-from llamakv.llamacpp.packing_loss import LossProbe, Trial
+from llamakv.llamacpp.packing_loss import LossProbe, PackingTrial
 from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings
 from tests.client.test_engine import Stepper
@@ -264,7 +264,7 @@ def test_calibration_takes_the_coarsest_step_that_is_allowed(models, monkeypatch
 
 
 def test_a_model_that_loses_too_much_is_not_packed(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(LossProbe, "try_steps", lambda probe, *steps: Trial(3, 0.5))
+    monkeypatch.setattr(LossProbe, "try_steps", lambda probe, *steps: PackingTrial(3, 0.5))
     cached(models["dense"]).kv.warm(TEXT, pin="text")
     assert "even the finest step" in run("export", "text", tmp_path / "pin", "--pack", "-m", models["dense"])
     assert export_version(tmp_path / "pin") == 1

@@ -131,7 +131,7 @@ def test_a_damaged_export_changes_nothing(models, export, cache_dir):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(version=2), "upgrade llamakv"),
+        (lambda manifest: manifest.update(version=3), "upgrade llamakv"),
         (lambda manifest: manifest["pin"]["keys"].append("../../outside"), "damaged"),
         (lambda manifest: manifest["pin"]["chains"][0].pop(2), "damaged"),
         (lambda manifest: manifest.pop("pin"), "damaged"),
