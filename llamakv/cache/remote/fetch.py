@@ -19,7 +19,7 @@ from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.tokens import Tokens, blocks
 from llamakv.cache.remote.bucket import Bucket, all_at_once, in_background
-from llamakv.cache.remote.objects import AREAS, Part, PrefixNames, Span, decode, spans_of
+from llamakv.cache.remote.objects import AREAS, ObjectPart, PrefixNames, Span, decode, spans_of
 from llamakv.cache.store.entry import Entry, Payload, Record
 from llamakv.cache.store.store import Store
 
@@ -155,7 +155,7 @@ class Transfer:
             return None
 
         waiting = deque(objects)
-        arrived: list[tuple[Span, list[Part]]] = []
+        arrived: list[tuple[Span, list[ObjectPart]]] = []
         downloads: deque[tuple[Span, Future[bytes | None]]] = deque()
         try:
             while (waiting or downloads) and not self._is_stopped:
@@ -269,7 +269,7 @@ class _Graft:
         """How many of the prompt's tokens the store has segments for."""
         return matched_length(self._pieces)
 
-    def add(self, start: int, parts: Sequence[Part]) -> bool:
+    def add(self, start: int, parts: Sequence[ObjectPart]) -> bool:
         """Store the parts of the block that begins at `start`. Return False if that cannot be done."""
         wanted, keys = self._wanted, self._keys
         wanted.identity.register(self._store)

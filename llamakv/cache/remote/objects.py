@@ -32,7 +32,7 @@ _LOOSE_TOKENS = 16
 _PART_HEAD = struct.Struct("<IQ")
 
 
-class Part(NamedTuple):
+class ObjectPart(NamedTuple):
     """One entry within an object: a range of tokens with its KV, or with no tokens, a checkpoint."""
 
     segment: Segment
@@ -91,7 +91,7 @@ def spans_of(tokens: Tokens, grid: int, endings: Sequence[int]) -> list[Span]:
     return whole + [Span(max(edge for edge in edges if edge <= end), end, False) for end in endings]
 
 
-def encode(parts: Sequence[Part]) -> bytes:
+def encode(parts: Sequence[ObjectPart]) -> bytes:
     """Return the content of an object. The name of the job or the program that made an entry is no part of that."""
     chunks: list[Payload] = []
     for segment, payload in parts:
@@ -100,7 +100,7 @@ def encode(parts: Sequence[Part]) -> bytes:
     return b"".join(chunks)
 
 
-def decode(content: bytes) -> Iterator[Part]:
+def decode(content: bytes) -> Iterator[ObjectPart]:
     """Yield the parts of an object that has been authenticated."""
     rest = memoryview(content)
     while rest:
@@ -108,13 +108,13 @@ def decode(content: bytes) -> Iterator[Part]:
         note, rest = rest[_PART_HEAD.size :][:note_size], rest[_PART_HEAD.size + note_size :]
         segment = Segment.unpack(bytes(note))
         assert segment
-        yield Part(segment, rest[:payload_size])
+        yield ObjectPart(segment, rest[:payload_size])
         rest = rest[payload_size:]
 
 
 def stored_parts(
     store: Store, identity: Identity, tokens: Tokens, span: Span, entries: Sequence[FoundEntry] = ()
-) -> list[Part] | None:
+) -> list[ObjectPart] | None:
     """Return what the store has for a span, without any token of another prompt. None means that it lacks some.
 
     The ranges are taken from `entries`, such as a pin's, or else are looked up.
@@ -126,7 +126,7 @@ def stored_parts(
         line = next(blocks(tokens, identity.settings["grid"], span.start))[1]
         pieces = matcher.match_block(span.start, line)
         entries = [piece.found for piece in pieces] if matched_length(pieces) >= span.end else ()
-    parts: list[Part] = []
+    parts: list[ObjectPart] = []
     end = span.end
     for found in reversed(entries):
         segment = Segment.unpack(found.record.note)
@@ -142,7 +142,7 @@ def stored_parts(
         state = store.get(keys.key(checkpoint_kind_of(identity), span.end))
         if state is None:
             return None
-        parts.append(Part(Segment(span.end, NO_TOKENS), state))
+        parts.append(ObjectPart(Segment(span.end, NO_TOKENS), state))
     return parts
 
 
@@ -150,7 +150,7 @@ def checkpoint_kind_of(identity: Identity) -> str:
     return kinds.CHECKPOINT if identity.settings["memory"] == "hybrid" else kinds.SNAPSHOT
 
 
-def _read_until(store: Store, found: FoundEntry, segment: Segment, end: int, memory: str) -> Part | None:
+def _read_until(store: Store, found: FoundEntry, segment: Segment, end: int, memory: str) -> ObjectPart | None:
     """Read a segment, and cut it at `end` if its bytes are understood."""
     payload = store.read(found)
     if payload is None:
@@ -158,5 +158,5 @@ def _read_until(store: Store, found: FoundEntry, segment: Segment, end: int, mem
     header, cut = SegmentHeader.unpack(found.record.note), cut_packed if is_packed(payload) else cut_range
     if end < segment.end and header and (arrays := cut(payload, memory, segment.start, segment.end, end)) is not None:
         shorter = Segment(segment.start, segment.tokens[: end - segment.start], spelling=header.until(end).spelling)
-        return Part(shorter, b"".join(array.tobytes() for array in arrays))
-    return Part(segment, payload)
+        return ObjectPart(shorter, b"".join(array.tobytes() for array in arrays))
+    return ObjectPart(segment, payload)

@@ -28,7 +28,7 @@ from llamakv.cache.remote.bucket import Bucket, DamagedObjectError, all_at_once
 from llamakv.cache.remote.objects import (
     PACKED,
     PINNED,
-    Part,
+    ObjectPart,
     PrefixNames,
     Span,
     checkpoint_kind_of,
@@ -216,7 +216,7 @@ def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt, *, packs: bool
     }
 
 
-def _as_entry(key: str, keys: PrefixKeys, part: Part) -> Entry:
+def _as_entry(key: str, keys: PrefixKeys, part: ObjectPart) -> Entry:
     return Entry(Record(key, keys.owner, keys.owner, part.segment._replace(source=None).pack()), part.payload)
 
 
