@@ -299,12 +299,12 @@ def test_a_full_directory_packs_cold_entries_before_it_evicts(models, cache_dir,
     budget = llm.kv.stats().disk.used_bytes + 4 * pin_bytes
     run("budget", "--disk", budget, "--pack", "on" if packs else "off")
     assert json.loads(run("budget", "--json"))["pack"] is packs
-    texts = [f"{seed}{random_text(seed, 599)}" for seed in range(1, 7)]
+    texts = [f"{seed}{random_text(seed, 599)}" for seed in range(1, 6)]
     for text in texts:
         llm.kv.warm(text)
         llm.kv.flush()
         assert disk_use(cache_dir) <= budget
-    assert (stored_lengths(models["dense"], texts) == [600] * 6) is packs
+    assert (stored_lengths(models["dense"], texts) == [600] * 5) is packs
     assert (packed_count(cache_dir) > 0) is packs
     assert pinned.items() <= ranges_in(cache_dir).items()
     assert_right(cached(models["dense"], read_only=True), reference, texts[-1] + "?")  # The newest has not been packed.
@@ -342,3 +342,43 @@ def test_a_file_on_a_network_file_system_is_read(models, cache_dir, monkeypatch,
     assert_right(llm, plain(models["dense"]), TEXT + "?")
     assert llm.kv.last.disk_tokens == len(TEXT)
     assert {isinstance(map_file(str(path)).obj, mmap.mmap) for path in ranges_in(cache_dir)} == {is_mapped}
+
+
+def test_a_whole_import_or_pull_replaces_packed_entries(models, tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("LLAMAKV_REMOTE_SECRET", "a made-up secret for the tests")
+    source = import_packed(models["dense"], tmp_path)
+    source.kv.export_pin("text", tmp_path / "whole")
+    llamakv.Remote(tmp_path / "remote", tmp_path / "source").push("text")
+    llamakv.CacheDirectory(tmp_path / "other").import_pin(tmp_path / "packed")
+    assert packed_count(cache_dir) == packed_count(tmp_path / "other") == 3
+    llamakv.CacheDirectory().import_pin(tmp_path / "whole")
+    llamakv.Remote(tmp_path / "remote", tmp_path / "other").pull("text")
+    for directory in (cache_dir, tmp_path / "other"):
+        llm = cached(models["dense"], cache_dir=directory)
+        assert_right(llm, plain(models["dense"]), TEXT + "?")
+        assert (llm.kv.last.disk_tokens, llm.kv.verify().problems) == (600, [])
+
+
+def test_rounded_cells_at_full_size_never_reach_a_remote_as_whole(models, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LLAMAKV_REMOTE_SECRET", "a made-up secret for the tests")
+    import_packed(models["dense"], tmp_path)
+    with closing(cached(models["dense"])) as llm:
+        llm.kv.warm(TEXT[:240] + "X" + random_text(5, 400), pin="mine")
+    assert "the pin mine reuses packed entries" in caplog.text
+    llamakv.Remote(tmp_path / "remote").push("mine")
+    with closing(cached(models["dense"], remote=tmp_path / "remote", remote_write=True)) as llm:
+        llm(TEXT[:20] + "Y" + random_text(6, 300), max_tokens=1)
+    assert {path.name for path in (tmp_path / "remote/v1").iterdir() if path.is_dir()} == {"packed", "pins"}
+
+
+def test_a_new_prompt_stays_whole_when_all_older_ones_are_packed(models, cache_dir):
+    llm = cached(models["dense"], ram_bytes=0)
+    llm.kv.warm(TEXT)
+    set_step(llm)
+    run("budget", "--disk", 4 * llm.kv.stats().disk.used_bytes, "--pack", "on")
+    for seed in range(1, 25):
+        before = ranges_in(cache_dir).keys()
+        llm.kv.warm(f"{chr(64 + seed)}{random_text(seed, 599)}")
+        llm.kv.flush()
+        assert not any(is_packed(payload) for path, (_, payload) in ranges_in(cache_dir).items() if path not in before)
+    assert packed_count(cache_dir) > 3

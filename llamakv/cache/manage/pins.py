@@ -31,10 +31,18 @@ from llamakv.cache.prefix.match import (
 )
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily
 from llamakv.cache.prefix.packer import Packer
-from llamakv.cache.prefix.packing import is_packed
+from llamakv.cache.prefix.packing import has_loss, is_packed
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, unpacked
-from llamakv.cache.store.entry import Entry, Record, bytes_on_disk, encode_header, kind_of, make_key, parse
+from llamakv.cache.store.entry import (
+    Entry,
+    Record,
+    bytes_on_disk,
+    encode_header,
+    kind_of,
+    make_key,
+    parse,
+)
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import decode_document, encode_document
 from llamakv.cache.store.pins import Pin
@@ -140,6 +148,11 @@ def pin_prefix(
         pin = _pin_of(disk, target.name, identity, family, tokens)
         if pin is None:
             raise _does_not_fit(transaction, target.name, needed_bytes)
+        if any(has_loss(disk.get(key) or b"", family.name) for key in pin.keys if kind_of(key) in kinds.RANGES):
+            remedy = "for whole KV, unpin it, run `llamakv clear`, and warm it again"
+            store.faults.warn(
+                "packed", f"the pin {target.name} reuses packed entries, which have a small loss; {remedy}"
+            )
         recipes = [target.recipe.entry(identity.key)] if target.recipe else []
         _save_pin(transaction, disk, target, pin, recipes, {identity.settings["namespace"]}, needed_bytes)
 
@@ -314,6 +327,7 @@ def import_pin(store: Store, path: Path | IO[bytes]) -> str:
                 each.entry(owner.key) if each else None for each, owner in zip(export.recipes, owners, strict=False)
             ]
             _save_pin(transaction, disk, target, pin, recipes, namespaces, needed_bytes)
+            transaction.enforce_budget()  # Whole ranges may have replaced packed ones.
 
         store.transact(change)
     return name
@@ -422,6 +436,10 @@ def _graft(
         if not transaction.has(record.key):
             transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
+        elif kind_of(key) in kinds.RANGES and has_loss(disk.get(record.key) or b"", identity.settings["memory"]):
+            payload, stored = export.entry(key).payload, transaction.stored_record(record.key)
+            if stored and not has_loss(payload, identity.settings["memory"]):
+                transaction.rewrite(stored, payload)
         exported.append(record.key)
     if matched_length(pieces) < len(tokens):
         return None

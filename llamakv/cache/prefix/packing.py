@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 import zstandard
 
-from llamakv.cache.prefix.quantize import Quantized, dequantize, quantize
+from llamakv.cache.prefix.quantize import Quantized, dequantize, quantize, was_rounded
 from llamakv.cache.prefix.state_bytes import Array, FloatTensor, cut_range, float_tensors
 from llamakv.cache.store.disk import helper_thread
 from llamakv.cache.store.entry import PACKED_MAGIC, Payload
@@ -45,6 +45,14 @@ class _Frame(NamedTuple):
 def is_packed(payload: Payload) -> bool:
     """Return whether a payload is packed, in any version of the format."""
     return payload[: len(PACKED_MAGIC)] == PACKED_MAGIC
+
+
+def has_loss(payload: Payload, family: str) -> bool:
+    """Return whether a range is packed, or holds cells that were unpacked and then saved again at full size."""
+    if is_packed(payload):
+        return True
+    tensors = float_tensors(payload, family)
+    return any(was_rounded(tensor.bits(payload)).any() for tensor, _ in tensors[:1] + tensors[-1:])
 
 
 def pack(payload: Payload, family: str, start: int, key_step: float, value_step: float) -> Payload:

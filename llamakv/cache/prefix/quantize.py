@@ -49,6 +49,12 @@ class Quantized(NamedTuple):
         return _coded(levels, self.is_whole[is_kept], self.whole_cells[is_kept[self.is_whole]])
 
 
+def was_rounded(bits: Array) -> Array:
+    """Return for each cell whether it has the mark that rounding leaves."""
+    marks: Array = (np.bitwise_and.reduce(bits, axis=1) & 1).astype(bool)
+    return marks
+
+
 def quantize(bits: Array, ggml_type: int, step: float, is_whole: Array) -> Quantized | None:
     """Round a tensor, or return None if it has no cell to round or a number that the table cannot hold.
 
@@ -57,7 +63,7 @@ def quantize(bits: Array, ggml_type: int, step: float, is_whole: Array) -> Quant
         step: The spacing of the levels, as a share of a head's standard deviation around its channels' means.
         is_whole: Which cells to keep as they are.
     """
-    is_whole = is_whole | (np.bitwise_and.reduce(bits, axis=1) & 1).astype(bool)
+    is_whole = is_whole | was_rounded(bits)
     if is_whole.all():
         return None
     values = bits[~is_whole].view(_FLOAT_TYPES[ggml_type]).astype(np.float32)

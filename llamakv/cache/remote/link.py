@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.memory import MemoryFamily
-from llamakv.cache.prefix.packing import is_packed
+from llamakv.cache.prefix.packing import has_loss
 from llamakv.cache.prefix.restore import PrefillSpeed
 from llamakv.cache.prefix.tokens import Tokens
 from llamakv.cache.remote.bucket import Bucket, DamagedObjectError, RemoteError, all_at_once, in_background
@@ -135,7 +135,7 @@ class Link:
             if not any(all_at_once(self._bucket.has, (f"{area}/{name}" for area in (PINNED, RECENT)))):
                 offer.store.notice_removals()  # What a user has had removed must not leave the machine now.
                 parts = stored_parts(offer.store, offer.identity, offer.tokens, span)
-                if parts is None or any(is_packed(part.payload) for part in parts):
+                if parts is None or any(has_loss(part.payload, offer.family.name) for part in parts):
                     return
                 self._bucket.mark_as_used()
                 self._bucket.put(f"{RECENT}/{name}", encode(parts))

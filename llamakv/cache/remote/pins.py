@@ -23,6 +23,7 @@ from llamakv.cache.manage.recipes import PinnedPrompt, PinRecipe, prompts_of
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import PrefixKeys, Segment
 from llamakv.cache.prefix.packer import Packer
+from llamakv.cache.prefix.packing import has_loss
 from llamakv.cache.prefix.tokens import unpacked
 from llamakv.cache.remote.bucket import Bucket, DamagedObjectError, all_at_once
 from llamakv.cache.remote.objects import (
@@ -37,7 +38,7 @@ from llamakv.cache.remote.objects import (
     spans_of,
     stored_parts,
 )
-from llamakv.cache.store.entry import Entry, Record, holds_packed_payload, kind_of
+from llamakv.cache.store.entry import Entry, Record, kind_of
 from llamakv.cache.store.faults import logger
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
@@ -144,7 +145,8 @@ def pull(store: Store, bucket: Bucket, name: str, report: Report) -> Moved:
             report(done, total)
             span = Span(*fields)
             parts = stored_parts(store, identity, tokens, span)
-            if parts is None:
+            is_lossy = any(has_loss(part.payload, identity.settings["memory"]) for part in parts or ())
+            if parts is None or (is_lossy and not object_name.startswith(PACKED)):
                 content = bucket.get(object_name)
                 if content is None:
                     raise LlamaKVError(f"part of the pin {name!r} is missing from {bucket.label}; push it again")
@@ -205,8 +207,8 @@ def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt, *, packs: bool
     checkpoints = filter(None, (disk.first(key) for key in prompt.chain if kind_of(key) in kinds.CHECKPOINTS))
     endings = sorted(each.start for found in checkpoints if (each := Segment.unpack(found.record.note)))
     spans = spans_of(tokens, identity.settings["grid"], endings or [len(tokens)])
-    files = (disk.layout.entry(key) for key in prompt.chain if kind_of(key) in kinds.RANGES)
-    area = PACKED if packs or any(map(holds_packed_payload, files)) else PINNED
+    payloads = (disk.get(key) or b"" for key in prompt.chain if kind_of(key) in kinds.RANGES)
+    area = PACKED if packs or any(has_loss(each, identity.settings["memory"]) for each in payloads) else PINNED
     names, recipe = PrefixNames(bucket, identity, tokens), prompt.recipe.for_export()
     return {
         "identity": {"name": identity.name, "settings": identity.settings},

@@ -8,6 +8,9 @@ from llamakv.cache.store.usage import UsageIndex
 
 # A scan reads every row of the index, so another waits until this share of the budget has been stored.
 _SCAN_EVERY = 0.1
+# An entry is cold once this share of the budget has been stored since its last use. A new prompt thus has time to
+# become hot, or to be pinned, even where all older entries are packed already.
+_LEAST_AGE = 0.25
 
 
 class ColdEntries:
@@ -27,7 +30,8 @@ class ColdEntries:
             self._scanned_at = clock
             rows = index.snapshot()
             self._tried = {key: born for key, born in self._tried.items() if key in rows and rows[key].born == born}
-            self._waiting.extend((key, rows[key].uses) for key in cold_keys(rows, budget) if key not in self._tried)
+            cold = (key for key in cold_keys(rows, budget) if clock - rows[key].tick >= _LEAST_AGE * budget)
+            self._waiting.extend((key, rows[key].uses) for key in cold if key not in self._tried)
             yield from self._take(index, kept)
 
     def _take(self, index: UsageIndex, kept: Set[str]) -> Iterator[str]:

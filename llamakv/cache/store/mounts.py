@@ -33,4 +33,6 @@ def _has_network_mount(path: str) -> bool:
         return False
     # Of several mounts at one point, the last hides the others.
     mount = max(reversed(mounts), key=lambda each: len(each.mountpoint))
+    if mount.fstype == "fuse.fuse-overlayfs":  # This is a rootless container's own disk.
+        return False
     return mount.fstype.lower().partition(".")[0] in _NETWORK_TYPES or "remote" in mount.opts.split(",")

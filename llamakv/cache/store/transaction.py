@@ -49,6 +49,7 @@ from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
 from llamakv.units import format_size
 
 # Room for SQLite's journal, and for the index to grow before the transaction ends.
+_USUAL_PACKING_RATIO = 3
 _INDEX_SLACK_BYTES = 32 * 1024
 _MAX_RESERVE_BYTES = 2**30
 _RESERVE_SHARE = 0.05
@@ -189,7 +190,7 @@ class Transaction:
         return are_gone
 
     def rewrite(self, record: Record, payload: Payload) -> None:
-        """Put a smaller entry in place of the one under its key, and keep its use count and recency."""
+        """Put another payload in place of the one under its key, and keep its use count and recency."""
         self._write(record, payload)
         size = bytes_on_disk(record, len(payload))
         if record.key in self.index.rows:
@@ -207,6 +208,8 @@ class Transaction:
         room = total_bytes - self.overhead_bytes
         if self.index.bytes_used() > room:
             kept = self.pinned_keys().union(also_keep)
+            if self.settings.get("pack"):  # What could not stay even if all were packed is not worth packing.
+                self.remove(self.evictor.shrink(self.index, _USUAL_PACKING_RATIO * room, kept))
             self._pack_cold_entries(room, kept, is_urgent=True)
             self.remove(self.evictor.shrink(self.index, room, kept))
 
@@ -276,7 +279,7 @@ class Transaction:
         """If the settings ask for that, pack entries until all fit in `room` bytes, or no cold one is left."""
         if not self.settings.get("pack") or self.index.bytes_used() <= room:
             return
-        for key in self._cold.coldest_first(self.index, self.budget, kept, is_urgent=is_urgent):
+        for key in self._cold.coldest_first(self.index, min(self.budget, room), kept, is_urgent=is_urgent):
             pack = self._rules.get(kind_of(key), KindRules()).pack
             if pack is None:
                 continue
