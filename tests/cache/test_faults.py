@@ -191,7 +191,7 @@ def test_a_directory_that_cannot_be_written(models, cache_dir, read_only):
     before = snapshot(cache_dir)
     # Root writes anywhere, so it becomes nobody, who can reach the directory only as its working directory.
     done = run_script(f"""
-import llamakv.wrapper.llama, concurrent.futures.thread
+import llamakv.wrapper.llama, concurrent.futures.thread, psutil
 os.chdir({str(cache_dir)!r})
 llm, reference = plain("model.gguf"), plain("model.gguf")
 from llamakv.wrapper.llama import model_of

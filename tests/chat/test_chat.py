@@ -339,7 +339,7 @@ def test_a_retry_with_a_seed_samples_anew_and_a_stopped_one_keeps_the_reply(mode
         chat = open_chat(llm, max_tokens=30, temperature=2, seed=1)
         first, second = chat.ask("Hi").text, chat.retry().text
         assert first != second
-        interrupting = nullcontext(lambda done, total: signal.raise_signal(signal.SIGINT))
+        interrupting = nullcontext(lambda *progress: signal.raise_signal(signal.SIGINT))
         monkeypatch.setattr(chat.display, "prefill_progress", lambda: interrupting)
         assert chat.retry().ending == "interrupted"
         assert [turn.assistant for turn in latest().turns] == [second]

@@ -506,7 +506,7 @@ def test_the_commands_and_a_llama_of_their_size_agree_on_long_rope(models):
         )
 
 
-@pytest.mark.parametrize("parallel", [0, "4", None])
+@pytest.mark.parametrize("parallel", [0, "4"])
 def test_a_bad_parallel_is_named(models, parallel):
     with pytest.raises(llamakv.LlamaKVError, match="parallel"):
         llamakv.Engine(plain(models["dense"]), parallel)

@@ -25,7 +25,7 @@ from llamakv.settings import CacheSettings
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_Parameters = ParamSpec("_Parameters")
+_RequestParameters = ParamSpec("_RequestParameters")
 
 URL_VARIABLE = "LLAMAKV_REMOTE"
 SECRET_VARIABLE = "LLAMAKV_REMOTE_SECRET"
@@ -83,11 +83,11 @@ def checked_remote(settings: CacheSettings) -> CacheSettings:
     return replace(settings, remote=url)
 
 
-def _interruptible(request: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def _interruptible(request: Callable[_RequestParameters, _Result]) -> Callable[_RequestParameters, _Result]:
     """Make a request off the main thread, where Ctrl-C would have to wait until obstore returns."""
 
     @functools.wraps(request)
-    def run(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+    def run(*arguments: _RequestParameters.args, **keywords: _RequestParameters.kwargs) -> _Result:
         work = functools.partial(request, *arguments, **keywords)
         return in_background(work).result() if threading.current_thread() is threading.main_thread() else work()
 

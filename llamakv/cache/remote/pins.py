@@ -47,7 +47,7 @@ from llamakv.errors import LlamaKVError
 Report = Callable[[int, int], None]
 """Hears how many tokens have been moved, and how many there are."""
 
-Document = dict[str, Any]
+PinDocument = dict[str, Any]
 
 _DRAFT = "-draft-"
 # A draft this old is taken to be that of a writer that was killed.
@@ -250,13 +250,13 @@ def _write_draft(bucket: Bucket, name: str, *, needs: Iterable[str] = (), remove
     return name
 
 
-def _is_removing(document: Document, objects: Container[str]) -> bool:
+def _is_removing(document: PinDocument, objects: Container[str]) -> bool:
     """Return whether this is the draft of a removal that is under way, and may take any of these objects."""
     is_recent = abs(time.time() - document.get("at", 0)) < _LONGEST_REMOVAL_SECONDS
     return is_recent and any(name in objects for name in document.get("removes", ()))
 
 
-def _named_by(documents: Iterable[Document]) -> set[str]:
+def _named_by(documents: Iterable[PinDocument]) -> set[str]:
     return {name for document in documents for name in (*document["objects"], *document.get("removes", ()))}
 
 
@@ -266,14 +266,14 @@ def _write_indexes(bucket: Bucket, objects: set[str]) -> None:
         bucket.write_index(folder)
 
 
-def _documents(bucket: Bucket, place: str = "") -> dict[str, Document]:
+def _documents(bucket: Bucket, place: str = "") -> dict[str, PinDocument]:
     """Return the manifests and drafts by name, or only those of the pin at `place`."""
     folder = _folder_of_pins(bucket)
     names = [name for each in bucket.list_folder(folder) if (name := f"{folder}/{each}").startswith(place)]
     return {name: document for name in names if (document := _read(bucket, name))}
 
 
-def _read(bucket: Bucket, name: str) -> Document | None:
+def _read(bucket: Bucket, name: str) -> PinDocument | None:
     """Return a manifest or a draft, or None if it has gone. A damaged one names nothing, so that it can be replaced."""
     try:
         content = bucket.get(name)
