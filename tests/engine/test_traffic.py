@@ -17,7 +17,7 @@ NO_TIERS = {"ram_bytes": 0, "disk_bytes": 0}
 def test_every_row_of_logits_matches_a_plain_decode(models, adapters, family, long_mode, tmp_path, monkeypatch, caplog):
     seen, requeue = Counter(), Scheduler._requeue
     monkeypatch.setattr(Scheduler, "_requeue", lambda *arguments: (seen.update(["preempted"]), requeue(*arguments)))
-    for seed in range(48 if long_mode else 2):
+    for seed in range(48 if long_mode else 4):
         llama = {"flash_attn": seed % 2 == 0, "swa_full": seed % 3 == 1}
         tiers = [{}, {"ram_bytes": 0}, NO_TIERS, {"ram_bytes": "1MB", "disk_bytes": 0}][seed // 2 % 2 + seed % 2 * 2]
         traffic = run_traffic(
