@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from llamakv.directory import CacheDirectory
     from llamakv.jobs.map_table import map_table
     from llamakv.remote import Remote
+    from llamakv.wrapper.drop_in import Llama
     from llamakv.wrapper.llama import CachedLlama, wrap
     from llamakv.wrapper.state_caches import BaseLlamaCache, LlamaCache, LlamaCacheKey, LlamaDiskCache, LlamaRAMCache
 
@@ -22,6 +23,7 @@ __all__ = [
     "CacheDirectory",
     "CachedLlama",
     "Engine",
+    "Llama",
     "LlamaCache",
     "LlamaCacheKey",
     "LlamaDiskCache",
@@ -42,6 +44,7 @@ _HOMES = {
     "ResultCache": "cache.values",
     "CacheDirectory": "directory",
     "Remote": "remote",
+    "Llama": "wrapper.drop_in",
     **dict.fromkeys(("CachedLlama", "wrap"), "wrapper.llama"),
     **dict.fromkeys(
         ("BaseLlamaCache", "LlamaCache", "LlamaCacheKey", "LlamaDiskCache", "LlamaRAMCache"), "wrapper.state_caches"

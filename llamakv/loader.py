@@ -1,11 +1,13 @@
 """Loads a `Model`, for every command and for a Python program that gives a model's path or name."""
 
 import logging
-from collections.abc import Collection
-from contextlib import ExitStack
+import os
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llama_cpp
 from llama_cpp import Llama
@@ -16,6 +18,7 @@ from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
+from llamakv.hub.resolve import with_model_named
 from llamakv.llamacpp.context import MAX_SCORED_TOKENS, MIN_STEP_TOKENS, sequences_for
 from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu, fit
 from llamakv.llamacpp.handle import has_lora
@@ -26,7 +29,7 @@ from llamakv.llamacpp.stock import chat_handler_of, tolerating_bad_templates
 from llamakv.model import LoadInfo, Model
 from llamakv.process import usable_cores
 from llamakv.prompt.template import check_template, checked_template_settings
-from llamakv.settings import CacheSettings, Modelfile, ModelSettings
+from llamakv.settings import MOST_CONTEXT_TOKENS, CacheSettings, Modelfile, ModelSettings
 
 if TYPE_CHECKING:
     from llama_cpp.server.settings import ModelSettings as ConfigEntry
@@ -74,17 +77,8 @@ def load_model(
     with ExitStack() as on_failure:
         llm, loaded = _new_llama(settings, files, parallel, alias, config_entry)
         on_failure.callback(llm.close)
-        model = Model(llm, replace(cache, exact=settings.exact), loaded)
-        try:
-            model.projector()  # A projector of another model fails now, and not at every request.
-        except ProjectorError as error:
-            if settings.projector or not files.projector:
-                raise
-            # Nobody asked for the projector that came with the model, so it must not stop work on text.
-            cause = str(error).rpartition(";")[0]
-            logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
-            llm.chat_handler = None
-            llm.chat_format = None
+        model = Model(llm, replace(cache, exact=settings.exact), loaded, modelfile=files.modelfile, name=files.name)
+        check_projector(model, settings, files)
         adapters: dict[StrPath, float] = dict([*((path, 1.0) for path in files.adapters), *settings.adapters.items()])
         if adapters:
             model.set_adapters(adapters)
@@ -92,6 +86,31 @@ def load_model(
             check_template(model, settings.template)
         on_failure.pop_all()
     return model
+
+
+def check_projector(model: Model, settings: ModelSettings, files: ModelFiles) -> None:
+    """Load the projector, so that one of another model fails now, and not at every request."""
+    try:
+        model.projector()
+    except ProjectorError as error:
+        if settings.projector or not files.projector:
+            raise
+        # Nobody asked for the projector that came with the model, so it must not stop work on text.
+        cause = str(error).rpartition(";")[0]
+        logging.getLogger("llamakv").warning("going on without images: %s; --no-mmproj skips it", cause)
+        model.llm.chat_handler = None
+        model.llm.chat_format = None
+
+
+def settings_for(name: StrPath, n_ctx: int | None, exact: bool) -> ModelSettings:
+    """Return the settings for a model that a Python program has named, after checking its arguments."""
+    if n_ctx is not None and not (isinstance(n_ctx, Integral) and 0 <= n_ctx <= MOST_CONTEXT_TOKENS):
+        raise LlamaKVError(
+            f"n_ctx is {n_ctx!r}; give a whole number up to {MOST_CONTEXT_TOKENS:,}, or 0 for the model's"
+        )
+    if not os.fspath(name):
+        raise LlamaKVError("the model's name is empty; give a .gguf file, or a name that `llamakv models` lists")
+    return with_model_named(ModelSettings(context_tokens=n_ctx, exact=exact), os.fspath(name))
 
 
 def find_files(settings: ModelSettings) -> ModelFiles:
@@ -104,8 +123,17 @@ def find_files(settings: ModelSettings) -> ModelFiles:
     return replace(locate(settings), projector=projector)
 
 
-def _llama_from_flags(settings: ModelSettings, files: ModelFiles, parallel: int) -> tuple[Llama, int]:
-    """Make a `Llama` that fits the free memory, and return it with the size of context that its engines get.
+class LlamaPlan(NamedTuple):
+    """How to make a `Llama` that fits the free memory."""
+
+    arguments: dict[str, Any]
+    """The arguments of `Llama`, but for the model's path."""
+    cpu_expert_layers: int
+    """The argument of `experts_on_cpu`, inside which the `Llama` must be made."""
+
+
+def plan_llama(settings: ModelSettings, files: ModelFiles, parallel: int) -> LlamaPlan:
+    """Choose where a model's layers go, the size of its context, and the other defaults of the commands.
 
     A flag wins over the Modelfile, and that wins over our default.
     """
@@ -138,28 +166,34 @@ def _llama_from_flags(settings: ModelSettings, files: ModelFiles, parallel: int)
     cores = usable_cores()
     # A Modelfile may have been written for a larger machine.
     threads = settings.threads or min(modelfile.threads or 0, cores)
-    with experts_on_cpu(placement.cpu_expert_layers):
-        llm = Llama(
-            str(files.weights),
-            n_gpu_layers=placement.gpu_layers,
-            split_mode=SPLIT_MODES[settings.split_mode] if placement.gpu_layers else SPLIT_MODES["layer"],
-            main_gpu=settings.main_gpu,
-            tensor_split=list(placement.tensor_split) if placement.tensor_split else None,
-            n_ctx=_NO_CONTEXT,
-            offload_kqv=False,  # Even the smallest context has a whole recurrent state.
-            # Generation gains nothing from hyperthreads, so a large machine uses half its cores for that.
-            n_threads=threads or min(cores, max(4, cores // 2)),
-            n_threads_batch=threads or cores,
-            flash_attn=settings.flash_attention is not False and placement.supports_flash_attention,
-            type_k=context.type_k,
-            type_v=context.type_v,
-            swa_full=context.swa_full,
-            chat_handler=handler,
-            verbose=False,
-            **cast(Any, header.yarn_arguments),
-        )
+    arguments = {
+        "n_gpu_layers": placement.gpu_layers,
+        "split_mode": SPLIT_MODES[settings.split_mode] if placement.gpu_layers else SPLIT_MODES["layer"],
+        "main_gpu": settings.main_gpu,
+        "tensor_split": list(placement.tensor_split) if placement.tensor_split else None,
+        "n_ctx": placement.context_tokens,
+        # Generation gains nothing from hyperthreads, so a large machine uses half its cores for that.
+        "n_threads": threads or min(cores, max(4, cores // 2)),
+        "n_threads_batch": threads or cores,
+        "flash_attn": settings.flash_attention is not False and placement.supports_flash_attention,
+        "type_k": context.type_k,
+        "type_v": context.type_v,
+        "swa_full": context.swa_full,
+        "chat_handler": handler,
+        "verbose": False,
+    }
+    return LlamaPlan(arguments | header.yarn_arguments, placement.cpu_expert_layers)
+
+
+def _llama_from_flags(settings: ModelSettings, files: ModelFiles, parallel: int) -> tuple[Llama, int]:
+    """Make a `Llama` that has no context to speak of, and return it with the size of context that its engines get."""
+    plan = plan_llama(settings, files, parallel)
+    with experts_on_cpu(plan.cpu_expert_layers):
+        # Even the smallest context has a whole recurrent state, which should not take a GPU's memory.
+        arguments: dict[str, Any] = plan.arguments | {"n_ctx": _NO_CONTEXT, "offload_kqv": False}
+        llm = Llama(str(files.weights), **arguments)
     llm.context_params.offload_kqv = True
-    return llm, placement.context_tokens
+    return llm, plan.arguments["n_ctx"]
 
 
 def _planned_context(
@@ -204,25 +238,32 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
     return f"cannot load {name}{str(reason) or f' ({summary})'}; {fix}"
 
 
-def _new_llama(
-    settings: ModelSettings, files: ModelFiles, parallel: int, alias: str | None, entry: "ConfigEntry | None"
-) -> tuple[Llama, LoadInfo]:
+@contextmanager
+def explaining_failure(files: ModelFiles) -> Iterator[None]:
+    """Return a context manager to make a `Llama` in. Whatever goes wrong there becomes a `LlamaKVError`."""
     try:
         with logged_errors() as reason, tolerating_bad_templates():
-            if entry:
-                llm, sizes = _llama_from_config(entry), (entry.n_ctx, entry.n_batch, entry.n_ubatch)
-            else:
-                llm, tokens = _llama_from_flags(settings, files, parallel)
-                sizes = (tokens, settings.batch_tokens, settings.micro_batch_tokens)
+            yield
     except LlamaKVError:
         raise
     except Exception as error:  # The config file's loader also asserts, imports, downloads and reads files.
         raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
+
+
+def _new_llama(
+    settings: ModelSettings, files: ModelFiles, parallel: int, alias: str | None, entry: "ConfigEntry | None"
+) -> tuple[Llama, LoadInfo]:
+    with explaining_failure(files):
+        if entry:
+            llm, sizes = _llama_from_config(entry), (entry.n_ctx, entry.n_batch, entry.n_ubatch)
+        else:
+            llm, tokens = _llama_from_flags(settings, files, parallel)
+            sizes = (tokens, settings.batch_tokens, settings.micro_batch_tokens)
     context_tokens = sizes[0] or llama_cpp.llama_model_n_ctx_train(llm.model)
     chosen = entry.model_dump(exclude_unset=True, exclude_none=True) if entry else {}
-    _use_models_own_defaults(llm, files.modelfile, context_tokens, chosen)
+    use_models_own_defaults(llm, files.modelfile, context_tokens, chosen)
     full_window = settings.full_window or settings.exact
-    return llm, LoadInfo(context_tokens, *sizes[1:], full_window, files.modelfile, files.name, alias)
+    return llm, LoadInfo(context_tokens, *sizes[1:], full_window, alias)
 
 
 def _llama_from_config(entry: "ConfigEntry") -> Llama:
@@ -251,7 +292,7 @@ def _llama_from_config(entry: "ConfigEntry") -> Llama:
     return _llama_from_config(entry.model_copy(update=yarn))
 
 
-def _use_models_own_defaults(llm: Llama, modelfile: Modelfile, context_tokens: int, chosen: Collection[str]) -> None:
+def use_models_own_defaults(llm: Llama, modelfile: Modelfile, context_tokens: int, chosen: Collection[str]) -> None:
     """Replace the fallbacks of `Llama` with what the GGUF and the Modelfile say.
 
     `chosen` names the arguments of `Llama` that the user gave, which stay as they are.

@@ -72,9 +72,6 @@ class LoadInfo(NamedTuple):
     batch_tokens: int
     micro_batch_tokens: int
     full_window: bool
-    modelfile: Modelfile
-    name: str | None
-    """What to call a model whose file is named by a hash, as Ollama's are."""
     alias: str | None
     """What responses call the model, if not by its name or its path."""
 
@@ -87,7 +84,16 @@ class Model:
     share everything else.
     """
 
-    def __init__(self, llm: Llama, settings: CacheSettings, loaded: LoadInfo | None = None) -> None:
+    def __init__(
+        self,
+        llm: Llama,
+        settings: CacheSettings,
+        loaded: LoadInfo | None = None,
+        *,
+        modelfile: Modelfile | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Give a `Llama` a cache. `name` is what to call a model whose file is named by a hash, as Ollama's are."""
         self.handle = LlamaHandle(llm)
         self.settings = settings
         self.vocabulary = Vocabulary(llm)
@@ -108,11 +114,11 @@ class Model:
         self.family = trusted_family(llm, self.store)
         """The kind of memory that it has. This is None for a model with no reusable prefixes, such as an encoder."""
         self.identities = IdentityFactory(llm, self.family, self.store, self._context_tokens)
-        if loaded and loaded.name:
-            self.identities.name = loaded.name
-        self._alias = (loaded.alias or loaded.name) if loaded else None
+        if name:
+            self.identities.name = name
+        self._alias = (loaded.alias if loaded else None) or name
 
-        self.modelfile = loaded.modelfile if loaded else Modelfile()
+        self.modelfile = modelfile or Modelfile()
         self.usual_sampling: dict[str, Any] = {**sampling_in(llm.metadata), **self.modelfile.sampling}
         """The fields that a request gets unless it gives its own."""
         if "stop" in self.modelfile.sampling:

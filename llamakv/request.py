@@ -1,8 +1,8 @@
 """`Request`, which is all that the engine takes, and the events with which it answers one.
 
 Every route ends here: the server's protocols, `Engine`, `batch` and chat all turn their input into requests. A request
-gives `Started`, then any `Progress` of its prefill, then the parts of its reply, and last exactly one `Done` or
-`Failed`. One that ends while it is still waiting gives only that last event.
+gives any `Progress` of a fetch from a remote, `Started`, any `Progress` of its prefill, the parts of its reply, and
+last exactly one `Done` or `Failed`. One that ends while it is still waiting gives no `Started`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,8 @@ from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, as_tokens, common_len
 from llamakv.llamacpp.adapters import Adapter
 from llamakv.llamacpp.handle import Logits
 from llamakv.llamacpp.prompts import Prompt
-from llamakv.llamacpp.sampling import Sampling, TokenIds
+from llamakv.llamacpp.sampling import Sampling, Steering, TokenIds
+from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.settings import PromptSource, Storing
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -242,4 +243,6 @@ class Reading(Protocol):
     def key(self) -> object:
         """Plain data for the result cache, which differs wherever the same tokens would be parsed differently."""
 
-    def new_reply(self, stop: Iterable[str], max_tokens: int) -> GrowingReply: ...
+    def new_reply(
+        self, stop: Iterable[str], max_tokens: int, vocabulary: Vocabulary
+    ) -> tuple[GrowingReply, Steering | None]: ...

@@ -19,7 +19,10 @@ from llamakv.cli.options import FILE, Callback, model_options, read_required_tex
 from llamakv.errors import LlamaKVError
 from llamakv.settings import ModelSettings
 
-_FIELDS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed", "stop", "grammar")
+_FIELDS = (
+    *("max_tokens", "reasoning_budget", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed", "stop"),
+    "grammar",
+)
 # The flags of these fields may name a file, and their values are too long to show.
 _CONSTRAINT_FIELDS = ("response_format", "grammar")
 _FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_scaled": "adapters"}
@@ -49,6 +52,12 @@ def sampling_options(callback: Callback) -> Callback:
             callback=_token_limit,
             metavar="N",
             help="Most tokens in a reply.",
+        ),
+        click.option(
+            "--reasoning-budget",
+            type=click.IntRange(-1, 2**31 - 1),
+            metavar="N",
+            help="Close the model's reasoning after N tokens, and let it answer [default: no limit].",
         ),
         number("--temp", "temperature", type=click.FloatRange(0), help="Sampling temperature."),
         click.option(

@@ -20,6 +20,7 @@ from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath
 from llamakv.model import Model
 from llamakv.output.tools import Toolset
+from llamakv.prompt.history import media_url_of
 from llamakv.prompt.template import checked_template_settings
 from llamakv.protocols.bodies import Body, ChatBody, CompletionBody, StreamOptions, parse_body
 from llamakv.protocols.chat_plan import chat_of
@@ -196,9 +197,8 @@ def _may_go_on(body: ChatBody, request: Request) -> bool:
 
     With a seed, the clock must not decide how that is split. And a URL must not be fetched again unasked.
     """
-    urls = (part.get("image_url") for part in body.media_parts())
-    is_inline = all(str(url.get("url") if isinstance(url, Mapping) else url).startswith("data:") for url in urls)
-    return body.n == 1 and is_inline and not (body.labels or request.is_repeatable)
+    is_inline = all(url.startswith("data:") for url in filter(None, map(media_url_of, body.media_parts())))
+    return body.n == 1 and is_inline and not (body.labels or body.continue_final_message or request.is_repeatable)
 
 
 class Answer:

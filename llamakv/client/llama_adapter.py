@@ -10,10 +10,9 @@ import json
 import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import jinja2
@@ -24,21 +23,24 @@ from llamakv.cache.namespaces import salted
 from llamakv.engine.loop import STOPPED, Channel
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.files import StrPath
-from llamakv.hub.resolve import with_model_named
 from llamakv.llamacpp.handle import current_seed
-from llamakv.loader import load_model
+from llamakv.loader import load_model, settings_for
 from llamakv.model import Model
 from llamakv.output.tools import tool_choice_of
+from llamakv.prompt.history import usable_messages
 from llamakv.prompt.template import has_template
 from llamakv.protocols.bodies import Body, ChatBody
 from llamakv.protocols.completions import Json
 from llamakv.protocols.prepare import adapters_of, grammar_of, logit_bias_of
-from llamakv.settings import MOST_CONTEXT_TOKENS, CacheSettings, ModelSettings, TemplateSettings
+from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.wrapper.llama import CachedLlama, attach, model_of, runner_of, wrap
 
 _PARAMETERS = inspect.signature(Llama.create_chat_completion).parameters.keys() - {"model"}
 _PASSED_ON = _PARAMETERS & ChatBody.model_fields.keys()
-_REFUSED = ("n", "min_tokens", "ignore_eos", "repeat_last_n", "stopping_criteria", "chat_template_kwargs", "labels")
+_REFUSED = (
+    *("n", "min_tokens", "ignore_eos", "repeat_last_n", "stopping_criteria"),
+    *("chat_template_kwargs", "continue_final_message", "labels"),
+)
 
 
 _attach_lock = threading.Lock()
@@ -69,7 +71,7 @@ class ModelLease:
         self._is_owner = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
             self.model = load_model(
-                _settings_for(source, n_ctx, exact),
+                settings_for(source, n_ctx, exact),
                 CacheSettings(remote=None if remote is None else str(remote)),
                 parallel=parallel,
                 owns_log=False,
@@ -101,16 +103,6 @@ class ModelLease:
                 )
         if self._is_owner:
             self.model.close()
-
-
-def _settings_for(name: StrPath, n_ctx: int | None, exact: bool) -> ModelSettings:
-    if n_ctx is not None and not (isinstance(n_ctx, Integral) and 0 <= n_ctx <= MOST_CONTEXT_TOKENS):
-        raise LlamaKVError(
-            f"n_ctx is {n_ctx!r}; give a whole number up to {MOST_CONTEXT_TOKENS:,}, or 0 for the model's"
-        )
-    if not os.fspath(name):
-        raise LlamaKVError("the model's name is empty; give a .gguf file, or a name that `llamakv models` lists")
-    return with_model_named(ModelSettings(context_tokens=n_ctx, exact=exact), os.fspath(name))
 
 
 def needs_own_handler(model: Model, body: Body, template: TemplateSettings) -> bool:
@@ -213,7 +205,8 @@ def _arguments(model: Model, body: Body) -> dict[str, Any]:
     given = {name: getattr(body, name) for name in _PASSED_ON & body.model_fields_set}
     grammar = grammar_of(body)
     if isinstance(body, ChatBody):
-        given |= {"messages": list(map(_plainly_spelled, body.messages))} | _tool_arguments(body)
+        messages = usable_messages(body.messages, lambda url: True)
+        given |= {"messages": list(map(_plainly_spelled, messages))} | _tool_arguments(body)
     converted = {
         "max_tokens": body.token_limit,
         "grammar": LlamaGrammar.from_string(grammar.text) if grammar else None,
@@ -224,7 +217,7 @@ def _arguments(model: Model, body: Body) -> dict[str, Any]:
     return {name: value for name, value in (given | converted).items() if value is not None}
 
 
-def _plainly_spelled(message: Json) -> Json:
+def _plainly_spelled(message: Mapping[str, Any]) -> Json:
     """Return a message in the one spelling that the stock handlers render well.
 
     They write a list or a dict into the prompt as its `repr`, and end a turn for each `tool_calls`, even an empty one.

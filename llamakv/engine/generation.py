@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -20,33 +20,26 @@ from llamakv.cache.prefix.tokens import Tokens, as_tokens, common_length
 from llamakv.cache.remote.fetch import Transfer
 from llamakv.cache.store.entry import Payload
 from llamakv.engine.replay import StoredResult
+from llamakv.engine.reply import ReplyWriter
 from llamakv.engine.scores import PromptScores
 from llamakv.engine.slots import Slot
 from llamakv.llamacpp.adapters import adapter_settings
 from llamakv.llamacpp.batch import Batch, TokenSpan
-from llamakv.llamacpp.handle import Logits
 from llamakv.llamacpp.prompts import MediaChunk
 from llamakv.llamacpp.sampling import Sampler
 from llamakv.model import Model
-from llamakv.output.detokenizer import Detokenizer, log_softmax, token_logprob
 from llamakv.output.validation import checking
 from llamakv.request import (
-    Done,
     Event,
     FinishReason,
-    GrowingReply,
     Progress,
     PromptLogprobs,
-    Reasoning,
     Request,
     Started,
-    Text,
-    TokenLogprob,
 )
 from llamakv.speculative import Drafter
 
 _GROWTH_TOKENS = 256
-_NO_IDS = np.zeros(0, np.intc)
 _Result = TypeVar("_Result")
 
 
@@ -94,7 +87,6 @@ class Generation:
     slot: Slot
     """The slot that it runs in. This is set by `start`."""
     _prefix: OpenPrefix
-    _sampler: Sampler
 
     def __init__(
         self, model: Model, request: Request, emit: Callable[[Event], None], counts: dict[str, Counters]
@@ -112,11 +104,8 @@ class Generation:
         """The positions at which other requests' prompts leave this one."""
         self.is_staging = request.staging is not None
         """Whether it has yet to see that its prefix is stored, and to wait for the rest of its group."""
-        self.reply: GrowingReply
-        if request.reading:
-            self.reply = request.reading.new_reply(request.stop, request.max_tokens)
-        else:
-            self.reply = Detokenizer(request.stop, request.max_tokens)
+        self._writer = ReplyWriter(request, model.vocabulary)
+        self.reply = self._writer.reply
         self.drafter: Drafter | None = None
         self.encoding: Future[Payload] | None = None
         self.fetching: Future[Fetched | None] | None = None
@@ -134,7 +123,6 @@ class Generation:
         self.stats = CallStats(prompt_tokens=len(request.prompt.tokens))
         self._model = model
         self._counts = counts
-        self._markers = request.reading.markers if request.reading else frozenset()
         self._send = checking(request.new_check(), emit) if request.new_check else emit
         self._has_met_private_block = model.watch_privacy()
         self._buffer = request.prompt.tokens
@@ -142,7 +130,6 @@ class Generation:
         self._loading = load_options(model, is_repeatable=request.is_repeatable, is_pinning=request.is_pinning)
         self._added_at = time.perf_counter()
         self._prefilled_tokens = 0
-        self._reasoning_tokens = 0
         self._stored: StoredResult | None = None
         self._recorded: list[Event] = []
         self.scores: PromptScores | None = None
@@ -153,6 +140,10 @@ class Generation:
     @property
     def tokens(self) -> Tokens:
         return self.sequence.tokens
+
+    @property
+    def _sampler(self) -> Sampler:
+        return self._writer.sampler
 
     @property
     def position(self) -> int:
@@ -273,18 +264,7 @@ class Generation:
 
     def replay(self) -> bool:
         """Answer from the result cache and return True, if that has this very request."""
-        request, sampling = self.request, self.request.sampling
-        is_deterministic = sampling.temperature == 0 or request.has_own_seed
-        has_callbacks = request.stopping_criteria or sampling.logits_processors
-        if has_callbacks or not (self._model.settings.results and is_deterministic and request.max_tokens):
-            return False
-        if sampling.temperature == 0:
-            sampling = replace(sampling, seed=0)
-        shape: list[object] = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
-        if request.reading and request.reading.key:
-            shape.append(request.reading.key)
-        key = {"tokens": self.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
-        self._stored = StoredResult.of(self._model, key, self._identity)
+        self._stored = StoredResult.of_request(self._model, self.request, self._identity)
         events = self._stored.replay(self.stats, is_private=self.stores_nothing) if self._stored else []
         if not events:
             return False
@@ -337,7 +317,6 @@ class Generation:
         if self.has_started:
             return
         self.has_started = True
-        self._sampler = Sampler(request.sampling, self._model.vocabulary)
         self._prefix.report(self.stats)
         if self._model.settings.drafts is not False and request.max_tokens > 2 and not request.labels:
             self.drafter = self._model.new_drafter(
@@ -464,12 +443,10 @@ class Generation:
         """Emit the text that was held back, and then `Done`."""
         if reason != "cancelled":
             self._emit_prompt_logprobs()
-        if not self.reply.finish_reason:
-            for text in self.reply.end(reason):
-                self._emit(text)
-        self.stats.completion_tokens = self.reply.token_count
+        for output in self._writer.end(reason):
+            self._emit(output)
         self.stats.total_seconds = self._elapsed()
-        done = Done(reason, self.stats, self.reply.stop_string, self._reasoning_tokens)
+        done = self._writer.done(reason, self.stats)
         if self._stored and reason != "cancelled" and not self.stores_nothing:
             self._stored.record(self._recorded, done, self.request.prompt.tokens, self._origin)
         if self.has_started:
@@ -483,26 +460,14 @@ class Generation:
 
     def _sample(self, batch: Batch, output: int) -> None:
         """Sample one token from a row of logits, and emit the text that it completes."""
-        request, vocabulary, logits = self.request, self._model.vocabulary, batch.logits(output)
-        # The sampler changes the logits, and log probabilities are the model's own.
-        logprobs = None if request.logprobs is None else log_softmax(logits)
-        has_callbacks = request.stopping_criteria or request.sampling.logits_processors
-        input_ids = self.tokens.clip(0).astype(np.intc) if has_callbacks else _NO_IDS
-        token = self._sampler.sample(logits, input_ids)
+        sampled = self._writer.sample(batch.logits(output), self.tokens)
         if self.drafter:
-            self.drafter.learn(token)
+            self.drafter.learn(sampled.token)
         self._note_first_token()
-        if vocabulary.ends_generation(token) or any(stops(input_ids, logits) for stops in request.stopping_criteria):
-            texts = self.reply.end("stop")
-            # Evaluation harnesses drop the last score as the generated token's, so the end token must have one too.
-            if request.scores_prompt and logprobs is not None and not self.reply.token_count:
-                texts = [*texts, Text("", (self._logprob(logprobs, token),))]
-        else:
-            self._append(token)
-            logprob = None if logprobs is None else self._logprob(logprobs, token)
-            texts = self.reply.add(vocabulary.piece(token, special=token in self._markers), logprob)
-        for text in texts:
-            self._emit(text)
+        if sampled.is_written:
+            self._append(sampled.token)
+        for each in sampled.outputs:
+            self._emit(each)
 
     def _append(self, token: int) -> None:
         length = len(self.sequence.tokens)
@@ -510,9 +475,6 @@ class Generation:
             self._buffer = np.concatenate([self._buffer, np.empty(_GROWTH_TOKENS, self._buffer.dtype)])
         self._buffer[length] = token
         self.sequence.tokens = self._buffer[: length + 1]
-
-    def _logprob(self, logprobs: Logits, token: int) -> TokenLogprob:
-        return token_logprob(logprobs, token, self.request.logprobs or 0, self._model.vocabulary.piece)
 
     def _set_position(self, length: int) -> None:
         self.slot.tokens = self.tokens[:length]
@@ -527,8 +489,6 @@ class Generation:
         """Send a part of the answer, and keep it for the result cache."""
         if self._stored:
             self._recorded.append(event)
-        if isinstance(event, Reasoning):
-            self._reasoning_tokens = self.reply.token_count
         self._send(event)
 
     def _report_progress(self) -> None:

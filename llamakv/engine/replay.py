@@ -1,7 +1,7 @@
 """The result cache: stores the answer to a deterministic request, and replays it when the request comes again."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from llama_cpp.llama_tokenizer import LlamaTokenizer
@@ -18,7 +18,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.stock import Arguments
 from llamakv.llamacpp.vocabulary import WholeTokenizer
 from llamakv.model import Model
-from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Text, TokenLogprob, ToolCall
+from llamakv.request import Done, Event, PromptLogprobs, Reasoning, Request, Text, TokenLogprob, ToolCall
 
 
 class StoredResult:
@@ -48,6 +48,24 @@ class StoredResult:
             return cls(model, found, request) if found else None
         except LlamaKVError:  # An argument that is not plain data.
             return None
+
+    @classmethod
+    def of_request(
+        cls, model: Model, request: Request, identity: Callable[[], Identity | None]
+    ) -> "StoredResult | None":
+        """Return the place of a `Request`'s result, or None if chance or a callback has a say in it."""
+        sampling = request.sampling
+        is_deterministic = sampling.temperature == 0 or request.has_own_seed
+        has_callbacks = request.stopping_criteria or sampling.logits_processors
+        if has_callbacks or not (model.settings.results and is_deterministic and request.max_tokens):
+            return None
+        if sampling.temperature == 0:
+            sampling = replace(sampling, seed=0)
+        shape: list[object] = [request.max_tokens, request.stop, request.logprobs, request.scores_prompt]
+        if request.reading and request.reading.key:
+            shape.append(request.reading.key)
+        key = {"tokens": request.prompt.tokens, "sampling": repr(astuple(sampling)), "reply": repr(shape)}
+        return cls.of(model, key, identity)
 
     def get(self, *, is_private: bool) -> Any:
         """Return the stored value, or `MISSING`."""

@@ -55,7 +55,8 @@ class GuideMatcher:
     """The state of one reply within its `Guide`."""
 
     def __init__(self, guide: Guide, vocabulary: Vocabulary) -> None:
-        self._matcher = _compiler_for(vocabulary).matcher(guide.lark)
+        compiler = _compiler_for(vocabulary)
+        self._tokenizer, self._matcher = compiler.tokenizer, compiler.matcher(guide.lark)
         self._banned = np.setdiff1d(vocabulary.control_tokens, [*guide.markers, *vocabulary.ending_tokens])
 
     def mask(self, logits: Logits) -> None:
@@ -73,9 +74,18 @@ class GuideMatcher:
         """Whether the grammar allows nothing but the end of the reply."""
         return self._matcher.is_stopped()
 
+    @property
+    def may_end(self) -> bool:
+        """Whether the text so far is a whole reply of the grammar."""
+        return self._matcher.is_accepting()
+
     def accept(self, token: int) -> None:
         """Advance past a sampled token."""
         self._matcher.consume_token(token)
+
+    def accept_text(self, text: str) -> bool:
+        """Advance past text that was written before the grammar began to apply. Return False if it does not fit."""
+        return self._matcher.consume_tokens(self._tokenizer.greedy_tokenize(text) if text else [])
 
 
 class _Tokenizer:
@@ -101,6 +111,7 @@ class _Compiler:
             raise LlamaKVError("a schema needs a model with a token that ends a reply, and this has none")
         pieces = [vocabulary.piece(token, special=True) for token in range(vocabulary.size)]
         tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(pieces, endings)), eos_token=endings)
+        self.tokenizer = tokenizer
         self._lock = threading.Lock()
         self._compiled = memoized(16)(functools.partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=_limits()))
 

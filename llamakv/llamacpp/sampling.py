@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import llama_cpp
 import numpy as np
@@ -110,10 +110,18 @@ class Sampling:
     logits_processors: tuple[LogitsProcessor, ...] = ()
 
 
+class Steering(Protocol):
+    """A constraint on one reply that its `Sampling` cannot describe. It applies after the reply's guide."""
+
+    def mask(self, logits: Logits) -> None: ...
+
+    def accept(self, token: int) -> None: ...
+
+
 class Sampler:
     """The sampler of one reply. It keeps the state of the penalties, the grammar and the random numbers."""
 
-    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary, steering: Steering | None = None) -> None:
         self._sampling = sampling
         self._vocabulary = vocabulary
         self._sampled = 0
@@ -121,6 +129,7 @@ class Sampler:
         self._biases = np.array([bias for _, bias in sampling.logit_bias], np.single)
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         self._guide = GuideMatcher(sampling.grammar, vocabulary) if isinstance(sampling.grammar, Guide) else None
+        self._constraints: list[Steering] = [each for each in (self._guide, steering) if each]
         has_penalties = penalties != (1, 0, 0)
         self._penalized: deque[int] = deque(maxlen=max(0, sampling.penalty_tokens) if has_penalties else 0)
         """The latest tokens, whose logits the penalties change."""
@@ -149,11 +158,11 @@ class Sampler:
         if self._sampled < self._sampling.min_tokens:
             logits[self._vocabulary.ending_tokens] = -np.inf
         self._sampled += 1
-        if self._guide:
-            self._guide.mask(logits)
+        for constraint in self._constraints:
+            constraint.mask(logits)
         token = int(logits.argmax()) if self._chain is None else self._choose(self._chain, logits)
-        if self._guide:
-            self._guide.accept(token)
+        for constraint in self._constraints:
+            constraint.accept(token)
         return token
 
     def _choose(self, chain: _internals.LlamaSampler, logits: Logits) -> int:

@@ -30,6 +30,11 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._held: list[Text] = []
 
+    @property
+    def holds_text(self) -> bool:
+        """Whether some of the bytes that it has taken have not come out yet."""
+        return any(held.text for held in self._held) or bool(self._decoder.getstate()[0])
+
     def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Text]:
         """Take the bytes of the next token, and return the text that is now safe to send."""
         self.token_count += 1

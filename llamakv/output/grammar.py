@@ -1,7 +1,8 @@
-"""Writes the Lark grammar for constrained decoding of a chat's reply that must be JSON or tool calls.
+"""Writes Lark grammars for constrained decoding of a chat's reply.
 
-The grammar covers the whole reply, with the markers of its `ReplyFormat`, and leaves the reasoning free. Its text is
-part of the result cache's keys, so even a change in the order of its rules makes stored results miss.
+`reply_grammar` covers a whole reply that must be JSON or tool calls, with the markers of its `ReplyFormat`, and leaves
+the reasoning free. `call_grammar` covers one call that the model has opened by itself. A grammar's text is part of the
+result cache's keys, so even a change in the order of its rules makes stored results miss.
 """
 
 import json
@@ -11,7 +12,16 @@ from typing import Any
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.parser import ReplyFormat
-from llamakv.output.schemas import Schema, branches, choices_in, json_rule, pattern_repeats_format, subschemas, types_in
+from llamakv.output.schemas import (
+    ANNOTATIONS,
+    Schema,
+    branches,
+    choices_in,
+    json_rule,
+    pattern_repeats_format,
+    subschemas,
+    types_in,
+)
 from llamakv.output.tool_formats import ANYTHING, ID, NAME, NUMBER, PYTHON_QUOTES, CallFormat, units
 
 _Options = list[tuple[str, str]]
@@ -19,10 +29,18 @@ _Options = list[tuple[str, str]]
 
 _SPACE = r"/[ \n]{0,2}/"
 _ANY_TEXT = "/(?s:.*)/"
-_WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: ""}
+_WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: "/([ <][^{]{0,58})?/"}
 # A longer limit never binds, and it would cost the lexer a state for each character.
 _NO_BOUND = 2**20
 _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+# A rule of llguidance's has one parameter, of this many bits.
+_MOST_TRACKED_KEYS = 64
+# Each level of a recursive schema would multiply the rules.
+_DEEPEST_UNORDERED = 3
+_PLAIN_KEYWORDS = {"type", "$defs", "definitions", *ANNOTATIONS}
+_NO_OTHER_KEYS = ("additionalProperties", False)
+_JSON_WORD = r"/true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+_ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
 _DATE = (
     r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
     r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
@@ -83,6 +101,30 @@ def reply_grammar(
     return "\n".join([f"start: {reasoning} {joiner} ({' | '.join(bodies)})", *writer.lines])
 
 
+def call_grammar(reply_format: ReplyFormat, call_format: CallFormat, names: Sequence[str]) -> str:
+    """Return the grammar of one call of these tools, from its name to its end, and of any text after that.
+
+    The request did not insist on a call, so a tool whose schema no grammar can follow takes any arguments.
+    """
+    writer = _GrammarWriter(reply_format, is_lenient=True)
+    calls = []
+    for name in names:
+        parameters = reply_format.tools.parameters_of(name)
+        try:
+            options = writer.arguments(call_format, name, _ANY_ARGUMENTS if _says_nothing(parameters) else parameters)
+        except LlamaKVError:
+            options = writer.arguments(call_format, name, _ANY_ARGUMENTS)
+        calls += [f"{writer.terminal(f'{_SPACE} {_literal(name)} {head}')} {rest}" for head, rest in options]
+    return "\n".join([f"start: ({' | '.join(calls)}) /(?s:.+)/?", *writer.lines])
+
+
+def _says_nothing(parameters: Schema) -> bool:
+    """Return whether a tool's schema names no argument, and does not forbid others either."""
+    return not any(value for key, value in parameters.items() if key not in _PLAIN_KEYWORDS) and (
+        "additionalProperties" not in parameters
+    )
+
+
 def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
     """Return the grammar of a reasoning, and of all that follows it up to the answer's first character."""
     writer = _GrammarWriter(reply_format)
@@ -92,10 +134,15 @@ def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
 
 
 class _GrammarWriter:
-    """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them."""
+    """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them.
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
+    With `is_lenient`, a model that quotes with a marker writes arrays and objects in its own way, which is not JSON.
+    They are then not held to their schemas.
+    """
+
+    def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False) -> None:
         self.lines: list[str] = []
+        self._is_lenient = is_lenient
         self._format = reply_format
 
     def rule(self, body: str, options: str = "") -> str:
@@ -128,11 +175,10 @@ class _GrammarWriter:
     def calls(self, names: Sequence[str], lead: str, before_ending: Callable[[str], str]) -> str:
         """Return an expression for the text `lead`, and then one or more calls of these tools."""
         call_format = self._format.call_formats[0]
-        write_arguments = self._json_arguments if call_format.arguments == "json" else self._keyed_arguments
         first, later = [], []
         for name in names:
             try:
-                options = write_arguments(call_format, name)
+                options = self.arguments(call_format, name, self._format.tools.parameters_of(name))
             except LlamaKVError as error:
                 raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
             for head, rest in options:
@@ -144,53 +190,87 @@ class _GrammarWriter:
     def _gap(self, gap: str, name: str = "") -> str:
         return self.terminal(_literal(gap, name))
 
-    def _json_arguments(self, call_format: CallFormat, name: str) -> _Options:
-        """Return what follows a tool's name, where the arguments are one JSON object."""
-        parameters = self._format.tools.parameters_of(name)
+    def arguments(self, call_format: CallFormat, name: str, parameters: Schema) -> _Options:
+        """Return what follows a tool's name, up to the end of its call."""
+        json_rule(parameters)  # This refuses a schema that is invalid or cannot be served.
+        if call_format.arguments == "keys":
+            return [
+                option
+                for branch in branches(parameters, parameters)
+                for option in self._keyed_arguments(call_format, name, branch, parameters)
+            ]
         if parameters.get("properties") == {} and not parameters.get("required"):
             parameters = {"additionalProperties": False} | parameters
-        arguments = self.rule(json_rule(parameters))
+        arguments = self._json_value(parameters, parameters)
         return [(_literal(call_format.after_name, name), f"{arguments} {self._gap(call_format.call_end, name)}")]
 
-    def _keyed_arguments(self, call_format: CallFormat, name: str) -> _Options:
-        """Return what follows a tool's name, where keys have gaps around them: an option for each possible first key.
+    def _json_value(self, schema: Any, root: Schema, depth: int = 0) -> str:
+        """Return an expression for JSON that fits a part of `root`.
 
-        Each alternative of the schema is built from its last key backwards, so `rest` is all that follows a value.
+        llguidance keeps keys in the schema's order. A model that wrote a later key first would then lose an optional
+        earlier one, so objects that have optional keys are written here.
         """
-        root = self._format.tools.parameters_of(name)
-        json_rule(root)  # This refuses a schema that is invalid or cannot be served.
-        options = []
-        for branch in branches(root, root):
-            required = branch.get("required", [])
-            named = branch.get("properties", {})
-            properties = named | {key: {} for key in required if key not in named}
-            rest = self._gap(call_format.call_end, name)
-            heads = [(_literal(call_format.without_arguments, name), "")]
-            if branch.get("additionalProperties") not in (None, False):
-                other_heads, rest = self._other_keys(call_format, name, branch, rest)
-                heads = other_heads + heads
-            for key in reversed(sorted(properties, key=str.lower) if call_format.sorts_keys else list(properties)):
-                styles = self._values(call_format, properties[key], root)
-                pairs = [(key + start, self.rule(f"{value} {rest}")) for start, value in styles]
-                as_later_key = [f"{self._gap(call_format.next_key + gap)} {value}" for gap, value in pairs]
-                as_first_key = [(_literal(call_format.after_name + gap, name), value) for gap, value in pairs]
-                rest = self.rule(" | ".join(as_later_key if key in required else [*as_later_key, rest]))
-                heads = as_first_key if key in required else as_first_key + heads
-            options += heads
-        return options
+        options = branches(schema, root) if depth < _DEEPEST_UNORDERED else []
+        branch = options[0] if len(options) == 1 else {}
+        keywords = {key for key in branch.keys() - _PLAIN_KEYWORDS if (key, branch[key]) != _NO_OTHER_KEYS}
+        if branch.get("type") == "array" and keywords == {"items"} and isinstance(branch["items"], dict):
+            item = self._json_value(branch["items"], root, depth + 1)
+            return self.rule(f'"[" ({item} (/, ?/ {item})*)? "]"')
+        properties, required = branch.get("properties", {}), branch.get("required", [])
+        has_optional_keys = set(required) < properties.keys() and all(properties.values())
+        if branch.get("type") != "object" or not has_optional_keys or keywords - {"properties", "required"}:
+            return self.rule(json_rule(schema if schema is root else _standing_alone(schema, root)))
+        pairs = {
+            key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
+            for key, each in properties.items()
+        }
+        first = self._keys_in_any_order(pairs, [], required, "/, ?/", '"}"')
+        options_text = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
+        return self.rule(f'"{{" ({" | ".join(options_text)})')
 
-    def _other_keys(self, call_format: CallFormat, name: str, branch: Schema, end: str) -> tuple[_Options, str]:
-        """Allow keys of the model's own choice, which come after the named ones and before `end`.
+    def _keyed_arguments(self, call_format: CallFormat, name: str, branch: Schema, root: Schema) -> _Options:
+        """Return what follows a tool's name, where keys have gaps around them: an option for each first key."""
 
-        Return the options in which such a key comes first, and a rule for any number of them and `end`.
+        def pairs_for(key: str, schema: Any) -> _Options:
+            return [(f"{key} {_literal(start)}", value) for start, value in self._values(call_format, schema, root)]
+
+        required = branch.get("required", [])
+        named = branch.get("properties", {})
+        properties = named | {key: {} for key in required if key not in named}
+        others = []
+        if branch.get("additionalProperties") not in (None, False):
+            known = " | ".join(map(_literal, properties))
+            others = pairs_for(f"({_OTHER_KEY} & ~({known}))" if known else _OTHER_KEY, branch["additionalProperties"])
+        pairs = {key: pairs_for(_literal(key), schema) for key, schema in properties.items()}
+        end = self._gap(call_format.call_end, name)
+        first = self._keys_in_any_order(pairs, others, required, _literal(call_format.next_key), end)
+        options = [(f"{_literal(call_format.after_name, name)} {head}", rest) for head, rest in first]
+        return options if required else [*options, (_literal(call_format.without_arguments, name), "")]
+
+    def _keys_in_any_order(
+        self, pairs: Mapping[str, _Options], others: _Options, required: Sequence[str], separator: str, end: str
+    ) -> _Options:
+        """Return the options for a first key and all that follows it, up to and including `end`.
+
+        `pairs` has the ways to write each key and its value, and `others` those for keys of the model's own choice.
+        The rule for the later keys has a parameter with a bit for each key that has come. Required keys have the first.
         """
-        named = " | ".join(map(_literal, branch.get("properties", ())))
-        key = f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
-        styles = self._values(call_format, branch["additionalProperties"], self._format.tools.parameters_of(name))
-        pairs = [(f"{key} {_literal(start)}", value) for start, value in styles]
-        more = [f"{self.terminal(f'{_literal(call_format.next_key)} {gap}')} {value}" for gap, value in pairs]
-        rest = self.rule(f"({' | '.join(more)})* {end}")
-        return [(f"{_literal(call_format.after_name, name)} {gap}", f"{value} {rest}") for gap, value in pairs], rest
+        keys = sorted(pairs, key=lambda key: key not in required)
+        options = [(bit, pair) for bit, key in enumerate(keys) for pair in pairs[key]]
+        options += [(_MOST_TRACKED_KEYS, pair) for pair in others]
+        later = [(bit, f"{self.terminal(f'{separator} {head}')} {value}") for bit, (head, value) in options]
+        name = f"rule{len(self.lines)}"
+        needed = min(len(set(required)), _MOST_TRACKED_KEYS)
+        alternatives = [(end or '""') + (f" %if is_ones([0:{needed}])" if needed else "")]
+        for bit, pair in later:
+            is_tracked = bit < _MOST_TRACKED_KEYS
+            alternatives.append(f"{pair} {name}::" + (f"set_bit({bit}) %if bit_clear({bit})" if is_tracked else "_"))
+        # llguidance refuses a parameter that no condition uses.
+        if not keys:
+            self.rule(f"({' | '.join(pair for _, pair in later)})* {end}" if later else end or '""')
+            return [(head, f"{value} {name}") for _, (head, value) in options]
+        self.rule(" | ".join(alternatives), "::_")
+        return [(head, f"{value} {name}::{2**bit % 2**_MOST_TRACKED_KEYS:#x}") for bit, (head, value) in options]
 
     def _values(self, call_format: CallFormat, schema: Any, root: Schema) -> list[tuple[str, str]]:
         """For each style that a value may have, return the gap before it, and an expression for it and its end."""
@@ -202,11 +282,21 @@ class _GrammarWriter:
                 style = next(fitting, call_format.values[-1])
                 if is_raw:
                     value = self._raw_string(branch, style.end)
+                elif self._is_lenient and len(call_format.quote) > 1 and kind in ("object", "array"):
+                    value = f"{self._quoted_literal(kind, call_format.quote)} {self._gap(style.end)}"
                 else:
-                    typed = _standing_alone({"type": kind} | branch, root)
-                    value = f"{self.rule(json_rule(typed))} {self._gap(style.end)}"
+                    value = f"{self._json_value({'type': kind} | branch, root, 1)} {self._gap(style.end)}"
                 options.setdefault(style.start, []).append(value)
         return [(start, f"({' | '.join(values)})") for start, values in options.items()]
+
+    def _quoted_literal(self, kind: str, quote: str) -> str:
+        """Return an expression for any object or array whose keys are bare, and whose strings are between `quote`s."""
+        string = f"{_literal(quote)} {self._raw_string({}, quote)}"
+        value = f"rule{len(self.lines)}"
+        pair = rf'(/[\w.$@-]+/ | {string}) ":" {value}'
+        nested = {"array": f'"[" ({value} ("," {value})*)? "]"', "object": f'"{{" ({pair} ("," {pair})*)? "}}"'}
+        self.rule(" | ".join([_JSON_WORD, string, *nested.values()]))
+        return nested[kind]
 
     def _raw_string(self, schema: Schema, end: str) -> str:
         """Return an expression for a string that has no quotes or escapes, and for the gap that ends it."""

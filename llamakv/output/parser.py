@@ -1,23 +1,21 @@
 """Splits a chat's reply into reasoning, an answer and tool calls while it is generated.
 
 `ReplyFormat` says which markers to expect. `ReplyParser` is the streaming parser, whose result never depends on where
-the text is cut. `ChatReplyReader` is what a request carries, and makes the `ParsedReply` that the engine gives tokens.
+the text is cut.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llamakv.cache.namespaces import compiled
-from llamakv.output.detokenizer import NO_LIMIT, Detokenizer
 from llamakv.output.reasoning_formats import ReasoningFormat
-from llamakv.output.tool_calls import ReadCall, read_call
+from llamakv.output.tool_calls import ReadCall, name_start, read_call
 from llamakv.output.tool_formats import CallFormat, gap_pattern, units
 from llamakv.output.tools import Toolset
-from llamakv.request import FinishReason, Output, Reasoning, Text, TokenLogprob, ToolCall
+from llamakv.request import Reasoning, Text, ToolCall
 
 _BETWEEN_PARTS = "\n\n"
 # An unfinished call is read again from its start, so that happens only each time it has grown by one part in this many.
@@ -44,6 +42,8 @@ class ReplyFormat:
     """Whether the reply ends where a second call would begin."""
     allowed: tuple[str, ...] | None = None
     """The only tools that may be called. None means any."""
+    continues: Literal["reasoning", "answer"] | None = field(default=None, repr=False)
+    """The part that the reply goes on with, where the client has written the start of it."""
 
     @property
     def is_plain(self) -> bool:
@@ -64,6 +64,14 @@ class ReplyPart(NamedTuple):
     end: int
 
 
+class OpenCall(NamedTuple):
+    """A call that the model has opened and not yet ended."""
+
+    call_format: CallFormat
+    name_start: int
+    """Where in the reply's text the tool's name begins, or will."""
+
+
 class ReplyParser:
     """A streaming parser for one reply. `reasoning`, `content` and `calls` hold all that it has read so far.
 
@@ -77,12 +85,15 @@ class ReplyParser:
         self.calls: list[ReadCall] = []
         self.is_done = False
         """Whether the reply must end, because it has begun a second call where it may have only one."""
+        self.open_call: OpenCall | None = None
+        self.held_call: OpenCall | None = None
+        """The call that a grammar holds to its format. It is sure to parse, so its arguments are streamed."""
         self._format = reply_format
         self._text = ""
         self._position = 0
         self._parts: list[ReplyPart] = []
         self._is_final = self._is_cut_off = False
-        self._follows_marker = bool(reply_format.opening)
+        self._follows_marker = bool(reply_format.opening) and not reply_format.continues
         self._is_part_new = True
         self._last_call_format: CallFormat | None = None
         self._reread_at = 0
@@ -91,7 +102,9 @@ class ReplyParser:
         """How much of the unfinished call's arguments has been emitted. None means that not even its name has."""
         self._state: Callable[[], bool] = self._between_parts
         tags = reply_format.reasoning_format
-        if tags.is_reasoning_after(reply_format.opening):
+        if reply_format.continues:
+            self._state = self._in_reasoning if reply_format.continues == "reasoning" else self._in_answer
+        elif tags.is_reasoning_after(reply_format.opening):
             self._state = self._in_reasoning
         elif tags.is_answering_after(reply_format.opening):
             self._state = self._in_answer
@@ -100,11 +113,24 @@ class ReplyParser:
         self._answer_stops = compiled(f"(?P<end>{_any_of(tags.answer_end)})|{call_starts}")
         self._reasoning_stops = compiled(_any_of(tags.reasoning_end, tags.joiner))
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state == self._in_reasoning
+
+    def text_of(self, call: OpenCall) -> str:
+        """Return what has been written of a call, from its name on."""
+        return self._text[call.name_start :]
+
+    def read_promptly(self) -> None:
+        """Make the next `feed` read on, however little it brings. This is for when a long call has just ended."""
+        self._reread_at = 0
+
     def feed(self, text: str) -> list[ReplyPart]:
         """Take more of the reply, and return the parts that no later text can change."""
         self._text += text
         if len(self._text) < self._reread_at and not self._is_final:
             return []
+        self.open_call = None
         while not self.is_done and self._position < len(self._text) and self._state():
             pass
         parts, self._parts = self._parts, []
@@ -160,7 +186,7 @@ class ReplyParser:
         for found in islice(starts, _MOST_TRIED_STARTS):
             if not self._is_final:
                 return found.start()
-            rest = parse(replace(self._format, opening=""), self._text[found.start() :])
+            rest = parse(replace(self._format, opening="", continues=None), self._text[found.start() :])
             if not self._is_cut_off and rest.calls and not rest.content.strip():
                 return found.start()
         return len(self._text)
@@ -215,6 +241,11 @@ class ReplyParser:
             call = self._read_call(call_format, opening, start)
             if call is None or (call.name and allowed is not None and call.name not in allowed):
                 continue
+            if call.end is None and call_format.arguments != "object":
+                # A bare format's opening may also be that of an answer in JSON, until a tool's name has come.
+                position = name_start(opening, self._text, start)
+                if position is not None and (call.name or not call_format.is_bare or opening != call_format.start):
+                    self.open_call = OpenCall(call_format, position)
             if call.end is not None or not self._is_final or (self._is_cut_off and call.name):
                 return self._accept_call(call, call_format, start)
         return None
@@ -238,7 +269,8 @@ class ReplyParser:
             self.is_done = True
             return False
         has_ended = call.end is not None or self._is_final
-        if has_ended or (call.name and self._format.is_constrained):
+        is_held = self._format.is_constrained or (self.open_call and self.open_call == self.held_call)
+        if has_ended or (call.name and is_held):
             self._emit_call(call, start)
         if not has_ended:
             self._reread_at = len(self._text) + (len(self._text) - start) // _REREAD_GROWTH
@@ -269,85 +301,3 @@ def parse(reply_format: ReplyFormat, text: str) -> ReplyParser:
     parser.feed(text)
     parser.finish(is_cut_off=False)
     return parser
-
-
-@dataclass(frozen=True)
-class ChatReplyReader:
-    """How the engine reads the reply to a chat request. It implements `request.Reading`."""
-
-    reply_format: ReplyFormat
-    markers: frozenset[int]
-    """The control tokens whose text the parser must see."""
-    format_stops: Sequence[str]
-    """The template's own stop strings, which end the reply wherever they appear."""
-
-    @property
-    def key(self) -> object:
-        """This reader's part of a key in the result cache."""
-        if self.reply_format.is_plain and not self.format_stops:
-            return []
-        # Stored keys have their own spelling of the first field.
-        spelled = repr(self.reply_format).replace("reasoning_format=ReasoningFormat(", "layout=Layout(", 1)
-        return [spelled, self.format_stops]
-
-    def new_reply(self, stop: Iterable[str], max_tokens: int) -> "Detokenizer | ParsedReply":
-        """Return what takes the tokens of one reply."""
-        if self.reply_format.is_plain:
-            return Detokenizer([*stop, *self.format_stops], max_tokens)
-        return ParsedReply(self.reply_format, Detokenizer(self.format_stops, max_tokens), stop)
-
-
-class ParsedReply:
-    """A `Detokenizer` that sets reasoning and calls apart. The user's stop strings apply to the answer alone.
-
-    Tokens go through the detokenizer `whole` and then the parser. The answer's text then passes a second detokenizer.
-    """
-
-    def __init__(self, reply_format: ReplyFormat, whole: Detokenizer, stop: Iterable[str]) -> None:
-        self.finish_reason: FinishReason | None = None
-        self.stop_string: str | None = None
-        self._whole = whole
-        self._parser = ReplyParser(reply_format)
-        self._answer = Detokenizer(stop, NO_LIMIT)
-        self._length = 0
-        self._logprobs: deque[tuple[int, Text]] = deque()
-        """The tokens whose logprobs no event has taken yet, each with where its text starts."""
-
-    @property
-    def token_count(self) -> int:
-        return self._whole.token_count
-
-    def add(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Output]:
-        """Take the bytes of the next token, and return the events that are now safe to send."""
-        return self._parse(self._whole.add(piece, logprob))
-
-    def end(self, reason: FinishReason) -> list[Output]:
-        """End the reply, and return the events that were held back."""
-        return self._parse(self._whole.end(reason))
-
-    def _parse(self, texts: Sequence[Text]) -> list[Output]:
-        for text in texts:
-            if text.logprobs:
-                self._logprobs.append((self._length, text))
-            self._length += len(text.text)
-        parts = self._parser.feed("".join(text.text for text in texts))
-        if self._whole.finish_reason:
-            parts += self._parser.finish(is_cut_off=self._whole.finish_reason != "stop")
-        # A stop string may end the answer at any part, and the parts after that are dropped.
-        outputs = [output for part in parts if not self._answer.finish_reason for output in self._outputs(part)]
-        reason = "stop" if self._parser.is_done else self._whole.finish_reason
-        if reason and not self._answer.finish_reason:
-            outputs += self._answer.end(reason)
-        self.finish_reason, self.stop_string = self._answer.finish_reason, self._answer.stop_string
-        return outputs
-
-    def _outputs(self, part: ReplyPart) -> Sequence[Output]:
-        """Return a part's events, with the logprobs of the tokens that overlap it. Reasoning gets no logprobs."""
-        logprobs: tuple[TokenLogprob, ...] = ()
-        while self._logprobs and self._logprobs[0][0] < part.end:
-            start, token = self._logprobs.popleft()
-            if start + len(token.text) > part.start:
-                logprobs += token.logprobs
-        if isinstance(part.event, Text):
-            return self._answer.add_text(Text(part.event.text, logprobs))
-        return [part.event if isinstance(part.event, Reasoning) else part.event._replace(logprobs=logprobs)]

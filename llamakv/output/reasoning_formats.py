@@ -30,6 +30,11 @@ class ReasoningFormat:
         every = (self.reasoning_start, self.reasoning_end, *self.answer_starts, self.answer_end, self.joiner)
         return [marker for marker in every if marker]
 
+    @property
+    def line_break(self) -> str:
+        """What models write between their reasoning and its markers: a new line within thinking tags, else nothing."""
+        return "\n" if THINKING_TAG.fullmatch(self.reasoning_end) else ""
+
     @cached_property
     def _leading_markers(self) -> re.Pattern[str]:
         return re.compile(rf"(?:\s|{'|'.join(re.escape(each.strip()) for each in self.markers) or ' '})*")

@@ -34,7 +34,7 @@ _ONE_SCHEMA = """
 """
 _SCHEMA_LISTS = "allOf anyOf items oneOf prefixItems"
 _SCHEMA_MAPS = "$defs definitions dependencies dependentSchemas patternProperties properties"
-_ANNOTATIONS = ("$comment", "$schema", "default", "description", "examples", "title")
+ANNOTATIONS = ("$comment", "$schema", "default", "description", "examples", "title")
 # Tools' schemas are not validated unless they are strict or required, so keywords of another shape are passed over.
 _SHAPES = {"$ref": str, "properties": dict} | dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required"), list)
 
@@ -222,7 +222,7 @@ def _without_annotations(text: str) -> Schema:
     parts = list(islice(subschemas(schema), _MOST_SUBSCHEMAS + 1))
     if len(parts) > _MOST_SUBSCHEMAS:
         raise LlamaKVError(f"the JSON schema holds over {_MOST_SUBSCHEMAS:,} others; shorten it")
-    for part, name in product(parts, _ANNOTATIONS):
+    for part, name in product(parts, ANNOTATIONS):
         part.pop(name, None)
     return schema
 

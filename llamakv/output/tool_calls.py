@@ -58,6 +58,13 @@ def read_call(call_format: CallFormat, opening: str, tools: Toolset, text: str, 
     return reader.call
 
 
+def name_start(opening: str, text: str, start: int) -> int | None:
+    """Return where the `opening` gap that is at `start` ends, or None while that is not whole."""
+    found = compiled(rf"\s*{gap_pattern(opening)}").match(text, start)
+    # Some formats have nothing but white space between two calls, and a reply may as well end there.
+    return found.end() if found and found[0].strip() else None
+
+
 class _CallReader:
     """A cursor over the text, which fills in `call` as it goes. Any step may raise either of this module's errors."""
 

@@ -88,7 +88,6 @@ class CallFormat:
     values: tuple[ValueStyle, ...] = ()
     quote: str = ""
     """What encloses strings, where values are literals of some language."""
-    sorts_keys: bool = False
 
     @property
     def is_bare(self) -> bool:
@@ -236,11 +235,9 @@ class _FormatInference:
         value_end = common_start(to_next_key, rest)
         found = CallFormat(start, after_name, arguments="keys", next_key=to_next_key[len(value_end) :])
         found = _with_endings(found, rest, self._text(arguments, arguments), "7351", len(value_end))
-        reversed_keys = self._text({_SECOND_KEY: 1, _FIRST_KEY: 1})
         return replace(
             self._with_values(found),
             without_arguments=_gaps(self._text({}), _FIRST)[1].removesuffix(found.end),
-            sorts_keys=reversed_keys.find(_FIRST_KEY) < reversed_keys.find(_SECOND_KEY),
         )
 
     def _text(self, *arguments: dict[str, Any]) -> str:

@@ -266,6 +266,23 @@ class TemplateCapabilities:
         return found[1] if found else tags.joiner + "".join(tags.answer_starts[:1])
 
     @cached_property
+    def around_reasoning_in_content(self) -> tuple[str, str] | None:
+        """The texts before and after a reasoning that must go into a reply's content to be shown.
+
+        None means that the template has a field for reasoning, would cut it out, or writes an empty one of its own.
+        """
+        tags = self.reasoning_format
+        if self.full_spelling.reasoning_field or not tags.reasoning_start or tags.answer_starts:
+            return None
+        empty = re.search(rf"{re.escape(tags.reasoning_end)}((?:\\n|\n)+)", self.template.source)
+        after = empty[1].replace("\\n", "\n") if empty else 2 * tags.line_break
+        around = (tags.reasoning_start + tags.line_break, tags.line_break + tags.reasoning_end + after)
+        reply = replace(_ANSWER, content=_THOUGHT.join(around) + _ANSWER.content)
+        shown = self._sample(_QUESTION, reply, _OTHER_QUESTION).partition(_QUESTION.content)[2]
+        before, is_shown, _ = shown.partition(_THOUGHT)
+        return around if is_shown and before.count(tags.reasoning_start) == 1 else None
+
+    @cached_property
     def own_call_format(self) -> CallFormat | None:
         """The format in which the template writes calls. None means that it writes none that can be described."""
         return tool_formats.infer_tool_format(self._reply_with) if self.shows_calls else None

@@ -91,7 +91,7 @@ class MessageReader:
                 self.media_urls.append(url)
                 runs.append([])
             elif kind not in TEXT_PARTS or not isinstance(value, str):
-                fix = "give images and audio as image_url parts"
+                fix = "give text, or images and audio as image_url parts"
                 raise LlamaKVError(f"a message has a part of type {kind!r:.80}; {fix}")
             elif kind == "thinking":
                 thoughts.append(value)
@@ -115,6 +115,8 @@ class MessageReader:
         calls = []
         for each in listed:
             function = each.get("function")
+            if function is None and isinstance(custom := each.get("custom"), Mapping):
+                function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
                 raise LlamaKVError(_BAD_CALL)
             given_id = str(each.get("id") or "")
@@ -145,12 +147,14 @@ def check_message(message: Mapping[str, Any]) -> None:
         raise LlamaKVError(f"{role!r:.80} is not a role; give a lower-case one such as system, user or assistant")
     if content is None and not isinstance(message.get("refusal"), str | None):
         raise LlamaKVError("a message's `refusal` must be text")
+    if role in ("tool", "function"):
+        return  # A tool may return any data.
     if isinstance(content, list):
         for part in content:
             kind = part.get("type") if isinstance(part, Mapping) else None
             if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
                 raise LlamaKVError(_BAD_PART)
-    elif not isinstance(content, str) and (content is not None or role not in ("assistant", "tool", "function")):
+    elif not isinstance(content, str) and (content is not None or role != "assistant"):
         raise LlamaKVError(f"a {role:.80} message needs a `content` of text or a list of parts")
 
 
@@ -176,6 +180,8 @@ def arguments_of(given: Any) -> dict[str, Any]:
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
             given = json.loads(given.strip() or "{}", strict=False)
+            # An escape in the JSON may spell half of a surrogate pair, which is not text.
+            given = json.loads(json.dumps(given, ensure_ascii=False).encode(errors="replace"))
     if isinstance(given, Mapping):
         return dict(given)
     return {} if given is None else {"arguments": given}

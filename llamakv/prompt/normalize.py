@@ -45,6 +45,7 @@ def render_messages(
     is_simple = not any(each.calls or each.reasoning or each.role == "tool" for each in messages)
     if capabilities.is_understood:
         if not is_simple:
+            messages = _with_reasoning_shown(capabilities, messages)
             messages = _with_calls_shown(capabilities, messages, asides)
         if tools and not capabilities.shows_tools:
             messages = _with_tools_described(capabilities, messages, tools)
@@ -60,6 +61,22 @@ def _joined(first: Message, second: Message) -> Message:
     """Return the second message, with the text of the first as a paragraph before its own."""
     content = "\n\n".join(filter(None, (first.content, second.content)))
     return replace(second, content=content, others=first.others | second.others)
+
+
+def _with_reasoning_shown(capabilities: TemplateCapabilities, messages: Sequence[Message]) -> list[Message]:
+    """Put the reasoning of the current tool loop into its replies' text, for a template that shows only that.
+
+    The model needs its plan to finish the task, and the cache has the reply as the model wrote it. As in templates that
+    have a field for reasoning, that of earlier questions is dropped.
+    """
+    shown = list(messages)
+    for index in range(len(shown) - 1, -1, -1):
+        message = shown[index]
+        if message.role == "user" and (index == 0 or shown[index - 1].role != "tool"):
+            break
+        if message.calls and message.reasoning and (around := capabilities.around_reasoning_in_content):
+            shown[index] = replace(message, content=around[0] + message.reasoning + around[1] + message.content)
+    return shown
 
 
 # Tools, calls and results
@@ -86,7 +103,8 @@ def _with_calls_shown(
         for message in run:
             if message.calls and not capabilities.shows_calls:
                 written = capabilities.call_formats[0].write(message.calls)
-                message = replace(message, content="\n".join(filter(None, (message.content, written))), calls=())
+                gap = "" if not message.content or (message.reasoning and message.content.endswith("\n")) else "\n"
+                message = replace(message, content=message.content + gap + written, calls=())
             elif message.calls and message.content and not capabilities.shows_text_before_calls:
                 marked = message.calls[0]._replace(name=aside_mark(len(asides)) + message.calls[0].name)
                 asides.append(message.content)

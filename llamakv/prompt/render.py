@@ -6,7 +6,7 @@
 import binascii
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from llamakv.output.parser import ReplyFormat, parse
 from llamakv.output.reasoning_formats import ReasoningFormat
 from llamakv.output.tools import Toolset
 from llamakv.prompt.capabilities import TemplateCapabilities, capabilities_of
+from llamakv.prompt.history import stand_in_for_media, usable_messages
 from llamakv.prompt.messages import Message, MessageReader, Messages, with_results_in_order
 from llamakv.prompt.normalize import render_messages
 from llamakv.prompt.template import Rendered, check_variables, template_of
@@ -43,6 +44,8 @@ class ChatInput:
     """A client's variables for the template. Unlike those of `settings`, they are escaped as users' text."""
     answers_at_once: bool = False
     """Whether the reply must start with its answer, even where the template would open a reasoning."""
+    continues_last: bool = False
+    """Whether the last message is the start of the reply, which the model is to go on with."""
     most_tokens: int | None = None
     """The length past which rendering may give up with `ContextLengthError`. None means the context's size."""
 
@@ -88,10 +91,14 @@ def _render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     capabilities = capabilities_of(template, variables)
 
     reader = MessageReader(escape, partial(_split_reasoning, capabilities, is_raw=chat.settings.has_raw_replies))
-    given = [reader.read(message) for message in chat.messages]
-    messages = _with_modelfile(model.modelfile, reader, given)
+    sees_media = model.projector() is not None and not model.is_exact
+    given = [reader.read(message) for message in usable_messages(chat.messages, lambda url: sees_media)]
+    begun = given[-1] if chat.continues_last else Message("assistant")
+    messages = _with_modelfile(model.modelfile, reader, given[:-1] if chat.continues_last else given)
     if template.usual_system and all(message.role != "system" for message in messages):
         messages = [Message("system", template.usual_system), *messages]
+    if not messages:
+        raise LlamaKVError("the assistant's message is the only one; put a question before it")
     tools = Toolset(escape(chat.tools.for_prompt()))
     rendered = render_messages(capabilities, with_results_in_order(messages), tools, variables, chat.settings.date)
 
@@ -100,7 +107,11 @@ def _render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     text = rendered.text if may_reason else _with_reasoning_closed(rendered.text, tags, may_call=bool(tools))
     has_calls = bool(tools) or any(message.calls for message in messages)
     reply_format = ReplyFormat(tags, tags.opening_in(text), capabilities.call_formats if has_calls else (), chat.tools)
-    prompt = ChatTokenizer(model, reader.media_urls, most_tokens).tokenize(text)
+    if begun.content or (begun.reasoning and tags.reasoning_start):
+        text = _with_reply_begun(rendered.text, tags, begun)
+        reply_format = replace(reply_format, continues="answer" if begun.content else "reasoning")
+    stand_ins = partial(stand_in_for_media, chat.messages)
+    prompt = ChatTokenizer(model, reader.media_urls, most_tokens, stand_ins).tokenize(text)
     return RenderedChat(prompt, rendered, capabilities, reply_format, may_reason, given)
 
 
@@ -114,7 +125,8 @@ def _check_size(model: Model, chat: ChatInput, most_tokens: int) -> None:
     contents = (message.get("content") for message in chat.messages if message.get("role") != "assistant")
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
-    check_length(model.llm, "".join(text for text in texts if isinstance(text, str)).encode(), most_tokens)
+    joined = "".join(text for text in texts if isinstance(text, str))
+    check_length(model.llm, joined.encode(errors="replace"), most_tokens)
 
 
 def asks_for_reasoning(chat: ChatInput) -> bool:
@@ -180,6 +192,19 @@ def _with_reasoning_closed(text: str, tags: ReasoningFormat, *, may_call: bool) 
             text += tags.joiner
         text += tags.answer_starts[0]
     return text
+
+
+def _with_reply_begun(text: str, tags: ReasoningFormat, begun: Message) -> str:
+    """Return a prompt that ends within a reply: in its answer if that has begun, and else in its reasoning."""
+    if begun.reasoning and tags.reasoning_start:
+        opening = tags.opening_in(text)
+        if not tags.is_reasoning_after(opening):
+            text = text.removesuffix(opening) + tags.reasoning_start + tags.line_break
+        text += begun.reasoning
+        if not begun.content:
+            return text
+        text += tags.line_break + tags.reasoning_end + 2 * tags.line_break
+    return _with_reasoning_closed(text, tags, may_call=False) + begun.content
 
 
 def render_infill(model: Model, prefix: str, suffix: str) -> Prompt:

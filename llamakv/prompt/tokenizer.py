@@ -126,10 +126,14 @@ def special_tokens_of(model: Model) -> SpecialTokens:
 class ChatTokenizer:
     """Tokenizes the text of one rendered chat: apart at each break, and with media in place of their marks."""
 
-    def __init__(self, model: Model, media_urls: Sequence[str], most_tokens: int) -> None:
+    def __init__(
+        self, model: Model, media_urls: Sequence[str], most_tokens: int, stand_ins: Callable[[str], str | None]
+    ) -> None:
+        """Begin a prompt. `stand_ins` gives the text for a URL that cannot be read, or None if that is an error."""
+        self._stand_ins = stand_ins
         self._model = model
         self._most_tokens = most_tokens
-        self._continuation_tokens = _continuation_tokenizer(model)
+        self._continuation_tokens = continuation_tokenizer(model)
         self._media_urls = media_urls
         self._unplaced_media = set(range(len(media_urls)))
         self._runs: list[Tokens] = [NO_TOKENS]
@@ -144,7 +148,7 @@ class ChatTokenizer:
             self._add_media(int(index))
             self._add_text(following)
         prompt = Prompt(np.concatenate(self._runs), self._media)
-        if self._unplaced_media:
+        if any(self._stand_ins(self._media_urls[index]) is None for index in self._unplaced_media):
             raise LlamaKVError("the model's chat template would leave out an image; put it in a user's message")
         if self._media and prompt.tokens[-1] < 0:
             raise LlamaKVError("the prompt ends with an image or audio clip, which gives no logits; add text after it")
@@ -163,9 +167,15 @@ class ChatTokenizer:
         projector = self._model.projector()
         if projector is None:
             raise LlamaKVError("the messages hold an image or audio, and the model has no projector; give --mmproj")
-        part = projector.read_media(self._model.llm, self._media_urls[index])
-        self._media |= {self._length + start: chunk for start, chunk in part.media.items()}
         self._unplaced_media.discard(index)
+        try:
+            part = projector.read_media(self._model.llm, self._media_urls[index])
+        except (ValueError, OSError):
+            if (text := self._stand_ins(self._media_urls[index])) is None:
+                raise
+            self._add_tokens(self._continuation_tokens(text))
+            return
+        self._media |= {self._length + start: chunk for start, chunk in part.media.items()}
         self._add_tokens(part.tokens)
 
     def _add_tokens(self, tokens: Sequence[int] | Tokens) -> None:
@@ -179,7 +189,7 @@ class ChatTokenizer:
         check_length(self._model.llm, text.encode(), self._most_tokens)
 
 
-def _continuation_tokenizer(model: Model) -> Callable[[str], list[int]]:
+def continuation_tokenizer(model: Model) -> Callable[[str], list[int]]:
     """Return a function that tokenizes text from the middle of a prompt, without the space that some put at a start."""
 
     # Text full of markers comes in many small and equal pieces, and each `Llama.tokenize` clears a large buffer.

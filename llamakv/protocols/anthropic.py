@@ -3,7 +3,9 @@
 import json
 
 from llamakv.errors import LlamaKVError
+from llamakv.prompt.history import placeholder
 from llamakv.prompt.messages import text_part
+from llamakv.protocols.client_tools import client_function
 from llamakv.protocols.completions import Json
 from llamakv.protocols.translation import (
     Block,
@@ -14,7 +16,9 @@ from llamakv.protocols.translation import (
     object_in,
     objects_in,
     paragraphs,
+    result_blocks,
     text_in,
+    unknown_part,
     warn_of_hosted_tool,
 )
 from llamakv.settings import ReasoningMode
@@ -47,8 +51,8 @@ _DELTAS = {
 def translate_messages(fields: Json, reasoning: ReasoningMode, *, awaits_reply: bool = True) -> Translation:
     """Translate a Messages body to a chat body. Raise `LlamaKVError` for what is malformed or not supported.
 
-    `reasoning` is the server's own setting. A conversation that is only counted awaits no reply, and so may end with
-    the assistant's message.
+    `reasoning` is the server's own setting. A last message of the assistant's is continued, unless the conversation is
+    only counted, and so awaits no reply.
     """
     if refused := next((name for name in _REFUSED if fields.get(name)), None):
         raise LlamaKVError(f"`{refused}` is not supported; leave it out")
@@ -63,7 +67,9 @@ def translate_messages(fields: Json, reasoning: ReasoningMode, *, awaits_reply: 
     if not messages:
         raise LlamaKVError("`messages` is empty; give one or more")
     if awaits_reply and messages[-1]["role"] == "assistant":
-        raise LlamaKVError("`messages` must end with a user's message; prefilling the reply is not supported")
+        translation.fields["continue_final_message"] = True
+    if (budget := object_in(fields, "thinking").get("budget_tokens")) is not None:
+        translation.fields["reasoning_budget"] = budget
     output = object_in(fields, "output_config")
     translation.fields |= _tool_fields(fields) | {
         "stop": fields.get("stop_sequences"),
@@ -92,6 +98,8 @@ def _tool_fields(fields: Json) -> Json:
             function = {"name": tool.get("name"), "description": tool.get("description")}
             function |= {"parameters": tool.get("input_schema"), "strict": tool.get("strict") or None}
             tools.append({"type": "function", "function": function})
+        elif described := client_function(tool):
+            tools.append({"type": "function", "function": {"name": tool.get("name")} | described})
         else:
             warn_of_hosted_tool(f"{tool['type']!s:.80}")
     choice = object_in(fields, "tool_choice")
@@ -115,7 +123,7 @@ def _add_message(translation: Translation, message: Json, place: str) -> None:
     if role not in ("user", "system"):
         raise LlamaKVError(f"{place} has the role {role!r:.80}; give user or assistant")
     for result in (block for block in blocks if block.get("type") == "tool_result"):
-        parts = _parts(blocks_in(result.get("content") or [], f"{place}.content"), place)
+        parts = _parts(result_blocks(result.get("content")), place)
         if result.get("is_error"):
             parts.insert(0, text_part("Error: "))
         translation.add(place, role="tool", tool_call_id=result.get("tool_use_id"), content=parts)
@@ -136,7 +144,7 @@ def _reply(blocks: list[Json], place: str) -> Json:
             function = {"name": text_in(block, "name", place), "arguments": block.get("input")}
             calls.append({"id": block.get("id"), "type": "function", "function": function})
         elif kind != "redacted_thinking":
-            raise LlamaKVError(f"{place} has a block of type {kind!r:.80}, which is not supported; leave it out")
+            texts.append(unknown_part(block).get("text") or placeholder(kind))
     reasoning = joined_paragraphs(thoughts) or None
     return {"content": joined_paragraphs(texts), "reasoning_content": reasoning, "tool_calls": calls}
 
@@ -148,7 +156,7 @@ def _parts(blocks: list[Json], place: str) -> list[Json]:
 
 def _part(block: Json, place: str) -> Json:
     kind = block.get("type")
-    source = object_in(block, "source")
+    source = block["source"] if isinstance(block.get("source"), dict) else {}
     if kind == "text":
         return text_part(text_in(block, "text", place))
     if kind == "tool_reference":
@@ -161,7 +169,7 @@ def _part(block: Json, place: str) -> Json:
     if kind == "image" and source.get("type") == "base64":
         url = f"data:{source.get('media_type')};base64,{text_in(source, 'data', place)}"
         return {"type": "image_url", "image_url": {"url": url}}
-    raise LlamaKVError(f"{place} has a block of type {kind!r:.80} that is not supported; give text or an image")
+    return unknown_part(source | {"type": kind} if source.get("type") == "content" else block)
 
 
 class MessageResponse(BlockResponse):
@@ -182,7 +190,8 @@ class MessageResponse(BlockResponse):
     def _stop(self) -> Json:
         """Return the fields that say why the reply ended. Both are null until it has."""
         if self._done is None or self._done.finish_reason != "stop":
-            return {"stop_reason": "max_tokens" if self._done else None, "stop_sequence": None}
+            limit = "model_context_window_exceeded" if self.is_limited_by_context else "max_tokens"
+            return {"stop_reason": limit if self._done else None, "stop_sequence": None}
         if any(block.kind == "call" for block in self._blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         stop_string = self._done.stop_string

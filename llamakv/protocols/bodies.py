@@ -20,7 +20,7 @@ from llamakv.documents.text import printable
 from llamakv.errors import LlamaKVError
 from llamakv.output.schemas import schema_of
 from llamakv.output.tools import Toolset, tool_choice_of
-from llamakv.prompt.messages import TEXT_PARTS, check_message
+from llamakv.prompt.messages import REASONING_FIELDS, TEXT_PARTS, check_message
 
 SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "max_tokens"),
@@ -30,6 +30,7 @@ SYNONYMS = {
     **dict.fromkeys(("stop_sequence", "stop_sequences", "stopping_strings"), "stop"),
     **dict.fromkeys(("n_cmpl", "num_return_sequences"), "n"),
     **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), "reasoning_budget"),
     **dict.fromkeys(("typ_p", "typical"), "typical_p"),
     "ban_eos_token": "ignore_eos",
     "min_new_tokens": "min_tokens",
@@ -69,8 +70,8 @@ _ORDER_FIELDS = ("sampler_order", "sampler_priority", "samplers")
 _OUR_ORDERS: tuple[list[object], ...] = (["top_k", "top_p", "min_p", "temperature"], ["k", "p", "m", "t"], [0, 2, 5])
 _UNSUPPORTED = _NEUTRAL_VALUES.keys() | frozenset(
     """
-    allowed_token_ids audio bad_words banned_strings banned_tokens chat_template continue_final_message documents ebnf
-    format grammar_string image_data images json_schema lora regex stop_token_ids structured_outputs system
+    allowed_token_ids audio bad_words banned_strings banned_tokens chat_template documents ebnf
+    format grammar_string image_data images lora regex stop_token_ids structured_outputs system
     truncate_prompt_tokens use_beam_search web_search_options
     custom_token_bans dry_multiplier dynamic_temperature dynatemp_range epsilon_cutoff eta_cutoff
     include_stop_str_in_output max_length min_length n_indent n_probs negative_prompt no_repeat_ngram_size nsigma
@@ -139,6 +140,7 @@ class Body(BaseModel):
     model: str | None = Field(None, description="a name")
     stream: Flag = False
     stream_options: StreamOptions | None = Field(None, description='an object such as {"include_usage": true}')
+    return_progress: Flag = False
     n: int = Field(1, ge=1, le=MAX_CHOICES, description=f"a whole number from 1 to {MAX_CHOICES}")
     best_of: Count = 1
     max_tokens: int | None = Field(None, description="a whole number")
@@ -222,6 +224,8 @@ class ChatBody(Body):
     logprobs: Flag = False
     top_logprobs: Count = 0
     reasoning_effort: str | None = Field(None, description="a word such as low or high")
+    reasoning_budget: int | None = Field(None, ge=-1, le=_MAX_INT32, description="a number of tokens, or -1 for any")
+    continue_final_message: Flag = False
     chat_template_kwargs: dict[str, Any] = Field({}, description="an object")
     label_template: str | None = Field(None, pattern=r"\{\}", description="the last message with {} for the row's text")
 
@@ -240,7 +244,9 @@ class ChatBody(Body):
     def media_parts(self) -> list[dict[str, Any]]:
         """Return the parts of all the messages that are not text."""
         lists = (message["content"] for message in self.messages if isinstance(message.get("content"), list))
-        return [part for parts in lists for part in parts if part["type"] not in TEXT_PARTS]
+        return [
+            part for parts in lists for part in parts if isinstance(part, dict) and part.get("type") not in TEXT_PARTS
+        ]
 
 
 REQUEST_FIELDS = frozenset(ChatBody.model_fields) | frozenset(CompletionBody.model_fields)
@@ -260,6 +266,9 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
         del given["logprobs"]
     if ("prompt" in given) == ("messages" in given):
         raise LlamaKVError("a request needs either `prompt` or `messages`, and not both")
+    _take_bare_schema(given)
+    if given.get("continue_final_message") and given.get("add_generation_prompt") is False:
+        del given["add_generation_prompt"]  # vLLM wants the two together.
     kind: type[ChatBody | CompletionBody] = ChatBody if "messages" in given else CompletionBody
     for name in given.keys() - kind.model_fields.keys() - _IGNORED:
         _check_other_field(str(name), given.pop(name))
@@ -276,9 +285,36 @@ def parse_body(fields: object, defaults: Mapping[str, Any] | None = None) -> Cha
             raise LlamaKVError("`functions` and `tools` both list the tools; put them all in `tools`")
         for message in body.messages:
             check_message(message)
+        if body.continue_final_message:
+            _check_continuation(body)
     if body.grammar or body.labels:
         _check_constraints(body)
     return body
+
+
+def _take_bare_schema(given: dict[str, Any]) -> None:
+    """Turn a top-level `json_schema`, as llama-server takes it, into a `response_format`."""
+    schema = given.pop("json_schema", None)
+    if schema in (None, ""):
+        return
+    if not isinstance(schema, Mapping):
+        raise LlamaKVError(f"`json_schema` is {schema!r:.80}; give an object")
+    asked = schema_of(given.get("response_format"))
+    check_one_constraint({"`json_schema`": True, "`response_format`": asked, "`grammar`": given.get("grammar")})
+    given["response_format"] = {"type": "json_object", "schema": schema}
+
+
+def _check_continuation(body: ChatBody) -> None:
+    """Refuse to go on with a message that cannot be continued, or whose start no grammar has seen."""
+    last = body.messages[-1]
+    if last["role"] != "assistant" or last.get("tool_calls") or last.get("function_call"):
+        raise LlamaKVError("only a last message of the assistant's that has no tool calls can be continued")
+    is_shaped = body.labels or body.grammar or body.requires_call or schema_of(body.response_format) is not None
+    if is_shaped and any(last.get(name) for name in ("content", *REASONING_FIELDS)):
+        raise LlamaKVError(
+            "the assistant's last message cannot be continued under a schema, a grammar, labels or a required call; "
+            "leave out one or the other"
+        )
 
 
 def check_one_constraint(constraints: Mapping[str, object]) -> None:
@@ -378,7 +414,7 @@ def _check_other_field(name: str, value: object) -> None:
         if value not in _NEUTRAL_VALUES.get(name, [False, "", []]):
             raise LlamaKVError(f"`{name}` is not supported; leave it out")
     elif name in REQUEST_FIELDS:
-        if value and name not in ("reasoning_effort", "parallel_tool_calls"):
+        if value and name not in ("reasoning_effort", "reasoning_budget", "parallel_tool_calls"):
             other = "messages" if name in ChatBody.model_fields else "prompt"
             raise LlamaKVError(f"`{name}` goes only with `{other}`; leave it out")
     elif meant := _misspelling_of(name[:80]):

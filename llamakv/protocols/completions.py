@@ -9,7 +9,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.request import Done, Event, Failed, Output, PromptLogprobs, Reasoning, Scores, Text, TokenLogprob, ToolCall
+from llamakv.request import (
+    Done,
+    Event,
+    Failed,
+    Output,
+    Progress,
+    PromptLogprobs,
+    Reasoning,
+    Scores,
+    Started,
+    Text,
+    TokenLogprob,
+    ToolCall,
+)
 
 Json = dict[str, Any]
 
@@ -26,6 +39,10 @@ class ResponseBuilder(ABC):
     def __init__(self, model_name: str, messages: Sequence[Json]) -> None:
         """Begin a response. Its calls get no id that the conversation's `messages` have used."""
         self.model_name = model_name
+        self.shows_progress = False
+        """Whether a stream reports its prefill, if its protocol has a way to."""
+        self.is_limited_by_context = False
+        """Whether the context would be full before the reply reaches its token limit."""
         self.call_ids: list[str] = []
         """The ids that the reply's calls have been given."""
         self._used_ids = {str(message.get("tool_call_id")) for message in messages}
@@ -84,6 +101,8 @@ class Choice:
     has_begun: bool = False
     done: Done | None = None
     scores: Json = field(default_factory=dict)
+    cached_tokens: int = 0
+    started_at: float = 0.0
     text_offset: int = 0
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
 
@@ -129,14 +148,18 @@ class _ChoicesResponse(ResponseBuilder):
             choice.unsent.append(Text("", (TokenLogprob(first.piece, None), *others)))
         elif isinstance(event, Scores):
             choice.scores = {"confidence": event.confidence, "probabilities": event.probabilities}
+        elif isinstance(event, Started):
+            choice.cached_tokens, choice.started_at = event.stats.cached_tokens, time.perf_counter()
         elif isinstance(event, Done):
             choice.done = event
 
     def chunks(self, index: int, event: Event) -> list[Json]:
         self.take(index, event)
+        choice = self._choices[index]
+        if self.shows_progress and isinstance(event, Progress) and not event.is_fetching:
+            return [self._progress_chunk(index, event)]
         if not isinstance(event, Output | Done):
             return []
-        choice = self._choices[index]
         parts = [] if choice.has_begun else self._opening()
         if choice.unsent or (choice.echo and not choice.has_begun):
             parts.append(self._content(choice, is_whole=False) | {"finish_reason": None})
@@ -154,6 +177,18 @@ class _ChoicesResponse(ResponseBuilder):
 
     def usage_chunk(self) -> Json:
         return usage_chunk(self._head(self._CHUNK_KIND), self._usage())
+
+    def _progress_chunk(self, index: int, event: Progress) -> Json:
+        """Return a chunk with no text that says how far the prefill is, in llama-server's form."""
+        choice = self._choices[index]
+        progress = {
+            "total": choice.cached_tokens + event.total,
+            "cache": choice.cached_tokens,
+            "processed": choice.cached_tokens + event.done,
+            "time_ms": round(1000 * (time.perf_counter() - choice.started_at)),
+        }
+        empty = {"index": index, "logprobs": None, "finish_reason": None} | self._closing()
+        return self._head(self._CHUNK_KIND) | {"choices": [empty], "prompt_progress": progress}
 
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "object": kind, "created": self._created, "model": self.model_name}
@@ -196,7 +231,7 @@ class _ChoicesResponse(ResponseBuilder):
 
     @abstractmethod
     def _closing(self) -> Json:
-        """Return the empty content of the chunk that has the finish reason."""
+        """Return the content of a chunk that has no text, such as the one with the finish reason."""
 
 
 class CompletionResponse(_ChoicesResponse):

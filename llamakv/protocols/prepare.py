@@ -26,6 +26,8 @@ from llamakv.settings import TemplateSettings
 
 _MOST_COUNTED_TOKENS = 2**18
 _USUAL_MOST_TOKEN_CHARS = 8
+_USUAL_MOST_ALTERNATIVES = 20
+_MOST_ALTERNATIVES_IN_ALL = 200_000
 # The fields of `Sampling` that a body has under the same name: those that need converting, and the rest.
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]
@@ -46,14 +48,18 @@ def prepare(
     template: TemplateSettings,
     namespace: str | None = None,
     response: ResponseBuilder | None = None,
+    *,
+    for_engine: bool = True,
 ) -> PreparedRequest:
     """Make the requests for a body. Raise `LlamaKVError` if this model cannot meet it.
 
     `namespace` takes the place of the model's own. `response` is another protocol's builder, to use in place of that
-    of an OpenAI completion, and it is given the model's name.
+    of an OpenAI completion, and it is given the model's name. Without `for_engine`, the requests are to run in the
+    `Llama`'s own context.
     """
     namespace = salted(namespace or model.settings.namespace, body.cache_salt)
-    model.check_engine_can_run()
+    if for_engine:
+        model.check_engine_can_run()
     body = body.with_defaults(model.usual_sampling)
     try:
         with model.in_use(), memos_of(namespace):
@@ -63,9 +69,23 @@ def prepare(
                 prepared = _completion(model, body, namespace)
     except UnicodeEncodeError:
         raise LlamaKVError(HALF_SURROGATE) from None
-    if response:
-        response.model_name = model.name
-    return PreparedRequest(_staged(prepared.requests), response or prepared.response, prepared.locate)
+    _check_logprobs(prepared.requests)
+    response = response or prepared.response
+    response.model_name = model.name
+    response.shows_progress = body.return_progress
+    response.is_limited_by_context = body.token_limit != prepared.requests[0].max_tokens
+    return PreparedRequest(_staged(prepared.requests), response, prepared.locate)
+
+
+def _check_logprobs(requests: list[Request]) -> None:
+    """Refuse more alternatives than OpenAI gives, if they could take much memory."""
+    count = requests[0].logprobs or 0
+    tokens = sum(each.max_tokens + (len(each.prompt.tokens) if each.scores_prompt else 0) for each in requests)
+    if count > _USUAL_MOST_ALTERNATIVES and count * tokens > _MOST_ALTERNATIVES_IN_ALL:
+        raise LlamaKVError(
+            f"{count:,} log probabilities for each of up to {tokens:,} tokens are over {_MOST_ALTERNATIVES_IN_ALL:,}; "
+            f"ask for at most {_USUAL_MOST_ALTERNATIVES}, or lower `max_tokens`"
+        )
 
 
 def count_tokens(model: Model, body: ChatBody, template: TemplateSettings) -> int:

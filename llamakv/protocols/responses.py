@@ -1,7 +1,8 @@
 """OpenAI's Responses protocol, without stored state.
 
 `translate_response` reads a body, and `ItemResponse` builds the response. The model knows only functions, so a tool of
-a namespace gets a flat name, and a custom tool becomes a function of one string.
+a namespace gets a flat name, a custom tool becomes a function of one string, and a typed tool that the client runs
+becomes a function that is named after its type.
 """
 
 import time
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.tools import INPUT_GRAMMAR
+from llamakv.prompt.history import placeholder
 from llamakv.prompt.messages import arguments_of, text_part
+from llamakv.protocols.client_tools import client_function
 from llamakv.protocols.completions import Json
 from llamakv.protocols.translation import (
     Block,
@@ -23,7 +26,9 @@ from llamakv.protocols.translation import (
     object_in,
     objects_in,
     paragraphs,
+    result_blocks,
     text_in,
+    unknown_part,
     warn_of_hosted_tool,
 )
 from llamakv.request import Done
@@ -40,11 +45,17 @@ _REFUSED = ("messages", "n", "logprobs", "top_logprobs")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 # A custom tool takes free text, which the model gives as this one argument.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# For each type of tool that the client runs: the field of a call's item that has the arguments.
+_ARGUMENT_FIELDS = {"local_shell": "action", "shell": "action", "apply_patch": "operation", "tool_search": "arguments"}
+_TYPED_CALLS = {f"{kind}_call": kind for kind in _ARGUMENT_FIELDS}
+_OUTPUTS = ("function_call_output", "custom_tool_call_output", *(f"{call}_output" for call in _TYPED_CALLS))
+_EXEC = ("type", "exec")
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _DELTA_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class _Tool(NamedTuple):
-    """A function or custom tool as the client gave it, and the namespace that it was in."""
+    """A tool as the client gave it, and the namespace that it was in."""
 
     given: Json
     namespace: str | None
@@ -69,7 +80,7 @@ def translate_response(fields: Json) -> Translation:
     for reply in (message for message in translation.messages if message["role"] == "assistant"):
         reply["content"] = paragraphs(reply["content"])
         reply["reasoning_content"] = joined_paragraphs(reply["reasoning_content"]) or None
-    tools = list(_tools(fields.get("tools")))
+    tools = _all_tools(fields)
     functions = [_function_for(name, tool.given) for name, tool in tools]
     translated = {
         "tools": [{"type": "function", "function": function} for function in functions],
@@ -82,6 +93,20 @@ def translate_response(fields: Json) -> Translation:
     return translation
 
 
+def _all_tools(fields: Json) -> list[tuple[str, _Tool]]:
+    """Return a body's tools, and then those that items of its `input` have added since."""
+    tools = list(_tools(fields.get("tools")))
+    items = fields["input"] if isinstance(fields["input"], list) else []
+    added = {
+        name: tool
+        for item in items
+        if item.get("type") in _ITEMS_WITH_TOOLS
+        for name, tool in _tools(item.get("tools"))
+    }
+    known = dict(tools)
+    return tools + [(name, tool) for name, tool in added.items() if name not in known]
+
+
 def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Tool]]:
     """Yield the tools of a list and of its namespaces, each with the name that the model sees."""
     for tool in objects_in(tools or [], "tools"):
@@ -89,6 +114,8 @@ def _tools(tools: Any, namespace: str | None = None) -> Iterator[tuple[str, _Too
             yield from _tools(tool.get("tools"), text_in(tool, "name", "`tools`"))
         elif tool.get("type") in ("function", "custom"):
             yield _flat_name(text_in(tool, "name", "`tools`"), namespace), _Tool(tool, namespace)
+        elif client_function(tool) and tool["type"] in _ARGUMENT_FIELDS:
+            yield tool["type"], _Tool(tool, None)
         else:
             warn_of_hosted_tool(f"{tool.get('type')!s:.80}")
 
@@ -98,7 +125,9 @@ def _flat_name(name: object, namespace: object) -> str:
 
 
 def _function_for(name: str, tool: Json) -> Json:
-    """Return a function or a custom tool as a function of a chat request."""
+    """Return a tool as a function of a chat request."""
+    if described := client_function(tool):
+        return {"name": name} | described
     function = {"name": name, "description": tool.get("description")}
     if tool["type"] != "custom":
         return function | {"parameters": tool.get("parameters"), "strict": tool.get("strict") or None}
@@ -143,6 +172,8 @@ def _tool_choice(choice: Any, tools: dict[str, _Tool]) -> Any:
 
 def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
     """Return one chosen tool under its flat name. Its namespace may be left out, as long as that leaves no doubt."""
+    if str(choice.get("type")) in _ARGUMENT_FIELDS:
+        choice = {"name": choice["type"]}
     name = _flat_name(text_in(choice, "name", "`tool_choice`"), choice.get("namespace"))
     found = [name] if name in tools else [flat for flat, tool in tools.items() if tool.given["name"] == name]
     if len(found) > 1:
@@ -152,19 +183,44 @@ def _chosen_tool(choice: Json, tools: dict[str, _Tool]) -> Json:
 
 def _add_item(translation: Translation, item: Json, place: str) -> None:
     """Add one item of `input` as a message, or to the assistant's message that it goes on with."""
-    kind = item.get("type", "message")
+    kind = str(item.get("type", "message"))
+    if kind == "item_reference":
+        raise LlamaKVError(
+            f"{place} refers to a stored item, and none is stored; send the item itself (`store: false`)"
+        )
     if kind == "message" and item.get("role") != "assistant":
         translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))
-    elif kind in ("function_call_output", "custom_tool_call_output"):
-        output = paragraphs(_parts(item.get("output"), place))
-        translation.add(place, role="tool", tool_call_id=item.get("call_id"), content=output)
-    elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
+    elif kind in _OUTPUTS or kind == "tool_search_output":
+        output = paragraphs(_parts(result_blocks(_output_of(item, kind)), place))
+        translation.add(place, role="tool", tool_call_id=item.get("call_id") or item.get("id"), content=output)
+    elif kind in ("message", "reasoning", "function_call", "custom_tool_call", *_TYPED_CALLS):
         # One reply is several items. Its texts stay lists until `translate_response` has seen them all.
         if not translation.messages or translation.messages[-1]["role"] != "assistant":
             translation.add(place, role="assistant", content=[], reasoning_content=[], tool_calls=[])
         _add_to_reply(translation.messages[-1], item, kind, place)
+    elif kind not in _ITEMS_WITH_TOOLS:
+        _add_unknown_item(translation, item, place)
+
+
+def _output_of(item: Json, kind: str) -> object:
+    """Return what a tool returned. A patch may have only its status to show, and a search has tools."""
+    if kind == "tool_search_output":
+        return "\n".join(f"The tool {name} is available." for name, _ in _tools(item.get("tools"))) or "None found."
+    if kind == "apply_patch_call_output":
+        return ": ".join(str(item[name]) for name in ("status", "output") if item.get(name))
+    return item.get("output")
+
+
+def _add_unknown_item(translation: Translation, item: Json, place: str) -> None:
+    """Add the text of an item that has no translation, or else a placeholder, to the message before it.
+
+    A message of its own would part calls from their results.
+    """
+    part = text_part(unknown_part(item).get("text") or placeholder(item["type"]))
+    if translation.messages and isinstance((last := translation.messages[-1])["content"], list):
+        last["content"] = paragraphs([*last["content"], part])
     else:
-        raise LlamaKVError(f"{place} has the type {kind!r:.80}, which is not supported; leave it out")
+        translation.add(place, role="user", content=[part])
 
 
 def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
@@ -173,6 +229,11 @@ def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
     elif kind == "reasoning":
         parts = objects_in(item.get("content") or item.get("summary") or [], f"{place}.content")
         reply["reasoning_content"] += [text_in(part, "text", place) for part in parts]
+    elif name := _TYPED_CALLS.get(kind):
+        given = object_in(item, _ARGUMENT_FIELDS[name])
+        # The model wrote neither the nulls nor what `_typed_call` adds.
+        written = {key: value for key, value in given.items() if value not in (None, {}) and (key, value) != _EXEC}
+        reply["tool_calls"].append({"id": item.get("call_id"), "function": {"name": name, "arguments": written}})
     else:
         name = _flat_name(text_in(item, "name", place), item.get("namespace"))
         arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
@@ -188,9 +249,17 @@ def _part(block: Json, place: str) -> Json:
     kind = block.get("type")
     if kind in ("text", "input_text", "output_text", "refusal"):
         return text_part(text_in(block, "refusal" if kind == "refusal" else "text", place))
-    if kind == "input_image":
+    if kind == "input_image" and block.get("image_url"):
         return {"type": "image_url", "image_url": {"url": text_in(block, "image_url", place)}}
-    raise LlamaKVError(f"{place} has a part of type {kind!r:.80}, which is not supported; give text or an image")
+    return unknown_part(block)
+
+
+def _typed_call(kind: str, arguments: Json) -> Json:
+    """Return the fields of the item for a call of a typed tool."""
+    if kind == "local_shell":
+        arguments = dict([_EXEC]) | {"env": {}} | arguments
+    item = {"type": f"{kind}_call", _ARGUMENT_FIELDS[kind]: arguments}
+    return item | {"execution": "client"} if kind == "tool_search" else item
 
 
 def response_for(fields: Json, completion: Json) -> Json:
@@ -207,7 +276,7 @@ class ItemResponse(BlockResponse):
 
     def __init__(self, translation: Translation, fields: Json) -> None:
         super().__init__(translation)
-        self._tools = dict(_tools(fields.get("tools")))
+        self._tools = dict(_all_tools(fields))
         self._sequence_numbers = count()
         self._echoed = {name: fields.get(name) for name in _ECHOED} | {
             "created_at": int(time.time()),
@@ -250,8 +319,12 @@ class ItemResponse(BlockResponse):
             "total_tokens": done.stats.prompt_tokens + done.stats.completion_tokens,
         }
 
+    def _tool_type(self, block: Block) -> str:
+        """Return the type of the tool that a block calls. Any other block counts as a function's."""
+        return str(self._tools[block.name].given["type"]) if block.name in self._tools else "function"
+
     def _is_custom(self, block: Block) -> bool:
-        return block.name in self._tools and self._tools[block.name].given["type"] == "custom"
+        return self._tool_type(block) == "custom"
 
     def _id(self, block: Block) -> str:
         prefix = {"reasoning": "rs", "text": "msg", "call": "ctc" if self._is_custom(block) else "fc"}[block.kind]
@@ -271,7 +344,10 @@ class ItemResponse(BlockResponse):
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)] if is_done else []}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)] if is_done else []}
-        item |= {"call_id": block.call_id, "name": block.name}
+        item["call_id"] = block.call_id
+        if (kind := self._tool_type(block)) in _ARGUMENT_FIELDS:
+            return item | _typed_call(kind, arguments_of(block.text))
+        item["name"] = block.name
         if (tool := self._tools.get(block.name)) and tool.namespace:
             item |= {"name": tool.given["name"], "namespace": tool.namespace}
         if self._is_custom(block):
@@ -297,8 +373,10 @@ class ItemResponse(BlockResponse):
         return [added, self._event("content_part.added", block, part=self._part(block))]
 
     def _delta(self, block: Block, text: str) -> list[Json]:
-        # A custom tool's input is inside the JSON of its arguments, so it is sent only once that is whole.
-        return [] if self._is_custom(block) else [self._event(f"{_DELTA_EVENTS[block.kind]}.delta", block, delta=text)]
+        # The input of any tool but a function is taken out of the JSON of its arguments, once that is whole.
+        if self._tool_type(block) != "function":
+            return []
+        return [self._event(f"{_DELTA_EVENTS[block.kind]}.delta", block, delta=text)]
 
     def _block_end(self, block: Block) -> list[Json]:
         item = self._item(block, is_done=True)
@@ -308,6 +386,8 @@ class ItemResponse(BlockResponse):
             ends = [text_done, self._event("content_part.done", block, part=part)]
         elif self._is_custom(block):
             ends = [self._event("custom_tool_call_input.done", block, input=item["input"])]
+        elif self._tool_type(block) != "function":
+            ends = []
         else:
             ends = [self._event("function_call_arguments.done", block, name=item["name"], arguments=block.text)]
         return [*ends, self._event("output_item.done", output_index=block.index, item=item)]

@@ -94,6 +94,8 @@ class LlamaCall:
     switch_seconds: float = 0.0
     """How long its latest step took to get the context back. This is 0 if it had the context."""
     drafter: Drafter | None = None
+    sampler: object = None
+    """What samples a native chat's tokens. None leaves that to the arguments of `generate`."""
 
     def prompt_for(self, tokens: Tokens) -> Prompt:
         """Return `tokens` with this call's media in place of their placeholders.

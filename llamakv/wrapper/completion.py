@@ -142,7 +142,7 @@ class _Completion:
         self._prompt: list[int] = self._sampling.pop("tokens")
         room = llm.n_ctx() - (call.media_prompt.cells if call.media_prompt else len(self._prompt))
         if room <= 0:
-            raise _too_long(len(self._prompt), llm)
+            raise too_long(len(self._prompt), llm)
         if call.needs_prompt_logits and not keeps_all_logits(llm):
             raise ValueError("logprobs with echo is not supported for models created with logits_all=False")
         limit = arguments["max_tokens"]
@@ -164,22 +164,15 @@ class _Completion:
         llm.set_seed(random.Random(current_seed(llm)).randint(0, 2**32) if seed is None else seed)
         stored = self._stored_result()
         if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
-            call.stats.first_token_seconds = call.elapsed()
-            self._runner.forget_context()  # The context holds some other prompt, which nothing should go on from.
+            self._runner.note_replay(call)
             yield from replayed
             return
         events = []
         for event in self._generated():
             events.append(event)
-            if stored and isinstance(event, Done) and not call.private and self._is_unedited():
+            if stored and isinstance(event, Done) and self._runner.may_record(call):
                 stored.record(events, event, as_tokens(self._prompt), call.write_origin)
             yield event
-
-    def _is_unedited(self) -> bool:
-        """Return whether the reply follows from the arguments alone, so that it may be stored as their result."""
-        if live := self._runner.live:
-            live.check_cells()
-        return live is not None and live.origin == "ours" and not self._call.is_edited
 
     def _generated(self) -> Iterator[Event]:
         llm = self._llm
@@ -231,12 +224,11 @@ class _Completion:
 
     def _stored_result(self) -> StoredResult | None:
         """Return this completion's place in the result cache, or None if chance or a callback has a say in it."""
-        llm, arguments, live = self._llm, self._arguments, self._runner.live
-        # The arguments do not tell what a loaded state holds, nor the images that a custom handler has decoded.
-        if not self._runner.model.settings.results or live is None or live.origin != "ours":
+        llm, arguments = self._llm, self._arguments
+        if not self._runner.may_replay:
             return None
         is_deterministic = fixed_seed(arguments["seed"]) is not None or arguments["temperature"] == 0
-        has_callbacks = any(each is not None for each in (arguments["logits_processor"], llm.draft_model, llm.cache))
+        has_callbacks = any(each is not None for each in (arguments["logits_processor"], llm.cache))
         if not is_deterministic or has_callbacks or is_users_criteria(arguments["stopping_criteria"]):
             return None
         request: dict[str, Any] = arguments | {
@@ -281,9 +273,9 @@ def check_prompt_length(llm: Llama, text: bytes) -> None:
     try:
         check_length(llm, text, llm.n_ctx())
     except ContextLengthError as error:
-        raise _too_long(error.prompt_tokens, llm) from None
+        raise too_long(error.prompt_tokens, llm) from None
 
 
-def _too_long(prompt_tokens: int, llm: Llama) -> ValueError:
+def too_long(prompt_tokens: int, llm: Llama) -> ValueError:
     """Return the error for a prompt that is too long. It has a plain `Llama`'s words, which programs look for."""
     return ValueError(f"Requested tokens ({prompt_tokens}) exceed context window of {llm.n_ctx()}")

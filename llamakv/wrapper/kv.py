@@ -229,6 +229,8 @@ class KVCache(CacheDirectory):
         names = ("reasoning", "variables", "source", "date")
         given = {name: choice for name, choice in zip(names, choices, strict=True) if choice is not None}
         usual = next(reversed(list(self._runner.engine_templates.values())), None)
+        if usual is None and self._runner.has_native_chat:
+            usual = TemplateSettings()
         # An engine reorders the keys of tools, where the handler keeps them, as on a plain `Llama`.
         if given or (tools and Toolset.of(tools) and is_in_usual_order(tools)):
             return checked_template_settings(replace(usual or TemplateSettings(), **given))

@@ -8,6 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from llama_cpp import Llama
@@ -24,11 +25,13 @@ from llamakv.llamacpp.sampling import CheckedSampler, Grammar, GuidedGrammar, ap
 from llamakv.llamacpp.stock import Arguments
 from llamakv.llamacpp.vocabulary import WholeTokenizer
 from llamakv.model import Model
-from llamakv.settings import CacheSettings
+from llamakv.prompt.template import has_template
+from llamakv.settings import CacheSettings, TemplateSettings
 from llamakv.units import parse_size
 from llamakv.wrapper.chat import chat, with_valid_strings
 from llamakv.wrapper.completion import complete, generate, with_usage_chunk
 from llamakv.wrapper.kv import KVCache
+from llamakv.wrapper.native_chat import answer_chat
 from llamakv.wrapper.runner import CallRunner
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
 
 
-def _like(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
+def like(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
     """Return a decorator that gives an override the signature, types and documentation of the stock method."""
     return lambda override: cast(_Method, functools.wraps(stock)(override))
 
@@ -54,7 +57,7 @@ class CachedLlama(Llama):
 
     _llamakv: CallRunner
 
-    @_like(Llama.__init__)
+    @like(Llama.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._llamakv = CallRunner(Model(self, CacheSettings()))
@@ -64,36 +67,43 @@ class CachedLlama(Llama):
         """The cache of this `Llama`: the statistics of its last call, warming, pins, adapters and management."""
         return KVCache(self, self._llamakv)
 
-    @_like(Signatures.__call__)
+    @like(Signatures.__call__)
     def __call__(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         start = functools.partial(super().__call__, *args, **kwargs)
         return with_usage_chunk(self._llamakv, stream_options, start)
 
-    @_like(Signatures.create_completion)
+    @like(Signatures.create_completion)
     def create_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         start = functools.partial(super().create_completion, *args, **kwargs)
         return with_usage_chunk(self._llamakv, stream_options, start)
 
-    @_like(Llama._create_completion)
+    @like(Llama._create_completion)
     def _create_completion(self, *args: Any, **kwargs: Any) -> Any:
         return complete(self._llamakv, _arguments_for(Llama._create_completion, args, kwargs))
 
-    @_like(Signatures.create_chat_completion)
+    @like(Signatures.create_chat_completion)
     def create_chat_completion(self, *args: Any, stream_options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        runner = self._llamakv
+        if runner.has_native_chat and runner.locked(
+            lambda: has_template(runner.model, TemplateSettings()), queue=False
+        ):
+            return answer_chat(
+                runner, given_arguments(Llama.create_chat_completion, args, kwargs) | {"stream_options": stream_options}
+            )
         arguments = _arguments_for(Llama.create_chat_completion, args, kwargs)
         stock = super().create_chat_completion
         start = functools.partial(chat, self._llamakv, arguments, stock, is_subclassed=type(self) is not CachedLlama)
         return with_usage_chunk(self._llamakv, stream_options, start)
 
-    @_like(Llama.generate)
+    @like(Llama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return generate(self._llamakv, _arguments_for(Llama.generate, args, kwargs), super().generate)
 
-    @_like(Llama.eval)
+    @like(Llama.eval)
     def eval(self, tokens: Any) -> None:
         self._llamakv.evaluate(tokens, super().eval)
 
-    @_like(Llama.sample)
+    @like(Llama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         runner, stock = self._llamakv, super().sample
         if runner.stepping:  # Generation has the turn and the logits already, and comes here for every token.
@@ -105,8 +115,10 @@ class CachedLlama(Llama):
 
         return runner.locked(sample)
 
-    @_like(Llama._init_sampler)
+    @like(Llama._init_sampler)
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        if (call := self._llamakv.stepping) and call.sampler:
+            return call.sampler
         # Grammars and logits processors go through `CheckedSampler`, which raises where the stock sampler aborts.
         model = self._llamakv.model
         arguments = _arguments_for(Llama._init_sampler, args, kwargs)
@@ -128,37 +140,37 @@ class CachedLlama(Llama):
         arguments.update(grammar=grammar, logits_processor=None)
         return CheckedSampler(super()._init_sampler(**arguments), model.vocabulary, guide, process)
 
-    @_like(Llama.set_seed)
+    @like(Llama.set_seed)
     def set_seed(self, seed: int) -> None:
         super().set_seed(seed)
         if not self._llamakv.stepping:  # Each completion sets a seed too, which must not restart an engine's seeds.
             self._llamakv.model.reseed(seed)
 
-    @_like(Llama.tokenizer)
+    @like(Llama.tokenizer)
     def tokenizer(self) -> LlamaTokenizer:
         return WholeTokenizer(self)
 
-    @_like(Llama.close)
+    @like(Llama.close)
     def close(self) -> None:
         if runner := getattr(self, "_llamakv", None):  # A Llama that failed to load has none.
             runner.close()  # First, since a chat handler frees its projector before our own callback runs.
         super().close()
 
-    @_like(Llama.embed)
+    @like(Llama.embed)
     def embed(self, *args: Any, **kwargs: Any) -> Any:
         arguments = _arguments_for(Llama.embed, args, kwargs)
         return self._llamakv.between_calls(functools.partial(_embed, self._llamakv, arguments, super().embed))
 
-    @_like(Llama.reset)
+    @like(Llama.reset)
     def reset(self) -> None:
         self._llamakv.between_calls(super().reset)
 
-    @_like(Llama.save_state)
+    @like(Llama.save_state)
     def save_state(self) -> Any:
         self._complete_scores()
         return self._llamakv.without_draft(super().save_state)
 
-    @_like(Llama.load_state)
+    @like(Llama.load_state)
     def load_state(self, state: Any) -> None:
         load = functools.partial(super().load_state, state)
         if live := self._llamakv.live:
@@ -182,7 +194,8 @@ class CachedLlama(Llama):
         plain_class = vars(type(self)).get("_plain_class", Llama if type(self) is CachedLlama else type(self))
         is_swapped = model.adapters != model.identities.initial_adapters
         adapters = {adapter.path: adapter.scale for adapter in model.adapters} if is_swapped else None
-        return _load_copy, (plain_class, self.__getstate__(), model.settings, adapters)  # type: ignore[no-untyped-call]
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _load_copy, (plain_class, state, model.settings, adapters, self._llamakv.has_native_chat)
 
 
 def wrap(
@@ -198,6 +211,7 @@ def wrap(
     exact: bool | None = None,
     remote: StrPath | None = None,
     remote_write: bool | None = None,
+    native_chat: bool | None = None,
 ) -> CachedLlama:
     """Give `llm` a prefix cache in RAM and on disk, and return the same object.
 
@@ -226,29 +240,43 @@ def wrap(
         remote: A folder or a bucket's URL, from which prompts that other machines have computed are fetched. The
             default is $LLAMAKV_REMOTE, and "" means none.
         remote_write: Also upload what this model computes to the remote.
+        native_chat: Let `create_chat_completion` use llamakv's templates and parser, as `llamakv.Llama` does. It then
+            gives `tool_calls` and `reasoning_content`, and takes the fields of a request to the server.
 
     Raises:
         LlamaKVError: An argument is invalid, `llm` is closed, or exact mode is not possible. Faults of the cache itself
             never raise: they cost a miss, and are logged under "llamakv".
     """
-    if namespace is not None and not isinstance(namespace, str):
-        raise LlamaKVError(f"namespace is {namespace!r}; give a string")
-    given: dict[str, Any] = {
-        "cache_dir": None if cache_dir is None else absolute_path(cache_dir),
-        "ram_bytes": None if ram_bytes is None else parse_size(ram_bytes),
-        "disk_bytes": None if disk_bytes is None else parse_size(disk_bytes),
-        "read_only": read_only,
-        "namespace": namespace,
-        "results": results,
-        "drafts": drafts,
-        "exact": exact,
-        "remote": None if remote is None else str(remote),
-        "remote_write": remote_write,
-    }
     before = model_of(llm).settings if isinstance(llm, CachedLlama) else CacheSettings()
-    if remote_write is None and given["remote"] not in (None, before.remote):
-        given["remote_write"] = False  # Leave to write was given for the earlier remote.
-    return _wrap_with(llm, replace(before, **{name: value for name, value in given.items() if value is not None}))
+    settings = changed_settings(
+        before,
+        cache_dir=cache_dir,
+        ram_bytes=ram_bytes,
+        disk_bytes=disk_bytes,
+        read_only=read_only,
+        namespace=namespace,
+        results=results,
+        drafts=drafts,
+        exact=exact,
+        remote=remote,
+        remote_write=remote_write,
+    )
+    wrapped = _wrap_with(llm, settings)
+    if native_chat is not None:
+        runner_of(wrapped).has_native_chat = native_chat
+    return wrapped
+
+
+def changed_settings(before: CacheSettings, **arguments: Any) -> CacheSettings:
+    """Return the settings with those of `wrap`'s arguments that are not None."""
+    converters = {"cache_dir": absolute_path, "ram_bytes": parse_size, "disk_bytes": parse_size, "remote": str}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    given |= {name: convert(given[name]) for name, convert in converters.items() if name in given}
+    if not isinstance(given.get("namespace", ""), str):
+        raise LlamaKVError(f"namespace is {given['namespace']!r}; give a string")
+    if given.get("remote", before.remote) != before.remote:
+        given.setdefault("remote_write", False)  # Leave to write was given for the earlier remote.
+    return replace(before, **given)
 
 
 def attach(model: Model) -> CachedLlama:
@@ -270,7 +298,9 @@ def model_of(llm: CachedLlama) -> Model:
 
 def _wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
     if not isinstance(llm, Llama):
-        raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; give a llama_cpp.Llama (in LangChain, `.client`)")
+        place = _place_of_llama(llm)
+        fix = f"its Llama is in `.{place}`, so wrap that" if place else "give a llama_cpp.Llama"
+        raise LlamaKVError(f"cannot wrap a {type(llm).__name__}; {fix}")
     if is_closed(llm):
         raise UnavailableError(CLOSED)
     if llm.cache is not None:
@@ -280,6 +310,19 @@ def _wrap_with(llm: Llama, settings: CacheSettings) -> CachedLlama:
         runner_of(llm).reconfigure(settings)
         return llm
     return attach(Model(llm, settings))
+
+
+def _place_of_llama(holder: object, depth: int = 3) -> str | None:
+    """Return the dotted path of the attribute in which a framework's object keeps a `Llama`, or None."""
+    # Frameworks build on pydantic, which keeps attributes whose names start with an underscore apart.
+    attributes = {**getattr(holder, "__dict__", {}), **(getattr(holder, "__pydantic_private__", None) or {})}
+    for name, value in attributes.items():
+        if isinstance(value, Llama):
+            return str(name)
+    for name, value in attributes.items():
+        if depth > 1 and not isinstance(value, type | ModuleType) and (place := _place_of_llama(value, depth - 1)):
+            return f"{name}.{place}"
+    return None
 
 
 @functools.cache
@@ -292,12 +335,17 @@ def _cached_class(plain_class: type[Llama]) -> type[CachedLlama]:
 
 
 def _load_copy(
-    plain_class: type[Llama], state: Any, settings: CacheSettings, adapters: dict[StrPath, float] | None
+    plain_class: type[Llama],
+    state: Any,
+    settings: CacheSettings,
+    adapters: dict[StrPath, float] | None,
+    has_native_chat: bool = False,
 ) -> CachedLlama:
     """Load the `Llama` that `CachedLlama.__reduce_ex__` has described, and wrap it."""
     llm = plain_class.__new__(plain_class)
     llm.__setstate__(state)
     wrapped = _wrap_with(llm, settings)
+    runner_of(wrapped).has_native_chat = has_native_chat
     if adapters is not None:
         wrapped.kv.set_adapters(adapters)
     return wrapped
@@ -334,3 +382,9 @@ def _arguments_for(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arg
     bound = _signature(stock).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return {name: value for name, value in bound.arguments.items() if name != "self"}
+
+
+def given_arguments(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """Return the arguments that a call to a `Llama` method gave, by name. It may have names that the method lacks."""
+    positional = _signature(stock).bind_partial(None, *args).arguments
+    return dict(**{name: value for name, value in positional.items() if name != "self"}, **kwargs)

@@ -16,6 +16,7 @@ from llamakv.cache.namespaces import memos_of
 from llamakv.cache.prefix.record import WriteOrigin
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.prefix.tokens import NO_TOKENS, as_tokens
+from llamakv.engine.scheduler import Scheduler
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.llamacpp.adapters import Adapter, apply_adapters, as_watched
@@ -78,6 +79,9 @@ class CallRunner:
         """What the context holds. This and `prefiller` are None for a model that has no prefixes to reuse."""
         self.prefiller = Prefiller(model, self.live, self.scope) if self.live else None
         self.last_calls = LastCalls()
+        self.has_native_chat = False
+        """Whether chats use llamakv's templates and parser, in place of llama-cpp-python's handlers."""
+        self._label_scheduler: Scheduler | None = None
         self.before_eval: Callable[[], None] | None = None
         """A check that runs before each `eval`. Whoever has the turn can set one, and end the call by raising."""
         self.is_turn_private = False
@@ -106,6 +110,36 @@ class CallRunner:
     def stepping(self) -> LlamaCall | None:
         """The call that this thread is in a step of, or None."""
         return self._stepping if self.lock.is_inside else None
+
+    @property
+    def may_replay(self) -> bool:
+        """Whether a reply would follow from its arguments, so that the result cache may answer.
+
+        They do not tell what a loaded state holds, nor the images that a custom handler has decoded.
+        """
+        is_ours = self.live is not None and self.live.origin == "ours"
+        return self.model.settings.results and is_ours and self.model.llm.draft_model is None
+
+    def note_replay(self, call: LlamaCall) -> None:
+        """Empty the context, which holds some other prompt that nothing should go on from."""
+        call.stats.first_token_seconds = call.elapsed()
+        self.forget_context()
+
+    def may_record(self, call: LlamaCall) -> bool:
+        """Return whether a finished reply has followed from its arguments, and may be stored as their result."""
+        if self.live:
+            self.live.check_cells()
+        return self.may_replay and not (call.private or call.is_edited)
+
+    def label_scheduler(self) -> Scheduler:
+        """Return the scheduler that scores a native chat's labels. It takes a second context, so is made on demand."""
+        self._label_scheduler = self._label_scheduler or Scheduler(self.model, 1)
+        return self._label_scheduler
+
+    def close_label_scheduler(self) -> None:
+        scheduler, self._label_scheduler = self._label_scheduler, None
+        if scheduler:
+            scheduler.close()
 
     def new_write_origin(self) -> WriteOrigin:
         """Return the `WriteOrigin` of a call that begins now."""
@@ -332,6 +366,7 @@ class CallRunner:
         def switch() -> None:
             if (settings.namespace, settings.exact) != (self.model.settings.namespace, self.model.settings.exact):
                 self.forget_context()
+            self.close_label_scheduler()
             self.model.reconfigure(settings)
 
         if settings != self.model.settings:
@@ -359,6 +394,7 @@ class CallRunner:
         def release() -> None:
             try:
                 self._save_open_streams()
+                self.close_label_scheduler()
             finally:
                 self._active = None
                 self.model.release()

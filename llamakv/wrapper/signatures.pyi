@@ -38,9 +38,24 @@ class CompletionChunk(_Result):
     choices: list[stock.CompletionChoice]
     usage: NotRequired[Usage]
 
+class ChatMessage(TypedDict):
+    role: Literal["assistant", "function"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[stock.ChatCompletionMessageToolCalls]
+    function_call: NotRequired[stock.ChatCompletionResponseFunctionCall]
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ChatMessage
+    logprobs: stock.ChatCompletionLogprobs | None
+    finish_reason: str | None
+    confidence: NotRequired[float]
+    probabilities: NotRequired[dict[str, float]]
+
 class ChatCompletion(_Result):
     object: Literal["chat.completion"]
-    choices: list[stock.ChatCompletionResponseChoice]
+    choices: list[ChatChoice]
     usage: Usage
 
 class ChatChunk(_Result):
@@ -84,6 +99,14 @@ class _ChatOptions(_Options, total=False):
     response_format: Mapping[str, Any] | None
     logprobs: bool | None
     top_logprobs: int | None
+    # The rest need `native_chat`.
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
+    labels: Sequence[str] | None
+    n: int
+    parallel_tool_calls: bool
+    reasoning_budget: int | None
+    reasoning_effort: str | None
 
 class Signatures:
     @overload

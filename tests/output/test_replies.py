@@ -7,7 +7,8 @@ import pytest
 
 import llamakv
 from llamakv.output import parser as parser_module
-from llamakv.output.parser import ChatReplyReader, ReplyFormat, ReplyParser
+from llamakv.output.parser import ReplyFormat, ReplyParser
+from llamakv.output.reader import ChatReplyReader
 from llamakv.output.reasoning_formats import ReasoningFormat
 from llamakv.output.tools import Toolset
 from tests import tiny

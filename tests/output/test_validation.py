@@ -28,8 +28,10 @@ ANSWER = b"".join(PIECES).decode()
 LIST = holding({"type": "array", "items": {"type": "integer"}})
 SET = holding({"type": "array", "items": {"type": "integer"}, "uniqueItems": True})
 NOT_UNIQUE = r"breaks `uniqueItems` at \$\.a: \[1, 1\] has non-unique"
-# The agents of every family ask for two days.
-LONG_FORECAST = PARAMETERS | {"properties": {"city": {"type": "string"}, "days": {"type": "integer", "minimum": 3}}}
+# The agents of every family ask for two days. No grammar can follow `not`, so only the validation stops them.
+LONG_FORECAST = PARAMETERS | {
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer", "not": {"const": 2}}}
+}
 
 
 def shape(schema, kind="json_schema"):
@@ -183,9 +185,10 @@ def test_a_strict_call_is_checked_before_a_client_can_run_it(tmp_path, name):
             assert ask(engine.create, messages=QUESTION, tools=[fitting])["choices"][0]["finish_reason"] == "tool_calls"
         chunks = []
         stream = engine.create(messages=QUESTION, tools=[tool(LONG_FORECAST, strict=True)], temperature=0, stream=True)
-        with pytest.raises(llamakv.LlamaKVError, match=r"call of the tool 'weather' breaks `minimum` at \$\.days"):
+        with pytest.raises(llamakv.LlamaKVError, match=r"call of the tool 'weather' breaks `not` at \$\.days"):
             chunks.extend(stream)
-        assert "Oslo" not in json.dumps(chunks)
+        calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+        assert not "".join(call["function"]["arguments"] for call in calls).endswith("}")
 
 
 def test_strict_tools_allow_no_other_and_their_schemas_must_be_valid(tmp_path):
@@ -221,7 +224,7 @@ def server(repeater, tmp_path_factory):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("model", "keyword"), [("repeater", "uniqueItems"), ("agent", "minimum")])
+@pytest.mark.parametrize(("model", "keyword"), [("repeater", "uniqueItems"), ("agent", "`not`")])
 def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, stream):
     function = {"name": "weather", "strict": True}
     if model == "repeater":
@@ -253,11 +256,9 @@ def test_each_protocol_of_the_server_reports_the_cause(server, model, keyword, s
     [
         ("format", "", SET),
         ("guided_whitespace_pattern", "", " "),
-        ("json_schema", None, {}),
         ("bad_words", [], ["no"]),
         ("system", "", "Be brief."),
         ("images", [], ["aGk="]),
-        ("continue_final_message", False, True),
         ("add_generation_prompt", True, False),
         ("functions", [], [{"name": "clock"}]),
         ("dry_multiplier", 0, 0.8),
