@@ -19,7 +19,7 @@ from tests.helpers.serving import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ("agents.md", "langchain.md", "remote.md", "server.md")
+RUN_ELSEWHERE = ("agents.md", "frameworks.md", "remote.md", "server.md")
 
 
 def help_sections(command, parent=None):

@@ -287,6 +287,8 @@ class _GrammarWriter:
                 else:
                     value = f"{self._json_value({'type': kind} | branch, root, 1)} {self._gap(style.end)}"
                 options.setdefault(style.start, []).append(value)
+                if spelling := _python_spelling(call_format, kind, branch):
+                    options[style.start].append(f"{self.terminal(spelling)} {self._gap(style.end)}")
         return [(start, f"({' | '.join(values)})") for start, values in options.items()]
 
     def _quoted_literal(self, kind: str, quote: str) -> str:
@@ -307,6 +309,20 @@ class _GrammarWriter:
             text = " & ".join([*limits, _without(end.strip())])
             return f"{self.terminal(f'({text}) {_literal(end.rstrip())}')} {trailing_space}"
         return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
+
+
+def _python_spelling(call_format: CallFormat, kind: str, schema: Schema) -> str:
+    """Return an expression for a value as Python writes it, if that differs from JSON. Many templates print that.
+
+    A model that means `False` must not be left to choose between `true` and `false` by two tiny probabilities.
+    """
+    choices = choices_in(schema)
+    if kind in ("boolean", "null"):
+        every = [True, False] if kind == "boolean" else [None]
+        return " | ".join(f'"{each}"' for each in every if choices is None or any(each is one for one in choices))
+    if kind == "string" and call_format.quote in PYTHON_QUOTES and choices is None and not _string_limits(schema):
+        return r"/'([^'\\]|\\.)*'/"
+    return ""
 
 
 def _string_limits(schema: Schema) -> list[str]:

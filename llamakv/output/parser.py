@@ -242,9 +242,9 @@ class ReplyParser:
             if call is None or (call.name and allowed is not None and call.name not in allowed):
                 continue
             if call.end is None and call_format.arguments != "object":
-                # A bare format's opening may also be that of an answer in JSON, until a tool's name has come.
+                # An opening that has no marker may as well be that of an answer, until a tool's name has come.
                 position = name_start(opening, self._text, start)
-                if position is not None and (call.name or not call_format.is_bare or opening != call_format.start):
+                if position is not None and (call.name or (opening.strip() and not call_format.is_bare)):
                     self.open_call = OpenCall(call_format, position)
             if call.end is not None or not self._is_final or (self._is_cut_off and call.name):
                 return self._accept_call(call, call_format, start)

@@ -61,8 +61,7 @@ def read_call(call_format: CallFormat, opening: str, tools: Toolset, text: str, 
 def name_start(opening: str, text: str, start: int) -> int | None:
     """Return where the `opening` gap that is at `start` ends, or None while that is not whole."""
     found = compiled(rf"\s*{gap_pattern(opening)}").match(text, start)
-    # Some formats have nothing but white space between two calls, and a reply may as well end there.
-    return found.end() if found and found[0].strip() else None
+    return found.end() if found else None
 
 
 class _CallReader:

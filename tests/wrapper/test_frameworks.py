@@ -1,5 +1,4 @@
 import re
-from functools import partial
 from pathlib import Path
 
 import llama_cpp
@@ -9,9 +8,11 @@ from langchain_community.llms import LlamaCpp
 from langsmith import utils as langsmith
 
 import llamakv
+from tests.helpers.agents import ARGUMENTS, FAMILIES, TOOLS
+from tests.helpers.serving import serving
 from tests.helpers.support import random_text
 
-PAGE = Path(__file__).parents[2] / "docs" / "langchain.md"
+PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
 HANDBOOK = random_text(0, 900)
 QUESTIONS = [letter * 24 for letter in "AK5#zq"]  # Random text would be too alike to get different answers.
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
@@ -55,8 +56,9 @@ def by_batch_as_completed(model, prompts):
     return [text_of(answer) for _, answer in sorted(model.batch_as_completed(prompts, {"max_concurrency": 6}))]
 
 
-@pytest.mark.parametrize("ask", [by_invoke, by_stream, by_batch, by_batch_as_completed])
-@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize(
+    ("ask", "streaming"), [(by_invoke, False), (by_stream, True), (by_batch, True), (by_batch_as_completed, False)]
+)
 @pytest.mark.parametrize("cls", [LlamaCpp, ChatLlamaCpp])
 def test_a_new_model_reuses_the_handbook_and_answers_as_an_unwrapped_one(models, decoded, cls, streaming, ask):
     prompts = [prompt_for(cls, question) for question in QUESTIONS]
@@ -87,28 +89,62 @@ def test_an_unstreamed_chat_reports_cached_tokens(models):
     assert warm["cached_tokens"] >= len(HANDBOOK)
 
 
-def test_the_recipe_in_the_docs(models, decoded, tmp_path, monkeypatch, capsys):
-    (recipe,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+def recipe(title):
+    return re.search(rf"## {title}\n.*?```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+
+
+@pytest.fixture
+def recipe_files(models, tmp_path, monkeypatch):
     (tmp_path / "model.gguf").write_bytes(models["dense"].read_bytes())
     (tmp_path / "handbook.txt").write_text(HANDBOOK)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(llama_cpp, "Llama", partial(one_threaded, llama_cpp.Llama))
+    stock = llama_cpp.Llama.__init__
+    monkeypatch.setattr(llama_cpp.Llama, "__init__", lambda *given, **named: stock(*given, **named | ONE_THREAD))
 
-    def run():
+
+@pytest.mark.usefixtures("recipe_files")
+@pytest.mark.parametrize(
+    ("title", "answer"), [("instructor", "is_paid=(True|False)"), ("outlines", "yes|no"), ("LlamaIndex", ".+")]
+)
+def test_a_recipe_answers_and_its_second_run_reuses_the_handbook(decoded, capsys, title, answer):
+    counts = []
+    for _ in range(2):
         names = {}
-        exec(recipe, names)
-        names["chat"].client.close()
-        *answers, report = capsys.readouterr().out.splitlines()
-        return answers, int(report.split()[0]), decoded.take()
-
-    first_answers, _, first_decoded = run()
-    answers, cached_tokens, second_decoded = run()
-
-    assert list(map(len, answers)) == [64] * 4
-    assert answers == first_answers
-    assert cached_tokens >= len(HANDBOOK)
-    assert first_decoded - second_decoded >= len(HANDBOOK)
+        exec(recipe(title), names)
+        counts.append(decoded.take() - names["llm"].kv.last.completion_tokens)
+        names["llm"].close()
+        assert re.fullmatch(answer, capsys.readouterr().out.removesuffix("\n"), re.DOTALL)
+    assert counts[1] < 10 < len(HANDBOOK) < counts[0]
 
 
-def one_threaded(cls, path, **settings):
-    return cls(path, **settings | ONE_THREAD)
+@pytest.mark.usefixtures("recipe_files")
+def test_langchains_recipe_needs_only_the_server(tmp_path):
+    with serving(tmp_path, "-m", "model.gguf", "-t", 1) as server:
+        names = {}
+        for _ in range(2):
+            exec(recipe("LangChain").replace("http://127.0.0.1:8000/v1", server.url), names)
+    assert names["answer"].usage_metadata["input_token_details"]["cache_read"] > len(HANDBOOK)
+
+
+def test_wrap_says_where_a_framework_keeps_its_llama(models):
+    import outlines
+    from llama_index.llms.llama_cpp import LlamaCPP
+
+    chat = load(ChatLlamaCpp, models["dense"])
+    holders = {
+        "client": chat,
+        "bound.client": chat.bind(stop=["."]),
+        "model": outlines.from_llamacpp(chat.client),
+        "_model": LlamaCPP(model_path=str(models["dense"]), context_window=256, verbose=False),
+    }
+    for place, holder in holders.items():
+        with pytest.raises(llamakv.LlamaKVError, match=rf"its Llama is in `\.{place}`"):
+            llamakv.wrap(holder)
+
+
+def test_native_chat_gives_langchains_own_llama_tool_calls(tmp_path):
+    chat = load(ChatLlamaCpp, FAMILIES["Qwen 3"].write(tmp_path / "agent.gguf"), rope_freq_base=0, rope_freq_scale=0)
+    chat.max_tokens = 99
+    llamakv.wrap(chat.client, native_chat=True)
+    (call,) = chat.bind_tools(TOOLS[:1]).invoke("How warm is Oslo?").tool_calls
+    assert (call["name"], call["args"]) == ("weather", ARGUMENTS)

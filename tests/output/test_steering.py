@@ -1,0 +1,164 @@
+"""A call that the model opens is held to its schema, and its reasoning is closed at the budget."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+
+import llamakv
+from llamakv.output.reader import ChatReplyReader
+from llamakv.output.tools import Toolset
+from llamakv.request import Text, ToolCall
+from tests.helpers.agents import ARGUMENTS, FAMILIES, PARAMETERS, PLAN, QUESTION, TOOLS
+from tests.helpers.support import cached
+from tests.prompt import test_templates as templates
+
+READABLE = sorted(set(templates.RENDER_CALLS) - templates.UNREADABLE_CALLS)
+ONE_OF_EACH_KIND = ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "google-gemma-4-31B-it", "LFM2.5-8B-A1B", "openai-gpt-oss-120b"]
+
+
+class ByteVocabulary:
+    size = 257
+    ending_tokens = control_tokens = np.array([256])
+
+    def piece(self, token, special=False):
+        return bytes([token]) if token < 256 else b"<end>"
+
+
+BYTES = ByteVocabulary()
+
+
+def write(reply_format, text):
+    """Offer the text a byte at a time. Return the events, and the text from the first byte that was not allowed."""
+    reply, steering = ChatReplyReader(reply_format, frozenset(), [], holds_calls=True).new_reply((), 10**6, BYTES)
+    events, encoded = [], text.encode()
+    for position, byte in enumerate(encoded):
+        logits = np.zeros(BYTES.size, np.single)
+        steering.mask(logits)
+        if logits[byte] < 0:
+            return events, encoded[position:].decode(errors="replace")
+        steering.accept(byte)
+        events += reply.add(bytes([byte]))
+    return events + reply.end("stop"), ""
+
+
+def calls_in(events):
+    calls = {}
+    for event in (event for event in events if isinstance(event, ToolCall)):
+        calls.setdefault(event.number, [event.name, ""])[1] += event.arguments
+    return [(name, json.loads(arguments)) for name, arguments in calls.values()]
+
+
+def as_written(name, calls):
+    return templates.as_generated(name, templates.calling(calls, reasoning_content=templates.THOUGHT))
+
+
+@pytest.mark.parametrize("name", READABLE)
+def test_a_call_as_its_template_writes_it_is_allowed_with_its_keys_in_any_order(name):
+    arguments = dict(reversed(templates.ARGUMENTS.items()))
+    if "'k'" in as_written(name, [("edit", arguments)])[0]:  # Such a model is made to write objects as JSON.
+        del arguments["items"]
+    if name.startswith("LFM"):  # Its templates do not escape strings.
+        arguments["code"] = "a < b"
+    calls = [("edit", arguments), ("get_time", {})]
+    calls = calls if templates.capabilities_for(name).shows_several_calls else calls[:1]
+    text, reply_format = as_written(name, calls)
+    events, refused = write(reply_format, text)
+    assert refused == ""
+    assert calls_in(events) == calls
+    # A call that is not held comes as its name and one piece. Command R+ renders only the end of its own opening.
+    pieces = sum(isinstance(event, ToolCall) and event.number == 0 for event in events)
+    assert pieces > 3 or "command-r-plus" in name
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize(
+    "call",
+    [("erase", {}), ("edit", {"count": 1}), ("edit", {"code": "a", "count": "x"}), ("edit", {"code": "a", "zz": 1})],
+    ids=["unknown tool", "missing key", "wrong type", "unknown key"],
+)
+def test_a_call_cannot_break_its_schema(name, call):
+    text, reply_format = as_written(name, [call])
+    events, refused = write(reply_format, text)
+    # Where calls have no marker, one of an unknown tool is just text.
+    assert refused or not calls_in(events)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize(
+    "parameters", [{"type": "object"}, {"properties": {"code": {"not": {"const": 1}}}}, {"type": "dict"}]
+)
+def test_a_tool_whose_schema_gives_no_grammar_takes_any_arguments(name, parameters):
+    calls = [("edit", {"code": "a", "count": 2})]
+    text, reply_format = as_written(name, calls)
+    events, refused = write(replace(reply_format, tools=Toolset.of([{"name": "edit", "parameters": parameters}])), text)
+    assert (refused, calls_in(events)) == ("", calls)
+
+
+def test_optional_keys_come_in_any_order_at_any_depth_and_only_once():
+    point = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}}
+    many = {f"k{number}": {"type": "integer"} for number in range(70)}
+    parameters = {"properties": many | {"at": {"type": "array", "items": {"$ref": "#/$defs/p"}}}, "$defs": {"p": point}}
+    calls = [("edit", {"at": [{"y": 1, "x": 2}], "k69": 1, "k3": 2})]
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
+    reply_format = replace(reply_format, tools=Toolset.of([{"name": "edit", "parameters": parameters}]))
+    assert calls_in(write(reply_format, text)[0]) == calls
+    assert write(reply_format, text.replace('"x"', '"y"'))[1].startswith('y": 2')
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("Qwen-Qwen3-0.6B", "Wrap calls in <tool_call> tags."),
+        ("Qwen-Qwen3-0.6B", '<think>Like <tool_call>\n{"name": "nothing"}</think>No.'),
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"name": "Ada", "age": 36}'),
+    ],
+)
+def test_text_that_only_resembles_a_call_stays_free(name, text):
+    reply_format = replace(as_written(name, templates.CALLS[:1])[1], opening="")
+    events, refused = write(reply_format, text)
+    answer = "".join(event.text for event in events if isinstance(event, Text))
+    assert (refused, calls_in(events), answer) == ("", [], text.rpartition("</think>")[2])
+
+
+@pytest.fixture
+def engine_for(tmp_path):
+    def engine(name):
+        return llamakv.Engine(cached(FAMILIES[name].write(tmp_path / "agent.gguf"), {"n_ctx": 4096}), reasoning="on")
+
+    return engine
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_under_auto_streams_as_it_is_written(engine_for, name):
+    with engine_for(name) as engine:
+        chunks = list(engine.create(messages=QUESTION, tools=TOOLS, temperature=0, stream=True))
+    opening, *parts = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert (opening["function"]["name"], len(parts) > 1) == ("weather", True)
+    assert json.loads("".join(part["function"]["arguments"] for part in parts)) == ARGUMENTS
+
+
+def test_a_model_that_would_break_the_schema_is_stopped(engine_for):
+    parameters = PARAMETERS | {"properties": {"city": {"enum": ["Rome"]}}}
+    with engine_for("Qwen 2.5") as engine:
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+        result = engine.create(messages=QUESTION, tools=tools, temperature=0, parallel_tool_calls=False, max_tokens=80)
+    jsonschema.validate(
+        json.loads(result["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]), parameters
+    )
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thinks])
+@pytest.mark.parametrize("constraint", [{}, {"response_format": {"type": "json_object", "schema": {"const": 7}}}])
+def test_reasoning_is_closed_at_its_budget(engine_for, name, constraint):
+    with engine_for(name) as engine:
+        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 30} | constraint
+        free = engine.create(**body)["choices"][0]["message"]["reasoning_content"]
+        limited = engine.create(**body, reasoning_budget=0)
+        ample = engine.create(**body, reasoning_budget=25)["choices"][0]["message"]["reasoning_content"]
+    message = limited["choices"][0]["message"]
+    assert free == ample == PLAN
+    assert PLAN[-8:] not in message.get("reasoning_content", "")
+    assert not constraint or message["content"] == "7"
