@@ -7,7 +7,7 @@ result cache's keys, so even a change in the order of its rules makes stored res
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from llamakv.errors import LlamaKVError
@@ -38,6 +38,7 @@ _MOST_TRACKED_KEYS = 64
 # Each level of a recursive schema would multiply the rules.
 _DEEPEST_UNORDERED = 3
 _PLAIN_KEYWORDS = {"type", "$defs", "definitions", *ANNOTATIONS}
+_EVERY_TYPE = ["string", "number", "boolean", "object", "array"]
 _NO_OTHER_KEYS = ("additionalProperties", False)
 _JSON_WORD = r"/true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
@@ -136,8 +137,8 @@ def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
 class _GrammarWriter:
     """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them.
 
-    With `is_lenient`, a model that quotes with a marker writes arrays and objects in its own way, which is not JSON.
-    They are then not held to their schemas.
+    `is_lenient` is for calls that the model has chosen to make, and allows two more things. A model that quotes with a
+    marker writes arrays and objects in its own way, which is not held to their schemas. And see `_takes_other_keys`.
     """
 
     def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False) -> None:
@@ -224,7 +225,10 @@ class _GrammarWriter:
             key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
             for key, each in properties.items()
         }
-        first = self._keys_in_any_order(pairs, [], required, "/, ?/", '"}"')
+        others = []
+        if self._takes_other_keys(branch):
+            others = [(f'"\\"" {_other_key(properties)} /": ?/', self.rule(json_rule({"type": _EVERY_TYPE})))]
+        first = self._keys_in_any_order(pairs, others, required, "/, ?/", '"}"')
         options_text = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
         return self.rule(f'"{{" ({" | ".join(options_text)})')
 
@@ -238,14 +242,21 @@ class _GrammarWriter:
         named = branch.get("properties", {})
         properties = named | {key: {} for key in required if key not in named}
         others = []
-        if branch.get("additionalProperties") not in (None, False):
-            known = " | ".join(map(_literal, properties))
-            others = pairs_for(f"({_OTHER_KEY} & ~({known}))" if known else _OTHER_KEY, branch["additionalProperties"])
+        if (other_values := branch.get("additionalProperties", self._takes_other_keys(branch))) not in (None, False):
+            others = pairs_for(_other_key(properties), other_values)
         pairs = {key: pairs_for(_literal(key), schema) for key, schema in properties.items()}
         end = self._gap(call_format.call_end, name)
         first = self._keys_in_any_order(pairs, others, required, _literal(call_format.next_key), end)
         options = [(f"{_literal(call_format.after_name, name)} {head}", rest) for head, rest in first]
         return options if required else [*options, (_literal(call_format.without_arguments, name), "")]
+
+    def _takes_other_keys(self, branch: Schema) -> bool:
+        """Return whether an object may have keys that its schema neither names nor forbids.
+
+        A model that has begun such a key would otherwise have to put its value under one of the optional keys.
+        """
+        has_optional_keys = any(key not in branch.get("required", ()) for key in branch.get("properties", ()))
+        return self._is_lenient and has_optional_keys and "additionalProperties" not in branch
 
     def _keys_in_any_order(
         self, pairs: Mapping[str, _Options], others: _Options, required: Sequence[str], separator: str, end: str
@@ -276,7 +287,7 @@ class _GrammarWriter:
         """For each style that a value may have, return the gap before it, and an expression for it and its end."""
         options: dict[str, list[str]] = {}
         for branch in branches(schema, root) or [{}]:
-            for kind in sorted(types_in(branch)) or ["string", "number", "boolean", "object", "array"]:
+            for kind in sorted(types_in(branch)) or _EVERY_TYPE:
                 is_raw = kind == "string" and call_format.quote not in PYTHON_QUOTES
                 fitting = (each for each in call_format.values if kind in each.types and (is_raw or kind != "string"))
                 style = next(fitting, call_format.values[-1])
@@ -309,6 +320,12 @@ class _GrammarWriter:
             text = " & ".join([*limits, _without(end.strip())])
             return f"{self.terminal(f'({text}) {_literal(end.rstrip())}')} {trailing_space}"
         return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
+
+
+def _other_key(known: Iterable[str]) -> str:
+    """Return an expression for any usual key but the known ones."""
+    named = " | ".join(map(_literal, known))
+    return f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
 
 
 def _python_spelling(call_format: CallFormat, kind: str, schema: Schema) -> str:

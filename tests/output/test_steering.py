@@ -76,8 +76,8 @@ def test_a_call_as_its_template_writes_it_is_allowed_with_its_keys_in_any_order(
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 @pytest.mark.parametrize(
     "call",
-    [("erase", {}), ("edit", {"count": 1}), ("edit", {"code": "a", "count": "x"}), ("edit", {"code": "a", "zz": 1})],
-    ids=["unknown tool", "missing key", "wrong type", "unknown key"],
+    [("erase", {}), ("edit", {"count": 1}), ("edit", {"code": "a", "count": "x"})],
+    ids=["unknown tool", "missing key", "wrong type"],
 )
 def test_a_call_cannot_break_its_schema(name, call):
     text, reply_format = as_written(name, [call])
@@ -97,6 +97,16 @@ def test_a_tool_whose_schema_gives_no_grammar_takes_any_arguments(name, paramete
     assert (refused, calls_in(events)) == ("", calls)
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_a_key_that_the_schema_does_not_name_is_kept_unless_that_forbids_it(name):
+    calls = [("edit", {"code": "a", "zz": 1, "count": 2})]
+    text, reply_format = as_written(name, calls)
+    assert calls_in(write(reply_format, text)[0]) == calls
+    closed = reply_format.tools.parameters_of("edit") | {"additionalProperties": False}
+    tools = Toolset.of([{"name": "edit", "parameters": closed}])
+    assert write(replace(reply_format, tools=tools), text)[1].startswith("zz")
+
+
 def test_optional_keys_come_in_any_order_at_any_depth_and_only_once():
     point = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}}
     many = {f"k{number}": {"type": "integer"} for number in range(70)}
@@ -105,7 +115,7 @@ def test_optional_keys_come_in_any_order_at_any_depth_and_only_once():
     text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
     reply_format = replace(reply_format, tools=Toolset.of([{"name": "edit", "parameters": parameters}]))
     assert calls_in(write(reply_format, text)[0]) == calls
-    assert write(reply_format, text.replace('"x"', '"y"'))[1].startswith('y": 2')
+    assert write(reply_format, text.replace('"x"', '"y"'))[1].startswith('": 2')
 
 
 @pytest.mark.parametrize(
