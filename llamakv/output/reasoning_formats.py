@@ -35,6 +35,11 @@ class ReasoningFormat:
         """What models write between their reasoning and its markers: a new line within thinking tags, else nothing."""
         return "\n" if THINKING_TAG.fullmatch(self.reasoning_end) else ""
 
+    @property
+    def closing(self) -> str:
+        """The marker that ends a reasoning, with the line breaks that models write around it."""
+        return self.line_break + self.reasoning_end + 2 * self.line_break
+
     @cached_property
     def _leading_markers(self) -> re.Pattern[str]:
         return re.compile(rf"(?:\s|{'|'.join(re.escape(each.strip()) for each in self.markers) or ' '})*")

@@ -274,9 +274,7 @@ class TemplateCapabilities:
         tags = self.reasoning_format
         if self.full_spelling.reasoning_field or not tags.reasoning_start or tags.answer_starts:
             return None
-        empty = re.search(rf"{re.escape(tags.reasoning_end)}((?:\\n|\n)+)", self.template.source)
-        after = empty[1].replace("\\n", "\n") if empty else 2 * tags.line_break
-        around = (tags.reasoning_start + tags.line_break, tags.line_break + tags.reasoning_end + after)
+        around = (tags.reasoning_start + tags.line_break, tags.closing)
         reply = replace(_ANSWER, content=_THOUGHT.join(around) + _ANSWER.content)
         shown = self._sample(_QUESTION, reply, _OTHER_QUESTION).partition(_QUESTION.content)[2]
         before, is_shown, _ = shown.partition(_THOUGHT)

@@ -203,7 +203,7 @@ def _with_reply_begun(text: str, tags: ReasoningFormat, begun: Message) -> str:
         text += begun.reasoning
         if not begun.content:
             return text
-        text += tags.line_break + tags.reasoning_end + 2 * tags.line_break
+        text += tags.closing
     return _with_reasoning_closed(text, tags, may_call=False) + begun.content
 
 

@@ -17,6 +17,9 @@ from llamakv.prompt.tokenizer import continuation_tokenizer, special_tokens_of
 from llamakv.protocols.bodies import ChatBody
 from llamakv.settings import TemplateSettings
 
+# A model whose reasoning just breaks off tends to go on with it in the answer, or to repeat its last step.
+_TIME_IS_UP = "...\n\nI have thought enough, and will now reply."
+
 
 class PlannedChat(NamedTuple):
     """A rendered chat, and all that shapes its reply."""
@@ -78,7 +81,7 @@ def _reasoning_budget(model: Model, reply_format: ReplyFormat, tokens: int | Non
     tags = reply_format.reasoning_format
     if tokens is None or tokens < 0 or not tags.reasoning_start:
         return None
-    closing = tags.line_break + tags.reasoning_end
+    closing = (_TIME_IS_UP if tokens else "") + tags.closing
     if tags.answer_starts and not reply_format.call_formats:
         # A model with channels could otherwise open another reasoning.
         closing += tags.joiner + tags.answer_starts[0]

@@ -164,11 +164,13 @@ def test_a_model_that_would_break_the_schema_is_stopped(engine_for):
 @pytest.mark.parametrize("constraint", [{}, {"response_format": {"type": "json_object", "schema": {"const": 7}}}])
 def test_reasoning_is_closed_at_its_budget(engine_for, name, constraint):
     with engine_for(name) as engine:
-        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 30} | constraint
+        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 60} | constraint
         free = engine.create(**body)["choices"][0]["message"]["reasoning_content"]
         limited = engine.create(**body, reasoning_budget=0)
+        short = engine.create(**body, reasoning_budget=1)["choices"][0]["message"]["reasoning_content"]
         ample = engine.create(**body, reasoning_budget=25)["choices"][0]["message"]["reasoning_content"]
     message = limited["choices"][0]["message"]
     assert free == ample == PLAN
     assert PLAN[-8:] not in message.get("reasoning_content", "")
+    assert "thought enough" in short
     assert not constraint or message["content"] == "7"

@@ -145,7 +145,7 @@ def test_what_follows_a_begun_reply_is_parsed_as_its_rest(tmp_path):
 
 def test_a_template_that_prints_only_content_keeps_the_reasoning_of_a_tool_loop(llm):
     messages = [ASKING, CALLING | {"reasoning_content": PLAN}, result("Noon.")]
-    written = f'assistant\n<think>\n{PLAN}\n</think>\n<tool_call>\n{{"name": "clock"'
+    written = f'assistant\n<think>\n{PLAN}\n</think>\n\n<tool_call>\n{{"name": "clock"'
 
     def prompt(*more, **fields):
         return prompt_for(llm, {"messages": [*messages, *more], "tools": TOOLS, **fields}, "HuggingFaceTB-SmolLM3-3B")
@@ -204,7 +204,7 @@ def test_anthropics_prefill_budget_and_full_context(server):
     }
     assert create(**body, max_tokens=3).stop_reason == "max_tokens"
     assert create(**body, max_tokens=999).stop_reason == "model_context_window_exceeded"
-    body = {"model": "thinker", "messages": [ASKING], "max_tokens": 9, "extra_body": {"temperature": 0}}
+    body = {"model": "thinker", "messages": [ASKING], "max_tokens": 20, "extra_body": {"temperature": 0}}
     short, long = (create(**body, thinking={"type": "enabled", "budget_tokens": n}).content[0] for n in (1, 99))
     assert PLAN == long.thinking != short.thinking
 
