@@ -13,7 +13,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
 
 
-@click.command("serve", short_help="Run an OpenAI- and Anthropic-compatible server.")
+@click.command("serve", short_help="Run a server for OpenAI's, Anthropic's and Ollama's clients.")
 @click.option("--host", metavar="HOST", help="Address to listen on [default: 127.0.0.1].")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Port; 0 picks a free one [default: 8000].")
 @server_key_options
@@ -26,6 +26,16 @@ from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
 @click.option("--allow-origin", "origins", multiple=True, metavar="URL", help="Let this site's pages in without a key.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer under this name without a key.")
 @click.option("--config", "config_file", type=FILE, metavar="FILE", help="llama_cpp.server's JSON or YAML config.")
+@click.option(
+    "--all", "serves_all", is_flag=True, help="Offer every model that `llamakv models` lists, loading on demand."
+)
+@click.option(
+    "--idle-unload",
+    "idle_seconds",
+    type=click.IntRange(1, 10**9),
+    metavar="SECONDS",
+    help="Free the model's memory after this long without a request [default: never].",
+)
 @click.option(
     "-np",
     "--parallel",
@@ -42,7 +52,7 @@ from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
     help="Requests that may wait; more get a 429.",
 )
 @sampling_options
-@click.option("--embeddings", "--embedding", "embeds", is_flag=True, help="Serve /v1/embeddings too.")
+@click.option("--embeddings", "--embedding", "embeds", is_flag=True, help="Serve embeddings too.")
 @click.option(
     "--pooling",
     type=click.Choice(get_args(Pooling)),
@@ -65,7 +75,7 @@ def serve_command(
     cache: CacheSettings,
     **other_flags: Any,
 ) -> None:
-    """Run an OpenAI- and Anthropic-compatible server, with a cache that survives restarts and model switches.
+    """Run a server for OpenAI's, Anthropic's and Ollama's clients, with a cache that survives restarts.
 
     Responses report reuse in usage.prompt_tokens_details.cached_tokens. Ctrl-C or SIGTERM writes the cache out and
     stops the server. A second Ctrl-C quits at once. -n caps every reply; the other sampling flags are defaults.
@@ -74,6 +84,7 @@ def serve_command(
     Examples:
       llamakv serve -m model.gguf
       llamakv serve -m model.gguf --mmproj mmproj.gguf --port 8080
+      llamakv serve --all --port 11434 --idle-unload 300
       LLAMAKV_API_KEY=secret llamakv serve --config models.yaml --disk 50GB
     """
     try:

@@ -18,6 +18,10 @@ from llamakv.settings import MOST_CONTEXT_TOKENS, Modelfile
 
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 """The store of Ollama's Linux service, which runs as a user of its own."""
+OTHER_COPY_ADVICE = (
+    "Ollama keeps some models in a form of its own, so get a GGUF of the same model from Hugging Face with -hf REPO"
+)
+"""What to do about a model of Ollama's that llama.cpp cannot load. Neither an upgrade nor another pull changes that."""
 # Ollama looks in the newer folder first.
 _MANIFEST_FOLDERS = ("manifests-v2", "manifests")
 _USUAL_PREFIX = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?", re.IGNORECASE)
@@ -84,19 +88,19 @@ def manifests() -> dict[str, Path]:
     for folder in (store / name for store in _stores() for name in _MANIFEST_FOLDERS):
         for model in subfolders(folder, depth=3):
             for manifest in sorted(model.glob("[!.]*")):
-                found.setdefault(_short_name(f"{model.relative_to(folder).as_posix()}:{manifest.name}"), manifest)
+                found.setdefault(short_name(f"{model.relative_to(folder).as_posix()}:{manifest.name}"), manifest)
     return found
 
 
 def known_name(name: str) -> str | None:
     """Return the store's own spelling of `name`, or None if it has no such model. Ollama ignores case."""
-    wanted = _short_name(name).lower()
+    wanted = short_name(name).lower()
     return next((known for known in manifests() if known.lower() == wanted), None)
 
 
 def other_tags(name: str) -> list[str]:
     """Return the names in the store that differ from `name` only in their tag."""
-    model = _short_name(name).lower().rpartition(":")[0]
+    model = short_name(name).lower().rpartition(":")[0]
     return [known for known in manifests() if known.lower().rpartition(":")[0] == model]
 
 
@@ -118,7 +122,7 @@ def _stores() -> list[Path]:
     return [absolute_path(chosen)] if chosen else [absolute_path("~/.ollama/models"), SERVICE_STORE]
 
 
-def _short_name(name: str) -> str:
+def short_name(name: str) -> str:
     """Return a name as `ollama list` shows it: without the usual registry and library, and with a tag."""
     name = _USUAL_PREFIX.sub("", name)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"

@@ -1,14 +1,12 @@
 """Works out what to serve and where, from the flags and from a config file of llama-cpp-python's own (stock) server.
 
-`configure` returns the server's own settings. `models_from_config` or `model_from_flags` then gives its models.
+`configure` returns the server's own settings. `catalog` then lists its models.
 """
 
 import json
-import logging
 import ssl
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, count
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,8 @@ from pydantic_settings import BaseSettings
 
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.hub.local import ModelFiles, check_gguf
-from llamakv.loader import find_files
 from llamakv.server.access import host_in
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings, Pooling
-
-# The server has a cache and speculative decoding of its own, and `logprobs` always work.
-_IGNORED_KEYS = ("cache", "cache_type", "cache_size", "draft_model", "logits_all")
 
 
 @dataclass(frozen=True)
@@ -49,6 +42,10 @@ class ServerFlags:
     pooling: Pooling | None
     fetch_images: bool
     idle_work: bool
+    serves_all: bool
+    """Whether to offer every model on this machine."""
+    idle_seconds: int | None
+    """How long a model stays loaded without a request. None means for ever."""
 
 
 class _WithoutEnvironment(BaseSettings):
@@ -81,26 +78,12 @@ class ServerConfig(_WithoutEnvironment, stock.ServerSettings):
     models: list[ConfigEntry] = Field(default_factory=list)
 
 
-@dataclass
-class ServedModel:
-    """A model that clients can ask for, and all that `load_model` needs to load it."""
-
-    name: str
-    """What clients call the model. This is never a path, which would tell them about the machine."""
-    settings: ModelSettings
-    files: ModelFiles
-    takes_images: bool
-    embeds: bool
-    pooling: Pooling | None
-    config_entry: ConfigEntry | None = None
-    path_name: str | None = None
-    """The path as the config file gives it, to which a model with no alias also answers."""
-
-
 def configure(flags: ServerFlags, model: ModelSettings) -> ServerConfig:
     """Return the config file's settings, with --host and --port applied. Raise if the flags do not go with the file."""
     config = ServerConfig()
     if flags.config_file:
+        if flags.serves_all:
+            raise LlamaKVError("--config and --all both choose the models; give one of them")
         if model != ModelSettings(full_window=model.full_window, template=model.template, exact=model.exact):
             raise LlamaKVError("--config and the model flags both describe models; move those settings into the file")
         config = read_config(flags.config_file)
@@ -144,6 +127,8 @@ def _parse(path: Path) -> Any:
         return yaml.safe_load(text) if path.suffix.lower() in (".yaml", ".yml") else json.loads(text)
     except json.JSONDecodeError as error:
         raise LlamaKVError(f"{path} is not valid JSON ({error.msg}); correct line {error.lineno}") from error
+    except RecursionError:
+        raise LlamaKVError(f"{path} is nested too deeply to be read; flatten it") from None
     except yaml.YAMLError as error:
         # The parser's own message quotes the line.
         mark = getattr(error, "problem_mark", None)
@@ -155,57 +140,3 @@ def _first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     reason = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
     return f"{'.'.join(map(str, problem['loc']))}: {reason.removeprefix('Value error, ')}"
-
-
-def model_from_flags(settings: ModelSettings, flags: ServerFlags) -> ServedModel:
-    """Return the model that the flags name, downloaded or converted if need be."""
-    files = find_files(settings)
-    if flags.max_tokens is not None:  # The flag -n wins over the Modelfile's limit.
-        sampling = {name: value for name, value in files.modelfile.sampling.items() if name != "max_tokens"}
-        files = replace(files, modelfile=replace(files.modelfile, sampling=sampling))
-    name = files.name or files.weights.stem
-    return ServedModel(name, settings, files, bool(files.projector), flags.embeds, flags.pooling)
-
-
-def models_from_config(config: ServerConfig, settings: ModelSettings) -> list[ServedModel]:
-    """Return a config file's models. `settings` has the flags that apply to all of them.
-
-    Their files are checked now, so that a bad one does not wait for its first request to fail.
-    """
-    taken = {entry.model_alias for entry in config.models}
-    models = []
-    for entry in config.models:
-        name = entry.model_alias or _free_name(Path(entry.model).stem, taken)
-        taken.add(name)
-        path_name = None if entry.model_alias else entry.model
-        _prepare_entry(entry, name)
-        variables = {**settings.template.variables, **(entry.chat_template_kwargs or {})}
-        own = replace(settings, template=replace(settings.template, variables=variables))
-        files = ModelFiles(Path(entry.model))
-        takes_images = bool(entry.clip_model_path)
-        models.append(ServedModel(name, own, files, takes_images, entry.embedding, entry.pooling, entry, path_name))
-    return models
-
-
-def _free_name(stem: str, taken: set[str | None]) -> str:
-    """Return `stem`, or if that is taken, the first free one of `stem-2`, `stem-3` and so on."""
-    numbered = (f"{stem}-{number}" for number in count(2))
-    return next(name for name in chain([stem], numbered) if name not in taken)
-
-
-def _prepare_entry(entry: ConfigEntry, name: str) -> None:
-    """Check an entry's local files, make their paths absolute, and adjust the entry for the stock loader."""
-    if entry.lora_path:
-        entry.lora_path = str(check_gguf(Path(entry.lora_path), "adapter"))
-    if entry.hf_model_repo_id is None:
-        entry.model = str(check_gguf(Path(entry.model)))
-        if entry.clip_model_path:
-            entry.clip_model_path = str(check_gguf(Path(entry.clip_model_path), "projector"))
-    if ignored := [key for key in _IGNORED_KEYS if key in entry.model_fields_set and getattr(entry, key)]:
-        logging.getLogger("llamakv").warning(
-            "%s: ignoring `%s`, which llamakv does not need", name, "`, `".join(ignored)
-        )
-    entry.cache = False
-    if entry.clip_model_path and not entry.chat_format:
-        # Without a format, the stock loader drops the projector and the model answers without seeing the image.
-        entry.chat_format = "mtmd"

@@ -1,4 +1,4 @@
-"""Turns an exception into an HTTP status, and an error body in OpenAI's or Anthropic's format.
+"""Turns an exception into an HTTP status, and an error body in the format of the request's protocol.
 
 Clients retry a 500, so a bad request must never look like one.
 """
@@ -88,6 +88,8 @@ def describe(error: BaseException) -> Problem:
 
 def error_format_for(scope: Scope) -> ErrorFormat:
     """Choose the format from a request's path and headers, for an error that comes before its answer has begun."""
+    if scope["path"].removeprefix(scope.get("root_path", "")).startswith("/api/"):
+        return ollama_error
     is_anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
     return anthropic_error if is_anthropic else openai_error
 
@@ -105,6 +107,10 @@ def anthropic_error(problem: Problem) -> Json:
         message = f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.context_tokens} maximum. {message}"
     kind = _ANTHROPIC_ERRORS.get(problem.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def ollama_error(problem: Problem) -> Json:
+    return {"error": problem.message}
 
 
 def json_response(body: Json, status: int = 200) -> Response:

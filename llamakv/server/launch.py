@@ -18,8 +18,10 @@ from llamakv.engine.loop import EngineLoop
 from llamakv.errors import LlamaKVError
 from llamakv.model import Model
 from llamakv.server.access import AccessPolicy
-from llamakv.server.app import Handlers, create_app
-from llamakv.server.config import ServerConfig, ServerFlags, configure, model_from_flags, models_from_config
+from llamakv.server.app import create_app
+from llamakv.server.catalog import models_from_config, models_from_flags
+from llamakv.server.config import ServerConfig, ServerFlags, configure
+from llamakv.server.dispatch import Dispatcher
 from llamakv.server.model_pool import ModelPool
 from llamakv.server.request_log import LOG, RequestTracker
 from llamakv.server.streaming import OpenAnswers
@@ -44,7 +46,7 @@ def serve(
     on_ready: Callable[[str], None],
     companion: Companion | None = None,
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C. `on_ready` is called with the base URL once the first model is loaded."""
+    """Serve until SIGTERM or Ctrl-C. `on_ready` is called with the base URL once requests can be answered."""
     config = configure(flags, model)
     config_keys = [] if config.api_key is None else [config.api_key]
     keys = checked_keys(flags.api_keys or config_keys)
@@ -53,16 +55,16 @@ def serve(
     # A busy port should fail at once, and a download and a load can take minutes.
     with _listen(config.host, config.port) as listener:
         if not models:
-            models = [model_from_flags(model, flags)]
-        with closing(ModelPool(models, cache, flags.parallel, idle_work=flags.idle_work)) as pool:
+            models = models_from_flags(model, flags)
+        with closing(ModelPool(models, cache, flags, preloads=model.is_chosen or not flags.serves_all)) as pool:
             if keys and pool.is_cached("") and not any(map(pool.is_cached, namespaces)):
                 _log.warning(_NOT_WARMED_FOR_KEYS)
             answers = OpenAnswers(sends_pings=not config.disable_ping_events)
-            handlers = Handlers(pool, answers, flags, interrupts=config.interrupt_requests)
+            dispatcher = Dispatcher(pool, answers, flags, interrupts=config.interrupt_requests)
             most_open = (flags.parallel or DENSE_SERVER_PARALLEL) + flags.max_queue
             tracker = RequestTracker(most_open, pool.current_store, namespaces)
-            app = create_app(handlers, _access_policy(flags, keys, config, listener), tracker, config.root_path)
-            server = _UvicornServer(app, config, answers)
+            app = create_app(dispatcher, _access_policy(flags, keys, config, listener), tracker, config.root_path)
+            server = _UvicornServer(app, config, answers, pool)
             LOG.setLevel(logging.INFO)
             # uvicorn installs these handlers only while it runs, and they must also hold while the cache is written.
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -73,13 +75,21 @@ def serve(
 
 
 class _UvicornServer(uvicorn.Server):
-    """A uvicorn server whose shutdown ends the streams, and waits for no client that has stopped reading."""
+    """A uvicorn server that unloads idle models. Its shutdown ends the streams, and waits for no stalled client."""
 
-    def __init__(self, app: FastAPI, config: ServerConfig, answers: OpenAnswers) -> None:
+    def __init__(self, app: FastAPI, config: ServerConfig, answers: OpenAnswers, pool: ModelPool) -> None:
         super().__init__(
             uvicorn.Config(app, access_log=False, ssl_certfile=config.ssl_certfile, ssl_keyfile=config.ssl_keyfile)
         )
         self._answers = answers
+        self._pool = pool
+
+    async def main_loop(self) -> None:
+        unloading = asyncio.create_task(self._pool.unload_when_idle())
+        try:
+            await super().main_loop()
+        finally:
+            unloading.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to shut down, or at a second Ctrl-C quit at once."""

@@ -1,11 +1,10 @@
 """Sends answers to clients that may read slowly, never read, or leave.
 
-`WholeAnswer` sends one JSON body. `EventStream` sends server-sent events (SSE), which an `SSEEncoder` frames as its
-protocol asks. Both cancel the request when its client disconnects.
+`WholeAnswer` sends one JSON body. `EventStream` sends chunks as they come, which a `StreamEncoder` frames as
+their protocol asks. Both cancel the request when its client disconnects.
 """
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -15,16 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from llamakv.errors import UnavailableError
 from llamakv.protocols.completions import Json
-from llamakv.protocols.responses import ItemResponse
-from llamakv.server.errors import (
-    ErrorFormat,
-    RefusalError,
-    anthropic_error,
-    describe,
-    error_response,
-    json_response,
-    openai_error,
-)
+from llamakv.server.encoders import StreamEncoder
+from llamakv.server.errors import ErrorFormat, error_response, json_response
 from llamakv.server.request_log import CLIENT_LEFT, request_log_of
 
 Results = AsyncGenerator[Json, None]
@@ -32,12 +23,7 @@ Results = AsyncGenerator[Json, None]
 
 _PING_SECONDS = 15.0
 _STOPPED = "the server stopped before the answer was complete; send the request again"
-_INTERRUPTED = "a newer request cut this answer off; send it again, or serve without `interrupt_requests`"
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
 
 @dataclass
@@ -66,7 +52,7 @@ class OpenAnswers:
 class WholeAnswer(Response):
     """A response with one JSON body, which is computed only for as long as the client stays connected."""
 
-    def __init__(self, results: Results, answers: OpenAnswers, error_format: ErrorFormat = openai_error) -> None:
+    def __init__(self, results: Results, answers: OpenAnswers, error_format: ErrorFormat) -> None:
         super().__init__()
         self._results = results
         self._answers = answers
@@ -94,13 +80,13 @@ class WholeAnswer(Response):
 
 
 class EventStream(Response):
-    """A response of server-sent events.
+    """A streamed response.
 
     One task generates into a buffer, and another sends from it. There is no back-pressure, so a request ends and frees
     its model however slowly the client reads.
     """
 
-    def __init__(self, results: Results, answers: OpenAnswers, encoder: "SSEEncoder") -> None:
+    def __init__(self, results: Results, answers: OpenAnswers, encoder: StreamEncoder) -> None:
         super().__init__()
         self._results = results
         self._answers = answers
@@ -160,7 +146,8 @@ class EventStream(Response):
         if self._error and not self._unsent:
             await error_response(self._error, self._encoder.error_format)(scope, receive, send)
             return
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        headers = [(b"content-type", self._encoder.content_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         while not self._has_ended:
             text = "".join(self._unsent)
             self._unsent.clear()
@@ -183,66 +170,3 @@ class EventStream(Response):
 async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-class SSEEncoder:
-    """The SSE framing of OpenAI's chats and completions, and the base of the other protocols' framing."""
-
-    error_format = staticmethod(openai_error)
-
-    def frame(self, chunk: Json) -> str:
-        return f"data: {json.dumps(chunk)}\n\n"
-
-    def ping(self) -> str:
-        """Return what keeps an idle connection alive."""
-        return ": ping\n\n"
-
-    def ending(self, error: BaseException | None) -> str:
-        """Return the last frame of a stream, which reports `error` if there is one."""
-        return self.frame(self.error_format(describe(error))) if error else "data: [DONE]\n\n"
-
-    def interruption(self) -> str:
-        """Return the last frame of a stream that a newer request has cut off.
-
-        As in llama-cpp-python's server, only the lack of a `finish_reason` tells the client.
-        """
-        return self.ending(None)
-
-
-class _NamedEventEncoder(SSEEncoder):
-    """The framing of protocols that name each event, and have no `[DONE]`."""
-
-    def frame(self, chunk: Json) -> str:
-        return f"event: {chunk.get('type', 'error')}\n{super().frame(chunk)}"
-
-    def ending(self, error: BaseException | None) -> str:
-        return super().ending(error) if error else ""
-
-    def interruption(self) -> str:
-        """Return an error event, since these protocols' clients take a stream that just stops for a whole answer."""
-        return self.ending(RefusalError(500, _INTERRUPTED))
-
-
-class AnthropicEncoder(_NamedEventEncoder):
-    """The SSE framing of Anthropic's Messages."""
-
-    error_format = staticmethod(anthropic_error)
-
-    def ping(self) -> str:
-        return self.frame({"type": "ping"})
-
-
-class ResponsesEncoder(_NamedEventEncoder):
-    """The SSE framing of OpenAI's Responses. Once `response` has begun, pings and errors are among its events."""
-
-    def __init__(self, response: ItemResponse) -> None:
-        self._response = response
-
-    def ping(self) -> str:
-        # Codex does not count an SSE comment as a sign of life.
-        return self.frame(self._response.keep_alive()) if self._response.has_begun else super().ping()
-
-    def ending(self, error: BaseException | None) -> str:
-        if error and self._response.has_begun:
-            return self.frame(self._response.failure(describe(error).message))
-        return super().ending(error)

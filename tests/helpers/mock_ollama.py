@@ -4,6 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
+import gguf
+
 LIBRARY = "manifests/registry.ollama.ai/library"
 
 
@@ -40,3 +42,13 @@ class OllamaStore:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         return path
+
+
+def write_ollamas_own(path):
+    """A GGUF with the architecture that Ollama gives gpt-oss, which llama.cpp knows by another name."""
+    writer = gguf.GGUFWriter(path, "gptoss")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

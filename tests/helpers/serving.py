@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 
 import anthropic
+import ollama
 import openai
 
 KEY = "a-test-key"
@@ -40,6 +41,11 @@ class Server:
     def anthropic(self):
         http = anthropic.DefaultHttpxClient(trust_env=False, follow_redirects=False)
         return anthropic.Anthropic(base_url=self.root, api_key=KEY, http_client=http, max_retries=0, timeout=60)
+
+    @functools.cached_property
+    def ollama(self):
+        headers = {"authorization": f"Bearer {KEY}"}
+        return ollama.Client(self.root, headers=headers, trust_env=False, follow_redirects=False, timeout=60)
 
     def line_for(self, text):
         """Wait for a line with this text in the log, and return the latest. A request is logged after its response."""

@@ -263,7 +263,9 @@ def test_clients_that_leave_or_stall_before_an_answer(models, tmp_path):
         while metrics(server)["open_requests", state] != count:
             assert "generated" not in server.log.read_text()
 
-    setup = "from llamakv.server import app, streaming; streaming._PING_SECONDS = app._UPLOAD_IDLE_SECONDS = 0.5"
+    setup = (
+        "from llamakv.server import reading, streaming; streaming._PING_SECONDS = reading._UPLOAD_IDLE_SECONDS = 0.5"
+    )
     flags = ("-m", models["dense"], "-t", 1, "-c", 65536, "-np", 1, "--max-queue", 1)
     with serving(tmp_path, *flags, setup=setup) as server, ExitStack() as stack:
         address, queued = urlsplit(server.url), {"messages": QUESTION[1:], "stream": True}

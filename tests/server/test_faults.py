@@ -18,7 +18,7 @@ import os
 from llamakv.client import engine
 from llamakv.engine import loop
 from llamakv.engine.scheduler import Scheduler
-from llamakv.server import app
+from llamakv.server import dispatch
 
 def break_on_demand(owner, name):
     sound = getattr(owner, name)
@@ -28,7 +28,7 @@ def break_on_demand(owner, name):
         return sound(*arguments, **options)
     setattr(owner, name, broken)
 
-for owner, name in [(Scheduler, "step"), (Scheduler, "__init__"), (engine, "prepare"), (app, "parse_body")]:
+for owner, name in [(Scheduler, "step"), (Scheduler, "__init__"), (engine, "prepare"), (dispatch, "parse_body")]:
     break_on_demand(owner, name)
 loop._RESTART_SECONDS = 0.05
 """

@@ -85,6 +85,8 @@ def test_a_config_file_with_model_flags(refusal, tmp_path):
     [
         ("a.json", '{"models":\n[', "correct line 2"),
         ("a.yaml", 'api_key: "SECRET\nmodels: [', "not valid YAML"),
+        pytest.param("a.yaml", "models: " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep YAML"),
+        pytest.param("a.json", "[" * 200_000 + "]" * 200_000, "nested too deeply", id="deep JSON"),
         ("a.yaml", "", "lists no models"),
         ("a.json", "[]", "lists no models"),
         ("a.json", '{"models": []}', "lists no models"),
