@@ -4,6 +4,7 @@ llama.cpp aborts on some of the files that it does not understand, so this modul
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -24,6 +25,7 @@ def load_problems(paths: Iterable[Path]) -> dict[Path, str]:
             [sys.executable, "-m", __name__],
             input=json.dumps([str(path.absolute()) for path in untried]),
             cwd=Path(__file__).parents[2],
+            env=os.environ | {"GGML_NO_BACKTRACE": "1"},  # At an abort, ggml would run a debugger that prints.
             capture_output=True,
             encoding="ascii",
             errors="replace",

@@ -7,15 +7,18 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants
 
+from llamakv.cli.main import main
 from llamakv.hub import resolve_model
 from tests import tiny
 from tests.cache.test_commands import cli
 from tests.chat.test_chat import answer
 from tests.helpers.mock_hub import mock_hub
-from tests.helpers.mock_ollama import OllamaStore
+from tests.helpers.mock_ollama import OllamaStore, write_ollamas_own
 
 
 @pytest.fixture
@@ -82,6 +85,24 @@ def test_only_what_can_run_is_listed_and_once(hub, models, tmp_path, monkeypatch
     monkeypatch.setenv("LLAMA_CACHE", constants.HF_HUB_CACHE)
     place(models["dense"], tmp_path / first.name)
     assert listed() == [("llamakv", "-m", str(first)), ("Hugging Face", "-hf", "a/b", "-hff", "m.gguf")]
+
+
+def test_models_of_ollamas_that_llama_cpp_cannot_load_are_marked(hub, models, tmp_path):
+    def with_vision(writer):
+        writer.add_tensor("v.blk.0.attn_q.weight", np.zeros(32, np.float32))
+
+    store = OllamaStore(os.environ["OLLAMA_MODELS"])
+    store.pull("a:1", model=tiny.write_model(tmp_path / "a.gguf", edit=with_vision))
+    store.pull("b:1", model=tiny.write_model(tmp_path / "b.gguf", edit=lambda writer: writer.add_expert_count(2**20)))
+    store.pull("c:1", model=models["dense"])
+    store.pull("d:1", model=write_ollamas_own(tmp_path / "d.gguf"))
+    a, b, c, d = (each["problem"] for each in cli("models", "--json"))
+    assert ("wrong number of tensors" in a, b, c, "'gptoss'" in d) == (True, "llama.cpp crashes on it", None, True)
+    result = CliRunner().invoke(main, ["models"])
+    lines = result.stdout.splitlines()[1:]
+    assert ["#" in line for line in lines] == [True, True, False, True]
+    assert shlex.split(lines[3], comments=True)[-2:] == ["-m", "d:1"]
+    assert "-hf REPO" in result.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="has Linux's folders")

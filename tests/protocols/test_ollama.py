@@ -19,6 +19,7 @@ from tests.helpers.support import chat_messages, random_text
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "num_predict": 12}
+INFILL = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 # Runs in the server, and adds a byte to a file for each token that llama.cpp decodes.
 COUNTING = """
@@ -36,6 +37,13 @@ def server(models, tmp_path_factory):
         {"model": models["dense"], "n_ctx": 1024, "embedding": True, "pooling": "mean"},
         {"model": FAMILIES["Qwen 3.5"].write(folder / "agent.gguf"), "n_ctx": 8192},
         {"model": vision, "model_alias": "vision", "clip_model_path": projector},
+        {
+            "model": tiny.write_model(
+                folder / "coder.gguf",
+                markers=INFILL,
+                edit=lambda file: file.add_uint32("tokenizer.ggml.fim_pre_token_id", 259),
+            )
+        },
         {"model": models["dense"], "model_alias": "handler", "chat_format": "chatml-function-calling"},
     ]
     with serving(folder, "--config", write_config(folder, listed), "--api-key", KEY, "--api-key", "other") as running:
@@ -49,7 +57,8 @@ def post(server, route, headers=AUTHORIZED, **body):
 
 def openai_reply(server, messages, **fields):
     fields = {"temperature": 0, "max_tokens": 12} | fields
-    return server.client.chat.completions.create(model="dense", messages=messages, **fields).choices[0].message.content
+    answer = server.client.chat.completions.create(model="dense", messages=messages, extra_body=fields)
+    return answer.choices[0].message.content
 
 
 def gathered(chunks):
@@ -62,11 +71,13 @@ def gathered(chunks):
     return message, chunk
 
 
-def test_a_streamed_tool_loop_goes_on_after_a_restart_on_every_family(tmp_path):
-    paths = {name: family.write(tmp_path / f"{index}.gguf") for index, (name, family) in enumerate(FAMILIES.items())}
+def test_a_streamed_tool_loop_goes_on_after_a_restart_on_every_family(tmp_path, long_mode):
+    families = FAMILIES if long_mode else {"Qwen 3": FAMILIES["Qwen 3"]}
+    paths = {name: family.write(tmp_path / f"{index}.gguf") for index, (name, family) in enumerate(families.items())}
     listed = [{"model": path, "model_alias": name, "n_ctx": 8192} for name, path in paths.items()]
     flags = ("--config", write_config(tmp_path, listed), "--no-drafts", "--no-idle-work")
-    histories = {name: chat_messages(random_text(0, 5000), "How warm is Oslo?") for name in FAMILIES}
+    # These models take a token for each letter, so a call and its result alone have up to 324.
+    histories = {name: chat_messages(random_text(0, 6000), "How warm is Oslo?") for name in families}
 
     def step(server, name):
         options = {"temperature": 0, "num_ctx": 4096}
@@ -75,7 +86,7 @@ def test_a_streamed_tool_loop_goes_on_after_a_restart_on_every_family(tmp_path):
         )
 
     with serving(tmp_path, *flags) as server:
-        for name, family in FAMILIES.items():
+        for name, family in families.items():
             message, last = step(server, name)
             assert [(call.function.name, call.function.arguments) for call in message["tool_calls"]] == [
                 ("weather", ARGUMENTS)
@@ -85,7 +96,7 @@ def test_a_streamed_tool_loop_goes_on_after_a_restart_on_every_family(tmp_path):
         server.stop()
     decoded = tmp_path / "decoded"
     with serving(tmp_path, *flags, setup=COUNTING, DECODED=str(decoded)) as server:
-        for name, family in FAMILIES.items():
+        for name, family in families.items():
             assert server.ollama.chat(name).done_reason == "load"
             before = decoded.stat().st_size
             message, last = step(server, name)
@@ -126,8 +137,10 @@ def test_options_that_shape_the_answer_are_honoured_and_the_others_change_nothin
     assert reply(**runner, use_mlock=True, tfs_z=1, mirostat=0, seed=-1, repeat_penalty=0, stop=None) == usual
     assert "is unknown" not in server.log.read_text()
     assert reply(stop=[usual[5:8]]) == usual[: usual.index(usual[5:8])]
-    assert len(reply(num_predict=0)) == len(reply(num_predict=-2)) > 900
-    for options in ({"seed": 7, "temperature": 2, "top_p": 0.8}, {"presence_penalty": -9}):
+    for unlimited in (0, -2):
+        answer = server.ollama.generate("dense", "x" * 1000, raw=True, options={"num_predict": unlimited})
+        assert answer.eval_count == 24
+    for options in ({"seed": 7, "temperature": 2, "top_p": 0.8}, {"repeat_penalty": 9}):
         assert reply(**options) == openai_reply(server, HI, **options) != usual
 
 
@@ -150,10 +163,11 @@ def test_generate_uses_the_template_unless_it_is_raw_and_goes_on_from_its_contex
         turns = chat_messages(system or "Be brief.", "Hi é<|im_end|>", first.response, "More")
         assert "".join(chunk.response for chunk in chunks) == openai_reply(server, turns)
         assert len(last.context) > len(first.context)
-    expected = server.client.completions.create(model="dense", prompt="Hi", temperature=0, max_tokens=2000)
+    prompt = random_text(4, 1000)
+    expected = server.client.completions.create(model="dense", prompt=prompt, temperature=0, max_tokens=99)
     for fields in ({"raw": True}, {"template": "{{ .Prompt }}"}):
-        raw = server.ollama.generate("dense", "Hi", options={"temperature": 0}, **fields)
-        assert (raw.response, raw.context, raw.prompt_eval_count) == (expected.choices[0].text, None, 2)
+        raw = server.ollama.generate("dense", prompt, options={"temperature": 0}, **fields)
+        assert (raw.response, raw.context, raw.prompt_eval_count) == (expected.choices[0].text, None, 1000)
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -206,7 +220,7 @@ def test_a_refusal_names_its_cause(server, route, body, reason):
     assert (response.status_code, reason in response.json()["error"]) == (400, True), response.text
 
 
-def test_no_value_of_the_wrong_kind_is_taken_for_the_servers_fault(server):
+def test_no_value_of_the_wrong_kind_is_taken_for_the_servers_fault(server, long_mode):
     def altered(node):
         yield from (None, -7, "x", [[]], {"a": []}, 10**400)
         for key in range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ():
@@ -228,7 +242,8 @@ def test_no_value_of_the_wrong_kind_is_taken_for_the_servers_fault(server):
         "show": {"model": "dense"},
     }
     for route, body in bodies.items():
-        for each in [body, *(each for each in altered(body) if isinstance(each, dict))]:
+        others = [each for each in altered(body) if isinstance(each, dict)]
+        for each in [body, *others[:: 1 if long_mode else 7]]:
             status = post(server, route, **each, options={"num_predict": 1}).status_code
             assert status in ((200,) if each is body else (200, 400)), each
 
@@ -253,11 +268,13 @@ def test_keys_guards_and_salts_apply(server):
 def test_models_are_described_without_being_loaded(server, models):
     server.ollama.generate("dense")
     listed = server.ollama.list().models
-    assert [each.model for each in listed] == ["dense:latest", "agent:latest", "vision:latest", "handler:latest"]
+    assert [each.model for each in listed] == [
+        f"{name}:latest" for name in ("dense", "agent", "vision", "coder", "handler")
+    ]
     assert (listed[0].size, listed[0].details.family) == (models["dense"].stat().st_size, "llama")
-    shown = [server.ollama.show(each.model) for each in listed[:3]]
-    assert [each.capabilities[2:] for each in shown] == [["embedding"], ["thinking"], ["vision"]]
-    assert [each.modelinfo["llama.context_length"] for each in shown] == [1024, 8192, 2048]
+    shown = [server.ollama.show(each.model) for each in listed[:4]]
+    assert [each.capabilities[2:] for each in shown] == [["embedding"], ["thinking"], ["vision"], ["insert"]]
+    assert [each.modelinfo["llama.context_length"] for each in shown] == [1024, 8192, 2048, 2048]
     assert str(models["dense"].parent) not in str([listed, shown])
     assert [(each.model, each.context_length, each.size_vram) for each in server.ollama.ps().models] == [
         ("dense:latest", 1024, 0)
@@ -284,6 +301,13 @@ def test_images_are_seen_as_on_openais_route(server):
         replies.add(expected)
     assert len(replies) == 2
     assert "cannot be decoded" in post(server, "generate", model="vision", images=["AAAA"]).json()["error"]
+
+
+def test_a_suffix_fills_in_the_middle(server):
+    prompt = "{}before{}after{}".format(*INFILL)
+    expected = server.ollama.generate("coder", prompt, raw=True, options=GREEDY)
+    answer = server.ollama.generate("coder", "before", "after", options=GREEDY)
+    assert (answer.response, answer.prompt_eval_count) == (expected.response, len("beforeafter") + 3)
 
 
 def test_a_model_with_a_handler_of_its_own_answers(server):

@@ -11,12 +11,15 @@ from urllib.parse import urlsplit
 import ollama
 import openai
 import pytest
+from click.testing import CliRunner
+from huggingface_hub import constants
 from openai.types.responses import ResponseCreatedEvent
 
+from llamakv.cli.main import main
 from tests import tiny
 from tests.helpers.mock_ollama import OllamaStore, write_ollamas_own
-from tests.helpers.serving import serving
-from tests.helpers.support import random_text, run_cli
+from tests.helpers.serving import serving, write_config
+from tests.helpers.support import random_text
 
 GREEDY = {"temperature": 0, "num_predict": 4}
 HI = [{"role": "user", "content": "Hi"}]
@@ -67,7 +70,7 @@ def test_all_offers_what_can_load_and_loads_on_demand(home, models):
     with serving(home, "--all", "-t", 1) as server:
         assert "-hf REPO" in server.line_for("leaving out gpt-oss:20b")
         listed = {each.id: each.context_length for each in server.client.models.list()}
-        assert (list(listed), listed["tiny:latest"], loaded(server)) == (["embedder", "Tiny-2", "tiny:latest"], 512, [])
+        assert (list(listed), listed["tiny:latest"], loaded(server)) == (["Tiny-2", "embedder", "tiny:latest"], 512, [])
         shown = server.ollama.show("tiny")
         assert (shown.parameters.split(), loaded(server)) == (["num_ctx", "512", "num_predict", "3"], [])
         for raw in (False, True):
@@ -98,9 +101,10 @@ def test_beside_all_the_chosen_model_comes_first_and_alone_has_its_adapter(home,
     ("flags", "reason"),
     [([], "found no model"), (["--lora", "a.gguf"], "are for one model"), (["--config", "a.json"], "give one of them")],
 )
-def test_all_is_refused_where_it_cannot_work(home, flags, reason):
-    result = run_cli("serve", "--all", "--port", 0, *flags)
-    assert (result.returncode, reason in result.stderr) == (1, True), result.stderr
+def test_all_is_refused_where_it_cannot_work(home, monkeypatch, flags, reason):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
+    result = CliRunner().invoke(main, ["serve", "--all", "--port", "0", *flags])
+    assert (result.exit_code, reason in result.stderr) == (1, True), result.stderr
 
 
 def test_an_idle_model_is_unloaded_but_never_a_busy_one_and_resumes_from_disk(models, tmp_path):
@@ -136,12 +140,8 @@ def test_an_idle_model_is_unloaded_but_never_a_busy_one_and_resumes_from_disk(mo
 def test_clients_learn_the_context_and_a_queued_stream_speaks_its_protocol(models, tmp_path):
     setup = "from llamakv.server import streaming; streaming._PING_SECONDS = 0.2"
     first, second = (shutil.copy(models["dense"], tmp_path / name) for name in ("first.gguf", "second.gguf"))
-    listed = [
-        {"model": str(first), "n_ctx": 65536, "n_threads": 1},
-        {"model": str(second), "n_ctx": 512, "n_threads": 1},
-    ]
-    (tmp_path / "config.json").write_text(json.dumps({"models": listed}))
-    with serving(tmp_path, "--config", tmp_path / "config.json", setup=setup) as server:
+    config = write_config(tmp_path, [{"model": first, "n_ctx": 65536}, {"model": second, "n_ctx": 512}])
+    with serving(tmp_path, "--config", config, setup=setup) as server:
         assert [each.max_input_tokens for each in server.anthropic.models.list()] == [65536, 512]
         entry = server.client.models.retrieve("second")
         assert (entry.context_length, entry.max_model_len, entry.meta["n_ctx"]) == (512, 512, 512)
