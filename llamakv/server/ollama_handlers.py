@@ -9,6 +9,7 @@ from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from llamakv import __version__
+from llamakv.errors import LlamaKVError
 from llamakv.protocols.bodies import validated
 from llamakv.protocols.completions import Json
 from llamakv.protocols.ollama import keep_alive_of, only_loads, translate_chat, translate_generate, with_options
@@ -16,6 +17,7 @@ from llamakv.protocols.ollama_embeddings import OllamaEmbedBody, embed_for_ollam
 from llamakv.protocols.ollama_responses import OllamaChatResponse, OllamaGenerateResponse, OllamaResponse, Stopwatch
 from llamakv.protocols.translation import Translation
 from llamakv.server import ollama_models
+from llamakv.server.catalog import is_embedder
 from llamakv.server.dispatch import Dispatcher
 from llamakv.server.encoders import OllamaEncoder
 from llamakv.server.errors import RefusalError, json_response
@@ -99,6 +101,8 @@ class OllamaHandlers:
         # Unlike OpenAI's, Ollama's completions have no token limit by default.
         ours = translation.fields if "prompt" in translation.fields else translation.chat_fields()
         body = self._dispatcher.parse(ours, {"max_tokens": None})
+        if is_embedder((served := self._pool.model_for(body.model)).summary):
+            raise LlamaKVError(f"{served.name} gives embeddings, and cannot write; choose another model")
         response = new_response(translation)
         use = self._using(body.model, keep_alive, response.stopwatch)
         return self._dispatcher.generate(request, body, OllamaEncoder(response), response, translation, use)

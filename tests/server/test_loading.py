@@ -80,6 +80,8 @@ def test_all_offers_what_can_load_and_loads_on_demand(home, models):
         assert server.client.models.retrieve("Tiny-2").context_length == listed["Tiny-2"]
         assert server.ollama.show(embedder.stem).capabilities == ["embedding"]
         assert (len(server.ollama.embed("embedder", "Hi").embeddings), loaded(server)) == (1, ["embedder:latest"])
+        with pytest.raises(ollama.ResponseError, match="embedder gives embeddings"):
+            server.ollama.chat("embedder", HI)
         with pytest.raises(ollama.ResponseError, match=r"'other' not found.*404"):
             server.ollama.chat("other", HI)
         with pytest.raises(openai.NotFoundError):
