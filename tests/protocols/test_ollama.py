@@ -25,7 +25,10 @@ AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 COUNTING = """
 import os, llama_cpp
 decode, counted = llama_cpp.llama_cpp.llama_decode, open(os.environ["DECODED"], "ab", buffering=0)
-llama_cpp.llama_cpp.llama_decode = lambda context, batch: counted.write(b"." * batch.n_tokens) * 0 + decode(context, batch)
+def counting(context, batch):
+    counted.write(b"." * batch.n_tokens)
+    return decode(context, batch)
+llama_cpp.llama_cpp.llama_decode = counting
 """
 
 
