@@ -18,6 +18,7 @@ from llamakv.errors import LlamaKVError, ProjectorError
 from llamakv.files import StrPath
 from llamakv.hub import check_gguf, locate
 from llamakv.hub.local import ModelFiles
+from llamakv.hub.ollama import OTHER_COPY_ADVICE
 from llamakv.hub.resolve import with_model_named
 from llamakv.llamacpp.context import MAX_SCORED_TOKENS, MIN_STEP_TOKENS, sequences_for
 from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu, fit
@@ -143,7 +144,7 @@ def plan_llama(settings: ModelSettings, files: ModelFiles, parallel: int) -> Lla
             raise LlamaKVError(f"{problem}; drop `-fa off` or use -ctv f16")
         if settings.exact:
             raise LlamaKVError(f"{problem}, which --exact turns off; use -ctv f16")
-    header, modelfile = read_header(files.weights), files.modelfile
+    header, modelfile = _header_of(files), files.modelfile
     if settings.gpu_layers is None:
         settings = replace(settings, gpu_layers=modelfile.gpu_layers)
     if settings.flash_attention is None and (settings.exact or not header.supports_flash_attention):
@@ -196,6 +197,16 @@ def _llama_from_flags(settings: ModelSettings, files: ModelFiles, parallel: int)
     return llm, plan.arguments["n_ctx"]
 
 
+def _header_of(files: ModelFiles) -> ModelHeader:
+    try:
+        return read_header(files.weights)
+    except LlamaKVError as error:
+        if not files.name:
+            raise
+        # A file with a tensor type of Ollama's own looks damaged, and another pull would bring the same one.
+        raise LlamaKVError(f"{files.name}: {str(error).rpartition(';')[0]}; {OTHER_COPY_ADVICE}") from error
+
+
 def _planned_context(
     settings: ModelSettings, modelfile: Modelfile, header: ModelHeader, parallel: int
 ) -> llama_cpp.llama_context_params:
@@ -220,11 +231,11 @@ def _planned_context(
     return params
 
 
-def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
+def load_failure(files: ModelFiles, error: Exception, reason: LoggedErrors) -> str:
     """Return the message for a failed load. `error` never says why, so the cause comes from llama.cpp's log."""
     summary = str(error).partition("\n")[0]
     if reason.is_unsupported:
-        fix = "upgrade llama-cpp-python, or choose another model"
+        fix = OTHER_COPY_ADVICE if files.name else "upgrade llama-cpp-python, or choose another model"
     elif "split buffers" in str(reason) or "SPLIT_MODE" in str(reason):
         fix = "use -sm layer"
     elif "llama_context" in summary:
@@ -234,8 +245,8 @@ def load_failure(name: str, error: Exception, reason: LoggedErrors) -> str:
     elif "file bounds" in str(reason):
         fix = "download it again"
     else:
-        fix = "check its file and settings, or try another GGUF of it"
-    return f"cannot load {name}{str(reason) or f' ({summary})'}; {fix}"
+        fix = OTHER_COPY_ADVICE if files.name else "check its file and settings, or try another GGUF of it"
+    return f"cannot load {files.name or files.weights}{str(reason) or f' ({summary})'}; {fix}"
 
 
 @contextmanager
@@ -247,7 +258,7 @@ def explaining_failure(files: ModelFiles) -> Iterator[None]:
     except LlamaKVError:
         raise
     except Exception as error:  # The config file's loader also asserts, imports, downloads and reads files.
-        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
+        raise LlamaKVError(load_failure(files, error, reason)) from error
 
 
 def _new_llama(

@@ -78,7 +78,8 @@ def serve_command(
     """Run a server for OpenAI's, Anthropic's and Ollama's clients, with a cache that survives restarts.
 
     Responses report reuse in usage.prompt_tokens_details.cached_tokens. Ctrl-C or SIGTERM writes the cache out and
-    stops the server. A second Ctrl-C quits at once. -n caps every reply; the other sampling flags are defaults.
+    stops the server. A second Ctrl-C quits at once. -n and --reasoning-budget cap every reply, and the other
+    sampling flags are defaults.
 
     \b
     Examples:

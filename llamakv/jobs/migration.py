@@ -165,7 +165,7 @@ def changes_of_files(files: ModelFiles, template: str | None) -> ModelChanges:
         with logged_errors() as reason, tolerating_bad_templates(), redirect_stderr(io.StringIO()):
             llm = Llama(str(files.weights), vocab_only=True, n_ctx=1, verbose=False)
     except ValueError as error:
-        raise LlamaKVError(load_failure(files.name or str(files.weights), error, reason)) from error
+        raise LlamaKVError(load_failure(files, error, reason)) from error
     with closing(llm):
         if penalty_tokens_in(llm.metadata) not in (None, llm.last_n_tokens_size):
             return _for_all_rows("ignored the model's penalty window")

@@ -5,6 +5,7 @@ The one exception is that `CachedLlama` overrides two private methods of `Llama`
 - Running a model: `context`, `batch`, `sampling`, `guidance`, `embedding`, `media`, `adapters`, `exact`.
 - Moving KV in and out: `memory`, and `revision`, which checks that this works on the loaded llama.cpp.
 - Knowing what a context computes: `identity`, `metadata`, `watch`, `log`.
+- Knowing a model without loading it: `summary`, and `trial`, which asks whether it would load.
 - Tokens and prompts: `vocabulary`, `prompts`.
 - Reaching into a `Llama`: `handle` for its state, and `stock` for its code.
 """

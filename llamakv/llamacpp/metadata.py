@@ -67,9 +67,8 @@ def read_header(path: Path) -> ModelHeader:
     pointer, index = ctypes.c_void_p, ctypes.c_int64
     # Without this, the reader's complaints about a bad file go to stderr beside our own message.
     llama_cpp._logger.set_verbose(False)
-    open_file = ggml_function("gguf_init_from_file", pointer, ctypes.c_char_p, _InitParams)
     with logged_errors() as reason:
-        file = open_file(os.fsencode(path), _InitParams(no_alloc=True))
+        file = open_header(path)
     if not file and reason.is_unsupported:
         raise LlamaKVError(f"cannot load {path}{reason}; upgrade llama-cpp-python, or choose another model")
     if not file:
@@ -93,6 +92,12 @@ def read_header(path: Path) -> ModelHeader:
         return ModelHeader(name, trained_context or 0, yarn, sizes, original_context or 0)
     finally:
         ggml_function("gguf_free", None, pointer)(file)
+
+
+def open_header(path: Path) -> Any:
+    """Return ggml's pointer to a GGUF file's header, which the caller must free. It is null if the file is bad."""
+    open_file = ggml_function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, _InitParams)
+    return open_file(os.fsencode(path), _InitParams(no_alloc=True))
 
 
 class _InitParams(ctypes.Structure):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llamakv.cache.fingerprint import shard_paths
 from llamakv.llamacpp.log import logged_errors
-from llamakv.llamacpp.metadata import _InitParams, ggml_function
+from llamakv.llamacpp.metadata import ggml_function, open_header
 
 _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 # By ggml's number for a type of value: the end of its getter's name, and its C type.
@@ -43,12 +43,11 @@ class ModelSummary(NamedTuple):
 
 def summarize(weights: Path) -> ModelSummary:
     """Read the headers of a model's shards. If one cannot be read, the summary is empty: loading it will say why."""
-    open_file = ggml_function("gguf_init_from_file", _POINTER, ctypes.c_char_p, _InitParams)
     values: dict[str, Any] = {}
     parameters = size = 0
     for path in shard_paths(weights):
         with logged_errors(is_quiet=True):
-            file = open_file(os.fsencode(path), _InitParams(no_alloc=True))
+            file = open_header(path)
         if not file:
             return ModelSummary({})
         try:

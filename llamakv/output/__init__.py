@@ -2,5 +2,6 @@
 
 Before sampling, `schemas` and `grammar` write the grammar for constrained decoding. While tokens are sampled,
 `detokenizer` makes text of them, and `parser` splits that up by the model's `reasoning_formats` and `tool_formats`.
-`validation` then checks the answer and the calls against the whole schemas.
+`reader` joins the two, and `steering` constrains what follows from the text so far. `validation` then checks the answer
+and the calls against the whole schemas.
 """

@@ -305,9 +305,9 @@ class ItemResponse(BlockResponse):
         """Return an event that only shows that the stream is alive."""
         return self._event("in_progress", response=self.whole())
 
-    def failure(self, message: str) -> Json:
+    def failure(self, message: str, code: str) -> Json:
         """Return the event that ends a stream with an error."""
-        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+        failed = {"status": "failed", "error": {"code": code, "message": message}}
         return self._event("failed", response=self.whole() | failed)
 
     def _usage(self, done: Done) -> Json:

@@ -11,6 +11,7 @@ from fastapi import Request, Response
 
 from llamakv.cache.namespaces import salted
 from llamakv.errors import LlamaKVError
+from llamakv.prompt.history import usable_messages
 from llamakv.protocols.bodies import ChatBody, CompletionBody, parse_body, with_our_names
 from llamakv.protocols.completions import Json
 from llamakv.protocols.embeddings import EmbeddingBody, embed
@@ -58,16 +59,29 @@ class Dispatcher:
         if body.adapters is not None:
             raise LlamaKVError("`adapters` would open the server's files; start the server with --lora")
         if isinstance(body, ChatBody):
-            self._check_images(body)
+            body = self._with_usable_images(body)
+            # Agents ask for budgets of tens of thousands, so the flag would do nothing if it were only a default.
+            budget = self._flags.sampling.get("reasoning_budget", -1)
+            if budget >= 0 and not 0 <= (body.reasoning_budget or 0) <= budget:
+                body = body.model_copy(update={"reasoning_budget": budget})
         cap = self._flags.max_tokens
         if cap is not None and (body.token_limit is None or body.token_limit > cap):
             body = body.model_copy(update={"max_tokens": cap, "max_completion_tokens": None})
         return body
 
-    def _check_images(self, body: ChatBody) -> None:
-        """Refuse images that the model cannot see, or that the server would have to fetch without --fetch-images."""
+    def _with_usable_images(self, body: ChatBody) -> ChatBody:
+        """Refuse images that the model cannot see, or that the server would have to fetch without --fetch-images.
+
+        In the history, such an image gets a placeholder instead.
+        """
         served = self.pool.model_for(body.model)
-        for image in (part.get("image_url") for part in body.media_parts() if part["type"] == "image_url"):
+
+        def takes(url: str) -> bool:
+            return served.takes_images and ("," in url if url.startswith("data:") else self._flags.fetch_images)
+
+        if body.media_parts():
+            body = body.model_copy(update={"messages": usable_messages(body.messages, takes)})
+        for image in (part.get("image_url") for part in body.media_parts() if part.get("type") == "image_url"):
             url = image.get("url") if isinstance(image, dict) else image
             if not served.takes_images:
                 raise LlamaKVError(f"{served.name} cannot see images; serve it with its projector (--mmproj)")
@@ -78,6 +92,7 @@ class Dispatcher:
                 raise LlamaKVError("images must be data: URIs; embed the image, or serve with --fetch-images")
             if url.startswith("data:") and "," not in url:
                 raise LlamaKVError("an image's data: URI has no content; write it as data:image/png;base64,CONTENT")
+        return body
 
     def generate(
         self,

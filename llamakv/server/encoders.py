@@ -82,13 +82,13 @@ class ResponsesEncoder(_NamedEventEncoder):
         if not error:
             return ""
         opening, problem = self._opening(), describe(error)
-        failure = self._response.failure(problem.message)
         # Codex shortens its conversation for the first code, gives up for the second, and retries for any other.
+        code = "server_error"
         if problem.overflow:
-            failure["response"]["error"]["code"] = problem.code
+            code = problem.code or code
         elif problem.status == 400 and not problem.code:
-            failure["response"]["error"]["code"] = "invalid_prompt"
-        return opening + self.frame(failure)
+            code = "invalid_prompt"
+        return opening + self.frame(self._response.failure(problem.message, code))
 
     def _opening(self) -> str:
         """Return the events that start the stream, unless they have been sent. The real start then adds none."""

@@ -13,6 +13,7 @@ The life of one call, such as `llm.create_chat_completion(messages)`:
    are stored on the way.
 6. When the call ends, the rest of its KV is stored, and `llm.kv.last` (`kv.py`) shows its statistics.
 
-All of this runs in the `Llama`'s own context, on the caller's thread, without the engine's scheduler. `state_caches.py`
-is separate: it replaces llama-cpp-python's caches of whole states, and needs no `wrap`.
+All of this runs in the `Llama`'s own context, on the caller's thread, without the engine's scheduler. `native_chat.py`
+can take the place of step 2, and `drop_in.py` has the class that is wrapped from the start. `state_caches.py` is
+separate: it replaces llama-cpp-python's caches of whole states, and needs no `wrap`.
 """

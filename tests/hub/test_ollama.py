@@ -11,9 +11,9 @@ import pytest
 from llamakv.hub import DEFAULT_REPO, ollama, resolve_model
 from tests import tiny
 from tests.cache.test_commands import HANDBOOK, cli
-from tests.chat.test_chat import answer, latest, text_of, write_image
+from tests.chat.test_chat import answer, invoke, latest, text_of, write_image
 from tests.chat.test_terminal import Screen
-from tests.helpers.mock_ollama import LIBRARY, OllamaStore
+from tests.helpers.mock_ollama import LIBRARY, OllamaStore, write_ollamas_own
 from tests.helpers.serving import serving
 
 
@@ -193,6 +193,15 @@ def test_what_cannot_be_used_is_explained(store, models, monkeypatch):
 
     monkeypatch.setattr(os, "listdir", deny)
     assert f"may not read Ollama's store {store.folder}" in cli("warm", "-m", "other", "--system", "s", code=1)
+
+
+def test_a_file_that_only_ollama_loads_is_to_be_fetched_with_hf(store, tmp_path):
+    store.pull("architecture:1", model=write_ollamas_own(tmp_path / "a.gguf"))
+    store.pull("shape:1", model=tiny.write_model(tmp_path / "b.gguf", edit=lambda writer: writer.add_block_count(99)))
+    store.pull("header:1", model=b"GGUF\x03\0\0\0")
+    for name in ("architecture:1", "shape:1", "header:1"):
+        message = invoke("-m", name, "Hi").stderr
+        assert (name in message, message.strip().endswith("with -hf REPO")) == (True, True), message
 
 
 def test_the_variable_sets_the_default_of_new_conversations_only(store, models, tmp_path, monkeypatch):

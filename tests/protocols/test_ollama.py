@@ -306,6 +306,24 @@ def test_images_are_seen_as_on_openais_route(server):
     assert "cannot be decoded" in post(server, "generate", model="vision", images=["AAAA"]).json()["error"]
 
 
+def test_an_image_in_the_history_that_cannot_be_used_gets_a_placeholder(server, tmp_path):
+    def prompt_tokens(model, part):
+        messages = [*HI, {"role": "assistant", "content": "Look."}, {"role": "tool", "content": [part]}]
+        return server.client.chat.completions.create(model=model, messages=messages, max_tokens=1).usage.prompt_tokens
+
+    uri = tiny.image_uri((255, 0, 0))
+    (tmp_path / "red.png").write_bytes(base64.b64decode(uri.partition(",")[2]))
+    left_out = {"type": "text", "text": "\n[image left out: the model cannot read it]\n"}
+    for model, url in (("dense", uri), ("vision", (tmp_path / "red.png").as_uri())):
+        assert prompt_tokens(model, {"type": "image_url", "image_url": {"url": url}}) == prompt_tokens(model, left_out)
+
+
+def test_a_last_message_of_the_assistants_is_continued(server):
+    whole = server.ollama.chat("dense", HI, options=GREEDY).message.content
+    rest = server.ollama.chat("dense", [*HI, {"role": "assistant", "content": whole[:3]}], options=GREEDY)
+    assert rest.message.content[:9] == whole[3:]
+
+
 def test_a_suffix_fills_in_the_middle(server):
     prompt = "{}before{}after{}".format(*INFILL)
     expected = server.ollama.generate("coder", prompt, raw=True, options=GREEDY)

@@ -161,11 +161,13 @@ def server(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     listed = [{"model": models["dense"], "model_alias": "dense", "n_ctx": 512, "n_batch": 64, "n_ubatch": 64}]
     listed.append({"model": FAMILIES["Qwen 3.5"].write(folder / "t.gguf"), "model_alias": "thinker", "n_ctx": 4096})
+    endless = tiny.write_model(folder / "e.gguf", chat_template=template_source("Qwen3.5-4B"))
+    listed.append({"model": endless, "model_alias": "dense_thinker", "n_ctx": 512})
     for name, arguments in TYPED_CALLS.items():
         call = f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call><|im_end|>"
         path = write_agent(folder / f"{name}.gguf", template_source("Qwen-Qwen2.5-7B-Instruct"), call)
         listed.append({"model": path, "model_alias": name, "n_ctx": 4096})
-    with serving(folder, "--config", write_config(folder, listed)) as running:
+    with serving(folder, "--config", write_config(folder, listed), "--reasoning-budget", 8) as running:
         yield running
         running.stop()
 
@@ -207,6 +209,10 @@ def test_anthropics_prefill_budget_and_full_context(server):
     body = {"model": "thinker", "messages": [ASKING], "max_tokens": 20, "extra_body": {"temperature": 0}}
     short, long = (create(**body, thinking={"type": "enabled", "budget_tokens": n}).content[0] for n in (1, 99))
     assert PLAN == long.thinking != short.thinking
+    capped = create(
+        **body | {"model": "dense_thinker", "max_tokens": 99}, thinking={"type": "enabled", "budget_tokens": 9999}
+    )
+    assert "thought enough" in capped.content[0].thinking
 
 
 def test_the_server_puts_a_placeholder_for_a_tools_image_that_it_may_not_use(server):
@@ -227,7 +233,7 @@ def test_llama_servers_schema_and_progress(server):
         reports[0]["cache"],
         reports[0]["total"],
     )
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "7"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks).strip() == "7"
     assert not any(hasattr(chunk, "prompt_progress") for chunk in create(**body, stream=True))
 
 

@@ -142,8 +142,8 @@ def test_it_keeps_the_manners_of_a_plain_llama(models):
             llm.create_chat_completion(CHAT * 2)
         with pytest.raises(llamakv.LlamaKVError, match="set_adapters"):
             llm.create_chat_completion(CHAT, adapters={})
+        schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
         with pytest.raises(llamakv.LlamaKVError, match="breaks `uniqueItems`"):
-            schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
             llm.create_chat_completion(CHAT, response_format={"type": "json_object", "schema": schema})
     with pytest.raises(llamakv.LlamaKVError, match=r"missing\.gguf does not exist"):
         load("missing.gguf")
