@@ -12,7 +12,7 @@ from llamakv.cache.manage.verify import Verification, verify
 from llamakv.cache.prefix.packer import Packer
 from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.store.layout import Budgets, CacheLayout, read_budgets, read_settings
-from llamakv.cache.store.pins import pin_named
+from llamakv.cache.store.pins import Pin, pin_named
 from llamakv.cache.store.store import Store
 from llamakv.cache.store.transaction import Transaction
 from llamakv.errors import LlamaKVError
@@ -25,14 +25,11 @@ class CacheDirectory:
     """A cache directory, with no model. `llm.kv` has all these methods too, and there they cover its RAM tier."""
 
     def __init__(self, cache_dir: StrPath | None = None) -> None:
-        self._layout = CacheLayout(default_cache_dir() if cache_dir is None else Path(cache_dir))
+        self._root = default_cache_dir() if cache_dir is None else Path(cache_dir)
 
     def _open(self) -> Store:
         """Return the store to work on. `llm.kv` overrides this to give its model's."""
-        self._layout.stated_format()
-        if self._layout.root.exists() and not self._layout.root.is_dir():
-            raise LlamaKVError(f"{self._layout.root} is a file; give a cache directory")
-        return open_directory(self._layout.root, installed_revision)
+        return open_cache_directory(self._root)
 
     def _own_counters(self) -> dict[str, Counters]:
         """Return this process's statistics by identity, for when the directory keeps none."""
@@ -94,6 +91,8 @@ class CacheDirectory:
             transaction.update_settings(**sizes)
             transaction.enforce_budget()
 
+        if sizes.get("disk_bytes"):
+            store.pack_down_to(sizes["disk_bytes"])
         if sizes:
             store.free_room(change)
         return read_budgets(store.layout)
@@ -114,7 +113,7 @@ class CacheDirectory:
         if is_on:
             from llamakv.calibration import calibrate_directory  # It loads llama.cpp.
 
-            packers = calibrate_directory(store, model_settings_of(model))
+            packers = calibrate_directory(store, _model_settings_of(model))
         store.transact(lambda transaction: transaction.update_settings(pack=is_on))
         return packers
 
@@ -148,11 +147,7 @@ class CacheDirectory:
             raise LlamaKVError(f"{path} exists; give another name, or ask to overwrite it")
         store = self._open()
         pin = pin_named(current_pins(store), name)
-        packers = []
-        if pack:
-            from llamakv.calibration import packer_for  # It loads llama.cpp.
-
-            packers = [packer_for(store, prompt, model_settings_of(model)) for prompt in prompts_of(store, pin)]
+        packers = packers_for(store, pin, model) if pack else []
         pins.export_pin(store, pin, Path(path), packers)
         return packers
 
@@ -163,7 +158,22 @@ class CacheDirectory:
         return pins.import_pin(self._open(), Path(path))
 
 
-def model_settings_of(model: StrPath | None) -> ModelSettings | None:
+def open_cache_directory(root: Path) -> Store:
+    """Return the store of a cache directory. Raise if it is a file, or is in a newer format."""
+    CacheLayout(root).stated_format()
+    if root.exists() and not root.is_dir():
+        raise LlamaKVError(f"{root} is a file; give a cache directory")
+    return open_directory(root, installed_revision)
+
+
+def packers_for(store: Store, pin: Pin, model: StrPath | None) -> list[Packer]:
+    """Return a packer for each prompt of a pin. A model that is not calibrated yet is loaded for that."""
+    from llamakv.calibration import packer_for  # It loads llama.cpp.
+
+    return [packer_for(store, prompt, _model_settings_of(model)) for prompt in prompts_of(store, pin)]
+
+
+def _model_settings_of(model: StrPath | None) -> ModelSettings | None:
     """Return the settings that choose a GGUF file, or a model of Ollama's."""
     if model is None:
         return None

@@ -1,13 +1,18 @@
-"""This process and the operating system: the cores and the memory that it may use, and what a fork does to it.
+"""This process and the operating system: its cores, its memory and its threads, and what a fork does to it.
 
 A forked child has only the thread that forked, so the locks that other threads held, and their work, must start afresh.
 """
 
 import math
 import os
+import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+_Result = TypeVar("_Result")
 
 # A container sees its own control group here. Version 2 and version 1 name the limit and what is in use differently.
 _CGROUP = Path("/sys/fs/cgroup")
@@ -38,6 +43,25 @@ def _restart_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)
+
+
+def future_of(work: Callable[[], _Result], *, on_thread: str | None, daemon: bool | None = None) -> Future[_Result]:
+    """Run `work` on a new thread of this name, or else at once, and return the future of its result."""
+    future: Future[_Result] = Future()
+    # Ctrl-C must reach the caller, but whatever ends another thread must not leave its future open.
+    caught = BaseException if on_thread else Exception
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except caught as error:
+            future.set_exception(error)
+
+    if on_thread:
+        threading.Thread(target=run, name=on_thread, daemon=daemon).start()
+    else:
+        run()
+    return future
 
 
 def usable_cores() -> int:

@@ -1,14 +1,15 @@
 """`Remote`, the Python twin of `push`, `pull`, `ls --remote` and `unpin --remote`."""
 
-from llamakv.cache.manage.recipes import prompts_of
+from pathlib import Path
+
 from llamakv.cache.manage.stats import current_pins
 from llamakv.cache.remote import pins
 from llamakv.cache.remote.bucket import URL_VARIABLE, Bucket, chosen_url
 from llamakv.cache.remote.pins import Moved, RemotePin, Report
 from llamakv.cache.store.pins import pin_named
-from llamakv.directory import CacheDirectory, model_settings_of
+from llamakv.directory import open_cache_directory, packers_for
 from llamakv.errors import LlamaKVError
-from llamakv.files import StrPath
+from llamakv.files import StrPath, default_cache_dir
 
 
 class Remote:
@@ -21,7 +22,7 @@ class Remote:
 
     def __init__(self, url: StrPath | None = None, cache_dir: StrPath | None = None) -> None:
         self._url = chosen_url(None if url is None else str(url))
-        self._directory = CacheDirectory(cache_dir)
+        self._root = default_cache_dir() if cache_dir is None else Path(cache_dir)
         if not self._url:
             raise LlamaKVError(f"there is no remote; give --remote URL, or set ${URL_VARIABLE}")
 
@@ -38,17 +39,13 @@ class Remote:
         `progress` hears how many tokens have been sent, and how many there are to send. `pack` and `model` are as for
         `CacheDirectory.export_pin`.
         """
-        bucket, store = Bucket(self._url, writes=True), self._directory._open()
-        pin, packers = pin_named(current_pins(store), name), []
-        if pack:
-            from llamakv.calibration import packer_for  # It loads llama.cpp.
-
-            packers = [packer_for(store, prompt, model_settings_of(model)) for prompt in prompts_of(store, pin)]
-        return pins.push(store, bucket, pin, packers, progress)
+        bucket, store = Bucket(self._url, writes=True), open_cache_directory(self._root)
+        pin = pin_named(current_pins(store), name)
+        return pins.push(store, bucket, pin, packers_for(store, pin, model) if pack else [], progress)
 
     def pull(self, name: str, *, progress: Report = lambda done, total: None) -> Moved:
         """Fetch a pin into the cache directory, in place of any of its name."""
-        return pins.pull(self._directory._open(), Bucket(self._url), name, progress)
+        return pins.pull(open_cache_directory(self._root), Bucket(self._url), name, progress)
 
     def pins(self) -> list[RemotePin]:
         """Return the pins that the remote has under this secret."""

@@ -4,10 +4,10 @@ import json
 import sys
 from dataclasses import asdict
 from datetime import datetime
-from functools import partial
+from functools import partial, wraps
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,7 +19,7 @@ from llamakv.cache.manage.recipes import PinnedPrompt
 from llamakv.cache.manage.stats import Stats
 from llamakv.cache.manage.verify import Verification
 from llamakv.cache.store.layout import CacheLayout
-from llamakv.cli.options import FILE, cache_dir_option, json_option, optional_size, print_json
+from llamakv.cli.options import FILE, Callback, cache_dir_option, json_option, optional_size, print_json, with_options
 from llamakv.directory import CacheDirectory, installed_revision
 from llamakv.documents.text import printable, read_stream
 from llamakv.errors import LlamaKVError
@@ -34,7 +34,7 @@ _OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pi
 _model_option = click.option(
     "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
 )
-calibration_model_option = click.option(
+_calibration_model_option = click.option(
     "-m", "--model", type=FILE, metavar="FILE|NAME[:TAG]", help="With --pack, the model to measure the loss on."
 )
 
@@ -55,6 +55,19 @@ _OTHER_NEEDS = {
     "kv_overrides": "the same kv_overrides",
     "namespace": "the same API key or namespace",
 }
+
+
+def pack_options(callback: Callback) -> Callback:
+    """Add `--pack` and its `-m` to a command that sends a pin elsewhere."""
+
+    @wraps(callback)
+    def check(*, pack: bool, model: Path | None, **flags: Any) -> Any:
+        if model and not pack:
+            raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack")
+        return callback(pack=pack, model=model, **flags)
+
+    summary = "Pack the KV to about a third of its size, with a small loss."
+    return with_options(check, click.option("--pack", is_flag=True, help=summary), _calibration_model_option)
 
 
 @click.command("stats")
@@ -83,6 +96,8 @@ def _describe_stats(stats: Stats) -> str:
     ]
     if stats.remote_tokens:
         lines.insert(3, f"Remote     served {stats.remote_tokens:,} tokens")
+    if stats.packed_entries:
+        lines.insert(2, f"Packed     {stats.packed_entries:,} of those entries ({format_size(stats.packed_bytes)})")
     if drafted := stats.accepted_draft_tokens + stats.rejected_draft_tokens:
         saved = stats.draft_seconds_saved
         effect = f"saved about {saved:,.1f} s more" if saved >= 0 else f"cost about {-saved:,.1f} s"
@@ -96,7 +111,8 @@ def _describe_stats(stats: Stats) -> str:
             lines.append(f"             {'; '.join(settings)}")
     for name, size in stats.pins.items():
         outdated = f"; {_OUTDATED_PIN}" if name in stats.outdated_pins else ""
-        lines.append(f"Pin        {name}: {format_size(size)}{outdated}")
+        packed = ", packed" if name in stats.packed_pins else ""
+        lines.append(f"Pin        {name}: {format_size(size)}{packed}{outdated}")
     return "\n".join(lines)
 
 
@@ -141,6 +157,8 @@ def ls_command(model: str | None, sort: Order, remote: str | None, as_json: bool
 
 def _describe_prefix(prefix: StoredPrefix) -> str:
     columns = [prefix.id, format_size(prefix.total_bytes), f"{prefix.start}-{prefix.end}"]
+    if prefix.packed_tokens:
+        columns.append("packed" if prefix.packed_tokens == prefix.end - prefix.start else "partly packed")
     if prefix.last_used is not None:
         hits = "1 hit" if prefix.hits == 1 else f"{prefix.hits:,} hits"
         columns += [hits, f"{datetime.fromtimestamp(prefix.last_used):%Y-%m-%d %H:%M}"]
@@ -218,7 +236,7 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
     type=click.Choice(["on", "off"]),
     help="Whether cold entries are packed, with a small loss, before any is evicted. It is off at first.",
 )
-@calibration_model_option
+@_calibration_model_option
 @json_option
 @cache_dir_option
 def budget_command(
@@ -379,8 +397,7 @@ def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) 
 @click.argument("name")
 @click.argument("file", type=FILE)
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
-@click.option("--pack", is_flag=True, help="Pack the KV to about a third of its size, with a small loss.")
-@calibration_model_option
+@pack_options
 @cache_dir_option
 def export_command(
     name: str, file: Path, overwrite: bool, pack: bool, model: Path | None, cache_dir: Path | None
@@ -391,8 +408,6 @@ def export_command(
     llamakv export handbook handbook.llamakv
     llamakv export handbook handbook.llamakv --pack
     """
-    if model and not pack:
-        raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack")
     packers = CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite, pack=pack, model=model)
     for description in dict.fromkeys(packer.description for packer in packers):
         click.echo(printable(description))

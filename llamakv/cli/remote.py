@@ -8,11 +8,10 @@ from pathlib import Path
 import click
 
 from llamakv.cache.remote.pins import Moved, Report
-from llamakv.cli.cache import calibration_model_option, describe_pinned
+from llamakv.cli.cache import describe_pinned, pack_options
 from llamakv.cli.options import cache_dir_option, remote_option
 from llamakv.directory import CacheDirectory
 from llamakv.documents.text import printable
-from llamakv.errors import LlamaKVError
 from llamakv.remote import Remote
 from llamakv.units import format_size
 
@@ -20,8 +19,7 @@ from llamakv.units import format_size
 @click.command("push")
 @click.argument("name")
 @remote_option
-@click.option("--pack", is_flag=True, help="Pack the KV to about a third of its size, with a small loss.")
-@calibration_model_option
+@pack_options
 @cache_dir_option
 def push_command(name: str, pack: bool, model: Path | None, remote: str | None, cache_dir: Path | None) -> None:
     """Upload the pin NAME to a remote, in place of any of its name. Only the blocks that are missing are sent.
@@ -31,8 +29,6 @@ def push_command(name: str, pack: bool, model: Path | None, remote: str | None, 
     \b
     llamakv push handbook --remote s3://team-bucket/llamakv
     """
-    if model and not pack:
-        raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack")
     with _progress_bar(f"Pushing {name}") as report:
         moved = Remote(remote, cache_dir).push(name, pack=pack, model=model, progress=report)
     click.echo(printable("\n".join([*moved.packing, f"pushed {name}: {_describe(moved)}"])))

@@ -3,6 +3,7 @@
 import datetime
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -161,8 +162,11 @@ def _warm_and_pin(
         raise LlamaKVError("nothing can be pinned while the model runs uncached or inside private()")
     size = context.measure_state()
     needed_bytes = size.fixed_bytes + size.bytes_per_token * prompt.cells
-    pieces = Matcher(store, model.cache.keys_of(identity, family, prompt.tokens)).match(family.grid)
-    stored = {piece.key: (piece.end - piece.start) * size.bytes_per_token for piece in pieces}
+    keys = model.cache.keys_of(identity, family, prompt.tokens)
+    stored = {
+        piece.key: min(piece.found.size, (piece.end - piece.start) * size.bytes_per_token)
+        for piece in Matcher(store, keys).match(family.grid)
+    }
     store.notice_removals()
     purges_before = store.purges_seen
     namespaces = {identity.settings["namespace"]}
@@ -170,10 +174,13 @@ def _warm_and_pin(
         lambda transaction: make_room(transaction, store.disk_view(), target, namespaces, needed_bytes, stored)
     )
 
-    if family.window:
-        stats = _prefill_by_blocks(context, prompt, family.grid)
-    else:
-        stats = context.prefill(prompt, is_pinning=True)
+    # Only an import or a pull of a packed pin puts packed entries in a chain, and a refresh keeps that choice.
+    stays_packed = any(found.is_packed for key in target.in_place_of or () for found in store.find(key))
+    with nullcontext() if stays_packed else model.cache.pinning_whole(keys, family):
+        if family.window:
+            stats = _prefill_by_blocks(context, prompt, family.grid)
+        else:
+            stats = context.prefill(prompt, is_pinning=True)
     _check_not_purged(store, purges_before)
     owner = model.cache.owner_of(identity, family, prompt.tokens)
     pin_prefix(store, target, owner, family, prompt.tokens, needed_bytes)

@@ -60,6 +60,8 @@ class StoredPrefix:
     """The size of the line with its branches."""
     sources: list[str] = field(default_factory=list)
     """The conversations, files, jobs, servers and programs whose prompts go through it."""
+    packed_tokens: int = 0
+    """How many of its tokens are in packed entries, which have a small loss."""
 
 
 @dataclass(eq=False)
@@ -94,7 +96,9 @@ def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "
     """Return the lines of `ls` in depth-first order, for the identities in `owners` or else for all."""
     if order not in ("size", "used"):
         raise LlamaKVError(f'sort is {order!r}; give "size" or "used"')
-    tree = Tree(stored_entries(store))
+    entries = stored_entries(store)
+    tree = Tree(entries)
+    packed = {key for key, entry in entries.items() if entry.is_packed}
     pins = current_pins(store)
     # Reading the pins rebuilds a lost index, so the usages come after them.
     roots = [parts[0] for node, parts in _parts_of(tree, pins, usages(store)).items() if _is_root(node)]
@@ -104,7 +108,11 @@ def list_prefixes(store: Store, owners: set[str] | None = None, order: Order = "
     names = model_names(store)
     labels = _conversation_labels()
     shown = [owner for owner in by_owner if owners is None or owner in owners]
-    return [line for owner in shown for line in _lines(names[owner], short_id(owner), by_owner[owner], order, labels)]
+    return [
+        line
+        for owner in shown
+        for line in _lines(names[owner], short_id(owner), by_owner[owner], order, labels, packed)
+    ]
 
 
 def limits_of_lines(remover: Remover, ids: Sequence[str]) -> KeptLengths:
@@ -210,9 +218,9 @@ def _without_turn(source: PromptSource | None) -> list[PromptSource]:
 
 
 def _lines(
-    model: str, model_id: str, roots: list[_SegmentPart], order: Order, labels: Mapping[str, str]
+    model: str, model_id: str, roots: list[_SegmentPart], order: Order, labels: Mapping[str, str], packed: set[str]
 ) -> Iterator[StoredPrefix]:
-    """Yield the lines of one model, in depth-first order."""
+    """Yield the lines of one model, in depth-first order. `packed` has the keys of the entries that are packed."""
     waiting = [(0, root) for root in reversed(roots)]
     while waiting:
         depth, first = waiting.pop()
@@ -235,6 +243,7 @@ def _lines(
             id=first.id,
             total_bytes=first.total_bytes,
             sources=sorted(sources - {_DELETED} if len(sources) > 1 else sources),
+            packed_tokens=sum(part.end - part.start for part in run if part.node.record.key in packed),
         )
         waiting += [(depth + 1, branch) for branch in reversed(_sorted(branches, order))]
 

@@ -31,7 +31,7 @@ from llamakv.cache.prefix.match import (
 )
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily
 from llamakv.cache.prefix.packer import Packer
-from llamakv.cache.prefix.packing import has_loss, is_packed
+from llamakv.cache.prefix.packing import has_loss
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, unpacked
 from llamakv.cache.store.entry import (
@@ -39,6 +39,7 @@ from llamakv.cache.store.entry import (
     Record,
     bytes_on_disk,
     encode_header,
+    is_packed,
     kind_of,
     make_key,
     parse,
@@ -148,11 +149,6 @@ def pin_prefix(
         pin = _pin_of(disk, target.name, identity, family, tokens)
         if pin is None:
             raise _does_not_fit(transaction, target.name, needed_bytes)
-        if any(has_loss(disk.get(key) or b"", family.name) for key in pin.keys if kind_of(key) in kinds.RANGES):
-            remedy = "for whole KV, unpin it, run `llamakv clear`, and warm it again"
-            store.faults.warn(
-                "packed", f"the pin {target.name} reuses packed entries, which have a small loss; {remedy}"
-            )
         recipes = [target.recipe.entry(identity.key)] if target.recipe else []
         _save_pin(transaction, disk, target, pin, recipes, {identity.settings["namespace"]}, needed_bytes)
 

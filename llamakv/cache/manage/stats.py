@@ -13,7 +13,7 @@ from llamakv.cache import kinds
 from llamakv.cache.manage.recipes import owner_in
 from llamakv.cache.prefix.identity import Identity, rules_under
 from llamakv.cache.prefix.stats import Counters
-from llamakv.cache.store.entry import Record, bytes_on_disk, is_key, kind_of
+from llamakv.cache.store.entry import Record, bytes_on_disk, is_key, is_packed, kind_of
 from llamakv.cache.store.layout import read_budgets
 from llamakv.cache.store.pins import Pin, read_pins
 from llamakv.cache.store.ram import bytes_in_ram
@@ -80,6 +80,10 @@ class Stats:
     """The pins that another llama.cpp made, which `llamakv warm --pins` computes again."""
     remote_tokens: int = 0
     """The prompt tokens that were fetched from a remote."""
+    packed_entries: int = 0
+    packed_bytes: int = 0
+    """The size on disk of the entries that are packed, which have a small loss."""
+    packed_pins: list[str] = field(default_factory=list)
 
 
 class StoredEntry(NamedTuple):
@@ -88,6 +92,7 @@ class StoredEntry(NamedTuple):
     record: Record
     ram_bytes: int
     disk_bytes: int
+    is_packed: bool = False
 
 
 def gather_stats(store: Store, own_counters: dict[str, Counters], revision: RevisionFinder) -> Stats:
@@ -104,6 +109,7 @@ def gather_stats(store: Store, own_counters: dict[str, Counters], revision: Revi
     disk_bytes = sum(entry.disk_bytes for entry in entries.values()) + store.layout.overhead_bytes() if has_disk else 0
     disk_budget = read_budgets(store.layout).disk_bytes if store.reads_disk else 0
     pins = current_pins(store)
+    packed = {entry.record.key: entry.disk_bytes for entry in on_disk if entry.is_packed}
     return Stats(
         str(store.layout.root),
         TierStats(store.ram.index.bytes_used(), store.ram.budget, len(in_ram), total.ram_tokens),
@@ -122,6 +128,9 @@ def gather_stats(store: Store, own_counters: dict[str, Counters], revision: Revi
         total.draft_seconds_saved,
         outdated_pins(store, pins, revision),
         total.remote_tokens,
+        len(packed),
+        sum(packed.values()),
+        [name for name, pin in pins.items() if any(key in packed for chain in pin.chains for key in chain)],
     )
 
 
@@ -198,7 +207,10 @@ def open_directory(directory: Path, revision: RevisionFinder = lambda: None) -> 
 
 def stored_entries(store: Store, known: Mapping[str, StoredEntry] | None = None) -> dict[str, StoredEntry]:
     """Return what both tiers hold, by key. The files whose keys are in `known` are not read again."""
-    entries = {key: StoredEntry(entry.record, bytes_in_ram(entry), 0) for key, entry in list(store.ram.entries.items())}
+    entries = {
+        key: StoredEntry(entry.record, bytes_in_ram(entry), 0, is_packed(entry.payload))
+        for key, entry in list(store.ram.entries.items())
+    }
     if not store.reads_disk:
         return entries
     for key in filter(is_key, store.layout.stored_keys()):
@@ -208,7 +220,8 @@ def stored_entries(store: Store, known: Mapping[str, StoredEntry] | None = None)
         for found in store.find(key):
             if found.tier == "disk":
                 ram_bytes = entries[key].ram_bytes if key in entries else 0
-                entries[key] = StoredEntry(found.record, ram_bytes, bytes_on_disk(found.record, found.size))
+                disk_bytes = bytes_on_disk(found.record, found.size)
+                entries[key] = StoredEntry(found.record, ram_bytes, disk_bytes, found.is_packed)
     return entries
 
 

@@ -26,14 +26,17 @@ segment leaves a *mark* there, an empty entry, so that deleting that source keep
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from llamakv.cache.prefix.identity import FLASH_ATTENTION, Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
 from llamakv.cache.prefix.memory import MAX_GRID, MemoryFamily, SequenceMemory
+from llamakv.cache.prefix.packing import has_loss
 from llamakv.cache.prefix.record import CheckpointSchedule, Recorder, WriteOrigin
+from llamakv.cache.prefix.renewal import Renewal
 from llamakv.cache.prefix.restore import LoadOptions, PrefillSpeed, RestorePlan, restore, reusable_length, rewind
 from llamakv.cache.prefix.segment_header import TokenReader
 from llamakv.cache.prefix.state_bytes import may_have_layout, with_layout
@@ -96,6 +99,16 @@ class PrefixCache:
         self.counters_by_identity: dict[str, Counters] = {}
         self.prefill_speed = PrefillSpeed()
         self.remote: Link | None = None
+        self.renewal: Renewal | None = None
+
+    @contextmanager
+    def pinning_whole(self, keys: PrefixKeys, family: MemoryFamily) -> Iterator[None]:
+        """Make the requests that pin this prompt inside the block compute again whatever of it has been packed."""
+        self.renewal = Renewal(self.store, keys, family)
+        try:
+            yield
+        finally:
+            self.renewal = None
 
     def open(self, memory: SequenceMemory, held: Tokens, prompt: Tokens, policy: CachePolicy) -> "OpenPrefix":
         """Bring a sequence that holds the tokens `held` to the longest prefix of `prompt` that needs no prefill.
@@ -124,6 +137,8 @@ class PrefixCache:
                 return None
 
             def can_load(payload: Payload) -> bool:
+                if policy.is_pinning and self.renewal and has_loss(payload, family.name):
+                    return False
                 is_foreign = identity.twin and may_have_layout(
                     payload, is_transposed=identity.settings[FLASH_ATTENTION]
                 )
@@ -196,6 +211,7 @@ class OpenPrefix:
         self._schedule: CheckpointSchedule | None = None
         self._owner: Identity | None = None
         self._checkpoints: list[int] = []
+        self._renewal = cache.renewal if policy.is_pinning else None
         self.is_storing = not policy.is_private and self._store.accepts_entries
         self.plan = self._restore(held, prompt)
         if self.plan.length > policy.store_limit or not self._may_add_entries(self.plan):
@@ -210,6 +226,7 @@ class OpenPrefix:
                 diverged_at=matched_length(self.plan.pieces) - policy.is_scoring,
                 message_starts=self._reader.message_starts(self._prompt),
                 last_stop=len(self._prompt) - 1 - policy.is_scoring if may_repeat else len(self._prompt),
+                required=self._renewal.checkpoints if self._renewal else (),
             )
         self._restore_seconds = time.perf_counter() - started
 
@@ -285,6 +302,7 @@ class OpenPrefix:
         memory = self._memory
         policy = self._policy
         identity = policy.identity(policy.is_pinning)
+        limit = min(policy.reuse_limit, self._renewal.whole_length if self._renewal else EVERYTHING)
         recorder = None
         try:
             owner = self._cache.owner_of(identity, memory.family, prompt) if identity else None
@@ -294,9 +312,9 @@ class OpenPrefix:
                 identity.register(self._store)  # Its statistics and its drafts' history stay its own.
             if identity and owner and policy.reads:
                 loading = policy.loading._replace(convert=partial(self._cache.in_own_layout, identity, memory.family))
-                plan = restore(memory, held, self._store, PrefixKeys(owner.key, prompt), policy.reuse_limit, loading)
+                plan = restore(memory, held, self._store, PrefixKeys(owner.key, prompt), limit, loading)
             else:
-                plan = rewind(memory, held, reusable_length(memory, held, prompt, policy.reuse_limit))
+                plan = rewind(memory, held, reusable_length(memory, held, prompt, limit))
         except Exception as error:
             self._warn("restore", error)
             plan = rewind(memory, held, 0)
@@ -336,6 +354,7 @@ class OpenPrefix:
             unshared=self._policy.is_pinning,
             counts_uses=self._policy.counts_uses,
             damage_before=fetched.damage_before if fetched else None,
+            renewal=self._renewal,
         )
         return self._recorder
 

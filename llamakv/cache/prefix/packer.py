@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.segment_header import SegmentHeader
-from llamakv.cache.store.entry import Payload, Record, holds_packed_payload, make_key, map_file, parse, read_header
+from llamakv.cache.store.entry import Payload, Record, make_key, map_file, parse, read_header
 from llamakv.cache.store.layout import CacheLayout, JsonDocument
 from llamakv.cache.store.transaction import Transaction
 
@@ -91,7 +91,7 @@ def pack_stored(layout: CacheLayout, settings: JsonDocument, record: Record) -> 
     identity = Identity.from_record(read_header(layout.entry(record.owner)).record)
     packer = known_packer(settings, identity) if identity else None
     header, path = SegmentHeader.unpack(record.note), layout.entry(record.key)
-    if packer is None or packer.obstacle or header is None or holds_packed_payload(path):
+    if packer is None or packer.obstacle or header is None or read_header(path).is_packed:
         return None
     _, payload = parse(map_file(path))
     packed = packer.pack(payload, header.start)

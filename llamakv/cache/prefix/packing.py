@@ -15,9 +15,9 @@ import zstandard
 from llamakv.cache.prefix.quantize import Quantized, dequantize, quantize, was_rounded
 from llamakv.cache.prefix.state_bytes import Array, FloatTensor, cut_range, float_tensors
 from llamakv.cache.store.disk import helper_thread
-from llamakv.cache.store.entry import PACKED_MAGIC, Payload
+from llamakv.cache.store.entry import PACKED_MAGIC, Payload, is_packed
 from llamakv.cache.store.faults import DamagedError
-from llamakv.cache.store.ram import allocate
+from llamakv.cache.store.ram import allocate, join
 
 FORMAT_VERSION = 1
 # The magic, the version, a checksum of all that follows it, and the number of tensors.
@@ -42,17 +42,30 @@ class _Frame(NamedTuple):
     compressed: Payload
 
 
-def is_packed(payload: Payload) -> bool:
-    """Return whether a payload is packed, in any version of the format."""
-    return payload[: len(PACKED_MAGIC)] == PACKED_MAGIC
-
-
 def has_loss(payload: Payload, family: str) -> bool:
     """Return whether a range is packed, or holds cells that were unpacked and then saved again at full size."""
-    if is_packed(payload):
-        return True
-    tensors = float_tensors(payload, family)
-    return any(was_rounded(tensor.bits(payload)).any() for tensor, _ in tensors[:1] + tensors[-1:])
+    return is_packed(payload) or first_rounded(payload, family) is not None
+
+
+def first_rounded(payload: Payload, family: str) -> int | None:
+    """Return the first position in a range whose cell has been rounded, or None. One that cannot be read has none."""
+    try:
+        state = unpack(payload)
+    except DamagedError:
+        return None
+    tensors = float_tensors(state, family)
+    rounded = (positions[was_rounded(tensor.bits(state))] for tensor, positions in tensors[:1] + tensors[-1:])
+    return min((int(positions.min()) for positions in rounded if len(positions)), default=None)
+
+
+def with_cells_of(payload: Payload, shorter: Payload, family: str) -> Payload:
+    """Return a range at full size, with the numbers of its first cells taken from the range `shorter`."""
+    state = join(unpack(payload))
+    tensors = zip(float_tensors(state, family), float_tensors(shorter, family), strict=True)
+    for (old, old_positions), (new, new_positions) in tensors:
+        old_cells, new_cells = (np.argsort(each, kind="stable") for each in (old_positions, new_positions))
+        old.bits(state)[old_cells[: len(new_cells)]] = new.bits(shorter)[new_cells]
+    return state
 
 
 def pack(payload: Payload, family: str, start: int, key_step: float, value_step: float) -> Payload:

@@ -19,6 +19,7 @@ from llamakv.cache.prefix.match import (
     unshared_cover,
 )
 from llamakv.cache.prefix.memory import MAX_GRID, SequenceMemory
+from llamakv.cache.prefix.renewal import Renewal
 from llamakv.cache.prefix.restore import RestorePlan
 from llamakv.cache.prefix.segment_header import TokenReader, spell, with_source
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, edge_after
@@ -74,15 +75,17 @@ class Recorder:
         unshared: bool = False,
         counts_uses: bool = True,
         damage_before: int | None = None,
+        renewal: Renewal | None = None,
     ) -> None:
         """Start at position 0.
 
         With `unshared`, each block is also stored in entries that hold no other prompt's tokens. `damage_before` is
         the store's `damage_seen` from before the call's first read, if that is not now. Without `counts_uses`, the
-        entries that are there already only become recent.
+        entries that are there already only become recent. Those that `renewal` covers get the sequence's KV.
         """
         self._origin = origin
         self._unshared = unshared
+        self._renewal = renewal
         self._counts_uses = counts_uses
         self._memory = memory
         self._store = store
@@ -146,6 +149,8 @@ class Recorder:
                 if not pieces:
                     self._stopped = True
                     return
+                if self._renewal:
+                    self._renewal.whole_length = max(self._renewal.whole_length, pieces[-1].end)
                 last_key = pieces[-1].key
                 self._last_source = pieces[-1].segment.source
                 if end <= len(tokens):
@@ -153,6 +158,8 @@ class Recorder:
             if checkpoint and not self._memory.family.rewinds:
                 key = keys.key(checkpoint_kind(self._memory.family), len(tokens))
                 self._save_point(matcher, key, last_key, self._memory.export_checkpoint)
+                if self._renewal and len(tokens) in self._renewal.checkpoints and (found := matcher.find(key)):
+                    self._store.rewrite(found.record, self._memory.export_checkpoint())
         if tail and self._last_source != self._origin.source:
             # The tokens end in another source's segment, so only a mark shows that this source needs them too.
             key = make_key(kinds.MARK, with_source(keys.key(kinds.MARK, len(tokens)).encode(), self._origin.source))
@@ -163,6 +170,7 @@ class Recorder:
         end = min(block_end, len(self._keys.tokens))
         pieces = matcher.match_block(start, block_end)
         self._use_pieces(pieces)
+        self._renew(pieces)
         # Only an image makes a block longer than the grid, and a window's cache has no room to load it in one piece.
         most = self._memory.family.grid if self._memory.family.window else end - start
         while (position := matched_length(pieces) or start) < end:
@@ -178,10 +186,22 @@ class Recorder:
         lacks_unshared = self._unshared and (is_full or tail) and not unshared_cover(pieces)
         if lacks_unshared or (is_full and len(pieces) > _MAX_PIECES):
             key = self._keys.key(kinds.BLOCK, end)
-            whole = matcher.best_piece(key, start, end) or self._put(Record(key, self._parent), start, start, end)
+            if whole := matcher.best_piece(key, start, end):
+                self._renew([whole])
+            else:
+                whole = self._put(Record(key, self._parent), start, start, end)
             if whole and is_full:
                 return [whole]
         return pieces
+
+    def _renew(self, pieces: list[Piece]) -> None:
+        """Give the sequence's KV to those of these stored pieces that the renewal covers."""
+        if self._renewal is None:
+            return
+        for piece in pieces:
+            start = piece.segment.start
+            if piece.end > self._renewal.whole_length and self._can_export(self._keys.tokens, start, piece.end):
+                self._renewal.renew(piece, self._memory.export_range(start, piece.end))
 
     def _put(self, place: Record, first: int, entered_at: int, end: int) -> Piece | None:
         """Store the tokens [first, end) under the key and the parent of `place`.
@@ -258,11 +278,12 @@ class CheckpointSchedule:
         diverged_at: int,
         message_starts: Iterable[int],
         last_stop: int,
+        required: Iterable[int] = (),
     ) -> None:
         """Plan the checkpoints of `prompt` after `start`, which is where prefill begins.
 
         `diverged_at` is where the prompt leaves the stored ones. `last_stop` is where it would resume if it came
-        again.
+        again. The `required` positions get a checkpoint however close they are.
         """
         self._memory = memory
         self.saved_at = start
@@ -275,6 +296,7 @@ class CheckpointSchedule:
             previous = self._stops[-1] if self._stops else start
             if position - previous >= _MIN_GAP or (position > start and position in messages[:1]):
                 self._stops.append(position)
+        self._stops += required
 
     def next_stop(self, position: int) -> int:
         """Return the first position after `position` that gets a checkpoint."""

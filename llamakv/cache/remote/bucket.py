@@ -17,10 +17,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from llamakv.cache.store.entry import Payload
 from llamakv.errors import LlamaKVError
+from llamakv.process import future_of
 from llamakv.settings import CacheSettings
 
 _Item = TypeVar("_Item")
@@ -39,6 +40,7 @@ _CHUNK_BYTES = 256 * 1024
 _MOST_INDEXED_NAMES = 4096
 _INDEX_ATTEMPTS = 5
 _SILENCE_SECONDS = 15.0
+_RETRY_SECONDS = 10.0
 _LEAST_UPLOAD_BYTES_PER_SECOND = 125_000
 # Any one of these sets of variables is a cloud's credentials. With none, its client would ask a metadata service.
 _CREDENTIALS = {
@@ -68,6 +70,16 @@ class DamagedObjectError(RemoteError):
     """An object is not what a holder of the secret wrote under its name."""
 
 
+class _Address(NamedTuple):
+    """Where a remote is."""
+
+    scheme: str
+    """This is empty for a folder."""
+    url: str
+    label: str
+    """The URL for messages, without any password in it."""
+
+
 def chosen_url(url: str | None) -> str:
     """Return `url`, or if that is None, the one in the environment. An empty one means that there is no remote."""
     return os.environ.get(URL_VARIABLE, "") if url is None else url
@@ -77,10 +89,43 @@ def checked_remote(settings: CacheSettings) -> CacheSettings:
     """Return the settings with their remote filled in from the environment. Raise if it cannot be used as it is set."""
     url = chosen_url(settings.remote)
     if url:
-        url = Bucket(url, writes=settings.remote_write).url
+        url = _checked_address(url, writes=settings.remote_write).url
     elif settings.remote_write:
         raise LlamaKVError(f"--remote-write (remote_write=) needs a remote; give --remote URL, or set ${URL_VARIABLE}")
     return replace(settings, remote=url)
+
+
+def _checked_address(url: str, *, writes: bool) -> _Address:
+    """Parse a remote's URL. Raise if that, the environment or a missing package keeps the remote from being used."""
+    scheme, is_url, rest = url.partition("://")
+    if is_url:
+        scheme, label = scheme.lower(), re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+        url = f"{scheme}://{rest}"
+    else:
+        scheme, label = "", url
+        url = os.path.abspath(os.path.expanduser(url))
+    if scheme not in ("", *_CREDENTIALS, *_READ_ONLY_SCHEMES):
+        raise LlamaKVError(f"the remote {label} is of no known kind; give a folder, s3://, gs://, az:// or https://")
+    if writes and scheme in _READ_ONLY_SCHEMES:
+        raise LlamaKVError(f"{label} can only be read; write to the folder or the bucket that it serves")
+    if len(os.environ.get(SECRET_VARIABLE, "")) < _LEAST_SECRET_CHARACTERS:
+        raise LlamaKVError(
+            f"a remote needs ${SECRET_VARIABLE}, of at least {_LEAST_SECRET_CHARACTERS} characters; "
+            "use your team's, or make one with `openssl rand -hex 32`"
+        )
+    choices = _CREDENTIALS.get(scheme, ())
+    has_credentials = any(all(map(os.environ.get, names)) for names in choices)
+    if choices and not has_credentials and os.environ.get(_METADATA_VARIABLE) != "1":
+        raise LlamaKVError(
+            f"there are no credentials for {label}; set {' and '.join(choices[0])}, "
+            f"or {_METADATA_VARIABLE}=1 to ask this machine's metadata service"
+        )
+    try:
+        import cryptography  # noqa: F401
+        import obstore  # noqa: F401
+    except ImportError as error:
+        raise LlamaKVError(f"a remote needs {error.name}; run pip install 'llamakv[remote]'") from error
+    return _Address(scheme, url, label)
 
 
 def _interruptible(request: Callable[_RequestParameters, _Result]) -> Callable[_RequestParameters, _Result]:
@@ -101,42 +146,14 @@ class Bucket:
     """
 
     def __init__(self, url: str, *, writes: bool = False) -> None:
-        scheme, is_url, _ = url.partition("://")
-        self._scheme = scheme.lower() if is_url else ""
-        self.url = self._scheme + url[len(scheme) :] if is_url else os.path.abspath(os.path.expanduser(url))
+        self._scheme, self.url, self.label = _checked_address(url, writes=writes)
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
         self._writes = writes
         self._is_marked = False
         self._clients: dict[int, Any] = {}
-        self.label = re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url else url
-        """The URL for messages, without any password in it."""
-        self._check_settings()
-        try:
-            import obstore  # noqa: F401
-            from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-        except ImportError as error:
-            raise LlamaKVError(f"a remote needs {error.name}; run pip install 'llamakv[remote]'") from error
         self._naming_key, encryption_key = _keys_from(os.environ[SECRET_VARIABLE])
         self._cipher = AESGCM(encryption_key)
-
-    def _check_settings(self) -> None:
-        if self._scheme not in ("", *_CREDENTIALS, *_READ_ONLY_SCHEMES):
-            raise LlamaKVError(
-                f"the remote {self.label} is of no known kind; give a folder, s3://, gs://, az:// or https://"
-            )
-        if self._writes and self._scheme in _READ_ONLY_SCHEMES:
-            raise LlamaKVError(f"{self.label} can only be read; write to the folder or the bucket that it serves")
-        if len(os.environ.get(SECRET_VARIABLE, "")) < _LEAST_SECRET_CHARACTERS:
-            raise LlamaKVError(
-                f"a remote needs ${SECRET_VARIABLE}, of at least {_LEAST_SECRET_CHARACTERS} characters; "
-                "use your team's, or make one with `openssl rand -hex 32`"
-            )
-        choices = _CREDENTIALS.get(self._scheme, ())
-        has_credentials = any(all(map(os.environ.get, names)) for names in choices)
-        if choices and not has_credentials and os.environ.get(_METADATA_VARIABLE) != "1":
-            raise LlamaKVError(
-                f"there are no credentials for {self.label}; set {' and '.join(choices[0])}, "
-                f"or {_METADATA_VARIABLE}=1 to ask this machine's metadata service"
-            )
 
     def digest(self, text: str) -> str:
         """Return a keyed hash of `text`, as a part of a name."""
@@ -253,7 +270,8 @@ class Bucket:
         silence = timedelta(seconds=_SILENCE_SECONDS + upload_bytes / _LEAST_UPLOAD_BYTES_PER_SECOND)
         # The objects are encrypted, so plain HTTP gives nothing away.
         client: Any = {"allow_http": True, "connect_timeout": "5s", "timeout": "6h", "read_timeout": silence}
-        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
+        # The time for retries counts from the first try, so a request that has stalled needs its silence added.
+        retries: Any = {"max_retries": 2, "retry_timeout": silence + timedelta(seconds=_RETRY_SECONDS)}
         if self._scheme in _READ_ONLY_SCHEMES:
             return store.HTTPStore(self.url, client_options=client, retry_config=retries)
         return store.from_url(self.url, client_options=client, retry_config=retries)
@@ -272,16 +290,7 @@ class Bucket:
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     """Run `work` on a new thread that does not keep the process alive, since a dead link can hold it for long."""
-    future: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="llamakv-remote", daemon=True).start()
-    return future
+    return future_of(work, on_thread="llamakv-remote", daemon=True)
 
 
 def all_at_once(ask: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

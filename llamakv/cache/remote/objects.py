@@ -1,7 +1,6 @@
 """The objects that hold a prefix on a remote: their names, their contents, and how they are read from a store.
 
 A *block* object has the KV of one whole block, and its name follows from the prompt alone. An *ending* has the tokens
-from llamakv.cache.prefix.packing import cut_packed, is_packed
 from the last whole block up to a place where a prefix ends, and any checkpoint there. A reader cannot know those
 places, so the endings that follow one block lie in a folder, which has an index.
 """
@@ -13,12 +12,12 @@ from typing import NamedTuple
 from llamakv.cache import kinds
 from llamakv.cache.prefix.identity import FLASH_ATTENTION, Identity
 from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, matched_length
-from llamakv.cache.prefix.packing import cut_packed, is_packed
+from llamakv.cache.prefix.packing import cut_packed
 from llamakv.cache.prefix.segment_header import SegmentHeader
 from llamakv.cache.prefix.state_bytes import cut_range
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks
 from llamakv.cache.remote.bucket import Bucket
-from llamakv.cache.store.entry import FoundEntry, Payload
+from llamakv.cache.store.entry import FoundEntry, Payload, is_packed
 from llamakv.cache.store.store import Store
 
 PINNED, RECENT, PACKED = AREAS = ("pinned", "recent", "packed")

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Set
 
 from llamakv.cache.store.eviction import cold_keys
+from llamakv.cache.store.layout import JsonDocument
 from llamakv.cache.store.usage import UsageIndex
 
 # A scan reads every row of the index, so another waits until this share of the budget has been stored.
@@ -21,6 +22,15 @@ class ColdEntries:
         self._scanned_at: int | None = None
         # Each entry that has had its turn, with the time of its birth, so that none is read twice in vain.
         self._tried: dict[str, int] = {}
+        self._settings: JsonDocument = {}
+
+    def follow(self, settings: JsonDocument) -> None:
+        """Start afresh if the directory's settings have changed, since another model may be calibrated now."""
+        if settings != self._settings:
+            self._settings = settings
+            self._waiting.clear()
+            self._scanned_at = None
+            self._tried = {}
 
     def coldest_first(self, index: UsageIndex, budget: int, kept: Set[str], *, is_urgent: bool) -> Iterator[str]:
         """Yield the keys of cold entries that are not in `kept`. With `is_urgent`, a new scan does not wait."""

@@ -55,7 +55,7 @@ class DiskReader:
             header = read_header(path)
             if header.record.key != key:
                 raise DamagedError("it holds another key")
-            return FoundEntry(header.record, "disk", header.payload_size)
+            return FoundEntry(header.record, "disk", header.payload_size, header.is_packed)
 
         return self._guarded(key, attempt)
 

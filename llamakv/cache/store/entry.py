@@ -70,6 +70,7 @@ class FoundEntry(NamedTuple):
     record: Record
     tier: Tier
     size: int
+    is_packed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,7 @@ class EntryHeader(NamedTuple):
     payload_offset: int
     payload_size: int
     payload_checksum: bytes
+    is_packed: bool
 
 
 def make_key(kind: str, content: bytes) -> str:
@@ -116,6 +118,11 @@ def is_key(text: object) -> bool:
 
 def kind_of(key: str) -> str:
     return key.partition("/")[0]
+
+
+def is_packed(payload: Payload) -> bool:
+    """Return whether a payload is packed, in any version of the format."""
+    return payload[: len(PACKED_MAGIC)] == PACKED_MAGIC
 
 
 def bytes_on_disk(record: Record, payload_size: int) -> int:
@@ -156,14 +163,6 @@ def read_header(path: str) -> EntryHeader:
         os.close(descriptor)
 
 
-def holds_packed_payload(path: str) -> bool:
-    """Return whether a file's payload is packed, from its first bytes alone. Raise DamagedError or OSError."""
-    offset = read_header(path).payload_offset
-    with open(path, "rb", buffering=0) as file:
-        file.seek(offset)
-        return file.read(len(PACKED_MAGIC)) == PACKED_MAGIC
-
-
 def map_file(path: str) -> memoryview:
     """Return a file's bytes through mmap. The file stays mapped until the last view of them is dropped.
 
@@ -195,14 +194,15 @@ def _parse_header(first_bytes: Callable[[int], bytes], file_size: int) -> EntryH
     payload_offset = rounded_up(note_start + note_size, _PAYLOAD_ALIGNMENT)
     if names_size > _MAX_NAMES_BYTES or payload_offset + payload_size != file_size:
         raise DamagedError("its size is not what its header says")
-    header = first_bytes(payload_offset)
+    opening = first_bytes(payload_offset + len(PACKED_MAGIC))
+    header = opening[:payload_offset]
     if xxhash.xxh3_64_digest(header[_CHECKED_FROM:]) != checksum:
         raise DamagedError("its header fails its checksum")
     key, *links = header[_FIXED.size : note_start].decode("latin-1").split(" ")
     if len(links) != 2 or not is_key(key) or not all(link == "" or is_key(link) for link in links):
         raise DamagedError("its header names no valid key")
     record = Record(key, links[0], links[1], header[note_start : note_start + note_size])
-    return EntryHeader(record, payload_offset, payload_size, payload_checksum)
+    return EntryHeader(record, payload_offset, payload_size, payload_checksum, is_packed(opening[payload_offset:]))
 
 
 def rounded_up(size: int, unit: int) -> int:

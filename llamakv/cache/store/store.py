@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llamakv.cache.store.disk import DiskReader, QueuedWrite, WriteQueue, read_ahead
-from llamakv.cache.store.entry import Entry, FoundEntry, KindRules, Payload, is_key, kind_of
+from llamakv.cache.store.entry import Entry, FoundEntry, KindRules, Payload, Record, is_key, is_packed, kind_of
 from llamakv.cache.store.faults import FaultLog, NewerFormatError
 from llamakv.cache.store.layout import Budgets, CacheLayout, Removals, add_removals, read_removals, read_settings
 from llamakv.cache.store.ram import RamTier
@@ -30,7 +30,7 @@ class Store:
     which on disk is mmapped and checksummed. Neither takes a lock. `put` adds to RAM at once and queues the write for a
     background thread. Lookups see an entry while it is queued.
 
-    A fault of the disk is logged and shows as a miss. Only `transact` and `free_room` raise.
+    A fault of the disk is logged and shows as a miss. Only `transact`, `free_room` and `rewrite` raise.
 
     A *removal* is a deletion that a user asked for, as opposed to an eviction. Every process must then drop its copies
     in RAM, or it would serve the removed text and write it back. A *purge* (`forget`, or a full `clear`) is a removal
@@ -100,9 +100,9 @@ class Store:
     def find(self, key: str) -> Iterator[FoundEntry]:
         """Yield what each tier holds under `key`, the faster tier first. The two can differ when processes race."""
         if entry := self.ram.entries.get(key):
-            yield FoundEntry(entry.record, "ram", len(entry.payload))
+            yield FoundEntry(entry.record, "ram", len(entry.payload), is_packed(entry.payload))
         elif entry := self._queue.pending(key):
-            yield FoundEntry(entry.record, "disk", len(entry.payload))
+            yield FoundEntry(entry.record, "disk", len(entry.payload), is_packed(entry.payload))
         if self.reads_disk and key not in self._condemned and (found := self._reader.find(key)):
             yield found
 
@@ -243,6 +243,23 @@ class Store:
                 raise
         return self._directory_lock.run_without_room(change)
 
+    def rewrite(self, record: Record, payload: Payload) -> None:
+        """Give an entry another payload, unless it has gone from the disk. This raises as `transact` does."""
+
+        def change(transaction: Transaction) -> None:
+            if transaction.stored_record(record.key) == record:
+                transaction.rewrite(record, payload)
+                transaction.enforce_budget()
+
+        self.transact(change)
+        self.remove_from_ram([record.key])
+
+    def pack_down_to(self, total_bytes: int) -> None:
+        """Do the packing that a new, lower budget calls for, while other processes go on writing."""
+        if self.writes_disk and total_bytes and read_settings(self.layout).get("pack"):
+            with suppress(OSError):  # What is left is packed or evicted when the budget is set.
+                self._directory_lock.pack_down_to(total_bytes)
+
     def _submit(self, change: Callable[[Transaction], object], *, start: bool = True) -> None:
         if self.writes_disk:
             self._queue.submit(QueuedWrite(change), start=start)
@@ -262,6 +279,7 @@ class Store:
             transaction.enforce_budget()
 
         try:
+            self.pack_down_to(self._unsaved_budgets.get("disk_bytes", 0))
             self._directory_lock.run(change)
         except NewerFormatError as error:
             self.reads_disk = self.writes_disk = False

@@ -41,6 +41,7 @@ from llamakv.cache.store.layout import (
     delete_path,
     list_names,
     read_document,
+    read_settings,
     write_document,
 )
 from llamakv.cache.store.pins import Pin, pin_path, read_pins, write_pin
@@ -48,8 +49,8 @@ from llamakv.cache.store.usage import DiskUsageIndex, IndexDatabase, Usage
 from llamakv.files import TEMPORARY_SUFFIX, atomic_writer, make_private_dir
 from llamakv.units import format_size
 
-# Room for SQLite's journal, and for the index to grow before the transaction ends.
 _USUAL_PACKING_RATIO = 3
+# Room for SQLite's journal, and for the index to grow before the transaction ends.
 _INDEX_SLACK_BYTES = 32 * 1024
 _MAX_RESERVE_BYTES = 2**30
 _RESERVE_SHARE = 0.05
@@ -208,10 +209,15 @@ class Transaction:
         room = total_bytes - self.overhead_bytes
         if self.index.bytes_used() > room:
             kept = self.pinned_keys().union(also_keep)
-            if self.settings.get("pack"):  # What could not stay even if all were packed is not worth packing.
-                self.remove(self.evictor.shrink(self.index, _USUAL_PACKING_RATIO * room, kept))
+            self._evict_what_packing_cannot_keep(room, kept)
             self._pack_cold_entries(room, kept, is_urgent=True)
             self.remove(self.evictor.shrink(self.index, room, kept))
+
+    def next_to_pack(self, total_bytes: int) -> str | None:
+        """Return the key of the next entry that `shrink` would pack, or None if it would only evict."""
+        room, kept = total_bytes - self.overhead_bytes, self.pinned_keys()
+        self._evict_what_packing_cannot_keep(room, kept)
+        return next(self._keys_to_pack(room, kept, is_urgent=True), None)
 
     def has_right_size(self, key: str, usage: Usage) -> bool:
         """Return whether a row of the index has the size of its entry's file."""
@@ -277,19 +283,26 @@ class Transaction:
 
     def _pack_cold_entries(self, room: int, kept: Set[str], *, is_urgent: bool) -> None:
         """If the settings ask for that, pack entries until all fit in `room` bytes, or no cold one is left."""
+        for key in self._keys_to_pack(room, kept, is_urgent=is_urgent):
+            if packed := _packed(self.layout, self.settings, self._rules, key):
+                with suppress(OSError):  # An entry for which the disk has no room is left to eviction.
+                    self.rewrite(packed.record, packed.payload)
+
+    def _keys_to_pack(self, room: int, kept: Set[str], *, is_urgent: bool) -> Iterator[str]:
+        """Yield the keys of cold entries for as long as all do not fit in `room` bytes, if packing is on."""
         if not self.settings.get("pack") or self.index.bytes_used() <= room:
             return
+        self._cold.follow(self.settings)
         for key in self._cold.coldest_first(self.index, min(self.budget, room), kept, is_urgent=is_urgent):
-            pack = self._rules.get(kind_of(key), KindRules()).pack
-            if pack is None:
-                continue
-            # An entry that is damaged, or for which the disk has no room, is left to eviction.
-            with suppress(DamagedError, OSError):
-                record = read_header(self.layout.entry(key)).record
-                if record.key == key and (packed := pack(self.layout, self.settings, record)):
-                    self.rewrite(record, packed)
-            if self.index.bytes_used() <= room:
-                return
+            if self._rules.get(kind_of(key), KindRules()).pack:
+                yield key
+                if self.index.bytes_used() <= room:
+                    return
+
+    def _evict_what_packing_cannot_keep(self, room: int, kept: Set[str]) -> None:
+        """Evict what could not stay even if all were packed, since that is not worth packing."""
+        if self.settings.get("pack"):
+            self.remove(self.evictor.shrink(self.index, _USUAL_PACKING_RATIO * room, kept))
 
     def _write(self, record: Record, payload: Payload) -> None:
         """Write an entry's file under a temporary name, and rename it.
@@ -385,6 +398,23 @@ class DirectoryLock:
                 self._run_locked(change, LOCK_TIMEOUT_SECONDS, heal=True)
         return result
 
+    def pack_down_to(self, total_bytes: int) -> None:
+        """Pack cold entries until the directory takes at most `total_bytes`, or none is left.
+
+        Packing takes seconds for each gigabyte, so the lock is held only to choose an entry and to write it.
+        """
+        packed: Entry | None = None
+
+        def write_and_choose(transaction: Transaction) -> str | None:
+            # The entry may have been pinned, cut or removed while it was packed.
+            is_unchanged = packed is not None and transaction.stored_record(packed.record.key) == packed.record
+            if packed and is_unchanged and packed.record.key not in transaction.pinned_keys():
+                transaction.rewrite(packed.record, packed.payload)
+            return transaction.next_to_pack(total_bytes)
+
+        while key := self.run(write_and_choose):
+            packed = _packed(self._layout, read_settings(self._layout), self._rules, key)
+
     def _new_evictor(self) -> Evictor:
         return Evictor(partial(_obsolete_owners, self._layout, self._rules))
 
@@ -448,6 +478,16 @@ class DirectoryLock:
                             _this_thread.in_transaction = False
                     return
             time.sleep(0.002)
+
+
+def _packed(layout: CacheLayout, settings: JsonDocument, rules: Mapping[str, KindRules], key: str) -> Entry | None:
+    """Return the packed form of a stored entry, or None if it is to stay as it is, or is damaged."""
+    pack = rules.get(kind_of(key), KindRules()).pack
+    with suppress(DamagedError, OSError):
+        record = read_header(layout.entry(key)).record
+        if pack and record.key == key and (payload := pack(layout, settings, record)):
+            return Entry(record, payload)
+    return None
 
 
 def _obsolete_owners(layout: CacheLayout, rules: Mapping[str, KindRules]) -> set[str]:
