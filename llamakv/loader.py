@@ -174,8 +174,8 @@ def _planned_context(
         params.n_ctx = settings.context_tokens or header.trained_context
     step_tokens = max(MIN_STEP_TOKENS, min(settings.batch_tokens, settings.micro_batch_tokens))
     params.n_batch = params.n_ubatch = max(1, min(params.n_ctx, step_tokens))
-    # The family is not known yet, so this counts as many spare sequences as any needs.
-    sequences = sequences_for(1 if settings.exact else parallel, MemoryFamily("hybrid"))
+    # The family is not known yet. All but a purely recurrent one have a spare sequence, as a dense one does.
+    sequences = sequences_for(1 if settings.exact else parallel, MemoryFamily("dense"))
     params.n_seq_max = max(1, min(sequences, params.n_ubatch // 2, llama_cpp.llama_max_parallel_sequences()))
     params.kv_unified = True
     params.n_outputs_max = min(params.n_batch, params.n_seq_max + MAX_SCORED_TOKENS)

@@ -10,18 +10,12 @@ from dataclasses import dataclass
 
 from llamakv.engine.generation import DraftCost, Generation
 from llamakv.engine.slots import Slots
+from llamakv.engine.tuning import tuning_for
 from llamakv.llamacpp.batch import TokenSpan
 from llamakv.llamacpp.context import MAX_SCORED_TOKENS, EngineContext
 from llamakv.llamacpp.prompts import MediaChunk
 from llamakv.speculative import MOST_ROWS, DraftPolicy
 
-# The CPU's kernels work in tiles of this many tokens, so a smaller chunk of prefill is only for the sake of a stream.
-_TILE_TOKENS = 64
-_MIN_CHUNK_TOKENS = 16
-# Generation pauses for a prefill of up to this many chunks, so that its batches are fuller afterwards.
-_MOST_CHUNKS_IN_A_ROW = 4
-# A GPU's step cannot be aborted, so a request that comes during idle work waits for this many tokens.
-_IDLE_GPU_TOKENS = 128
 _ENCODER_WAIT_SECONDS = 0.02
 
 Spans = dict[Generation, TokenSpan]
@@ -50,7 +44,7 @@ class BatchPlanner:
         self._context = context
         self._slots = slots
         self._step_seconds = step_seconds
-        self._is_offloaded = is_offloaded
+        self._tuning = tuning_for(is_offloaded=is_offloaded)
         self._tokens_per_second = 0.0
         self._is_shortests_turn = False
         self._chunks_in_a_row = 0
@@ -80,7 +74,7 @@ class BatchPlanner:
         if batch.may_have_drafts:
             plain_seconds = self._drafts.record(replies, batch.token_count, batch.seconds)
             return DraftCost((batch.seconds - plain_seconds) / max(1, extra_tokens), plain_seconds / replies)
-        if extra_tokens >= _MIN_CHUNK_TOKENS // 2 and not batch.media:
+        if extra_tokens >= self._tuning.least_chunk_tokens // 2 and not batch.media:
             self._tokens_per_second = batch.token_count / batch.seconds
         return DraftCost(0.0, 0.0)
 
@@ -107,16 +101,16 @@ class BatchPlanner:
 
         prompt_tokens = sum(each.remaining for each in prefilling)
         room = self._chunk_tokens(has_replies=bool(replies), is_repeatable=is_repeatable)
-        if self._is_offloaded and prefilling[0].request.idle:
-            room = min(room, _IDLE_GPU_TOKENS)
-        if prompt_tokens < _TILE_TOKENS // 2 or not self._context.attends_to_own_cells:
+        if self._tuning.most_idle_tokens and prefilling[0].request.idle:
+            room = min(room, self._tuning.most_idle_tokens)
+        if prompt_tokens < self._tuning.tile_tokens // 2 or not self._context.attends_to_own_cells:
             self._chunks_in_a_row = 0
             room = min(room, self._context.step_tokens - len(replies))
             return ScheduledBatch(replies | self._next_chunk(prefilling, room))
 
         # Flash attention keeps to each sequence's own cells only in a batch of equal spans, so mixing replies and
         # prefill is slow. They get separate batches, and take turns unless the prefill is about to end.
-        ends_soon = prompt_tokens <= (_MOST_CHUNKS_IN_A_ROW - self._chunks_in_a_row) * room
+        ends_soon = prompt_tokens <= (self._tuning.most_chunks_in_a_row - self._chunks_in_a_row) * room
         if self._step_seconds and not ends_soon and not was_paused:
             self._chunks_in_a_row = 0
             if replies:
@@ -127,18 +121,16 @@ class BatchPlanner:
 
     def _chunk_tokens(self, *, has_replies: bool, is_repeatable: bool) -> int:
         """Return how many prompt tokens the next batch may have."""
-        most = self._context.step_tokens
-        # A GPU takes nearly as long for a small batch as for a full one, above all if weights must be copied to it for
-        # each. Chunks that were sized by the clock would then shrink, and never grow again.
-        if self._step_seconds is None or self._is_offloaded:
+        most, tile = self._context.step_tokens, self._tuning.tile_tokens
+        if self._step_seconds is None or not self._tuning.sizes_chunks_by_time:
             return most
         if is_repeatable:
             # The clock must not decide where a seeded prompt is split.
-            return min(most, _TILE_TOKENS)
+            return min(most, tile)
         tokens = int(self._tokens_per_second * self._step_seconds)
-        if has_replies and 0 < tokens < _TILE_TOKENS:
-            return max(tokens, _MIN_CHUNK_TOKENS)
-        return min(most, max(1, tokens // _TILE_TOKENS) * _TILE_TOKENS)
+        if has_replies and 0 < tokens < tile:
+            return max(tokens, self._tuning.least_chunk_tokens)
+        return min(most, max(1, tokens // tile) * tile)
 
     def _next_chunk(self, prefilling: list[Generation], room: int) -> Spans:
         """Share `room` tokens out among the prompts."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayActorError, RayError
@@ -31,6 +31,7 @@ from llamakv.jobs.ray_cluster import LOCAL, RaySettings, connected, last_line
 from llamakv.jobs.resume import ModelFingerprints, remembered_hash
 from llamakv.jobs.spec import RequestFields, full_path
 from llamakv.llamacpp.fit import gpus as local_gpus
+from llamakv.llamacpp.fit import limit_gpu_memory
 from llamakv.process import usable_cores
 from llamakv.settings import WINDOW_ROWS
 
@@ -109,10 +110,30 @@ def cluster_size(workers: int | None, cpus: int | None, gpus: float | None) -> P
     return PoolSize(workers, cpus, gpus)
 
 
+class WorkerSite(NamedTuple):
+    """Where Ray has put a worker, and what is free there before the worker loads its model."""
+
+    host: str
+    pid: int
+    ray_gpus: list[str]
+    """The GPUs that Ray has given it. llama.cpp may use one that Ray does not know, such as a Mac's."""
+    free_bytes: dict[str, int]
+    """The free memory of each GPU that llama.cpp sees, by name."""
+
+
+def gpu_allowances(site: WorkerSite, sites: Iterable[WorkerSite], gpus: float) -> dict[str, int]:
+    """Return a worker's part of each GPU that it shares, given the `sites` of all workers and the `gpus` of each."""
+    sharers = sum((each.host, each.ray_gpus) == (site.host, site.ray_gpus) for each in sites)
+    # Ray may give the rest of a card to another job.
+    share = min(1 / sharers, gpus or 1)
+    return {name: int(free * share) for name, free in site.free_bytes.items() if share < 1}
+
+
 class _State(Enum):
-    """Where a worker is in its life: waiting for a node, loading the model, and then idle and busy in turn."""
+    """Where a worker is in its life: waiting for a node and for the others, loading, and then idle and busy in turn."""
 
     PLACING = auto()
+    PLACED = auto()
     LOADING = auto()
     IDLE = auto()
     BUSY = auto()
@@ -148,17 +169,22 @@ class Pool:
         self._settings = _with_absolute_paths(replace(settings, model=replace(settings.model, threads=threads)))
         self._model = model
         self._size = size
+        self._allowances: dict[int, dict[str, int]] = {}
+        """By slot, the bytes of each shared GPU that its worker may use."""
         self._workers = [self._spawn(slot, losses=0) for slot in range(size.workers)]
 
     def start(self) -> None:
         """Wait until every worker has loaded the job's model. Raise for the first that cannot."""
+        # No worker loads until all have seen what is free. A replacement gets the share of the worker that it replaces.
+        sites: dict[_Worker, WorkerSite] = {}
+        while len(sites) < len(self._workers):
+            worker, site = self._next_at_start()
+            worker.state, sites[worker] = _State.PLACED, site
+        for worker, site in sites.items():
+            self._allowances[worker.slot] = gpu_allowances(site, sites.values(), self._size.gpus)
+            self._prepare(worker, site)
         while any(worker.state != _State.IDLE for worker in self._workers):
-            worker = self._next_to_answer()
-            try:
-                self._prepare(worker, ray.get(worker.call))
-            except RayError as error:
-                cause = last_line(error)
-                raise LlamaKVError(f"{worker} did not start ({cause}); check its node's llamakv and memory") from error
+            self._prepare(*self._next_at_start())
 
     def run(self, requests: Iterable[IndexedRequest]) -> Iterator[tuple[int, Result]]:
         """Yield each row's index and result as it finishes. A lost worker's rows go back to the backlog."""
@@ -199,7 +225,7 @@ class Pool:
 
     def _next_to_answer(self) -> _Worker:
         """Wait for a worker whose call has ended, and return it. Raise if Ray finds no room for any in time."""
-        waiting = {worker.call: worker for worker in self._workers if worker.state != _State.IDLE}
+        waiting = {worker.call: worker for worker in self._workers if worker.state not in (_State.IDLE, _State.PLACED)}
         deadline = time.monotonic() + PLACEMENT_SECONDS
         while not (ready := ray.wait(list(waiting), timeout=min(5.0, PLACEMENT_SECONDS))[0]):
             if time.monotonic() >= deadline and all(worker.state == _State.PLACING for worker in waiting.values()):
@@ -214,12 +240,21 @@ class Pool:
         self._workers.append(worker)
         return worker
 
-    def _prepare(self, worker: _Worker, answer: str | None) -> None:
+    def _next_at_start(self) -> tuple[_Worker, Any]:
+        """Return the next worker that answers, with its answer. Raise if it has failed."""
+        worker = self._next_to_answer()
+        try:
+            return worker, ray.get(worker.call)
+        except RayError as error:
+            cause = last_line(error)
+            raise LlamaKVError(f"{worker} did not start ({cause}); check its node's llamakv and memory") from error
+
+    def _prepare(self, worker: _Worker, answer: WorkerSite | str | None) -> None:
         """Take a new worker's answer to `locate` or `load`, and move it to its next state."""
-        if worker.state == _State.PLACING:
+        if isinstance(answer, WorkerSite):
             worker.state = _State.LOADING
-            worker.place = str(answer)
-            worker.call = worker.actor.load.remote(self._settings, self._model)
+            worker.place = f"{answer.host}, pid {answer.pid}"
+            worker.call = worker.actor.load.remote(self._settings, self._model, self._allowances[worker.slot])
         elif answer is None:
             worker.state = _State.IDLE
         else:
@@ -263,12 +298,13 @@ class Replica:
         self._stack = ExitStack()
         self._results: Iterator[tuple[int, Result]] = iter(())
 
-    def locate(self) -> str:
-        """Return the actor's host and process, for messages."""
-        return f"{socket.gethostname()}, pid {os.getpid()}"
+    def locate(self) -> WorkerSite:
+        free_bytes = {gpu.name: gpu.free_bytes() for gpu in local_gpus()}
+        return WorkerSite(socket.gethostname(), os.getpid(), sorted(map(str, ray.get_gpu_ids())), free_bytes)
 
-    def load(self, settings: RunSettings, expected: ModelFingerprints) -> str | None:
+    def load(self, settings: RunSettings, expected: ModelFingerprints, allowances: dict[str, int]) -> str | None:
         """Load the model and return None, or else return why this worker must not run the job."""
+        limit_gpu_memory(allowances)
         try:
             weights = locate(settings.model).weights
             for path, fingerprint in {str(weights): expected.weights, **expected.extras}.items():

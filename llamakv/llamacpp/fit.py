@@ -11,7 +11,7 @@ import re
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -43,6 +43,8 @@ _COMPUTE_LINE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 
 _log = logging.getLogger("llamakv.devices")
 _patching = threading.Lock()
+# By the name of a GPU that other processes share, how many of its bytes are this one's.
+_allowances: dict[str, int] = {}
 
 
 class Gpu(NamedTuple):
@@ -56,6 +58,11 @@ class Gpu(NamedTuple):
         """Return the device's free memory. One that cannot tell is taken to share the system's."""
         free, total = self._memory()
         return free if total else available_memory()
+
+    def usable_bytes(self, taken: float = 0) -> int:
+        """Return how much of the free memory this process may use, if it has `taken` this much there already."""
+        free = self.free_bytes()
+        return min(free, int(_allowances[self.name] - taken)) if self.name in _allowances else free
 
     def total_bytes(self) -> int:
         return self._memory()[1]
@@ -139,7 +146,7 @@ def fit(
     # llama.cpp uses a card only once if two of its backends see it.
     devices = [gpu for gpu in devices if f"using device {gpu.name} " in log] or devices
     if settings.gpu_layers is None and devices:
-        free = [gpu.free_bytes() - _MARGIN_BYTES for gpu in devices]
+        free = [gpu.usable_bytes() - _MARGIN_BYTES for gpu in devices]
         free[0] -= other_bytes
         placement = place(layers, free, needs, sizes, settings)
         if placement.cpu_expert_layers or placement.gpu_layers < len(layers):
@@ -204,6 +211,11 @@ def gpus(split_mode: int = SPLIT_MODES["layer"], main_gpu: int = 0) -> list[Gpu]
     return [Gpu(name_of(each).decode(), describe(each).decode(errors="replace"), each) for each in chosen]
 
 
+def limit_gpu_memory(allowances: Mapping[str, int]) -> None:
+    """Make this process fit its model and its context to these many bytes of each GPU, given by name."""
+    _allowances.update(allowances)
+
+
 def spare_memory(llm: Llama) -> int:
     """Return how many more bytes a loaded model's contexts may take. Each layer's part is where that layer runs."""
     params, layers = llm.model_params, max(1, llama_cpp.llama_model_n_layer(llm.model))
@@ -211,14 +223,14 @@ def spare_memory(llm: Llama) -> int:
     gpu_share = 0.0
     if devices:
         gpu_share = 1.0 if params.n_gpu_layers < 0 else min(1.0, (params.n_gpu_layers - 1) / layers)
-    limits = []
+    limits, weights = [], llama_cpp.llama_model_size(llm.model)
     if gpu_share > 0:
-        limits.append(sum(max(0, gpu.free_bytes() - _MARGIN_BYTES // 2) for gpu in devices) / gpu_share)
+        usable = [gpu.usable_bytes(taken=weights * gpu_share / len(devices)) for gpu in devices]
+        limits.append(sum(max(0, each - _MARGIN_BYTES // 2) for each in usable) / gpu_share)
     if gpu_share < 1:
         # The system counts mapped weights as available, but every token reads them all. Half of the rest is left for
         # the cache's own copies, llama.cpp's buffers and other programs.
-        weights = llama_cpp.llama_model_size(llm.model) * (1 - gpu_share)
-        limits.append(max(0, available_memory() - weights) / 2 / (1 - gpu_share))
+        limits.append(max(0, available_memory() - weights * (1 - gpu_share)) / 2 / (1 - gpu_share))
     return int(min(limits))
 
 

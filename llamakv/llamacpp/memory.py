@@ -311,16 +311,13 @@ class SoleMemory(ContextMemory):
 
 
 class SharedMemory(ContextMemory):
-    """One of several sequences in a unified KV cache. The context's last sequence ids are left to this class."""
+    """One of several sequences in a unified KV cache. The context's last sequence id is left to this class."""
 
     shares_cells = True
 
     def __init__(self, context: llama_cpp.llama_context_p, family: MemoryFamily, sequence: int) -> None:
-        sequences = llama_cpp.llama_n_seq_max(context)
         super().__init__(context, family, sequence)
-        self._spare = sequences - 1
-        # Copying from a sequence that is always empty is the one way to drop recurrent state and keep the cells.
-        self._empty = sequences - 2
+        self._spare = llama_cpp.llama_n_seq_max(context) - 1
         self._taken_back_to: int | None = None
 
     def clear(self) -> None:
@@ -357,7 +354,7 @@ class SharedMemory(ContextMemory):
         return self._load_state(self.sequence, self._save_state(self.sequence, _PARTIAL), _PARTIAL)
 
     def cut(self, position: int) -> None:
-        self._drop_recurrent_state(self.sequence)
+        self._drop_recurrent_state(self.sequence, self._empty_spare())
         self._remove(self.sequence, position)
 
     def import_range(self, payload: Payload, start: int, end: int) -> bool:
@@ -371,22 +368,26 @@ class SharedMemory(ContextMemory):
         return nullcontext()
 
     def export_range(self, start: int, end: int) -> Payload:
-        self._remove(self._spare)
+        no_state = self._empty_spare()
         self._copy(self.sequence, self._spare, start, end)
-        self._drop_recurrent_state(self._spare)
+        self._drop_recurrent_state(self._spare, no_state)
         payload = self._save_state(self._spare)
         self._remove(self._spare)
         return payload
 
-    def _drop_recurrent_state(self, sequence: int) -> None:
-        if self.family.is_hybrid:
-            self._copy(self._empty, sequence)
+    def _empty_spare(self) -> Payload:
+        """Empty the spare sequence. On a hybrid, return its checkpoint, which then holds no state."""
+        self._remove(self._spare)
+        return self._save_state(self._spare, _PARTIAL) if self.family.is_hybrid else b""
+
+    def _drop_recurrent_state(self, sequence: int, no_state: Payload) -> None:
+        """Remove a hybrid sequence's recurrent state and keep its cells, which only a load can do."""
+        if self.family.is_hybrid and not self._load_state(sequence, no_state, _PARTIAL):
+            raise RuntimeError("llama.cpp could not drop a recurrent state")
 
 
 def spare_sequences(family: MemoryFamily) -> int:
     """Return how many sequence ids `SharedMemory` keeps for itself. Each costs a window, or a recurrent state."""
-    if family.is_hybrid:
-        return 2
     return 1 if family.has_ranges else 0
 
 
@@ -410,7 +411,7 @@ def family_of(llm: Llama) -> MemoryFamily | None:
         return MemoryFamily("recurrent")
     window = llama_cpp.llama_model_n_swa(llm.model)
     if llama_cpp.llama_model_is_hybrid(llm.model):
-        # To set the recurrent state aside, `SoleMemory` needs exactly one sequence, and `SharedMemory` at least three.
+        # To set the recurrent state aside, `SoleMemory` needs exactly one sequence, and `main_memory` gives it two.
         return MemoryFamily("snapshot" if window or llama_cpp.llama_n_seq_max(llm.ctx) == 2 else "hybrid")
     if not window:
         return MemoryFamily("dense")

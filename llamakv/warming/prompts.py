@@ -15,7 +15,8 @@ from llamakv.chat.context_window import ContextWindow
 from llamakv.chat.files import listed
 from llamakv.chat.prompts import FileOrder, PromptWriter
 from llamakv.conversations.conversation import DOCUMENT_SEPARATOR, Turn
-from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
+from llamakv.engine.scheduler import Scheduler
+from llamakv.engine.tuning import tuning_for
 from llamakv.llamacpp.prompts import Prompt
 from llamakv.loader import load_model
 from llamakv.model import Model
@@ -70,7 +71,8 @@ def warm_tasks(
             model.resize_context(window.size_before_question(_writer(model, recipe), recipe.documents))
         elif window.may_grow and len(recipe.tokens) >= model.context_tokens:
             model.resize_context(2 * len(recipe.tokens))
-    with closing(Scheduler(model, 1, step_seconds=STEP_SECONDS)) as scheduler:
+    step_seconds = tuning_for(is_offloaded=model.is_offloaded).step_seconds
+    with closing(Scheduler(model, 1, step_seconds=step_seconds)) as scheduler:
         done = [warm_task(model, task, partial(run_alone, scheduler), progress_bar) for task in tasks]
     for task, (_, prompt) in zip(tasks, done, strict=True):
         check_on_disk(model, prompt, task.namespace)

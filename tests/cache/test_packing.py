@@ -16,14 +16,15 @@ from click.testing import CliRunner
 
 import llamakv
 from llamakv import calibration
-from llamakv.cache.prefix import restore
+from llamakv.cache.prefix import packing, restore
 from llamakv.cache.prefix.packer import Calibration, remember
-from llamakv.cache.prefix.packing import cut_packed, is_packed, pack, unpack
+from llamakv.cache.prefix.packing import cut_packed, has_loss, pack, unpack
 from llamakv.cache.prefix.state_bytes import cut_range, float_tensors
 from llamakv.cache.store import mounts
-from llamakv.cache.store.entry import encode_header, map_file, parse
+from llamakv.cache.store.entry import encode_header, is_packed, map_file, parse
 from llamakv.cache.store.faults import DamagedError
 from llamakv.cache.store.layout import decode_document
+from llamakv.cache.store.transaction import is_in_transaction
 from llamakv.cli.main import main
 from llamakv.llamacpp.memory import SoleMemory, family_of
 from llamakv.llamacpp.packing_loss import LossProbe, PackingTrial
@@ -41,6 +42,7 @@ from tests.helpers.support import (
     plain,
     random_text,
     random_tokens,
+    tolerance,
 )
 
 TEXT = random_text(0, 600)
@@ -359,16 +361,81 @@ def test_a_whole_import_or_pull_replaces_packed_entries(models, tmp_path, cache_
         assert (llm.kv.last.disk_tokens, llm.kv.verify().problems) == (600, [])
 
 
-def test_rounded_cells_at_full_size_never_reach_a_remote_as_whole(models, tmp_path, monkeypatch, caplog):
+def test_rounded_cells_at_full_size_never_reach_a_remote_as_whole(models, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMAKV_REMOTE_SECRET", "a made-up secret for the tests")
     import_packed(models["dense"], tmp_path)
-    with closing(cached(models["dense"])) as llm:
-        llm.kv.warm(TEXT[:240] + "X" + random_text(5, 400), pin="mine")
-    assert "the pin mine reuses packed entries" in caplog.text
-    llamakv.Remote(tmp_path / "remote").push("mine")
+    llamakv.Remote(tmp_path / "remote").push("text")
     with closing(cached(models["dense"], remote=tmp_path / "remote", remote_write=True)) as llm:
         llm(TEXT[:20] + "Y" + random_text(6, 300), max_tokens=1)
     assert {path.name for path in (tmp_path / "remote/v1").iterdir() if path.is_dir()} == {"packed", "pins"}
+
+
+@pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
+@pytest.mark.parametrize("mine", [TEXT, TEXT[:300], TEXT[:20] + "X" + TEXT[:400]], ids=["same", "start", "branch"])
+def test_a_pin_is_whole_though_its_prompt_was_packed(models, tmp_path, cache_dir, decoded, caplog, family, mine):
+    import_packed(models[family], tmp_path, SMALL_WINDOW)
+    llm, reference = cached(models[family], SMALL_WINDOW), plain(models[family], **SMALL_WINDOW)
+    llm.kv.warm(mine)  # What this adds was computed from rounded cells.
+    llm.kv.warm(mine, pin="mine")
+    decoded.take()
+    assert llm.kv.warm(mine, pin="mine").cached_tokens == len(mine)
+    assert decoded.take() <= 2  # The size of the state is measured on two tokens.
+    assert "mine" not in llm.kv.stats().packed_pins
+    llm.kv.export_pin("mine", tmp_path / "mine")
+    llamakv.CacheDirectory(tmp_path / "other").import_pin(tmp_path / "mine")
+    assert not any(has_loss(each, llm.kv._model.family.name) for _, each in ranges_in(tmp_path / "other").values())
+    for directory in (cache_dir, tmp_path / "other"):
+        reader = cached(models[family], SMALL_WINDOW, cache_dir=directory, read_only=True)
+        assert_right(reader, reference, mine + "?", tolerance(family))
+        assert reader.kv.last.disk_tokens == len(mine)
+    reader = cached(models[family], SMALL_WINDOW, read_only=True)
+    assert_right(reader, reference, TEXT + "?", WITHIN)
+    assert (reader.kv.last.disk_tokens, llm.kv.verify().problems, caplog.text) == (len(TEXT), [], "")
+
+
+def test_a_packed_pin_is_marked_and_stays_packed_until_it_is_warmed_anew(models, tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("LLAMAKV_REMOTE_SECRET", "a made-up secret for the tests")
+    model, remote = ("-m", models["dense"], "-t", 1), ("--remote", tmp_path / "remote")
+    warm = ("warm", *model, "--system", TEXT, "--pin", "text")
+    run(*warm, "--cache-dir", tmp_path / "source")
+    run("push", "text", "--pack", *remote, "--cache-dir", tmp_path / "source")
+    run("pull", "text", *remote)
+    assert "up to date" in run("warm", "--pins", *model)
+    assert ("Packed     3 of those entries" in run("stats"), ", packed\n" in run("stats")) == (True, True)
+    assert "  packed  " in run("ls")
+    assert ", 4 already stored" in run(*warm)
+    assert (packed_count(cache_dir), "acked" in run("ls") + run("stats").partition("\n")[2]) == (0, False)
+    assert ", 0 already stored" in run(*warm, *remote, "--cache-dir", tmp_path / "third")
+
+
+@pytest.mark.parametrize("by_command", [True, False])
+def test_a_lower_budget_packs_while_others_may_write(models, cache_dir, monkeypatch, by_command):
+    llm = cached(models["dense"], ram_bytes=0)
+    texts = [f"{seed}{random_text(seed, 599)}" for seed in range(4)]
+    for text in texts:
+        llm.kv.warm(text)
+    set_step(llm)
+    llm.kv.set_packing(True)
+    smaller, was_locked = int(0.75 * llm.kv.stats().disk.used_bytes), []
+    monkeypatch.setattr(packing, "pack", lambda *each: was_locked.append(is_in_transaction()) or pack(*each))
+    if by_command:
+        run("budget", "--disk", smaller)
+    else:
+        cached(models["dense"], disk_bytes=smaller).kv.flush()
+    assert (set(was_locked), disk_use(cache_dir) <= smaller) == ({False}, True)
+    assert stored_lengths(models["dense"], texts) == [600] * 4
+
+
+def test_a_running_process_packs_a_model_that_is_calibrated_later(models, cache_dir):
+    llm = cached(models["dense"], ram_bytes=0)
+    for seed in range(4):
+        llm.kv.warm(f"{seed}{random_text(seed, 599)}")
+    llm.kv.set_packing(True)
+    llm.kv.budget(disk_bytes=int(0.95 * llm.kv.stats().disk.used_bytes))
+    before = ranges_in(cache_dir).keys()
+    set_step(cached(models["dense"]))
+    llm.kv.budget(disk_bytes=int(0.9 * llm.kv.stats().disk.used_bytes))
+    assert ranges_in(cache_dir).keys() == before
 
 
 def test_a_new_prompt_stays_whole_when_all_older_ones_are_packed(models, cache_dir):

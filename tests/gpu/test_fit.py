@@ -9,6 +9,10 @@ from functools import partial
 import pytest
 
 import llamakv
+from llamakv.jobs.local import RunSettings
+from llamakv.jobs.ray_cluster import connected
+from llamakv.jobs.ray_pool import Pool, cluster_size
+from llamakv.jobs.resume import identify_model
 from llamakv.llamacpp import fit
 from llamakv.loader import load_model
 from llamakv.settings import CacheSettings, ModelSettings
@@ -121,3 +125,25 @@ def test_a_split_that_the_backend_lacks_is_named(paths, gpu_names):
     done = run_cli("chat", "-m", paths["dense"], "-sm", "row", "--no-save", "-n", 1, "Hi")
     if gpu_names[0].startswith(("Vulkan", "CUDA")):
         assert (done.stderr.count("\n"), done.stderr.endswith("use -sm layer\n")) == (1, True)
+
+
+def test_a_process_keeps_to_its_part_of_a_shared_gpu(fitted, paths, gpu_names, monkeypatch):
+    monkeypatch.setattr(fit, "_allowances", {})
+    fit.limit_gpu_memory({gpu_names[0]: fit._MARGIN_BYTES + 36 * MIB})
+    with fitted(paths["dense"], 200) as (engine, used, said):
+        assert (used <= 36 + 1.5, said.startswith("9 of 9")) == (True, False)
+        monkeypatch.setattr(fit.Gpu, "free_bytes", lambda gpu: 100 * fit._MARGIN_BYTES)
+        assert engine._lease.model.spare_memory() < 3 * fit._MARGIN_BYTES
+
+
+def test_ray_workers_divide_a_gpu(models, gpu_names, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there.
+    settings = ModelSettings(models["dense"], context_tokens=256, threads=1)
+    with connected("local", local_cpus=2):
+        size = cluster_size(2, 1, None)
+        with closing(Pool(RunSettings(settings, CacheSettings()), identify_model(settings), size)) as pool:
+            pool.start()
+            assert len(list(pool.run([(0, {"prompt": "Hi", "max_tokens": 1})]))) == 1
+    if len(gpu_names) == 1:
+        parts = [each[gpu_names[0]] for each in pool._allowances.values()]
+        assert (len(parts), 0 < sum(parts) <= fit.gpus()[0].total_bytes()) == (2, True)

@@ -19,7 +19,7 @@ from llamakv.jobs import ray_pool
 from llamakv.jobs.job import Job, JobOptions
 from llamakv.jobs.local import RunSettings
 from llamakv.jobs.ray_cluster import connected
-from llamakv.jobs.ray_pool import PoolSize, cluster_size, partition
+from llamakv.jobs.ray_pool import PoolSize, WorkerSite, cluster_size, gpu_allowances, partition
 from llamakv.jobs.resume import identify_model
 from llamakv.jobs.rows import JobInput
 from llamakv.jobs.sources import InputSettings, open_source
@@ -152,6 +152,17 @@ def test_workers_get_a_gpu_each_or_share_them(monkeypatch):
     assert cluster_size(None, None, 0) == PoolSize(3, 2, 0)
     del nodes[:2]
     assert cluster_size(None, None, None) == PoolSize(1, 2, 0)
+
+
+def test_workers_on_one_gpu_divide_its_free_memory():
+    places = [("a", ["0"]), ("a", ["0"]), ("a", ["1"]), ("mac", []), ("mac", []), ("b", ["0"])]
+    sites = [WorkerSite(host, 1, gpus, {"GPU": 1200}) for host, gpus in places]
+
+    def allowances(gpus):
+        return [gpu_allowances(site, sites, gpus).get("GPU") for site in sites]
+
+    assert allowances(0) == [600, 600, None, 600, 600, None]
+    assert allowances(0.25) == [300] * 6
 
 
 def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, caplog):

@@ -175,6 +175,19 @@ def test_idle_slots_and_drafts_add_a_quarter_at_most(large_states, monkeypatch, 
     assert 1 < ours / stock_memory(large_states[kind], parallel, 32768) <= 1.26
 
 
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+def test_a_context_is_planned_with_the_sequences_that_it_gets(large_states, monkeypatch, kind):
+    planned = []
+    monkeypatch.setattr(
+        "llamakv.loader.fit", lambda *given, **more: planned.append(given[2]) or fit.fit(*given, **more)
+    )
+    with closing(
+        load_model(ModelSettings(large_states[kind], context_tokens=512), CacheSettings(), parallel=4)
+    ) as model:
+        context = model.new_context(SlotRequest(4))
+        assert (len(context.memories), llama_cpp.llama_n_seq_max(context.pointer), planned[0].n_seq_max) == (4, 5, 5)
+
+
 def test_drafts_that_were_asked_for_take_only_spare_memory(large_states, monkeypatch):
     def longest_draft(drafts):
         return context_memory(large_states["hybrid"], SlotRequest(2, 2), 1024, drafts)[1]

@@ -4,9 +4,11 @@ import itertools
 import os
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from shutil import which
 
 import pytest
@@ -167,6 +169,38 @@ def test_a_remote_that_is_set_wrongly_stops_before_any_client_is_made(monkeypatc
     assert (result.exit_code, words in result.stderr) == (1, True), result.stderr
 
 
+def use_s3_at(monkeypatch, port):
+    keys = {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up-too"}
+    for name, value in (keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(name, value)
+
+
+def test_a_write_that_the_server_stalls_is_tried_again(monkeypatch):
+    """SeaweedFS can hold a write for the 15 seconds after it starts."""
+    bodies = []
+
+    class StallsOnce(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+            if len(bodies) == 1:
+                self.rfile.read()  # This waits until the client hangs up.
+                return
+            self.send_response(200)
+            self.send_header("ETag", "1")
+            self.end_headers()
+
+    monkeypatch.setattr("llamakv.cache.remote.bucket._SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr("llamakv.cache.remote.bucket._RETRY_SECONDS", 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), StallsOnce) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        use_s3_at(monkeypatch, server.server_port)
+        try:
+            Bucket("s3://team", writes=True).put("name", b"content")
+        finally:
+            server.shutdown()
+    assert bodies == [bodies[0]] * 2
+
+
 @pytest.fixture
 def s3(long_mode, tmp_path, monkeypatch):
     """The URL of a bucket in a SeaweedFS server on loopback."""
@@ -177,9 +211,7 @@ def s3(long_mode, tmp_path, monkeypatch):
     for each in sockets:
         each.close()
     names = [f"{part}.{port}" for part in ("s3", "master", "volume", "filer") for port in ("port", "port.grpc")]
-    keys = {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up-too"}
-    for name, value in (keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}", "AWS_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(name, value)
+    use_s3_at(monkeypatch, ports[0])
     command = ["weed", "server", "-s3", f"-dir={tmp_path}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
