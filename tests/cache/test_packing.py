@@ -155,6 +155,8 @@ def test_a_large_state_unpacks_alike_on_two_threads(models, monkeypatch):
     monkeypatch.setattr("llamakv.cache.prefix.packing._TWO_THREADS_FROM_BYTES", 0)
     monkeypatch.setattr("llamakv.cache.prefix.quantize._CHUNK_NUMBERS", 1000)
     assert unpack(packed) == alone
+    monkeypatch.setattr(packing, "_MOST_STACKED_NUMBERS", 0)
+    assert unpack(packed) == alone
 
 
 def test_what_cannot_be_packed_stays_as_it_is(models):

@@ -6,6 +6,7 @@ bytes of the state are kept as they are. docs/format.md describes the payload.
 
 import struct
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ _WHOLE_TOKENS = 4
 # A smaller saving is not worth any loss.
 _LARGEST_SHARE = 0.75
 _TWO_THREADS_FROM_BYTES = 2**20
+_MOST_STACKED_NUMBERS = 250_000
 # Codes hardly ever repeat in runs, and a frame without matches decodes fastest.
 _HUFFMAN_ONLY = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6)
 
@@ -99,7 +101,7 @@ def unpack(payload: Payload) -> Payload:
         state = allocate(last_offset + len(last_part))
         for offset, part in plain_parts:
             state[offset : offset + len(part)] = part
-        waiting = iter(frames)
+        waiting = iter(_stacks(frames))
         if len(state) < _TWO_THREADS_FROM_BYTES:
             _fill(state, waiting)
             return state
@@ -127,7 +129,8 @@ def cut_packed(payload: Payload, family: str, start: int, end: int, new_end: int
     cut_frames = []
     for (old, positions), (new, _) in zip(remaining, float_tensors(shorter, family), strict=True):
         if old.offset in frames:
-            quantized = _decompress(frames[old.offset], state, zstandard.ZstdDecompressor())
+            stack = _decompress([frames[old.offset]], state, zstandard.ZstdDecompressor())
+            quantized = Quantized(stack.origins[0], stack.codes[0], stack.is_whole[0], stack.whole_cells)
             cut_frames.append(_compress(new, quantized.only(positions < new_end)))
     return [np.frombuffer(_assemble(shorter, cut_frames), np.uint8)]
 
@@ -143,25 +146,61 @@ def _compress(tensor: FloatTensor, quantized: Quantized) -> _Frame:
     return _Frame(tensor, b"".join(blocks) + compressor.flush())
 
 
-def _decompress(frame: _Frame, state: Payload, decompressor: zstandard.ZstdDecompressor) -> Quantized:
-    """Undo `_compress`. Raise ValueError if the sections do not have the sizes that the tensor needs."""
-    tensor = frame.tensor
-    data = np.frombuffer(decompressor.decompress(frame.compressed), np.uint8)
+def _decompress(frames: list[_Frame], state: Payload, decompressor: zstandard.ZstdDecompressor) -> Quantized:
+    """Undo `_compress` for a stack of tensors. Raise ValueError if a section does not have the size that it needs."""
+    tensor, count = frames[0].tensor, len(frames)
+    joined = b"".join(decompressor.decompress(frame.compressed) for frame in frames)
+    data = np.frombuffer(joined, np.uint8).reshape(count, -1)
     origins_end = 4 * tensor.channels
     codes_start = origins_end + tensor.cells
     codes_end = codes_start + tensor.cells * tensor.channels
-    origins = data[:origins_end].reshape(4, tensor.channels).T.copy().view("<u4")[:, 0]
-    is_whole = data[origins_end:codes_start] != 0
-    codes = data[codes_start:codes_end].reshape(tensor.cells, -1, order="F" if tensor.is_transposed else "C")
-    whole_cells = data[codes_end:].view(tensor.bits(state).dtype).reshape(np.count_nonzero(is_whole), tensor.channels)
-    return Quantized(origins, codes, is_whole, whole_cells)
+    origins = data[:, :origins_end].reshape(count, 4, tensor.channels).swapaxes(1, 2).copy().view("<u4")[..., 0]
+    is_whole = data[:, origins_end:codes_start] != 0
+    codes = data[:, codes_start:codes_end]
+    if tensor.is_transposed:
+        codes = codes.reshape(count, tensor.channels, tensor.cells).swapaxes(1, 2)
+    else:
+        codes = codes.reshape(count, tensor.cells, tensor.channels)
+    whole_cells = data[:, codes_end:].ravel().view(tensor.bits(state).dtype)
+    return Quantized(origins, codes, is_whole, whole_cells.reshape(np.count_nonzero(is_whole), tensor.channels))
 
 
-def _fill(state: Payload, frames: Iterator[_Frame]) -> None:
+def _stacks(frames: list[_Frame]) -> list[list[_Frame]]:
+    """Group small tensors that are alike and evenly spaced.
+
+    Two threads that take small tensors one by one spend most of their time waiting for Python's lock.
+    """
+    stacks: list[list[_Frame]] = []
+    for _, alike in groupby(frames, _shape_of):
+        stacks.append([])
+        for frame in alike:
+            stack, tensor = stacks[-1], frame.tensor
+            is_full = (len(stack) + 1) * tensor.cells * tensor.channels > _MOST_STACKED_NUMBERS
+            if stack and (is_full or _spacing([stack[-1], frame]) != _spacing([*stack, frame])):
+                stacks.append([])
+            stacks[-1].append(frame)
+    return stacks
+
+
+def _shape_of(frame: _Frame) -> tuple[object, int]:
+    """Return what the frames of a stack have in common: all of the tensor but its offset, and their plain size."""
+    return frame.tensor[1:], zstandard.frame_content_size(frame.compressed)
+
+
+def _spacing(frames: list[_Frame]) -> int:
+    """Return the bytes from the first tensor of a stack to the second."""
+    return frames[1].tensor.offset - frames[0].tensor.offset if len(frames) > 1 else 0
+
+
+def _fill(state: Payload, stacks: Iterator[list[_Frame]]) -> None:
     """Write the numbers of tensors into a state. Several threads can share one iterator."""
     decompressor = zstandard.ZstdDecompressor()
-    for frame in frames:
-        dequantize(_decompress(frame, state, decompressor), frame.tensor.type, frame.tensor.bits(state))
+    for frames in stacks:
+        tensor = frames[0].tensor
+        first = tensor.bits(state)
+        shape, strides = (len(frames), *first.shape), (_spacing(frames), *first.strides)
+        target = np.ndarray(shape, first.dtype, state, tensor.offset, strides)
+        dequantize(_decompress(frames, state, decompressor), tensor.type, target)
 
 
 def _assemble(state: Payload, frames: list[_Frame]) -> bytes:

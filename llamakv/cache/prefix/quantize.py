@@ -33,7 +33,10 @@ _BUFFER_NUMBERS = 128
 
 
 class Quantized(NamedTuple):
-    """A tensor in its rounded form."""
+    """A tensor in its rounded form.
+
+    A *stack* is several tensors of one shape. Its arrays have one more axis, and its whole cells are joined.
+    """
 
     origins: Array
     """For each channel, the index in the table of the level whose code is 0."""
@@ -94,24 +97,28 @@ def _coded(levels: Array, is_whole: Array, whole_cells: Array) -> Quantized:
     return Quantized(origins, codes, is_whole, whole_cells)
 
 
-def dequantize(tensor: Quantized, ggml_type: int, target: Array) -> None:
-    """Write a tensor's numbers into `target`, which has a row for each cell and lies in memory by rows or columns."""
+def dequantize(stack: Quantized, ggml_type: int, target: Array) -> None:
+    """Write the numbers of a stack of tensors into `target`, where each lies in memory by rows or by columns."""
     table = _table(ggml_type)
-    is_by_rows = target.flags.c_contiguous
-    codes, rows = (tensor.codes, target) if is_by_rows else (tensor.codes.T, target.T)
-    origins = tensor.origins.astype(np.intp)
-    count = max(1, _CHUNK_NUMBERS // rows.shape[1])
+    is_by_rows = target[0].flags.c_contiguous
+    codes, rows = (stack.codes, target) if is_by_rows else (stack.codes.swapaxes(1, 2), target.swapaxes(1, 2))
+    origins = stack.origins.astype(np.intp)
+    count = max(1, _CHUNK_NUMBERS // rows.shape[2])
     # With its usual buffer, numpy copies the origins once for each row, which takes longer than adding them.
     usual_buffer = np.setbufsize(_BUFFER_NUMBERS)
     try:
-        for start in range(0, len(rows), count):
-            indices = codes[start : start + count].astype(np.intp)
-            indices += origins if is_by_rows else origins[start : start + count, None]
-            table.take(indices, out=rows[start : start + count], mode="clip")  # The default mode copies its output.
+        for start in range(0, rows.shape[1], count):
+            chunk = slice(start, start + count)
+            indices = codes[:, chunk].astype(np.intp)
+            indices += origins[:, None] if is_by_rows else origins[:, chunk, None]
+            if len(rows) == 1:
+                table.take(indices, out=rows[:, chunk], mode="clip")  # The default mode copies its output.
+            else:  # There are gaps between the tensors, and `take` would copy such an output both in and out.
+                rows[:, chunk] = table.take(indices, mode="clip")
     finally:
         np.setbufsize(usual_buffer)
-    if len(tensor.whole_cells):
-        target[tensor.is_whole] = tensor.whole_cells
+    if len(stack.whole_cells):
+        target[stack.is_whole] = stack.whole_cells
 
 
 @functools.cache
