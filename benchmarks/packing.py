@@ -13,8 +13,9 @@ import numpy as np
 import llamakv
 from benchmarks.harness import THREADS, Bench, parser, require, timed
 from llamakv.cache.prefix.packer import remember
-from llamakv.cache.prefix.packing import is_packed, pack, unpack
+from llamakv.cache.prefix.packing import pack, unpack
 from llamakv.cache.prefix.tokens import as_tokens
+from llamakv.cache.store.entry import is_packed
 from llamakv.calibration import calibrate
 from llamakv.llamacpp.context import SlotRequest
 from llamakv.llamacpp.packing_loss import LossProbe

@@ -18,7 +18,7 @@ from llamakv.cache.manage.stats import StoredEntry, stored_entries
 from llamakv.cache.manage.tree import Node, Tree, first_difference
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.segment_header import TOKEN_BYTES, SegmentHeader
-from llamakv.cache.store.entry import Entry, FoundEntry, Record, bytes_on_disk, is_key, kind_of
+from llamakv.cache.store.entry import Entry, FoundEntry, Record, bytes_on_disk, is_key, is_packed, kind_of
 from llamakv.cache.store.layout import add_removals, delete_path, read_removals
 from llamakv.cache.store.pins import Pin
 from llamakv.cache.store.store import Store
@@ -212,7 +212,7 @@ class Remover:
 
     def _cut_arrays(self, node: Node, end: int) -> "list[Array] | None":
         """Return the payload of an entry that is cut at `end`, in parts, or None if it cannot be cut."""
-        from llamakv.cache.prefix.packing import cut_packed, is_packed
+        from llamakv.cache.prefix.packing import cut_packed
         from llamakv.cache.prefix.state_bytes import cut_range
 
         identity = self._identity_of(node.record)
