@@ -10,6 +10,7 @@ import pytest
 import llamakv
 from llamakv.engine.labels import LabelScoring
 from llamakv.engine.scheduler import Scheduler
+from llamakv.llamacpp.memory import ContextMemory
 from llamakv.llamacpp.prompts import prompt_of
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.protocols.bodies import parse_body
@@ -110,10 +111,8 @@ def test_long_labels_in_a_crowded_context(models, family):
 @pytest.mark.parametrize("family", ["qwen35", "mamba"])
 @pytest.mark.parametrize("free_bytes", [2**40, 2**20])
 def test_the_recurrent_state_stays_on_a_device_that_has_room(models, monkeypatch, family, free_bytes):
-    load, flags = llama_cpp.llama_state_seq_set_data_ext, []
-    monkeypatch.setattr(
-        llama_cpp, "llama_state_seq_set_data_ext", lambda *given: (flags.append(given[-1]), load(*given))[1]
-    )
+    load, flags = ContextMemory.return_to, []
+    monkeypatch.setattr(ContextMemory, "return_to", lambda memory, mark: flags.append(mark.flags) or load(memory, mark))
     monkeypatch.setattr("llamakv.llamacpp.memory.gpus", lambda: [SimpleNamespace(free_bytes=lambda: free_bytes)])
     prompts = ["One row\n", "Another\n", "The third\n"]
     with closing(cached(models[family])) as llm, closing(plain(models[family])) as reference:
