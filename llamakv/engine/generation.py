@@ -1,13 +1,12 @@
 """`Generation`: the state of one request inside the scheduler, from its restored prefix to its last event."""
 
 import enum
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +28,7 @@ from llamakv.llamacpp.prompts import MediaChunk
 from llamakv.llamacpp.sampling import Sampler
 from llamakv.model import Model
 from llamakv.output.validation import checking
+from llamakv.process import future_of
 from llamakv.request import (
     Event,
     FinishReason,
@@ -40,7 +40,6 @@ from llamakv.request import (
 from llamakv.speculative import Drafter
 
 _GROWTH_TOKENS = 256
-_Result = TypeVar("_Result")
 
 
 class Status(enum.Enum):
@@ -297,7 +296,7 @@ class Generation:
             keys = model.cache.keys_of(identity, model.family, tokens)
             return fetch(model.store, keys, model.family, kept, limit, self._loading.prefill_speed)
 
-        self.fetching, self.fetched_from = _run(read, on_thread="llamakv-fetcher"), kept
+        self.fetching, self.fetched_from = future_of(read, on_thread="llamakv-fetcher"), kept
 
     def start(self, slot: Slot) -> None:
         """Restore the longest prefix that `slot` or the cache has. After a preemption, this is called again."""
@@ -381,7 +380,7 @@ class Generation:
             with self._model.in_use():
                 return chunk.encode(self.request.namespace, origin)
 
-        self.encoding = _run(encode, on_thread="llamakv-encoder" if in_background else None)
+        self.encoding = future_of(encode, on_thread="llamakv-encoder" if in_background else None)
         return self.encoding
 
     def take_encoding(self) -> Payload:
@@ -510,20 +509,3 @@ class Generation:
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._added_at
-
-
-def _run(work: Callable[[], _Result], *, on_thread: str | None) -> Future[_Result]:
-    """Run `work` on a new thread of this name, or else at once, and return the future of its result."""
-    future: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    if on_thread:
-        threading.Thread(target=run, name=on_thread).start()
-    else:
-        run()
-    return future

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
+from llamakv.engine.scheduler import Scheduler
+from llamakv.engine.tuning import tuning_for
 from llamakv.errors import LlamaKVError, UnavailableError
 from llamakv.model import Model
 from llamakv.process import restart_after_fork
@@ -111,7 +112,8 @@ class EngineLoop:
 
     def __init__(self, model: Model, parallel: int) -> None:
         self._model = model
-        self._new_scheduler = partial(Scheduler, model, parallel, step_seconds=STEP_SECONDS)
+        step_seconds = tuning_for(is_offloaded=model.is_offloaded).step_seconds
+        self._new_scheduler = partial(Scheduler, model, parallel, step_seconds=step_seconds)
         self._scheduler: Scheduler | None = self._new_scheduler()
         self._taken: set[Request] = set()
         """The requests that have left the inbox and have not ended."""

@@ -32,6 +32,7 @@ from llamakv.engine.batching import BatchPlanner, ScheduledBatch
 from llamakv.engine.generation import Generation, Status
 from llamakv.engine.labels import Bias, Calibrator, LabelScoring
 from llamakv.engine.slots import SlotMatch, Slots
+from llamakv.engine.tuning import tuning_for
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.batch import AbortedStepError
 from llamakv.llamacpp.context import SlotRequest
@@ -39,8 +40,6 @@ from llamakv.llamacpp.log import FailedStepError
 from llamakv.model import Model
 from llamakv.request import Done, Event, Failed, FinishReason, Request
 
-# A step this long prefills at full speed, and is short enough for streams, arrivals and cancellations.
-STEP_SECONDS = 0.5
 # A step waits this share of its time for new fetches. Most are that quick, and their requests then lose no step.
 _FETCH_WAIT_SHARE = 0.02
 _REMOTE_POLL_SECONDS = 0.01
@@ -342,7 +341,7 @@ class Scheduler:
 
     def _abortable(self) -> AbstractContextManager[None]:
         """Return the context for a decode, in which one of idle work ends as soon as that is interrupted."""
-        if self._idle_work is None or self._model.is_offloaded:
+        if self._idle_work is None or not tuning_for(is_offloaded=self._model.is_offloaded).can_abort_steps:
             return nullcontext()
         return self._context.aborting_when(lambda: self._is_interrupted)
 

@@ -11,7 +11,7 @@ import pytest
 from llamakv.cache import fingerprint
 from llamakv.cache.store import disk
 from llamakv.cache.store.transaction import Transaction
-from llamakv.engine.scheduler import STEP_SECONDS, Scheduler
+from llamakv.engine.scheduler import Scheduler
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.prepare import prepare
 from llamakv.settings import TemplateSettings
@@ -53,7 +53,7 @@ def streaming(llm):
     """Return an engine, and a stream in it that has had its first token."""
     engine = Stepper(llm)
     engine.scheduler.close()
-    engine.scheduler = Scheduler(model_of(llm), 4, step_seconds=STEP_SECONDS)
+    engine.scheduler = Scheduler(model_of(llm), 4, step_seconds=0.5)
     stream = engine.add(prompt="Go on", max_tokens=60)
     engine.step()
     return engine, stream
