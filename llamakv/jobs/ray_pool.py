@@ -123,7 +123,9 @@ class WorkerSite(NamedTuple):
 
 def gpu_allowances(site: WorkerSite, sites: Iterable[WorkerSite], gpus: float) -> dict[str, int]:
     """Return a worker's part of each GPU that it shares, given the `sites` of all workers and the `gpus` of each."""
-    sharers = sum((each.host, each.ray_gpus) == (site.host, site.ray_gpus) for each in sites)
+    # Ray hides the other cards only from some backends. Under Vulkan, every worker of a host sees them all.
+    sees_all = len(site.free_bytes) > len(site.ray_gpus)
+    sharers = sum(each.host == site.host and (sees_all or each.ray_gpus == site.ray_gpus) for each in sites)
     # Ray may give the rest of a card to another job.
     share = min(1 / sharers, gpus or 1)
     return {name: int(free * share) for name, free in site.free_bytes.items() if share < 1}

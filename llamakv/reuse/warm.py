@@ -14,6 +14,7 @@ from llamakv.cache.manage.recipes import PinOrigin, PinRecipe
 from llamakv.cache.prefix.identity import Identity
 from llamakv.cache.prefix.match import Matcher
 from llamakv.cache.prefix.memory import MemoryFamily
+from llamakv.cache.prefix.renewal import Renewal
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.prefix.tokens import blocks
 from llamakv.cache.store.layout import read_budgets
@@ -176,14 +177,25 @@ def _warm_and_pin(
 
     # Only an import or a pull of a packed pin puts packed entries in a chain, and a refresh keeps that choice.
     stays_packed = any(found.is_packed for key in target.in_place_of or () for found in store.find(key))
-    with nullcontext() if stays_packed else model.cache.pinning_whole(keys, family):
-        if family.window:
-            stats = _prefill_by_blocks(context, prompt, family.grid)
-        else:
-            stats = context.prefill(prompt, is_pinning=True)
+
+    def prefill() -> CallStats:
+        with nullcontext() if stays_packed else model.cache.pinning_whole(keys, family):
+            if family.window:
+                return _prefill_by_blocks(context, prompt, family.grid)
+            return context.prefill(prompt, is_pinning=True)
+
+    def has_loss() -> bool:
+        return not stays_packed and Renewal(store, keys, family).whole_length < len(prompt.tokens)
+
+    stats = prefill()
     _check_not_purged(store, purges_before)
     owner = model.cache.owner_of(identity, family, prompt.tokens)
     pin_prefix(store, target, owner, family, prompt.tokens, needed_bytes)
+    # Another writer may have packed a block meanwhile, or a missing block may have hidden packed ones behind it.
+    if has_loss():
+        prefill()
+        if has_loss():
+            raise LlamaKVError(f"{target.name!r} is pinned, but some of it is still packed; warm it again")
     return stats
 
 

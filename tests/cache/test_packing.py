@@ -6,6 +6,7 @@ import shutil
 import threading
 import zipfile
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import llama_cpp
@@ -16,6 +17,7 @@ from click.testing import CliRunner
 
 import llamakv
 from llamakv import calibration
+from llamakv.cache.manage.stats import current_pins
 from llamakv.cache.prefix import packing, restore
 from llamakv.cache.prefix.packer import Calibration, remember
 from llamakv.cache.prefix.packing import cut_packed, has_loss, pack, unpack
@@ -388,11 +390,30 @@ def test_a_pin_is_whole_though_its_prompt_was_packed(models, tmp_path, cache_dir
     assert not any(has_loss(each, llm.kv._model.family.name) for _, each in ranges_in(tmp_path / "other").values())
     for directory in (cache_dir, tmp_path / "other"):
         reader = cached(models[family], SMALL_WINDOW, cache_dir=directory, read_only=True)
-        assert_right(reader, reference, mine + "?", tolerance(family))
+        # In its last block, a pin that ends within another's packed entry still shares that.
+        is_sharing = directory == cache_dir and mine == TEXT[:300]
+        assert_right(reader, reference, mine + "?", WITHIN if is_sharing else tolerance(family))
         assert reader.kv.last.disk_tokens == len(mine)
     reader = cached(models[family], SMALL_WINDOW, read_only=True)
     assert_right(reader, reference, TEXT + "?", WITHIN)
     assert (reader.kv.last.disk_tokens, llm.kv.verify().problems, caplog.text) == (len(TEXT), [], "")
+
+
+def test_a_pin_that_shares_a_few_tokens_leaves_a_packed_pin_as_it_is(models, tmp_path, cache_dir):
+    import_packed(models["dense"], tmp_path)
+    llm, before = cached(models["dense"]), packed_count(cache_dir)
+    llm.kv.warm(TEXT[:20] + "X", pin="mine")
+    assert (packed_count(cache_dir), llm.kv.stats().packed_pins) == (before, ["text"])
+
+
+def test_a_pin_is_whole_also_where_a_lost_block_hid_packed_ones(models, tmp_path, cache_dir):
+    import_packed(models["dense"], tmp_path)
+    llm = cached(models["dense"])
+    store = llm.kv._model.store
+    first = next(key for key in current_pins(store)["text"].chains[0] if key.startswith("segment"))
+    Path(store.layout.entry(first)).unlink()
+    llm.kv.warm(TEXT, pin="mine")
+    assert_right(cached(models["dense"], read_only=True), plain(models["dense"]), TEXT + "?", tolerance("dense"))
 
 
 def test_a_packed_pin_is_marked_and_stays_packed_until_it_is_warmed_anew(models, tmp_path, cache_dir, monkeypatch):

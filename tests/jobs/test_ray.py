@@ -163,6 +163,8 @@ def test_workers_on_one_gpu_divide_its_free_memory():
 
     assert allowances(0) == [600, 600, None, 600, 600, None]
     assert allowances(0.25) == [300] * 6
+    seeing_both = [WorkerSite("a", 1, [card], {"first": 1200, "second": 800}) for card in "01"]
+    assert gpu_allowances(seeing_both[0], seeing_both, 1) == {"first": 600, "second": 400}
 
 
 def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, caplog):

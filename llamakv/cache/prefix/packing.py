@@ -18,7 +18,7 @@ from llamakv.cache.prefix.state_bytes import Array, FloatTensor, cut_range, floa
 from llamakv.cache.store.disk import helper_thread
 from llamakv.cache.store.entry import PACKED_MAGIC, Payload, is_packed
 from llamakv.cache.store.faults import DamagedError
-from llamakv.cache.store.ram import allocate, join
+from llamakv.cache.store.ram import allocate
 
 FORMAT_VERSION = 1
 # The magic, the version, a checksum of all that follows it, and the number of tensors.
@@ -58,16 +58,6 @@ def first_rounded(payload: Payload, family: str) -> int | None:
     tensors = float_tensors(state, family)
     rounded = (positions[was_rounded(tensor.bits(state))] for tensor, positions in tensors[:1] + tensors[-1:])
     return min((int(positions.min()) for positions in rounded if len(positions)), default=None)
-
-
-def with_cells_of(payload: Payload, shorter: Payload, family: str) -> Payload:
-    """Return a range at full size, with the numbers of its first cells taken from the range `shorter`."""
-    state = join(unpack(payload))
-    tensors = zip(float_tensors(state, family), float_tensors(shorter, family), strict=True)
-    for (old, old_positions), (new, new_positions) in tensors:
-        old_cells, new_cells = (np.argsort(each, kind="stable") for each in (old_positions, new_positions))
-        old.bits(state)[old_cells[: len(new_cells)]] = new.bits(shorter)[new_cells]
-    return state
 
 
 def pack(payload: Payload, family: str, start: int, key_step: float, value_step: float) -> Payload:

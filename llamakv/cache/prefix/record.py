@@ -200,7 +200,8 @@ class Recorder:
             return
         for piece in pieces:
             start = piece.segment.start
-            if piece.end > self._renewal.whole_length and self._can_export(self._keys.tokens, start, piece.end):
+            is_due = piece.end == piece.segment.end and piece.end > self._renewal.whole_length
+            if is_due and self._can_export(self._keys.tokens, start, piece.end):
                 self._renewal.renew(piece, self._memory.export_range(start, piece.end))
 
     def _put(self, place: Record, first: int, entered_at: int, end: int) -> Piece | None:

@@ -2,12 +2,13 @@
 
 Everything from the first rounded cell on is prefilled again, since the later KV was computed from that cell. The new KV
 goes into the entries that are there. No key changes, so other prompts and pins that share those entries lose nothing.
+An entry that goes on with another prompt's tokens stays packed, and the pin gets a copy of that block for itself.
 """
 
 from llamakv.cache import kinds
-from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, checkpoint_kind
+from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, checkpoint_kind, matched_length, unshared_cover
 from llamakv.cache.prefix.memory import MemoryFamily
-from llamakv.cache.prefix.packing import first_rounded, with_cells_of
+from llamakv.cache.prefix.packing import first_rounded
 from llamakv.cache.prefix.tokens import blocks, edge_before
 from llamakv.cache.store.entry import Payload
 from llamakv.cache.store.store import Store
@@ -25,10 +26,14 @@ class Renewal:
         self._store = store
         self._family = family
         matcher, length = Matcher(store, keys), len(keys.tokens)
-        pieces = matcher.match(family.grid)
-        # An unfinished last block may have a copy, which only exports read.
-        *_, (last_start, _) = blocks(keys.tokens, family.grid)
-        pieces += filter(None, [matcher.best_piece(keys.key(kinds.BLOCK, length), last_start, length)])
+        pieces: list[Piece] = []
+        for start, line in blocks(keys.tokens, family.grid):
+            end = min(line, length)
+            matched = matcher.match_block(start, line)
+            copy = matcher.best_piece(keys.key(kinds.BLOCK, end), start, end)
+            pieces += unshared_cover(matched) or ([copy] if copy else matched)
+            if matched_length(matched) < end:
+                break
         rounded = (position for piece in pieces if (position := self._first_rounded(piece)) is not None)
         self.whole_length = edge_before(keys.tokens, next(rounded, length))
         self.checkpoints: set[int] = set()
@@ -38,15 +43,12 @@ class Renewal:
             at_most = found.position - 1
 
     def renew(self, piece: Piece, payload: Payload) -> None:
-        """Put new KV, for the tokens from the start of a piece's segment to the end of the piece, into its entry."""
-        if piece.end < piece.segment.end:
-            stored = self._store.read(piece.found)
-            if stored is None:
-                return
-            payload = with_cells_of(stored, payload, self._family.name)
+        """Put new KV into the entry of a piece that ends where its segment does."""
         self._store.rewrite(piece.found.record, payload)
 
     def _first_rounded(self, piece: Piece) -> int | None:
         """Return the position of a piece's first rounded cell, or None if it has none within the prompt."""
-        position = first_rounded(self._store.read(piece.found) or b"", self._family.name)
-        return position if position is not None and position < piece.end else None
+        # The disk's entry may have been packed while RAM still has it whole.
+        payloads = (self._store.read(found) or b"" for found in self._store.find(piece.key))
+        positions = (first_rounded(payload, self._family.name) for payload in payloads)
+        return min((position for position in positions if position is not None and position < piece.end), default=None)
