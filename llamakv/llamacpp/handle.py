@@ -86,6 +86,11 @@ def on_close(llm: Llama, callback: Callable[[], None]) -> None:
     llm._stack.callback(callback)
 
 
+def can_close(llm: Llama) -> bool:
+    """Return whether the stock `close` would work. It does not on a `Llama` whose stock `__init__` never ran."""
+    return hasattr(llm, "_stack")
+
+
 def is_closed(llm: Llama) -> bool:
     return llm._ctx.ctx is None
 

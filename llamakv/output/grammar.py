@@ -8,9 +8,11 @@ result cache's keys, so even a change in the order of its rules makes stored res
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from llamakv.errors import LlamaKVError
+from llamakv.output.outline import outline
 from llamakv.output.parser import ReplyFormat
 from llamakv.output.schemas import (
     ANNOTATIONS,
@@ -36,10 +38,10 @@ _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 # A rule of llguidance's has one parameter, of this many bits.
 _MOST_TRACKED_KEYS = 64
 # Each level of a recursive schema would multiply the rules.
-_DEEPEST_UNORDERED = 3
+_DEEPEST_REFERENCE = 3
 _PLAIN_KEYWORDS = {"type", "$defs", "definitions", *ANNOTATIONS}
 _EVERY_TYPE = ["string", "number", "boolean", "object", "array"]
-_NO_OTHER_KEYS = ("additionalProperties", False)
+_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
 _JSON_WORD = r"/true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
 _DATE = (
@@ -102,28 +104,25 @@ def reply_grammar(
     return "\n".join([f"start: {reasoning} {joiner} ({' | '.join(bodies)})", *writer.lines])
 
 
-def call_grammar(reply_format: ReplyFormat, call_format: CallFormat, names: Sequence[str]) -> str:
-    """Return the grammar of one call of these tools, from its name to its end, and of any text after that.
+def name_grammar(names: Sequence[str]) -> str:
+    """Return the grammar of a text that begins with one of these tools' names."""
+    return f"start: NAME /(?s:.+)/?\nNAME: {_SPACE} ({' | '.join(map(_literal, names))}) /[^A-Za-z0-9_.-]/"
 
-    The request did not insist on a call, so a tool whose schema no grammar can follow takes any arguments.
+
+def call_grammar(reply_format: ReplyFormat, call_format: CallFormat, name: str) -> str:
+    """Return the grammar of one call of a tool, from its name to its end, and of any text after that.
+
+    A strict tool's call is held to its whole schema if a grammar can follow that, and any other to the `outline`.
     """
-    writer = _GrammarWriter(reply_format, is_lenient=True)
-    calls = []
-    for name in names:
-        parameters = reply_format.tools.parameters_of(name)
-        try:
-            options = writer.arguments(call_format, name, _ANY_ARGUMENTS if _says_nothing(parameters) else parameters)
-        except LlamaKVError:
-            options = writer.arguments(call_format, name, _ANY_ARGUMENTS)
-        calls += [f"{writer.terminal(f'{_SPACE} {_literal(name)} {head}')} {rest}" for head, rest in options]
+    parameters = reply_format.tools.parameters_of(name)
+    schemas = [parameters] if reply_format.tools.is_strict(name) else []
+    for schema in [*schemas, outline(parameters), _ANY_ARGUMENTS]:
+        writer = _GrammarWriter(reply_format, is_lenient=True)
+        with suppress(LlamaKVError):
+            options = writer.arguments(call_format, name, schema)
+            break
+    calls = [f"{writer.terminal(f'{_SPACE} {_literal(name)} {head}')} {rest}" for head, rest in options]
     return "\n".join([f"start: ({' | '.join(calls)}) /(?s:.+)/?", *writer.lines])
-
-
-def _says_nothing(parameters: Schema) -> bool:
-    """Return whether a tool's schema names no argument, and does not forbid others either."""
-    return not any(value for key, value in parameters.items() if key not in _PLAIN_KEYWORDS) and (
-        "additionalProperties" not in parameters
-    )
 
 
 def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
@@ -137,8 +136,8 @@ def reasoning_grammar(reply_format: ReplyFormat, before_answer: str) -> str:
 class _GrammarWriter:
     """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them.
 
-    `is_lenient` is for calls that the model has chosen to make, and allows two more things. A model that quotes with a
-    marker writes arrays and objects in its own way, which is not held to their schemas. And see `_takes_other_keys`.
+    `is_lenient` is for calls that the model has chosen to make. One that quotes with a marker then writes arrays and
+    objects in its own way, which is not held to their schemas.
     """
 
     def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False) -> None:
@@ -211,26 +210,34 @@ class _GrammarWriter:
         llguidance keeps keys in the schema's order. A model that wrote a later key first would then lose an optional
         earlier one, so objects that have optional keys are written here.
         """
-        options = branches(schema, root) if depth < _DEEPEST_UNORDERED else []
-        branch = options[0] if len(options) == 1 else {}
-        keywords = {key for key in branch.keys() - _PLAIN_KEYWORDS if (key, branch[key]) != _NO_OTHER_KEYS}
-        if branch.get("type") == "array" and keywords == {"items"} and isinstance(branch["items"], dict):
+        is_too_deep = depth >= _DEEPEST_REFERENCE and '"$ref"' in json.dumps(schema)
+        options = [] if is_too_deep else branches(schema, root)
+        if any(_has_optional_keys(branch) or _is_plain_array(branch) for branch in options):
+            return f"({' | '.join(self._json_branch(branch, root, depth) for branch in options)})"
+        return self._ordered_json(schema, root)
+
+    def _ordered_json(self, schema: Any, root: Schema) -> str:
+        if not isinstance(schema, dict) or not schema:
+            schema = {"type": [*_EVERY_TYPE, "null"]}
+        return self.rule(json_rule(schema if schema is root else _standing_alone(schema, root)))
+
+    def _json_branch(self, branch: Schema, root: Schema, depth: int) -> str:
+        if _is_plain_array(branch):
             item = self._json_value(branch["items"], root, depth + 1)
             return self.rule(f'"[" ({item} (/, ?/ {item})*)? "]"')
-        properties, required = branch.get("properties", {}), branch.get("required", [])
-        has_optional_keys = set(required) < properties.keys() and all(properties.values())
-        if branch.get("type") != "object" or not has_optional_keys or keywords - {"properties", "required"}:
-            return self.rule(json_rule(schema if schema is root else _standing_alone(schema, root)))
+        if not _has_optional_keys(branch):
+            return self._ordered_json(branch, root)
+        properties, required = branch["properties"], branch.get("required", [])
         pairs = {
             key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
             for key, each in properties.items()
         }
         others = []
-        if self._takes_other_keys(branch):
-            others = [(f'"\\"" {_other_key(properties)} /": ?/', self.rule(json_rule({"type": _EVERY_TYPE})))]
+        if (other_values := branch.get("additionalProperties", False)) is not False:
+            others = [(f'"\\"" {_other_key(properties)} /": ?/', self._json_value(other_values, root, depth + 1))]
         first = self._keys_in_any_order(pairs, others, required, "/, ?/", '"}"')
-        options_text = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
-        return self.rule(f'"{{" ({" | ".join(options_text)})')
+        options = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
+        return self.rule(f'"{{" ({" | ".join(options)})')
 
     def _keyed_arguments(self, call_format: CallFormat, name: str, branch: Schema, root: Schema) -> _Options:
         """Return what follows a tool's name, where keys have gaps around them: an option for each first key."""
@@ -242,21 +249,13 @@ class _GrammarWriter:
         named = branch.get("properties", {})
         properties = named | {key: {} for key in required if key not in named}
         others = []
-        if (other_values := branch.get("additionalProperties", self._takes_other_keys(branch))) not in (None, False):
+        if (other_values := branch.get("additionalProperties")) not in (None, False):
             others = pairs_for(_other_key(properties), other_values)
         pairs = {key: pairs_for(_literal(key), schema) for key, schema in properties.items()}
         end = self._gap(call_format.call_end, name)
         first = self._keys_in_any_order(pairs, others, required, _literal(call_format.next_key), end)
         options = [(f"{_literal(call_format.after_name, name)} {head}", rest) for head, rest in first]
         return options if required else [*options, (_literal(call_format.without_arguments, name), "")]
-
-    def _takes_other_keys(self, branch: Schema) -> bool:
-        """Return whether an object may have keys that its schema neither names nor forbids.
-
-        A model that has begun such a key would otherwise have to put its value under one of the optional keys.
-        """
-        has_optional_keys = any(key not in branch.get("required", ()) for key in branch.get("properties", ()))
-        return self._is_lenient and has_optional_keys and "additionalProperties" not in branch
 
     def _keys_in_any_order(
         self, pairs: Mapping[str, _Options], others: _Options, required: Sequence[str], separator: str, end: str
@@ -320,6 +319,18 @@ class _GrammarWriter:
             text = " & ".join([*limits, _without(end.strip())])
             return f"{self.terminal(f'({text}) {_literal(end.rstrip())}')} {trailing_space}"
         return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
+
+
+def _has_optional_keys(branch: Schema) -> bool:
+    """Return whether a branch is an object that has optional keys, and no keyword that only llguidance can follow."""
+    properties = branch.get("properties", {})
+    is_plain = branch.get("type") == "object" and branch.keys() <= _PLAIN_KEYWORDS | _OBJECT_KEYWORDS
+    return is_plain and set(branch.get("required", ())) < properties.keys() and False not in properties.values()
+
+
+def _is_plain_array(branch: Schema) -> bool:
+    is_plain = branch.get("type") == "array" and branch.keys() - _PLAIN_KEYWORDS == {"items"}
+    return is_plain and isinstance(branch["items"], dict)
 
 
 def _other_key(known: Iterable[str]) -> str:

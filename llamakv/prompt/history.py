@@ -1,12 +1,13 @@
 """Keeps a conversation usable, whatever a tool or a newer client has put into its history.
 
 Agents send their whole history with every request, so refusing one part of it would end every later turn. A part that
-the model cannot take is therefore replaced by a short placeholder, from which the model learns that it is missing. Only
+the model cannot take is therefore replaced by a short placeholder, or by its JSON if that is readable. Only
 the system prompt and the question itself are left as they are, so that their faults are reported.
 """
 
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
@@ -18,6 +19,11 @@ from llamakv.prompt.messages import TEXT_PARTS, Messages, text_part
 _RESULT_ROLES = ("tool", "function")
 _SYSTEM_ROLES = ("system", "developer")
 _KINDS = {"image_url": "image", "input_image": "image", "input_file": "file", "input_audio": "audio"}
+_MEDIA_TYPES = {*_KINDS, "audio", "document", "file", "image", "video", "video_url"}
+# The fields in which the protocols' media parts have their content. A tool's own rows may have such a type too.
+_MEDIA_FIELDS = {*_MEDIA_TYPES, "data", "file_data", "file_id", "file_url", "source"}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_ENCODED = re.compile(r'"(data:[^",]{0,99},)?[A-Za-z0-9+/=_-]{500,}"')
 
 
 def usable_messages(messages: Messages, takes_media: Callable[[str], bool]) -> list[Mapping[str, Any]]:
@@ -40,6 +46,33 @@ def media_url_of(part: Any) -> str | None:
     return url if isinstance(url, str) else None
 
 
+def result_parts(content: object) -> list[Any]:
+    """Return what a tool returned as a list of parts. Data of the tool's own, in any shape, becomes its JSON."""
+    if content is None or isinstance(content, str):
+        return [text_part(content)] if content else []
+    if isinstance(content, list) and (not content or any(map(_is_known_part, content))):
+        return [part if _is_known_part(part) else text_part(stand_in_for_part(part)) for part in content]
+    return [text_part(stand_in_for_part(content))]
+
+
+def stand_in_for_part(part: object) -> str:
+    """Return the text for something that the model cannot take: a placeholder for media, and else its JSON."""
+    if isinstance(part, Mapping) and _is_media(part):
+        return placeholder(part["type"])
+    return _ENCODED.sub('"[left out]"', json.dumps(part, ensure_ascii=False, default=str))
+
+
+def _is_media(part: Mapping[str, Any]) -> bool:
+    return str(part.get("type")) in _MEDIA_TYPES and not _MEDIA_FIELDS.isdisjoint(part)
+
+
+def _is_known_part(part: object) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    is_text = part.get("type") in _TEXT_TYPES and isinstance(part.get("text"), str)
+    return is_text or _is_media(part) or part.get("type") in ("search_result", "tool_reference")
+
+
 def placeholder(kind: object) -> str:
     """Return the text that stands for something of this kind, and log the first of each kind."""
     name = _KINDS.get(str(kind), f"{kind!s:.40}")
@@ -56,44 +89,36 @@ def _warn_of(kind: str) -> None:
 def _strict_places(messages: Messages) -> set[int]:
     """Return the indices of the opening system messages, and of the question that the reply is to answer.
 
-    Clients pass a tool's images on in a user's message after its result, so such a message is no question.
+    Clients pass a tool's images on in users' messages after its result, so until the next reply there is no question.
     """
     roles = [message.get("role") for message in messages]
     places = set(takewhile(lambda index: roles[index] in _SYSTEM_ROLES, range(len(roles))))
     others = [index for index, role in enumerate(roles) if role not in (*_SYSTEM_ROLES, "assistant")]
-    if others and roles[last := others[-1]] == "user" and (last == 0 or roles[last - 1] not in _RESULT_ROLES):
-        places.add(last)
+    since_reply = takewhile(lambda role: role != "assistant", reversed(roles[: others[-1]] if others else []))
+    if others and roles[others[-1]] == "user" and not any(role in _RESULT_ROLES for role in since_reply):
+        places.add(others[-1])
     return places
 
 
 def _usable(message: Mapping[str, Any], takes_media: Callable[[str], bool]) -> Mapping[str, Any]:
     content = message.get("content")
-    if isinstance(content, list) and (message.get("role") not in _RESULT_ROLES or all(map(_is_part, content))):
-        content = [_usable_part(part, message, takes_media) if _is_part(part) else part for part in content]
-    elif message.get("role") in _RESULT_ROLES and not isinstance(content, str | None):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    if message.get("role") in _RESULT_ROLES and not isinstance(content, str | None):
+        content = result_parts(content)
+    if isinstance(content, list):
+        content = [_usable_part(part, message, takes_media) for part in content]
     usable: Mapping[str, Any] = _with_whole_characters({**message, "content": content})
     return usable
 
 
-def _is_part(value: object) -> bool:
-    """Return whether a value is a part of a message's content, and not just an item of a tool's own data."""
-    if not isinstance(value, Mapping) or not isinstance(kind := value.get("type"), str):
-        return False
-    return kind != "text" or isinstance(value.get("text"), str)
-
-
-def _usable_part(
-    part: Mapping[str, Any], message: Mapping[str, Any], takes_media: Callable[[str], bool]
-) -> Mapping[str, Any]:
-    kind = part["type"]
+def _usable_part(part: Any, message: Mapping[str, Any], takes_media: Callable[[str], bool]) -> Any:
+    kind = part.get("type") if isinstance(part, Mapping) else None
     if kind in TEXT_PARTS and isinstance(part.get(kind), str):
         return text_part(part[kind]) if kind == "thinking" and message.get("role") != "assistant" else part
     if (url := media_url_of(part)) and takes_media(url):
         return part
-    if isinstance(part.get("text"), str):
+    if kind in _TEXT_TYPES and isinstance(part.get("text"), str):
         return text_part(part["text"])
-    return text_part(f"\n{placeholder(kind)}\n")
+    return text_part(f"\n{stand_in_for_part(part)}\n")
 
 
 def _with_whole_characters(value: Any) -> Any:

@@ -115,8 +115,10 @@ class MessageReader:
         calls = []
         for each in listed:
             function = each.get("function")
-            if function is None and isinstance(custom := each.get("custom"), Mapping):
-                function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+            if (kind := str(each.get("type", "function"))) != "function" and function is None:
+                own = each[kind] if isinstance(each.get(kind), Mapping) else {}
+                arguments = {name: value for name, value in own.items() if name != "name"}
+                function = {"name": own.get("name", kind), "arguments": arguments}
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
                 raise LlamaKVError(_BAD_CALL)
             given_id = str(each.get("id") or "")

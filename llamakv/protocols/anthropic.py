@@ -3,7 +3,7 @@
 import json
 
 from llamakv.errors import LlamaKVError
-from llamakv.prompt.history import placeholder
+from llamakv.prompt.history import result_parts, stand_in_for_part
 from llamakv.prompt.messages import text_part
 from llamakv.protocols.client_tools import client_function
 from llamakv.protocols.completions import Json
@@ -16,9 +16,7 @@ from llamakv.protocols.translation import (
     object_in,
     objects_in,
     paragraphs,
-    result_blocks,
     text_in,
-    unknown_part,
     warn_of_hosted_tool,
 )
 from llamakv.settings import ReasoningMode
@@ -123,7 +121,7 @@ def _add_message(translation: Translation, message: Json, place: str) -> None:
     if role not in ("user", "system"):
         raise LlamaKVError(f"{place} has the role {role!r:.80}; give user or assistant")
     for result in (block for block in blocks if block.get("type") == "tool_result"):
-        parts = _parts(result_blocks(result.get("content")), place)
+        parts = _parts(result_parts(result.get("content")), place)
         if result.get("is_error"):
             parts.insert(0, text_part("Error: "))
         translation.add(place, role="tool", tool_call_id=result.get("tool_use_id"), content=parts)
@@ -144,7 +142,8 @@ def _reply(blocks: list[Json], place: str) -> Json:
             function = {"name": text_in(block, "name", place), "arguments": block.get("input")}
             calls.append({"id": block.get("id"), "type": "function", "function": function})
         elif kind != "redacted_thinking":
-            texts.append(unknown_part(block).get("text") or placeholder(kind))
+            is_summary = kind == "compaction" and isinstance(block.get("content"), str)
+            texts.append(block["content"] if is_summary else stand_in_for_part(block))
     reasoning = joined_paragraphs(thoughts) or None
     return {"content": joined_paragraphs(texts), "reasoning_content": reasoning, "tool_calls": calls}
 
@@ -155,21 +154,29 @@ def _parts(blocks: list[Json], place: str) -> list[Json]:
 
 
 def _part(block: Json, place: str) -> Json:
+    """Translate one block. One that has no translation stays as it is, and is refused only in the question."""
     kind = block.get("type")
     source = block["source"] if isinstance(block.get("source"), dict) else {}
     if kind == "text":
         return text_part(text_in(block, "text", place))
-    if kind == "tool_reference":
-        return text_part(f"The tool {text_in(block, 'tool_name', place)} is available.")
-    if kind == "document" and source.get("type") == "text":
-        headings = [str(block[name]) for name in ("title", "context") if block.get(name)]
-        return text_part("\n".join([*headings, text_in(source, "data", place)]))
-    if kind == "image" and source.get("type") == "url":
-        return {"type": "image_url", "image_url": {"url": text_in(source, "url", place)}}
-    if kind == "image" and source.get("type") == "base64":
-        url = f"data:{source.get('media_type')};base64,{text_in(source, 'data', place)}"
-        return {"type": "image_url", "image_url": {"url": url}}
-    return unknown_part(source | {"type": kind} if source.get("type") == "content" else block)
+    if kind == "tool_reference" and block.get("tool_name"):
+        return text_part(f"The tool {block['tool_name']} is available.")
+    if kind in ("document", "search_result") and (text := _text_of(block, source)) is not None:
+        headings = [block[name] for name in ("title", "source", "context") if isinstance(block.get(name), str)]
+        return text_part("\n".join([*filter(None, headings), text]))
+    if kind == "image" and isinstance(source.get("url"), str):
+        return {"type": "image_url", "image_url": {"url": source["url"]}}
+    if kind == "image" and isinstance(source.get("data"), str):
+        return {"type": "image_url", "image_url": {"url": f"data:{source.get('media_type')};base64,{source['data']}"}}
+    return block
+
+
+def _text_of(block: Json, source: Json) -> str | None:
+    """Return the text of a document or a search result, or None if it has none, as a PDF has not."""
+    content = source.get("data") if source.get("type") == "text" else (source or block).get("content")
+    if isinstance(content, list):
+        return "\n".join(part.get("text") or stand_in_for_part(part) for part in result_parts(content))
+    return content if isinstance(content, str) else None
 
 
 class MessageResponse(BlockResponse):

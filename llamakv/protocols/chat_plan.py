@@ -85,7 +85,8 @@ def _reasoning_budget(model: Model, reply_format: ReplyFormat, tokens: int | Non
     if tags.answer_starts and not reply_format.call_formats:
         # A model with channels could otherwise open another reasoning.
         closing += tags.joiner + tags.answer_starts[0]
-    return ReasoningBudget(tokens, tuple(continuation_tokenizer(model)(closing)))
+    opener = None if tags.joiner else special_tokens_of(model).first_in(tags.reasoning_start)
+    return ReasoningBudget(tokens, tuple(continuation_tokenizer(model)(closing)), opener)
 
 
 def chat_of(body: ChatBody, settings: TemplateSettings) -> ChatInput:

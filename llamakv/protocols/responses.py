@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llamakv.errors import LlamaKVError
 from llamakv.output.tools import INPUT_GRAMMAR
-from llamakv.prompt.history import placeholder
+from llamakv.prompt.history import result_parts, stand_in_for_part
 from llamakv.prompt.messages import arguments_of, text_part
 from llamakv.protocols.client_tools import client_function
 from llamakv.protocols.completions import Json
@@ -26,9 +26,7 @@ from llamakv.protocols.translation import (
     object_in,
     objects_in,
     paragraphs,
-    result_blocks,
     text_in,
-    unknown_part,
     warn_of_hosted_tool,
 )
 from llamakv.request import Done
@@ -191,7 +189,7 @@ def _add_item(translation: Translation, item: Json, place: str) -> None:
     if kind == "message" and item.get("role") != "assistant":
         translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))
     elif kind in _OUTPUTS or kind == "tool_search_output":
-        output = paragraphs(_parts(result_blocks(_output_of(item, kind)), place))
+        output = paragraphs(_parts(result_parts(_output_of(item, kind)), place))
         translation.add(place, role="tool", tool_call_id=item.get("call_id") or item.get("id"), content=output)
     elif kind in ("message", "reasoning", "function_call", "custom_tool_call", *_TYPED_CALLS):
         # One reply is several items. Its texts stay lists until `translate_response` has seen them all.
@@ -212,11 +210,11 @@ def _output_of(item: Json, kind: str) -> object:
 
 
 def _add_unknown_item(translation: Translation, item: Json, place: str) -> None:
-    """Add the text of an item that has no translation, or else a placeholder, to the message before it.
+    """Add the JSON of an item that has no translation to the message before it.
 
     A message of its own would part calls from their results.
     """
-    part = text_part(unknown_part(item).get("text") or placeholder(item["type"]))
+    part = text_part(stand_in_for_part(item))
     if translation.messages and isinstance((last := translation.messages[-1])["content"], list):
         last["content"] = paragraphs([*last["content"], part])
     else:
@@ -228,7 +226,7 @@ def _add_to_reply(reply: Json, item: Json, kind: str, place: str) -> None:
         reply["content"] += _parts(item.get("content"), place)
     elif kind == "reasoning":
         parts = objects_in(item.get("content") or item.get("summary") or [], f"{place}.content")
-        reply["reasoning_content"] += [text_in(part, "text", place) for part in parts]
+        reply["reasoning_content"] += [part["text"] for part in parts if isinstance(part.get("text"), str)]
     elif name := _TYPED_CALLS.get(kind):
         given = object_in(item, _ARGUMENT_FIELDS[name])
         # The model wrote neither the nulls nor what `_typed_call` adds.
@@ -249,9 +247,9 @@ def _part(block: Json, place: str) -> Json:
     kind = block.get("type")
     if kind in ("text", "input_text", "output_text", "refusal"):
         return text_part(text_in(block, "refusal" if kind == "refusal" else "text", place))
-    if kind == "input_image" and block.get("image_url"):
+    if kind == "input_image" and isinstance(block.get("image_url"), str):
         return {"type": "image_url", "image_url": {"url": text_in(block, "image_url", place)}}
-    return unknown_part(block)
+    return block  # This is refused only in the question.
 
 
 def _typed_call(kind: str, arguments: Json) -> Json:

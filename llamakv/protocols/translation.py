@@ -4,7 +4,6 @@ Each is translated to a chat body on the way in (`Translation`), and is a list o
 (`BlockResponse`). The functions read the fields of such a body, and raise `LlamaKVError` for one of the wrong shape.
 """
 
-import json
 import logging
 import uuid
 from abc import abstractmethod
@@ -55,32 +54,6 @@ def blocks_in(content: object, name: str) -> list[Json]:
     return [text_part(content)] if isinstance(content, str) else objects_in(content, name)
 
 
-def result_blocks(content: object) -> list[Json]:
-    """Return what a tool returned as a list of blocks. Data of any other shape becomes its JSON."""
-    if isinstance(content, list) and all(isinstance(each, dict) and "type" in each for each in content):
-        return content
-    return (
-        [text_part(content if isinstance(content, str) else json.dumps(content, ensure_ascii=False))]
-        if content is not None
-        else []
-    )
-
-
-def unknown_part(block: Json) -> Json:
-    """Return a block of a type that has no translation as a part of a chat message.
-
-    One that holds text, such as a search result, becomes that text. Any other keeps only its type, so that it is
-    refused in a question, and gets a placeholder in the history.
-    """
-    content = block.get("content")
-    inner = content if isinstance(content, list) else [{"text": content}]
-    found = (block.get("text"), *(each.get("text") for each in inner if isinstance(each, dict)))
-    if texts := [text for text in found if isinstance(text, str)]:
-        headings = [block[name] for name in ("title", "source") if isinstance(block.get(name), str)]
-        return text_part("\n".join([*headings, *texts]))
-    return {"type": str(block.get("type"))}
-
-
 def object_in(fields: Mapping[str, Any], name: str) -> Json:
     """Return a field that must be an object. One that is missing or null is empty."""
     value = fields.get(name)
@@ -103,7 +76,7 @@ def paragraphs(parts: list[Json]) -> list[Json]:
     """
     spaced: list[Json] = []
     for part in (part for part in parts if part.get("text") != ""):
-        if spaced and spaced[-1]["type"] == part["type"] == "text" and not part["text"].startswith(_BLANK_LINE):
+        if spaced and spaced[-1].get("type") == part.get("type") == "text" and not part["text"].startswith(_BLANK_LINE):
             part = text_part(_BLANK_LINE + part["text"])
         spaced.append(part)
     return spaced

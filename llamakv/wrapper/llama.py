@@ -18,7 +18,7 @@ from llamakv.cache.values import MISSING
 from llamakv.engine.replay import StoredResult
 from llamakv.errors import ContextLengthError, LlamaKVError, UnavailableError
 from llamakv.files import StrPath, absolute_path
-from llamakv.llamacpp.handle import CLOSED, Logits, is_closed, keeps_all_logits
+from llamakv.llamacpp.handle import CLOSED, Logits, can_close, is_closed, keeps_all_logits
 from llamakv.llamacpp.log import checked_step
 from llamakv.llamacpp.prompts import check_length
 from llamakv.llamacpp.sampling import CheckedSampler, Grammar, GuidedGrammar, apply_processors
@@ -90,6 +90,9 @@ class CachedLlama(Llama):
             return answer_chat(
                 runner, given_arguments(Llama.create_chat_completion, args, kwargs) | {"stream_options": stream_options}
             )
+        if unknown := kwargs.keys() - _signature(Llama.create_chat_completion).parameters.keys():
+            fix = "use the model's own template" if runner.has_native_chat else "wrap it with native_chat=True"
+            raise TypeError(f"this Llama's chat handler does not take `{min(unknown)}`; leave it out, or {fix}")
         arguments = _arguments_for(Llama.create_chat_completion, args, kwargs)
         stock = super().create_chat_completion
         start = functools.partial(chat, self._llamakv, arguments, stock, is_subclassed=type(self) is not CachedLlama)
@@ -154,7 +157,8 @@ class CachedLlama(Llama):
     def close(self) -> None:
         if runner := getattr(self, "_llamakv", None):  # A Llama that failed to load has none.
             runner.close()  # First, since a chat handler frees its projector before our own callback runs.
-        super().close()
+        if can_close(self):
+            super().close()
 
     @like(Llama.embed)
     def embed(self, *args: Any, **kwargs: Any) -> Any:

@@ -107,6 +107,37 @@ def test_a_key_that_the_schema_does_not_name_is_kept_unless_that_forbids_it(name
     assert write(replace(reply_format, tools=tools), text)[1].startswith("zz")
 
 
+OPTIONS = {"type": "object", "properties": {"a": {"type": "boolean"}, "b": {"type": "boolean"}}}
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "google-gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "number", "minimum": 0}, 3e-05),
+        ({"type": "integer"}, None),
+        ({"type": "string", "format": "uri", "maxLength": 3}, "https://example.com/Köln"),
+        ({}, 7),
+        ({"anyOf": [OPTIONS, {"type": "null"}]}, {"b": True, "a": False}),
+        ({"type": "array", "items": OPTIONS, "minItems": 1}, [{"b": True, "a": False}]),
+        ({"$ref": "#"}, {"z": "y", "v": {"z": "x", "v": {"z": "w"}}}),
+    ],
+)
+def test_a_value_is_never_bent_to_fit(name, schema, value):
+    parameters = {"properties": {"v": schema, "z": {"type": "string"}}, "required": ["z"], "additionalProperties": True}
+    calls = [("edit", {"z": "a", "v": value})]
+    text, reply_format = as_written(name, calls)
+    events, refused = write(replace(reply_format, tools=Toolset.of([{"name": "edit", "parameters": parameters}])), text)
+    assert (refused, calls_in(events)) == ("", calls)
+    assert sum(isinstance(event, ToolCall) for event in events) > 2
+
+
+def test_a_strict_tool_is_held_to_its_bounds_too():
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", {"count": 1})])
+    tool = {"name": "edit", "strict": True, "parameters": {"properties": {"count": {"type": "integer", "maximum": 0}}}}
+    assert write(replace(reply_format, tools=Toolset.of([tool])), text)[1].startswith("1}")
+
+
 def test_optional_keys_come_in_any_order_at_any_depth_and_only_once():
     point = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}}
     many = {f"k{number}": {"type": "integer"} for number in range(70)}

@@ -61,6 +61,10 @@ def result(content):
         ),
         ([result([{"type": "file", "file": {"file_data": "JVBERi0="}}])], "[file left out"),
         ([result([{"type": "hologram", "text": "Words"}])], "Words"),
+        ([result([{"type": "file", "name": "a"}])], '[{"type": "file", "name": "a"}]'),
+        ([result([{"type": "text", "text": None}, IMAGE])], '"text": null'),
+        ([result({"picture": "QUJD" * 200})], '{"picture": "[left out]"}'),
+        ([result("A"), {"role": "system", "content": "B"}, *[ASKING | {"content": [IMAGE]}] * 2], "[image left out"),
         ([result({"temperature": 21})], '{"temperature": 21}'),
         ([result([1, {"a": "é"}])], '[1, {"a": "é"}]'),
         ([result(0)], "\n0\n"),
@@ -97,9 +101,28 @@ def test_anthropics_history_may_hold_any_block(llm):
     messages = [ASKING, {"role": "assistant", "content": reply}, {"role": "user", "content": results}]
     text = prompt_for(llm, translate_messages({"messages": messages}, "auto").chat_fields())
     assert text.count("[document left out") == 2
-    assert all(each in text for each in ("[server_tool_use left out", "Summary", "Title\na.md\nFact"))
+    assert all(each in text for each in ("server_tool_use", "Summary", "Title\na.md\nFact"))
     with pytest.raises(llamakv.LlamaKVError, match="'document'"):
         prompt_for(llm, translate_messages({"messages": [ASKING | {"content": [pdf]}]}, "auto").chat_fields())
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "text", "text": None},
+        {"type": "file", "name": "a.txt"},
+        {"type": "image", "source": {"type": "base64"}},
+        {"type": "input_image", "image_url": {}},
+        {"type": "tool_reference"},
+        {"type": "search_result", "content": [1]},
+    ],
+)
+def test_a_malformed_result_is_no_error_in_any_protocol(llm, part):
+    content = [part, {"type": "text", "text": "Rest"}]
+    messages = [ASKING, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": content}]}]
+    items = [ASKING, {"type": "function_call_output", "call_id": "c", "output": content}]
+    for translation in (translate_messages({"messages": messages}, "auto"), translate_response({"input": items})):
+        assert "Rest" in prompt_for(llm, translation.chat_fields())
 
 
 def test_a_responses_history_may_hold_any_item(llm):
@@ -110,7 +133,8 @@ def test_a_responses_history_may_hold_any_item(llm):
     items += [{"type": "tool_search_call", "call_id": "d", "arguments": {"query": "rain"}}]
     items += [{"type": "tool_search_output", "call_id": "d", "tools": [{"type": "function", "name": "forecast"}]}]
     text = prompt_for(llm, translate_response({"input": items}).chat_fields())
-    assert all(f"[{kind} left out" in text for kind in ("web_search_call", "file", "image"))
+    assert all(f"[{kind} left out" in text for kind in ("file", "image"))
+    assert '"web_search_call"' in text
     assert text.index('"name": "forecast"') < text.index("Look.") < text.index("forecast is available")
 
 
