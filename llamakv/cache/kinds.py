@@ -30,11 +30,13 @@ RECENT = "recent"
 """The keys of an identity's latest segments, whose tokens are the history for drafts."""
 VALUE = "value"
 """What a user put in a `ResultCache`."""
+TEXT = "text"
+"""The text that was extracted from a document, such as a PDF."""
 
 RANGES = (SEGMENT, BLOCK, COPY)
 """The kinds that hold a range of tokens."""
 CHECKPOINTS = (CHECKPOINT, SNAPSHOT)
-BESIDES_PREFIXES = (RESULT, VALUE, STATE, ENCODING)
+BESIDES_PREFIXES = (RESULT, VALUE, STATE, ENCODING, TEXT)
 """The kinds that `ls` only sums up, since they are no part of a prefix."""
 BOOKKEEPING = (MODEL, FILE, MARK, RECIPE)
 """The kinds that only serve other entries, and that reports do not count."""
@@ -43,6 +45,7 @@ RULES = {
     STATE: KindRules(plain_lru=True),
     VALUE: KindRules(plain_lru=True),
     RESULT: KindRules(max_share=0.25, plain_lru=True),
+    TEXT: KindRules(max_share=0.25, plain_lru=True),
     RECENT: KindRules(plain_lru=True),
     RECIPE: KindRules(only_while_pinned=True),
 }

@@ -22,6 +22,7 @@ from llamakv.chat.files import EditFinder
 from llamakv.chat.runner import StreamedReply, TurnRunner
 from llamakv.conversations.conversation import Conversation, Document, Turn, current_documents, latest_versions, now
 from llamakv.conversations.folder import DeletedError, Transcript
+from llamakv.documents.text import AS_TEXT, Reading
 from llamakv.engine.loop import Submission
 from llamakv.errors import LlamaKVError
 from llamakv.loader import load_model
@@ -34,7 +35,8 @@ from llamakv.settings import CacheSettings, ModelSettings, PromptSource
 class Chat:
     """A conversation on a loaded model. Each change is saved, and each reply goes to the display as it streams.
 
-    `sampling` holds fields of a chat request, with `max_tokens` positive or absent. `encoding` is that of text files.
+    `sampling` holds fields of a chat request, with `max_tokens` positive or absent. `encoding` is that of text files,
+    and `reading` says how documents are read.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Chat:
         sampling: dict[str, Any],
         display: Display,
         encoding: str | None = None,
+        reading: Reading = AS_TEXT,
     ) -> None:
         self.transcript = transcript
         transcript.cache_dir = model.store.layout.root
@@ -54,7 +57,8 @@ class Chat:
         self.prepared_tokens = 0
         """How many tokens `preparing` has prefilled."""
         self._runner = TurnRunner(model, transcript.conversation.model)
-        self._edits = EditFinder(encoding, display.note)
+        self.reading = reading
+        self._edits = EditFinder(encoding, reading, display.note)
         self.does_idle_work = True
         self._miss_of_opening: str | None = None
         """Why `preparing` has lost a long stored prefix. The turn that follows finds it stored, and cannot tell."""
@@ -309,7 +313,12 @@ class Chat:
 
 @contextmanager
 def open_chat(
-    transcript: Transcript, cache: CacheSettings, sampling: dict[str, Any], display: Display, encoding: str | None
+    transcript: Transcript,
+    cache: CacheSettings,
+    sampling: dict[str, Any],
+    display: Display,
+    encoding: str | None,
+    reading: Reading = AS_TEXT,
 ) -> Iterator[Chat]:
     """Load the conversation's model, yield a `Chat` on it, and close the model afterwards.
 
@@ -317,7 +326,7 @@ def open_chat(
     """
     if not transcript.saves:
         cache = replace(cache, read_only=True)
-    chat = Chat(load_model(transcript.conversation.model, cache), transcript, sampling, display, encoding)
+    chat = Chat(load_model(transcript.conversation.model, cache), transcript, sampling, display, encoding, reading)
     with ExitStack() as stack:
         stack.callback(lambda: chat.model.close())  # By then, `/model` may have replaced the first model.
         for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):

@@ -5,7 +5,6 @@ Attachments are the files, folders and globs of `-f` and `/file`, piped text, an
 
 import base64
 import functools
-import glob
 import json
 import logging
 import mimetypes
@@ -32,12 +31,25 @@ from llamakv.conversations.conversation import (
     message_text,
 )
 from llamakv.conversations.folder import Transcript
-from llamakv.documents.folders import IgnoreRules, walk_files
-from llamakv.documents.text import MAX_TEXT_BYTES, EncodingError, codec_for, is_pdf, printable, read_stream, read_text
+from llamakv.documents.extraction import MAX_TEXT_BYTES
+from llamakv.documents.folders import Exclusions, IgnoreRules, glob_files, walk_files
+from llamakv.documents.formats import MARKUP_FORMATS, format_of
+from llamakv.documents.text import (
+    AS_TEXT,
+    AS_WRITTEN,
+    MAX_DOCUMENT_BYTES,
+    EncodingError,
+    Reading,
+    codec_for,
+    printable,
+    read_stream,
+    read_text,
+)
 from llamakv.errors import LlamaKVError
 
 _WILDCARD = re.compile(r"[*?[]")
 _LISTED_NAMES = 5
+_HASHED_BYTES = 2**20
 _AROUND_A_NAME = "\"'`()[]<>,;:?!"
 
 
@@ -46,6 +58,7 @@ def read_files(
     encoding: str | None,
     known: Sequence[Document] = (),
     *,
+    reading: Reading = AS_TEXT,
     folder: Path | None = None,
     is_quiet: bool = False,
 ) -> list[Document]:
@@ -60,8 +73,9 @@ def read_files(
     """
     contents: dict[str, Document] = {}
     characters = 0
+    note = (lambda text: None) if is_quiet else _note
     for pattern in patterns:
-        for path, content in _read_all(pattern, encoding, folder, (lambda text: None) if is_quiet else _note):
+        for path, content in _read_all(pattern, encoding, reading, folder, note):
             real_path = os.path.realpath(path)
             if real_path not in contents:
                 contents[real_path] = content
@@ -69,13 +83,18 @@ def read_files(
             if characters > MAX_TEXT_BYTES:
                 raise LlamaKVError(
                     f"with {pattern}, the files have over {MAX_TEXT_BYTES >> 20} MiB of text, which no context holds; "
-                    "attach fewer"
+                    f"attach fewer, or --exclude some. The largest so far: {_largest(contents.values())}"
                 )
     return list(map(_with_name_tags, with_distinct_names(list(contents.values()), known)))
 
 
+def _largest(contents: Iterable[Document]) -> str:
+    by_size = sorted(contents, key=lambda content: -len(content.text))[:_LISTED_NAMES]
+    return ", ".join(f"{content.name} ({len(content.text):,} characters)" for content in by_size)
+
+
 def _read_all(
-    pattern: str, encoding: str | None, folder: Path | None, note: Callable[[str], None]
+    pattern: str, encoding: str | None, reading: Reading, folder: Path | None, note: Callable[[str], None]
 ) -> Iterator[tuple[Path, Document]]:
     """Yield the path and the content of each file that one pattern names."""
     if not pattern:
@@ -85,17 +104,24 @@ def _read_all(
     typed = Path(os.path.expanduser(pattern))
     path, base = (folder or Path()) / typed, base_of(typed, folder)
     if base == path and not os.path.isdir(path):
-        content = read_file(path, encoding)
+        if Exclusions(reading.exclude, path.parent, folder).excludes(path):
+            note(f"left out {pattern}, which --exclude matches")
+            return
+        content = read_file(path, encoding, reading=reading)
         if not content.text.strip():
             raise LlamaKVError(f"{content.name} is empty; there is nothing in it to attach")
         yield path, FileNamer(path.parent).named(content, path)
         return
-    binaries = []
+    binaries, pages = [], []
     has_text = False
     namer = FileNamer(base, shows_folder=base == path)
-    for file in _without_our_own(walk_files(path, IgnoreRules(path)) if base == path else _matches_of(path, base)):
+    rules = IgnoreRules(base), Exclusions(reading.exclude, base, folder)
+    files = walk_files(path, *rules) if base == path else glob_files(base, path.relative_to(base), *rules)
+    if files is None:
+        raise LlamaKVError(f"no file has or matches the name {path}; check the path")
+    for file in _without_our_own(files):
         try:
-            content = read_file(file, encoding)
+            content = read_file(file, encoding, reading=reading)
         except _BinaryFileError:
             binaries.append(str(file))
         except EncodingError:
@@ -104,10 +130,16 @@ def _read_all(
             note(f"skipped a file: {error}")
         else:
             has_text = True
+            if content.is_without_markup and format_of(b"", file.name) == "html":
+                pages.append(str(file))
             yield file, namer.named(content, file)
     if not has_text:
         found = "only binary files" if binaries else "no text files"
+        if reading.exclude:
+            raise LlamaKVError(f"{pattern} has {found}, hidden, ignored and excluded ones aside; check --exclude")
         raise LlamaKVError(f"{pattern} has {found}, hidden and ignored ones aside; name a file outright to attach it")
+    if pages:  # In a folder of source code, it may be the markup that the question is about.
+        note(f"read without the markup, which --raw keeps: {listed(pages)}")
     if binaries:
         note(f"skipped as binary: {listed(binaries)}")
 
@@ -134,21 +166,7 @@ def base_of(pattern: Path, folder: Path | None) -> Path:
     return folder.joinpath(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
 
 
-def _matches_of(pattern: Path, base: Path) -> Iterator[Path]:
-    """Yield the files that a glob matches below `base`, or has in its folders. Ignored ones are left out."""
-    rules = IgnoreRules(base)
-    if not (matches := sorted(glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True))):
-        raise LlamaKVError(f"no file has or matches the name {pattern}; check the path")
-    for match in map(base.joinpath, matches):
-        if rules.excludes(match):
-            continue
-        if os.path.isdir(match):
-            yield from walk_files(match, rules)
-        elif os.path.isfile(match):
-            yield match
-
-
-def read_file(path: Path, encoding: str | None, name: str | None = None) -> Document:
+def read_file(path: Path, encoding: str | None, name: str | None = None, reading: Reading = AS_WRITTEN) -> Document:
     """Return a file's plain text, with what is needed to tell later whether the file has changed.
 
     `name` is what the model and the user see. By default it is the path as given, tidied up.
@@ -156,18 +174,20 @@ def read_file(path: Path, encoding: str | None, name: str | None = None) -> Docu
     name = name or as_name(Path(os.path.normpath(path)))
     try:
         with path.open("rb") as file:
-            if _is_binary(file.peek(), name, encoding):
+            start = file.peek()
+            if _is_binary(start, name, encoding):
                 raise _BinaryFileError(
-                    f"{name} is binary, with NUL bytes; attach text or a PDF, or give an image with --image, "
+                    f"{name} is binary, with NUL bytes; attach text or a document, or give an image with --image, "
                     "or if it is UTF-16 text, add --encoding utf-16-le"
                 )
             # The hash comes first, so that a save between the two reads counts as a later edit.
             digest = _file_digest(path) if can_be_read_again(path) else None
-            text = read_stream(file, name, encoding)
+            text = read_stream(file, name, encoding, reading)
             changed_at = os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise LlamaKVError(f"cannot read {name}: {error.strerror}") from error
-    return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest)
+    is_without_markup = reading.format_to_extract(start, name) in MARKUP_FORMATS
+    return Document(name, text, changed_at, str(path.absolute()) if digest else None, digest, is_without_markup)
 
 
 def read_tools(path: Path) -> list[Any]:
@@ -183,26 +203,36 @@ def read_tools(path: Path) -> list[Any]:
 
 
 def _file_digest(path: Path) -> str:
-    """Hash a file's bytes. Text that is too long to attach is not read to its end."""
+    """Hash a file's bytes. One that is too long to attach is not read to its end."""
+    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        start = file.read(MAX_TEXT_BYTES + 1)
-        return xxhash.xxh3_128_hexdigest(start + file.read() if is_pdf(start, path.name) else start)
+        most_bytes = MAX_DOCUMENT_BYTES if format_of(file.peek(), path.name) else MAX_TEXT_BYTES
+        while file.tell() <= most_bytes and (chunk := file.read(_HASHED_BYTES)):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _is_binary(start: bytes, name: str, encoding: str | None) -> bool:
-    """Return whether a file is binary: as for git, its first bytes hold a NUL. UTF-16, UTF-32 and PDF are excepted."""
+    """Return whether a file is binary: as for git, its first bytes hold a NUL. Documents and wide text do not count."""
     is_wide = b"\0" in "a".encode(codec_for(start, encoding))
-    return b"\0" in start and not (is_wide or is_pdf(start, name))
+    return b"\0" in start and not (is_wide or format_of(start, name) in ("pdf", "office"))
 
 
 class _BinaryFileError(LlamaKVError):
-    """A file is neither text nor a PDF. In a folder, such files are skipped with one note for all."""
+    """A file is neither text nor a document. In a folder, such files are skipped with one note for all."""
 
 
 def _with_name_tags(content: Document) -> Document:
     """Return a file's plain content as the model reads it in a message: inside tags that give its name."""
-    name = json.dumps(content.name, ensure_ascii=False)
-    return replace(content, text=f"<file name={name}>\n{document_text(content.text)}\n</file>")
+    opening, ending = name_tags(content.name)
+    return replace(content, text=opening + document_text(content.text) + ending)
+
+
+def name_tags(name: str | None) -> tuple[str, str]:
+    """Return what stands before and after the text of the file with this name. Piped text has no tags."""
+    if name is None:
+        return "", ""
+    return f"<file name={json.dumps(name, ensure_ascii=False)}>\n", "\n</file>"
 
 
 def stripped(content: Document) -> Document:
@@ -217,11 +247,11 @@ def document_text(text: str) -> str:
     return text[text.rfind("\n", 0, first_visible) + 1 :]
 
 
-def piped_text(encoding: str | None) -> str | None:
+def piped_text(encoding: str | None, reading: Reading) -> str | None:
     """Read standard input to its end. Return None if it is a terminal, closed or blank."""
     if sys.stdin is None or sys.stdin.isatty():
         return None
-    return document_text(read_stream(sys.stdin.buffer, "standard input", encoding)) or None
+    return document_text(read_stream(sys.stdin.buffer, "standard input", encoding, reading)) or None
 
 
 def image_url(path: Path) -> str:
@@ -242,8 +272,9 @@ class EditFinder:
     `note` tells the user of each edit, and once of each file that cannot be compared.
     """
 
-    def __init__(self, encoding: str | None, note: Callable[[str], None]) -> None:
+    def __init__(self, encoding: str | None, reading: Reading, note: Callable[[str], None]) -> None:
         self._encoding = encoding
+        self._reading = reading
         self._note = note
         self._note_once = functools.cache(note)
 
@@ -294,7 +325,9 @@ class EditFinder:
                 return None
             if document.digest is not None and document.digest == _file_digest(Path(path)):
                 return None
-            present = formatted(read_file(Path(path), self._encoding, name))
+            # A file is read as it was when it was attached, whatever this run's --raw says.
+            reading = replace(self._reading, is_raw=not document.is_without_markup)
+            present = formatted(read_file(Path(path), self._encoding, name, reading))
         except (LlamaKVError, OSError) as error:
             raise LlamaKVError(
                 f"{path} has changed since it was attached, and cannot be read again (move it away to go on with the "

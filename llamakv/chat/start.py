@@ -19,6 +19,7 @@ from llamakv.conversations.conversation import (
     message_text,
 )
 from llamakv.conversations.folder import ConversationFolder, Transcript
+from llamakv.documents.text import AS_TEXT, Reading
 from llamakv.errors import LlamaKVError
 from llamakv.hub.resolve import find_model_file, with_ollama_name
 from llamakv.settings import ModelSettings
@@ -51,6 +52,7 @@ def read_turn(
     encoding: str | None,
     history: Sequence[Turn] = (),
     pinned: Sequence[Document] = (),
+    reading: Reading = AS_TEXT,
 ) -> Turn:
     """Read the images, the files that `patterns` name and standard input, and return them as a turn.
 
@@ -58,9 +60,10 @@ def read_turn(
     A pin's documents come first, but for any that `patterns` name again.
     """
     _check_encodable(question, "the prompt")
-    documents = latest_versions([*pinned, *read_files(patterns, encoding, [*current_documents(history), *pinned])])
+    files = read_files(patterns, encoding, [*current_documents(history), *pinned], reading=reading)
+    documents = latest_versions([*pinned, *files])
     turn = Turn(question, images=[image_url(path) for path in images], documents=documents)
-    if piped := piped_text(encoding):
+    if piped := piped_text(encoding, reading):
         if not question and (turn.documents or history):
             turn.user = piped
         else:

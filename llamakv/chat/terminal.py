@@ -241,9 +241,8 @@ class Terminal:
             self._note("No file goes with the next message.")
         else:
             known = [*current_documents(chat.conversation.turns), *self._files]
-            files = chat.unseen(
-                latest_versions([*self._files, *read_files(_paths_in(argument), self._encoding, known)])
-            )
+            read = read_files(_paths_in(argument), self._encoding, known, reading=chat.reading)
+            files = chat.unseen(latest_versions([*self._files, *read]))
             chat.make_room(files)
             self._files = files
             self._tell_of_waiting_files()

@@ -8,13 +8,16 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from llamakv.cache.texts import TextCache
 from llamakv.chat.files import listed, mentioned_files
 from llamakv.chat.start import choose_model, open_transcript, read_turn, use_system_flags
+from llamakv.cli.documents import reading_options
 from llamakv.cli.options import (
     FILE,
     cache_options,
@@ -26,7 +29,7 @@ from llamakv.cli.options import (
 )
 from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
 from llamakv.conversations.conversation import Document, current_documents
-from llamakv.documents.text import printable
+from llamakv.documents.text import Reading, printable
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 
@@ -36,6 +39,7 @@ _INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C ha
 @click.command("chat", short_help="Talk to a model, or ask it one question.")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @files_option
+@reading_options
 @pin_option
 @system_options
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
@@ -53,6 +57,7 @@ def chat_command(
     *,
     words: tuple[str, ...],
     patterns: tuple[str, ...],
+    reading: Reading,
     pin: str | None,
     system: str | None,
     encoding: str | None,
@@ -102,7 +107,9 @@ def chat_command(
     conversation.model = choose_model(conversation.model, model, given, is_new=not conversation.turns)
     if (images or conversation.has_images) and not conversation.model.may_have_projector:
         raise LlamaKVError("this conversation has images, which need the model's projector; add --mmproj FILE")
-    turn = read_turn(" ".join(words), patterns, images, encoding, conversation.turns, pinned)
+    texts = TextCache(replace(cache, read_only=no_save), lambda: transcript.conversation.id)
+    reading = replace(reading, cache=texts)
+    turn = read_turn(" ".join(words), patterns, images, encoding, conversation.turns, pinned, reading)
     is_interactive = not words and sys.stdin is not None and sys.stdin.isatty()
     if not (is_interactive or turn.text.strip() or images):
         raise LlamaKVError("there is nothing to ask; give a PROMPT, pipe text in, or run the chat in a terminal")
@@ -118,7 +125,8 @@ def chat_command(
 
     if quiet:
         logging.getLogger("llamakv.devices").setLevel(logging.WARNING)
-    with open_chat(transcript, cache, sampling, Display(as_json=as_json, is_quiet=quiet), encoding) as chat:
+    display = Display(as_json=as_json, is_quiet=quiet)
+    with open_chat(transcript, cache, sampling, display, encoding, reading) as chat:
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 

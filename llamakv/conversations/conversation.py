@@ -56,6 +56,8 @@ class Document:
     """The absolute path at which the file can be read again, if there is one."""
     digest: str | None = field(default=None, compare=False)
     """A hash of the file's bytes when it was read."""
+    is_without_markup: bool = field(default=False, compare=False)
+    """Whether the text was extracted from HTML or a notebook, as that of an edited version then is too."""
 
 
 @dataclass
@@ -222,7 +224,8 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
 
 def _document_record(document: Document) -> dict[str, Any]:
     origin = {"path": document.path, "digest": document.digest} if document.digest else {}
-    return {"name": document.name, "length": len(document.text), **origin}
+    record = {"name": document.name, "length": len(document.text), **origin}
+    return _without_empty(record | {"without_markup": document.is_without_markup}, "without_markup")
 
 
 def _without_empty(record: dict[str, Any], *optional: str) -> dict[str, Any]:
@@ -280,7 +283,8 @@ def _file_validator() -> "SchemaValidator":
     path = then(lambda name: Path(name) if name else None, text)
     kv_type = core_schema.literal_schema(list(KV_TYPES))
     number = core_schema.union_schema([core_schema.float_schema(), core_schema.int_schema()])
-    documents = core_schema.list_schema(record({"length": count}, name=text, path=text, digest=text))
+    document = record({"length": count}, name=text, path=text, digest=text, without_markup=flag)
+    documents = core_schema.list_schema(document)
     model = record(
         {"adapters": core_schema.dict_schema(text, number), "key_type": kv_type, "value_type": kv_type},
         **dict.fromkeys(("path", "projector"), path),
@@ -360,7 +364,8 @@ def _split(message: str, records: list[dict[str, Any]]) -> tuple[list[Document],
         name, path = record.get("name"), record.get("path")
         if path is None and name and Path(name).is_absolute() and can_be_read_again(Path(name)):
             path = name  # No path was recorded, but an absolute name is one.
-        documents.append(Document(name, message[start:end], path=path, digest=record.get("digest")))
+        document = Document(name, message[start:end], path=path, digest=record.get("digest"))
+        documents.append(replace(document, is_without_markup=record.get("without_markup", False)))
         start = end + len(DOCUMENT_SEPARATOR)
     return (documents, message[start:]) if message_text(documents, message[start:]) == message else ([], message)
 

@@ -1,1 +1,5 @@
-"""Reads users' files as text: `text` decodes a file, `pdf` extracts a PDF's text, and `folders` finds the files."""
+"""Reads users' files as text. Start at `read_text` in `text`.
+
+`formats` tells a document from plain text. `extraction` sends a document to a child process, where `converter` calls
+`pdf`, `office`, `web` or `notebook`. `folders` finds the files.
+"""

@@ -5,13 +5,13 @@ text that is nearest to it, which is usually its label.
 """
 
 import io
-import logging
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import pypdf
 
+from llamakv.documents.extraction import MAX_TEXT_BYTES, Extracted, too_long
 from llamakv.errors import LlamaKVError
 
 # Bits of an annotation's /F and of a field's /Ff, from ISO 32000.
@@ -39,10 +39,24 @@ class _Box(NamedTuple):
     top: float
 
 
-def page_texts(data: bytes, source: str) -> Iterator[str]:
-    """Yield the text of each page, which is empty for one that has none. `source` names the file in errors."""
-    # pypdf logs each flaw that it works around.
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+def pdf_text(data: bytes, source: str) -> Extracted:
+    """Return a PDF's pages with blank lines between them. Raise if none has text. `source` names it in errors."""
+    pages = []
+    characters = 0
+    for text in _page_texts(data, source):
+        pages.append(text)
+        characters += len(text)
+        if characters > MAX_TEXT_BYTES:
+            raise too_long(source)
+    if not any(pages):
+        raise LlamaKVError(f"{source} is a PDF without text, such as a scan; run OCR on it first")
+    blank = pages.count("")
+    remark = f"has no text on {blank:,} of its {len(pages):,} pages; pictures and scans are left out" if blank else ""
+    return Extracted("\n\n".join(filter(None, pages)), remark)
+
+
+def _page_texts(data: bytes, source: str) -> Iterator[str]:
+    """Yield the text of each page, which is empty for one that has none."""
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
         if _is_true(_entry(reader.root_object, "/NeedsRendering")):

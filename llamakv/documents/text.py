@@ -1,23 +1,30 @@
-"""Handles users' text at its two edges: reads it from text files and PDFs, and makes it safe to show in a terminal.
+"""Handles users' text at its two edges: reads it from files and documents, and makes it safe to show in a terminal.
 
 `read_text` opens a path, `read_stream` reads an open file, and `decode_text` decodes bytes. Each calls the next, and
 their errors name the file and the line. `printable` is for the way out.
 """
 
+import codecs
+import io
 import json
 import logging
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
+from llamakv.documents.extraction import MAX_TEXT_BYTES, Extracted, extract, too_long
+from llamakv.documents.formats import MARKUP_FORMATS, START_BYTES, DocumentFormat, format_of
+from llamakv.documents.formats import is_pdf as is_pdf
 from llamakv.errors import LlamaKVError
 
-MAX_TEXT_BYTES = 16 * 2**20
+MAX_DOCUMENT_BYTES = 2**30
+_CHUNK_BYTES = 2**20
 # The encodings that a file can declare with a byte order mark.
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
-_PDF_MARK = b"%PDF-"
-# How far into a file PDF viewers look for the mark.
-_PDF_MARK_WITHIN = 1024
+_HTML_CHARSET = re.compile(rb"""<(?:meta|\?xml)[^<>]{0,200}(?:charset|encoding)=["']?([\w-]+)""", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,58 +32,99 @@ class EncodingError(LlamaKVError):
     """The error for a file whose bytes are not text in the encoding that it was read with."""
 
 
-def read_text(path: Path, encoding: str | None = "utf-8") -> str:
-    """Return the text of the text file or PDF at `path`. `encoding` is as for `decode_text`."""
+class TextMemo(Protocol):
+    """Remembers what was extracted from documents. `cache/texts.py` provides one."""
+
+    def text_of(self, document_format: DocumentFormat, data: bytes, extract: Callable[[], Extracted]) -> Extracted:
+        """Return the text of the document with these bytes. If that is not known, `extract` gives it."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a command reads the files that the user asks about."""
+
+    is_raw: bool = False
+    """Whether HTML and notebooks keep their markup."""
+    exclude: tuple[str, ...] = ()
+    """The globs of `--exclude`, which `folders.Exclusions` applies."""
+    cache: TextMemo | None = None
+
+    def format_to_extract(self, start: bytes, name: str) -> DocumentFormat | None:
+        """Return the format of the file that begins with `start`, or None if it is read as plain text."""
+        found = format_of(start, name)
+        return None if self.is_raw and found in MARKUP_FORMATS else found
+
+
+AS_TEXT = Reading()
+"""How files are attached by default."""
+AS_WRITTEN = Reading(is_raw=True)
+"""How a prompt, a template or a file of settings is read."""
+
+
+def read_text(path: Path, encoding: str | None = "utf-8", reading: Reading = AS_WRITTEN) -> str:
+    """Return the text of the text file or the document at `path`. `encoding` is as for `decode_text`."""
     try:
         with path.open("rb") as file:
-            return read_stream(file, str(path), encoding)
+            return read_stream(file, str(path), encoding, reading)
     except OSError as error:
         raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8") -> str:
-    """Return the text of an open text file or PDF, or raise if it has over `MAX_TEXT_BYTES`.
+def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8", reading: Reading = AS_WRITTEN) -> str:
+    """Return the text of an open text file or document, or raise if it has over `MAX_TEXT_BYTES`.
 
-    `source` and `encoding` are as for `decode_text`.
+    `source` and `encoding` are as for `decode_text`. The suffix of `source` helps to tell the format.
     """
-    data = file.read(MAX_TEXT_BYTES + 1)
-    if is_pdf(data, source):
-        data = _pdf_text(data + file.read(), source).encode(errors="replace")
-        encoding = "utf-8"
-    if len(data) > MAX_TEXT_BYTES:
-        raise _too_long(source)
-    return decode_text(data, source, encoding)
+    start = file.read(START_BYTES)
+    document_format = reading.format_to_extract(start, source)
+    if document_format is None:
+        data = start + file.read(MAX_TEXT_BYTES + 1 - len(start))
+        if len(data) > MAX_TEXT_BYTES:
+            raise too_long(source)
+        return decode_text(data, source, encoding)
+    data = _whole_document(start, file, source)
+    if document_format in MARKUP_FORMATS:
+        data = _decode_markup(data, source, encoding).encode()
+
+    def extract_now() -> Extracted:
+        return extract(document_format, data, source)
+
+    text, remark = reading.cache.text_of(document_format, data, extract_now) if reading.cache else extract_now()
+    if remark:
+        logging.getLogger("llamakv").warning("%s", printable(f"{source} {remark}"))
+    return _plain_newlines(text)
 
 
-def is_pdf(start: bytes, name: str) -> bool:
-    """Return whether a file that begins with `start` is a PDF.
+def _whole_document(start: bytes, file: BinaryIO, source: str) -> bytes:
+    """Return all of a document, whose `start` has been read. Its pictures can make it far larger than its text."""
+    data = io.BytesIO()
+    size = 0
+    if file.seekable():
+        position, size = file.tell(), file.seek(0, io.SEEK_END)
+        file.seek(position)
+    chunk = start
+    while chunk:
+        data.write(chunk)
+        if max(size, data.tell()) > MAX_DOCUMENT_BYTES:
+            raise LlamaKVError(f"{source} has over {MAX_DOCUMENT_BYTES >> 30} GiB; save it without its pictures")
+        chunk = file.read(_CHUNK_BYTES)
+    return data.getvalue()
 
-    Viewers allow stray bytes before the mark. A text file may quote the mark too, so in that case the name must agree.
+
+def _decode_markup(data: bytes, source: str, encoding: str | None) -> str:
+    """Decode as `decode_text` does, or failing that, in the encoding that a web page declares.
+
+    The declaration comes second, since an editor that saves a page as UTF-8 leaves it as it was.
     """
-    return start.startswith(_PDF_MARK) or (name.lower().endswith(".pdf") and _PDF_MARK in start[:_PDF_MARK_WITHIN])
-
-
-def _pdf_text(data: bytes, source: str) -> str:
-    """Return a PDF's pages with blank lines between them. Warn of pages without text, and raise if none has any."""
-    from llamakv.documents.pdf import page_texts
-
-    pages = []
-    characters = 0
-    for text in page_texts(data, source):
-        pages.append(text)
-        characters += len(text)
-        if characters > MAX_TEXT_BYTES:
-            raise _too_long(source)
-    if not any(pages):
-        raise LlamaKVError(f"{source} is a PDF without text, such as a scan; run OCR on it first")
-    if blank := pages.count(""):
-        note = f"{source} has no text on {blank:,} of its {len(pages):,} pages; pictures and scans are left out"
-        logging.getLogger("llamakv").warning("%s", printable(note))
-    return "\n\n".join(filter(None, pages))
-
-
-def _too_long(source: str) -> LlamaKVError:
-    return LlamaKVError(f"{source} has over {MAX_TEXT_BYTES >> 20} MiB, which no context holds; give a part of it")
+    try:
+        return decode_text(data, source, encoding)
+    except EncodingError:
+        if declared := _HTML_CHARSET.search(data, 0, _CHUNK_BYTES):
+            with suppress(LookupError, LlamaKVError):
+                codec = codecs.lookup(declared[1].decode()).name
+                # Browsers read both of these as Windows' superset.
+                return decode_text(data, source, "cp1252" if codec in ("iso8859-1", "ascii") else codec)
+        raise
 
 
 def decode_text(data: bytes, source: str, encoding: str | None = "utf-8") -> str:

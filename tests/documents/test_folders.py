@@ -19,8 +19,8 @@ def top(tmp_path):
     return top
 
 
-def walked(top, rules=None):
-    return [path.relative_to(top).as_posix() for path in walk_files(top, rules)]
+def walked(top, *rules):
+    return [path.relative_to(top).as_posix() for path in walk_files(top, *rules)]
 
 
 def test_a_folders_own_files_come_first_and_hidden_ones_pipes_and_linked_folders_are_left_out(top):

@@ -4,6 +4,7 @@ import io
 
 import pytest
 
+from llamakv.documents.pdf import pdf_text
 from llamakv.documents.text import read_stream
 from llamakv.errors import LlamaKVError
 from tests.helpers.documents import pdf, raw_pdf
@@ -84,8 +85,8 @@ def test_a_form_whose_pages_are_only_a_placeholder_is_refused():
 
 def test_pages_past_the_size_limit_are_not_extracted(monkeypatch):
     data, extracted = pdf(*["x"] * 20), []
-    monkeypatch.setattr("llamakv.documents.text.MAX_TEXT_BYTES", 2**20)
+    monkeypatch.setattr("llamakv.documents.pdf.MAX_TEXT_BYTES", 2**20)
     monkeypatch.setattr("pypdf.PageObject.extract_text", lambda page: extracted.append(page) or "x" * 600_000)
-    with pytest.raises(LlamaKVError, match="over 1 MiB"):
-        text_of(data)
+    with pytest.raises(LlamaKVError, match="which no context holds"):
+        pdf_text(data, "long.pdf")
     assert len(extracted) == 2

@@ -139,11 +139,11 @@ def _length_before_text(search: Search, ranges: list[Node]) -> int:
 
 
 def _holds_elsewhere(remover: Remover, node: Node, search: Search) -> bool:
-    """Return whether an entry has the text anywhere but in a spelling: in a preview, a result, a value or a recipe."""
+    """Return whether an entry has the text anywhere but in a spelling: in a preview, a note or a payload."""
     texts: list[bytes | memoryview] = [node.header.preview.encode()] if not node.header.spelling else []
     if node.kind == kinds.RESULT:
         texts.append(split_source(node.record.note)[0])
-    if node.kind == kinds.VALUE or (node.kind == kinds.RESULT and not node.record.note):
+    if node.kind in (kinds.VALUE, kinds.TEXT) or (node.kind == kinds.RESULT and not node.record.note):
         texts.append(remover.payload_of(node) or b"")
     if node.kind == kinds.RECIPE:
         texts.append(text_in(remover.payload_of(node) or b""))

@@ -1,0 +1,28 @@
+"""The flags that say how the files of `chat`, `batch`, `warm` and `explain` are read."""
+
+import functools
+from typing import Any
+
+import click
+
+from llamakv.cli.options import Callback, with_options
+from llamakv.documents.text import Reading
+
+
+def reading_options(callback: Callback) -> Callback:
+    """Add --raw and --exclude, and pass them on as `reading: Reading`. The command gives that its cache."""
+
+    @functools.wraps(callback)
+    def gather(*, raw: bool, exclude: tuple[str, ...], **flags: Any) -> Any:
+        return callback(reading=Reading(raw, exclude), **flags)
+
+    return with_options(
+        gather,
+        click.option("--raw", is_flag=True, help="Keep the markup of HTML files and notebooks."),
+        click.option(
+            "--exclude",
+            multiple=True,
+            metavar="GLOB",
+            help="Leave out the files and folders that match, as a line of .gitignore would; may be repeated.",
+        ),
+    )

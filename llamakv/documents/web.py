@@ -1,0 +1,38 @@
+"""Extracts the text of HTML as Markdown, with html-to-markdown."""
+
+import re
+
+import html_to_markdown
+
+from llamakv.documents.extraction import Extracted
+from llamakv.errors import LlamaKVError
+
+_OPTIONS = html_to_markdown.ConversionOptions(
+    # The library's own cleaning guesses what is navigation, and drops that and every form.
+    preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),
+    hidden_content="reachable",  # Such as the tabs of a page that are not in front.
+    # Addresses take more tokens than the words that link to them, and emphasis would hide a phrase from `forget`.
+    strip_tags=["a", "b", "strong", "i", "em"],
+    inline_data_media="alt_text_only",
+    compact_tables=True,
+    sup_symbol="^",
+)
+_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
+_IMAGE = re.compile(r"!\[([^\[\]]*)\]\([^()\n]*\)")
+
+
+def page_text(markup: str, source: str) -> Extracted:
+    """Return the title and the text of a web page. Raise if it has no text. `source` names it in errors."""
+    title, text = title_and_text(markup, source)
+    if not text:
+        raise LlamaKVError(f"{source} is HTML without text, as when scripts fill it in; --raw reads its markup")
+    return Extracted(text if title in text else f"{title}\n\n{text}")
+
+
+def title_and_text(markup: str, source: str) -> tuple[str, str]:
+    """Return the title and the text of some HTML. Either may be empty."""
+    result = html_to_markdown.convert(markup, _OPTIONS)
+    if any(str(warning.kind) == "depth_limit_exceeded" for warning in result.warnings):
+        raise LlamaKVError(f"{source} has HTML that is nested too deeply to read; --raw reads its markup")
+    text = _IMAGE.sub(r"\1", _FRONT_MATTER.sub("", result.content or ""))
+    return result.metadata.document.title or "", text.strip()
