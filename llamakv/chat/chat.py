@@ -19,7 +19,8 @@ from llamakv.cache.store.layout import read_removals
 from llamakv.chat.context_window import previous_cut, shortest_turn
 from llamakv.chat.display import Display
 from llamakv.chat.files import EditFinder
-from llamakv.chat.runner import StreamedReply, TurnRunner
+from llamakv.chat.inquiry import Inquiry, without_documents
+from llamakv.chat.runner import StreamedReply, TurnPlan, TurnRunner
 from llamakv.conversations.conversation import Conversation, Document, Turn, current_documents, latest_versions, now
 from llamakv.conversations.folder import DeletedError, Transcript
 from llamakv.documents.text import AS_TEXT, Reading
@@ -60,6 +61,9 @@ class Chat:
         self.reading = reading
         self._edits = EditFinder(encoding, reading, display.note)
         self.does_idle_work = True
+        turns = transcript.conversation.turns
+        self.in_parts = bool(turns and turns[-1].parts)
+        """Whether documents that the context does not hold are asked in parts."""
         self._miss_of_opening: str | None = None
         """Why `preparing` has lost a long stored prefix. The turn that follows finds it stored, and cannot tell."""
         self._retries = 0
@@ -114,7 +118,7 @@ class Chat:
             saved = self.transcript.folder.readable() | {self.transcript.name: rest}
             documents = [] if waiting is None else latest_versions([*turn.documents, *waiting])
             before = replace(conversation, turns=conversation.turns_before(turn))
-            kept = self._runner.keys_of_opening(before, shortest_turn(documents), self.sampling)
+            kept = self._runner.keys_of_opening(*self._opening(before, documents), self.sampling)
             try:
                 remove_turn_traces(conversation, turn, list(saved.values()), self.model.store, kept)
             except OSError as error:
@@ -137,7 +141,7 @@ class Chat:
             try:
                 if self.does_idle_work:
                     submission = self._runner.prefill_opening(
-                        self.conversation, shortest_turn(documents, images), self.sampling
+                        *self._opening(self.conversation, documents, images), self.sampling
                     )
             finally:
                 submitted.set_result(submission)
@@ -175,12 +179,12 @@ class Chat:
 
     def make_room(self, documents: Sequence[Document] = ()) -> None:
         """Get a context for the conversation and these further documents, or raise and change nothing."""
-        self._runner.make_room(self.conversation, documents)
+        self._make_room(self._runner, self.conversation, documents)
 
     def remove_unsent(self) -> None:
         """Remove from the cache what `preparing` stored of files that will not be sent after all."""
         if self.transcript.saves:
-            kept = self._runner.keys_of_opening(self.conversation, shortest_turn([]), self.sampling)
+            kept = self._runner.keys_of_opening(*self._opening(self.conversation, []), self.sampling)
             try:
                 remove_unsent_traces(self.conversation, self.model.store, kept)
             except OSError as error:
@@ -190,7 +194,7 @@ class Chat:
 
     def set_system(self, system: str | None) -> None:
         """Replace the system prompt, or raise and change nothing if the new one cannot fit."""
-        self._runner.make_room(replace(self.conversation, system=system))
+        self._make_room(self._runner, replace(self.conversation, system=system), [])
         self.transcript.use_system(system)
         if self.conversation.turns:
             self.transcript.save()
@@ -202,10 +206,10 @@ class Chat:
         """
         with ExitStack() as unwanted:
             runner = TurnRunner(load_model(settings, self.model.settings), settings)
-            unwanted.callback(runner.model.close)
+            unwanted.callback(lambda: runner.model.close())  # Making room may load it again.
             if runner.model.llm.chat_handler is None and self.conversation.has_images:
                 raise LlamaKVError("this conversation has images, and that model has no projector; type /new first")
-            runner.make_room(replace(self.conversation, model=settings), documents)
+            self._make_room(runner, replace(self.conversation, model=settings), documents)
             unwanted.pop_all()
             unwanted.callback(self.model.close)
             self._runner = runner
@@ -251,33 +255,85 @@ class Chat:
                 return turn
         raise LlamaKVError("another terminal has taken that turn back")
 
+    def _opening(
+        self, conversation: Conversation, documents: Sequence[Document], images: Sequence[str] = ()
+    ) -> tuple[Conversation, Turn]:
+        """Return the history and a stand-in for the next turn, as its prompt will show them."""
+        if self.in_parts:
+            return without_documents(conversation), shortest_turn([], images)
+        return conversation, shortest_turn(documents, images)
+
+    def _make_room(self, runner: TurnRunner, conversation: Conversation, documents: Sequence[Document]) -> None:
+        shown, draft = self._opening(conversation, documents)
+        runner.make_room(shown, draft.documents)
+
     def _answer(self, asked: Turn, sampling: dict[str, Any]) -> StreamedReply:
         """Save the message, stream its reply, and save as much of that as came, however the stream ends."""
-        history = self.conversation.turns_before(asked)
-        turn, request, response = self._runner.plan(self.conversation, asked, sampling)
+        inquiry = Inquiry(self._runner, self.conversation, asked) if self.in_parts else None
+        if inquiry and len(inquiry.parts) > 1:
+            return self._answer_in_parts(replace(asked, parts=len(inquiry.parts)), inquiry, sampling)
+        plan = self._runner.plan(self.conversation, replace(asked, parts=None), sampling)
+        self._save_question(plan.turn)
+        as_asked, reply = self.conversation, StreamedReply(plan.response)
+        self._stream(plan, reply, as_asked, sampling)
+        if reply.started:
+            reply.miss = MissExplainer(self.model, as_asked.template).of_request(plan.request, reply.started)
+        reply.miss = reply.miss or self._miss_of_opening
+        self._miss_of_opening = None
+        self.display.finished(reply, plan.turn.context_tokens)
+        return reply
+
+    def _answer_in_parts(self, asked: Turn, inquiry: Inquiry, sampling: dict[str, Any]) -> StreamedReply:
+        """Answer as `_answer` does, but from what each part of the documents says."""
+        if not asked.user.strip():
+            raise LlamaKVError("--in-parts puts a question to each part; give a PROMPT")
+        self._save_question(asked)
+        as_asked, forgets = self.conversation, self.forgets_so_far()
+
+        def check() -> None:
+            """Stop if a text was forgotten or the conversation deleted, since the next part would store that again."""
+            self.catch_up()
+            if self.transcript.saves and self.forgets_so_far() > forgets:
+                raise LlamaKVError("`llamakv forget` has run while the parts were asked; ask again")
+
+        def planned(message: str) -> TurnPlan:
+            shown = replace(asked, user=message, documents=[])
+            plan = self._runner.plan(without_documents(as_asked), shown, sampling)
+            return plan._replace(turn=replace(plan.turn, user=asked.user, documents=asked.documents))
+
+        try:
+            with self.display.progress("Asking the parts") as report:
+                message = inquiry.prompt_for_answer(check, lambda done, total: report(done, total, False))
+        except KeyboardInterrupt:
+            plan = planned(asked.user)
+            reply = StreamedReply(plan.response)
+            self._record(plan.turn, reply, as_asked)
+        else:
+            check()
+            self.display.asked_parts(len(inquiry.parts), inquiry.findings, inquiry.cut_off)
+            plan = planned(message)
+            reply = StreamedReply(plan.response, part_calls=inquiry.calls, findings=inquiry.findings)
+            self._stream(plan, reply, as_asked, sampling)
+        self.display.finished(reply, plan.turn.context_tokens)
+        return reply
+
+    def _save_question(self, turn: Turn) -> None:
         if not turn.is_answered:
             with self._cleaning_up_if_deleted():
                 self.transcript.put(turn)
-        as_asked = self.conversation
-        request = replace(request, source=PromptSource("conversation", as_asked.id, turn.id))
-        self._tell_of_cut(turn, history)
-        reply = StreamedReply(response)
+
+    def _stream(self, plan: TurnPlan, reply: StreamedReply, as_asked: Conversation, sampling: dict[str, Any]) -> None:
+        """Run a turn's request, show its reply as that fills in, and save it."""
+        turn = plan.turn
+        request = replace(plan.request, source=PromptSource("conversation", as_asked.id, turn.id))
+        self._tell_of_cut(turn, as_asked.turns_before(turn))
         try:
-            with (
-                self.display.replying(is_prose=not is_constrained(sampling)),
-                self.display.prefill_progress() as report,
-            ):
+            with self.display.replying(is_prose=not is_constrained(sampling)), self.display.progress() as report:
                 reply.read(self._runner.engine(turn.context_tokens).submit([request]), self.display.piece, report)
         except KeyboardInterrupt:
             pass  # The reply already says that it was interrupted.
         finally:
             self._record(turn, reply, as_asked)
-        if reply.started:
-            reply.miss = MissExplainer(self.model, as_asked.template).of_request(request, reply.started)
-        reply.miss = reply.miss or self._miss_of_opening
-        self._miss_of_opening = None
-        self.display.finished(reply, turn.context_tokens)
-        return reply
 
     def _tell_of_cut(self, turn: Turn, history: Sequence[Turn]) -> None:
         """Tell the user of each new cut, and once of the cut that a resumed conversation already had."""
@@ -288,7 +344,8 @@ class Chat:
 
     def _record(self, turn: Turn, reply: StreamedReply, as_asked: Conversation) -> None:
         if reply.stats:
-            self.counters.add(Counters.of_call(reply.stats, reply.stats.prompt_tokens - reply.stats.cached_tokens))
+            total = reply.total
+            self.counters.add(Counters.of_call(total, total.prompt_tokens - total.cached_tokens))
         answered = replace(turn, assistant=reply.text, reasoning=reply.reasoning, ending=reply.ending, time=now())
         # A retry that is stopped before its first word leaves the earlier reply, with the files that it was about.
         if answered.is_answered or not turn.is_answered:

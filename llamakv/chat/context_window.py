@@ -6,14 +6,16 @@ therefore cut seldom and many at once, and each turn records its cut so that the
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from llamakv.chat.prompts import UNCOUNTED, PromptWriter
-from llamakv.conversations.conversation import Document, Turn
+from llamakv.conversations.conversation import Document, Turn, current_documents
 from llamakv.errors import LlamaKVError
 from llamakv.llamacpp.fit import gpus
 from llamakv.model import Model
+from llamakv.process import available_memory
 from llamakv.settings import MOST_CONTEXT_TOKENS, ModelSettings
 from llamakv.units import format_size
 
@@ -25,6 +27,7 @@ _SMALL_STEP_TOKENS = 256
 _KEPT_SHARE = 1 / 3
 _MOST_REPLY_SHARE = 1 / 4
 _USUAL_REPLY_TOKENS = 1024
+_LISTED_FILES = 5
 
 
 class Fit(NamedTuple):
@@ -34,16 +37,27 @@ class Fit(NamedTuple):
     cut: int
 
 
+class GpuFullError(LlamaKVError):
+    """The prompt needs a context of this size, for which some of the model's layers would have to leave the GPUs."""
+
+    def __init__(self, context_tokens: int) -> None:
+        super().__init__(f"a context of {context_tokens:,} tokens does not fit beside the layers on the GPU")
+        self.context_tokens = context_tokens
+
+
 class ContextWindow:
     """Chooses the `Fit` of each turn on one model. The context never shrinks, and grows only if no -c was given.
 
-    Nothing is changed here: the caller resizes the model's context.
+    Nothing is changed here: the caller resizes the model's context. One that `may_reload` the model with fewer layers
+    on the GPUs gets a `GpuFullError` where that would help.
     """
 
-    def __init__(self, model: Model, settings: ModelSettings) -> None:
+    def __init__(self, model: Model, settings: ModelSettings, *, may_reload: bool = False) -> None:
         self._model = model
         self.may_grow = settings.context_tokens is None
-        self._fits_layers = settings.gpu_layers is None
+        self._fits_layers = settings.gpu_layers is None and model.modelfile.gpu_layers is None
+        # In exact mode, results depend on where each layer runs, so that is never left to the size of a file.
+        self._may_reload = may_reload and self._fits_layers and not model.is_exact
         self._ceiling = MOST_CONTEXT_TOKENS
 
     def note_failure(self, size: int) -> None:
@@ -83,16 +97,28 @@ class ContextWindow:
             sizes = range(size, self._wanted_size(writer, turn, length) + 1, _SMALL_STEP_TOKENS)
             first_blocked = bisect_left(sizes, True, lo=1, key=lambda each: self._obstacle(each) is not None)
             size = sizes[first_blocked - 1]
+            if size < min(length + _SMALL_STEP_TOKENS, sizes[-1]) and length < sizes[-1]:
+                self._ask_for_fewer_layers(sizes[-1])
         if length < size:
             return size
         if not _has_documents(writer, turn):
             count = "too many" if length == UNCOUNTED else f"{length:,}"
             raise LlamaKVError(f"{subject} has {count} tokens and the context holds {size:,}; shorten it or raise -c")
         opening = "with what is attached, the prompt has"
+        other_ways = _other_ways(writer, turn)
         if length > writer.most_counted_tokens:
-            raise LlamaKVError(f"{opening} too many tokens, over {writer.most_counted_tokens:,}; attach less")
+            raise LlamaKVError(f"{opening} too many tokens, over {writer.most_counted_tokens:,}. {other_ways}")
         excess = f"{length - size + 1:,} too many for a context of {size:,}"
-        raise LlamaKVError(f"{opening} {length:,} tokens, {excess}; {self._remedy(length)}")
+        raise LlamaKVError(f"{opening} {length:,} tokens, {excess}; {self._remedy(length)}. {other_ways}")
+
+    def _ask_for_fewer_layers(self, size: int) -> None:
+        """Raise `GpuFullError` if only the GPUs' memory stands against this size, and the RAM can take the excess."""
+        model = self._model
+        if not (self._may_reload and model.llm.model_params.n_gpu_layers and gpus()):
+            return
+        excess = size * self._bytes_per_token - self._spare_bytes
+        if model.can_resize_context(size) and excess <= available_memory() / 2:
+            raise GpuFullError(size)
 
     def _wanted_size(self, writer: PromptWriter, turn: Turn, length: int) -> int:
         """Return the size for a prompt of this length, if memory were no limit.
@@ -141,6 +167,25 @@ class ContextWindow:
         if self._model.context_params.swa_full:
             return size.bytes_per_token
         return size.bytes_per_token - size.window_bytes_per_token
+
+
+def _other_ways(writer: PromptWriter, turn: Turn) -> str:
+    """Say what to do about documents that do not fit, and list the largest files with their tokens."""
+    in_parts = "`chat --in-parts` asks about one part at a time"
+    files = [document for document in current_documents([*writer.history, turn]) if document.name]
+    if len(files) < 2:
+        return in_parts
+    alone = replace(writer, system=None, history=())
+    overhead = alone.count_tokens(shortest_turn([]), 0)
+    # Tokens follow characters only roughly, so more files are counted than are listed.
+    longest = sorted(files, key=lambda file: -len(file.text))[: 4 * _LISTED_FILES]
+    counts = {file.name: alone.count_tokens(shortest_turn([file]), 0) - overhead for file in longest}
+    most = writer.most_counted_tokens
+    largest = ", ".join(
+        f"{name} ({count:,} tokens)" if count <= most else f"{name} (over {most:,} tokens)"
+        for name, count in sorted(counts.items(), key=lambda each: -each[1])[:_LISTED_FILES]
+    )
+    return f"The largest files are {largest}; --exclude GLOB leaves some out, and {in_parts}"
 
 
 def _next_cut(writer: PromptWriter, turn: Turn, size: int, cut: int, reply_tokens: int) -> int:

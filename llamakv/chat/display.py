@@ -6,12 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import click
 
 from llamakv.cache.prefix.stats import CallStats
+from llamakv.chat.files import listed
 from llamakv.chat.markdown import MarkdownStream
-from llamakv.chat.runner import StreamedReply
+from llamakv.chat.runner import Finding, StreamedReply
 from llamakv.conversations.conversation import Ending, Turn
 from llamakv.documents.text import printable
 from llamakv.request import Reasoning, Text
@@ -75,6 +77,15 @@ class Display:
             f"turns; the transcript keeps them.{documents}"
         )
 
+    def asked_parts(self, count: int, findings: Sequence[Finding], cut_off: int) -> None:
+        """Say which files the findings of `count` parts came from, and how many findings were `cut_off`."""
+        files = list(dict.fromkeys(name for finding in findings for name in finding.files))
+        if not self._is_quiet:
+            found = f"{len(findings):,} had findings, from {listed(files)}" if findings else "none had a finding"
+            self.note(f"Asked {count:,} parts; {found}.")
+        if cut_off:
+            self.note(f"Findings that were cut off: {cut_off:,}; ask for less at once, or raise -c.")
+
     def finished(self, reply: StreamedReply, context_tokens: int) -> None:
         """End a reply's output: print its JSON if that is wanted, what was reused, and any unusual ending."""
         stats = reply.stats
@@ -82,7 +93,8 @@ class Display:
             self.note("Stopped." if reply.text else "Stopped before the reply began.")
             return
         if self._as_json:
-            print(json.dumps(reply.response.whole(), indent=2), flush=True)
+            findings = {"findings": [each._asdict() for each in reply.findings]} if reply.part_calls else {}
+            print(json.dumps(reply.response.whole() | findings, indent=2), flush=True)
         is_full = stats.prompt_tokens + stats.completion_tokens >= context_tokens
         remark = {
             "length": "; cut off by the end of the context (raise -c)" if is_full else "; cut off by -n",
@@ -92,14 +104,16 @@ class Display:
         if reply.ending == "length" and reply.reasoning and not reply.text:
             remark += " while it was still thinking"
         if not self._is_quiet:
-            self.note(_reuse_line(stats, reply.ending) + remark + (f"; {reply.miss}" if reply.miss else ""))
+            # The speed is that of the answer alone.
+            line = _reuse_line(replace(reply.total, completion_tokens=stats.completion_tokens), reply.ending)
+            self.note(line + remark + (f"; {reply.miss}" if reply.miss else ""))
         elif reply.ending == "length" and is_full:
             self.note(f"The reply was {remark.removeprefix('; ')}.")
         self._end_line()
 
     @contextmanager
-    def prefill_progress(self) -> Iterator[Callable[[int, int, bool], None]]:
-        """Yield a function that takes the fields of a `Progress`, and shows a long prefill or fetch as a bar.
+    def progress(self, label: str = "Reading the prompt") -> Iterator[Callable[[int, int, bool], None]]:
+        """Yield a function that takes the fields of a `Progress`, and shows long work, such as a prefill, as a bar.
 
         The bar appears only on a terminal, and is gone before the first word of the reply.
         """
@@ -121,7 +135,7 @@ class Display:
         started = time.monotonic()
 
         def report(done: int, total: int, is_fetching: bool) -> None:
-            description = "Fetching from the remote" if is_fetching else "Reading the prompt"
+            description = "Fetching from the remote" if is_fetching else label
             bar.update(task, description=description, completed=done, total=total)
             is_long = total >= _LONG_PREFILL_TOKENS or time.monotonic() - started >= _LONG_PREFILL_SECONDS
             if done >= total:

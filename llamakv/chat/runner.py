@@ -8,16 +8,17 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple, ParamSpec, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from llamakv.cache.prefix.match import Matcher
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.chat.context_window import ContextWindow, Fit, previous_cut, previous_size
+from llamakv.chat.context_window import ContextWindow, Fit, GpuFullError, previous_cut, previous_size
 from llamakv.chat.prompts import UNCOUNTED, FileOrder, PromptWriter
 from llamakv.conversations.conversation import Conversation, Document, Ending, Turn
 from llamakv.engine.loop import EngineLoop, Submission
 from llamakv.errors import ContextCreationError, ContextLengthError, LlamaKVError
+from llamakv.loader import load_model
 from llamakv.model import Model
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.completions import Json, ResponseBuilder
@@ -43,14 +44,19 @@ class _GrewTooFarError(LlamaKVError):
     """The context could not grow to the size that was chosen. The next choice will be smaller."""
 
 
-def _trying_smaller(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Repeat a method that chooses a context, for as long as that turns out too large to be made."""
+def _until_it_fits(
+    method: "Callable[Concatenate[TurnRunner, _Parameters], _Result]",
+) -> "Callable[Concatenate[TurnRunner, _Parameters], _Result]":
+    """Repeat a method that chooses a context, if that turns out too large to be made or needs fewer GPU layers."""
 
     @functools.wraps(method)
-    def repeated(*given: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
+    def repeated(runner: "TurnRunner", /, *given: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
         while True:
-            with suppress(_GrewTooFarError):
-                return method(*given, **named)
+            try:
+                with suppress(_GrewTooFarError):
+                    return method(runner, *given, **named)
+            except GpuFullError as error:
+                runner.load_for(error.context_tokens)
 
     return repeated
 
@@ -60,8 +66,27 @@ class TurnRunner:
 
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self.model = model
-        self._window = ContextWindow(model, settings)
+        self.first_context_tokens = model.context_tokens
+        """The size of the context before it has grown for anything."""
+        self._settings = settings
+        self._window = ContextWindow(model, settings, may_reload=True)
         self._engine: EngineLoop | None = None
+
+    def load_for(self, context_tokens: int) -> None:
+        """Load the model again, with only as many layers on the GPUs as leave room for a context of this size.
+
+        The present one must go first, to free their memory. If the load fails, it comes back, and the error is raised.
+        """
+        cache = self.model.settings
+        self.stop()
+        self.model.close()
+        try:
+            self.model = load_model(replace(self._settings, context_tokens=context_tokens), cache)
+        except LlamaKVError:
+            self.model = load_model(self._settings, cache)
+            raise
+        finally:
+            self._window = ContextWindow(self.model, self._settings, may_reload=True)
 
     def engine(self, context_tokens: int) -> EngineLoop:
         """Return a running engine whose context has this size.
@@ -89,19 +114,19 @@ class TurnRunner:
             self._engine.close()
             self._engine = None
 
-    @_trying_smaller
+    @_until_it_fits
     def make_room(self, conversation: Conversation, documents: Sequence[Document] = ()) -> None:
         """Get a context for the conversation and these further documents, or raise and change nothing."""
-        self.engine(self._window.size_before_question(self._writer(conversation), documents))
+        self.engine(self._window.size_before_question(self.writer(conversation), documents))
 
-    @_trying_smaller
+    @_until_it_fits
     def plan(self, conversation: Conversation, turn: Turn, sampling: Json) -> TurnPlan:
         """Make the request that answers a new or a saved turn, and get the context for it. Nothing is prefilled.
 
         Most turns fit with the context and the cut of the turn before. So the request is made for those first, and
         its own length says whether they hold. Such a turn renders its prompt only once.
         """
-        writer = self._writer(replace(conversation, turns=conversation.turns_before(turn)))
+        writer = self.writer(replace(conversation, turns=conversation.turns_before(turn)))
         if turn.documents or previous_size(writer.history) > self.model.context_tokens:
             # The context may well grow now, and files that cannot fit are refused before the work of ordering them.
             self.engine(self._window.size_for(writer, turn))
@@ -114,6 +139,10 @@ class TurnRunner:
         fit = self._window.fit(writer, turn, sampling.get("max_tokens"), length)
         self.engine(fit.context_tokens)
         return plan if plan and fit == usual else self._plan_for(writer, turn, fit, sampling)
+
+    def plan_alone(self, writer: PromptWriter, turn: Turn, sampling: Json) -> TurnPlan:
+        """Make the request for a turn that has no history, and is known to fit in the context as it is."""
+        return self._plan_for(writer, turn, Fit(self.model.context_tokens, 0), sampling)
 
     def prefill_opening(self, conversation: Conversation, draft: Turn, sampling: Json) -> Submission | None:
         """Start to prefill the next prompt, up to where the user's words will begin. `draft` is a `shortest_turn`.
@@ -151,7 +180,8 @@ class TurnRunner:
         keys = model.cache.keys_of(identity, model.family, request.prompt.tokens)
         return {piece.key: piece.end for piece in Matcher(model.store.disk_view(), keys).match(model.family.grid)}
 
-    def _writer(self, conversation: Conversation) -> PromptWriter:
+    def writer(self, conversation: Conversation) -> PromptWriter:
+        """Return the writer of the prompt that follows a conversation."""
         return PromptWriter(self.model, conversation.template, conversation.system, conversation.turns)
 
     def _plan_for(self, writer: PromptWriter, turn: Turn, fit: Fit, sampling: Json) -> TurnPlan:
@@ -167,13 +197,20 @@ class TurnRunner:
     def _opening(self, conversation: Conversation, draft: Turn, sampling: Json) -> tuple[int, Request]:
         """Return the size of context for `draft`, and a request that prefills all that comes before its question."""
         model = self.model
-        writer = self._writer(conversation)
+        writer = self.writer(conversation)
         size, cut = self._window.fit(writer, draft, sampling.get("max_tokens"))
         order = FileOrder(writer, draft, cut)
         draft = order.ordered()
         messages = writer.messages(draft, cut, text=draft.text.removesuffix(draft.user))
         request = opening_request(model, messages, writer.render, IdleWork())
         return size, replace(request, branches=order.branches(draft.documents))
+
+
+class Finding(NamedTuple):
+    """What one part of the documents says about a question, and the names of the files in that part."""
+
+    files: list[str]
+    text: str
 
 
 @dataclass
@@ -190,6 +227,20 @@ class StreamedReply:
     started: Started | None = None
     miss: str | None = None
     """Why the prompt has lost a long stored prefix, if that is known."""
+    part_calls: Sequence[CallStats] = ()
+    """For an answer in parts, the statistics of the requests that came before this one."""
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def total(self) -> CallStats:
+        """The statistics of this request and of its parts together. The wait for the first token includes theirs."""
+        own = self.stats or CallStats()
+        calls = [*self.part_calls, own]
+        sums: Json = {each.name: sum(getattr(call, each.name) for call in calls) for each in fields(CallStats)}
+        total = CallStats(**sums)
+        total.first_token_seconds = total.total_seconds - own.total_seconds + own.first_token_seconds
+        total.replayed = all(call.replayed for call in calls)
+        return total
 
     def read(
         self, submission: Submission, show: Callable[[Text | Reasoning], None], report: Callable[[int, int, bool], None]
@@ -216,7 +267,6 @@ class StreamedReply:
                         self._take(event._replace(finish_reason="cancelled"))
 
     def _take(self, event: Event) -> None:
-        self.response.take(0, event)  # This raises the error of a `Failed` event.
         if isinstance(event, Started):
             self.started = event
         elif isinstance(event, Text):
@@ -226,3 +276,5 @@ class StreamedReply:
         elif isinstance(event, Done):
             self.stats = event.stats
             self.ending = "interrupted" if event.finish_reason == "cancelled" else event.finish_reason
+            event = event._replace(stats=self.total)
+        self.response.take(0, event)  # This raises the error of a `Failed` event.

@@ -40,6 +40,11 @@ _INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C ha
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @files_option
 @reading_options
+@click.option(
+    "--in-parts/--no-in-parts",
+    default=None,
+    help="Ask each part of files that the context does not hold, and combine the findings [default: as the last turn].",
+)
 @pin_option
 @system_options
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
@@ -58,6 +63,7 @@ def chat_command(
     words: tuple[str, ...],
     patterns: tuple[str, ...],
     reading: Reading,
+    in_parts: bool | None,
     pin: str | None,
     system: str | None,
     encoding: str | None,
@@ -84,6 +90,7 @@ def chat_command(
       llamakv chat
       llamakv chat -m model.gguf --system-file handbook.txt "How many days of leave do I get?"
       llamakv chat -f report.pdf -f notes/ "What is still open?"
+      llamakv chat -f src/ --exclude '*.lock' --in-parts "Where are retries handled?"
       llamakv chat --pin handbook "How many days of leave do I get?"
       cat report.txt | llamakv chat "What are the risks?"
       llamakv chat --continue "And the costs?"
@@ -127,6 +134,8 @@ def chat_command(
         logging.getLogger("llamakv.devices").setLevel(logging.WARNING)
     display = Display(as_json=as_json, is_quiet=quiet)
     with open_chat(transcript, cache, sampling, display, encoding, reading) as chat:
+        if in_parts is not None:
+            chat.in_parts = in_parts
         if is_interactive:
             from llamakv.chat.terminal import Terminal
 

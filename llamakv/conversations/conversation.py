@@ -78,6 +78,8 @@ class Turn:
     reasoning: str | None = None
     """The model's reasoning. None means that any reasoning is still within `assistant`."""
     documents: list[Document] = field(default_factory=list)
+    parts: int | None = None
+    """In how many parts the conversation's documents were asked. None means that the prompt had them whole."""
 
     @property
     def text(self) -> str:
@@ -305,7 +307,7 @@ def _file_validator() -> "SchemaValidator":
         "version": core_schema.int_schema(ge=0, le=VERSION),
         **dict.fromkeys(("created", "updated"), time),
         "model": model,
-        "turns": core_schema.list_schema(record(turn, reasoning=text, documents=documents)),
+        "turns": core_schema.list_schema(record(turn, reasoning=text, documents=documents, parts=count)),
     }
     cache_dirs = core_schema.list_schema(text)
     return SchemaValidator(record(conversation, id=text, system=text, system_files=documents, cache_dirs=cache_dirs))

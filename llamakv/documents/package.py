@@ -5,9 +5,11 @@ the last one in use. So the parts are checked here, and some are rewritten.
 """
 
 import io
+import posixpath
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.parsers import expat
 
@@ -67,12 +69,19 @@ def unpack(data: bytes, source: str) -> Parts:
         raise has_password
     if _ENCRYPTED_CHAPTER.search(parts.get("META-INF/encryption.xml", b"")):
         raise LlamaKVError(f"{source} is locked by its seller (DRM); give a copy that is not")
+    if damage := next(_damage_in(parts, set(archive.namelist())), None):
+        raise LlamaKVError(f"{source} is damaged ({damage}); save it again")
+    return parts
+
+
+def _damage_in(parts: Parts, names: set[str]) -> Iterator[str]:
+    """Name each part with text that cannot be parsed, and each slide or chapter that is not among the `names`."""
     for name in filter(_XML_WITH_TEXT.fullmatch, parts):
         try:
             expat.ParserCreate().Parse(parts[name], True)
         except expat.ExpatError as error:
-            raise LlamaKVError(f"{source} is damaged ({name}: {error}); save it again") from None
-    return parts
+            yield f"{name}: {error}"
+    yield from (f"{name} is missing" for name in (*_slide_numbers(parts), *_chapters(parts)) if name not in names)
 
 
 def repack(parts: Parts) -> bytes:
@@ -109,6 +118,15 @@ def _slide_numbers(parts: Parts) -> dict[str, int]:
     slides = ElementTree.fromstring(deck).iterfind(".//{*}sldId")
     ids = (value for slide in slides for key, value in slide.items() if key.endswith("}id"))
     return {f"ppt/{targets.get(each, '').removeprefix('/ppt/')}": number for number, each in enumerate(ids, start=1)}
+
+
+def _chapters(parts: Parts) -> Iterator[str]:
+    """Yield the name of each part that an EPUB's spine lists."""
+    for name in (name for name in parts if name.endswith(".opf")):
+        book = ElementTree.fromstring(parts[name])
+        spine = {each.get("idref") for each in book.iterfind(".//{*}itemref")}
+        links = (item.get("href", "") for item in book.iterfind(".//{*}item") if item.get("id") in spine)
+        yield from (posixpath.normpath(posixpath.join(posixpath.dirname(name), unquote(link))) for link in links)
 
 
 def _without_gaps(sheet: bytes) -> bytes:

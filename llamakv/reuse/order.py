@@ -7,16 +7,17 @@ cost is a miss: no prompt is built from these tokens.
 
 import functools
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from llamakv.cache.prefix.identity import Identity
-from llamakv.cache.prefix.match import Matcher, PrefixKeys, matched_length
+from llamakv.cache.prefix.match import Matcher, PrefixKeys, Segment, matched_length
 from llamakv.cache.prefix.tokens import NO_TOKENS, Tokens, blocks, common_length
-from llamakv.cache.store.store import Store
 from llamakv.errors import LlamaKVError
 from llamakv.model import Model
 from llamakv.reuse.preview import Preview, with_more_text
@@ -109,15 +110,16 @@ class DocumentPrompts:
         family = model.family
         if identity is None or family is None:
             return list(range(len(texts)))
-        best = self._longest_run(model.store, identity, family.grid, texts)
+        best = self._longest_run(model, identity, family.grid, texts)
         if identity.twin and len(best.indexes) < len(texts):
-            other = self._longest_run(model.store, identity.twin, family.grid, texts)
+            other = self._longest_run(model, identity.twin, family.grid, texts)
             if other.length > best.length and model.can_share(identity):
                 best = other
         return list(dict.fromkeys([*best.indexes, *range(len(texts))]))
 
-    def _longest_run(self, store: Store, owner: Identity, grid: int, texts: Sequence[str]) -> _CachedRun:
+    def _longest_run(self, model: Model, owner: Identity, grid: int, texts: Sequence[str]) -> _CachedRun:
         """Return the longest run of texts that is stored under `owner`."""
+        store = model.store
         if store.first(owner.key) is None:
             return _CachedRun()
 
@@ -125,18 +127,28 @@ class DocumentPrompts:
             """Try each document as the next one. Yield the longer run, or None if the store does not go on with it."""
             taken = set(run.indexes)
             untried = {text: index for index, text in reversed(list(enumerate(texts))) if index not in taken}
-            for index in sorted(untried.values()):
-                opening = self._with(run.opening, texts[index])
+            by_text, stored_text = sorted(untried), None
+            while by_text:
+                # Trying them in turn would take time for every pair of documents. A try that fails shows how the
+                # stored prompt goes on, and the document that is most like that is tried next.
+                text = min(by_text, key=untried.__getitem__) if stored_text is None else _nearest(by_text, stored_text)
+                del by_text[bisect_left(by_text, text)]
+                opening = self._with(run.opening, text)
                 # The very last token can merge with whatever follows the documents.
                 tokens = np.concatenate([*opening.settled, self._next(opening, opening.rest.rstrip())[:-1]])
                 matcher, last_block = Matcher(store, PrefixKeys(owner.key, tokens)), run.last_block
                 for start, end in blocks(tokens, grid, run.last_block):
-                    if matched_length(matcher.match_block(start, end)) < min(end, len(tokens)):
+                    pieces = matcher.match_block(start, end)
+                    if matched_length(pieces) < min(end, len(tokens)):
+                        reached = pieces[-1].segment if pieces else Segment(start, NO_TOKENS)
+                        stored = np.concatenate([tokens[: reached.start], reached.tokens])
+                        after_settled = model.vocabulary.describe(stored[run.opening.settled_length :])
+                        stored_text = after_settled.partition(run.opening.rest)[2] if run.opening.rest else ""
                         yield None
                         break
                     last_block = end if end < opening.settled_length else last_block
                 else:
-                    yield _CachedRun((*run.indexes, index), opening, len(tokens), last_block)
+                    yield _CachedRun((*run.indexes, untried[text]), opening, len(tokens), last_block)
 
         # This is a depth-first search. `further_tries` starts to count at the first dead end.
         best, searches, further_tries = _CachedRun(), [longer_runs(_CachedRun())], 0
@@ -178,6 +190,13 @@ class DocumentPrompts:
     def _later(self, text: str) -> Tokens:
         """Return the tokens of a text in the middle of a prompt. It begins with the space after a word."""
         return self._alone(f"A{text}")[len(self._alone("A")) :] if text else NO_TOKENS
+
+
+def _nearest(by_text: Sequence[str], wanted: str) -> str:
+    """Return the one of some sorted texts that has the longest beginning in common with `wanted`."""
+    place = bisect_left(by_text, wanted)
+    neighbours = by_text[max(0, place - 1) : place + 1]
+    return max(neighbours, key=lambda text: sum(takewhile(bool, map(str.__eq__, text, wanted))))
 
 
 def _parts(text: str) -> tuple[str, ...] | None:

@@ -159,7 +159,7 @@ def test_a_prompt_over_the_context_decodes_and_changes_nothing(models, decoded):
     assert (result.exit_code, result.stdout, decoded.take(), file.read_bytes()) == (1, "", 0, before)
     assert result.stderr == (
         "Error: with what is attached, the prompt has 339 tokens, 84 too many for a context of 256; "
-        "-c 768 would hold it\n"
+        "-c 768 would hold it. `chat --in-parts` asks about one part at a time\n"
     )
 
 
@@ -340,7 +340,7 @@ def test_a_retry_with_a_seed_samples_anew_and_a_stopped_one_keeps_the_reply(mode
         first, second = chat.ask("Hi").text, chat.retry().text
         assert first != second
         interrupting = nullcontext(lambda *progress: signal.raise_signal(signal.SIGINT))
-        monkeypatch.setattr(chat.display, "prefill_progress", lambda: interrupting)
+        monkeypatch.setattr(chat.display, "progress", lambda: interrupting)
         assert chat.retry().ending == "interrupted"
         assert [turn.assistant for turn in latest().turns] == [second]
 

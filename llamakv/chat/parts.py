@@ -1,0 +1,100 @@
+"""Splits documents into parts that each fit in the context, at boundaries that outlast an edit.
+
+Filling one part after another would move every boundary behind an edit, and with it the KV of every later part. So each
+possible boundary has a rank, which is a hash of what follows it, and whatever is too large is cut at its highest rank.
+An edit then splits or joins only the parts that it touches. The price is that parts are half full on average.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import xxhash
+
+from llamakv.chat.files import name_tags
+from llamakv.conversations.conversation import Document
+from llamakv.errors import LlamaKVError
+
+Part = list[Document]
+"""Some whole documents, or one piece of a large one."""
+
+_LINE_END = re.compile(r"(?<=\n)")
+# Where a text may be cut, from the best place to the worst: before a heading or a slide, and after a paragraph, a line,
+# a sentence, a word, or a few characters.
+_CUTS = (
+    re.compile(r"(?<=\n\n)(?=#+ |\[Slide \d)"),
+    re.compile(r"(?<=\n\n)(?!\n)"),
+    _LINE_END,
+    re.compile(r"(?<=[.!?] )|(?<=。)"),
+    re.compile(r"(?<= )(?! )"),
+    re.compile(r"(.{16})", re.DOTALL),
+)
+_TABLE_SUFFIXES = (".csv", ".tsv")
+# A table's header is repeated only if it would fit in a part this many times.
+_HEADERS_IN_A_PART = 4
+
+
+def split_into_parts(documents: Sequence[Document], fits: Callable[[Part], bool]) -> list[Part]:
+    """Return the documents in parts that `fits` accepts. Their order and their times make no difference."""
+    by_name = sorted(documents, key=lambda document: (document.name is None, document.name or ""))
+    parts: list[Part] = []
+    for run, is_fitting in _runs([each.name or "" for each in by_name], lambda run: fits(by_name[run])):
+        if is_fitting:
+            parts.append(by_name[run])
+        else:
+            parts += _pieces_of(by_name[run.start], fits)
+    return parts
+
+
+def _pieces_of(document: Document, fits: Callable[[Part], bool]) -> Iterator[Part]:
+    """Yield a document in pieces, each under its name. No piece has a number, since an edit would change those."""
+    opening, ending = name_tags(document.name)
+
+    def as_part(header: str, text: str) -> Part:
+        return [replace(document, text=opening + header + text.rstrip() + ending)]
+
+    def pieces(text: str, cuts: Sequence[re.Pattern[str]], header: str) -> Iterator[Part]:
+        if not cuts:
+            raise LlamaKVError(f"the context has no room for any of {document.name or 'the piped text'}; raise -c")
+        units = list(filter(None, cuts[0].split(text)))
+        is_table = text.startswith("|") or (document.name or "").lower().endswith(_TABLE_SUFFIXES)
+        if cuts[0] is _LINE_END and is_table and units[1:] and fits(as_part("", units[0] * _HEADERS_IN_A_PART)):
+            header = units.pop(0)  # Rows mean little without it.
+        with_header = partial(as_part, header)
+        for run, is_fitting in _runs(units, lambda run: fits(with_header("".join(units[run])))):
+            piece = "".join(units[run])
+            if not is_fitting:
+                yield from pieces(piece, cuts[1:], header)
+            elif piece.strip():
+                yield with_header(piece)
+
+    return pieces(document.text.removeprefix(opening).removesuffix(ending), _CUTS, "")
+
+
+def _runs(units: Sequence[str], fits: Callable[[slice], bool]) -> Iterator[tuple[slice, bool]]:
+    """Cut the units into runs that fit, or that are one unit. Yield them in order, each with whether it fits."""
+    ranks = np.fromiter(_ranks(units), np.int64, len(units))
+    waiting = [slice(0, len(units))] if units else []
+    while waiting:
+        run = waiting.pop()
+        is_fitting = fits(run)
+        if is_fitting or run.stop - run.start == 1:
+            yield run, is_fitting
+        else:
+            cut = run.start + 1 + int(ranks[run.start + 1 : run.stop].argmax())
+            waiting += [slice(cut, run.stop), slice(run.start, cut)]
+
+
+def _ranks(units: Sequence[str]) -> Iterator[int]:
+    """Yield the rank of the boundary before each unit.
+
+    Equal units are told apart by their count. An edit can change that, so repeats rank below all other units.
+    """
+    counts = Counter[str]()
+    for unit in units:
+        rank = xxhash.xxh32_intdigest(unit.encode(errors="replace"), seed=counts[unit])
+        yield -rank if counts[unit] else rank
+        counts[unit] += 1

@@ -1,0 +1,277 @@
+"""The text of Office files, EPUB, HTML and notebooks, and the refusals of those that cannot be read."""
+
+import io
+import json
+import re
+
+import pytest
+
+from llamakv.documents import extraction
+from llamakv.documents.formats import OLE_MARK
+from llamakv.documents.text import AS_TEXT, AS_WRITTEN, read_stream, read_text
+from llamakv.errors import LlamaKVError
+from tests.helpers.office import (
+    deck,
+    epub,
+    notebook,
+    open_document,
+    paragraph,
+    run,
+    unzipped,
+    word,
+    word_table,
+    workbook,
+    zipped,
+)
+
+PAGE = "<!DOCTYPE html><title>Menu</title><p>Café <b>crème</b> \u2013 3 €"
+PAGE_TEXT = "Menu\n\nCafé crème \u2013 3 €"
+LETTER = word(paragraph("Dear Ada"))
+
+
+def text_of(data, name, reading=AS_TEXT, encoding=None):
+    return read_stream(io.BytesIO(data.encode() if isinstance(data, str) else data), name, encoding, reading)
+
+
+def test_word_keeps_tables_notes_boxes_insertions_headers_and_comments():
+    box = f"<w:r><w:pict><v:shape><v:textbox><w:txbxContent>{paragraph('In a box')}</w:txbxContent></v:textbox>"
+    data = word(
+        paragraph("Pay ", run("a_b*c", "<w:b/>"), '<w:r><w:footnoteReference w:id="7"/></w:r>'),
+        paragraph(f"<w:ins>{run('New')}</w:ins>", "<w:del><w:r><w:delText>Old</w:delText></w:r></w:del>"),
+        paragraph(run("Struck", "<w:strike/>"), " 10", run("3", '<w:vertAlign w:val="superscript"/><w:lang/>')),
+        word_table(["Item", "", "Price"], ["", "", ""], ["Tea|milk", "", "3"]),
+        paragraph(f"{box}</v:shape></w:pict></w:r>"),
+        footnotes=f'<w:footnote w:id="7">{paragraph("By Friday")}</w:footnote>',
+        header=paragraph("Acme", f"<w:del>{run('Gone')}</w:del>") + paragraph("Ltd"),
+        comments=f'<w:comment w:id="1">{paragraph("Too low")}</w:comment>',
+    )
+    assert text_of(data, "a.docx").split("\n\n") == [
+        "Pay a_b*c[^1]",
+        "New",
+        "~~Struck~~ 10^3",
+        "| Item | Price |\n| Tea\\|milk | 3 |",
+        "In a box",
+        "[^1]: By Friday",
+        *("## Headers and footers", "Acme Ltd", "## Comments", "Too low"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("style", "labels"),
+    [("decimal", "8. 9."), ("lowerLetter", "h. i."), ("upperRoman", "VIII. IX."), ("bullet", "- -")],
+)
+def test_a_list_has_the_labels_that_word_shows(style, labels):
+    level = f'<w:lvl w:ilvl="0"><w:start w:val="8"/><w:numFmt w:val="{style}"/><w:lvlText w:val="%1."/></w:lvl>'
+    numbering = f'<w:abstractNum w:abstractNumId="0">{level}</w:abstractNum>'
+    numbering += '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    item = paragraph('<w:pPr><w:numPr><w:ilvl w:val="0"/><w:numId w:val="1"/></w:numPr></w:pPr>', "Item")
+    assert text_of(word(item, item, numbering=numbering), "a.docx").split("\n") == [
+        f"{label} Item" for label in labels.split()
+    ]
+
+
+def test_slides_come_in_their_order_with_their_numbers_and_speaker_notes():
+    data = deck(("Costs", "Say it slowly"), ("Welcome", ""), order=[1, 0])
+    assert text_of(data, "a.pptx") == "[Slide 1]\n\nWelcome\n\n[Slide 2]\n\nCosts\n\n> Say it slowly"
+
+
+def test_a_workbook_shows_its_values_also_hidden_ones_and_its_comments_and_boxes():
+    def fill(book, sheet):
+        sheet.write_row("B3", ["Item", "Share", "Day"])
+        sheet.write("B4", "Tea")
+        sheet.write("C4", "=3/20", book.add_format({"num_format": "0%"}), 0.15)
+        sheet.write("D4", 45323, book.add_format({"num_format": "yyyy-mm-dd"}))
+        sheet.write("B9", "Filtered out")
+        sheet.set_row(8, options={"hidden": True})
+        sheet.set_column("D:D", options={"hidden": True})
+        sheet.write_comment("C4", "A guess")
+        sheet.insert_textbox("F1", "Draft")
+        book.add_worksheet("Old").write("A1", "Last year")
+        book.get_worksheet_by_name("Old").hide()
+
+    table = "| Item | Share | Day |\n| Tea | 15% | 2024-02-01 |\n| Filtered out |  |  |"
+    assert text_of(workbook(fill), "a.xlsx").split("\n\n") == [
+        *("## Prices", table, "## Old", "| Last year |", "## Text boxes", "Draft", "## Comments", "C4: A guess"),
+    ]
+
+
+def test_formulas_that_were_never_calculated_are_remarked_on(caplog):
+    text_of(workbook(lambda book, sheet: sheet.write_row("A1", [2, "=A1*2"])), "a.xlsx")
+    assert not caplog.text
+    parts = unzipped(workbook(lambda book, sheet: sheet.write_row("A1", [2, "=A1*2"])))
+    parts["xl/worksheets/sheet1.xml"] = parts["xl/worksheets/sheet1.xml"].replace(b"<v>0</v>", b"<v></v>")
+    assert text_of(zipped(parts), "a.xlsx") == "| 2 |"
+    assert "a.xlsx has formulas without their results" in caplog.text
+
+
+@pytest.mark.parametrize(("cell", "last_line"), [("B1048576", "\n|  | x |"), ("XFD1048576", "\n|  |  | x |")])
+def test_a_stray_cell_in_the_last_row_costs_one_line(cell, last_line):
+    def fill(book, sheet):
+        sheet.merge_range("A1:B2", "Title")
+        sheet.write_row("A3", ["Tea", 3])
+        sheet.write_blank("Z8", None, book.add_format({"bold": True}))
+        sheet.write("C9", "x")
+
+    parts, name = unzipped(workbook(fill)), "xl/worksheets/sheet1.xml"
+    for near, far in {"Z8": "Z900000", "8": "900000", "C9": cell, "9": "1048576"}.items():  # XlsxWriter is slow at it.
+        parts[name] = parts[name].replace(f'r="{near}"'.encode(), f'r="{far}"'.encode())
+    text = text_of(zipped(parts), "a.xlsx")
+    assert (text.count("\n"), "| Tea | 3 |" in text, text.endswith(last_line)) == (2, True, True)
+
+
+def test_a_book_follows_its_spine():
+    data = epub("<h1>One</h1><p>A&nbsp;b 10<sup>3</sup><br/>c</p>", "<aside><p>A note</p></aside><pre>x  = 1</pre>")
+    assert text_of(data, "a.epub") == "# One\n\nA b 10^3\nc\n\nA note\n\n```\nx  = 1\n```"
+
+
+def test_open_document_keeps_comments_apart_and_marks_exponents():
+    style = '<style:style style:name="T1" style:family="text"><style:text-properties style:text-position="super 58%"/>'
+    comment = "<office:annotation><dc:creator>Ada</dc:creator><text:p>Sure?</text:p></office:annotation>"
+    body = f'<text:p>{comment}10<text:span text:style-name="T1">3</text:span></text:p>'
+    assert text_of(open_document(body, f"{style}</style:style>"), "a.odt") == "10^3\n\n## Comments\n\nSure?"
+
+
+def test_a_web_page_loses_its_markup_and_none_of_its_text():
+    page = (
+        "<title>Shop</title><style>p {}</style><script>let x</script><nav><a href='/long/path'>Home</a></nav>"
+        "<h1>Tea</h1><p>5 &lt; 10<sup>3</sup> <img alt=Cup src='data:image/png;base64,AAAA'> <img alt=Pot src=p.png>"
+        "<div hidden>Second tab</div><form><label>Name</label></form><ol start=3><li>Boil<li>Pour</ol>"
+        "<table><tr><th>Kind<th>Price<tr><td>Green<td>3</table><pre>a\n  b</pre><footer>Imprint</footer>"
+    )
+    assert text_of(page, "a.html").split("\n\n") == [
+        *("Shop", "Home", "# Tea", "5 < 10^3^ Cup Pot", "Second tab", "Name", "3. Boil\n4. Pour"),
+        *("| Kind | Price |\n| --- | --- |\n| Green | 3 |", "```\na\n  b\n```", "Imprint"),
+    ]
+    assert text_of(page, "a.html", AS_WRITTEN) == page
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("A.HTM", PAGE.encode("utf-8-sig")),
+        ("a.html", PAGE.encode("utf-16")),
+        ("a.html", f'<meta http-equiv=Content-Type content="text/html; charset=iso-8859-1">{PAGE}'.encode("cp1252")),
+        ("a.html", f"<meta charset=windows-1252>{PAGE}".encode()),
+        ("standard input", f"\r\n<!-- saved from url -->\r\n{PAGE}"),
+        ("export.xls", PAGE),
+    ],
+    ids=range(6),
+)
+def test_a_page_as_people_save_it_has_the_same_text(name, data):
+    assert text_of(data, name) == PAGE_TEXT
+
+
+def test_content_decides_only_where_the_name_does_not():
+    assert text_of(PAGE, "index.php") == text_of(PAGE, "page.txt") == PAGE
+    assert text_of('{"cells": [1]}', "standard input") == '{"cells": [1]}'
+    assert text_of(notebook("Hi"), "standard input") == "Hi"
+    assert {text_of(LETTER, name, AS_WRITTEN) for name in ("standard input", "A.DOCX", "renamed.doc")} == {"Dear Ada"}
+
+
+def test_a_notebook_has_its_outputs_and_no_pictures():
+    def shown(**forms):
+        return {
+            "output_type": "display_data",
+            "metadata": {},
+            "data": {k.replace("_", "/"): v for k, v in forms.items()},
+        }
+
+    data = notebook(
+        "# Trial\n![plot](data:image/png;base64,QUJD)",
+        (
+            "train()",
+            {"output_type": "stream", "name": "stdout", "text": ["10%\r100%\r\n", "done\n"]},
+            shown(text_plain="<Figure size 640x480>", image_png="QUJD" * 100),
+            shown(text_plain="<IPython.core.display.HTML object>", text_html="<p>Loss <b>0.3</b></p>"),
+            shown(text_plain="   a\n0  1", text_html="<table></table>"),
+            {"output_type": "error", "ename": "E", "evalue": "", "traceback": ["\x1b[0;31mKeyError\x1b[0m: 'x'"]},
+        ),
+    )
+    outputs = "100%\ndone\n<Figure size 640x480>\nLoss 0.3\n   a\n0  1\nKeyError: 'x'"
+    expected = f"# Trial\n![plot]()\n\n```python\ntrain()\n```\n\nOutput:\n```\n{outputs}\n```"
+    assert text_of(data, "a.ipynb") == text_of(data.decode().encode("utf-16"), "a.ipynb") == expected
+
+
+def test_a_notebook_of_version_3_is_read_too():
+    cell = {"cell_type": "code", "input": "1+1", "metadata": {}, "language": "python", "collapsed": False}
+    cell["outputs"] = [{"output_type": "pyout", "text": "2", "metadata": {}, "prompt_number": 1}]
+    old = {"nbformat": 3, "nbformat_minor": 0, "metadata": {}, "worksheets": [{"cells": [cell], "metadata": {}}]}
+    assert text_of(json.dumps(old), "a.ipynb") == "```\n1+1\n```\n\nOutput:\n```\n2\n```"
+
+
+def with_parts(data, parts):
+    return zipped(unzipped(data) | parts)
+
+
+def nested_tables(depth):
+    return word("<w:tbl><w:tr><w:tc>" * depth, paragraph("x"), "</w:tc></w:tr></w:tbl>" * depth)
+
+
+REFUSALS = {
+    "password.docx": (lambda: OLE_MARK + bytes(600) + "EncryptedPackage".encode("utf-16-le"), "has a password"),
+    "password.odt": (lambda: zipped({"META-INF/manifest.xml": "<manifest:encryption-data/>"}), "has a password"),
+    "old.doc": (lambda: OLE_MARK + bytes(600), "old binary format; save it as .docx"),
+    "binary.xlsb": (lambda: zipped({"xl/workbook.bin": "\0"}), "binary workbook"),
+    "drm.epub": (lambda: with_parts(epub("x"), {"META-INF/encryption.xml": '<a URI="c1.xhtml"/>'}), "DRM"),
+    "chapter.epub": (
+        lambda: zipped({name: data for name, data in unzipped(epub("One", "Two")).items() if name != "c1.xhtml"}),
+        "is damaged (c1.xhtml is missing)",
+    ),
+    "cut.docx": (lambda: LETTER[:-30], "damaged or cut short"),
+    "slide.pptx": (lambda: with_parts(deck(("A", ""), ("B", "")), {"ppt/slides/s1.xml": "<a><"}), "ppt/slides/s1.xml"),
+    "pictures.pptx": (lambda: deck(("", "")), "has no text"),
+    "archive": (lambda: zipped({"a.txt": "x"}), "is a ZIP archive"),
+    "bomb.docx": (lambda: with_parts(LETTER, {"word/styles.xml": bytes(2**27 + 1)}), "unpacks to over 128 MiB"),
+    "deep.docx": (lambda: nested_tables(5000), "too deeply nested"),
+    "deep.html": (lambda: "<div>" * 5000 + "x", "nested too deeply"),
+    "deep.ipynb": (lambda: "[" * 100_000, "nested too deeply"),
+    "shell.html": (lambda: "<div id=app></div><script>go()</script>", "without text"),
+    "legacy.html": (lambda: PAGE.encode("cp1252"), "line 1: not UTF-8 text"),
+    "cut.ipynb": (lambda: notebook("Hi")[:-20], "no readable notebook (Unterminated string"),
+    "other.ipynb": (lambda: "[1]", "no readable notebook"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_file_that_cannot_be_read_whole_is_refused_with_the_cause(name):
+    make, words = REFUSALS[name]
+    with pytest.raises(LlamaKVError, match=f"^{name}.*{re.escape(words)}"):
+        text_of(make(), name)
+
+
+def test_text_past_the_limit_and_a_huge_file_are_refused(tmp_path):
+    with pytest.raises(LlamaKVError, match="over 16 MiB"):
+        text_of(deck(("x" * 2**20, ""), order=[0] * 17), "a.pptx")
+    with (tmp_path / "a.docx").open("wb") as file:
+        file.write(LETTER)
+        file.truncate(2**30 + 1)
+    with pytest.raises(LlamaKVError, match="over 1 GiB"):
+        read_text(tmp_path / "a.docx")
+
+
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [
+        ({"_MOST_MEMORY_BYTES": 2**27}, "MiB of memory"),
+        ({"_MOST_CPU_SECONDS": 0, "_CPU_SECONDS_PER_MIB": 0}, "seconds"),
+    ],
+)
+def test_a_small_file_that_takes_gigabytes_ends_its_reader_and_the_next_is_read(monkeypatch, limits, words):
+    with monkeypatch.context() as patch:
+        for name, value in limits.items():
+            patch.setattr(extraction, name, value)
+        with pytest.raises(LlamaKVError, match=f"a.pptx takes over .* {words}"):
+            text_of(deck(("x" * 2**20, ""), order=[0] * 5000), "a.pptx")
+    assert text_of(LETTER, "a.docx") == "Dear Ada"
+
+
+def test_the_reader_imports_nothing_from_the_working_directory_and_its_crash_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [each for each in extraction.sys.path if each not in ("", ".")])
+    extractor = extraction._Extractor()
+    assert extractor.extract("html", b"<p>Hi", "a.html").text == "Hi"
+    extractor.stop()
+    monkeypatch.setattr(extraction, "_CHILD_PROGRAM", "raise SystemExit")
+    with pytest.raises(LlamaKVError, match=r"a\.html crashed its reader"):
+        extractor.extract("html", b"<p>Hi", "a.html")
