@@ -1,11 +1,13 @@
 """`llm.kv.order`."""
 
+import random
 from contextlib import closing
 from operator import itemgetter
 
 import pytest
 
 from llamakv import LlamaKVError
+from llamakv.cache.prefix.match import Matcher
 from tests.helpers.support import cached, first_logits, random_text
 
 A, B, C, D, E = (f"{letter} {random_text(letter, 148)}" for letter in "ABCDE")
@@ -49,3 +51,13 @@ def test_bad_arguments_are_named(models):
         for arguments, words in {("text",): "give a list", ((1, 2),): "`key`", ((A, B), (1, 2)): "`after`"}.items():
             with pytest.raises(LlamaKVError, match=words):
                 llm.kv.order(*arguments)
+
+
+def test_many_cached_documents_in_another_order_take_a_few_tries_each(models, monkeypatch):
+    texts = [f'<file name="{number}.txt"> {random_text(number, 6)} </file>' for number in range(120)]
+    tries = []
+    monkeypatch.setattr("llamakv.reuse.order.Matcher", lambda *given: tries.append(given) or Matcher(*given))
+    with closing(cached(models["dense"], {"n_ctx": 8192})) as llm:
+        llm.kv.warm(asking(texts, ""), continued=True)
+        assert llm.kv.order(random.Random(0).sample(texts, len(texts)), [SYSTEM]) == texts
+    assert len(tries) < 6 * len(texts)  # In turn, it would be about 30 for each.
