@@ -302,8 +302,13 @@ class Chat:
             return plan._replace(turn=replace(plan.turn, user=asked.user, documents=asked.documents))
 
         try:
-            with self.display.progress("Asking the parts") as report:
-                message = inquiry.prompt_for_answer(check, lambda done, total: report(done, total, False))
+            with self.display.progress("Asking the parts") as show:
+
+                def report(done: int) -> None:
+                    check()
+                    show(done, len(inquiry.parts), False)
+
+                message = inquiry.prompt_for_answer(report)
         except KeyboardInterrupt:
             plan = planned(asked.user)
             reply = StreamedReply(plan.response)

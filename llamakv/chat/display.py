@@ -18,6 +18,7 @@ from llamakv.conversations.conversation import Ending, Turn
 from llamakv.documents.text import printable
 from llamakv.request import Reasoning, Text
 
+_PREFILL = "Reading the prompt"
 # A prefill gets a bar once it is this long in tokens or in time.
 _LONG_PREFILL_TOKENS = 200
 _LONG_PREFILL_SECONDS = 0.5
@@ -81,7 +82,7 @@ class Display:
         """Say which files the findings of `count` parts came from, and how many findings were `cut_off`."""
         files = list(dict.fromkeys(name for finding in findings for name in finding.files))
         if not self._is_quiet:
-            found = f"{len(findings):,} had findings, from {listed(files)}" if findings else "none had a finding"
+            found = f"the answer draws on {len(findings):,}, from {listed(files)}" if findings else "none had a finding"
             self.note(f"Asked {count:,} parts; {found}.")
         if cut_off:
             self.note(f"Findings that were cut off: {cut_off:,}; ask for less at once, or raise -c.")
@@ -112,8 +113,8 @@ class Display:
         self._end_line()
 
     @contextmanager
-    def progress(self, label: str = "Reading the prompt") -> Iterator[Callable[[int, int, bool], None]]:
-        """Yield a function that takes the fields of a `Progress`, and shows long work, such as a prefill, as a bar.
+    def progress(self, label: str = _PREFILL) -> Iterator[Callable[[int, int, bool], None]]:
+        """Yield a function that takes the fields of a `Progress`, and shows a long prefill or other work as a bar.
 
         The bar appears only on a terminal, and is gone before the first word of the reply.
         """
@@ -140,7 +141,7 @@ class Display:
             is_long = total >= _LONG_PREFILL_TOKENS or time.monotonic() - started >= _LONG_PREFILL_SECONDS
             if done >= total:
                 bar.live.stop()
-            elif is_long and console.is_interactive:
+            elif (is_long or label != _PREFILL) and console.is_interactive:
                 bar.start()
 
         try:

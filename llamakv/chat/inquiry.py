@@ -1,27 +1,42 @@
 """`chat --in-parts`: puts one question to each part of the documents, and gathers the findings for the answer.
 
-The question follows its part, so that another question reuses the part's KV. The turn's own prompt then has the
-findings in place of the documents.
+Each part is first asked whether it helps, which takes one token. Those that may help are then asked the question. Both
+follow the part, so that another question reuses its KV. The turn's own prompt has the findings in place of the files.
+
+A small model that may reply "not mentioned" says so even where the fact stands, and one that must answer invents a
+reply in every part. Its probability of a yes still ranks the parts well, so that is what chooses them.
 """
 
 import json
-import re
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.files import listed, names_of
 from llamakv.chat.parts import Part, split_into_parts
 from llamakv.chat.runner import Finding, StreamedReply, TurnRunner
-from llamakv.conversations.conversation import DOCUMENT_SEPARATOR, Conversation, Document, Turn, current_documents
+from llamakv.conversations.conversation import (
+    DOCUMENT_SEPARATOR,
+    Conversation,
+    Document,
+    Turn,
+    current_documents,
+    message_text,
+)
 from llamakv.errors import LlamaKVError
+from llamakv.protocols.completions import Json
+from llamakv.request import Reasoning, Text
 from llamakv.settings import PromptSource
 
-_PART_PROMPT = "Quote what the text above says about this question, or reply NONE if it says nothing about it: {}"
-_ANSWER_PROMPT = "Each note above is from a part of my files. Answer from the notes, and name the file: {}"
-_NO_FINDINGS = "No part of my files says anything about this question. Tell me so: {}"
-_NOTHING = re.compile(r"\W*none\W*", re.IGNORECASE)
+_SCREENING_PROMPT = 'Does the text above help to answer the question "{}"? Answer Yes or No.'
+_ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
+_SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
+# A part is passed over if its relevance is less than this share of the best part's.
+_LEAST_RELATIVE_RELEVANCE = 1 / 3
+# Where Yes and No together are less likely than this, the model has not answered, as when it thinks first.
+_LEAST_VERDICT_PROBABILITY = 0.2
 # These are shares of the context. The room for a question is fixed, or each question would move the parts' boundaries.
 _FINDING_SHARE = 1 / 8
 _QUESTION_SHARE = 1 / 16
@@ -36,7 +51,7 @@ class Inquiry:
 
     def __init__(self, runner: TurnRunner, conversation: Conversation, turn: Turn) -> None:
         self._runner = runner
-        self._turn = turn
+        self._question = turn.user
         self._documents = current_documents([*conversation.turns_before(turn), turn])
         self._source = PromptSource("conversation", conversation.id, turn.id)
         template = conversation.template
@@ -45,7 +60,7 @@ class Inquiry:
         self._writer = replace(runner.writer(conversation), template=template, history=())
         self._finding_tokens = min(_MOST_FINDING_TOKENS, int(runner.first_context_tokens * _FINDING_SHARE))
         self.findings: list[Finding] = []
-        """What the parts have said so far. A part that had nothing to say has no finding."""
+        """What the parts that may help have said, the most relevant first."""
         self.calls: list[CallStats] = []
         self.cut_off = 0
         """How many findings were longer than their room."""
@@ -54,39 +69,67 @@ class Inquiry:
     def parts(self) -> list[Part]:
         return split_into_parts(self._documents, self._fits)
 
-    def prompt_for_answer(self, check: Callable[[], None], report: Callable[[int, int], None]) -> str:
-        """Ask each part, and return the message that asks for the answer from their findings.
+    def prompt_for_answer(self, report: Callable[[int], None]) -> str:
+        """Ask the parts, and return the message that asks for the answer from their findings.
 
-        `check` runs before each part, and may raise. `report` often gets how many parts are done, and of how many.
+        `report` gets the number of parts that are done, before each request. It may raise to end the work.
         """
-        for done, part in enumerate(self.parts):
-            check()
-            if text := self._ask(part, partial(report, done, len(self.parts))):
-                self.findings.append(Finding(names_of(part), text))
-        findings = self.findings
+        relevances: list[float | None] = []
+        answers: dict[int, str] = {}
+        for index, part in enumerate(self.parts):
+            report(index)
+            relevances.append(relevance := self._relevance_of(part))
+            if relevance is None or relevance >= _LEAST_RELATIVE_RELEVANCE:
+                report(index)
+                answers[index] = self._answer_from(part)  # No better part can rule it out, and its KV is at hand now.
+        best = max(filter(None, relevances), default=0.0)
+        ranks = [best if relevance is None else relevance for relevance in relevances]
+        # Parts that are about as relevant keep their order, which matters to a summary.
+        for index in sorted(range(len(ranks)), key=lambda index: -round(ranks[index], 1)):
+            if index not in answers and ranks[index] >= best * _LEAST_RELATIVE_RELEVANCE:
+                report(len(ranks) - 1)
+                answers[index] = self._answer_from(self.parts[index])
+            if answers.get(index):
+                self.findings.append(Finding(names_of(self.parts[index]), answers[index]))
+        notes = _as_notes(self._condensed(self.findings, lambda: report(len(ranks) - 1)))
+        return message_text(notes, _ANSWER_PROMPT.format(self._question))
+
+    def _relevance_of(self, part: Part) -> float | None:
+        """Return how likely the model is to say that a part helps, or None if it says neither yes nor no."""
+        pieces: list[Text | Reasoning] = []
+        self._run(Turn(_SCREENING_PROMPT.format(self._question), documents=part), _SCREENING, pieces.append)
+        tokens = (token for piece in pieces if isinstance(piece, Text) for token in piece.logprobs)
+        words = [(word.strip().lower(), logprob) for token in tokens for word, logprob in token.alternatives]
+        yes, no = (sum(math.exp(logprob) for word, logprob in words if word == each) for each in (b"yes", b"no"))
+        return yes / (yes + no) if yes + no >= _LEAST_VERDICT_PROBABILITY else None
+
+    def _answer_from(self, part: Part) -> str:
+        reply = self._run(
+            Turn(self._question, documents=part), {"max_tokens": self._finding_tokens}, lambda piece: None
+        )
+        self.cut_off += reply.ending == "length"
+        return reply.text.strip()
+
+    def _run(self, turn: Turn, sampling: Json, show: Callable[[Text | Reasoning], None]) -> StreamedReply:
+        """Answer a turn that has no history. The user's sampling, schema and stop texts are for the final answer."""
+        planned, request, response = self._runner.plan_alone(self._writer, turn, sampling | {"temperature": 0})
+        reply = StreamedReply(response)
+        submission = self._runner.engine(planned.context_tokens).submit([replace(request, source=self._source)])
+        reply.read(submission, show, lambda done, total, is_fetching: None)
+        self.calls += filter(None, [reply.stats])
+        return reply
+
+    def _condensed(self, findings: list[Finding], before_request: Callable[[], None]) -> list[Finding]:
+        """Return findings that fit in the context. Where they are too many, groups of them are asked as parts are."""
         while len(groups := self._groups_of(findings)) > 1:
             if len(groups) == len(findings):
                 raise LlamaKVError("the context has no room to combine the parts' findings; raise -c")
             findings = []
             for group in groups:
-                check()
-                if text := self._ask(_as_notes(group), lambda: None) if group[1:] else group[0].text:
-                    findings.append(Finding(list(dict.fromkeys(name for each in group for name in each.files)), text))
-        if not findings:
-            return _NO_FINDINGS.format(self._turn.user)
-        return Turn(_ANSWER_PROMPT.format(self._turn.user), documents=_as_notes(findings)).text
-
-    def _ask(self, part: Part, report: Callable[[], None]) -> str:
-        """Return what a part says about the question, or "" if it says nothing."""
-        turn = Turn(_PART_PROMPT.format(self._turn.user), documents=part)
-        sampling = {"max_tokens": self._finding_tokens, "temperature": 0}
-        _, request, response = self._runner.plan_alone(self._writer, turn, sampling)
-        reply = StreamedReply(response)
-        engine = self._runner.engine(self._runner.model.context_tokens)
-        reply.read(engine.submit([replace(request, source=self._source)]), lambda piece: report(), lambda *_: report())
-        self.calls += filter(None, [reply.stats])
-        self.cut_off += reply.ending == "length"
-        return "" if _NOTHING.fullmatch(reply.text) else reply.text.strip()
+                before_request()
+                files = list(dict.fromkeys(name for finding in group for name in finding.files))
+                findings.append(Finding(files, self._answer_from(_as_notes(group)) if group[1:] else group[0].text))
+        return findings
 
     def _groups_of(self, findings: Sequence[Finding]) -> list[list[Finding]]:
         """Return the findings in as few groups as fit in the context."""
@@ -108,7 +151,7 @@ class Inquiry:
         size = self._runner.first_context_tokens
         without_question = self._count([], "?")
         question_tokens = max(1, min(_MOST_QUESTION_TOKENS, int(size * _QUESTION_SHARE)))
-        while question_tokens < self._count([], self._turn.user) - without_question:
+        while question_tokens < self._count([], self._question) - without_question:
             question_tokens *= 2
         room = size - self._finding_tokens - question_tokens
         if room - without_question < 2 * self._finding_tokens:
@@ -119,7 +162,7 @@ class Inquiry:
         return room
 
     def _count(self, part: Part, question: str) -> int:
-        return self._writer.count_tokens(Turn(_PART_PROMPT.format(question), documents=part), 0)
+        return self._writer.count_tokens(Turn(_SCREENING_PROMPT.format(question), documents=part), 0)
 
 
 def without_documents(conversation: Conversation) -> Conversation:

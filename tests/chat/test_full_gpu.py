@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("small_default")
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The context of each load. A model has layers on the GPU, which has room only for the context that it asked for."""
+    """The context of each load. Each has layers on the GPU, which has room only for the context asked for."""
     loaded, load = [], runner.load_model
 
     def load_on_gpu(settings, cache):
