@@ -289,12 +289,14 @@ class Chat:
             raise LlamaKVError("--in-parts puts a question to each part; give a PROMPT")
         self._save_question(asked)
         as_asked, forgets = self.conversation, self.forgets_so_far()
+        removals = read_removals(self.model.store.layout)
 
         def check() -> None:
             """Stop if a text was forgotten or the conversation deleted, since the next part would store that again."""
-            self.catch_up()
-            if self.transcript.saves and self.forgets_so_far() > forgets:
-                raise LlamaKVError("`llamakv forget` has run while the parts were asked; ask again")
+            if self.transcript.saves and read_removals(self.model.store.layout) != removals:
+                self.catch_up()
+                if self.forgets_so_far() > forgets:
+                    raise LlamaKVError("`llamakv forget` has run while the parts were asked; ask again")
 
         def planned(message: str) -> TurnPlan:
             shown = replace(asked, user=message, documents=[])

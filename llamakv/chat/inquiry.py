@@ -1,6 +1,6 @@
 """`chat --in-parts`: puts one question to each part of the documents, and gathers the findings for the answer.
 
-Each part is first asked whether it helps, which takes one token. Those that may help are then asked the question. Both
+Each part is first asked whether it has the answer, which takes one token. Those that may are then asked for it. Both
 follow the part, so that another question reuses its KV. The turn's own prompt has the findings in place of the files.
 
 A small model that may reply "not mentioned" says so even where the fact stands, and one that must answer invents a
@@ -30,11 +30,11 @@ from llamakv.protocols.completions import Json
 from llamakv.request import Reasoning, Text
 from llamakv.settings import PromptSource
 
-_SCREENING_PROMPT = 'Does the text above help to answer the question "{}"? Answer Yes or No.'
+_SCREENING_PROMPT = 'Does the text above contain the answer to the question "{}"? Answer Yes or No.'
 _ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
 _SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
 # A part is passed over if its relevance is less than this share of the best part's.
-_LEAST_RELATIVE_RELEVANCE = 1 / 3
+_LEAST_RELATIVE_RELEVANCE = 1 / 2
 # Where Yes and No together are less likely than this, the model has not answered, as when it thinks first.
 _LEAST_VERDICT_PROBABILITY = 0.2
 # These are shares of the context. The room for a question is fixed, or each question would move the parts' boundaries.
@@ -60,7 +60,7 @@ class Inquiry:
         self._writer = replace(runner.writer(conversation), template=template, history=())
         self._finding_tokens = min(_MOST_FINDING_TOKENS, int(runner.first_context_tokens * _FINDING_SHARE))
         self.findings: list[Finding] = []
-        """What the parts that may help have said, the most relevant first."""
+        """What the parts that were asked have said, the most relevant first."""
         self.calls: list[CallStats] = []
         self.cut_off = 0
         """How many findings were longer than their room."""
@@ -95,7 +95,7 @@ class Inquiry:
         return message_text(notes, _ANSWER_PROMPT.format(self._question))
 
     def _relevance_of(self, part: Part) -> float | None:
-        """Return how likely the model is to say that a part helps, or None if it says neither yes nor no."""
+        """Return how likely the model is to say that a part has the answer, or None if it says neither yes nor no."""
         pieces: list[Text | Reasoning] = []
         self._run(Turn(_SCREENING_PROMPT.format(self._question), documents=part), _SCREENING, pieces.append)
         tokens = (token for piece in pieces if isinstance(piece, Text) for token in piece.logprobs)

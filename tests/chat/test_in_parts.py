@@ -154,7 +154,7 @@ def test_models_that_cannot_rewind_reuse_their_parts_too(models, family, relevan
 
 def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(saying, relevant, prompts):
     write_folder(Path("notes"), 4, 500)
-    relevant.update({"notes/00.txt": 0.11, "notes/01.txt": 0.09, "notes/03.txt": 0.3})
+    relevant.update({"notes/00.txt": 0.16, "notes/01.txt": 0.14, "notes/03.txt": 0.3})
     result = invoke("-m", saying("Found"), "-c", 1024, "-f", "notes", "--in-parts", "--json", "--system", "S.", "Who?")
     completion = json.loads(result.stdout)
     assert completion["findings"] == [{"files": [f"notes/0{each}.txt"], "text": "Found"} for each in (3, 0)]
