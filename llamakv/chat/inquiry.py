@@ -30,7 +30,7 @@ from llamakv.protocols.completions import Json
 from llamakv.request import Reasoning, Text
 from llamakv.settings import PromptSource
 
-_SCREENING_PROMPT = 'Does the text above contain the answer to the question "{}"? Answer Yes or No.'
+_SCREENING_PROMPT = 'Does the text above contain all or part of the answer to the question "{}"? Answer Yes or No.'
 _ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
 _SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
 # A part is passed over if its relevance is less than this share of the best part's.
