@@ -23,7 +23,7 @@ from llamakv.chat.inquiry import Inquiry, without_documents
 from llamakv.chat.runner import StreamedReply, TurnPlan, TurnRunner
 from llamakv.conversations.conversation import Conversation, Document, Turn, current_documents, latest_versions, now
 from llamakv.conversations.folder import DeletedError, Transcript
-from llamakv.documents.text import AS_TEXT, Reading
+from llamakv.documents.text import AS_TEXT, ReadSettings
 from llamakv.engine.loop import Submission
 from llamakv.errors import LlamaKVError
 from llamakv.loader import load_model
@@ -47,7 +47,7 @@ class Chat:
         sampling: dict[str, Any],
         display: Display,
         encoding: str | None = None,
-        reading: Reading = AS_TEXT,
+        reading: ReadSettings = AS_TEXT,
     ) -> None:
         self.transcript = transcript
         transcript.cache_dir = model.store.layout.root
@@ -382,7 +382,7 @@ def open_chat(
     sampling: dict[str, Any],
     display: Display,
     encoding: str | None,
-    reading: Reading = AS_TEXT,
+    reading: ReadSettings = AS_TEXT,
 ) -> Iterator[Chat]:
     """Load the conversation's model, yield a `Chat` on it, and close the model afterwards.
 

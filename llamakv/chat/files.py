@@ -39,7 +39,7 @@ from llamakv.documents.text import (
     AS_WRITTEN,
     MAX_DOCUMENT_BYTES,
     EncodingError,
-    Reading,
+    ReadSettings,
     codec_for,
     printable,
     read_stream,
@@ -58,7 +58,7 @@ def read_files(
     encoding: str | None,
     known: Sequence[Document] = (),
     *,
-    reading: Reading = AS_TEXT,
+    reading: ReadSettings = AS_TEXT,
     folder: Path | None = None,
     is_quiet: bool = False,
 ) -> list[Document]:
@@ -94,7 +94,7 @@ def _largest(contents: Iterable[Document]) -> str:
 
 
 def _read_all(
-    pattern: str, encoding: str | None, reading: Reading, folder: Path | None, note: Callable[[str], None]
+    pattern: str, encoding: str | None, reading: ReadSettings, folder: Path | None, note: Callable[[str], None]
 ) -> Iterator[tuple[Path, Document]]:
     """Yield the path and the content of each file that one pattern names."""
     if not pattern:
@@ -166,7 +166,9 @@ def base_of(pattern: Path, folder: Path | None) -> Path:
     return folder.joinpath(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
 
 
-def read_file(path: Path, encoding: str | None, name: str | None = None, reading: Reading = AS_WRITTEN) -> Document:
+def read_file(
+    path: Path, encoding: str | None, name: str | None = None, reading: ReadSettings = AS_WRITTEN
+) -> Document:
     """Return a file's plain text, with what is needed to tell later whether the file has changed.
 
     `name` is what the model and the user see. By default it is the path as given, tidied up.
@@ -247,7 +249,7 @@ def document_text(text: str) -> str:
     return text[text.rfind("\n", 0, first_visible) + 1 :]
 
 
-def piped_text(encoding: str | None, reading: Reading) -> str | None:
+def piped_text(encoding: str | None, reading: ReadSettings) -> str | None:
     """Read standard input to its end. Return None if it is a terminal, closed or blank."""
     if sys.stdin is None or sys.stdin.isatty():
         return None
@@ -272,7 +274,7 @@ class EditFinder:
     `note` tells the user of each edit, and once of each file that cannot be compared.
     """
 
-    def __init__(self, encoding: str | None, reading: Reading, note: Callable[[str], None]) -> None:
+    def __init__(self, encoding: str | None, reading: ReadSettings, note: Callable[[str], None]) -> None:
         self._encoding = encoding
         self._reading = reading
         self._note = note

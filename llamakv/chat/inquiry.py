@@ -15,7 +15,7 @@ from functools import cached_property
 
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.files import listed, names_of
-from llamakv.chat.parts import Part, split_into_parts
+from llamakv.chat.parts import DocumentPart, split_into_parts
 from llamakv.chat.runner import Finding, StreamedReply, TurnRunner
 from llamakv.conversations.conversation import (
     DOCUMENT_SEPARATOR,
@@ -66,7 +66,7 @@ class Inquiry:
         """How many findings were longer than their room."""
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[DocumentPart]:
         return split_into_parts(self._documents, self._fits)
 
     def prompt_for_answer(self, report: Callable[[int], None]) -> str:
@@ -94,7 +94,7 @@ class Inquiry:
         notes = _as_notes(self._condensed(self.findings, lambda: report(len(ranks) - 1)))
         return message_text(notes, _ANSWER_PROMPT.format(self._question))
 
-    def _relevance_of(self, part: Part) -> float | None:
+    def _relevance_of(self, part: DocumentPart) -> float | None:
         """Return how likely the model is to say that a part has the answer, or None if it says neither yes nor no."""
         pieces: list[Text | Reasoning] = []
         self._run(Turn(_SCREENING_PROMPT.format(self._question), documents=part), _SCREENING, pieces.append)
@@ -103,7 +103,7 @@ class Inquiry:
         yes, no = (sum(math.exp(logprob) for word, logprob in words if word == each) for each in (b"yes", b"no"))
         return yes / (yes + no) if yes + no >= _LEAST_VERDICT_PROBABILITY else None
 
-    def _answer_from(self, part: Part) -> str:
+    def _answer_from(self, part: DocumentPart) -> str:
         reply = self._run(
             Turn(self._question, documents=part), {"max_tokens": self._finding_tokens}, lambda piece: None
         )
@@ -141,7 +141,7 @@ class Inquiry:
                 groups.append([finding])
         return groups
 
-    def _fits(self, part: Part) -> bool:
+    def _fits(self, part: DocumentPart) -> bool:
         is_countable = sum(len(document.text) for document in part) <= self._room * _MOST_CHARACTERS_PER_TOKEN
         return is_countable and self._count(part, "?") <= self._room
 
@@ -161,7 +161,7 @@ class Inquiry:
             )
         return room
 
-    def _count(self, part: Part, question: str) -> int:
+    def _count(self, part: DocumentPart, question: str) -> int:
         return self._writer.count_tokens(Turn(_SCREENING_PROMPT.format(question), documents=part), 0)
 
 
@@ -171,7 +171,7 @@ def without_documents(conversation: Conversation) -> Conversation:
     return replace(conversation, turns=turns)
 
 
-def _as_notes(findings: Sequence[Finding]) -> Part:
+def _as_notes(findings: Sequence[Finding]) -> DocumentPart:
     """Return findings as the model reads them: each under the names of its files."""
     notes = (
         f"<note from={json.dumps(listed(each.files), ensure_ascii=False)}>\n{each.text}\n</note>" for each in findings

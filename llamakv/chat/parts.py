@@ -18,7 +18,7 @@ from llamakv.chat.files import name_tags
 from llamakv.conversations.conversation import Document
 from llamakv.errors import LlamaKVError
 
-Part = list[Document]
+DocumentPart = list[Document]
 """Some whole documents, or one piece of a large one."""
 
 _LINE_END = re.compile(r"(?<=\n)")
@@ -37,10 +37,10 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _HEADERS_IN_A_PART = 4
 
 
-def split_into_parts(documents: Sequence[Document], fits: Callable[[Part], bool]) -> list[Part]:
+def split_into_parts(documents: Sequence[Document], fits: Callable[[DocumentPart], bool]) -> list[DocumentPart]:
     """Return the documents in parts that `fits` accepts. Their order and their times make no difference."""
     by_name = sorted(documents, key=lambda document: (document.name is None, document.name or ""))
-    parts: list[Part] = []
+    parts: list[DocumentPart] = []
     for run, is_fitting in _runs([each.name or "" for each in by_name], lambda run: fits(by_name[run])):
         if is_fitting:
             parts.append(by_name[run])
@@ -49,14 +49,14 @@ def split_into_parts(documents: Sequence[Document], fits: Callable[[Part], bool]
     return parts
 
 
-def _pieces_of(document: Document, fits: Callable[[Part], bool]) -> Iterator[Part]:
+def _pieces_of(document: Document, fits: Callable[[DocumentPart], bool]) -> Iterator[DocumentPart]:
     """Yield a document in pieces, each under its name. No piece has a number, since an edit would change those."""
     opening, ending = name_tags(document.name)
 
-    def as_part(header: str, text: str) -> Part:
+    def as_part(header: str, text: str) -> DocumentPart:
         return [replace(document, text=opening + header + text.rstrip() + ending)]
 
-    def pieces(text: str, cuts: Sequence[re.Pattern[str]], header: str) -> Iterator[Part]:
+    def pieces(text: str, cuts: Sequence[re.Pattern[str]], header: str) -> Iterator[DocumentPart]:
         if not cuts:
             raise LlamaKVError(f"the context has no room for any of {document.name or 'the piped text'}; raise -c")
         units = list(filter(None, cuts[0].split(text)))

@@ -19,7 +19,7 @@ from llamakv.conversations.conversation import (
     message_text,
 )
 from llamakv.conversations.folder import ConversationFolder, Transcript
-from llamakv.documents.text import AS_TEXT, Reading
+from llamakv.documents.text import AS_TEXT, ReadSettings
 from llamakv.errors import LlamaKVError
 from llamakv.hub.resolve import find_model_file, with_ollama_name
 from llamakv.settings import ModelSettings
@@ -52,7 +52,7 @@ def read_turn(
     encoding: str | None,
     history: Sequence[Turn] = (),
     pinned: Sequence[Document] = (),
-    reading: Reading = AS_TEXT,
+    reading: ReadSettings = AS_TEXT,
 ) -> Turn:
     """Read the images, the files that `patterns` name and standard input, and return them as a turn.
 

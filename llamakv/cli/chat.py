@@ -29,7 +29,7 @@ from llamakv.cli.options import (
 )
 from llamakv.cli.sampling import ChatFlags, chat_sampling, given_fields, sampling_options, schema_option
 from llamakv.conversations.conversation import Document, current_documents
-from llamakv.documents.text import Reading, printable
+from llamakv.documents.text import ReadSettings, printable
 from llamakv.errors import LlamaKVError
 from llamakv.settings import CacheSettings, ModelSettings
 
@@ -62,7 +62,7 @@ def chat_command(
     *,
     words: tuple[str, ...],
     patterns: tuple[str, ...],
-    reading: Reading,
+    reading: ReadSettings,
     in_parts: bool | None,
     pin: str | None,
     system: str | None,

@@ -6,15 +6,15 @@ from typing import Any
 import click
 
 from llamakv.cli.options import Callback, with_options
-from llamakv.documents.text import Reading
+from llamakv.documents.text import ReadSettings
 
 
 def reading_options(callback: Callback) -> Callback:
-    """Add --raw and --exclude, and pass them on as `reading: Reading`. The command gives that its cache."""
+    """Add --raw and --exclude, and pass them on as `reading: ReadSettings`. The command gives that its cache."""
 
     @functools.wraps(callback)
     def gather(*, raw: bool, exclude: tuple[str, ...], **flags: Any) -> Any:
-        return callback(reading=Reading(raw, exclude), **flags)
+        return callback(reading=ReadSettings(raw, exclude), **flags)
 
     return with_options(
         gather,

@@ -40,7 +40,7 @@ class TextMemo(Protocol):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """How a command reads the files that the user asks about."""
 
     is_raw: bool = False
@@ -55,13 +55,13 @@ class Reading:
         return None if self.is_raw and found in MARKUP_FORMATS else found
 
 
-AS_TEXT = Reading()
+AS_TEXT = ReadSettings()
 """How files are attached by default."""
-AS_WRITTEN = Reading(is_raw=True)
+AS_WRITTEN = ReadSettings(is_raw=True)
 """How a prompt, a template or a file of settings is read."""
 
 
-def read_text(path: Path, encoding: str | None = "utf-8", reading: Reading = AS_WRITTEN) -> str:
+def read_text(path: Path, encoding: str | None = "utf-8", reading: ReadSettings = AS_WRITTEN) -> str:
     """Return the text of the text file or the document at `path`. `encoding` is as for `decode_text`."""
     try:
         with path.open("rb") as file:
@@ -70,7 +70,7 @@ def read_text(path: Path, encoding: str | None = "utf-8", reading: Reading = AS_
         raise LlamaKVError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8", reading: Reading = AS_WRITTEN) -> str:
+def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8", reading: ReadSettings = AS_WRITTEN) -> str:
     """Return the text of an open text file or document, or raise if it has over `MAX_TEXT_BYTES`.
 
     `source` and `encoding` are as for `decode_text`. The suffix of `source` helps to tell the format.

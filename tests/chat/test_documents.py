@@ -14,7 +14,7 @@ from llamakv.conversations.conversation import Document, Turn
 from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.documents import text as text_module
 from llamakv.documents.extraction import Extracted
-from llamakv.documents.text import Reading, read_text
+from llamakv.documents.text import ReadSettings, read_text
 from llamakv.settings import CacheSettings
 from tests.chat.test_chat import answer, invoke, latest, recording
 from tests.chat.test_files import in_an_empty_folder, write  # noqa: F401
@@ -37,7 +37,7 @@ def stored_texts(cache_dir):
 
 def read_with_cache(name, **settings):
     cache = TextCache(CacheSettings(**settings))
-    text = read_text(Path(name), None, Reading(cache=cache))
+    text = read_text(Path(name), None, ReadSettings(cache=cache))
     cache._store.flush()
     return text
 
@@ -77,7 +77,7 @@ def test_an_edited_page_is_read_as_it_was_attached_also_in_a_conversation_of_the
 
 def test_exclude_applies_to_folders_globs_and_named_files(caplog):
     write(dict.fromkeys(("src/a.py", "src/a.lock", "src/tests/b.py", "c.lock", "docs/d.md", "docs/tests/e.md"), "x"))
-    files = read_files(["src", "c.lock", "docs/**/*.md"], None, reading=Reading(exclude=("*.lock", "tests")))
+    files = read_files(["src", "c.lock", "docs/**/*.md"], None, reading=ReadSettings(exclude=("*.lock", "tests")))
     assert [each.name for each in files] == ["src/a.py", "d.md"]
     assert "left out c.lock, which --exclude matches" in caplog.text
 

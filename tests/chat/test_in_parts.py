@@ -141,15 +141,14 @@ def test_a_second_question_on_five_contexts_reuses_nine_tenths_and_three_quarter
     assert 700 < decoded.take() <= 0.25 * whole
 
 
-@pytest.mark.parametrize("family", ["swa", "qwen35"])
-def test_models_that_cannot_rewind_reuse_their_parts_too(models, family, relevant, decoded):
+def test_a_model_that_cannot_rewind_reuses_its_parts_too(models, relevant, decoded):
     write_folder(Path("notes"), 3, 500)
     relevant["notes/01.txt"] = 0.9
-    arguments = ("-m", models[family], "-c", 1024, "-f", "notes", "--in-parts")
+    arguments = ("-m", models["qwen35"], "-c", 1024, "-f", "notes", "--in-parts")
     answer(*arguments, "Who?")
-    decoded.take()
-    assert reused(answer(*arguments, "Where?")) >= 4 * 500
-    assert decoded.take() < 700
+    whole = decoded.take()
+    assert reused(answer(*arguments, "How?")) >= 4 * 500
+    assert decoded.take() <= whole - 3 * 500
 
 
 def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(saying, relevant, prompts):

@@ -203,6 +203,12 @@ def with_parts(data, parts):
     return zipped(unzipped(data) | parts)
 
 
+def claiming(size):
+    """A letter whose last part says that it unpacks to this size."""
+    place = LETTER.rindex(b"PK\x01\x02") + 24
+    return LETTER[:place] + size.to_bytes(4, "little") + LETTER[place + 4 :]
+
+
 def nested_tables(depth):
     return word("<w:tbl><w:tr><w:tc>" * depth, paragraph("x"), "</w:tc></w:tr></w:tbl>" * depth)
 
@@ -221,7 +227,7 @@ REFUSALS = {
     "slide.pptx": (lambda: with_parts(deck(("A", ""), ("B", "")), {"ppt/slides/s1.xml": "<a><"}), "ppt/slides/s1.xml"),
     "pictures.pptx": (lambda: deck(("", "")), "has no text"),
     "archive": (lambda: zipped({"a.txt": "x"}), "is a ZIP archive"),
-    "bomb.docx": (lambda: with_parts(LETTER, {"word/styles.xml": bytes(2**27 + 1)}), "unpacks to over 128 MiB"),
+    "bomb.docx": (lambda: claiming(2**27), "unpacks to over 128 MiB"),
     "deep.docx": (lambda: nested_tables(5000), "too deeply nested"),
     "deep.html": (lambda: "<div>" * 5000 + "x", "nested too deeply"),
     "deep.ipynb": (lambda: "[" * 100_000, "nested too deeply"),
