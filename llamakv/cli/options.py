@@ -87,7 +87,7 @@ files_option = click.option(
     "patterns",
     multiple=True,
     metavar="PATH",
-    help="Attach a file, a folder or a glob, as text or PDF; may be repeated.",
+    help="Attach a text file, a document, a folder or a glob; may be repeated.",
 )
 
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,9 @@ import click
 
 from llamakv.cache.manage.recipes import PinnedPrompt, PinRecipe
 from llamakv.cache.store.layout import CacheLayout, Removals, read_removals
+from llamakv.cache.texts import TextCache
 from llamakv.chat.start import read_turn
+from llamakv.cli.documents import reading_options
 from llamakv.cli.options import (
     FILE,
     TOOLS_FILE,
@@ -29,7 +31,7 @@ from llamakv.cli.options import (
 )
 from llamakv.cli.sampling import given_fields
 from llamakv.directory import CacheDirectory
-from llamakv.documents.text import printable
+from llamakv.documents.text import ReadSettings, printable
 from llamakv.errors import LlamaKVError
 from llamakv.files import default_cache_dir
 from llamakv.settings import CacheSettings, ModelSettings
@@ -44,6 +46,7 @@ _LISTED_IDENTITIES = 3
 @click.command("warm")
 @click.argument("files", nargs=-1, type=FILE)
 @files_option
+@reading_options
 @system_options
 @tools_option
 @click.option("--pin", metavar="NAME", help="Keep the prefixes from eviction under this name, in place of what it had.")
@@ -57,6 +60,7 @@ _LISTED_IDENTITIES = 3
 def warm_command(
     files: tuple[Path, ...],
     patterns: tuple[str, ...],
+    reading: ReadSettings,
     system: str | None,
     encoding: str | None,
     tools: list[Any] | None,
@@ -97,7 +101,8 @@ def warm_command(
         raise LlamaKVError("--pins warms what the pins remember; leave out FILES, -f, --system and --tools")
     context = click.get_current_context()
     origin = origin_of(model, system, context.params["system_files"], context.meta[TOOLS_FILE], encoding)
-    recipes = with_documents(PinRecipe(system, tools=tools, template=model.template, origin=origin), files, patterns)
+    recipe = PinRecipe(system, tools=tools, template=model.template, origin=origin)
+    recipes = with_documents(recipe, files, patterns, replace(reading, cache=TextCache(cache)))
     # The later prompts join the first in its pin.
     targets = [None if pin is None else PinTarget(pin, add or index > 0) for index in range(len(recipes))]
     tasks = [WarmTask(recipe, namespace, target) for recipe, target in zip(recipes, targets, strict=True)]
@@ -197,6 +202,7 @@ def _progress_bar(label: str, tokens: int) -> Iterator[Callable[[int], None]]:
 @click.command("explain")
 @click.argument("prompt", required=False)
 @files_option
+@reading_options
 @system_options
 @tools_option
 @click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
@@ -207,6 +213,7 @@ def _progress_bar(label: str, tokens: int) -> Iterator[Callable[[int], None]]:
 def explain_command(
     prompt: str | None,
     patterns: tuple[str, ...],
+    reading: ReadSettings,
     system: str | None,
     encoding: str | None,
     tools: list[Any] | None,
@@ -225,12 +232,12 @@ def explain_command(
     """
     from llamakv.warming.prompts import explain_turn
 
-    turn = read_turn(prompt or "", patterns, images, encoding)
+    cache = CacheSettings(cache_dir, read_only=True, namespace=namespace, remote="")
+    turn = read_turn(prompt or "", patterns, images, encoding, reading=replace(reading, cache=TextCache(cache)))
     if not (system or turn.text or images or tools):
         raise LlamaKVError("there is nothing to explain; give a PROMPT, -f, piped text or a system prompt")
     if images and not model.may_have_projector:
         raise LlamaKVError("--image needs the model's projector; give --mmproj FILE")
-    cache = CacheSettings(cache_dir, read_only=True, namespace=namespace, remote="")
     explanation = explain_turn(model, cache, PinRecipe(system, tools=tools, template=model.template), turn)
     if as_json:
         print_json(asdict(explanation))

@@ -10,7 +10,7 @@ from llamakv.cache.manage.recipes import PinOrigin, PinRecipe
 from llamakv.chat.files import document_text, read_files, read_tools
 from llamakv.chat.start import with_absolute_paths
 from llamakv.conversations.conversation import DOCUMENT_SEPARATOR, Document, can_be_read_again
-from llamakv.documents.text import read_text
+from llamakv.documents.text import ReadSettings, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.settings import ModelSettings
 
@@ -30,14 +30,16 @@ def origin_of(
     return replace(origin, typed_system=typed, tools_file=followed_tools)
 
 
-def with_documents(recipe: PinRecipe, files: Sequence[Path], patterns: Sequence[str]) -> list[PinRecipe]:
+def with_documents(
+    recipe: PinRecipe, files: Sequence[Path], patterns: Sequence[str], reading: ReadSettings
+) -> list[PinRecipe]:
     """Read the files, and return a recipe for each prompt to warm.
 
     All that `patterns` name makes one prompt, as with -f. Each of `files` makes one of its own, as if it were piped.
     """
-    origin = recipe.origin
-    assert origin
-    if attached := read_files(patterns, origin.encoding):
+    assert recipe.origin
+    origin = replace(recipe.origin, is_raw=reading.is_raw, exclude=reading.exclude)
+    if attached := read_files(patterns, origin.encoding, reading=reading):
         if files:
             raise LlamaKVError(f"{files[0]} has no -f before it; put a glob after -f in quotes, or warm FILES apart")
         followed = tuple(map(Path, patterns)) if all(document.path for document in attached) else ()
@@ -45,7 +47,7 @@ def with_documents(recipe: PinRecipe, files: Sequence[Path], patterns: Sequence[
     recipes = []
     for path in files:
         followed_file = path.absolute() if can_be_read_again(path) else None
-        documents = (_as_piped(path, origin.encoding),)
+        documents = (_as_piped(path, origin.encoding, reading),)
         recipes.append(replace(recipe, documents=documents, origin=replace(origin, text_file=followed_file)))
     return recipes or [recipe]
 
@@ -57,10 +59,12 @@ def read_again(recipe: PinRecipe) -> PinRecipe:
         return recipe
     if origin.text_file and not recipe.is_chat:
         return replace(recipe, prompt=read_text(origin.text_file))
+    reading = ReadSettings(origin.is_raw, origin.exclude)
     if origin.text_file:
-        recipe = replace(recipe, documents=(_as_piped(origin.text_file, origin.encoding),))
+        recipe = replace(recipe, documents=(_as_piped(origin.text_file, origin.encoding, reading),))
     if origin.patterns:
-        documents = read_files(map(str, origin.patterns), origin.encoding, folder=origin.folder, is_quiet=True)
+        patterns = map(str, origin.patterns)
+        documents = read_files(patterns, origin.encoding, reading=reading, folder=origin.folder, is_quiet=True)
         # Files that are as they were keep their order, so that an unchanged recipe compares as equal.
         places = {document: place for place, document in enumerate(recipe.documents)}
         documents.sort(key=lambda document: places.get(document, len(places)))
@@ -77,10 +81,10 @@ def _system_of(origin: PinOrigin) -> str | None:
     return DOCUMENT_SEPARATOR.join(filter(None, [*texts, origin.typed_system])) or None
 
 
-def _as_piped(path: Path, encoding: str | None) -> Document:
+def _as_piped(path: Path, encoding: str | None, reading: ReadSettings) -> Document:
     if os.path.isdir(path):
         raise LlamaKVError(f"{path} is a folder; put -f before it to warm its files as one prompt")
-    text = document_text(read_text(path, encoding))
+    text = document_text(read_text(path, encoding, reading))
     if not text:
         raise LlamaKVError(f"{path} is empty; there is nothing in it to warm")
     return Document(None, text)

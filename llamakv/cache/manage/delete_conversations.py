@@ -140,7 +140,8 @@ def _limits(tree: Tree, is_deleted: _SourceTest, is_saved: _SourceTest, search: 
 
 def _conversation_of(node: Node) -> PromptSource | None:
     """Return an entry's source if that is a conversation, or else None."""
-    source = split_source(node.record.note)[1] if node.kind in (kinds.RESULT, kinds.ENCODING) else node.header.source
+    has_plain_note = node.kind in (kinds.RESULT, kinds.ENCODING, kinds.TEXT)
+    source = split_source(node.record.note)[1] if has_plain_note else node.header.source
     return source if source and source.kind == "conversation" else None
 
 

@@ -41,6 +41,9 @@ class PinOrigin:
     """The part of the system prompt that follows its files."""
     tools_file: Path | None = None
     encoding: str | None = None
+    is_raw: bool = True
+    """Whether HTML and notebooks keep their markup, as they did in every pin that does not say."""
+    exclude: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
