@@ -72,6 +72,8 @@ class Request:
     scores_prompt: bool = False
     labels: Labels | None = None
     """The answers to choose among. With these, `sampling.grammar` constrains only the reasoning before the label."""
+    scores_every_label: bool = False
+    """Whether even the labels that are too improbable to matter are scored in full, and none is estimated."""
     prediction: tuple[int, ...] = ()
     """The tokens that the client expects in the reply, from which speculative decoding takes drafts."""
     source: PromptSource | None = None
