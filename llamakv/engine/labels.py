@@ -4,39 +4,123 @@ A small model favours some labels whatever the text, often by more than the text
 answer to the labels' probes. They hold nothing of any row, so a row's answer does not depend on the other rows.
 """
 
-from collections import OrderedDict, deque
+import math
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from llamakv.cache.namespaces import salted
 from llamakv.cache.prefix.stats import Counters
-from llamakv.cache.prefix.tokens import as_tokens, common_length
 from llamakv.engine.generation import Generation
 from llamakv.engine.slots import Slot
 from llamakv.llamacpp.adapters import adapter_settings
 from llamakv.llamacpp.batch import Batch, TokenSpan
+from llamakv.llamacpp.handle import Logits
 from llamakv.llamacpp.memory import Bookmark
 from llamakv.model import Model
 from llamakv.output.detokenizer import log_softmax
-from llamakv.request import Done, Event, Failed, Request, Scores, Staging, Text
+from llamakv.request import Done, Event, Failed, Labels, Request, Scores, Staging, Text
 
 Bias = npt.NDArray[np.float64]
 """For each label, the number that its probability is divided by."""
+
+TOLERANCE = 0.001
+"""The most that skipping improbable labels may change a probability or the confidence."""
 
 _REMEMBERED_BIASES = 64
 # This share of an even probability is added to each bias, to bound the correction for a label that no probe brings out.
 _LEAST_BIAS = 0.1
 
 
-class LabelScoring(Generation):
-    """A generation that decodes every spelling of every label, and answers with the likeliest label.
+class _Branch(NamedTuple):
+    """The spellings from `start` to `end`, in sorted order, which have their first `depth` tokens in common."""
 
-    The spellings form a tree of tokens. This walks it a token for each step, in the one slot that holds the prompt, and
-    rewinds between branches. In sorted order, spellings that begin alike are neighbours, so the tree is never built.
+    logprob: float
+    """The log probability of those tokens, which no spelling of the branch can exceed."""
+    start: int
+    end: int
+    depth: int
+
+
+class _LabelTree:
+    """The search through one prompt's spellings, which form a tree of tokens. It goes depth first, likeliest first.
+
+    In sorted order a branch is a range of spellings, so the tree is never built. Branches that together can change no
+    probability by more than `tolerance` are not decoded. Their spellings share the probability of their common start.
+    """
+
+    def __init__(self, labels: Labels, bias: Bias | None, tolerance: float) -> None:
+        self._labels = labels
+        self._spellings = sorted(labels.spellings)
+        numbers = {name: number for number, name in enumerate(labels.names)}
+        self._owners = np.array([numbers[labels.spellings[spelling]] for spelling in self._spellings])
+        self._corrections = np.zeros(len(numbers)) if bias is None else -np.log(bias)
+        self._scores = np.zeros(len(self._spellings))
+        self._branch = _Branch(0.0, 0, len(self._spellings), 0)
+        self._waiting: list[_Branch] = []
+        self._log_tolerance = math.log(tolerance) if tolerance else -math.inf
+        # Each of these sums is kept as it is, for the confidence, and with the bias out, for the probabilities.
+        self._scored = np.full(2, -np.inf)
+        self._skipped = np.full(2, -np.inf)
+
+    def next_path(self, logprobs: Logits) -> tuple[int, ...] | None:
+        """Take the log probabilities after the last path, or at first after the prompt, and return the next path.
+
+        All but its last token begin the last path too. None means that the search has ended.
+        """
+        self._split(self._branch, logprobs)
+        while self._waiting:
+            self._branch = self._waiting.pop()
+            if not self._skip(self._branch):
+                return self._spellings[self._branch.start][: self._branch.depth]
+        return None
+
+    def scores(self) -> Scores:
+        """Add up each label's spellings, and divide the bias out."""
+        scores = np.full(len(self._labels.names), -np.inf)
+        np.logaddexp.at(scores, self._owners, self._scores)
+        any_label = min(1.0, float(np.exp(np.logaddexp.reduce(scores))))
+        scores += self._corrections
+        shares = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
+        return Scores(dict(zip(self._labels.names, shares, strict=True)), max(shares) * any_label)
+
+    def _split(self, branch: _Branch, logprobs: Logits) -> None:
+        """Score the spelling that ends at `branch`, if one does, and queue a branch for each token that goes on."""
+        logprob, start, end, depth = branch
+        is_complete = len(self._spellings[start]) == depth
+        following = Counter(spelling[depth] for spelling in self._spellings[start + is_complete : end])
+        if is_complete:
+            # A full stop does not close the label "3" where another is "3.5".
+            closers = self._labels.closers
+            closers = closers[~np.isin(closers, list(following))] if following else closers
+            self._scores[start] = score = logprob + np.logaddexp.reduce(logprobs[closers], dtype=np.float64)
+            self._scored = np.logaddexp(self._scored, [score, score + self._corrections[self._owners[start]]])
+        edges = pairwise(accumulate(following.values(), initial=start + is_complete))
+        self._waiting += sorted(
+            _Branch(logprob + float(logprobs[token]), low, high, depth + 1)
+            for token, (low, high) in zip(following, edges, strict=True)
+        )
+
+    def _skip(self, branch: _Branch) -> bool:
+        """Estimate a branch and return True, if it and those skipped so far are negligible beside what was scored."""
+        logprob, start, end, _ = branch
+        skipped = np.logaddexp(self._skipped, [logprob, logprob + self._corrections[self._owners[start:end]].max()])
+        if (skipped > self._scored + self._log_tolerance).any():
+            return False
+        self._skipped = skipped
+        self._scores[start:end] = logprob - math.log(end - start)
+        return True
+
+
+class LabelScoring(Generation):
+    """A generation that decodes the spellings of its labels, and answers with the likeliest label.
+
+    It follows the paths of a `_LabelTree` in the one slot that holds the prompt, and rewinds between branches.
     """
 
     def __init__(
@@ -51,15 +135,11 @@ class LabelScoring(Generation):
         assert request.labels
         self._labels = request.labels
         self._bias = bias
-        self._spellings = sorted(self._labels.spellings)
-        self._shared = [-1, *(common_length(*map(as_tokens, pair)) for pair in pairwise(self._spellings)), -1]
-        """How many tokens each spelling has in common with the one before. The -1 at each end stops the scans there."""
-        self._scores = np.zeros(len(self._spellings))
-        self._current = 0
-        """The index of the spelling that is being decoded."""
         self._has_opened = not self._labels.opener
         self._root: int | None = None
         """The position at which the labels start. It is None while the model may still be reasoning."""
+        self._tree: _LabelTree | None = None
+        """The search. It is made only at the root, since thousands of a batch's requests may be waiting."""
         self._bookmark: Bookmark | None = None
         """The slot's state at the root, which a model that cannot rewind needs."""
 
@@ -107,33 +187,16 @@ class LabelScoring(Generation):
                 return
             self._root = len(self.tokens)
             self._bookmark_root()
-        depth = len(self.tokens) - self._root
-        # An earlier spelling has passed through the tokens that they share, and scored them for both.
-        if depth > self._shared[self._current]:
-            self._score(depth, log_softmax(batch.logits(output)))
-        if depth == len(self._spellings[self._current]):
-            self._current += 1
-            if self._current == len(self._spellings):
-                self._answer()
-                return
-            if self._shared[self._current] < depth:
-                depth = self._shared[self._current] if self.slot.memory.family.rewinds else 0
-                self._go_back(self._root + depth)
-        self._append(self._spellings[self._current][depth])
-
-    def _score(self, depth: int, logprobs: np.ndarray) -> None:
-        """Add the next token's log probability to each spelling that begins with the `depth` tokens decoded so far."""
-        end = self._current + 1
-        while self._shared[end] >= depth:
-            end += 1
-        is_complete = depth == len(self._spellings[self._current])
-        going_on = range(self._current + 1 if is_complete else self._current, end)
-        following = [self._spellings[index][depth] for index in going_on]
-        self._scores[going_on.start : end] += logprobs[following]
-        if is_complete:
-            # A full stop does not close the label "3" where another is "3.5".
-            closers = self._labels.closers[~np.isin(self._labels.closers, following)]
-            self._scores[self._current] += np.logaddexp.reduce(logprobs[closers].astype(np.float64))
+            self._tree = _LabelTree(self._labels, self._bias, 0 if self.request.scores_every_label else TOLERANCE)
+        assert self._tree
+        path = self._tree.next_path(log_softmax(batch.logits(output)))
+        if path is None:
+            self._answer(self._tree.scores())
+            return
+        if len(self.tokens) >= self._root + len(path):
+            self._go_back(self._root + len(path) - 1 if self.slot.memory.family.rewinds else self._root)
+        for token in path[len(self.tokens) - self._root :]:
+            self._append(token)
 
     def _go_back(self, length: int) -> None:
         """Cut the sequence back to `length` tokens."""
@@ -160,21 +223,12 @@ class LabelScoring(Generation):
             memory.clear()
         return self._bookmark is None or memory.return_to(self._bookmark)
 
-    def _answer(self) -> None:
-        """Add up each label's spellings, divide the bias out, and emit the best label with all the scores."""
-        by_label = dict.fromkeys(self._labels.names, -np.inf)
-        for spelling, score in zip(self._spellings, self._scores, strict=True):
-            label = self._labels.spellings[spelling]
-            by_label[label] = np.logaddexp(by_label[label], score)
-        scores = np.array(list(by_label.values()))
-        any_label = min(1.0, float(np.exp(np.logaddexp.reduce(scores))))
-        if self._bias is not None:
-            scores -= np.log(self._bias)
-        probabilities = dict(zip(by_label, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
-        best = max(probabilities, key=probabilities.__getitem__)
+    def _answer(self, scores: Scores) -> None:
+        """Emit the best label, with all the scores."""
+        best = max(scores.probabilities, key=scores.probabilities.__getitem__)
         self._note_first_token()
         reasoning = (output for output in self.reply.end("stop") if not isinstance(output, Text))
-        for event in (*reasoning, Text(best), Scores(probabilities, probabilities[best] * any_label)):
+        for event in (*reasoning, Text(best), scores):
             self._emit(event)
 
 
@@ -245,10 +299,9 @@ class Calibrator:
         assert request.labels
         labels = replace(request.labels, probes=())
         # They are private, so that they are neither stored nor counted as the user's requests.
-        probes = [
-            Request(prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
-            for prompt in request.labels.probes
-        ]
+        probe = Request(request.prompt, 1, request.adapters, request.namespace, labels=labels, is_private=True)
+        # Dividing by a small bias would magnify the error of a skipped label.
+        probes = [replace(probe, prompt=prompt, scores_every_label=True) for prompt in request.labels.probes]
         if request.staging:
             # A seeded request must repeat to the bit. So its probes start in an empty context, and under a namespace
             # in which nothing is ever stored, since a hit would split their prompts in another way.

@@ -32,6 +32,8 @@ OPENER = 'The answer is "'
 """The words that open a chat's reply. A chat model means to write a sentence, so a bare label is improbable."""
 
 _LEADING_TOKENS = 4
+# Scoring may take a step for each of these tokens, and the latest sets stay in memory.
+_MOST_TOKENS = 128_000
 _REMEMBERED_SETS = 16
 _NO_CONTENT = "N/A"
 # Each label has a probe, and each probe scores every label, so the cost grows with the square of their length.
@@ -115,7 +117,14 @@ def _tokenized(
     def tokens_of(text: str) -> tuple[int, ...]:
         return _tokens_after(model, anchor, text if text[0].isspace() else space + text)
 
-    spellings = {tokens_of(label): label for label in labels}
+    spellings: dict[tuple[int, ...], str] = {}
+    count = 0
+    for label in labels:
+        tokens = tokens_of(label)
+        spellings[tokens] = label
+        count += len(tokens)
+        if count > _MOST_TOKENS:
+            raise LlamaKVError(f"`labels` have over {_MOST_TOKENS:,} tokens in all; give fewer or shorter ones")
     if len(spellings) < len(labels) or () in spellings:
         raise LlamaKVError("this model cannot tell two of the `labels` apart; reword one")
     # Where labels differ only in their case, the case is part of the answer.
