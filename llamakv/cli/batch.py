@@ -1,29 +1,26 @@
-"""`llamakv batch`: its flags, and what it prints. `llamakv.jobs.job` does the work."""
+"""`llamakv batch`: its flags. `llamakv.jobs.job` does the work, and `batch_report` prints what came of it."""
 
 import sys
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from llamakv.chat.files import listed
+from llamakv.cli.batch_report import note, print_estimate, print_summary
 from llamakv.cli.options import FILE, cache_options, model_options, pin_option, system_options, typed_paths
 from llamakv.cli.sampling import given_fields, sampling_options
 from llamakv.conversations.conversation import message_text
-from llamakv.documents.text import printable, read_text
+from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
+from llamakv.jobs.questions import by_question, make_questions, split_name, split_question
 from llamakv.jobs.sources import InputSettings
-from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, read_examples, read_labels, read_schema
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, ONLY_TEXT, JobSpec, read_examples, read_labels, read_schema
 from llamakv.jobs.text_input import FORMATS
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
-
-if TYPE_CHECKING:
-    from llamakv.jobs.local import Estimate
-    from llamakv.jobs.loop import JobTotals
 
 _COUNT = click.IntRange(1)
 
@@ -43,6 +40,7 @@ _COUNT = click.IntRange(1)
     Examples:
       llamakv batch -m model.gguf -i requests.jsonl -o answers.jsonl
       llamakv batch -i reviews.csv -o labels.csv --template 'Good or bad? {{review}}' --labels good,bad
+      llamakv batch -i in.csv -o out.csv --template '{{body}}' --ask 'summary=Sum it up.' --ask 'who=Who wrote it?'
       llamakv batch --system-file handbook.txt < questions.txt
       llamakv batch -i requests.jsonl -o answers.jsonl --ray local --workers 2
     """,
@@ -67,9 +65,23 @@ _COUNT = click.IntRange(1)
 @pin_option
 @system_options
 @click.option("--examples", type=FILE, metavar="FILE", help="Few-shot messages, as JSON or JSONL.")
-@click.option("--labels", metavar="A,B,C", help="The only answers. Each row gets the likeliest, with a confidence.")
-@click.option("--labels-file", type=FILE, metavar="FILE", help="Read the labels from a file, one on each line.")
-@click.option("--schema", metavar="FILE|JSON", help="JSON schema that answers must follow.")
+@click.option(
+    "--ask",
+    multiple=True,
+    metavar="NAME=QUESTION",
+    help="A question that follows each row's template, with its answer in the column NAME. May be repeated; "
+    "--labels, --labels-file, --schema and --truth then start with NAME= too.",
+)
+@click.option(
+    "--labels", multiple=True, metavar="A,B,C", help="The only answers. Each row gets the likeliest, with a confidence."
+)
+@click.option("--labels-file", multiple=True, metavar="FILE", help="Read the labels from a file, one on each line.")
+@click.option("--truth", multiple=True, metavar="COLUMN", help="Report the accuracy against the labels in a column.")
+@click.option(
+    "--calibrate", is_flag=True, help="Estimate the model's bias among the labels from all rows, and remove it."
+)
+@click.option("--probabilities", is_flag=True, help="Add a column with each label's probability.")
+@click.option("--schema", multiple=True, metavar="FILE|JSON", help="JSON schema that answers must follow.")
 @sampling_options
 @click.option("--limit", type=_COUNT, metavar="N", help="Run only the first N rows.")
 @click.option("--dry-run", is_flag=True, help="Show the first prompt, and the rows, tokens and time left.")
@@ -117,113 +129,79 @@ def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSett
 
         flags["system"], pinned, model = start_from_pin(flags["pin"], cache, flags["system"], model, given_fields())
         documents = message_text(pinned, "")
-    files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, flags["schema"]]
+    asked = _Asked(flags)
+    files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, *asked.paths]
     check_output(output, files_read, reads_stdin=not paths)
     options = JobOptions(
         paths,
         output,
-        replace(_spec(flags), documents=documents),
+        replace(_spec(flags, asked), documents=documents),
         has_token_limit="max_tokens" in flags["sampling"],
         reading=InputSettings(flags["file_format"], flags["encoding"], flags["sheet"], flags["quoting"]),
-        writing=OutputSettings(flags["output_format"], flags["answer_column"], not flags["no_formula_guard"]),
+        writing=OutputSettings(
+            flags["output_format"], flags["answer_column"], not flags["no_formula_guard"], flags["probabilities"]
+        ),
         limit=flags["limit"],
         overwrite=flags["overwrite"],
+        truth=asked.truth,
     )
     cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
     settings = RunSettings(model, cache, flags["parallel"], flags["store"])
     if flags["dry_run"]:
-        sys.exit(_print_estimate(estimate_job(options, settings)))
+        sys.exit(print_estimate(estimate_job(options, settings)))
     try:
         # A bar would get in the way of answers that go to the same terminal.
         with progress_display(shown=output is not None or not sys.stdout.isatty()) as report:
             totals = run_job(options, settings, ray, report)
     except KeyboardInterrupt:
-        _note("Stopped. Run the same command to resume." if is_resumable(output) else "Stopped.")
+        note("Stopped. Run the same command to resume." if is_resumable(output) else "Stopped.")
         sys.exit(130)
-    sys.exit(_print_summary(totals, resumable=is_resumable(output)))
+    sys.exit(print_summary(totals, resumable=is_resumable(output)))
 
 
-def _spec(flags: dict[str, Any]) -> JobSpec:
+class _Asked:
+    """The flags that can be given for each question, with their values by its name. No file is read yet."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        self.questions = list(map(split_question, flags["ask"]))
+        names = [name for name, _ in self.questions]
+
+        def values(flag: str) -> dict[str, str]:
+            return by_question(flag, [split_name(text, names) for text in flags[flag[2:].replace("-", "_")]], names)
+
+        typed, in_files = values("--labels"), values("--labels-file")
+        if typed.keys() & in_files.keys():
+            raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
+        self.labels: dict[str, Path | str] = {**typed, **{name: Path(text) for name, text in in_files.items()}}
+        self.schemas: dict[str, Path | str] = {
+            name: text if text.lstrip().startswith("{") else Path(text) for name, text in values("--schema").items()
+        }
+        self.truth = values("--truth")
+        self.paths = [given for given in (*self.labels.values(), *self.schemas.values()) if isinstance(given, Path)]
+
+
+def _spec(flags: dict[str, Any], asked: _Asked) -> JobSpec:
     """Return what the flags add to every row, with the files that they name read."""
-    template, schema, sampling = flags["template"], flags["schema"], dict(flags["sampling"])
+    template, sampling = flags["template"], dict(flags["sampling"])
     if flags["template_file"]:
         if template is not None:
             raise LlamaKVError("--template and --template-file both give a template; give one of them")
         template = read_text(flags["template_file"], flags["encoding"]).strip()
-    if schema is not None:
-        schema = read_schema(schema if schema.lstrip().startswith("{") else Path(schema))
+    if template is None and asked.questions:
+        template = ONLY_TEXT.text
+    labels = {name: read_labels(given, flags["encoding"]) for name, given in asked.labels.items()}
+    schemas = {name: read_schema(given) for name, given in asked.schemas.items()}
     max_tokens = sampling.pop("max_tokens", DEFAULT_MAX_TOKENS)
     return JobSpec(
         template=None if template is None else RowTemplate(template),
         system=flags["system"],
         examples=read_examples(flags["examples"]) if flags["examples"] else [],
-        schema=schema,
+        schema=schemas.get(""),
         max_tokens=max_tokens if max_tokens > 0 else None,
         temperature=sampling.pop("temperature", None),
         seed=sampling.pop("seed", None),
-        labels=read_labels(flags["labels"], flags["labels_file"], flags["encoding"]),
+        labels=labels.get("", ()),
         sampling=sampling,
+        questions=make_questions(asked.questions, labels, schemas),
+        is_calibrated=flags["calibrate"],
     )
-
-
-def _print_estimate(estimate: "Estimate") -> int:
-    """Print what a dry run found, and return the exit status."""
-    if estimate.first_prompt is not None:
-        click.echo(f"First prompt:\n{printable(estimate.first_prompt)}\n")
-    done = f"; {estimate.rows_done:,} more are done already" if estimate.rows_done else ""
-    click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail{done}")
-    click.echo(f"Prompt tokens: {estimate.prompt_tokens:,}")
-    click.echo(f"Expected reuse: {_share(estimate.reused_tokens, estimate.prompt_tokens)}")
-    if estimate.prompt_tokens:
-        seconds = (estimate.prompt_tokens - estimate.reused_tokens) / estimate.prefill_speed
-        time = _duration(seconds + estimate.label_tokens / estimate.generation_speed)
-        if estimate.sampled_rows:
-            more = _duration(10 * estimate.sampled_rows / estimate.generation_speed)
-            time += f", and {more} for every 10 tokens that answers average"
-        click.echo(f"Time on one worker: about {time}")
-    return _print_errors(estimate.first_errors, estimate.error_count)
-
-
-def _print_summary(totals: "JobTotals", *, resumable: bool) -> int:
-    """Print a job's totals on standard error, and return the exit status."""
-    kept = f", {totals.kept:,} kept from an earlier run" if totals.kept else ""
-    _note(f"Rows: {totals.answered:,} answered{kept}, {totals.failed:,} failed")
-    if totals.answered:
-        reused = _share(totals.cached_tokens, totals.prompt_tokens)
-        _note(f"Tokens: {totals.prompt_tokens:,} in prompts, {reused} reused; {totals.completion_tokens:,} generated")
-    if totals.miss:
-        _note(f"Missed: {totals.miss}")
-    if totals.cut_off:
-        _note(f"Answers cut off: {totals.cut_off:,}; raise -n or the row's max_tokens, or -c if the context was full")
-    if totals.guarded_cells:
-        _note(
-            f"Cells given a leading ', so that no spreadsheet runs them: {totals.guarded_cells:,}; "
-            "--no-formula-guard turns that off"
-        )
-    if totals.kept == totals.rows:
-        _note("Nothing was left to do; --overwrite starts again.")
-    if totals.failed:
-        _note("Failed rows (run the same command to retry them):" if resumable else "Failed rows:")
-    return _print_errors(totals.first_errors, totals.failed)
-
-
-def _print_errors(errors: list[tuple[int, str]], count: int) -> int:
-    """Print the first of `count` failed rows, and return the exit status."""
-    for line, message in errors:
-        _note(f"  line {line}: {message[:400]}")
-    if count > len(errors):
-        _note(f"  and {count - len(errors):,} more")
-    return 1 if count else 0
-
-
-def _note(text: str) -> None:
-    click.echo(printable(text), err=True)
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
-def _share(part: int, whole: int) -> str:
-    """Return `part` with its percentage of `whole`."""
-    return f"{part:,} ({part / max(1, whole):.0%})"

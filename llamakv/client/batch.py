@@ -61,7 +61,7 @@ def batch(
     check_batch_options(parallel, store)
     rows = enumerate(with_defaults(each, defaults) if isinstance(each, Mapping) else each for each in requests)
     lease = ModelLease(llm, int(parallel) + 1, n_ctx=n_ctx, remote=remote)
-    results = run_unordered(lease.model, rows, TemplateSettings(), parallel=parallel, store=store)
+    results = run_unordered(lease.model, rows, TemplateSettings(), BatchSettings(int(parallel), store))
     return _in_order(results, lease)
 
 
@@ -71,20 +71,31 @@ def check_batch_options(parallel: int, store: Storing) -> None:
         raise LlamaKVError(f'store is {store!r}; give "shared", "all" or "none"')
 
 
+@dataclass(frozen=True)
+class BatchSettings:
+    """How a batch runs its rows. `parallel` and `store` are as for `batch`."""
+
+    parallel: int = BATCH_PARALLEL
+    store: Storing = "shared"
+    questions: int = 1
+    """How many consecutive indexes ask about one text. What only they share does not count as shared for `store`."""
+    scores_every_label: bool = False
+    """See `Request.scores_every_label`."""
+
+
 def run_unordered(
     model: Model,
     rows: Rows,
     template: TemplateSettings,
+    settings: BatchSettings,
     *,
-    parallel: int = BATCH_PARALLEL,
-    store: Storing = "shared",
     on_miss: Callable[[str], None] = warn_of_miss,
 ) -> Generator[tuple[int, Json], None, None]:
     """Yield each row's index and result as it finishes. A window's rows all finish before the next is read.
 
     `on_miss` hears the reason for the first row that loses a long stored prefix.
     """
-    return _BatchRun(model, int(parallel), store, MissExplainer(model, template, on_miss)).run(rows, template)
+    return _BatchRun(model, settings, MissExplainer(model, template, on_miss)).run(rows, template)
 
 
 def _in_order(results: Generator[tuple[int, Json], None, None], lease: ModelLease) -> Iterator[Json]:
@@ -183,11 +194,12 @@ _Choices = dict[Request, tuple[PreparedRow, int]]
 class _BatchRun:
     """One run of a batch. It makes its scheduler when the first window needs one, and keeps it for the rest."""
 
-    def __init__(self, model: Model, parallel: int, storing: Storing, misses: MissExplainer) -> None:
+    def __init__(self, model: Model, settings: BatchSettings, misses: MissExplainer) -> None:
         self._model = model
         self._misses = misses
-        self._parallel = parallel
-        self._storing = storing
+        self._settings = settings
+        self._parallel = settings.parallel
+        self._storing = settings.store
         # Once any part of a job has run inside `private()`, the rest of it stores nothing either.
         self._is_private = self._model.watch_privacy()
         self._scheduler: Scheduler | None = None
@@ -249,17 +261,24 @@ class _BatchRun:
     def _planned(self, window: Window) -> _Choices:
         """Return a window's requests in the order to run them, each told which prefixes it shares with others."""
         planned = {}
+        questions = self._settings.questions
         for group in window.by_adapters():
+            shared_by_texts = _shared_by_texts(group, questions) if questions > 1 else None
             for placed in plan([request.prompt.tokens for _, _, request in group]):
                 row, choice, request = group[placed.prompt]
                 if request.scores_prompt:  # The first token that differs is scored by the logits of the one before.
                     placed = placed._replace(branches=tuple(branch - 1 for branch in placed.branches))
+                shared_tokens = placed.shared_tokens
+                # A seeded request reuses only what it has stored.
+                if shared_by_texts and not request.is_repeatable:
+                    shared_tokens = min(shared_tokens, shared_by_texts[row.index // questions])
                 request = replace(
                     request,
                     storing=self._storing,
                     is_private=self._is_private(),
                     branches=placed.branches,
-                    shared_tokens=placed.shared_tokens,
+                    shared_tokens=shared_tokens,
+                    scores_every_label=self._settings.scores_every_label,
                     staging=None,
                 )
                 planned[request] = row, choice
@@ -275,6 +294,13 @@ class _BatchRun:
         except Exception as error:
             self._model.check_open()
             return error_result(error)
+
+
+def _shared_by_texts(group: list[tuple[PreparedRow, int, Request]], questions: int) -> dict[int, int]:
+    """Return how many tokens each text shares with the others, by its number. One question stands for each."""
+    prompts = {row.index // questions: request.prompt.tokens for row, _, request in group}
+    numbers = list(prompts)
+    return {numbers[placed.prompt]: placed.shared_tokens for placed in plan(list(prompts.values()))}
 
 
 def _checked(row: PreparedRow, result: Json) -> Json:

@@ -5,7 +5,7 @@ import decimal
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import xxhash
 
 from llamakv.errors import LlamaKVError
 
+MAX_COLUMNS = 16_000
 _MOST_LISTED = 30
 
 # Quotes cannot be part of a name, so a JSON example needs no escaping.
@@ -34,7 +35,7 @@ class RowTemplate:
     `names` lists each placeholder once.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, needs_column: bool = True) -> None:
         self.text = text
         # Nested JSON ends in "}}" but never holds "{{", so that tells whether the author doubles braces.
         self._pattern = re.compile(_DOUBLED_BRACE + _PLACEHOLDER if "{{" in text else _PLACEHOLDER)
@@ -43,31 +44,39 @@ class RowTemplate:
             if match["unclosed"]:
                 raise LlamaKVError(f"the template never closes {match[0]!r}; add }}, or write {{{{ for a plain brace")
         self.names = list(dict.fromkeys(match["name"].strip() for match in found if match["name"]))
-        if not self.names:
+        if needs_column and not self.names:
             raise LlamaKVError(
                 "the template names no column, so all rows would be alike; write {column} with single braces, "
                 "or use --template-file to read a file"
             )
 
-    def render(self, record: Mapping[str, Any]) -> str:
-        """Fill in a record's values. Raise `LlamaKVError` if one is missing or not text, or if all are blank."""
+    def values(self, record: Mapping[str, Any]) -> dict[str, str]:
+        """Return a record's text for each name. Raise `LlamaKVError` if one is missing or not text."""
         values = {}
         for name in self.names:
             try:
-                value = _value_at(name, record)
+                value = value_at(name, record)
                 # Some writers of Parquet store text as bytes, and no model could answer about their Base64.
                 values[name] = value.decode() if isinstance(value, bytes) else cell_text(value)
             except UnicodeError:
                 raise LlamaKVError(f"the row's {name!r} is bytes that are not UTF-8; make it text") from None
             except LookupError:
                 raise missing_column(name, record, "the row") from None
-        if not any(value.strip() for value in values.values()):
-            raise LlamaKVError(f"the row has nothing in {', '.join(map(repr, values))}; fill it in or delete it")
+        return values
+
+    def filled(self, values: Mapping[str, str]) -> str:
+        """Return the text with these values for its names."""
         # A match without a name is a doubled brace.
         return self._pattern.sub(lambda m: values[m["name"].strip()] if m["name"] else m[0][0], self.text)
 
+    def reordered(self, names: Sequence[str]) -> "RowTemplate":
+        """Return the template with its placeholders in the order of `names`, and the words between them in place."""
+        placed = [match["name"].strip() for match in self._pattern.finditer(self.text) if match["name"]]
+        moved = iter(sorted(placed, key=names.index))
+        return RowTemplate(self._pattern.sub(lambda m: f"{{{next(moved)}}}" if m["name"] else m[0], self.text))
 
-def _value_at(name: str, record: Any) -> Any:
+
+def value_at(name: str, record: Any) -> Any:
     """Return the value at a dotted `name` in nested mappings, lists or JSON text, or raise LookupError."""
     if isinstance(record, str) and record.lstrip().startswith(("{", "[")):  # A table keeps JSON as text.
         with suppress(ValueError, RecursionError):
@@ -82,7 +91,7 @@ def _value_at(name: str, record: Any) -> Any:
         raise LookupError(name)
     value = record[column]
     inner_names = name.split(".")[column.count(".") + 1 :]
-    return _value_at(".".join(inner_names), value) if inner_names and value is not None else value
+    return value_at(".".join(inner_names), value) if inner_names and value is not None else value
 
 
 # Names
@@ -150,4 +159,8 @@ def json_value(value: Any) -> Any:
 
 def json_digest(value: Any) -> bytes:
     """Return a hash of the value as JSON. Journals store these hashes, so they must not change."""
-    return xxhash.xxh3_128_digest(json.dumps(value, default=json_value).encode())
+    return xxhash.xxh3_128_digest(json_bytes(value))
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, default=json_value).encode()

@@ -6,17 +6,21 @@ in which a stray quote may have made several rows into one cell.
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
 
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, absent_names, column_of, fold, missing_column
+from llamakv.jobs.columns import MAX_COLUMNS, InputRecord, absent_names, column_of, fold, missing_column
 from llamakv.jobs.text_input import DELIMITERS, HEADER_SEARCH_LINES, MAX_ROW_CHARS, MAX_ROW_LINES, TOO_LONG, Line, Lines
 
 _PUNCTUATION = ",;"
+# A spreadsheet may write empty cells up to its last column, which is this.
+_MOST_HEADER_CELLS = 16_384
 _QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 # One or two pairs of stray quotes can pass for quoted cells by chance.
 _CONVINCING_ROWS = 3
@@ -39,7 +43,7 @@ class TableHeader:
     quoting: Quoting | None
     """How to read quotes. None is like "csv", but a quoted cell that may have swallowed rows is an error."""
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of cells that have a title."""
         return len(self.cells) - self.cells.count("")
@@ -62,10 +66,20 @@ def find_header(lines: Lines, needed: Sequence[str], quoting: Quoting | None) ->
     fitting = [header for header in candidates if not absent_names(needed, header.cells)]
     if not fitting:
         likely = max(candidates, key=lambda header: _likelihood(header, candidates, needed))
+        _check_size(max(candidates, key=lambda header: len(header.cells)), lines)
         raise missing_column(absent_names(needed, likely.cells)[0], list(filter(None, likely.cells)), lines.name)
     header = min(fitting, key=lambda header: (header.first_line, -len(header.cells)))
+    _check_size(header, lines)
     check_header(header.cells, needed, header.widest_above, lines.name, f"line {header.first_line}")
     return header
+
+
+def _check_size(header: TableHeader, lines: Lines) -> None:
+    """Raise if a header was not read whole."""
+    if len(header.cells) > _MOST_HEADER_CELLS:
+        raise LlamaKVError(f"{lines.name}, line {header.first_line}: over {MAX_COLUMNS:,} columns; drop some")
+    if any(line.problem == TOO_LONG for line in islice(lines, header.first_line - 1, header.last_line)):
+        raise LlamaKVError(f"{lines.name}, line {header.first_line}: {TOO_LONG}")
 
 
 def check_header(cells: list[str], needed: Sequence[str], widest_above: int, source: str, place: str) -> None:
@@ -75,8 +89,9 @@ def check_header(cells: list[str], needed: Sequence[str], widest_above: int, sou
             f"{source}: {place} has the template's columns, but a row above it could be the "
             "header too; delete what is above the header, or correct the template"
         )
+    counts = Counter(map(fold, cells))
     for name in needed:
-        if list(map(fold, cells)).count(fold(name)) > 1 and cells.count(name) != 1:
+        if counts[fold(name)] > 1 and cells.count(name) != 1:
             raise LlamaKVError(f"{source} has several columns called {name!r}; rename all but one")
 
 
@@ -114,9 +129,10 @@ def table_records(lines: Lines, header: TableHeader, needed: Sequence[str]) -> I
 def unique_names(titles: list[str]) -> list[str]:
     """Return a different name for each column. An empty or repeated title gets the column's position."""
     names: dict[str, None] = {}
+    given = set(titles)
     for position, title in enumerate(titles, start=1):
         name = title or f"column {position}"
-        while name in names or (name != title and name in titles):
+        while name in names or (name != title and name in given):
             name += f" ({position})"
         names[name] = None
     return list(names)
@@ -212,7 +228,8 @@ def _candidates(head: list[str], delimiter: str, quoting: Quoting | None) -> Ite
     first_line, widest = 1, 0
     with suppress(csv.Error):
         for cells in reader:
-            header = TableHeader(first_line, reader.line_num, list(map(str.strip, cells)), delimiter, widest, quoting)
+            titles = list(map(str.strip, cells[: _MOST_HEADER_CELLS + 1]))
+            header = TableHeader(first_line, reader.line_num, titles, delimiter, widest, quoting)
             if header.width:
                 yield header
             first_line = reader.line_num + 1
@@ -245,7 +262,6 @@ def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, str, list[st
                 raise LlamaKVError(f"{lines.name}, line {taken[0].number}: {problem}")
             yield line.text
 
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     reader = _reader(feed(), header.row_delimiter, header.quoting, strict=True)
     while True:
         taken.clear()
@@ -267,6 +283,7 @@ def _rows(lines: Lines, header: TableHeader) -> Iterator[tuple[int, str, list[st
 
 
 def _reader(lines: Iterable[str], delimiter: str, quoting: Quoting | None, *, strict: bool) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     quote = None if quoting == "none" else '"'
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quotechar=quote)
 

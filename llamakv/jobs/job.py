@@ -7,7 +7,7 @@ journal, answers the rows that are left, and writes them to the output in input 
 import os
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -19,11 +19,15 @@ from llamakv.errors import LlamaKVError
 from llamakv.files import atomic_writer
 from llamakv.hub import locate
 from llamakv.jobs import resume
+from llamakv.jobs.assembly import assemble, check_assembly
+from llamakv.jobs.calibration import CalibratedRows, save_results
+from llamakv.jobs.estimate import Estimate, dry_run
 from llamakv.jobs.journal import JobDescription, Journal, open_journal
-from llamakv.jobs.local import Estimate, RunSettings, dry_run, local_runner
-from llamakv.jobs.loop import JobTotals, ProgressReport, Runner, answer_rows
+from llamakv.jobs.label_report import LabelReport, label_reports
+from llamakv.jobs.local import RunSettings, local_runner
+from llamakv.jobs.loop import JobTotals, ProgressReport, RowLoop, Runner
 from llamakv.jobs.migration import read_description
-from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings, assemble, check_assembly
+from llamakv.jobs.output import TYPED_FORMATS, OutputFormat, OutputSettings
 from llamakv.jobs.ray_cluster import RaySettings
 from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.sources import InputSettings, open_source
@@ -46,6 +50,8 @@ class JobOptions:
     writing: OutputSettings = field(default_factory=OutputSettings)
     limit: int | None = None
     overwrite: bool = False
+    truth: Mapping[str, str] = field(default_factory=dict)
+    """The column with the right labels, for each question that has one."""
 
 
 def run_job(options: JobOptions, settings: RunSettings, ray: RaySettings | None, report: ProgressReport) -> JobTotals:
@@ -63,7 +69,7 @@ def estimate_job(options: JobOptions, settings: RunSettings) -> Estimate:
     """Work out what `run_job` would do, without writing an output."""
     options, settings = _with_earlier_settings(options, settings)
     with _open_job(options, settings, is_dry_run=True) as job:
-        estimate = dry_run(job.rows_left(), settings)
+        estimate = dry_run(job.rows_left(), options.spec, settings)
         return replace(estimate, rows_done=job.row_count - estimate.rows)
 
 
@@ -85,12 +91,12 @@ def _with_earlier_settings(options: JobOptions, settings: RunSettings) -> tuple[
         )
         writing = replace(writing, parses_json=earlier.parses_json, earlier_format=earlier.format)
     model = replace(model, template=resume.with_first_date(model.template, earlier))
-    return replace(options, spec=spec, writing=writing), replace(settings, model=model)
+    return replace(options, spec=spec, writing=writing), replace(settings, model=model, spec=spec)
 
 
 @contextmanager
 def _open_job(options: JobOptions, settings: RunSettings, *, is_dry_run: bool = False) -> Iterator["Job"]:
-    with open_source(options.inputs, options.spec.template, options.reading, options.output) as records:
+    with open_source(options.inputs, options.spec.column_names, options.reading, options.output) as records:
         source = JobInput(records, options.spec)
         model = resume.identify_model(settings.model, source.adapters, replace(settings.cache, read_only=is_dry_run))
         yield Job(options, source, model)
@@ -107,6 +113,7 @@ class Job:
         self._resumable_output = options.output if is_resumable(options.output) else None
         self._format = OutputFormat(source, options.output, options.writing)
         self._options = options
+        self._reports = label_reports(source, options.truth)
 
     def run(self, engine: AbstractContextManager[Runner], report: ProgressReport = lambda _: None) -> JobTotals:
         """Answer the rows that the journal lacks, and bring the output up to date.
@@ -145,13 +152,17 @@ class Job:
             publish(totals)
             if runner:
                 rows = (row for row in islice(self._source, self.row_count) if not journal.get(row.index))
-                answer_rows(rows, runner, journal, totals, output.render, publish)
+                render = save_results if self._source.spec.is_calibrated else output.render
+                RowLoop(journal, totals, render, publish).run(rows, runner, self.model.settings.template)
 
+            spec = self._source.spec
+            calibrated = CalibratedRows(journal, self._source.count, spec.label_sets) if spec.is_calibrated else None
             if file is None and totals.done == totals.rows:
-                self._assemble(journal, description, stdout.buffer)
+                self._assemble(self._texts(journal, calibrated), journal, description, stdout.buffer)
             elif file and path and not resume.is_whole_output(path, journal, output.header):
                 raise resume.edited_output(path)
-        totals.guarded_cells = output.guarded_cells
+            totals.guarded_cells, totals.cut_cells = output.guarded_cells, output.cut_cells
+            totals.label_reports = self._count_labels(journal, calibrated)
         if totals.done != totals.rows:
             raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; run the same command again")
         return totals
@@ -176,10 +187,29 @@ class Job:
         limit = self.row_count if self.row_count < self._source.count else None
         return resume.plan_start(self._resumable_output, journal, self._source, self._format, self.model, limit)
 
-    def _assemble(self, journal: Journal, description: JobDescription, stdout: IO[bytes]) -> None:
+    def _texts(self, journal: Journal, calibrated: CalibratedRows | None) -> Iterator[bytes]:
+        """Return the saved rows as `OutputFormat.render` makes them."""
+        if calibrated is None:
+            return (saved.text for saved in journal.consecutive_rows())
+        return (self._format.render(row, results) for results, row in zip(calibrated, self._source, strict=False))
+
+    def _count_labels(self, journal: Journal, calibrated: CalibratedRows | None) -> list[LabelReport]:
+        """Count the labels in the output, so that the rows of earlier runs count too."""
+        if not self._reports:
+            return []
+        for text, row in zip(self._texts(journal, calibrated), self._source, strict=False):
+            values = self._format.read_back(row, text)
+            for report in self._reports:
+                report.add(row.columns, values)
+        for report in self._reports:
+            report.calibration_caveat = calibrated.biases[report.question].caveat if calibrated else None
+        return self._reports
+
+    def _assemble(
+        self, texts: Iterator[bytes], journal: Journal, description: JobDescription, stdout: IO[bytes]
+    ) -> None:
         """Write the whole output from the saved rows. A regular file is replaced in one step."""
         path = self._resumable_output
-        texts = (saved.text for saved in journal.consecutive_rows())
         if path is None:
             with self._output.open("ab") if self._output else nullcontext(stdout) as stream:
                 assemble(stream, self._format, self._source, texts)

@@ -33,6 +33,8 @@ COMMIT;
 class Outcome(IntEnum):
     """How a row ended, from best to worst. The numbers are stored."""
 
+    EMPTY = -1
+    """The row had nothing to ask about, and was passed through."""
     ANSWERED = 0
     CUT_OFF = 1
     FAILED = 2
@@ -122,8 +124,8 @@ class Journal:
 
     def has_answers(self, start: int = 0) -> bool:
         """Return whether any row from the index `start` on was answered, even if the answer was cut off."""
-        query = "SELECT 1 FROM rows WHERE outcome < ? AND position >= ?"
-        return self._database.execute(query, (Outcome.FAILED, start)).fetchone() is not None
+        query = "SELECT 1 FROM rows WHERE outcome IN (?, ?) AND position >= ?"
+        return self._database.execute(query, (Outcome.ANSWERED, Outcome.CUT_OFF, start)).fetchone() is not None
 
     def has_media(self) -> bool:
         """Return whether any saved row names an image file."""

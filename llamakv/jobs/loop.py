@@ -1,31 +1,38 @@
 """The loop that answers a job's rows, with its totals and its progress display.
 
-`llamakv batch` and `map_table` both run on it. Rows go to a runner in input order, and come back in any order.
+`llamakv batch` and `map_table` both run on it. Requests go to a runner in input order, and come back in any order.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import chain
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from llamakv.jobs.answers import Result, token_counts
+from llamakv.jobs.answers import Result, RowResults, first_error, token_counts
 from llamakv.jobs.journal import Journal, Outcome, SavedRow
+from llamakv.jobs.label_report import LabelReport
+from llamakv.jobs.repeats import Repeats, repeated
 from llamakv.jobs.rows import Row
 from llamakv.jobs.spec import RequestFields
+from llamakv.settings import TemplateSettings
 
 ERRORS_SHOWN = 5
 SECONDS_BETWEEN_LOG_LINES = 30.0
 MISS = "miss"
 """A key that a runner may add to a result. It says why a prompt of the job has lost a long stored prefix."""
+# A runner bounds the prompts that it reads ahead, but knows neither a row's other columns nor the equal rows that wait.
+_MOST_OPEN_BYTES = 256 * 2**20
+_BYTES_PER_REQUEST = 2048
 
 IndexedRequest = tuple[int, RequestFields]
 Runner = Callable[[Iterable[IndexedRequest]], Iterator[tuple[int, Result]]]
-"""A function that takes requests with their row's index, and yields each index with its result as that finishes."""
-Render = Callable[[Row, Result], bytes]
+"""A function that takes requests with an index for each, and yields each index with its result as that finishes."""
+Render = Callable[[Row, RowResults], bytes]
 """A function that returns the bytes to save for a finished row."""
 
 
@@ -38,34 +45,44 @@ class JobTotals:
     answered: int = 0
     cut_off: int = 0
     """How many of the answered rows reached the token limit or the context's end."""
+    repeated: int = 0
+    """How many of the answered rows took all their answers from equal rows."""
+    empty: int = 0
     failed: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     guarded_cells: int = 0
     """How many cells got a leading `'`, so that no spreadsheet runs them as formulas."""
+    cut_cells: int = 0
+    """How many answers were too long for a workbook's cell."""
     miss: str | None = None
     """Why a prompt has lost a long stored prefix, if that is known."""
     first_errors: list[tuple[int, str]] = field(default_factory=list)
     """The line and the message of the failed rows that come first in the input."""
+    label_reports: list[LabelReport] = field(default_factory=list)
+    """The labels of the whole job, the kept rows included."""
 
     @property
     def done(self) -> int:
-        return self.kept + self.answered + self.failed
+        return self.kept + self.answered + self.empty + self.failed
 
-    def add(self, row: Row, result: Result) -> Outcome:
-        """Count a finished row, and return how it ended."""
-        self.miss = result.pop(MISS, self.miss)
-        if "error" in result:
+    def add(self, row: Row, results: RowResults, computed: Collection[str]) -> Outcome:
+        """Count a finished row, and return how it ended. `computed` names the questions that reached the engine."""
+        if not results:
+            self.empty += 1
+            return Outcome.EMPTY
+        if error := first_error(results):
             self.failed += 1
-            self.first_errors = sorted([*self.first_errors, (row.line, result["error"]["message"])])[:ERRORS_SHOWN]
+            self.first_errors = sorted([*self.first_errors, (row.line, error["message"])])[:ERRORS_SHOWN]
             return Outcome.FAILED
-        counts = token_counts(result)
+        counts = token_counts(results.values())
         self.answered += 1
+        self.repeated += not computed
         self.prompt_tokens += counts["prompt_tokens"]
         self.cached_tokens += counts["cached_tokens"]
-        self.completion_tokens += counts["completion_tokens"]
-        if any(choice["finish_reason"] == "length" for choice in result["choices"]):
+        self.completion_tokens += token_counts(results[question] for question in computed)["completion_tokens"]
+        if any(choice["finish_reason"] == "length" for result in results.values() for choice in result["choices"]):
             self.cut_off += 1
             return Outcome.CUT_OFF
         return Outcome.ANSWERED
@@ -74,32 +91,91 @@ class JobTotals:
 ProgressReport = Callable[[JobTotals], None]
 
 
-def answer_rows(
-    rows: Iterable[Row], runner: Runner, journal: Journal, totals: JobTotals, render: Render, report: ProgressReport
-) -> None:
-    """Run the rows. As each finishes, save what `render` makes of it in the journal, count it, and call `report`.
+@dataclass(eq=False)
+class _OpenRow:
+    """A row that waits for results."""
 
-    A row that has a `problem` fails without reaching the runner.
+    row: Row
+    digest: bytes
+    results: dict[str, Result] = field(default_factory=dict)
+    computed: list[str] = field(default_factory=list)
+    """The questions that went to the runner, as opposed to taking an equal request's result."""
+
+    @property
+    def size(self) -> int:
+        return self.row.size + _BYTES_PER_REQUEST * len(self.row.requests)
+
+
+class RowLoop:
+    """Runs rows. As each finishes, it saves what `render` makes of it in the journal, counts it, and calls `report`.
+
+    A request reaches the runner only if no equal one with a deterministic answer did before. A row's requests have
+    consecutive indexes, which in a job without questions are those of the rows.
     """
-    running: dict[int, tuple[Row, bytes]] = {}
 
-    def save(row: Row, digest: bytes, result: Result) -> None:
-        outcome = totals.add(row, result)
-        journal.put(row.index, SavedRow(outcome, digest, render(row, result)))
-        report(totals)
+    def __init__(self, journal: Journal, totals: JobTotals, render: Render, report: ProgressReport) -> None:
+        self._journal = journal
+        self._totals = totals
+        self._render = render
+        self._report = report
+        self._running: dict[int, tuple[_OpenRow, str, bytes | None]] = {}
+        """The row, the question and the key of each request that the runner has."""
+        self._waiting: dict[bytes, list[tuple[_OpenRow, str]]] = {}
+        """For the key of each such request, the equal ones that wait for its result."""
+        self._open_bytes = 0
 
-    def requests() -> Iterator[IndexedRequest]:
+    def run(self, rows: Iterable[Row], runner: Runner, template: TemplateSettings) -> None:
+        """Answer all the rows. The runner is called again whenever the open rows took too much memory to read on."""
+        left = iter(rows)
+        with closing(Repeats(template)) as repeats:
+            for first in left:
+                for index, result in runner(self._requests(chain([first], left), repeats)):
+                    self._take(index, result, repeats)
+
+    def _requests(self, rows: Iterator[Row], repeats: Repeats) -> Iterator[IndexedRequest]:
         for row in rows:
-            if row.problem:
-                save(row, row.digest, {"error": {"message": row.problem, "type": "invalid_request_error"}})
-            else:
-                # The row's images are hashed before the engine reads them, so no later edit can pass for them.
-                running[row.index] = (row, row.digest)
-                yield row.index, row.request
+            # The row's images are hashed before the engine reads them, so no later edit can pass for them.
+            opened = _OpenRow(row, row.digest)
+            self._open_bytes += opened.size
+            if not row.requests:
+                error = {"error": {"message": row.problem, "type": "invalid_request_error"}}
+                self._save(opened, {"": error} if row.problem else {})
+            for index, (question, request) in enumerate(row.requests.items(), start=row.index * len(row.requests)):
+                key = repeats.key_of(request)
+                if key and key in self._waiting:
+                    self._waiting[key].append((opened, question))
+                elif key and (known := repeats.get(key)):
+                    self._give(opened, question, repeated(known, row.index))
+                else:
+                    if key:
+                        self._waiting[key] = []
+                    self._running[index] = (opened, question, key)
+                    opened.computed.append(question)
+                    yield index, request
+            if self._open_bytes > _MOST_OPEN_BYTES:
+                return
 
-    for index, result in runner(requests()):
-        row, digest = running.pop(index)
-        save(row, digest, result)
+    def _take(self, index: int, result: Result, repeats: Repeats) -> None:
+        """Give a result to its row, and to the equal ones."""
+        self._totals.miss = result.pop(MISS, self._totals.miss)
+        opened, question, key = self._running.pop(index)
+        self._give(opened, question, result)
+        if key:
+            if "error" not in result:
+                repeats.put(key, result)
+            for other, its_question in self._waiting.pop(key):
+                self._give(other, its_question, repeated(result, other.row.index))
+
+    def _give(self, opened: _OpenRow, question: str, result: Result) -> None:
+        opened.results[question] = result
+        if len(opened.results) == len(opened.row.requests):
+            self._save(opened, {name: opened.results[name] for name in opened.row.requests})
+
+    def _save(self, opened: _OpenRow, results: RowResults) -> None:
+        outcome = self._totals.add(opened.row, results, opened.computed)
+        self._journal.put(opened.row.index, SavedRow(outcome, opened.digest, self._render(opened.row, results)))
+        self._open_bytes -= opened.size
+        self._report(self._totals)
 
 
 @contextmanager

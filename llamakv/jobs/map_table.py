@@ -5,6 +5,7 @@ so a finished row whose values have changed runs again, where the command refuse
 """
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -20,11 +21,14 @@ from llamakv.client.llama_adapter import ModelLease, ModelSource
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs import migration
-from llamakv.jobs.answers import AnswerColumns, Result
+from llamakv.jobs.answers import AnswerColumns, RowResults
+from llamakv.jobs.calibration import CalibratedRows, save_results
 from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
 from llamakv.jobs.journal import JobDescription, Journal, open_journal
-from llamakv.jobs.local import model_runner
-from llamakv.jobs.loop import JobTotals, answer_rows, progress_display
+from llamakv.jobs.libraries import table_library
+from llamakv.jobs.local import batch_settings, model_runner
+from llamakv.jobs.loop import JobTotals, RowLoop, progress_display
+from llamakv.jobs.questions import by_question, make_questions
 from llamakv.jobs.resume import (
     Reruns,
     cannot_resume,
@@ -35,9 +39,8 @@ from llamakv.jobs.resume import (
     plan_reruns,
     with_first_date,
 )
-from llamakv.jobs.rows import Row
-from llamakv.jobs.sources import table_library
-from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec
+from llamakv.jobs.rows import Row, make_row
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, SCHEMA_KEYWORDS, JobSpec
 from llamakv.model import Model
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import parse_body, with_our_names
@@ -55,8 +58,11 @@ def map_table(
     table: Table,
     *,
     template: str,
-    labels: Sequence[str] | None = None,
+    ask: Mapping[str, str] | None = None,
+    labels: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     schema: Mapping[str, Any] | None = None,
+    calibrate: bool = False,
+    probabilities: bool = False,
     system: str | None = None,
     examples: Sequence[Mapping[str, Any]] = (),
     answer_column: str | None = None,
@@ -73,8 +79,11 @@ def map_table(
     Args:
         llm: A `Llama`, or a model's path or name, as for `Engine`. A model that this call loads is freed as it ends.
         template: The user's message, with `{column}` for each row's value.
-        labels: The only answers. Each row gets its best, with a `confidence`.
-        schema: A JSON schema for the answers. Each of its properties becomes a column.
+        ask: Questions by name. Each follows the template, which is computed once, and gets a column of that name.
+        labels: The only answers. Each row gets its best, with a `confidence`. With `ask`, a dict of them by question.
+        schema: A JSON schema for the answers. Each of its properties becomes a column. With `ask`, as for `labels`.
+        calibrate: Whether to estimate the model's bias among the labels from all the rows, and take it out.
+        probabilities: Whether each label's probability gets a column.
         examples: Messages that go between the system prompt and each row.
         resume: A file that keeps finished rows, so that a later call does only the rest.
         n_ctx: The context's size, for a path or a name.
@@ -86,7 +95,10 @@ def map_table(
         raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
     row_template = RowTemplate(template)
     messages = list(examples)
-    _check_arguments(labels, schema, messages)
+    _check_arguments(ask, messages)
+    names = list(ask or ())
+    label_sets = {name: _labels(each) for name, each in _for_each_question("labels", labels, names).items()}
+    schemas = {name: _schema(each) for name, each in _for_each_question("schema", schema, names).items()}
     sampling = with_our_names(defaults)
     # Given both names, the request's own check says whether they agree.
     limit_name = "max_tokens" if "max_tokens" in sampling else "max_completion_tokens"
@@ -95,17 +107,18 @@ def map_table(
         row_template,
         system,
         list(map(dict, messages)),
-        schema=None if schema is None else dict(schema),
+        schema=schemas.get(""),
         max_tokens=sampling.pop(limit_name, DEFAULT_MAX_TOKENS),
-        labels=() if labels is None else tuple(labels),
+        labels=label_sets.get("", ()),
         sampling=sampling,
+        questions=make_questions(list((ask or {}).items()), label_sets, schemas),
+        is_calibrated=bool(calibrate),
     )
-    if labels is not None and not spec.labels:
-        raise LlamaKVError("labels is empty; give two or more, or leave it out")
-    if parse_body(spec.from_text("?")).n > 1:
+    if any(parse_body(each.from_text("?")).n > 1 for each in spec.by_question.values()):
         raise LlamaKVError("a table has room for one answer in each row; leave out `n`, or use llamakv.batch")
-    used_columns = _used_columns(frame, row_template)
-    answers = AnswerColumns(list(map(str, frame.columns)), spec, answer_column, is_table=True, is_flat=False)
+    used_columns = _used_columns(frame, spec)
+    columns = list(map(str, frame.columns))
+    answers = AnswerColumns(columns, spec, answer_column, is_table=True, is_flat=False, has_probabilities=probabilities)
     check_batch_options(parallel, store)
 
     path = None if resume is None else Path(resume)
@@ -130,12 +143,14 @@ def map_table(
         journal.describe(now, forget=reruns.indexes(journal))
 
         totals = JobTotals(len(frame))
-        rows = _unsaved(_rows(used_columns, row_template, spec), journal, totals)
-        with progress_display(shown=progress) as report, model_runner(model, chat, parallel, store) as runner:
-            answer_rows(rows, runner, journal, totals, partial(_render, answers), report)
+        rows = _unsaved(_rows(used_columns, spec), journal, totals)
+        render = save_results if spec.is_calibrated else partial(_render, answers)
+        batch = batch_settings(spec, parallel, store)
+        with progress_display(shown=progress) as report, model_runner(model, chat, batch) as runner:
+            RowLoop(journal, totals, render, report).run(rows, runner, chat)
         if totals.miss:
             warn_of_miss(totals.miss)
-        new_columns = _new_columns(frame, journal, answers, spec.labels)
+        new_columns = _new_columns(frame, _saved_values(journal, len(frame), spec, answers), answers)
     return cast(Table, frame.with_columns(*new_columns).to_native())
 
 
@@ -151,22 +166,45 @@ def _as_frame(table: object) -> Any:
     return frame
 
 
-def _check_arguments(labels: Sequence[str] | None, schema: Mapping[str, Any] | None, examples: list[Any]) -> None:
+def _check_arguments(ask: object, examples: list[Any]) -> None:
     """Raise now, before a model is loaded, for arguments that would fail every row."""
-    if isinstance(labels, str):
-        raise LlamaKVError(f"labels is the text {labels!r:.80}; give a list of them")
-    if schema is not None and not isinstance(schema, Mapping):
-        raise LlamaKVError(f"schema is {schema!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
+    is_by_name = isinstance(ask, Mapping) and ask and all(isinstance(text, str) for text in (*ask, *ask.values()))
+    if ask is not None and not is_by_name:
+        raise LlamaKVError(f"ask is {ask!r:.80}; give a dict of questions by name, such as {{'topic': 'What is it?'}}")
     if not all(isinstance(example, Mapping) for example in examples):
         raise LlamaKVError('examples must be messages; write each as {"role": "user" or "assistant", "content": "..."}')
-    json_rule(schema or {})
 
 
-def _used_columns(frame: Any, template: RowTemplate) -> dict[str, Any]:
+def _for_each_question(argument: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Return an argument's values by question. It is one value, or with questions, it may be a dict of them."""
+    if given is None:
+        return {}
+    # A schema is a dict itself, but one with keywords, which in a dict by question could only be a question's name.
+    is_one_schema = isinstance(given, Mapping) and argument == "schema" and SCHEMA_KEYWORDS & (given.keys() - names)
+    is_by_name = names and isinstance(given, Mapping) and not is_one_schema
+    return by_question(argument, list(given.items()) if is_by_name else [(None, given)], names)
+
+
+def _labels(given: Any) -> tuple[str, ...]:
+    if isinstance(given, str):
+        raise LlamaKVError(f"labels is the text {given!r:.80}; give a list of them")
+    if not (labels := tuple(given)):
+        raise LlamaKVError("labels is empty; give two or more, or leave it out")
+    return labels
+
+
+def _schema(given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise LlamaKVError(f"schema is {given!r:.80}; give a dict, such as a pydantic model's model_json_schema()")
+    json_rule(given)
+    return dict(given)
+
+
+def _used_columns(frame: Any, spec: JobSpec) -> dict[str, Any]:
     """Return the series that the template reads, by name. The names of a pandas frame's columns need not be text."""
     names = {str(name): name for name in frame.columns}
     used = {}
-    for placeholder in template.names:
+    for placeholder in spec.column_names:
         name = column_of(placeholder, names)
         if name is None:
             raise missing_column(placeholder, names, "the table")
@@ -194,16 +232,13 @@ def _describe(model: Model, spec: JobSpec, answers: AnswerColumns, chat: Templat
     )
 
 
-def _rows(columns: Mapping[str, Any], template: RowTemplate, spec: JobSpec) -> Iterator[Row]:
+def _rows(columns: Mapping[str, Any], spec: JobSpec) -> Iterator[Row]:
     """Yield each row with only the columns that the template reads, so that the others may change."""
     # Each library has its own values for what is missing, so the library is asked.
     cells = (zip(series.to_list(), series.is_null().to_list(), strict=True) for series in columns.values())
     for index, row in enumerate(zip(*cells, strict=True)):
         record = {name: None if is_null else value for name, (value, is_null) in zip(columns, row, strict=True)}
-        try:
-            yield Row(index, index, record, spec.from_text(template.render(record)))
-        except LlamaKVError as error:
-            yield Row(index, index, record, {}, problem=str(error))
+        yield make_row(index, index, record, spec.from_template)
 
 
 def _unsaved(rows: Iterator[Row], journal: Journal, totals: JobTotals) -> Iterator[Row]:
@@ -216,11 +251,22 @@ def _unsaved(rows: Iterator[Row], journal: Journal, totals: JobTotals) -> Iterat
             yield row
 
 
-def _render(answers: AnswerColumns, row: Row, result: Result) -> bytes:
-    return json.dumps(answers.typed_values(result, row.line)).encode()
+def _render(answers: AnswerColumns, row: Row, results: RowResults) -> bytes:
+    return json.dumps(answers.typed_values(results, row.line)).encode()
 
 
-def _new_columns(frame: Any, journal: Journal, answers: AnswerColumns, labels: Sequence[str]) -> list[Any]:
+def _saved_values(journal: Journal, count: int, spec: JobSpec, answers: AnswerColumns) -> list[dict[str, Any]]:
+    """Return the new values of the first `count` rows, each by its column's name."""
+    if spec.is_calibrated:
+        rows = CalibratedRows(journal, count, spec.label_sets)
+        for question, bias in rows.biases.items():
+            if bias.caveat:
+                logging.getLogger(__name__).warning("calibration of %s: %s", question or "the labels", bias.caveat)
+        return [answers.typed_values(results, index) for index, results in enumerate(rows)]
+    return [json.loads(saved.text) for saved in islice(journal.consecutive_rows(), count)]
+
+
+def _new_columns(frame: Any, rows: list[dict[str, Any]], answers: AnswerColumns) -> list[Any]:
     """Return the saved answers as typed series, of the same library as `frame`."""
     narwhals = table_library("narwhals", "map_table")
     types = {
@@ -228,16 +274,15 @@ def _new_columns(frame: Any, journal: Journal, answers: AnswerColumns, labels: S
         "number": narwhals.Float64,
         "boolean": narwhals.Boolean,
         "string": narwhals.String,
-        "object": narwhals.Struct(dict.fromkeys(map(str, labels), narwhals.Float64())),
     }
-    rows = [json.loads(saved.text) for saved in islice(journal.consecutive_rows(), len(frame))]
     library = frame.implementation
     columns = []
-    for field, name in answers.names.items():
-        values, kind = [row[name] for row in rows], answers.type_of(field)
+    for name, kind, labels in answers.columns.values():
+        values = [row[name] for row in rows]
         if library.is_pandas_like():
             series = library.to_native_namespace().Series(values, frame.to_native().index, _PANDAS_TYPES[kind], name)
             columns.append(narwhals.from_native(series, series_only=True))
         else:
-            columns.append(narwhals.new_series(name, values, types[kind], backend=library))
+            dtype = types.get(kind) or narwhals.Struct(dict.fromkeys(map(str, labels), narwhals.Float64()))
+            columns.append(narwhals.new_series(name, values, dtype, backend=library))
     return columns

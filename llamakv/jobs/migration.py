@@ -5,7 +5,6 @@ today's llamakv would have answered in another way. Nothing is written here: the
 forgets those rows in one transaction as it starts, so a refusal or a dry run leaves the file as it was.
 """
 
-import csv
 import dataclasses
 import io
 import json
@@ -20,7 +19,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.columns import json_digest
 from llamakv.jobs.journal import ANSWER_RULES, JobDescription, Journal, Outcome
-from llamakv.jobs.output import FORMULA, OutputFormat
+from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.spec import OTHER_SERVERS_ARGUMENTS, RequestFields
 from llamakv.llamacpp.log import logged_errors
@@ -209,17 +208,11 @@ def _for_all_rows(reason: str) -> ModelChanges:
 
 def saved_answer(output: OutputFormat, row: Row, text: bytes) -> Any:
     """Return the answer column from the `text` that `output.render` made of a row."""
-    if output.delimiter:
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        cells = next(csv.reader(io.StringIO(text.decode(), newline=""), delimiter=output.delimiter))
-        answer = cells[len(output.columns)]
-        return answer[1:] if answer.startswith("'") and FORMULA.match(answer[1:]) else answer
-    record = json.loads(text)
     if not (row.is_openai and output.is_json):
-        return record[output.names["answer"]]
-    body = record["response"]["body"]
+        return output.read_back(row, text)["answer"]
+    body = json.loads(text)["response"]["body"]
     if "choices" in body:
-        return output.answers.values(body, row.line)["answer"]
+        return output.read_back(row, text)["answer"]
     calls = [{"function": item} for item in body["output"] if item["type"] == "function_call"]
     messages = [item for item in body["output"] if item["type"] == "message"]
     return json.dumps(calls) if calls else "".join(part["text"] for item in messages for part in item["content"])

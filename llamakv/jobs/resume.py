@@ -8,7 +8,7 @@ import datetime
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -122,6 +122,7 @@ def describe_job(source: JobInput, output: OutputFormat, model: ModelFingerprint
 
 def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
     """Return the spec's part of `JobDescription.fixed`. Texts are stored as hashes."""
+    questions = [[each.name, each.template.text, each.labels, each.schema] for each in spec.questions]
     return {
         "template": _hash(spec.template.text if spec.template else None),
         "system prompt": _hash(spec.system or None),
@@ -132,6 +133,8 @@ def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
         "seed": spec.seed,
         "labels": list(spec.labels) or None,
         "sampling": _hash(spec.sampling) if spec.sampling else None,
+        "questions": _hash(questions) if questions else None,
+        "calibration": spec.is_calibrated or None,
     }
 
 
@@ -187,15 +190,17 @@ def changed_names(earlier: JobDescription, fixed: Mapping[str, Any]) -> list[str
 class Reruns:
     """The saved rows that must run again. The default is all of them."""
 
-    from_outcome: Outcome = Outcome.ANSWERED
+    from_outcome: Outcome = Outcome.EMPTY
     """Rows that ended like this, or worse, run again."""
     before_index: int | None = None
     """Under `--limit`, `from_outcome` holds only before this row, since the later ones would not be replaced."""
     outdated: Mapping[int, str] = field(default_factory=dict)
     """Rows that an earlier release answered in another way, each with the reason. They run again wherever they are."""
+    filled: Collection[int] = ()
+    """Rows that were passed through as empty, and have since changed or gone."""
 
     def includes(self, index: int, outcome: int) -> bool:
-        if index in self.outdated:
+        if index in self.outdated or index in self.filled:
             return True
         return outcome >= self.from_outcome and (self.before_index is None or index < self.before_index)
 
@@ -286,10 +291,11 @@ def plan_start(
 
 
 def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[list[str], Reruns]:
-    """Return the input's first forbidden change, if any, and `reruns` with the cut-off rows if one was corrected.
+    """Return the input's first forbidden change, if any, and `reruns` with the rows that were corrected.
 
     Rows may be added at the end, and any row may be corrected unless it has a whole answer.
     """
+    filled = {index for index, outcome in journal.outcomes() if outcome == Outcome.EMPTY and index >= source.count}
     for row in source:
         saved = journal.get(row.index)
         if saved is None or saved.outcome == Outcome.FAILED or row.index in reruns.outdated:
@@ -300,10 +306,13 @@ def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[
             has_same_columns = row.has_digest(saved.digest[:DIGEST_BYTES]) and not row.problem
             subject = "an image of the input" if has_same_columns else "the input"
             return [f"{subject} ({source.name}, line {row.line})"], reruns
-        reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
+        if saved.outcome == Outcome.EMPTY:
+            filled.add(row.index)
+        else:
+            reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
     if journal.has_answers(start=source.count):
         return [f"the input ({source.name} has fewer rows)"], reruns
-    return [], reruns
+    return [], replace(reruns, filled=filled)
 
 
 def _with_intact_output(path: Path, journal: Journal, header: bytes, reruns: Reruns) -> Start:

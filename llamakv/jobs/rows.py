@@ -3,10 +3,10 @@
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,26 +17,23 @@ import xxhash
 from llamakv.cache.fingerprint import hash_files
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import (
-    RowTemplate,
+    MAX_COLUMNS,
     absent_names,
     fold,
+    json_bytes,
     json_digest,
     listed,
     missing_column,
 )
 from llamakv.jobs.sources import RecordSource
 from llamakv.jobs.spec import ARGUMENTS, JobSpec, RequestFields, field_name, is_openai_row
-from llamakv.jobs.text_input import TEXT_COLUMN
-
-MAX_COLUMNS = 16_000
-_ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a job, with its request or else the `problem` that fails it.
+    """One row of a job, with its requests or else the `problem` that fails it.
 
     `index` counts rows from 0, and `line` is the place that messages give.
     """
@@ -44,19 +41,46 @@ class Row:
     index: int
     line: int
     columns: dict[str, Any]
-    request: RequestFields
+    requests: dict[str, RequestFields]
+    """The request for each question, by its name. An empty row has none, and no problem either."""
     problem: str | None = None
     is_openai: bool = False
     """Whether the row is in OpenAI's batch format, and so gets its answer in that shape."""
 
+    @property
+    def request(self) -> RequestFields:
+        """The request of a row in a job without questions."""
+        return self.requests.get("", {})
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes of its columns as JSON, which is about the memory that they take."""
+        return len(json_bytes(self.columns))
+
     @cached_property
     def digest(self) -> bytes:
         """A hash of the columns, followed by one of the image files if the request names any."""
-        return json_digest(self.columns) + _media_digest(self.request.get("messages"))
+        first = next(iter(self.requests.values()), {})
+        return json_digest(self.columns) + media_digest(first.get("messages"))
 
     def has_digest(self, saved: bytes) -> bool:
         """Return whether this is the row that was saved. If `saved` has no hash of images, only the columns count."""
         return self.digest.startswith(saved)
+
+
+def make_row(
+    index: int,
+    line: int,
+    columns: dict[str, Any],
+    requests_of: Callable[[dict[str, Any]], dict[str, RequestFields]],
+    *,
+    is_openai: bool = False,
+) -> Row:
+    """Return the row with the requests that `requests_of` makes of its columns, or with the reason why that raises."""
+    try:
+        return Row(index, line, columns, requests_of(columns), is_openai=is_openai)
+    except ValueError as error:  # This is a LlamaKVError, or a path that the system rejects.
+        return Row(index, line, columns, {}, str(error), is_openai)
 
 
 class JobInput:
@@ -89,14 +113,10 @@ class JobInput:
             for index, (line, columns, problem) in enumerate(self.source.records()):
                 # A row that could not be read gets its error in the shape of the other rows.
                 is_openai = self._is_openai(columns) if columns else self._has_openai_rows
-                request = {}
                 if problem is None:
-                    try:
-                        self._claim_id(line, columns, ids)
-                        request = self._request(columns, is_openai)
-                    except ValueError as error:  # This is a LlamaKVError, or a path that the system rejects.
-                        problem = str(error)
-                yield Row(index, line, columns, request, problem, is_openai)
+                    yield make_row(index, line, columns, partial(self._requests, line, ids), is_openai=is_openai)
+                else:
+                    yield Row(index, line, columns, {}, problem, is_openai)
 
     def is_field_column(self, name: str) -> bool:
         """Return whether a column is a row's system prompt, or a request field of a table's row."""
@@ -105,12 +125,13 @@ class JobInput:
     def _is_openai(self, columns: dict[str, Any]) -> bool:
         return self._are_json_requests and is_openai_row(columns)
 
-    def _request(self, columns: dict[str, Any], is_openai: bool) -> RequestFields:
+    def _requests(self, line: int, ids: sqlite3.Connection, columns: dict[str, Any]) -> dict[str, RequestFields]:
+        self._claim_id(line, columns, ids)
         if self.spec.template or self.format in ("text", "files"):
-            return self.spec.from_text((self.spec.template or _ONLY_TEXT).render(columns))
-        if is_openai:
-            return self.spec.from_openai(columns)
-        return self.spec.from_simple(columns, is_json=self._are_json_requests)
+            return self.spec.from_template(columns)
+        if self._is_openai(columns):
+            return {"": self.spec.from_openai(columns)}
+        return {"": self.spec.from_simple(columns, is_json=self._are_json_requests)}
 
     def _claim_id(self, line: int, columns: dict[str, Any], ids: sqlite3.Connection) -> None:
         """Note the row's id in `ids`, and raise if an earlier row has the same."""
@@ -149,10 +170,12 @@ class JobInput:
         """Raise if no row could make a request, and warn of columns that will act as request fields."""
         if not self.count:
             raise LlamaKVError(f"{self.name} has no rows; add some, or name another file with -i")
+        if self.has_labels and self.spec.is_calibrated:
+            raise LlamaKVError(f"rows of {self.name} bring their own labels, and --calibrate needs one set for all")
         if not self.columns or self._has_openai_rows:
             return
         if self.spec.template:
-            if absent := absent_names(self.spec.template.names, self.columns):
+            if absent := absent_names(self.spec.column_names, self.columns):
                 raise missing_column(absent[0], self.columns, self.name)
             return
         # In JSONL a request field is expected. In a table it may be a surprise.
@@ -167,7 +190,7 @@ class JobInput:
             raise LlamaKVError(f"no row of {self.name} has 'prompt' or 'messages'; {fix}")
 
 
-def _media_digest(messages: Any) -> bytes:
+def media_digest(messages: Any) -> bytes:
     """Hash the files that the messages name, which can change while the row does not. No files give empty bytes."""
     try:
         digests = [_file_digest(path) for path in _media_files(messages)]

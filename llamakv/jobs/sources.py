@@ -1,11 +1,10 @@
 """Opens a job's input as records, whatever kind of file it is.
 
-`open_source` copies the input and chooses a `RecordSource` for it. Text is parsed in `text_input` and `csv_input`.
-Parquet, Excel and whole files are read here.
+`open_source` copies the input and chooses a `RecordSource` for it. Text is parsed in `text_input` and `csv_input`, and
+Excel in `workbook`. Parquet and whole files are read here.
 """
 
 import gzip
-import importlib
 import json
 import logging
 import os
@@ -17,18 +16,17 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from llamakv.cache.fingerprint import hash_files
 from llamakv.documents.folders import walk_files
-from llamakv.documents.text import printable, read_text
+from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, RowTemplate, absent_names, cell_text, fold, listed, missing_column
-from llamakv.jobs.csv_input import Quoting, check_header, find_header, table_records, unique_names
+from llamakv.jobs.columns import InputRecord, fold
+from llamakv.jobs.csv_input import Quoting, find_header, table_records
+from llamakv.jobs.libraries import table_library
 from llamakv.jobs.text_input import (
-    HEADER_SEARCH_LINES,
     TEXT_COLUMN,
     TYPED_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
@@ -38,13 +36,16 @@ from llamakv.jobs.text_input import (
     json_records,
     text_records,
 )
+from llamakv.jobs.workbook import ExcelSource
 
 _FORMAT_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
-BATCH_ROWS = 1024
+# A file's metadata does not say how large a repeated cell is, so a batch is small even where rows seem to be.
+_MOST_BATCH_ROWS = 32
+_BATCH_BYTES = 2**22
 _BUFFER_BYTES = 2**20
 
 
@@ -72,11 +73,12 @@ class RecordSource(Protocol):
 
 @contextmanager
 def open_source(
-    paths: Sequence[Path], template: RowTemplate | None, settings: InputSettings, output: Path | None = None
+    paths: Sequence[Path], names: Sequence[str], settings: InputSettings, output: Path | None = None
 ) -> Iterator[RecordSource]:
     """Open a copy of the input, so that every pass over it sees the same rows, whatever is saved in its place.
 
-    With no paths it is standard input, which must not be the content of `output`.
+    `names` are the columns that the job's template reads. With no paths it is standard input, which must not be the
+    content of `output`.
     """
     path = paths[0] if paths else None
     name = str(path or "standard input")
@@ -98,24 +100,24 @@ def open_source(
         if file_format == "parquet":
             yield ParquetSource(file, name)
         elif file_format == "excel":
-            yield ExcelSource(file, name, _needed_columns(template), settings.sheet)
+            yield ExcelSource(file, name, _needed_columns(names), settings.sheet, _temporary_file(name, stack))
         else:
-            yield TextSource(Lines(file, name, settings.encoding), template, settings)
+            yield TextSource(Lines(file, name, settings.encoding), names, settings)
 
 
 class TextSource:
     """The records of a CSV table, of JSON, or of plain lines."""
 
-    def __init__(self, lines: Lines, template: RowTemplate | None, settings: InputSettings) -> None:
+    def __init__(self, lines: Lines, names: Sequence[str], settings: InputSettings) -> None:
         self.name = lines.name
-        self.format = settings.format or detect_format(lines, template, by_first_line=settings.detects_by_first_line)
+        self.format = settings.format or detect_format(lines, names, by_first_line=settings.detects_by_first_line)
         self._lines = lines
         if self.format == "csv":
-            self._needed = _needed_columns(template)
+            self._needed = _needed_columns(names)
             self._header = find_header(lines, self._needed, settings.quoting)
             if self._header.widest_above:
                 _log.warning("%s: the header is on line %d; skipping what is above", self.name, self._header.first_line)
-        if self.format == "jsonl" and template and not settings.format:
+        if self.format == "jsonl" and names and not settings.format:
             check_not_by_columns(lines)
 
     def records(self) -> Iterator[InputRecord]:
@@ -169,15 +171,19 @@ class ParquetSource:
     def batches(self) -> Iterator[Any]:
         """Yield the file's Arrow record batches, with their own types."""
         try:
-            yield from self._file.iter_batches(BATCH_ROWS, use_threads=False)
+            for number in range(self._file.num_row_groups):
+                group = self._file.metadata.row_group(number)
+                rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+                yield from self._file.iter_batches(max(1, rows), [number], use_threads=False)
         except (self._arrow.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
     def records(self) -> Iterator[InputRecord]:
-        columns = (map(self._values, self.schema.names, batch.columns) for batch in self.batches())
+        names = self.schema.names
+        columns = (map(self._values, names, batch.columns) for batch in self.batches())
         rows = (row for batch in columns for row in zip(*batch, strict=True))
         for number, row in enumerate(rows, start=1):
-            yield InputRecord(number, dict(zip(self.schema.names, row, strict=True)))
+            yield InputRecord(number, dict(zip(names, row, strict=True)))
 
     def _values(self, name: str, column: Any) -> list[Any]:
         with suppress(ValueError, OverflowError):  # Python's types cannot hold every time, so those become text.
@@ -193,76 +199,9 @@ class ParquetSource:
         return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
 
 
-class ExcelSource:
-    """The rows of a workbook's first sheet that has the needed columns. Hidden sheets are tried last."""
-
-    format = "excel"
-
-    def __init__(self, file: IO[bytes], name: str, needed: Sequence[str], sheet: str | None) -> None:
-        self.name = name
-        calamine = table_library("python_calamine", "Excel")
-        try:
-            file.seek(0)
-            workbook = calamine.CalamineWorkbook.from_filelike(file)
-            titles = [title for title in workbook.sheet_names if sheet is None or fold(title) == fold(sheet)]
-            visible = calamine.SheetVisibleEnum.Visible
-            shown = {each.name for each in workbook.sheets_metadata if each.visible == visible}
-            # A hidden sheet is not the one that its user was looking at.
-            titles.sort(key=lambda title: title not in shown)
-            if not titles:
-                raise LlamaKVError(f"{name} has no sheet {sheet!r}; give --sheet one of {workbook.sheet_names}")
-            sheets = ((title, workbook.get_sheet_by_name(title)) for title in titles)
-            title, self._sheet, self._header_line, self._header = self._find_header(sheets, needed)
-        except calamine.CalamineError as error:
-            raise LlamaKVError(f"{name} is no readable workbook ({error!s:.120}); save it as .xlsx or CSV") from error
-        if len(titles) > 1:
-            _log.warning("%s: reading the sheet %s; --sheet chooses another", printable(name), printable(repr(title)))
-
-    def records(self) -> Iterator[InputRecord]:
-        names = unique_names(self._header)
-        for number, cells in islice(_sheet_rows(self._sheet), self._header_line, None):
-            texts = [cell_text(cell).strip() for cell in cells]
-            is_repeated_header = len(names) > 1 and texts == self._header
-            if any(texts) and not is_repeated_header:
-                titled = zip(names, self._header, cells, strict=False)
-                yield InputRecord(number, {name: cell for name, title, cell in titled if title or cell is not None})
-
-    def _find_header(self, sheets: Iterator[tuple[str, Any]], needed: Sequence[str]) -> tuple[str, Any, int, list[str]]:
-        """Find the first row that has the needed columns. Return its sheet's title, the sheet, its number and cells."""
-        widest_rows: dict[str, list[str]] = {}
-        for title, sheet in sheets:
-            widest: list[str] = []
-            for number, cells in islice(_sheet_rows(sheet), HEADER_SEARCH_LINES):
-                header = [cell_text(cell).strip() for cell in cells]
-                filled = list(filter(None, header))
-                if not absent_names(needed, filled):
-                    check_header(header, needed, len(widest), self.name, f"row {number}")
-                    if widest:
-                        _log.warning("%s: the header is in row %d; skipping what is above", self.name, number)
-                    return title, sheet, number, header
-                widest = widest_rows[title] = max(widest, filled, key=len)
-        # No row fits, so the error lists the widest one, which is most likely the header.
-        title, widest = max(widest_rows.items(), key=lambda sheet: len(sheet[1]), default=("", []))
-        if not widest:
-            raise LlamaKVError(f"{self.name} has no header in its first {HEADER_SEARCH_LINES} rows; put one at the top")
-        error = missing_column(absent_names(needed, widest)[0], widest, self.name)
-        if len(widest_rows) == 1:
-            raise error
-        raise LlamaKVError(f"{error} in the sheet {title!r}; --sheet lists another's: {listed(widest_rows)}")
-
-
-def table_library(name: str, purpose: str) -> Any:
-    """Import a library of the `tables` extra. If it is missing, raise an error that says `purpose` needs it."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        fix = "in llamakv's checkout, run: pip install '.[tables]'"
-        raise LlamaKVError(f"{purpose} needs {name.partition('.')[0]}, which is not installed; {fix}") from error
-
-
-def _needed_columns(template: RowTemplate | None) -> list[str]:
+def _needed_columns(names: Sequence[str]) -> list[str]:
     """Return the names that a table's header must have."""
-    return template.names if template else ["prompt"]
+    return list(names) or ["prompt"]
 
 
 def _open_files(paths: Sequence[Path], settings: InputSettings, stack: ExitStack) -> FilesSource:
@@ -289,7 +228,7 @@ def _open_files(paths: Sequence[Path], settings: InputSettings, stack: ExitStack
         )
     source = str(paths[0]) if len(paths) == 1 else "the input"
     try:
-        return FilesSource(source, files, settings.encoding, stack.enter_context(tempfile.TemporaryFile()))
+        return FilesSource(source, files, settings.encoding, _temporary_file(source, stack))
     except OSError as error:
         raise _cannot_copy(source, error) from error
 
@@ -310,8 +249,8 @@ def _copy_of_file(path: Path, stack: ExitStack) -> IO[bytes]:
 
 def _temporary_copy(stream: Any, name: str, stack: ExitStack) -> IO[bytes]:
     """Copy a stream into a temporary file, which lasts until `stack` closes."""
+    copy = _temporary_file(name, stack)
     try:
-        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(stream, copy)
         copy.flush()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -319,6 +258,22 @@ def _temporary_copy(stream: Any, name: str, stack: ExitStack) -> IO[bytes]:
     except OSError as error:
         raise _cannot_copy(name, error) from error
     return copy
+
+
+def _temporary_file(name: str, stack: ExitStack) -> IO[bytes]:
+    """Return a file for a copy of the input `name`, which lasts until `stack` closes."""
+    try:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    except OSError as error:
+        raise _cannot_copy(name, error) from error
+
+    def close() -> None:
+        # Closing tries a failed write again, and that error would replace the one that explains it.
+        with suppress(OSError):
+            file.close()
+
+    stack.callback(close)
+    return file
 
 
 def _cannot_copy(name: str, error: OSError) -> LlamaKVError:
@@ -343,16 +298,3 @@ def _suffix(path: Path) -> str:
 def _signature(file: IO[bytes]) -> bytes:
     file.seek(0)
     return file.read(4)
-
-
-def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
-    """Return a sheet's rows, each with its number."""
-    rows = sheet.iter_rows() if sheet.height else ()
-    return enumerate(([_cell_of(cell) for cell in row] for row in rows), start=1)
-
-
-def _cell_of(cell: Any) -> Any:
-    """Return a cell's value. A workbook stores integers as floats, and an empty cell as empty text."""
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
-        return int(cell)
-    return None if cell == "" else cell

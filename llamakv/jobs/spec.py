@@ -7,7 +7,9 @@ import csv
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
 from llamakv.files import StrPath
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
-from llamakv.jobs.text_input import JSON
+from llamakv.jobs.questions import Question
+from llamakv.jobs.text_input import JSON, TEXT_COLUMN
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import REQUEST_FIELDS, SYNONYMS, check_one_constraint, with_our_names
 
@@ -25,6 +28,8 @@ RequestFields = dict[str, Any]
 
 # This is enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
+ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")
+"""The template for lines of text and for files, if the job has none."""
 
 # These are other servers' names for request fields. A name of one word, such as "temp", is as likely to be data.
 OTHER_SERVERS_ARGUMENTS = frozenset(name for name in SYNONYMS if "_" in name) | {"repeat_last_n"}
@@ -48,6 +53,8 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _CONTENT_BY_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
 _SYSTEM_ROLES = ("system", "developer")
 
+SCHEMA_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "oneOf", "anyOf", "allOf", "$ref"}
+"""A JSON schema that says anything has one of these."""
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -73,16 +80,61 @@ class JobSpec:
     """Keys of a JSON row that are only the user's data, although they are named like request fields."""
     documents: str = ""
     """The text of a pin's files, which opens the first of the user's messages, as it does in a chat."""
+    questions: tuple[Question, ...] = ()
+    """What follows the template, in a request for each. They have their own labels and schemas."""
+    is_calibrated: bool = False
+    """Whether the model's bias among the labels is estimated from all the rows, and taken out when the job ends."""
 
     def __post_init__(self) -> None:
         if self.system and any(map(_is_system, self.examples)):
             raise LlamaKVError("--examples has a system message and so does --system; keep one of them")
         grammar = self.sampling.get("grammar")
-        check_one_constraint({"--labels": self.labels, "--schema": self.schema is not None, "--grammar-file": grammar})
+        for each in self.questions or (self,):
+            schema = each.schema is not None
+            check_one_constraint({"--labels": each.labels, "--schema": schema, "--grammar-file": grammar})
+        if self.is_calibrated and not self.label_sets:
+            raise LlamaKVError("calibration takes out the model's bias among labels, and there are none; give labels")
 
-    def from_text(self, text: str) -> RequestFields:
+    @cached_property
+    def by_question(self) -> dict[str, "JobSpec"]:
+        """The spec of each question's requests, by its name. A job without questions has only its own, under ""."""
+        plain = replace(self, questions=(), is_calibrated=False) if self.questions else self
+        specs = {each.name: replace(plain, labels=each.labels, schema=each.schema) for each in self.questions}
+        return specs or {"": self}
+
+    @property
+    def label_sets(self) -> dict[str, tuple[str, ...]]:
+        """The labels of each question that has any."""
+        return {name: spec.labels for name, spec in self.by_question.items() if spec.labels}
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names of the placeholders in the template and in the questions."""
+        templates = [self.template, *(question.template for question in self.questions)]
+        return list(dict.fromkeys(name for template in templates if template for name in template.names))
+
+    def from_template(self, record: Mapping[str, Any]) -> dict[str, RequestFields]:
+        """Return a record's request for each question. A record whose cells for the template are empty has none."""
+        template = self.template or ONLY_TEXT
+        values = template.values(record)
+        if not any(value.strip() for value in values.values()):
+            return {}
+        text = template.filled(values)
+        # The engine estimates the model's bias among labels from the message without a row's values.
+        blank = _blank(template) if self.template else None
+        if not self.questions:
+            return {"": self.from_text(text, blank)}
+        requests = {}
+        for question in self.questions:
+            asked = question.template.filled(question.template.values(record))
+            spec, blank_question = self.by_question[question.name], _blank(question.template)
+            requests[question.name] = spec.from_text(f"{text}\n\n{asked}", f"{blank}\n\n{blank_question}")
+        return requests
+
+    def from_text(self, text: str, label_template: str | None = None) -> RequestFields:
         """Return the request that has `text` as its user message."""
-        return self._with_defaults({"messages": [{"role": "user", "content": text}]})
+        request = self._with_defaults({"messages": [{"role": "user", "content": text}]})
+        return {"label_template": label_template} | request if self.labels and label_template else request
 
     def from_simple(self, record: dict[str, Any], *, is_json: bool) -> RequestFields:
         """Return the request of a row that has `prompt` or `messages`. Without `is_json` it is a table's row."""
@@ -136,9 +188,6 @@ class JobSpec:
             defaults["response_format"] = {"type": "json_object", "schema": self.schema}
         elif self.labels:
             defaults["labels"] = list(self.labels)
-            if self.template:
-                # The engine estimates the model's bias among the labels from the template without a row's values.
-                defaults["label_template"] = self.template.render(dict.fromkeys(self.template.names, "{}"))
         defaults = {key: value for key, value in defaults.items() if value is not None}
         if "max_completion_tokens" not in request:
             defaults["max_tokens"] = self.max_tokens
@@ -171,6 +220,10 @@ class JobSpec:
             return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
         system = [{"role": "system", "content": self.system}] if self.system else []
         return system + self.examples + messages
+
+
+def _blank(template: RowTemplate) -> str:
+    return template.filled(dict.fromkeys(template.names, "{}"))
 
 
 def is_openai_row(record: dict[str, Any]) -> bool:
@@ -261,8 +314,7 @@ def read_schema(given: Path | str) -> dict[str, Any]:
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and "properties" not in schema:
             schema = schema.get(wrapper, schema)
-    keywords = {"type", "properties", "items", "prefixItems", "enum", "const", "oneOf", "anyOf", "allOf", "$ref"}
-    if not isinstance(schema, dict) or not keywords & schema.keys():
+    if not isinstance(schema, dict) or not SCHEMA_KEYWORDS & schema.keys():
         raise LlamaKVError(f'{path} is not a JSON schema; write one such as {{"type": "object", "properties": ...}}')
     try:
         json_rule(schema)
@@ -271,14 +323,10 @@ def read_schema(given: Path | str) -> dict[str, Any]:
     return schema
 
 
-def read_labels(text: str | None, path: Path | None, encoding: str | None) -> tuple[str, ...]:
+def read_labels(given: Path | str, encoding: str | None) -> tuple[str, ...]:
     """Return the labels of --labels or --labels-file: one line with commas, or one label on each line."""
-    if text is not None and path is not None:
-        raise LlamaKVError("--labels and --labels-file both give labels; give one of them")
-    text = read_text(path, encoding) if path else text
-    if text is None:
-        return ()
-    lines = text.strip().splitlines()
+    path = given if isinstance(given, Path) else None
+    lines = (read_text(given, encoding) if isinstance(given, Path) else given).strip().splitlines()
     cells = next(csv.reader(lines, skipinitialspace=True)) if len(lines) == 1 else lines
     labels = tuple(filter(None, map(str.strip, cells)))
     if len(labels) < 2 or len(set(labels)) < len(labels):

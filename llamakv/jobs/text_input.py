@@ -7,14 +7,14 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from llamakv.documents.text import codec_for, encoding_error, is_pdf, nul_problem
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import InputRecord, RowTemplate, fold
+from llamakv.jobs.columns import MAX_COLUMNS, InputRecord, fold
 
 FORMATS = ("jsonl", "csv", "text", "parquet", "excel", "files")
 TEXT_COLUMN = "text"
@@ -81,8 +81,13 @@ class Lines:
         return self.read(MAX_ROW_CHARS)
 
     def head(self) -> list[str]:
-        """Return the start of each of the lines in which a table's header is looked for."""
-        return [line.text[:100_000] for line in islice(self, HEADER_SEARCH_LINES)]
+        """Return the lines in which a table's header is looked for. They end early once they are as long as a row."""
+        texts: list[str] = []
+        for line in islice(self, HEADER_SEARCH_LINES):
+            texts.append(line.text)
+            if sum(map(len, texts)) > MAX_ROW_CHARS:
+                break
+        return texts
 
     def read(self, most_chars: int) -> Iterator[Line]:
         """Yield each line. One of over `most_chars` is shortened, and has a `problem`.
@@ -117,8 +122,8 @@ class Lines:
 # Telling formats apart
 
 
-def detect_format(lines: Lines, template: RowTemplate | None, *, by_first_line: bool) -> str:
-    """Return "jsonl", "csv" or "text", by the file's name or else by its first lines.
+def detect_format(lines: Lines, names: Sequence[str], *, by_first_line: bool) -> str:
+    """Return "jsonl", "csv" or "text", by the file's name or else by its first lines. `names` are the template's.
 
     Where a guess could misread every row, raise an error that asks for `--format`.
     """
@@ -134,7 +139,7 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, by_first_line: 
         )
     if _STARTS_AS_JSON.match(first):
         return "jsonl"
-    if template is None:
+    if not names:
         # Prose has these delimiters too, but with a space after them.
         separators = ["\t", *(f"[{each}](?! )" for each in DELIMITERS)]
         if not by_first_line and any(_looks_like_table(lines, separator) for separator in separators):
@@ -146,9 +151,13 @@ def detect_format(lines: Lines, template: RowTemplate | None, *, by_first_line: 
     # A template of `{text}` alone means each line, unless the file has a header with that column. A title may be above
     # the header, so later lines count too, but not a line of prose that is just the word.
     later_lines = [] if by_first_line else lines.head()
-    head = [cells for text in later_lines if len(cells := re.split(f"[{DELIMITERS}]", text)) > 1]
-    titles = [fold(cell).strip('"') for cells in (re.split(f"[{DELIMITERS}]", first), *head) for cell in cells]
-    return "text" if set(map(fold, template.names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
+    head = [cells for text in later_lines if len(cells := _cells_of(text)) > 1]
+    titles = [fold(cell).strip('"') for cells in (_cells_of(first), *head) for cell in cells]
+    return "text" if set(map(fold, names)) == {TEXT_COLUMN} and TEXT_COLUMN not in titles else "csv"
+
+
+def _cells_of(text: str) -> list[str]:
+    return re.split(f"[{DELIMITERS}]", text, maxsplit=MAX_COLUMNS)
 
 
 def _first_line(lines: Lines) -> str:
@@ -158,7 +167,7 @@ def _first_line(lines: Lines) -> str:
 
 def _looks_like_table(lines: Lines, separator: str) -> bool:
     """Return whether all the first lines, apart from a title, have the same number of matches for `separator`."""
-    texts = [text for line in islice(lines, HEADER_SEARCH_LINES) if (text := line.text.strip())]
+    texts = list(filter(None, map(str.strip, lines.head())))
     rows = list(dropwhile(lambda text: not re.search(separator, text), texts))
     counts = {len(re.findall(separator, text)) for text in rows}
     if len(rows) < 2 or len(counts) > 1 or len(texts) - len(rows) > _MOST_TITLE_LINES:
