@@ -283,7 +283,7 @@ class Scheduler:
             self._slots.make_room(cells, prompts)
             if not self._context.attends_to_own_cells:
                 # Attention then computes over every cell in use, masked or not.
-                self._slots.evict_unrelated(prompts)
+                self._slots.evict_unrelated([*prompts, *self._planned_sources()])
             generation.start(generation.slot)
             self._finish_or_save(generation)
         return True
@@ -557,6 +557,12 @@ class Scheduler:
 
     def _next_prompts(self) -> list[Tokens]:
         return [generation.tokens for generation in islice(self._waiting, self._parallel)]
+
+    def _planned_sources(self) -> Iterator[Tokens]:
+        """Yield what the slots hold that a batch's next prompts will fork, since the cache may not have those."""
+        for each in islice(self._waiting, self._parallel):
+            if each.branches and (match := self._slots.best_match(each.tokens, each.reuse_limit, each.scope)):
+                yield match.slot.tokens
 
     def _open_context(self) -> None:
         self._context = self._model.new_context(self._slot_request)
