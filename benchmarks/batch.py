@@ -5,8 +5,9 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 
@@ -14,6 +15,7 @@ import llamakv
 from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
 from benchmarks.peer import Peer
 from llamakv.cache.prefix.tokens import common_length
+from llamakv.llamacpp.batch import Batch
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.prompt.render import ChatInput, render_chat
 from llamakv.settings import BATCH_PARALLEL, TemplateSettings
@@ -116,6 +118,22 @@ def classification(bench):
     compare(bench, Job(bench, prompts, 1), "batch, classification", with_loop=True)
 
 
+@contextmanager
+def timed_steps():
+    """Add up the tokens and the seconds of the steps that prefill, and of those with one token for each row."""
+    steps, decode = {"prefill": np.zeros(2), "label steps": np.zeros(2)}, Batch.decode
+
+    def timed_decode(batch, spans):
+        with stopwatch() as watch:
+            has_room = decode(batch, spans)
+        tokens = sum(len(span.tokens) for span in spans)
+        steps["prefill" if tokens > len(spans) else "label steps"] += (tokens, watch.seconds)
+        return has_room
+
+    with mock.patch.object(Batch, "decode", timed_decode):
+        yield steps
+
+
 def labels(bench):
     """500 short rows under one few-shot chat prompt, sorted into 4 labels"""
     rng, names = random.Random(0), ["billing", "billing dispute", "shipping", "other"]
@@ -130,10 +148,12 @@ def labels(bench):
 
     def ours(number):
         llm = llamakv.wrap(bench.plain(n_ctx=CONTEXT_TOKENS), bench.folder / f"cold {number}")
-        with closing(llm), stopwatch() as watch:
+        with closing(llm), timed_steps() as steps, stopwatch() as watch:
             results = list(llamakv.batch(llm, ({"messages": messages} for messages in rows), labels=names))
             llm.kv.flush()
         require(all(result["choices"][0]["confidence"] for result in results), "a row has no confidence")
+        for kind, (tokens, seconds) in steps.items():
+            print(f"  {kind}: {tokens / len(rows):.1f} tokens a row, {seconds / watch.seconds:.0%} of our time")
         return watch.seconds
 
     def server(setting):
@@ -160,20 +180,7 @@ def labels(bench):
                 llm.eval(rest[start : start + llm.n_batch])
         return watch.seconds
 
-    def floor_with_labels(number):
-        """The same, and then as many tokens with logits as the scores need, in full batches too."""
-        with closing(bench.plain(n_ctx=CONTEXT_TOKENS, logits_all=True)) as llm:
-            spelled = [llm.tokenize(name.encode(), add_bos=False) for name in names]
-            tree = {tuple(each[: end + 1]) for each in spelled for end in range(len(each))}
-            rest = [path[-1] for path in tree] * len(rows)
-            llm.eval(ordered[0][:shared].tolist())
-            with stopwatch() as watch:
-                for start in range(0, len(rest), llm.n_batch):
-                    llm.n_tokens = shared
-                    llm.eval(rest[start : start + llm.n_batch])
-        return floor(number) + watch.seconds
-
-    sides = {"labels": ours, "prefill of the distinct tokens": floor, "those and the labels' tokens": floor_with_labels}
+    sides = {"labels": ours, "prefill of the distinct tokens": floor}
     for setting in bench.options.peer_setting if bench.options.peer else ():
         sides[f"llama-server -np {setting}"] = lambda number, setting=setting: server(setting)
     seconds = bench.interleave(sides, warm_up=0)

@@ -1,4 +1,4 @@
-"""How often `labels` gives the right answer, on the sets in label_sets.json or on a CSV file of your own."""
+"""How often `labels` gives the right answer, plain and calibrated, on the sets in label_sets.json or on a CSV file."""
 
 import argparse
 import csv
@@ -8,9 +8,16 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 from llama_cpp import Llama
 
 import llamakv
+from llamakv.client.batch import BatchSettings, run_unordered
+from llamakv.jobs.calibration import estimate_bias
+from llamakv.settings import TemplateSettings
+from llamakv.wrapper.llama import model_of
+
+DRAWS = 10
 
 
 def built_in_sets(rows_per_label):
@@ -25,17 +32,48 @@ def measure(llm, name, settings, rows, *, tells_template):
     earlier = [{"role": "system", "content": system}] if system else []
     bodies = [{"messages": [*earlier, {"role": "user", "content": template.format(text=text)}]} for text, _ in rows]
     label_template = template.format(text="{}") if tells_template else None
-    results = llamakv.batch(llm, bodies, labels=settings["labels"], label_template=label_template)
+    labels = settings["labels"]
+    requests = enumerate(body | {"labels": labels, "label_template": label_template} for body in bodies)
+    # Every label is scored in full, as in a calibrated job, so that one run serves both figures.
+    results = dict(run_unordered(model_of(llm), requests, TemplateSettings(), BatchSettings(scores_every_label=True)))
+    choices = [results[index]["choices"][0] for index in range(len(rows))]
+    probabilities = np.array([list(choice["probabilities"].values()) for choice in choices])
+    truths = np.array([labels.index(truth) for _, truth in rows])
     confidences = {True: [], False: []}
-    for result, (_, truth) in zip(results, rows, strict=True):
-        (choice,) = result["choices"]
+    for choice, (_, truth) in zip(choices, rows, strict=True):
         confidences[choice["message"]["content"] == truth].append(choice["confidence"])
     right, wrong = (f"{statistics.median(each):.2f}" if each else "-" for each in confidences.values())
+    plain, calibrated, _ = accuracies(probabilities, truths, labels)
     print(
-        f"{name:<32} {len(confidences[True]):3} of {len(rows):3} right ({len(confidences[True]) / len(rows):4.0%}, "
-        f"chance {1 / len(settings['labels']):.0%}); median confidence {right} when right, {wrong} when wrong",
+        f"{name:<32} {len(rows):3} rows, chance {1 / len(labels):.0%}: plain {plain:4.0%}, calibrated {calibrated:4.0%}; "
+        f"median confidence {right} when right, {wrong} when wrong",
         flush=True,
     )
+    return probabilities, truths
+
+
+def accuracies(probabilities, truths, labels):
+    """Return the accuracy as it is, calibrated, and with each label's whole mean taken out."""
+    scores = np.log(probabilities)
+    offsets = (0, estimate_bias(probabilities, labels).offsets, scores.mean(axis=0))
+    return [np.mean((scores - each).argmax(axis=1) == truths) for each in offsets]
+
+
+def measure_unequal(probabilities, truths, labels):
+    """Measure tables in which each label in turn keeps all its rows, and the others a few that are drawn by chance."""
+    rng, groups = np.random.default_rng(0), [np.flatnonzero(truths == number) for number in range(len(labels))]
+    for kept in (8, 3, 0):
+        tables = [
+            np.concatenate([group if group is common else rng.permutation(group)[:kept] for group in groups])
+            for common in groups
+            for _ in range(DRAWS)
+        ]
+        found = np.array([accuracies(probabilities[table], truths[table], labels) for table in tables])
+        plain, calibrated, centred = found.mean(axis=0)
+        print(
+            f"  with {kept} rows of each other label: plain {plain:.0%}, calibrated {calibrated:.0%} "
+            f"({100 * (found[:, 1] - found[:, 0]).min():+.0f} points at worst), whole mean taken out {centred:.0%}"
+        )
 
 
 def main():
@@ -59,7 +97,9 @@ def main():
     plain = Llama(options.model, n_ctx=4096, flash_attn=True, verbose=False, **threads)
     with tempfile.TemporaryDirectory() as folder, closing(llamakv.wrap(plain, folder)) as llm:
         for name, settings, rows in sets:
-            measure(llm, name, settings, rows, tells_template=not options.bare)
+            probabilities, truths = measure(llm, name, settings, rows, tells_template=not options.bare)
+            if options.csv:
+                measure_unequal(probabilities, truths, settings["labels"])
 
 
 if __name__ == "__main__":

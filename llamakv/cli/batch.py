@@ -9,6 +9,7 @@ import click
 
 from llamakv.chat.files import listed
 from llamakv.cli.batch_report import note, print_estimate, print_summary
+from llamakv.cli.documents import reading_options
 from llamakv.cli.options import FILE, cache_options, model_options, pin_option, system_options, typed_paths
 from llamakv.cli.sampling import given_fields, sampling_options
 from llamakv.conversations.conversation import message_text
@@ -31,10 +32,10 @@ _COUNT = click.IntRange(1)
     help=f"""Answer every row of a file, decoding rows together and each shared prefix once.
 
     The input is a table with a template (CSV, Excel, Parquet, JSON or JSONL), OpenAI Batch JSONL, JSONL with "prompt"
-    or "messages", lines of text, or a folder or several FILES with a row for each. The output is in input order, in the
-    format that its name says. Run the same command again to resume a job and to retry its failed rows. An answer has at
-    most {DEFAULT_MAX_TOKENS} tokens unless its row, -n or the model's Modelfile says otherwise; -n -1 lifts the
-    limit.
+    or "messages", lines of text, or a folder, a document or several FILES with a row for each. The output is in input
+    order, in the format that its name says. Run the same command again to resume a job and to retry its failed rows. An
+    answer has at most {DEFAULT_MAX_TOKENS} tokens unless its row, -n or the model's Modelfile says otherwise; -n -1
+    lifts the limit.
 
     \b
     Examples:
@@ -57,6 +58,7 @@ _COUNT = click.IntRange(1)
     type=click.Choice(["csv", "none"]),
     help="Whether quotes enclose a table's cells, or are text [default: csv, but stop at a quote that hides rows].",
 )
+@reading_options
 @click.option("--output-format", type=click.Choice(OUTPUT_FORMATS), help="[default: by the output's name, else jsonl]")
 @click.option("--answer-column", metavar="NAME", help="[default: answer]")
 @click.option("--no-formula-guard", is_flag=True, help="In CSV, put no ' before a cell that looks like a formula.")
@@ -78,7 +80,7 @@ _COUNT = click.IntRange(1)
 @click.option("--labels-file", multiple=True, metavar="FILE", help="Read the labels from a file, one on each line.")
 @click.option("--truth", multiple=True, metavar="COLUMN", help="Report the accuracy against the labels in a column.")
 @click.option(
-    "--calibrate", is_flag=True, help="Estimate the model's bias among the labels from all rows, and remove it."
+    "--calibrate", is_flag=True, help="Estimate the model's bias among the labels from all rows; take it out."
 )
 @click.option("--probabilities", is_flag=True, help="Add a column with each label's probability.")
 @click.option("--schema", multiple=True, metavar="FILE|JSON", help="JSON schema that answers must follow.")
@@ -108,6 +110,7 @@ _COUNT = click.IntRange(1)
 )
 def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSettings, **flags: Any) -> None:
     # These modules are slow to import, and other commands do not need them.
+    from llamakv.cache.texts import TextCache
     from llamakv.jobs.job import JobOptions, check_output, estimate_job, is_resumable, run_job
     from llamakv.jobs.local import RunSettings
     from llamakv.jobs.loop import progress_display
@@ -132,12 +135,17 @@ def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSett
     asked = _Asked(flags)
     files_read = [*typed_paths(but=("output", "cache_dir")), model.path, *model.adapters, *asked.paths]
     check_output(output, files_read, reads_stdin=not paths)
+    cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
+    stores_texts = not (cache.read_only or flags["dry_run"] or flags["store"] == "none")
+    reading = replace(flags["reading"], cache=TextCache(replace(cache, read_only=not stores_texts)))
     options = JobOptions(
         paths,
         output,
         replace(_spec(flags, asked), documents=documents),
         has_token_limit="max_tokens" in flags["sampling"],
-        reading=InputSettings(flags["file_format"], flags["encoding"], flags["sheet"], flags["quoting"]),
+        reading=InputSettings(
+            flags["file_format"], flags["encoding"], flags["sheet"], flags["quoting"], documents=reading
+        ),
         writing=OutputSettings(
             flags["output_format"], flags["answer_column"], not flags["no_formula_guard"], flags["probabilities"]
         ),
@@ -145,7 +153,6 @@ def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSett
         overwrite=flags["overwrite"],
         truth=asked.truth,
     )
-    cache = replace(cache, source=PromptSource("job", listed([path.name for path in paths]) or "(standard input)"))
     settings = RunSettings(model, cache, flags["parallel"], flags["store"])
     if flags["dry_run"]:
         sys.exit(print_estimate(estimate_job(options, settings)))

@@ -1,7 +1,7 @@
 """What `llamakv batch` prints: a dry run's estimate, and a job's summary with its labels."""
 
 from datetime import timedelta
-from os.path import commonprefix
+from itertools import dropwhile, zip_longest
 from typing import TYPE_CHECKING
 
 import click
@@ -25,8 +25,9 @@ def print_estimate(estimate: "Estimate") -> int:
         first, *others = estimate.first_prompts
         click.echo(f"First prompt:\n{printable(first)}\n")
         for other in others:
-            start = commonprefix([first, other]).rfind("\n") + 1
-            click.echo(f"For its next question, it ends:\n{printable(other[start:])}\n")
+            pairs = zip_longest(first.splitlines(True), other.splitlines(True), fillvalue="")
+            ending = "".join(line for _, line in dropwhile(lambda pair: pair[0] == pair[1], pairs))
+            click.echo(f"For its next question, it ends:\n{printable(ending)}\n")
     done = f"; {estimate.rows_done:,} more are done already" if estimate.rows_done else ""
     click.echo(f"Rows: {estimate.rows:,}, of which {estimate.error_count:,} would fail{done}")
     if estimate.empty_rows:

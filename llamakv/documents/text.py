@@ -17,7 +17,6 @@ from typing import BinaryIO, Protocol
 
 from llamakv.documents.extraction import MAX_TEXT_BYTES, Extracted, extract, too_long
 from llamakv.documents.formats import MARKUP_FORMATS, START_BYTES, DocumentFormat, format_of
-from llamakv.documents.formats import is_pdf as is_pdf
 from llamakv.errors import LlamaKVError
 
 MAX_DOCUMENT_BYTES = 2**30

@@ -76,7 +76,7 @@ def assemble(file: Any, output: OutputFormat, source: JobInput, texts: Iterator[
 
 def _write_excel(file: Any, output: OutputFormat, source: JobInput, answers: Iterator[dict[str, Any]]) -> None:
     xlsxwriter = table_library("xlsxwriter", "Excel")
-    # After a failed write, XlsxWriter leaves its temporary files, and an open archive that tries again when it is freed.
+    # After a failed write, XlsxWriter leaves its temporary files, and an archive that tries again when it is freed.
     archive = io.BytesIO()
     try:
         with tempfile.TemporaryDirectory(prefix="llamakv-", ignore_cleanup_errors=True) as folder:

@@ -29,6 +29,8 @@ _LEAST_PROBABILITY = 1e-300
 # In doubt, no label moves by more than this share of the scores' standard deviation.
 _DOUBTFUL_SHIFT = 0.5
 _LEAST_VARIANCE = 1e-3
+_CLEARLY_BETTER = 4.0
+"""A difference in log likelihood."""
 
 
 class LabelBias(NamedTuple):
@@ -46,20 +48,22 @@ def estimate_bias(probabilities: Numbers, labels: Sequence[str]) -> LabelBias:
     if len(scores) < fewest:
         return LabelBias(np.zeros(len(labels)), f"it takes {fewest:,} different rows, so nothing was changed")
     scores -= scores.mean(axis=1, keepdims=True)
-    mean = scores.mean(axis=0)
+    mean, given = scores.mean(axis=0), scores.argmax(axis=1)
 
-    # The mean is bias if the labels that result from taking it out follow real clusters of rows. They must fit better
-    # than the present labels do, and than one label for all, which has fewer parameters to fit with.
+    # The mean is bias if the labels that result from taking it out follow real clusters of rows. They must fit clearly
+    # better than the present labels do, and than one label for all. Chance alone gains more with more labels.
     as_even = _log_likelihood(scores, (scores - mean).argmax(axis=1), is_even=True)
-    as_given = _log_likelihood(scores, scores.argmax(axis=1), is_even=False)
+    as_given = _log_likelihood(scores, given, is_even=False)
     as_one = _log_likelihood(scores, np.zeros(len(scores), np.intp), is_even=False)
-    if as_even > max(as_given, as_one + len(labels) * (len(labels) - 1) / 2):
+    if as_even > max(as_given, as_one) + _CLEARLY_BETTER + len(labels) * (len(labels) - 1) / 2:
         return LabelBias(mean)
 
-    # Otherwise only close calls may change. The further the mean lies from the middle, the likelier it is the truth.
+    # Otherwise only close calls may change, and the fewer of them the further the rarest label is from an even share.
     distance = float(np.abs(mean).max() / np.sqrt(scores.var(axis=0).mean() + _LEAST_VARIANCE))
-    share = _DOUBTFUL_SHIFT / max(_DOUBTFUL_SHIFT, distance) / (1 + distance**4)
-    caveat = f"{labels[mean.argmax()]!r:.60} may really be the commonest, so only close calls could change"
+    evenness = float(np.bincount(given, minlength=len(labels)).min() * len(labels) / len(scores))
+    share = evenness * _DOUBTFUL_SHIFT / max(_DOUBTFUL_SHIFT, distance)
+    leader = labels[mean.argmax()]
+    caveat = f"the rows do not show whether {leader!r:.60} is favoured or common, so only close calls could change"
     return LabelBias(share * mean, caveat if share < 0.5 else None)
 
 

@@ -86,9 +86,13 @@ def _with_earlier_settings(options: JobOptions, settings: RunSettings) -> tuple[
     # Another job, under the name of an output that is gone, starts again and owes the earlier one nothing.
     if output and earlier and (output.exists() or not resume.changed_names(earlier, resume.fixed_settings_of(spec))):
         spec = replace(spec, data_keys=tuple(earlier.data_keys))
-        options = replace(
-            options, reading=replace(options.reading, detects_by_first_line=earlier.detects_by_first_line)
+        reading = replace(
+            options.reading,
+            detects_by_first_line=earlier.detects_by_first_line,
+            began_with_markup=earlier.keeps_markup,
+            reads_markup_as_lines=earlier.reads_markup_as_lines,
         )
+        options = replace(options, reading=reading)
         writing = replace(writing, parses_json=earlier.parses_json, earlier_format=earlier.format)
     model = replace(model, template=resume.with_first_date(model.template, earlier))
     return replace(options, spec=spec, writing=writing), replace(settings, model=model, spec=spec)
@@ -124,8 +128,11 @@ class Job:
         if output.format in TYPED_FORMATS and self._output is None:
             raise LlamaKVError(f"{output.format} is not text; give -o FILE")
         check_assembly(output, self._source, self.row_count)
-        description = resume.describe_job(self._source, output, self.model)
-        description = replace(description, detects_by_first_line=self._options.reading.detects_by_first_line)
+        description = replace(
+            resume.describe_job(self._source, output, self.model),
+            detects_by_first_line=self._options.reading.detects_by_first_line,
+            reads_markup_as_lines=self._options.reading.reads_markup_as_lines,
+        )
         stdout = sys.stdout  # An engine may redirect it.
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(journal_path(path) if path else None))
@@ -155,14 +162,13 @@ class Job:
                 render = save_results if self._source.spec.is_calibrated else output.render
                 RowLoop(journal, totals, render, publish).run(rows, runner, self.model.settings.template)
 
-            spec = self._source.spec
-            calibrated = CalibratedRows(journal, self._source.count, spec.label_sets) if spec.is_calibrated else None
+            finished = stack.enter_context(self._calibrated(journal)) if self._source.spec.is_calibrated else journal
             if file is None and totals.done == totals.rows:
-                self._assemble(self._texts(journal, calibrated), journal, description, stdout.buffer)
+                self._assemble((each.text for each in finished.consecutive_rows()), journal, description, stdout.buffer)
             elif file and path and not resume.is_whole_output(path, journal, output.header):
                 raise resume.edited_output(path)
             totals.guarded_cells, totals.cut_cells = output.guarded_cells, output.cut_cells
-            totals.label_reports = self._count_labels(journal, calibrated)
+            totals.label_reports = self._count_labels(finished)
         if totals.done != totals.rows:
             raise LlamaKVError(f"only {totals.done:,} of {totals.rows:,} rows ran; run the same command again")
         return totals
@@ -187,22 +193,24 @@ class Job:
         limit = self.row_count if self.row_count < self._source.count else None
         return resume.plan_start(self._resumable_output, journal, self._source, self._format, self.model, limit)
 
-    def _texts(self, journal: Journal, calibrated: CalibratedRows | None) -> Iterator[bytes]:
-        """Return the saved rows as `OutputFormat.render` makes them."""
-        if calibrated is None:
-            return (saved.text for saved in journal.consecutive_rows())
-        return (self._format.render(row, results) for results, row in zip(calibrated, self._source, strict=False))
-
-    def _count_labels(self, journal: Journal, calibrated: CalibratedRows | None) -> list[LabelReport]:
-        """Count the labels in the output, so that the rows of earlier runs count too."""
-        if not self._reports:
-            return []
-        for text, row in zip(self._texts(journal, calibrated), self._source, strict=False):
-            values = self._format.read_back(row, text)
-            for report in self._reports:
-                report.add(row.columns, values)
+    @contextmanager
+    def _calibrated(self, journal: Journal) -> Iterator[Journal]:
+        """Yield a temporary journal that has the calibrated rows as the output has them."""
+        calibrated = CalibratedRows(journal, self._source.count, self._source.spec.label_sets)
         for report in self._reports:
-            report.calibration_caveat = calibrated.biases[report.question].caveat if calibrated else None
+            report.calibration_caveat = calibrated.biases[report.question].caveat
+        with open_journal(None) as rendered:
+            for saved, results, row in zip(journal.consecutive_rows(), calibrated, self._source, strict=False):
+                rendered.put(row.index, saved._replace(text=self._format.render(row, results)))
+            yield rendered
+
+    def _count_labels(self, journal: Journal) -> list[LabelReport]:
+        """Count the labels in the output, so that the rows of earlier runs count too."""
+        if self._reports:
+            for saved, row in zip(journal.consecutive_rows(), self._source, strict=False):
+                values = self._format.read_back(row, saved.text)
+                for report in self._reports:
+                    report.add(row.columns, values)
         return self._reports
 
     def _assemble(
@@ -217,13 +225,19 @@ class Job:
         # Someone may have saved their own work under this name while the job ran.
         if path.exists() and hash_files(path) not in description.written:
             raise resume.edited_output(path)
-        with atomic_writer(path.resolve()) as file:
-            assemble(file, self._format, self._source, texts)
-            file.flush()
-            if os.chmod in os.supports_fd:
-                os.chmod(file.fileno(), path.stat().st_mode if path.exists() else 0o666 & ~_umask())
-            # A kill may leave either the old file or the new one in place, so the journal knows both as the job's own.
-            journal.describe(replace(description, written=[*description.written, hash_files(file.fileno())]))
+        try:
+            with atomic_writer(path.resolve()) as file:
+                assemble(file, self._format, self._source, texts)
+                file.flush()
+                if os.chmod in os.supports_fd:
+                    os.chmod(file.fileno(), path.stat().st_mode if path.exists() else 0o666 & ~_umask())
+                # A kill may leave either the old file or the new one, so the journal knows both as the job's own.
+                journal.describe(replace(description, written=[*description.written, hash_files(file.fileno())]))
+        except OSError as error:
+            raise LlamaKVError(
+                f"cannot write {path}: {error.strerror or error}; the rows are saved, so make room, "
+                "and run the same command again"
+            ) from error
 
 
 def _publisher(journal: Journal, file: IO[bytes] | None, next_row: int, report: ProgressReport) -> ProgressReport:

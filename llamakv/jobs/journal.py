@@ -74,6 +74,10 @@ class JobDescription:
     """See `JobSpec.data_keys`."""
     detects_by_first_line: bool = False
     """See `InputSettings.detects_by_first_line`."""
+    keeps_markup: bool = False
+    """See `FilesSource.keeps_markup`."""
+    reads_markup_as_lines: bool = False
+    """See `InputSettings.reads_markup_as_lines`."""
     format: str = "jsonl"
     header: str = ""
     fields: dict[str, str] = field(default_factory=dict)

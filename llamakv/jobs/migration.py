@@ -46,6 +46,8 @@ _BATCH_OF_FIRST_RELEASE = {
 }
 _BATCH_OF_SECOND_RELEASE = {"rules": 1}
 _EARLIER_MAP_TABLE = {"rules": 1, "context": 0, "unrecorded": ["KV cache types", "exact mode"]}
+# HTML files and notebooks used to be plain text like any other.
+_BEFORE_DOCUMENTS = {"keeps_markup": True, "reads_markup_as_lines": True}
 # This stands for a chat format that is written in Python. Those have always had their BOS token.
 _TEMPLATE_WITH_BOS = "{{ bos_token }}"
 
@@ -55,7 +57,7 @@ def read_description(journal: Journal) -> JobDescription | None:
     stored = journal.stored_description()
     if stored is None:
         return None
-    unsaid: dict[str, Any] = {"context": DEFAULT_CONTEXT_TOKENS}
+    unsaid: dict[str, Any] = {"context": DEFAULT_CONTEXT_TOKENS, **_BEFORE_DOCUMENTS}
     unsaid["format"] = stored["fixed"].get("flag --output-format") or "jsonl"
     if "parses_json" not in stored:
         if "model" in stored:  # `map_table` once kept the model's settings apart.

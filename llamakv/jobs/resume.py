@@ -24,6 +24,7 @@ from llamakv.jobs.columns import json_digest
 from llamakv.jobs.journal import DIGEST_BYTES, JobDescription, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.rows import JobInput
+from llamakv.jobs.sources import FilesSource
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, full_path
 from llamakv.loader import DEFAULT_CONTEXT_TOKENS
 from llamakv.model import open_store
@@ -112,6 +113,7 @@ def describe_job(source: JobInput, output: OutputFormat, model: ModelFingerprint
         files=files,
         input=source.digest,
         data_keys=list(source.spec.data_keys),
+        keeps_markup=isinstance(source.source, FilesSource) and source.source.keeps_markup,
         format=output.format,
         header=output.header.decode(),
         fields=output.names,
@@ -269,8 +271,10 @@ def plan_start(
     outdated = {} if changes else migration.outdated_file_rows(journal, source, output, model.files, model.settings)
     reruns = plan_reruns(earlier, now, outdated, limit)
     if has_same_columns and (earlier.input != now.input or journal.has_media()):
-        input_changes, reruns = _compare_input(journal, source, reruns)
-        changes += input_changes
+        input_changes, corrected = _compare_input(journal, source, reruns)
+        has_changed_rows = input_changes or corrected.from_outcome != reruns.from_outcome
+        changes += ["the flag --raw"] if has_changed_rows and now.keeps_markup > earlier.keeps_markup else input_changes
+        reruns = corrected
 
     # Deleting the output gives a job up. But an assembled output is not there until its job has ended.
     is_given_up = not path.exists() and (not now.is_assembled or earlier.written)

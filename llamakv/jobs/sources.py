@@ -15,13 +15,14 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from llamakv.cache.fingerprint import hash_files
-from llamakv.documents.folders import walk_files
-from llamakv.documents.text import read_text
+from llamakv.documents.folders import Exclusions, walk_files
+from llamakv.documents.formats import MARKUP_FORMATS, START_BYTES, format_of
+from llamakv.documents.text import AS_TEXT, Reading, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, fold
 from llamakv.jobs.csv_input import Quoting, find_header, table_records
@@ -40,6 +41,9 @@ from llamakv.jobs.workbook import ExcelSource
 
 _FORMAT_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
+# One such file is one row. A workbook is a document only among other files.
+_DOCUMENT_SUFFIXES = (".pdf", ".docx", ".docm", ".doc", ".pptx", ".pptm", ".ppt", ".odt", ".odp", ".epub")
+_MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".ipynb")
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
@@ -59,6 +63,12 @@ class InputSettings:
     quoting: Quoting | None = None
     detects_by_first_line: bool = False
     """Whether only the first line tells the format. A job that began in that way keeps to it."""
+    documents: Reading = AS_TEXT
+    """How files that are one row each are chosen and read."""
+    began_with_markup: bool = False
+    """Whether a resumed job read HTML and notebooks as markup. It keeps to that, so that all answers are alike."""
+    reads_markup_as_lines: bool = False
+    """Whether one HTML file or notebook has a row for each line. A job that began in that way keeps to it."""
 
 
 class RecordSource(Protocol):
@@ -83,9 +93,11 @@ def open_source(
     path = paths[0] if paths else None
     name = str(path or "standard input")
     with ExitStack() as stack:
-        if settings.format == "files" or len(paths) > 1 or (path and (path.is_dir() or _suffix(path) == ".pdf")):
+        if settings.format == "files" or len(paths) > 1 or (path and _has_whole_files(path, settings)):
             yield _open_files(paths, settings, stack)
             return
+        if settings.documents.exclude:
+            raise LlamaKVError(f"--exclude chooses among the files of a folder, and {name} is none; leave it out")
         if path and not settings.format and _suffix(path) in UNSUPPORTED_SUFFIXES:
             raise LlamaKVError(f"cannot read {_suffix(path)} files; unpack {name}, or save it as Parquet or CSV")
         file = _copy_of_file(path, stack) if path else _temporary_copy(sys.stdin.buffer, name, stack)
@@ -134,12 +146,22 @@ class FilesSource:
 
     format = "files"
 
-    def __init__(self, name: str, files: Mapping[Path, str], encoding: str | None, copy: IO[bytes]) -> None:
+    def __init__(self, name: str, files: Mapping[Path, str], settings: InputSettings, copy: IO[bytes]) -> None:
         self.name = name
+        reading = settings.documents
+        self.keeps_markup = (reading.is_raw or settings.began_with_markup) and any(map(_is_markup, files))
+        """Whether any record is the markup of an HTML file or a notebook, and not its text."""
+        if self.keeps_markup and not reading.is_raw:
+            _log.warning(
+                "this job began with the markup of its HTML files and notebooks, and goes on so, as with --raw; "
+                "--overwrite starts again with their text"
+            )
+            reading = replace(reading, is_raw=True)
         self._copy = copy
         for number, (file, title) in enumerate(files.items(), start=1):
             try:
-                record = InputRecord(number, {"name": title, TEXT_COLUMN: read_text(file, encoding).strip()})
+                text = read_text(file, settings.encoding, reading).strip()
+                record = InputRecord(number, {"name": title, TEXT_COLUMN: text})
             except LlamaKVError as error:
                 record = InputRecord(number, {"name": title, TEXT_COLUMN: ""}, str(error))
             copy.write(json.dumps(record).encode() + b"\n")
@@ -204,22 +226,41 @@ def _needed_columns(names: Sequence[str]) -> list[str]:
     return list(names) or ["prompt"]
 
 
+def _has_whole_files(path: Path, settings: InputSettings) -> bool:
+    """Return whether a job's only input is a folder or a document, whose files are one row each."""
+    if _suffix(path) in _MARKUP_SUFFIXES and not (settings.format or settings.reads_markup_as_lines):
+        return True
+    return path.is_dir() or _suffix(path) in _DOCUMENT_SUFFIXES
+
+
+def _is_markup(path: Path) -> bool:
+    # Reading a pipe would take its content, and a file that cannot be read fails as a row.
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return format_of(file.read(START_BYTES), str(path)) in MARKUP_FORMATS
+
+
 def _open_files(paths: Sequence[Path], settings: InputSettings, stack: ExitStack) -> FilesSource:
     """Open files and folders as one record for each file."""
     if settings.format not in (None, "files") or not paths:
         raise LlamaKVError(
-            "a folder, a PDF or several files give one row for each file; give files, and no other --format"
+            "a folder, a document or several files give one row for each file; give files, and no other --format"
         )
     files: dict[Path, str] = {}
+    exclude = settings.documents.exclude
     for path in paths:
         if not path.exists():
             raise LlamaKVError(f"cannot read {path}: there is no such file or folder")
         if not path.is_dir():
-            files[path] = path.as_posix()
+            if not Exclusions(exclude, path.parent).excludes(path):
+                files[path] = path.as_posix()
             continue
         # The order of the rows is stored with a job's progress, so it must stay that of `sorted`.
-        for file in sorted(walk_files(path)):
+        for file in sorted(walk_files(path, Exclusions(exclude, path))):
             files[file] = (file.relative_to(path) if len(paths) == 1 else file).as_posix()
+    if exclude and not files:
+        raise LlamaKVError("--exclude leaves out every file; give a narrower glob")
     tables = [file for file in files if _suffix(file) in _TABLE_SUFFIXES]
     if not settings.format and tables and 2 * len(tables) >= len(files):
         raise LlamaKVError(
@@ -228,7 +269,7 @@ def _open_files(paths: Sequence[Path], settings: InputSettings, stack: ExitStack
         )
     source = str(paths[0]) if len(paths) == 1 else "the input"
     try:
-        return FilesSource(source, files, settings.encoding, _temporary_file(source, stack))
+        return FilesSource(source, files, settings, _temporary_file(source, stack))
     except OSError as error:
         raise _cannot_copy(source, error) from error
 

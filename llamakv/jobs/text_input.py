@@ -12,7 +12,8 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from llamakv.documents.text import codec_for, encoding_error, is_pdf, nul_problem
+from llamakv.documents.formats import is_pdf
+from llamakv.documents.text import codec_for, encoding_error, nul_problem
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import MAX_COLUMNS, InputRecord, fold
 

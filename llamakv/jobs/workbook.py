@@ -174,6 +174,8 @@ def _open_table(
     except (LlamaKVError, MemoryError, OSError):
         raise
     except BaseException as error:  # A panic in calamine is no `Exception`.
+        if "Cell limit exceeded" in str(error):  # Newer versions do not even try the largest blocks.
+            raise MemoryError from error
         if isinstance(error, calamine.PasswordError) or _has_password(file):
             raise LlamaKVError(f"{name} has a password; save a copy without one") from error
         raise LlamaKVError(f"{name} is no readable workbook ({error!s:.120}); save it as .xlsx or CSV") from error

@@ -7,7 +7,8 @@ from llama_cpp import LlamaGrammar, StoppingCriteriaList
 import llamakv
 from llamakv.client import batch as windows
 from llamakv.engine.scheduler import Scheduler
-from llamakv.jobs.local import estimate
+from llamakv.jobs.estimate import estimate
+from llamakv.jobs.rows import Row
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.helpers.support import (
@@ -81,7 +82,8 @@ def test_a_shared_prefix_is_decoded_once_and_usage_says_so(models, decoded, fami
     document = random_tokens(0, 400)
     requests = [{"prompt": [*document, *[65 + n] * 10], "max_tokens": 1} for n in range(20)]
     llm = cached(models[family], ram_bytes=0, disk_bytes=0)
-    assert estimate(model_of(llm), enumerate(requests), TemplateSettings()).reused_tokens == 19 * 400
+    rows = [Row(index, index, {}, {"": request}) for index, request in enumerate(requests)]
+    assert estimate(model_of(llm), rows, TemplateSettings()).reused_tokens == 19 * 400
     results = list(llamakv.batch(llm, requests))
     assert decoded.take() == 400 + 20 * 10 == sum(r["usage"]["prompt_tokens"] - cached_tokens(r) for r in results)
 

@@ -1,5 +1,6 @@
 """Labels are scored as a plain, uncached model would score them."""
 
+import tracemalloc
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -8,14 +9,14 @@ import numpy as np
 import pytest
 
 import llamakv
-from llamakv.engine.labels import LabelScoring
+from llamakv.engine.labels import TOLERANCE, LabelScoring, _LabelTree
 from llamakv.engine.scheduler import Scheduler
 from llamakv.llamacpp.prompts import prompt_of
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.protocols.bodies import parse_body
 from llamakv.protocols.labels import OPENER, labels_after
 from llamakv.protocols.prepare import prepare
-from llamakv.request import Done, Failed, Scores
+from llamakv.request import Done, Failed, Labels, Scores
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.client.test_engine import Stepper
@@ -31,6 +32,12 @@ LABELS = ["a", "ab", "abc", "ax", "b", "ca"]
 # The tiny models have a token for each byte.
 AFTER_A_WORD = [IM_END, *b"\r\n.,;:!)]}\"'`*"]
 AFTER_A_QUOTE = [IM_END, *b'"']
+
+
+@pytest.fixture(autouse=True)
+def every_label_in_full(monkeypatch):
+    """Most tests here compare logarithms, in which the estimate for a negligible label would show."""
+    monkeypatch.setattr("llamakv.engine.labels.TOLERANCE", 0)
 
 
 def plain_scores(reference, prompt, labels, closers, *, in_either_case=True):
@@ -95,6 +102,61 @@ def test_probabilities_are_those_of_an_uncached_model(models, family, decoded):
             scores = plain_scores(reference, prompt, LABELS, AFTER_A_WORD)
             for result in results:
                 assert_scored(result["choices"][0], LABELS, scores)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_negligible_labels_are_skipped_and_probabilities_stay(models, family, decoded, monkeypatch):
+    labels, prompt = ["a", "b", *(random_text(seed, 12).strip() for seed in range(4))], "One row\n"
+    with closing(cached(models[family])) as llm, closing(plain(models[family])) as reference:
+        decoded.take()
+        list(llamakv.batch(llm, [{"prompt": prompt}], labels=labels, store="none"))
+        in_full = decoded.take()
+        monkeypatch.setattr("llamakv.engine.labels.TOLERANCE", TOLERANCE)
+        (result,) = llamakv.batch(llm, [{"prompt": prompt}], labels=labels, store="none")
+        assert decoded.take() < in_full / 2
+        expected = np.exp(normalised(plain_scores(reference, prompt, labels, AFTER_A_WORD)))
+    assert list(result["choices"][0]["probabilities"].values()) == pytest.approx(expected, abs=0.005)
+
+
+def test_skipping_moves_no_probability_or_confidence_by_more_than_the_tolerance():
+    def searched(labels, bias, seed, tolerance):
+        tree, path, steps = _LabelTree(labels, bias, tolerance), (), 0
+        while path is not None:
+            path = tree.next_path(normalised(np.random.default_rng([seed, len(path), *path]).normal(0, 3, 6)))
+            steps += 1
+        probabilities, confidence = tree.scores()
+        return np.array([*probabilities.values(), confidence]), steps
+
+    errors, saved_steps = [], 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        spellings = {tuple(rng.integers(0, 5, rng.integers(1, 5)).tolist()) for _ in range(30)}
+        names = tuple(map(str, range(8)))
+        labels = Labels(names, {each: names[number % 8] for number, each in enumerate(spellings)}, np.array([0, 5]))
+        bias = rng.dirichlet(np.full(8, 0.2)) + 0.01 if seed % 2 else None
+        (exact, steps), (found, fewer) = (searched(labels, bias, seed, each) for each in (0, TOLERANCE))
+        errors.append(np.abs(found - exact).max())
+        saved_steps += steps - fewer
+    assert TOLERANCE / 2 < max(errors) <= TOLERANCE == 0.001
+    assert saved_steps > 1000
+
+
+def test_long_labels_take_little_memory_and_too_many_are_refused_at_once(models, decoded):
+    labels = [f"{number:03}{random_text(number, 897)}" for number in range(1000)]
+    with closing(cached(models["dense"], {"n_ctx": 1024})) as llm:
+        decoded.take()
+        (result,) = llamakv.batch(llm, [{"prompt": "x"}], labels=labels)
+        assert ("over 128,000 tokens in all" in result["error"]["message"], decoded.take()) == (True, 0)
+        with closing(Scheduler(model_of(llm), 1)) as scheduler:
+            body = parse_body({"prompt": "x", "labels": labels[:40], "n": 100})
+            tracemalloc.start()
+            for request in prepare(model_of(llm), body, TemplateSettings()).requests:
+                scheduler.add(request)
+            for _ in range(20):
+                scheduler.step()
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+    assert peak < 8 * 2**20
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
@@ -230,7 +292,7 @@ def test_a_request_that_waits_for_the_probes_can_be_cancelled_or_fail_alone(mode
         body = parse_body(asking(("user", "Hi"), labels=["a", "b"], n=3))
         cancelled, failed, later = prepare(model_of(llm), body, TemplateSettings()).requests
         with monkeypatch.context() as patch:
-            patch.setattr(LabelScoring, "_answer", lambda self: 1 / 0)
+            patch.setattr(LabelScoring, "_answer", lambda self, scores: 1 / 0)
             scheduler.add(cancelled)
             scheduler.add(failed)
             scheduler.cancel(cancelled)
@@ -301,7 +363,9 @@ def test_a_model_thinks_first_only_if_asked(name, tmp_path):
 )
 def test_the_opener_comes_where_the_answer_begins(name, fields, ending, tmp_path, monkeypatch):
     leads, answer = [], LabelScoring._answer
-    monkeypatch.setattr(LabelScoring, "_answer", lambda self: (leads.append(self.tokens[: self._root]), answer(self)))
+    monkeypatch.setattr(
+        LabelScoring, "_answer", lambda self, scores: (leads.append(self.tokens[: self._root]), answer(self, scores))
+    )
     with closing(cached(AGENTS[name].write(tmp_path / "agent.gguf"), {"n_ctx": 2048})) as llm:
         list(llamakv.batch(llm, [asking(("user", "Which?"), labels=["yes", "no"], temperature=0, **fields)]))
         assert model_of(llm).vocabulary.describe(leads[-1]).endswith(ending + 'The answer is "')

@@ -30,7 +30,9 @@ def read(tmp_path):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         template = RowTemplate(template) if template else None
-        with open_source([path], template, InputSettings(encoding=encoding, quoting=quoting)) as source:
+        with open_source(
+            [path], template.names if template else [], InputSettings(encoding=encoding, quoting=quoting)
+        ) as source:
             return list(JobInput(source, JobSpec(template, **spec)))
 
     return read
@@ -45,7 +47,7 @@ def user(text):
 
 
 def texts(rows):
-    return [row.problem or row.request["messages"][-1]["content"] for row in rows]
+    return [row.problem or (row.request["messages"][-1]["content"] if row.requests else "(empty)") for row in rows]
 
 
 SEMICOLONS = 'id;Product Name;review\n1;Café;Nice, but small\n2;Lamp;"Said ""wow""\ntwice"\n'
@@ -210,7 +212,7 @@ def test_repeated_and_unnamed_columns_are_all_kept(read):
 def test_bad_table_rows_fail_alone_with_their_line(read):
     rows = read('a,b\n1,"two\nlines"\n1,x,extra\n1\n1,"x"y\n1,\n1,fine\n', "in.csv", "{b}")
     assert [row.line for row in rows] == [2, 4, 5, 6, 7, 8]
-    for found, expected in zip(texts(rows), ["two", "3 cells", "ends before", "quote", "nothing", "fine"], strict=True):
+    for found, expected in zip(texts(rows), ["two", "3 cells", "ends before", "quote", "(empty)", "fine"], strict=True):
         assert expected in found
 
 
@@ -326,7 +328,8 @@ def test_the_system_prompt_and_examples_go_first(read):
     ],
 )
 def test_template_syntax(template, expected):
-    assert RowTemplate(template).render({"a": 1, "two words": "{a}", "a.b[0]": r"\1"}) == expected
+    parsed = RowTemplate(template)
+    assert parsed.filled(parsed.values({"a": 1, "two words": "{a}", "a.b[0]": r"\1"})) == expected
 
 
 @pytest.mark.parametrize(
@@ -359,10 +362,10 @@ def test_a_saved_row_with_a_huge_cell_is_read_back(tmp_path):
     (tmp_path / "in.jsonl").write_text(jsonl({"text": "Hi"}))
     template, limit = RowTemplate("{text}"), csv.field_size_limit(131_072)
     try:
-        with open_source([tmp_path / "in.jsonl"], template, InputSettings()) as source:
+        with open_source([tmp_path / "in.jsonl"], template.names, InputSettings()) as source:
             rows = JobInput(source, JobSpec(template))
             (row,) = rows
             output = OutputFormat(rows, tmp_path / "out.csv", OutputSettings())
-        assert saved_answer(output, row, b"x" * 140_000 + b",Yes\n") == "Yes"
+        assert saved_answer(output, row, b"x" * 140_000 + b",Yes,stop,5,0,1,\n") == "Yes"
     finally:
         csv.field_size_limit(limit)

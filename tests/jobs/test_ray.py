@@ -172,7 +172,7 @@ def test_killing_a_worker_loses_and_doubles_no_row(cluster, models, tmp_path, ca
 
             yield run
 
-    with open_source([tmp_path / "in"], None, InputSettings()) as lines:
+    with open_source([tmp_path / "in"], [], InputSettings()) as lines:
         options = JobOptions([tmp_path / "in"], tmp_path / "out", JobSpec(max_tokens=4, temperature=0))
         Job(options, JobInput(lines, options.spec), identify_model(ModelSettings(models["dense"]))).run(engine())
     assert "lost Ray worker" in caplog.text
@@ -226,3 +226,17 @@ def test_a_job_begun_locally_resumes_on_a_running_cluster(cluster, models, tmp_p
         _, errors = process.communicate()
     assert "5 answered, 4 kept" in errors
     assert [row["id"] for row in read_rows(tmp_path / "out")] == list(range(9))
+
+
+def test_questions_equal_rows_and_calibration_match_a_local_run(cluster, models, tmp_path):
+    rows = [{"body": row["prompt"]} for row in document_rows(12, 1, length=60)]
+    source = write_rows(tmp_path / "in", [*rows, {"body": ""}, *rows[:3]])
+    job = ["-i", source, "-n", 3, "--template", "{body}", "--ask", "topic=Which?", "--labels", "topic=a,b"]
+    job += ["--ask", "summary=Sum up.", "--calibrate"]
+    for name, more in (("local", []), ("ray", ["--limit", 5]), ("ray", ["--ray", cluster, "--workers", 2])):
+        result = CliRunner().invoke(main, flags(models["dense"], *job, "-o", tmp_path / name, *more))
+        assert result.exit_code == 0, result.output
+    assert "10 answered, 5 kept from an earlier run, 1 empty" in result.stderr
+    for here, there in zip(read_rows(tmp_path / "local"), read_rows(tmp_path / "ray"), strict=True):
+        assert there["summary"] == here["summary"]
+        assert there["topic_probabilities"] == pytest.approx(here["topic_probabilities"], abs=0.01)

@@ -61,7 +61,7 @@ class Bench:
                 raise LlamaKVError("cannot load")
             yield runner
 
-        with open_source([self.input], spec.get("template"), InputSettings()) as lines:
+        with open_source([self.input], JobSpec(**spec).column_names, InputSettings()) as lines:
             options = JobOptions([self.input], self.output, JobSpec(**spec), limit=limit, overwrite=overwrite)
             return Job(options, JobInput(lines, options.spec), model).run(engine())
 

@@ -153,7 +153,7 @@ def test_excel_keeps_its_types_and_text_is_never_a_formula(run):
         ("in.csv", CYRILLIC, LABEL, 1, "in.csv, line 2: not UTF-8 text"),
         ("in.csv", CYRILLIC, (*LABEL, "--encoding", "ascii"), 1, "correct --encoding"),
         ("in.csv", b"body\na\n", (*LABEL, "--encoding", "klingon"), 1, "--encoding klingon is unknown"),
-        ("in.csv", b'body\na\n""\nb\n', LABEL, 1, "2 answered, 1 failed"),
+        ("in.csv", b'body\na\n""\nb\n', LABEL, 0, "2 answered, 1 empty and passed through, 0 failed"),
         ("in.txt", b"Report\nid\tbody\n1\ta\n2\tb\n", (), 1, "--format"),
         ("in.csv", b"prompt,max_tokens,system\na,2,b\n", (), 0, "request takes its 'max_tokens', 'system'"),
         ("in.tsv", STRAY_QUOTE, LABEL, 1, "line 2: a quote opens a cell that ends on line 4"),
@@ -246,7 +246,7 @@ def test_map_table_returns_the_same_kind_with_new_columns(models, kind, tmp_path
         assert type(mapped) is type(table)
         assert [row["id"] for row in rows] == [5, 6, 7, 8]
         assert rows[2]["probabilities"] == pytest.approx(alone["choices"][0]["probabilities"], rel=0.02)
-        assert (rows[3]["answer"], "nothing in 'body'" in rows[3]["error"]) == (None, True)
+        assert (rows[3]["answer"], rows[3]["error"]) == (None, None)
         decoded.take()
         assert (pa.table(llamakv.map_table(llm, table, **job)).to_pylist(), decoded.take()) == (rows, 0)
         with pytest.raises(llamakv.LlamaKVError, match="the labels changed"):
@@ -280,7 +280,7 @@ def test_odd_parquet_values_reach_the_prompt_and_json_or_are_named(run):
 
 
 def test_a_column_keeps_its_values_across_formats_and_batches(run, monkeypatch):
-    monkeypatch.setattr("llamakv.jobs.output.BATCH_ROWS", 1)
+    monkeypatch.setattr("llamakv.jobs.assembly._BATCH_BYTES", -(2**20))
     times = [datetime.datetime(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)]
     write_sheets("in.xlsx", sheet=[["body", "at"], *(["a", each] for each in times)])
     run("-i", "in.xlsx", "-o", "times.parquet", *LABEL)
@@ -359,12 +359,12 @@ def test_map_table_takes_a_higher_limit_and_names_bad_arguments(models, tmp_path
             assert pa.types.is_struct(pa.table(failed)["probabilities"].type)
 
 
-def test_a_pdf_is_one_row_and_an_empty_file_fails(run):
+def test_a_pdf_is_one_row_and_an_empty_file_is_passed_through(run):
     Path("one.PDF").write_bytes(pdf("late parcel"))
     Path("empty.txt").touch()
     assert json.loads(run("one.PDF").stdout)["text"] == "late parcel"
     assert "is a PDF" in run(stdin=pdf("late parcel"), code=1).stderr
-    assert "line 2: the row has nothing in 'text'" in run("one.PDF", "empty.txt", code=1).stderr
+    assert "1 answered, 1 empty" in run("one.PDF", "empty.txt").stderr
 
 
 def test_prose_with_commas_gets_no_note(run, caplog):
