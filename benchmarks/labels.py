@@ -45,8 +45,8 @@ def measure(llm, name, settings, rows, *, tells_template):
     right, wrong = (f"{statistics.median(each):.2f}" if each else "-" for each in confidences.values())
     plain, calibrated, _ = accuracies(probabilities, truths, labels)
     print(
-        f"{name:<32} {len(rows):3} rows, chance {1 / len(labels):.0%}: plain {plain:4.0%}, calibrated {calibrated:4.0%}; "
-        f"median confidence {right} when right, {wrong} when wrong",
+        f"{name:<32} {len(rows):3} rows, chance {1 / len(labels):.0%}: plain {plain:4.0%}, "
+        f"calibrated {calibrated:4.0%}; median confidence {right} when right, {wrong} when wrong",
         flush=True,
     )
     return probabilities, truths

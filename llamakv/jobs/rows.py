@@ -52,16 +52,22 @@ class Row:
         """The request of a row in a job without questions."""
         return self.requests.get("", {})
 
-    @cached_property
+    @property
     def size(self) -> int:
         """The bytes of its columns as JSON, which is about the memory that they take."""
-        return len(json_bytes(self.columns))
+        return self._size_and_hash[0]
 
     @cached_property
     def digest(self) -> bytes:
         """A hash of the columns, followed by one of the image files if the request names any."""
         first = next(iter(self.requests.values()), {})
-        return json_digest(self.columns) + media_digest(first.get("messages"))
+        return self._size_and_hash[1] + media_digest(first.get("messages"))
+
+    @cached_property
+    def _size_and_hash(self) -> tuple[int, bytes]:
+        """The hash is that of `json_digest`. Large cells take long to encode, so one encoding gives both."""
+        encoded = json_bytes(self.columns)
+        return len(encoded), xxhash.xxh3_128_digest(encoded)
 
     def has_digest(self, saved: bytes) -> bool:
         """Return whether this is the row that was saved. If `saved` has no hash of images, only the columns count."""

@@ -31,8 +31,8 @@ from llamakv.jobs.text_input import HEADER_SEARCH_LINES
 _MOST_MEMORY_BYTES = 256 * 2**20
 _MEMORY_PER_FILE_BYTE = 200
 _POLL_SECONDS = 0.01
-_NO_ROOM = 75
-"""The child's exit status if it cannot write its copy."""
+# The child's exit statuses: Python's own for an exception, and those for a full disk and for too much memory.
+_CRASHED, _NO_ROOM, _NO_MEMORY = 1, 75, 76
 # In an .xls file, the record that holds the key follows the one that opens the workbook, or a mark of write protection.
 _ENCRYPTED_XLS = re.compile(rb"\x09\x08\x10\x00\x00\x06\x05\x00.{12}(\x86\x00\x00\x00)?\x2f\x00", re.DOTALL)
 # With `-m`, Python would import modules from the working directory.
@@ -75,6 +75,9 @@ class ExcelSource:
             raise found
         if status == _NO_ROOM:
             raise LlamaKVError(f"cannot copy {name} to a temporary file; set TMPDIR to a folder that has room for it")
+        if status == _CRASHED:
+            raise LlamaKVError(f"{name} crashed its reader; save it again as .xlsx or CSV")
+        # calamine aborts if it is refused the memory, so any other end has that cause too.
         if status or not isinstance(found, _SheetHeader):
             part = name if title is None else f"the sheet {title!r} of {name}"
             raise LlamaKVError(
@@ -109,11 +112,13 @@ def _run_child(arguments: list[Any], file: IO[bytes], copy: IO[bytes], most_byte
         try:
             with suppress(psutil.NoSuchProcess):
                 watched = psutil.Process(child.pid)
-                while child.poll() is None and watched.memory_info().rss <= most_bytes:
+                while child.poll() is None:
+                    if watched.memory_info().rss > most_bytes:
+                        return _NO_MEMORY
                     time.sleep(_POLL_SECONDS)
+            return child.wait()
         finally:
             child.kill()
-    return child.returncode
 
 
 # The child process
@@ -143,6 +148,8 @@ def copy_sheet(name: str, needed: Sequence[str], sheet: str | None) -> None:
         copy.flush()
     except OSError:
         os._exit(_NO_ROOM)
+    except MemoryError:
+        os._exit(_NO_MEMORY)
 
 
 def _open_table(
