@@ -1,6 +1,7 @@
 """Counts the labels that a job gave, and compares them with a column of right ones."""
 
 import decimal
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +46,9 @@ class LabelReport:
             return
         self.counts[str(answer)] += 1
         given = self._truth_in(columns)
-        truth = self._spellings.get(given) or self._spellings.get(fold(given))
+        # pandas stores a column of integers as floats once a cell is missing, and then writes them as 1.0.
+        spellings = (given, fold(given), fold(given).removesuffix("."), given.removesuffix(".0"))
+        truth = next(filter(None, map(self._spellings.get, spellings)), None)
         if truth:
             self.pairs[truth, str(answer)] += 1
             self._confidences.append(confidence)
@@ -82,9 +85,7 @@ class LabelReport:
         if self.truth_column is not None:
             with suppress(LookupError):  # A JSON row may lack the key.
                 value = value_at(self.truth_column, columns)
-        # pandas stores a column of integers as floats once a cell is missing, and then writes them as 1.0.
-        text = "" if value != value else cell_text(value).strip()
-        return text if text in self._spellings else text.removesuffix(".0")
+        return "" if isinstance(value, float) and math.isnan(value) else cell_text(value).strip()
 
 
 def label_reports(source: JobInput, truth: Mapping[str, str]) -> list[LabelReport]:

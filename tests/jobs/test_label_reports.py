@@ -47,7 +47,7 @@ def simulated(counts, bias, seed=0):
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])
 def test_the_summary_counts_the_whole_jobs_labels_and_compares_them_with_the_truth(run, scripted, name):  # noqa: F811
-    rows = [([0.9, 0.1, 0], "billing "), ([0.8, 0.2, 0], "Billing"), ([0.6, 0.4, 0], "Shipping")]
+    rows = [([0.9, 0.1, 0], "billing "), ([0.8, 0.2, 0], "\uff22illing."), ([0.6, 0.4, 0], "Shipping")]
     rows += [
         ([0.2, 0.3, 0.5], "Shipping"),
         ([0, 0.3, 0.7], "=other"),
