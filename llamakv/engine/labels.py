@@ -254,26 +254,33 @@ class Calibrator:
         self._biases: OrderedDict[Hashable, Bias] = OrderedDict()
         self._running: dict[Hashable, _Measurement] = {}
         self._probes: dict[Request, _Measurement] = {}
+        self._planned: dict[Request, Bias | None] = {}
+        """The requests that share prefixes by a batch's plan, and came while probes were running, each with its bias.
+
+        They all wait for the last probe. Released by their labels, a row's questions would no longer be neighbours.
+        """
 
     def add(self, request: Request) -> None:
         """Make `request` ready, or else the probes that it must wait for."""
-        if request.labels is None or not request.labels.probes:
-            self.ready.append((request, None))
-            return
-        key = _key_of(request)
+        key = _key_of(request) if request.labels and request.labels.probes else None
         if key in self._biases:
             self._biases.move_to_end(key)
-            self.ready.append((request, self._biases[key]))
-            return
-        if key not in self._running:
+        elif key and key not in self._running:
             self._start(key, request)
-        self._running[key].held[request] = None
+        if request.branches and self._running:
+            self._planned[request] = None
+        if key in self._running:
+            self._running[key].held[request] = None
+        else:
+            self._pass_on(request, self._biases.get(key))
 
     def release(self, request: Request) -> None:
         """Make `request` ready now if it is being held back, so that the scheduler can cancel it."""
         measurement = self._running.get(_key_of(request))
-        if measurement and request in measurement.held:
-            del measurement.held[request]
+        held = measurement.held if measurement else {}
+        if request in held or request in self._planned:
+            held.pop(request, None)
+            self._planned.pop(request, None)
             self.ready.append((request, None))
 
     def take(self, events: list[tuple[Request, Event]]) -> list[tuple[Request, Event]]:
@@ -292,7 +299,16 @@ class Calibrator:
                     measurement.error = event.error
                 if not measurement.unfinished:
                     others += self._finish(measurement)
+        if not self._running:
+            self.ready += self._planned.items()
+            self._planned.clear()
         return others
+
+    def _pass_on(self, request: Request, bias: Bias | None) -> None:
+        if request in self._planned:
+            self._planned[request] = bias
+        else:
+            self.ready.append((request, bias))
 
     def _start(self, key: Hashable, request: Request) -> None:
         """Make the probes ready for a request whose bias is not known yet."""
@@ -319,13 +335,15 @@ class Calibrator:
         """Make the requests that waited ready. If a probe failed, return their failures instead."""
         del self._running[measurement.key]
         if measurement.error:
+            for request in measurement.held:
+                self._planned.pop(request, None)
             return [(request, Failed(measurement.error)) for request in measurement.held]
         mean = np.mean(list(measurement.answers.values()), axis=0)
         self._biases[measurement.key] = bias = mean + _LEAST_BIAS / len(mean)
         if len(self._biases) > _REMEMBERED_BIASES:
             self._biases.popitem(last=False)
         for request in measurement.held:
-            self.ready.append((request, bias))
+            self._pass_on(request, bias)
         return []
 
 

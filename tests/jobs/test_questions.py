@@ -59,6 +59,19 @@ def test_a_rows_text_is_computed_once_for_all_its_questions(models, family, seed
     assert (later["cached_tokens"].min() > 200) == (seed is not None)
 
 
+@pytest.mark.parametrize(("family", "flash_attn"), [("dense", True), ("dense", False), ("qwen35", True)])
+def test_questions_that_wait_for_their_labels_bias_still_share_their_row(models, family, flash_attn, decoded):
+    job = {"template": "{body}", "ask": {"one": "A?", "two": "B?", "three": "C?"}, "max_tokens": 1, "progress": False}
+    job |= {"labels": {"one": ["a", "b"], "three": ["c", "d"]}, "store": "none", "parallel": 4}
+    tokens = []
+    with closing(cached(models[family], {"n_ctx": 2048, "flash_attn": flash_attn})) as llm:
+        for rows in (1, 13):
+            decoded.take()
+            llamakv.map_table(llm, pd.DataFrame({"body": [f"{n}{random_text(n, 200)}" for n in range(rows)]}), **job)
+            tokens.append(decoded.take())
+    assert tokens[1] - tokens[0] <= 12 * (212 + 3 * 16 + 2 * 20)
+
+
 @pytest.mark.parametrize("name", ["out.parquet", "out.xlsx", "out.csv", "out.jsonl.gz", "out.json"])
 def test_questions_resume_in_every_format(run, name):  # noqa: F811
     job = (*ASK, "-o", name, "--probabilities", "--no-formula-guard", "--stop", "\\n")
