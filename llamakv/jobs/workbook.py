@@ -5,10 +5,10 @@ of a few kilobytes take gigabytes, or abort the process. The child, which runs `
 have cells to a temporary file, and `ExcelSource` reads them from there as often as it is asked.
 """
 
+import datetime
 import json
 import logging
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -55,7 +55,7 @@ class _SheetHeader(NamedTuple):
 class ExcelSource:
     """The rows of a workbook's first sheet that has the needed columns. Hidden sheets are tried last.
 
-    The child writes pickles to `copy`: the title of each sheet that it opens, then an error or the header, then rows.
+    The child writes lines of JSON to `copy`: each sheet that it opens, then an error or the header, then the rows.
     """
 
     format = "excel"
@@ -66,41 +66,57 @@ class ExcelSource:
         table_library("python_calamine", "Excel")
         most_bytes = _MOST_MEMORY_BYTES + _MEMORY_PER_FILE_BYTE * os.fstat(file.fileno()).st_size
         status = _run_child([name, list(needed), sheet], file, copy, most_bytes)
-        title, found = None, None
-        for found in self._pickles(0):
-            if not isinstance(found, str):
+        found: dict[str, Any] = {}
+        for message in self._messages(0):
+            found |= message
+            if "sheet" not in message:
                 break
-            title = found
-        if isinstance(found, LlamaKVError):
-            raise found
+        if "error" in found:
+            raise LlamaKVError(found["error"])
+        title = found.get("sheet")
         if status == _NO_ROOM:
             raise LlamaKVError(f"cannot copy {name} to a temporary file; set TMPDIR to a folder that has room for it")
         if status == _CRASHED:
             raise LlamaKVError(f"{name} crashed its reader; save it again as .xlsx or CSV")
         # calamine aborts if it is refused the memory, so any other end has that cause too.
-        if status or not isinstance(found, _SheetHeader):
+        if status or "header" not in found:
             part = name if title is None else f"the sheet {title!r} of {name}"
             raise LlamaKVError(
                 f"{part} takes over {most_bytes >> 20:,} MiB of memory to read, as a stray cell far from the table "
                 "makes it do; delete the cell that Ctrl-End goes to, or save the table as CSV"
             )
-        self._header, self._rows_start = found.cells, copy.tell()
-        if found.has_rows_above:
-            _log.warning("%s: the header is in row %d; skipping what is above", name, found.number)
-        if found.has_other_sheets:
+        header = _SheetHeader(*found["header"])
+        self._header, self._rows_start = header.cells, copy.tell()
+        if header.has_rows_above:
+            _log.warning("%s: the header is in row %d; skipping what is above", name, header.number)
+        if header.has_other_sheets:
             _log.warning("%s: reading the sheet %s; --sheet chooses another", printable(name), printable(repr(title)))
 
     def records(self) -> Iterator[InputRecord]:
         names = unique_names(self._header)
         titled = {position: None for position, title in enumerate(self._header) if title}
-        for number, cells in self._pickles(self._rows_start):
-            yield InputRecord(number, {names[position]: cell for position, cell in sorted((titled | cells).items())})
+        for number, filled in self._messages(self._rows_start):
+            cells = titled | {position: _decoded(cell) for position, cell in filled}
+            yield InputRecord(number, {names[position]: cells[position] for position in sorted(cells)})
 
-    def _pickles(self, start: int) -> Iterator[Any]:
+    def _messages(self, start: int) -> Iterator[Any]:
         self._copy.seek(start)
-        with suppress(EOFError, pickle.UnpicklingError):  # The latter is the torn end of a child that was stopped.
-            while True:
-                yield pickle.load(self._copy)
+        # A child that was stopped may have left a torn line.
+        return (json.loads(line) for line in self._copy if line.endswith(b"\n"))
+
+
+def _encoded(cell: datetime.date | datetime.time | datetime.timedelta) -> list[Any]:
+    """Return a cell that JSON has no type for as the name of its class, and its value."""
+    if isinstance(cell, datetime.timedelta):
+        return ["timedelta", [cell.days, cell.seconds, cell.microseconds]]
+    return [type(cell).__name__, cell.isoformat()]
+
+
+def _decoded(cell: Any) -> Any:
+    if not isinstance(cell, list):
+        return cell
+    kind, value = cell
+    return datetime.timedelta(*value) if kind == "timedelta" else getattr(datetime, kind).fromisoformat(value)
 
 
 def _run_child(arguments: list[Any], file: IO[bytes], copy: IO[bytes], most_bytes: int) -> int:
@@ -128,23 +144,26 @@ def copy_sheet(name: str, needed: Sequence[str], sheet: str | None) -> None:
     """Read a workbook from standard input, and write what `ExcelSource` expects to standard output."""
     copy = sys.stdout.buffer
 
+    def write(message: object) -> None:
+        copy.write(json.dumps(message, default=_encoded).encode() + b"\n")
+
     def announce(title: str) -> None:
-        pickle.dump(title, copy)
+        write({"sheet": title})
         copy.flush()
 
     try:
         try:
             header, rows = _open_table(sys.stdin.buffer, name, needed, sheet, announce)
         except LlamaKVError as error:
-            pickle.dump(LlamaKVError(str(error)), copy)
+            write({"error": str(error)})
         else:
-            pickle.dump(header, copy)
+            write({"header": header})
             titles = {position: title for position, title in enumerate(header.cells) if title}
             for number, cells in rows:
                 texts = {position: text for position, cell in cells.items() if (text := cell_text(cell).strip())}
                 is_repeated_header = len(header.cells) > 1 and texts == titles
                 if texts and not is_repeated_header:
-                    pickle.dump((number, cells), copy)
+                    write([number, list(cells.items())])
         copy.flush()
     except OSError:
         os._exit(_NO_ROOM)

@@ -1,5 +1,6 @@
 """Tables that used to take gigabytes or never end, or whose output could not be written."""
 
+import datetime
 import os
 import struct
 import sys
@@ -45,6 +46,23 @@ def test_a_stray_cell_that_fits_is_a_row(tmp_path, stray, line, column):
         (3, {"body": "second\nline"}),
         (line, {"body": None, f"column {column}": "x"}),
     ]
+
+
+def test_a_workbooks_values_keep_their_types(tmp_path):
+    times = {
+        "yyyy-mm-dd": datetime.date(2024, 2, 1),
+        "yyyy-mm-dd hh:mm": datetime.datetime(2024, 2, 1, 9, 30),
+        "hh:mm": datetime.time(9, 30),
+        "[h]:mm:ss": datetime.timedelta(hours=36),
+    }
+    with xlsxwriter.Workbook(tmp_path / "in.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write_column(0, 0, ["body", 0, 1.5, False, "[1]"])
+        for row, (style, value) in enumerate(times.items(), start=5):
+            sheet.write_datetime(row, 0, value, workbook.add_format({"num_format": style}))
+    assert repr([row.columns["body"] for row in records(tmp_path / "in.xlsx")]) == repr(
+        [0, 1.5, False, "[1]", *times.values()]
+    )
 
 
 def test_a_long_text_that_many_cells_share_is_refused(tmp_path):
