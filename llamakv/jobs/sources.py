@@ -22,7 +22,7 @@ from typing import IO, Any, Protocol
 from llamakv.cache.fingerprint import hash_files
 from llamakv.documents.folders import Exclusions, walk_files
 from llamakv.documents.formats import MARKUP_FORMATS, START_BYTES, format_of
-from llamakv.documents.text import AS_TEXT, Reading, read_text
+from llamakv.documents.text import AS_TEXT, ReadSettings, read_text
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import InputRecord, fold
 from llamakv.jobs.csv_input import Quoting, find_header, table_records
@@ -63,7 +63,7 @@ class InputSettings:
     quoting: Quoting | None = None
     detects_by_first_line: bool = False
     """Whether only the first line tells the format. A job that began in that way keeps to it."""
-    documents: Reading = AS_TEXT
+    documents: ReadSettings = AS_TEXT
     """How files that are one row each are chosen and read."""
     began_with_markup: bool = False
     """Whether a resumed job read HTML and notebooks as markup. It keeps to that, so that all answers are alike."""
@@ -234,7 +234,7 @@ def _has_whole_files(path: Path, settings: InputSettings) -> bool:
 
 
 def _is_markup(path: Path) -> bool:
-    # Reading a pipe would take its content, and a file that cannot be read fails as a row.
+    # ReadSettings a pipe would take its content, and a file that cannot be read fails as a row.
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
