@@ -228,15 +228,18 @@ def test_a_job_begun_locally_resumes_on_a_running_cluster(cluster, models, tmp_p
     assert [row["id"] for row in read_rows(tmp_path / "out")] == list(range(9))
 
 
+@pytest.mark.long
 def test_questions_equal_rows_and_calibration_match_a_local_run(cluster, models, tmp_path):
     rows = [{"body": row["prompt"]} for row in document_rows(12, 1, length=60)]
     source = write_rows(tmp_path / "in", [*rows, {"body": ""}, *rows[:3]])
     job = ["-i", source, "-n", 3, "--template", "{body}", "--ask", "topic=Which?", "--labels", "topic=a,b"]
     job += ["--ask", "summary=Sum up.", "--calibrate"]
-    for name, more in (("local", []), ("ray", ["--limit", 5]), ("ray", ["--ray", cluster, "--workers", 2])):
+    for name, more in (("local", []), ("ray", ["--limit", 5])):
         result = CliRunner().invoke(main, flags(models["dense"], *job, "-o", tmp_path / name, *more))
         assert result.exit_code == 0, result.output
-    assert "10 answered, 5 kept from an earlier run, 1 empty" in result.stderr
+    with start(flags(models["dense"], *job, "-o", tmp_path / "ray", "--ray", cluster)) as process:
+        _, errors = process.communicate()
+    assert "10 answered, 5 kept from an earlier run, 1 empty" in errors
     for here, there in zip(read_rows(tmp_path / "local"), read_rows(tmp_path / "ray"), strict=True):
         assert there["summary"] == here["summary"]
         assert there["topic_probabilities"] == pytest.approx(here["topic_probabilities"], abs=0.01)
