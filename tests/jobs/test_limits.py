@@ -65,7 +65,6 @@ def test_a_workbooks_values_keep_their_types(tmp_path):
     )
 
 
-@pytest.mark.long
 def test_a_long_text_that_many_cells_share_is_refused(tmp_path):
     with xlsxwriter.Workbook(tmp_path / "in.xlsx") as workbook:
         workbook.add_worksheet().write_column(0, 0, ["body", *["x" * 32_000] * 15_000])

@@ -228,10 +228,9 @@ def test_a_job_begun_locally_resumes_on_a_running_cluster(cluster, models, tmp_p
     assert [row["id"] for row in read_rows(tmp_path / "out")] == list(range(9))
 
 
-@pytest.mark.long
 def test_questions_equal_rows_and_calibration_match_a_local_run(cluster, models, tmp_path):
     rows = [{"body": row["prompt"]} for row in document_rows(12, 1, length=60)]
-    source = write_rows(tmp_path / "in", [*rows, {"body": ""}, *rows[:3]])
+    source = write_rows(tmp_path / "in", [*rows, {"body": ""}, *rows[6:9]])
     job = ["-i", source, "-n", 3, "--template", "{body}", "--ask", "topic=Which?", "--labels", "topic=a,b"]
     job += ["--ask", "summary=Sum up.", "--calibrate"]
     for name, more in (("local", []), ("ray", ["--limit", 5])):
