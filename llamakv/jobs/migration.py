@@ -5,7 +5,6 @@ today's llamakv would have answered in another way. Nothing is written here: the
 forgets those rows in one transaction as it starts, so a refusal or a dry run leaves the file as it was.
 """
 
-import csv
 import dataclasses
 import io
 import json
@@ -20,7 +19,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.hub.local import ModelFiles
 from llamakv.jobs.columns import json_digest
 from llamakv.jobs.journal import ANSWER_RULES, JobDescription, Journal, Outcome
-from llamakv.jobs.output import FORMULA, OutputFormat
+from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.rows import JobInput, Row
 from llamakv.jobs.spec import OTHER_SERVERS_ARGUMENTS, RequestFields
 from llamakv.llamacpp.log import logged_errors
@@ -47,6 +46,8 @@ _BATCH_OF_FIRST_RELEASE = {
 }
 _BATCH_OF_SECOND_RELEASE = {"rules": 1}
 _EARLIER_MAP_TABLE = {"rules": 1, "context": 0, "unrecorded": ["KV cache types", "exact mode"]}
+# HTML files and notebooks used to be plain text like any other.
+_BEFORE_DOCUMENTS = {"keeps_markup": True, "reads_markup_as_lines": True}
 # This stands for a chat format that is written in Python. Those have always had their BOS token.
 _TEMPLATE_WITH_BOS = "{{ bos_token }}"
 
@@ -56,7 +57,7 @@ def read_description(journal: Journal) -> JobDescription | None:
     stored = journal.stored_description()
     if stored is None:
         return None
-    unsaid: dict[str, Any] = {"context": DEFAULT_CONTEXT_TOKENS}
+    unsaid: dict[str, Any] = {"context": DEFAULT_CONTEXT_TOKENS, **_BEFORE_DOCUMENTS}
     unsaid["format"] = stored["fixed"].get("flag --output-format") or "jsonl"
     if "parses_json" not in stored:
         if "model" in stored:  # `map_table` once kept the model's settings apart.
@@ -209,17 +210,11 @@ def _for_all_rows(reason: str) -> ModelChanges:
 
 def saved_answer(output: OutputFormat, row: Row, text: bytes) -> Any:
     """Return the answer column from the `text` that `output.render` made of a row."""
-    if output.delimiter:
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        cells = next(csv.reader(io.StringIO(text.decode(), newline=""), delimiter=output.delimiter))
-        answer = cells[len(output.columns)]
-        return answer[1:] if answer.startswith("'") and FORMULA.match(answer[1:]) else answer
-    record = json.loads(text)
     if not (row.is_openai and output.is_json):
-        return record[output.names["answer"]]
-    body = record["response"]["body"]
+        return output.read_back(row, text)["answer"]
+    body = json.loads(text)["response"]["body"]
     if "choices" in body:
-        return output.answers.values(body, row.line)["answer"]
+        return output.read_back(row, text)["answer"]
     calls = [{"function": item} for item in body["output"] if item["type"] == "function_call"]
     messages = [item for item in body["output"] if item["type"] == "message"]
     return json.dumps(calls) if calls else "".join(part["text"] for item in messages for part in item["content"])

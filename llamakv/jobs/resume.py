@@ -8,7 +8,7 @@ import datetime
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -24,6 +24,7 @@ from llamakv.jobs.columns import json_digest
 from llamakv.jobs.journal import DIGEST_BYTES, JobDescription, Journal, Outcome
 from llamakv.jobs.output import OutputFormat
 from llamakv.jobs.rows import JobInput
+from llamakv.jobs.sources import FilesSource
 from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, full_path
 from llamakv.loader import DEFAULT_CONTEXT_TOKENS
 from llamakv.model import open_store
@@ -112,6 +113,7 @@ def describe_job(source: JobInput, output: OutputFormat, model: ModelFingerprint
         files=files,
         input=source.digest,
         data_keys=list(source.spec.data_keys),
+        keeps_markup=isinstance(source.source, FilesSource) and source.source.keeps_markup,
         format=output.format,
         header=output.header.decode(),
         fields=output.names,
@@ -122,6 +124,7 @@ def describe_job(source: JobInput, output: OutputFormat, model: ModelFingerprint
 
 def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
     """Return the spec's part of `JobDescription.fixed`. Texts are stored as hashes."""
+    questions = [[each.name, each.template.text, each.labels, each.schema] for each in spec.questions]
     return {
         "template": _hash(spec.template.text if spec.template else None),
         "system prompt": _hash(spec.system or None),
@@ -132,6 +135,8 @@ def fixed_settings_of(spec: JobSpec) -> dict[str, Any]:
         "seed": spec.seed,
         "labels": list(spec.labels) or None,
         "sampling": _hash(spec.sampling) if spec.sampling else None,
+        "questions": _hash(questions) if questions else None,
+        "calibration": spec.is_calibrated or None,
     }
 
 
@@ -187,15 +192,17 @@ def changed_names(earlier: JobDescription, fixed: Mapping[str, Any]) -> list[str
 class Reruns:
     """The saved rows that must run again. The default is all of them."""
 
-    from_outcome: Outcome = Outcome.ANSWERED
+    from_outcome: Outcome = Outcome.EMPTY
     """Rows that ended like this, or worse, run again."""
     before_index: int | None = None
     """Under `--limit`, `from_outcome` holds only before this row, since the later ones would not be replaced."""
     outdated: Mapping[int, str] = field(default_factory=dict)
     """Rows that an earlier release answered in another way, each with the reason. They run again wherever they are."""
+    filled: Collection[int] = ()
+    """Rows that were passed through as empty, and have since changed or gone."""
 
     def includes(self, index: int, outcome: int) -> bool:
-        if index in self.outdated:
+        if index in self.outdated or index in self.filled:
             return True
         return outcome >= self.from_outcome and (self.before_index is None or index < self.before_index)
 
@@ -264,8 +271,10 @@ def plan_start(
     outdated = {} if changes else migration.outdated_file_rows(journal, source, output, model.files, model.settings)
     reruns = plan_reruns(earlier, now, outdated, limit)
     if has_same_columns and (earlier.input != now.input or journal.has_media()):
-        input_changes, reruns = _compare_input(journal, source, reruns)
-        changes += input_changes
+        input_changes, corrected = _compare_input(journal, source, reruns)
+        has_changed_rows = input_changes or corrected.from_outcome != reruns.from_outcome
+        changes += ["the flag --raw"] if has_changed_rows and now.keeps_markup > earlier.keeps_markup else input_changes
+        reruns = corrected
 
     # Deleting the output gives a job up. But an assembled output is not there until its job has ended.
     is_given_up = not path.exists() and (not now.is_assembled or earlier.written)
@@ -286,10 +295,11 @@ def plan_start(
 
 
 def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[list[str], Reruns]:
-    """Return the input's first forbidden change, if any, and `reruns` with the cut-off rows if one was corrected.
+    """Return the input's first forbidden change, if any, and `reruns` with the rows that were corrected.
 
     Rows may be added at the end, and any row may be corrected unless it has a whole answer.
     """
+    filled = {index for index, outcome in journal.outcomes() if outcome == Outcome.EMPTY and index >= source.count}
     for row in source:
         saved = journal.get(row.index)
         if saved is None or saved.outcome == Outcome.FAILED or row.index in reruns.outdated:
@@ -300,10 +310,13 @@ def _compare_input(journal: Journal, source: JobInput, reruns: Reruns) -> tuple[
             has_same_columns = row.has_digest(saved.digest[:DIGEST_BYTES]) and not row.problem
             subject = "an image of the input" if has_same_columns else "the input"
             return [f"{subject} ({source.name}, line {row.line})"], reruns
-        reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
+        if saved.outcome == Outcome.EMPTY:
+            filled.add(row.index)
+        else:
+            reruns = Reruns(Outcome.CUT_OFF, None, reruns.outdated)
     if journal.has_answers(start=source.count):
         return [f"the input ({source.name} has fewer rows)"], reruns
-    return [], reruns
+    return [], replace(reruns, filled=filled)
 
 
 def _with_intact_output(path: Path, journal: Journal, header: bytes, reruns: Reruns) -> Start:
