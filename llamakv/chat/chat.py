@@ -317,7 +317,7 @@ class Chat:
             self._record(plan.turn, reply, as_asked)
         else:
             check()
-            self.display.asked_parts(len(inquiry.parts), inquiry.findings, inquiry.cut_off)
+            self.display.asked_parts(len(inquiry.parts), inquiry.findings, inquiry.cut_off, inquiry.is_doubtful)
             plan = planned(message)
             reply = StreamedReply(plan.response, part_calls=inquiry.calls, findings=inquiry.findings)
             self._stream(plan, reply, as_asked, sampling)

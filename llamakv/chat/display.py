@@ -78,12 +78,14 @@ class Display:
             f"turns; the transcript keeps them.{documents}"
         )
 
-    def asked_parts(self, count: int, findings: Sequence[Finding], cut_off: int) -> None:
+    def asked_parts(self, count: int, findings: Sequence[Finding], cut_off: int, is_doubtful: bool) -> None:
         """Say which files the findings of `count` parts came from, and how many findings were `cut_off`."""
         files = list(dict.fromkeys(name for finding in findings for name in finding.files))
         if not self._is_quiet:
             found = f"the answer draws on {len(findings):,}, from {listed(files)}" if findings else "none had a finding"
             self.note(f"Asked {count:,} parts; {found}.")
+        if is_doubtful:
+            self.note("The model said of every part that it does not have the answer, so check this one in the files.")
         if cut_off:
             self.note(f"Findings that were cut off: {cut_off:,}; ask for less at once, or raise -c.")
 

@@ -35,6 +35,8 @@ _ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
 _SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
 # A part is passed over if its relevance is less than this share of the best part's.
 _LEAST_RELATIVE_RELEVANCE = 1 / 2
+# A part with this share of the best one's relevance counts as its equal.
+_AS_RELEVANT = 0.75
 # Where Yes and No together are less likely than this, the model has not answered, as when it thinks first.
 _LEAST_VERDICT_PROBABILITY = 0.2
 # These are shares of the context. The room for a question is fixed, or each question would move the parts' boundaries.
@@ -62,6 +64,8 @@ class Inquiry:
         self.findings: list[Finding] = []
         """What the parts that were asked have said, the most relevant first."""
         self.calls: list[CallStats] = []
+        self.is_doubtful = False
+        """Whether the model has said of every part that it does not have the answer."""
         self.cut_off = 0
         """How many findings were longer than their room."""
 
@@ -83,9 +87,10 @@ class Inquiry:
                 report(index)
                 answers[index] = self._answer_from(part)  # No better part can rule it out, and its KV is at hand now.
         best = max(filter(None, relevances), default=0.0)
+        self.is_doubtful = None not in relevances and best < _LEAST_RELATIVE_RELEVANCE
         ranks = [best if relevance is None else relevance for relevance in relevances]
         # Parts that are about as relevant keep their order, which matters to a summary.
-        for index in sorted(range(len(ranks)), key=lambda index: -round(ranks[index], 1)):
+        for index in sorted(range(len(ranks)), key=lambda index: ranks[index] < best * _AS_RELEVANT):
             if index not in answers and ranks[index] >= best * _LEAST_RELATIVE_RELEVANCE:
                 report(len(ranks) - 1)
                 answers[index] = self._answer_from(self.parts[index])

@@ -9,11 +9,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import xxhash
 
+from llamakv.chat.captions import Captions
 from llamakv.chat.files import name_tags
 from llamakv.conversations.conversation import Document
 from llamakv.errors import LlamaKVError
@@ -21,20 +23,18 @@ from llamakv.errors import LlamaKVError
 DocumentPart = list[Document]
 """Some whole documents, or one piece of a large one."""
 
-_LINE_END = re.compile(r"(?<=\n)")
 # Where a text may be cut, from the best place to the worst: before a heading or a slide, and after a paragraph, a line,
 # a sentence, a word, or a few characters.
 _CUTS = (
     re.compile(r"(?<=\n\n)(?=#+ |\[Slide \d)"),
     re.compile(r"(?<=\n\n)(?!\n)"),
-    _LINE_END,
+    re.compile(r"(?<=\n)"),
     re.compile(r"(?<=[.!?] )|(?<=。)"),
     re.compile(r"(?<= )(?! )"),
     re.compile(r"(.{16})", re.DOTALL),
 )
-_TABLE_SUFFIXES = (".csv", ".tsv")
-# A table's header is repeated only if it would fit in a part this many times.
-_HEADERS_IN_A_PART = 4
+# Headings and a table's header are repeated only if they would fit in a part this many times.
+_CAPTIONS_IN_A_PART = 4
 
 
 def split_into_parts(documents: Sequence[Document], fits: Callable[[DocumentPart], bool]) -> list[DocumentPart]:
@@ -53,25 +53,35 @@ def _pieces_of(document: Document, fits: Callable[[DocumentPart], bool]) -> Iter
     """Yield a document in pieces, each under its name. No piece has a number, since an edit would change those."""
     opening, ending = name_tags(document.name)
 
-    def as_part(header: str, text: str) -> DocumentPart:
-        return [replace(document, text=opening + header + text.rstrip() + ending)]
+    text = document.text.removeprefix(opening).removesuffix(ending)
+    captions = Captions(text, document.name or "")
 
-    def pieces(text: str, cuts: Sequence[re.Pattern[str]], header: str) -> Iterator[DocumentPart]:
+    def as_part(content: str) -> DocumentPart:
+        return [replace(document, text=opening + content.rstrip() + ending)]
+
+    @cache
+    def if_small(caption: str) -> str:
+        return caption if fits(as_part(caption * _CAPTIONS_IN_A_PART)) else ""
+
+    def piece(start: int, end: int) -> DocumentPart:
+        return as_part(if_small(captions.at(start)) + text[start:end])
+
+    def pieces(start: int, end: int, cuts: Sequence[re.Pattern[str]]) -> Iterator[DocumentPart]:
         if not cuts:
             raise LlamaKVError(f"the context has no room for any of {document.name or 'the piped text'}; raise -c")
-        units = list(filter(None, cuts[0].split(text)))
-        is_table = text.startswith("|") or (document.name or "").lower().endswith(_TABLE_SUFFIXES)
-        if cuts[0] is _LINE_END and is_table and units[1:] and fits(as_part("", units[0] * _HEADERS_IN_A_PART)):
-            header = units.pop(0)  # Rows mean little without it.
-        with_header = partial(as_part, header)
-        for run, is_fitting in _runs(units, lambda run: fits(with_header("".join(units[run])))):
-            piece = "".join(units[run])
+        units = list(filter(None, cuts[0].split(text[start:end])))
+        edges = list(accumulate(map(len, units), initial=start))
+        for run, is_fitting in _runs(units, lambda run: fits(piece(edges[run.start], edges[run.stop]))):
+            first, last = edges[run.start], edges[run.stop]
             if not is_fitting:
-                yield from pieces(piece, cuts[1:], header)
-            elif piece.strip():
-                yield with_header(piece)
+                yield from pieces(first, last, cuts[1:])
+                continue
+            # A piece that has only what the next one repeats would be asked for nothing.
+            repeated = if_small(captions.at(last)).splitlines() if last < len(text) else []
+            if any(line.strip() and line not in repeated for line in text[first:last].splitlines()):
+                yield piece(first, last)
 
-    return pieces(document.text.removeprefix(opening).removesuffix(ending), _CUTS, "")
+    return pieces(0, len(text), _CUTS)
 
 
 def _runs(units: Sequence[str], fits: Callable[[slice], bool]) -> Iterator[tuple[slice, bool]]:

@@ -41,6 +41,11 @@ def format_of(start: bytes, name: str) -> DocumentFormat | None:
     return "notebook" if _NOTEBOOK_START.match(opening) else None
 
 
+def is_document_name(name: str) -> bool:
+    """Return whether a file of this name is usually a document whose text is extracted as Markdown."""
+    return format_of(_ZIP_MARK, name) is not None
+
+
 def is_pdf(start: bytes, name: str) -> bool:
     """Return whether a file that begins with `start` is a PDF.
 

@@ -31,6 +31,8 @@ _ENCRYPTED_CHAPTER = re.compile(rb'URI="[^"]*\.x?html?"')
 _HIDING = re.compile(rb'(<(?:\w+:)?(?:row|col|sheet)\s[^<>]*?)\b(?:hidden|state)="\w+"')
 _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]{1,3})(\d+)("[^<>]*>)')
 _MERGED_CELLS = re.compile(rb"<(?:\w+:)?mergeCell\s[^<>]*/>")
+# A number format's section for positive numbers, and after any colour, that for negative ones.
+_NEGATIVE_FORMAT = re.compile(rb'(formatCode="((?:&\w+;|[^";&])*);(?:\[[A-Za-z0-9 ]+\])?)((?:&\w+;|[^";&])*)')
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
 # What opens raised text in Word, in PowerPoint and in EPUB, up to where that text begins.
@@ -92,6 +94,8 @@ def repack(parts: Parts) -> bytes:
         for name, content in parts.items():
             if name == "xl/workbook.xml":
                 content = _HIDING.sub(rb"\1", content)
+            elif name == "xl/styles.xml":
+                content = _NEGATIVE_FORMAT.sub(_with_minus, content)
             elif _SHEET.fullmatch(name):
                 content = _without_gaps(_HIDING.sub(rb"\1", content))
             else:
@@ -101,6 +105,15 @@ def repack(parts: Parts) -> bytes:
                 content = _SLIDE_SHAPES.sub(rb"\g<0>" + _SLIDE_LABEL % slide_numbers[name], content, count=1)
             archive.writestr(name, content)
     return packed.getvalue()
+
+
+def _with_minus(number_format: re.Match[bytes]) -> bytes:
+    """Give negative numbers a sign where only their colour marks them, or where they are not shown at all."""
+    start, positive, negative = number_format.groups()
+    has_condition = re.search(rb"\[(&[lg]t;|[=>])", number_format[0])
+    if has_condition or re.search(rb"[-(]", re.sub(rb"\[[^]]*]|_.", b"", negative)):
+        return number_format[0]
+    return start + b"-" + (negative or positive)
 
 
 def _with_exponents(content: bytes) -> bytes:

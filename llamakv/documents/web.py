@@ -16,9 +16,13 @@ _OPTIONS = html_to_markdown.ConversionOptions(
     inline_data_media="alt_text_only",
     compact_tables=True,
     sup_symbol="^",
+    sub_symbol="~",
 )
-_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
-_IMAGE = re.compile(r"!\[([^\[\]]*)\]\([^()\n]*\)")
+# The metadata that the library puts first. A rule of the page's own has a blank line after it, and so does not match.
+_FRONT_MATTER = re.compile(r"\A---\n[^\s:][^\n]*:.*?\n---\n", re.DOTALL)
+_CODE_OR_IMAGE = re.compile(r"(```.*?```|`[^`\n]*`)|!\[([^\[\]]*)\]\([^()\n]*\)", re.DOTALL)
+# Forums keep whole posts in this element, which the library drops. A short one only asks for scripts to be turned on.
+_LONG_NOSCRIPT = re.compile(r"<noscript\b[^<>]*>((?:(?!</?noscript).){300,})</noscript>", re.DOTALL | re.IGNORECASE)
 
 
 def page_text(markup: str, source: str) -> Extracted:
@@ -31,8 +35,8 @@ def page_text(markup: str, source: str) -> Extracted:
 
 def title_and_text(markup: str, source: str) -> tuple[str, str]:
     """Return the title and the text of some HTML. Either may be empty."""
-    result = html_to_markdown.convert(markup, _OPTIONS)
+    result = html_to_markdown.convert(_LONG_NOSCRIPT.sub(r"<div>\1</div>", markup), _OPTIONS)
     if any(str(warning.kind) == "depth_limit_exceeded" for warning in result.warnings):
         raise LlamaKVError(f"{source} has HTML that is nested too deeply to read; --raw reads its markup")
-    text = _IMAGE.sub(r"\1", _FRONT_MATTER.sub("", result.content or ""))
+    text = _CODE_OR_IMAGE.sub(r"\1\2", _FRONT_MATTER.sub("", result.content or ""))
     return result.metadata.document.title or "", text.strip()

@@ -3,6 +3,7 @@
 import base64
 import decimal
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -56,6 +57,8 @@ class RowTemplate:
         for name in self.names:
             try:
                 value = value_at(name, record)
+                if isinstance(value, float) and math.isnan(value):  # That is how data frames spell an empty cell.
+                    value = None
                 # Some writers of Parquet store text as bytes, and no model could answer about their Base64.
                 values[name] = value.decode() if isinstance(value, bytes) else cell_text(value)
             except UnicodeError:

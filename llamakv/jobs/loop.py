@@ -103,7 +103,7 @@ class _OpenRow:
 
     @property
     def size(self) -> int:
-        return self.row.size + _BYTES_PER_REQUEST * len(self.row.requests)
+        return (self.row.size + _BYTES_PER_REQUEST) * max(1, len(self.row.requests))
 
 
 class RowLoop:

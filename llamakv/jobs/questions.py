@@ -1,5 +1,6 @@
 """The questions that a job asks of each row, and the settings that users give for a question by its name."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate, find_column, fold, listed
 
 _MOST_QUESTIONS = 256
+_COLUMN_NAME = re.compile(r"([\w.-]+( [\w.-]+){0,2})?")
 _Value = TypeVar("_Value")
 
 
@@ -41,16 +43,19 @@ def make_questions(
 def split_question(text: str) -> tuple[str, str]:
     """Return the name and the question of an `--ask NAME=QUESTION`."""
     name, separator, question = text.partition("=")
-    if not separator:
-        raise LlamaKVError(f"--ask {text!r:.80} has no name for its column; write it as 'NAME=QUESTION'")
+    # A question may have the sign too, as in "Rate it, from 1=low to 5=high".
+    if not separator or not _COLUMN_NAME.fullmatch(name.strip()):
+        raise LlamaKVError(
+            f"--ask {text!r:.80} has no name for its column; write 'NAME=QUESTION', with a name of up to three words"
+        )
     return name.strip(), question.strip()
 
 
 def split_name(text: str, questions: Collection[str]) -> tuple[str | None, str]:
     """Return the name and the value of a flag's `NAME=VALUE`. The name is None if there is none, or no questions."""
     name, separator, value = text.partition("=")
-    # A list of labels or a schema may have the sign too, but then after a comma or a brace.
-    is_named = find_column(name.strip(), questions) is not None or not {",", "{"} & set(name)
+    # A list of labels or a schema may have the sign too, but then not after a name.
+    is_named = find_column(name.strip(), questions) is not None or _COLUMN_NAME.fullmatch(name.strip())
     return (name.strip(), value.strip()) if questions and separator and is_named else (None, text)
 
 

@@ -234,7 +234,7 @@ def _has_whole_files(path: Path, settings: InputSettings) -> bool:
 
 
 def _is_markup(path: Path) -> bool:
-    # ReadSettings a pipe would take its content, and a file that cannot be read fails as a row.
+    # Reading a pipe would take its content, and a file that cannot be read fails as a row.
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:

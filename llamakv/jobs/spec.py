@@ -28,6 +28,8 @@ RequestFields = dict[str, Any]
 
 # This is enough for most answers, while a model that never stops cannot spend a whole context on every row.
 DEFAULT_MAX_TOKENS = 1024
+# Each question has its own copy of the row's text.
+_MOST_ROW_CHARACTERS = 2**25
 ONLY_TEXT = RowTemplate(f"{{{TEXT_COLUMN}}}")
 """The template for lines of text and for files, if the job has none."""
 
@@ -114,19 +116,24 @@ class JobSpec:
         return list(dict.fromkeys(name for template in templates if template for name in template.names))
 
     def from_template(self, record: Mapping[str, Any]) -> dict[str, RequestFields]:
-        """Return a record's request for each question. A record whose cells for the template are empty has none."""
+        """Return a record's request for each question, or none if every cell that they would hold is empty."""
         template = self.template or ONLY_TEXT
         values = template.values(record)
-        if not any(value.strip() for value in values.values()):
+        asked_values = [question.template.values(record) for question in self.questions]
+        if not any(value.strip() for each in (values, *asked_values) for value in each.values()):
             return {}
         text = template.filled(values)
+        if len(text) * len(self.questions) > _MOST_ROW_CHARACTERS:
+            raise LlamaKVError(
+                f"the row has {len(text):,} characters, too many for {len(self.questions)} questions; shorten it"
+            )
         # The engine estimates the model's bias among labels from the message without a row's values.
         blank = _blank(template) if self.template else None
         if not self.questions:
             return {"": self.from_text(text, blank)}
         requests = {}
-        for question in self.questions:
-            asked = question.template.filled(question.template.values(record))
+        for question, own_values in zip(self.questions, asked_values, strict=True):
+            asked = question.template.filled(own_values)
             spec, blank_question = self.by_question[question.name], _blank(question.template)
             requests[question.name] = spec.from_text(f"{text}\n\n{asked}", f"{blank}\n\n{blank_question}")
         return requests

@@ -83,7 +83,7 @@ class ExcelSource:
             part = name if title is None else f"the sheet {title!r} of {name}"
             raise LlamaKVError(
                 f"{part} takes over {most_bytes >> 20:,} MiB of memory to read, as a stray cell far from the table "
-                "makes it do; delete the cell that Ctrl-End goes to, or save the table as CSV"
+                "or very much text makes it do; delete the cell that Ctrl-End goes to, or save the table as CSV"
             )
         header = _SheetHeader(*found["header"])
         self._header, self._rows_start = header.cells, copy.tell()

@@ -78,13 +78,14 @@ def prepare(
 
 
 def _check_logprobs(requests: list[Request]) -> None:
-    """Refuse more alternatives than OpenAI gives, if they could take much memory."""
+    """Refuse log probabilities that could take much more memory than one usual reply's."""
     count = requests[0].logprobs or 0
     tokens = sum(each.max_tokens + (len(each.prompt.tokens) if each.scores_prompt else 0) for each in requests)
-    if count > _USUAL_MOST_ALTERNATIVES and count * tokens > _MOST_ALTERNATIVES_IN_ALL:
+    is_usual = count <= _USUAL_MOST_ALTERNATIVES and len(requests) == 1
+    if not is_usual and count * tokens > _MOST_ALTERNATIVES_IN_ALL:
         raise LlamaKVError(
             f"{count:,} log probabilities for each of up to {tokens:,} tokens are over {_MOST_ALTERNATIVES_IN_ALL:,}; "
-            f"ask for at most {_USUAL_MOST_ALTERNATIVES}, or lower `max_tokens`"
+            f"ask for one choice with at most {_USUAL_MOST_ALTERNATIVES}, or lower `max_tokens`"
         )
 
 

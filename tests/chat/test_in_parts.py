@@ -65,6 +65,20 @@ def test_each_piece_of_a_table_has_its_header(name, row):
     assert [line for piece in pieces for line in piece[1:]] == rows
 
 
+def test_a_piece_has_its_headings_and_its_column_names_whatever_is_above_them():
+    rows = "".join(f"| shop{number} | {number} |\n" for number in range(150))
+    sheets = "\n".join(f"## {year}\n\n| Sales | |\n| --- | --- |\n| Shop | Revenue |\n{rows}" for year in (2023, 2024))
+    pieces = parts_of(file("a.xlsx", f"# Book\n\n{sheets}"))
+    assert all("| Shop | Revenue |" in piece and "# Book" in piece and "| shop" in piece for piece in pieces)
+    for year in ("2023", "2024"):
+        assert sum(piece.count("| shop") for piece in pieces if f"## {year}" in piece) == 150
+    lines = "".join(f"shop{number},{number}\n" for number in range(150))
+    pieces = parts_of(file("a.csv", f"Sales\n\nShop,Revenue\n{lines}\n{lines}"))
+    assert all("Sales\n\nShop,Revenue\n" in piece for piece in pieces)
+    assert sum(piece.count("shop") for piece in pieces) == 300
+    assert "".join(parts_of(file("a.py", "# A comment\n\n" + "x = 1\n" * 400))).count("# A comment") == 1
+
+
 def test_no_edit_of_a_file_changes_more_than_itself_and_one_parts_worth():
     for seed in range(100):
         chance = random.Random(seed)
@@ -158,6 +172,7 @@ def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(sa
     completion = json.loads(result.stdout)
     assert completion["findings"] == [{"files": [f"notes/0{each}.txt"], "text": "Found"} for each in (3, 0)]
     assert "Asked 4 parts; the answer draws on 2, from notes/03.txt, notes/00.txt." in result.stderr
+    assert "said of every part that it does not have the answer" in result.stderr
     notes = "".join(f'<note from="notes/0{each}.txt">\nFound\n</note>\n\n' for each in (3, 0))
     assert [message["content"].rpartition("Answer from")[0] for message in prompts[-1]] == ["", notes]
     assert (len(prompts), {messages[0]["content"] for messages in prompts}) == (4 + 2 + 1, {"S."})
@@ -208,6 +223,15 @@ def test_deleting_the_conversation_removes_its_parts_and_no_save_stores_none(say
     assert CacheDirectory().ls()
     assert CliRunner().invoke(main, ["conversations", "delete", ConversationFolder().latest()]).exit_code == 0
     assert CacheDirectory().ls() == []
+
+
+def test_deleting_a_conversation_removes_text_that_a_refused_chat_had_extracted(saying):
+    write({"page.html": f"<p>The vault opens at nine. {random_text(0, 900)}</p>"})
+    arguments = ("-m", saying("Found"), "-f", "page.html", "Who?")
+    assert invoke(*arguments, "-c", 512).exit_code == 1
+    answer(*arguments, "-c", 2048)
+    assert CliRunner().invoke(main, ["conversations", "delete", ConversationFolder().latest()]).exit_code == 0
+    assert not CacheDirectory().forget("The vault opens", dry_run=True).entries
 
 
 @pytest.mark.parametrize(("event", "status", "words"), [("ctrl-c", 130, "Stopped before"), ("forget", 1, "has run")])

@@ -281,3 +281,32 @@ def test_the_reader_imports_nothing_from_the_working_directory_and_its_crash_is_
     monkeypatch.setattr(extraction, "_CHILD_PROGRAM", "raise SystemExit")
     with pytest.raises(LlamaKVError, match=r"a\.html crashed its reader"):
         extractor.extract("html", b"<p>Hi", "a.html")
+
+
+@pytest.mark.parametrize(
+    ("markup", "kept"),
+    [
+        ("<body><hr><h1>Invoice</h1><p>To: Pay 500 EUR.</p><hr><p>Regards</p>", "Pay 500 EUR."),
+        ("<pre><code>write ![logo](img/logo.png)</code></pre>", "![logo](img/logo.png)"),
+        (f"<p>Forum</p><noscript><p>{'A long post. ' * 30}</p></noscript>", "A long post."),
+        ("<p>101<sub>2</sub></p>", "101~2"),
+    ],
+)
+def test_html_loses_no_text(markup, kept):
+    assert kept in text_of(markup, "a.html")
+
+
+@pytest.mark.parametrize(
+    ("number_format", "shown"),
+    [
+        ("0.00;[Red]0.00", "-1500.25"),
+        ("0.00;", "-1500.25"),
+        ("0.00;[Red]-0.00", "-1500.25"),
+        ("0.00_);(0.00)", "(1500.25)"),
+    ],
+)
+def test_a_negative_number_keeps_a_sign(number_format, shown):
+    def fill(book, sheet):
+        sheet.write(0, 0, -1500.25, book.add_format({"num_format": number_format}))
+
+    assert f"| {shown} |" in text_of(workbook(fill), "a.xlsx")

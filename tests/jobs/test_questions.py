@@ -13,7 +13,9 @@ import llamakv
 from llamakv.jobs import loop
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.field_order import best_order
+from llamakv.jobs.questions import make_questions, split_name, split_question
 from llamakv.jobs.repeats import Repeats
+from llamakv.jobs.spec import JobSpec
 from llamakv.settings import TemplateSettings
 from tests.helpers.support import cached, random_text
 from tests.jobs.test_command import batch, read_rows, write_rows  # noqa: F401
@@ -250,3 +252,18 @@ def test_a_dry_run_names_a_better_order_and_its_figure_holds(run):  # noqa: F811
 def test_fields_go_first_by_what_they_save_together():
     rows = [{"id": str(n), "shop": "ab"[n % 2] * 5, "terms": "t" * 50, "item": f"{n % 4}" * 9} for n in range(40)]
     assert best_order(rows) == ["terms", "item", "shop", "id"]
+
+
+def test_a_sign_within_a_question_or_its_labels_is_no_name():
+    with pytest.raises(llamakv.LlamaKVError, match="has no name"):
+        split_question("Rate the urgency, 1=low and 5=high")
+    assert split_question("due date=When, if x=1?") == ("due date", "When, if x=1?")
+    assert split_name("<=5,>5", ["n"]) == (None, "<=5,>5")
+
+
+def test_a_row_is_empty_only_if_its_questions_cells_are_too_and_nan_is_empty():
+    spec = JobSpec(RowTemplate("Title: {title}"), questions=make_questions([("s", "Sum up: {body}")], {}, {}))
+    assert "Lost" in str(spec.from_template({"title": "", "body": "Lost"}))
+    assert spec.from_template({"title": float("nan"), "body": None}) == {}
+    with pytest.raises(llamakv.LlamaKVError, match="too many for 1 questions"):
+        spec.from_template({"title": "x" * 2**25, "body": ""})

@@ -1,7 +1,7 @@
 """Deletes conversations and turns, with what only they had put in the cache and the input history."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,9 +45,10 @@ def remove_traces(deleted: Sequence[Conversation], others: Sequence[Conversation
         return line.conversation in ids if line.conversation else line.message in typed
 
     InputHistory().remove(was_typed_there)
-    search = _search_for(_texts_of(deleted) - _texts_of(others))
+    texts = _texts_of(deleted) - _texts_of(others)
+    search = _search_for(texts)
     for store in _stores(deleted, cache_dirs):
-        _remove(store, lambda source: source.name in ids, _saved_in(others), search, {})
+        _remove(store, lambda source: source.name in ids, _saved_in(others), search, {}, texts)
 
 
 def remove_turn_traces(
@@ -64,14 +65,15 @@ def remove_turn_traces(
     typed_there = (conversation.id, "")
     InputHistory().remove(lambda line: line.conversation in typed_there and line.message == turn.user.strip(), most=1)
     alone = replace(conversation, system=None, turns=[turn])
-    search = _search_for(_texts_of([alone]) - _texts_of(saved))
+    texts = _texts_of([alone]) - _texts_of(saved)
+    search = _search_for(texts)
 
     def is_of_turn(source: PromptSource) -> bool:
         return (source.name, source.turn) == (conversation.id, turn.id)
 
     store.flush()
     for each in _stores([conversation], [store.layout.root]):
-        _remove(each, is_of_turn, _saved_in(saved), search, kept_keys)
+        _remove(each, is_of_turn, _saved_in(saved), search, kept_keys, texts)
 
 
 def remove_unsent_traces(conversation: Conversation, store: Store, kept_keys: dict[str, int]) -> None:
@@ -102,16 +104,31 @@ def _saved_in(conversations: Sequence[Conversation]) -> _SourceTest:
 
 
 def _remove(
-    store: Store, is_deleted: _SourceTest, is_saved: _SourceTest, search: Search | None, kept_keys: dict[str, int]
+    store: Store,
+    is_deleted: _SourceTest,
+    is_saved: _SourceTest,
+    search: Search | None,
+    kept_keys: dict[str, int],
+    texts: Collection[str] = (),
 ) -> None:
-    """Remove the entries that `_limits` chooses from one directory, but keep what pins and `kept_keys` need."""
+    """Remove the entries that `_limits` chooses from one directory, but keep what pins and `kept_keys` need.
+
+    The extracted text of a document among `texts` goes too, whoever had that file read first.
+    """
+
+    def is_among_texts(node: Node) -> bool:
+        extracted = str(store.get(node.record.key) or b"", "utf-8").strip()
+        return any(extracted in text for text in texts)
 
     def change(remover: Remover) -> None:
         claims = remover.pin_claims()
         for key, end in kept_keys.items():
             if node := remover.tree.nodes.get(key):
                 claims[node] = max(claims.get(node, 0), min(end, node.header.end))
-        remover.carry_out(remover.plan(_limits(remover.tree, is_deleted, is_saved, search), claims), is_purge=False)
+        limits = _limits(remover.tree, is_deleted, is_saved, search)
+        if texts:
+            limits |= {node: 0 for node in remover.tree.top_down if node.kind == kinds.TEXT and is_among_texts(node)}
+        remover.carry_out(remover.plan(limits, claims), is_purge=False)
 
     with_remover(store, change)
 
