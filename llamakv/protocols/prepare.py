@@ -27,7 +27,7 @@ from llamakv.settings import TemplateSettings
 _MOST_COUNTED_TOKENS = 2**18
 _USUAL_MOST_TOKEN_CHARS = 8
 _USUAL_MOST_ALTERNATIVES = 20
-_MOST_ALTERNATIVES_IN_ALL = 200_000
+_MOST_ALTERNATIVES_IN_ALL = 1_000_000
 # The fields of `Sampling` that a body has under the same name: those that need converting, and the rest.
 _CONVERTED = ("seed", "grammar", "logit_bias", "min_tokens")
 _COPIED = [field.name for field in fields(Sampling) if field.name in Body.model_fields and field.name not in _CONVERTED]

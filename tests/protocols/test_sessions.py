@@ -267,4 +267,4 @@ def test_many_log_probabilities_are_given_only_for_few_tokens(llm):
     with pytest.raises(llamakv.LlamaKVError, match="at most 20, or lower `max_tokens`"):
         prompt_for(llm, body)
     with pytest.raises(llamakv.LlamaKVError, match="ask for one choice"):
-        prompt_for(llm, {"prompt": "a" * 500, "echo": True, "logprobs": 20, "n": 64, "max_tokens": 1})
+        prompt_for(llm, {"prompt": "a" * 1000, "echo": True, "logprobs": 20, "n": 64, "max_tokens": 1})
