@@ -1,5 +1,8 @@
+import collections
 import functools
+import math
 import signal
+import zlib
 
 import llama_cpp
 import pytest
@@ -16,6 +19,23 @@ collect_ignore = ["gpu"]
 def pytest_configure(config):
     # A shell starts background jobs with Ctrl-C ignored, and the tests' child processes would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.addinivalue_line("markers", "one_in(n): without --long, run only one in n of a test's many cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--long"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            cases[item.function, marker.args[0]].append(item)
+    # Every nth case would always have the same value of some parameter. Every worker must choose alike.
+    left_out = set()
+    for (_, step), every in cases.items():
+        every.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        left_out.update(every[math.ceil(len(every) / step) :])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_addoption(parser):

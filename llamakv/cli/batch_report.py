@@ -92,9 +92,7 @@ def _print_labels(report: "LabelReport") -> None:
         counts.append(f"and {len(report.counts) - _LABELS_SHOWN:,} more")
     note(f"Labels{f' of {report.question}' if report.question else ''}: {', '.join(counts)}")
     if max(report.counts.values()) == rows >= _FEWEST_SUSPICIOUS_ROWS:
-        note(
-            "  Every row got the same label. Check a few; other words, a larger model, or --calibrate with --overwrite may help."
-        )
+        note("  Every row got the same label. Check a few; other words or a larger model may help.")
     if report.calibration_caveat:
         note(f"  Calibration: {report.calibration_caveat}")
     if report.truth_column is not None:

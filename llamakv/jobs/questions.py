@@ -46,7 +46,7 @@ def split_question(text: str) -> tuple[str, str]:
     # A question may have the sign too, as in "Rate it, from 1=low to 5=high".
     if not separator or not _COLUMN_NAME.fullmatch(name.strip()):
         raise LlamaKVError(
-            f"--ask {text!r:.80} has no name for its column; write it as 'NAME=QUESTION', with a name of up to three words"
+            f"--ask {text!r:.80} has no name for its column; write it as 'NAME=QUESTION', with a short name"
         )
     return name.strip(), question.strip()
 

@@ -184,7 +184,7 @@ def _add_item(translation: Translation, item: Json, place: str) -> None:
     kind = str(item.get("type", "message"))
     if kind == "item_reference":
         raise LlamaKVError(
-            f"{place} refers to a stored item, and none is stored; send the item itself (`store: false`)"
+            f"{place} is an item_reference, and no item is stored; send the item itself (`store: false`)"
         )
     if kind == "message" and item.get("role") != "assistant":
         translation.add(place, role=item.get("role"), content=paragraphs(_parts(item.get("content"), place)))

@@ -68,6 +68,7 @@ def ask(llm, reference, prompt=PROMPT):
 
 @pytest.mark.parametrize(("kind", "damage"), CASES)
 @pytest.mark.parametrize("while_open", [False, True])
+@pytest.mark.one_in(3)
 def test_damage_gives_the_right_answer_one_warning_and_heals(models, cache_dir, caplog, kind, damage, while_open):
     path = models["lfm2" if kind == "checkpoint" else "dense"]
     llm, reference = cached(path, ram_bytes=0, disk_bytes="50MB"), plain(path)
@@ -151,6 +152,7 @@ def run_script(script, **options):
 
 
 @pytest.mark.parametrize("limit", [0, 20_000, 100_000])
+@pytest.mark.one_in(2)
 def test_a_write_that_really_fails(models, cache_dir, limit):
     done = run_script(f"""
 resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
@@ -183,6 +185,7 @@ def snapshot(directory):
 
 
 @pytest.mark.parametrize("read_only", [True, False])
+@pytest.mark.one_in(2)
 def test_a_directory_that_cannot_be_written(models, cache_dir, read_only):
     ask(cached(models["dense"]), plain(models["dense"]))
     shutil.copy(models["dense"], cache_dir / "model.gguf")

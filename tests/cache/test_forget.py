@@ -311,14 +311,14 @@ def test_a_shared_document_goes_with_the_last_conversation_that_has_it(models, o
     assert llamakv.CacheDirectory().ls() == []
 
 
-def test_what_was_warmed_or_used_by_a_job_outlives_the_conversation_that_stored_it(models, tmp_path):
+def test_what_was_warmed_or_used_by_a_job_outlives_the_conversation_that_stored_it(models, tmp_path, cache_dir):
     (tmp_path / "notes.txt").write_text(AFTER)
     flags = ["-m", models["dense"], "-t", 1, "-f", tmp_path / "notes.txt"]
     run("chat", *flags, "-n", 2, "--conversation", "x", SECRET)
     run("warm", *flags)
     run("conversations", "delete", "x")
     (report,) = json.loads(run("warm", *flags, "--json"))
-    assert (report["cached_tokens"], holders(llamakv.CacheDirectory()._layout.root, ENDING)) == (
+    assert (report["cached_tokens"], holders(cache_dir, ENDING)) == (
         report["prompt_tokens"],
         [],
     )

@@ -40,6 +40,7 @@ def filled(models, cache_dir):
 
 @pytest.mark.parametrize("command", [["clear"], ["clear", "--to-size", "200kB"], ["clear", "--model", "dense"]])
 @pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.one_in(2)
 def test_clearing_needs_no_room(filled, cache_dir, command, has_index):
     if not has_index:
         (cache_dir / "store-v1/cache.db").unlink()
@@ -60,6 +61,7 @@ def test_unpinning_and_a_lower_budget_free_room_without_any(filled, cache_dir, c
 
 
 @pytest.mark.parametrize("spare", range(1, 5))
+@pytest.mark.one_in(2)
 def test_a_lack_of_file_descriptors_is_not_taken_for_damage(models, cache_dir, spare):
     program = f"""if True:
         import contextlib, os, resource

@@ -85,6 +85,7 @@ def test_only_the_last_window_is_loaded_unless_the_context_keeps_all(models, loa
 
 @pytest.mark.parametrize("kept", [0, 30, 128, 200])
 @pytest.mark.parametrize("branch", [100, 500, 790, 880])
+@pytest.mark.one_in(2)
 def test_a_rewind_or_a_fork_reads_no_cell_that_was_left_out(models, kept, branch):
     llm, reference = stored(models["swa"], ROOMY_WINDOW), plain(models["swa"])
     engine = Stepper(llm)

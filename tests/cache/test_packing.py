@@ -376,6 +376,7 @@ def test_rounded_cells_at_full_size_never_reach_a_remote_as_whole(models, tmp_pa
 
 @pytest.mark.parametrize("family", ["dense", "swa", "qwen35"])
 @pytest.mark.parametrize("mine", [TEXT, TEXT[:300], TEXT[:20] + "X" + TEXT[:400]], ids=["same", "start", "branch"])
+@pytest.mark.one_in(2)
 def test_a_pin_is_whole_though_its_prompt_was_packed(models, tmp_path, cache_dir, decoded, caplog, family, mine):
     import_packed(models[family], tmp_path, SMALL_WINDOW)
     llm, reference = cached(models[family], SMALL_WINDOW), plain(models[family], **SMALL_WINDOW)

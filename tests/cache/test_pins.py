@@ -34,6 +34,7 @@ def push_traffic(llm, num_bytes):
 
 
 @pytest.mark.parametrize("family", ["dense", "swa", "lfm2", "mamba", "lfm2-swa"])
+@pytest.mark.one_in(2)
 def test_a_pin_survives_traffic_then_export_and_import(models, tmp_path, cache_dir, long_mode, family):
     budget, reference = 3_000_000, plain(models[family], **SMALL_WINDOW)
     llm = cached(models[family], SMALL_WINDOW, ram_bytes=0, disk_bytes=budget)

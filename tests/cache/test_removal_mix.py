@@ -184,6 +184,7 @@ class Mix:
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_in(2)
 def test_what_is_removed_is_gone_and_the_rest_still_hits(models, own_directories, long_mode, caplog, family):
     for seed in range(6) if long_mode else [FAMILIES.index(family)]:
         with serving(own_directories, "-m", models[family], "-t", 1, "-c", 2048) as server:

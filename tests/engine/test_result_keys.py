@@ -11,11 +11,12 @@ from tests.tiny import write_model
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TOOLS = [{"name": "f", "description": "", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}]
-# Each digest is of what version 1 of the cache directory has in that request's key.
+# Each digest is of what version 1 of the cache directory has in that request's key. Only a change in what the
+# model may write, as when a call's keys were allowed in any order, is a reason for a new one.
 BODIES = {
     "5e52af2c9e34": {"prompt": "x", "grammar": "root ::= [a-z]+"},
     "100620c3d1ab": CHAT,
-    "be78b0e501e2": CHAT | {"tools": TOOLS, "tool_choice": "required"},
+    "3785435a3018": CHAT | {"tools": TOOLS, "tool_choice": "required"},
     "4460c3d58bd8": CHAT | {"response_format": {"type": "json_object"}},
 }
 

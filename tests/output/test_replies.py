@@ -187,6 +187,7 @@ def test_several_calls_and_the_ways_to_limit_them(saying):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.one_in(3)
 def test_a_model_of_random_weights_makes_valid_required_calls(tmp_path, name):
     model = tiny.write_model(tmp_path / "model.gguf", chat_template=template_source(FAMILIES[name].template))
     city = {"city": {"type": "string", "maxLength": 6, "pattern": "^[A-Z]"}, "unit": {"$ref": "#/$defs/unit"}}

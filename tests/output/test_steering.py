@@ -56,6 +56,7 @@ def as_written(name, calls):
 
 
 @pytest.mark.parametrize("name", READABLE)
+@pytest.mark.one_in(2)
 def test_a_call_as_its_template_writes_it_is_allowed_with_its_keys_in_any_order(name):
     arguments = dict(reversed(templates.ARGUMENTS.items()))
     if "'k'" in as_written(name, [("edit", arguments)])[0]:  # Such a model is made to write objects as JSON.

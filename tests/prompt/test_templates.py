@@ -208,6 +208,7 @@ def test_nearly_all_that_render_calls_can_be_read():
 
 
 @pytest.mark.parametrize("name", sorted(set(RENDER_CALLS) - UNREADABLE_CALLS))
+@pytest.mark.one_in(3)
 def test_a_reply_with_reasoning_and_calls_parses_back_wherever_it_is_cut(name, long_mode):
     for calls in [CALLS, CALLS[::-1]] if capabilities_for(name).shows_several_calls else [CALLS[:1], CALLS[1:]]:
         text, reply_format = as_generated(name, calling(calls, reasoning_content=THOUGHT))
@@ -229,6 +230,7 @@ def test_an_answer_with_reasoning_parses_back(name):
 
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
+@pytest.mark.one_in(3)
 def test_whatever_the_grammar_of_a_required_call_allows_parses(name, long_mode):
     check_required_calls(name, TOOLS, long_mode)
 
@@ -247,6 +249,7 @@ def test_whatever_the_grammar_of_a_required_call_allows_parses(name, long_mode):
         {"additionalProperties": {"type": "boolean"}},
     ],
 )
+@pytest.mark.one_in(3)
 def test_required_calls_fit_harder_schemas_in_formats_without_json(name, parameters, long_mode):
     assert any(check_required_calls(name, [{"name": "f", "parameters": parameters}], long_mode))
 

@@ -129,6 +129,7 @@ def test_a_streamed_tool_loop_goes_on_after_a_restart(agent, tmp_path, step):
 @pytest.mark.parametrize("route", BODIES)
 @pytest.mark.parametrize("model", ["agent", "codex", "handler"])
 @pytest.mark.parametrize("limit", [3, 12, 40])
+@pytest.mark.one_in(2)
 def test_every_response_and_event_has_the_clients_own_type(server, route, model, limit):
     body = BODIES[route] | {"model": model, "max_output_tokens" if route == "responses" else "max_tokens": limit}
     body |= {"tools": None} if model == "handler" else {}
@@ -350,7 +351,7 @@ def test_an_image_gives_the_same_prompt_in_each_protocol(server):
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ("responses", {"input": None}, "`input` is missing"),
         ("responses", {"input": "x" * 9000}, "maximum context length"),
-        ("messages", {"messages": [QUESTION, {"role": "assistant", "content": "{"}]}, "prefilling"),
+        ("messages", {"messages": [{"role": "assistant", "content": "{"}]}, "put a question before it"),
         ("messages", {"messages": [{"role": "user", "content": [{"type": "document", "source": {}}]}]}, "document"),
         ("messages", {"messages": [{"role": "user", "content": "x" * 9000}]}, "prompt is too long: "),
         ("messages", {"tool_choice": {"type": "tool", "name": "other"}}, "not among"),

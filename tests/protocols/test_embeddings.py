@@ -21,6 +21,7 @@ def vectors(server, texts, **body):
 @pytest.mark.parametrize(
     ("family", "pooling"), [("dense", None), ("dense", "cls"), ("swa", "last"), ("qwen35", "mean")]
 )
+@pytest.mark.one_in(2)
 def test_vectors_are_those_of_a_plain_llama_normalised(models, tmp_path, family, pooling):
     kind = getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{(pooling or 'mean').upper()}")
     reference = plain(models[family], embedding=True, pooling_type=kind, n_batch=1024, n_ubatch=1024)

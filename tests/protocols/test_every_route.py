@@ -255,6 +255,7 @@ def test_min_tokens_and_ignore_eos_hold_the_end_back(asker, scripted):
 @everywhere
 @pytest.mark.parametrize("name", ORDINARY)
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+@pytest.mark.one_in(3)
 def test_an_ordinary_schema_is_followed(asker, models, route, name, kind):
     # The bias makes a random model close its strings, arrays and objects.
     bias = {ord('"'): 12, ord("]"): 12, ord("}"): 12, ord(","): 8}

@@ -290,6 +290,9 @@ def test_the_first_form_of_a_recipe_is_read():
         "tools_file": "/t", "encoding": "cp1252"}, "tokens": [7], "text_of_tokens": "x"}"""
     again = json.loads(PinRecipe.decode(stored.encode()).encode())
     del again["origin"]["model"]["template"]
+    # The pin had its files as they are written, and keeps them so.
+    assert again["origin"].pop("is_raw") is True
+    del again["origin"]["exclude"], again["documents"][0]["is_without_markup"]
     assert again == json.loads(stored)
 
 
