@@ -322,10 +322,13 @@ class _GrammarWriter:
 
 
 def _has_optional_keys(branch: Schema) -> bool:
-    """Return whether a branch is an object that has optional keys, and no keyword that only llguidance can follow."""
+    """Return whether a branch is an object with optional keys at some depth, and no keyword that needs llguidance."""
     properties = branch.get("properties", {})
     is_plain = branch.get("type") == "object" and branch.keys() <= _PLAIN_KEYWORDS | _OBJECT_KEYWORDS
-    return is_plain and set(branch.get("required", ())) < properties.keys() and False not in properties.values()
+    if not (is_plain and set(branch.get("required", ())) <= properties.keys() and False not in properties.values()):
+        return False
+    parts = (part for part in subschemas(branch) if isinstance(part.get("required", []), list))
+    return any(part.get("properties", {}).keys() - set(part.get("required", ())) for part in parts)
 
 
 def _is_plain_array(branch: Schema) -> bool:

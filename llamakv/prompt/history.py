@@ -23,7 +23,8 @@ _MEDIA_TYPES = {*_KINDS, "audio", "document", "file", "image", "video", "video_u
 # The fields in which the protocols' media parts have their content. A tool's own rows may have such a type too.
 _MEDIA_FIELDS = {*_MEDIA_TYPES, "data", "file_data", "file_id", "file_url", "source"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_ENCODED = re.compile(r'"(data:[^",]{0,99},)?[A-Za-z0-9+/=_-]{500,}"')
+# Base64 has digits, unlike a long run of letters such as a gene.
+_ENCODED = re.compile(r'"(data:[^",]{0,99},)?(?=[A-Za-z+/=_-]*\d)[A-Za-z0-9+/=_-]{500,}"')
 
 
 def usable_messages(messages: Messages, takes_media: Callable[[str], bool]) -> list[Mapping[str, Any]]:

@@ -133,6 +133,13 @@ def test_a_value_is_never_bent_to_fit(name, schema, value):
     assert sum(isinstance(event, ToolCall) for event in events) > 2
 
 
+def test_optional_keys_below_a_required_one_come_in_any_order():
+    calls = [("edit", {"v": [{"b": True, "a": False}]})]
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
+    tool = {"name": "edit", "parameters": {"properties": {"v": {"type": "array", "items": OPTIONS}}, "required": ["v"]}}
+    assert calls_in(write(replace(reply_format, tools=Toolset.of([tool])), text)[0]) == calls
+
+
 def test_a_strict_tool_is_held_to_its_bounds_too():
     text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", {"count": 1})])
     tool = {"name": "edit", "strict": True, "parameters": {"properties": {"count": {"type": "integer", "maximum": 0}}}}

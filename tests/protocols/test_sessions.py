@@ -63,7 +63,7 @@ def result(content):
         ([result([{"type": "hologram", "text": "Words"}])], "Words"),
         ([result([{"type": "file", "name": "a"}])], '[{"type": "file", "name": "a"}]'),
         ([result([{"type": "text", "text": None}, IMAGE])], '"text": null'),
-        ([result({"picture": "QUJD" * 200})], '{"picture": "[left out]"}'),
+        ([result({"picture": "QUJ9" * 200})], '{"picture": "[left out]"}'),
         ([result("A"), {"role": "system", "content": "B"}, *[ASKING | {"content": [IMAGE]}] * 2], "[image left out"),
         ([result({"temperature": 21})], '{"temperature": 21}'),
         ([result([1, {"a": "é"}])], '[1, {"a": "é"}]'),
