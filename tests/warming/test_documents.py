@@ -46,10 +46,10 @@ def test_a_pin_of_the_release_keeps_its_markup(models):
     assert read_again(replace(recipe, origin=replace(recipe.origin, is_raw=False))).documents != recipe.documents
 
 
-def test_deleting_a_conversation_removes_the_text_that_was_extracted_for_it(models, cache_dir):
+def test_deleting_a_conversation_removes_its_documents_text_whoever_had_that_extracted(models, cache_dir):
     write({"a.docx": word(paragraph(SECRET)), "b.html": "<p>Warmed"})
     run("warm", "-m", models["dense"], "-t", 1, "-f", "b.html")
     answer("-m", models["dense"], "-f", "a.docx", "-f", "b.html", "Hi")
     assert len(stored_texts(cache_dir)) == 2
     run("conversations", "delete", ConversationFolder().latest())
-    assert [b"Warmed" in entry.read_bytes() for entry in stored_texts(cache_dir)] == [True]
+    assert stored_texts(cache_dir) == []
