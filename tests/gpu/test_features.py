@@ -66,7 +66,9 @@ def test_a_wrapped_llama_drafts_from_an_earlier_reply(wide_models, meter, family
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_labels_are_scored_as_without_a_cache(wide_models, meter, family):
+def test_labels_are_scored_as_without_a_cache(wide_models, meter, monkeypatch, family):
+    # This compares logarithms, in which the estimate for a negligible label would show.
+    monkeypatch.setattr("llamakv.engine.labels.TOLERANCE", 0)
     path, labels = wide_models[family], ["ab", "ax", "c"]
     prompts = [f"{DOCUMENT}{number}{QUESTION}\n" for number in range(2)]
     runs = []
