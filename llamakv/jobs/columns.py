@@ -56,9 +56,7 @@ class RowTemplate:
         values = {}
         for name in self.names:
             try:
-                value = value_at(name, record)
-                if isinstance(value, float) and math.isnan(value):  # That is how data frames spell an empty cell.
-                    value = None
+                value = none_if_nan(value_at(name, record))
                 # Some writers of Parquet store text as bytes, and no model could answer about their Base64.
                 values[name] = value.decode() if isinstance(value, bytes) else cell_text(value)
             except UnicodeError:
@@ -167,3 +165,8 @@ def json_digest(value: Any) -> bytes:
 
 def json_bytes(value: Any) -> bytes:
     return json.dumps(value, default=json_value).encode()
+
+
+def none_if_nan(value: Any) -> Any:
+    """Return None for a NaN, which is how data frames spell an empty cell, and any other value as it is."""
+    return None if isinstance(value, float) and math.isnan(value) else value

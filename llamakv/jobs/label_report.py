@@ -1,7 +1,6 @@
 """Counts the labels that a job gave, and compares them with a column of right ones."""
 
 import decimal
-import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.answers import field_of
-from llamakv.jobs.columns import absent_names, cell_text, fold, listed, value_at
+from llamakv.jobs.columns import absent_names, cell_text, fold, listed, none_if_nan, value_at
 from llamakv.jobs.rows import JobInput
 
 # Confidences differ by orders of magnitude between prompts, so the thresholds are the job's own quartiles.
@@ -85,7 +84,7 @@ class LabelReport:
         if self.truth_column is not None:
             with suppress(LookupError):  # A JSON row may lack the key.
                 value = value_at(self.truth_column, columns)
-        return "" if isinstance(value, float) and math.isnan(value) else cell_text(value).strip()
+        return cell_text(none_if_nan(value)).strip()
 
 
 def label_reports(source: JobInput, truth: Mapping[str, str]) -> list[LabelReport]:

@@ -1,8 +1,8 @@
 """Keeps a conversation usable, whatever a tool or a newer client has put into its history.
 
 Agents send their whole history with every request, so refusing one part of it would end every later turn. A part that
-the model cannot take is therefore replaced by a short placeholder, or by its JSON if that is readable. Only
-the system prompt and the question itself are left as they are, so that their faults are reported.
+the model cannot take is therefore replaced: media by a short placeholder, and anything else by its JSON. Only the
+system prompt and the question itself are left as they are, so that their faults are reported.
 """
 
 import json

@@ -69,9 +69,16 @@ class Llama(CachedLlama):
         **arguments: Any,
     ) -> None:
         wrapping = {
-            **{"cache_dir": cache_dir, "ram_bytes": ram_bytes, "disk_bytes": disk_bytes, "read_only": read_only},
-            **{"namespace": namespace, "results": results, "drafts": drafts, "exact": exact},
-            **{"remote": remote, "remote_write": remote_write},
+            "cache_dir": cache_dir,
+            "ram_bytes": ram_bytes,
+            "disk_bytes": disk_bytes,
+            "read_only": read_only,
+            "namespace": namespace,
+            "results": results,
+            "drafts": drafts,
+            "exact": exact,
+            "remote": remote,
+            "remote_write": remote_write,
         }
         cache = changed_settings(CacheSettings(), **wrapping)
         given = {name: value for name, value in arguments.items() if value is not None}

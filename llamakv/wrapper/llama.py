@@ -343,7 +343,7 @@ def _load_copy(
     state: Any,
     settings: CacheSettings,
     adapters: dict[StrPath, float] | None,
-    has_native_chat: bool = False,
+    has_native_chat: bool,
 ) -> CachedLlama:
     """Load the `Llama` that `CachedLlama.__reduce_ex__` has described, and wrap it."""
     llm = plain_class.__new__(plain_class)

@@ -25,7 +25,7 @@ from llamakv.wrapper.call import LlamaCall
 from llamakv.wrapper.completion import too_long
 from llamakv.wrapper.runner import CallRunner
 
-# The fields that would change the context for one call, each with what a `Llama` has in its place.
+# The fields of a request that a call on a `Llama` cannot honour, each with what to use in its place.
 _REFUSED = {"adapters": "llm.kv.set_adapters", "cache_salt": "a namespace", "return_progress": "llm.kv.progress"}
 
 
