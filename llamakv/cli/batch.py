@@ -10,6 +10,7 @@ import click
 from llamakv.chat.files import listed
 from llamakv.cli.batch_report import note, print_estimate, print_summary
 from llamakv.cli.documents import reading_options
+from llamakv.cli.help import SectionedCommand
 from llamakv.cli.options import FILE, cache_options, model_options, pin_option, system_options, typed_paths
 from llamakv.cli.sampling import given_fields, sampling_options
 from llamakv.conversations.conversation import message_text
@@ -28,8 +29,9 @@ _COUNT = click.IntRange(1)
 
 @click.command(
     "batch",
+    cls=SectionedCommand,
     short_help="Answer every row of a file, and resume after a kill.",
-    help=f"""Answer every row of a file, decoding rows together and each shared prefix once.
+    help=f"""Answer every row of a file. Rows are computed together, and a prefix that they share is prefilled once.
 
     The input is a table with a template (CSV, Excel, Parquet, JSON or JSONL), OpenAI Batch JSONL, JSONL with "prompt"
     or "messages", lines of text, or a folder, a document or several FILES with a row for each. The output is in input
@@ -48,65 +50,123 @@ _COUNT = click.IntRange(1)
 )
 @click.argument("files", nargs=-1, type=FILE)
 @click.option(
-    "-i", "--input", "inputs", type=FILE, multiple=True, metavar="PATH", help="Rows [default: standard input]."
+    "-i",
+    "--input",
+    "inputs",
+    type=FILE,
+    multiple=True,
+    metavar="PATH",
+    help="Read the rows from this file or folder [default: standard input].",
 )
-@click.option("-o", "--output", type=FILE, metavar="FILE", help="Answers [default: standard output].")
-@click.option("--format", "file_format", type=click.Choice(FORMATS), help="Input format [default: detected].")
-@click.option("--sheet", metavar="NAME", help="Of a workbook [default: the first with the template's columns].")
+@click.option(
+    "-o", "--output", type=FILE, metavar="FILE", help="Write the answers to this file [default: standard output]."
+)
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(FORMATS),
+    help="Read the input in this format [default: told by its name and content].",
+)
+@click.option(
+    "--sheet",
+    metavar="NAME",
+    help="Read this sheet of a workbook [default: the first that has the template's columns].",
+)
 @click.option(
     "--quoting",
     type=click.Choice(["csv", "none"]),
-    help="Whether quotes enclose a table's cells, or are text [default: csv, but stop at a quote that hides rows].",
+    help="With csv, quotes enclose a table's cells. With none, they are ordinary text [default: csv, but a "
+    "stray quote that would swallow rows is an error].",
 )
 @reading_options
-@click.option("--output-format", type=click.Choice(OUTPUT_FORMATS), help="[default: by the output's name, else jsonl]")
-@click.option("--answer-column", metavar="NAME", help="[default: answer]")
-@click.option("--no-formula-guard", is_flag=True, help="In CSV, put no ' before a cell that looks like a formula.")
-@click.option("--template", metavar="TEXT", help="User message, with {column} for each row's value.")
+@click.option(
+    "--output-format",
+    type=click.Choice(OUTPUT_FORMATS),
+    help="Write the output in this format [default: told by its name, else jsonl].",
+)
+@click.option("--answer-column", metavar="NAME", help="Put the answers in a column of this name [default: answer].")
+@click.option(
+    "--no-formula-guard", is_flag=True, help="Do not put ' before a CSV cell that a spreadsheet would run as a formula."
+)
+@click.option(
+    "--template", metavar="TEXT", help="Send this message for each row, with the row's value in place of each {column}."
+)
 @click.option("--template-file", type=FILE, metavar="FILE", help="Read the template from a file.")
 @pin_option
 @system_options
-@click.option("--examples", type=FILE, metavar="FILE", help="Few-shot messages, as JSON or JSONL.")
+@click.option(
+    "--examples",
+    type=FILE,
+    metavar="FILE",
+    help="Show the model the example messages in this JSON or JSONL file before each row.",
+)
 @click.option(
     "--ask",
     multiple=True,
     metavar="NAME=QUESTION",
-    help="A question that follows each row's template, with its answer in the column NAME. May be repeated; "
-    "--labels, --labels-file, --schema and --truth then start with NAME= too.",
+    help="Ask this after each row's template, and put the answer in the column NAME. May be repeated. "
+    "The values of --labels, --labels-file, --schema and --truth then start with NAME= too.",
 )
 @click.option(
-    "--labels", multiple=True, metavar="A,B,C", help="The only answers. Each row gets the likeliest, with a confidence."
+    "--labels",
+    multiple=True,
+    metavar="A,B,C",
+    help="Allow only these answers. Each row gets the likeliest one, with a confidence.",
 )
 @click.option("--labels-file", multiple=True, metavar="FILE", help="Read the labels from a file, one on each line.")
-@click.option("--truth", multiple=True, metavar="COLUMN", help="Report the accuracy against the labels in a column.")
 @click.option(
-    "--calibrate", is_flag=True, help="Estimate the model's bias among the labels from all rows; take it out."
+    "--truth",
+    multiple=True,
+    metavar="COLUMN",
+    help="Report the accuracy against the right labels, which are in this column.",
+)
+@click.option(
+    "--calibrate",
+    is_flag=True,
+    help="Estimate from all rows how much the model favours each label, and correct for that.",
 )
 @click.option("--probabilities", is_flag=True, help="Add a column with each label's probability.")
-@click.option("--schema", multiple=True, metavar="FILE|JSON", help="JSON schema that answers must follow.")
+@click.option("--schema", multiple=True, metavar="FILE|JSON", help="Make each answer follow this JSON schema.")
 @sampling_options
 @click.option("--limit", type=_COUNT, metavar="N", help="Run only the first N rows.")
-@click.option("--dry-run", is_flag=True, help="Show the first prompt, and the rows, tokens and time left.")
+@click.option(
+    "--dry-run", is_flag=True, help="Show the first prompt and how many rows and tokens are left, and run nothing."
+)
 @click.option("--overwrite", is_flag=True, help="Start again, replacing the output.")
 @click.option(
-    "-np", "--parallel", type=_COUNT, default=BATCH_PARALLEL, metavar="N", show_default=True, help="Rows at once."
+    "-np",
+    "--parallel",
+    type=_COUNT,
+    default=BATCH_PARALLEL,
+    metavar="N",
+    help=f"How many rows are computed at once [default: {BATCH_PARALLEL}].",
 )
 @click.option(
     "--store",
     type=click.Choice(["shared", "all", "none"]),
     default="shared",
-    help="What to add to the cache [default: prefixes that rows share].",
+    help="Which prompts to add to the cache [default: shared, which is only the prefixes that rows have in common].",
 )
 @model_options
 @cache_options
 @click.option("--ray", metavar="ADDRESS|local", help="Run on a Ray cluster, or start one here.")
-@click.option("--workers", type=_COUNT, metavar="N", help="Copies of the model [default: one a node; 2 if local].")
-@click.option("--cpus-per-worker", type=_COUNT, metavar="N", help="[default: -t, else an even share of a node]")
+@click.option(
+    "--workers",
+    type=_COUNT,
+    metavar="N",
+    help="Run this many copies of the model on Ray [default: one on each node, or 2 with --ray local].",
+)
+@click.option(
+    "--cpus-per-worker",
+    type=_COUNT,
+    metavar="N",
+    help="Give each Ray worker this many cores [default: -t, else an even share of its node].",
+)
 @click.option(
     "--gpus-per-worker",
     type=click.FloatRange(0),
     metavar="N",
-    help="May be a fraction [default: 1, if there are GPUs].",
+    help="Give each Ray worker this many GPUs, or a fraction of one [default: 1, if there are any].",
 )
 def batch_command(*, output: Path | None, model: ModelSettings, cache: CacheSettings, **flags: Any) -> None:
     # These modules are slow to import, and other commands do not need them.

@@ -32,10 +32,17 @@ if TYPE_CHECKING:
 _NAMED_SOURCES = 2
 _OUTDATED_PIN = "another llama.cpp made it, so it cannot hit; `llamakv warm --pins` computes it again"
 _model_option = click.option(
-    "-m", "--model", metavar="NAME", help="Only this model, by file name or by its id in `llamakv stats`."
+    "-m",
+    "--model",
+    metavar="NAME",
+    help="Include only this model's entries. Give its file name, or its id from `llamakv stats`.",
 )
 _calibration_model_option = click.option(
-    "-m", "--model", type=FILE, metavar="FILE|NAME[:TAG]", help="With --pack, the model to measure the loss on."
+    "-m",
+    "--model",
+    type=FILE,
+    metavar="FILE|NAME[:TAG]",
+    help="With --pack, load this model to measure how much packing loses.",
 )
 
 _FROM_ENVIRONMENT = "$LLAMAKV_REMOTE"
@@ -44,7 +51,7 @@ _on_remote_option = click.option(
     is_flag=False,
     flag_value=_FROM_ENVIRONMENT,
     metavar="[URL]",
-    help="The pins on this remote, or on $LLAMAKV_REMOTE.",
+    help="Work on the pins of this remote. Without a URL, $LLAMAKV_REMOTE names it.",
 )
 _NAMED_UNSEARCHABLE = 10
 _TYPE_FLAGS = {"ctk": "key type", "ctv": "value type"}
@@ -74,10 +81,11 @@ def pack_options(callback: Callback) -> Callback:
 @json_option
 @cache_dir_option
 def stats_command(as_json: bool, cache_dir: Path | None) -> None:
-    """Show sizes against budgets, and how much the cache has saved.
+    """Show the cache's size, its budgets and what it has saved.
 
     \b
-    llamakv stats
+    Example:
+      llamakv stats
     """
     stats = CacheDirectory(cache_dir).stats()
     _show(asdict(stats), _describe_stats(stats), as_json=as_json)
@@ -116,7 +124,7 @@ def _describe_stats(stats: Stats) -> str:
     return "\n".join(lines)
 
 
-@click.command("ls")
+@click.command("ls", short_help="List the prompts that the cache holds.")
 @_model_option
 @click.option(
     "--sort",
@@ -130,13 +138,15 @@ def _describe_stats(stats: Stats) -> str:
 def ls_command(model: str | None, sort: Order, remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """List the stored prefixes as a tree, with where each came from.
 
-    A line has an id for `llamakv clear`, its size with the lines below it, its tokens, its hits, its last use, its
-    sources and a preview. An indented line leaves the line above it at the first token of its range.
+    Each line shows an id for `llamakv clear`, the size of the line and of those indented under it, its range of tokens,
+    its hits, its last use, what stored it, and how its text starts. An indented line shares the tokens before its range
+    with the line that it stands under.
 
     \b
-    llamakv ls
-    llamakv ls --sort used --model model.gguf
-    llamakv ls --remote
+    Examples:
+      llamakv ls
+      llamakv ls --sort used --model model.gguf
+      llamakv ls --remote
     """
     if remote:
         pins = [pin for pin in _remote_at(remote).pins() if model is None or model in pin.models]
@@ -174,10 +184,12 @@ def _describe_prefix(prefix: StoredPrefix) -> str:
 @click.command("clear")
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @_model_option
-@click.option("--older-than", metavar="AGE", help="Only entries unused for this long, such as 12h or 30d.")
+@click.option(
+    "--older-than", metavar="AGE", help="Remove only entries that were not used for this long, such as 12h or 30d."
+)
 @click.option("--to-size", metavar="SIZE", help="Evict until the directory takes at most this much.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 @json_option
 @cache_dir_option
 def clear_command(
@@ -195,10 +207,11 @@ def clear_command(
     An ID from `llamakv ls` removes that line and the lines below it.
 
     \b
-    llamakv clear
-    llamakv clear 3fa85c0d21
-    llamakv clear --model old-model.gguf
-    llamakv clear --older-than 30d --to-size 5GB --dry-run
+    Examples:
+      llamakv clear
+      llamakv clear 3fa85c0d21
+      llamakv clear --model old-model.gguf
+      llamakv clear --older-than 30d --to-size 5GB --dry-run
     """
     max_idle = None if older_than is None else parse_age(older_than)
     directory = CacheDirectory(cache_dir)
@@ -229,8 +242,16 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
 
 
 @click.command("budget")
-@click.option("--ram", metavar="SIZE", help="RAM for each process that uses the directory.")
-@click.option("--disk", metavar="SIZE", help="Disk for the directory. Lowering it evicts at once.")
+@click.option(
+    "--ram",
+    metavar="SIZE",
+    help="Let each process that uses the directory cache this much in RAM. A new directory allows 1GiB.",
+)
+@click.option(
+    "--disk",
+    metavar="SIZE",
+    help="Let the directory take this much disk. A new one may take 20GB. Lowering it evicts at once.",
+)
 @click.option(
     "--pack",
     type=click.Choice(["on", "off"]),
@@ -242,11 +263,12 @@ def _describe_cleared(cleared: Cleared, *, dry_run: bool) -> str:
 def budget_command(
     ram: str | None, disk: str | None, pack: str | None, model: Path | None, as_json: bool, cache_dir: Path | None
 ) -> None:
-    """Show or set the budgets of a cache directory. Programs that name no budget get these.
+    """Show or set the budgets of a cache directory. They apply to every program that sets none itself.
 
     \b
-    llamakv budget --disk 100GB --ram 4GiB
-    llamakv budget --pack on -m model.gguf
+    Examples:
+      llamakv budget --disk 100GB --ram 4GiB
+      llamakv budget --pack on -m model.gguf
     """
     if model and pack != "on":
         raise LlamaKVError("-m names the model to measure the loss of packing on; give it with --pack on")
@@ -270,11 +292,12 @@ def budget_command(
 @json_option
 @cache_dir_option
 def verify_command(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
-    """Check every entry and the accounting. The exit code is 1 if a problem remains.
+    """Check every cache entry for damage. The exit code is 1 if a problem remains.
 
     \b
-    llamakv verify
-    llamakv verify --repair --json
+    Examples:
+      llamakv verify
+      llamakv verify --repair --json
     """
     report = CacheDirectory(cache_dir).verify(repair=repair)
     _show({"ok": not report.problems} | asdict(report), _describe_verification(report, repair=repair), as_json=as_json)
@@ -295,7 +318,7 @@ def _describe_verification(report: Verification, *, repair: bool) -> str:
 @click.command("forget", short_help="Remove a text from everything that llamakv keeps.")
 @click.argument("words", metavar="[TEXT]", nargs=-1)
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 @json_option
 @cache_dir_option
 def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool, cache_dir: Path | None) -> None:
@@ -305,8 +328,9 @@ def forget_command(words: tuple[str, ...], dry_run: bool, yes: bool, as_json: bo
     it without showing it, or reads it from a pipe, so that it stays out of the shell's history.
 
     \b
-    llamakv forget
-    llamakv forget "the safe code is 7391" --yes
+    Examples:
+      llamakv forget
+      llamakv forget "the safe code is 7391" --yes
     """
     is_terminal = sys.stdin is not None and sys.stdin.isatty()
     if words:
@@ -367,18 +391,19 @@ def _describe_forgotten(forgotten: Forgotten, *, dry_run: bool) -> str:
     return "\n".join(lines)
 
 
-@click.command("unpin")
+@click.command("unpin", short_help="Let a pinned prompt be evicted again.")
 @click.argument("name", required=False, metavar="NAME")
 @_on_remote_option
 @cache_dir_option
 def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) -> None:
-    """Remove a pin. Its entries stay until they are evicted or cleared.
+    """Remove a pin, which `warm --pin` made. Its entries stay until they are evicted or cleared.
 
-    With --remote, the pin goes from there, with all that only it used, and this machine keeps its own.
+    With --remote, this removes the remote's pin and the blocks that only it used. This machine keeps its own pin.
 
     \b
-    llamakv unpin handbook
-    llamakv unpin handbook --remote
+    Examples:
+      llamakv unpin handbook
+      llamakv unpin handbook --remote
     """
     if (
         name is None and remote and remote != _FROM_ENVIRONMENT
@@ -393,7 +418,7 @@ def unpin_command(name: str | None, remote: str | None, cache_dir: Path | None) 
     click.echo(printable(f"removed {name} from the remote, with {blocks:,} blocks that only it used"))
 
 
-@click.command("export")
+@click.command("export", short_help="Write a pin to a file.")
 @click.argument("name")
 @click.argument("file", type=FILE)
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
@@ -405,8 +430,9 @@ def export_command(
     """Write the pin NAME to FILE, for `llamakv import`. The file reveals the pinned text.
 
     \b
-    llamakv export handbook handbook.llamakv
-    llamakv export handbook handbook.llamakv --pack
+    Examples:
+      llamakv export handbook handbook.llamakv
+      llamakv export handbook handbook.llamakv --pack
     """
     packers = CacheDirectory(cache_dir).export_pin(name, file, overwrite=overwrite, pack=pack, model=model)
     for description in dict.fromkeys(packer.description for packer in packers):
@@ -414,16 +440,18 @@ def export_command(
     click.echo(printable(f"exported {name} to {file} ({format_size(file.stat().st_size)})"))
 
 
-@click.command("import")
+@click.command("import", short_help="Add a pin from a file that `export` wrote.")
 @click.argument("file", type=FILE)
 @cache_dir_option
 def import_command(file: Path, cache_dir: Path | None) -> None:
-    """Add a pin from a file that `llamakv export` wrote, in place of any of its name. A damaged file changes nothing.
+    """Add a pin from a file that `llamakv export` wrote. It replaces a pin of the same name.
 
-    It serves the same weights, model flags and llama.cpp revision as those it was made with.
+    The pin is reused only with the weights, model flags and llama.cpp revision that it was made with. A damaged file
+    changes nothing.
 
     \b
-    llamakv import handbook.llamakv
+    Example:
+      llamakv import handbook.llamakv
     """
     directory = CacheDirectory(cache_dir)
     name = directory.import_pin(file)

@@ -18,6 +18,7 @@ from llamakv.cache.texts import TextCache
 from llamakv.chat.files import listed, mentioned_files
 from llamakv.chat.start import choose_model, open_transcript, read_turn, use_system_flags
 from llamakv.cli.documents import reading_options
+from llamakv.cli.help import SectionedCommand
 from llamakv.cli.options import (
     FILE,
     cache_options,
@@ -36,23 +37,34 @@ from llamakv.settings import CacheSettings, ModelSettings
 _INTERRUPTED = 130  # A shell gives this exit status to a program that Ctrl-C has ended.
 
 
-@click.command("chat", short_help="Talk to a model, or ask it one question.")
+@click.command("chat", cls=SectionedCommand, short_help="Talk to a model, or ask it one question.")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @files_option
 @reading_options
 @click.option(
     "--in-parts/--no-in-parts",
     default=None,
-    help="Ask each part of files that the context does not hold, and combine the findings [default: as the last turn].",
+    help="Split files that do not fit in the context into parts, ask each part, and combine the findings "
+    "[default: off, or as in the conversation's last turn].",
 )
 @pin_option
 @system_options
-@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image; may be repeated.")
+@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Attach an image. May be repeated.")
 @click.option("--continue", "resume", is_flag=True, help="Resume the most recent conversation.")
 @click.option("--conversation", "name", metavar="NAME", help="Resume the conversation of this name, or start it.")
-@click.option("--no-save", is_flag=True, help="Write nothing: no conversation, no input history and no cache entry.")
-@click.option("--json", "as_json", is_flag=True, help="Print the completion object, with its usage.")
-@click.option("-q", "--quiet", is_flag=True, help="Leave out the reuse line, the progress bar and reasoning.")
+@click.option("--no-save", is_flag=True, help="Save no conversation, no input history and no cache entry.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print the reply as OpenAI's completion object, which includes the token counts.",
+)
+@click.option(
+    "-q",
+    "--quiet",
+    is_flag=True,
+    help="Print only the reply, without the reasoning, the progress bar and the line on reuse.",
+)
 @idle_work_option
 @schema_option
 @sampling_options
@@ -81,9 +93,9 @@ def chat_command(
 ) -> None:
     """Talk to a model. With PROMPT or piped text, print one answer and leave.
 
-    Files and piped text go before PROMPT, so another question about them reuses them. Without -c, the context grows
-    to hold them. Every turn is saved, and a resumed conversation keeps its files, its system prompt and its model
-    unless flags replace them. A file that was edited since is read again.
+    Files and piped text go before PROMPT, so another question about them needs no new prefill of them. Without -c, the
+    context grows to hold them. Every turn is saved. A resumed conversation keeps its files, its system prompt and its
+    model unless flags replace them, and it reads a file again if that was edited since.
 
     \b
     Examples:

@@ -18,11 +18,13 @@ def reading_options(callback: Callback) -> Callback:
 
     return with_options(
         gather,
-        click.option("--raw", is_flag=True, help="Keep the markup of HTML files and notebooks."),
+        click.option(
+            "--raw", is_flag=True, help="Keep the markup of HTML files and notebooks, instead of extracting their text."
+        ),
         click.option(
             "--exclude",
             multiple=True,
             metavar="GLOB",
-            help="Leave out the files and folders that match, as a line of .gitignore would; may be repeated.",
+            help="Leave out the files and folders that match, as a line of .gitignore would. May be repeated.",
         ),
     )

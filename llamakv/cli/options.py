@@ -66,20 +66,26 @@ FILE = click.Path(path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir_option = click.option(
-    "--cache-dir", type=FILE, metavar="DIR", help="Cache directory [default: $LLAMAKV_CACHE_DIR, else the user's]."
+    "--cache-dir",
+    type=FILE,
+    metavar="DIR",
+    help="Keep the cache in this directory [default: $LLAMAKV_CACHE_DIR, else llamakv in your user's cache folder].",
 )
 remote_option = click.option(
-    "--remote", metavar="URL", help="A folder or bucket that a team's machines share [default: $LLAMAKV_REMOTE]."
+    "--remote",
+    metavar="URL",
+    help="Use this folder or bucket, which a team's machines share [default: $LLAMAKV_REMOTE].",
 )
 idle_work_option = click.option(
     "--idle-work/--no-idle-work",
     default=True,
-    help="After a reply, prefill the next turn's opening while nobody waits [default: on].",
+    help="After a reply, use the idle time to prefill the conversation for the next turn [default: on].",
 )
 pin_option = click.option(
     "--pin",
     metavar="NAME",
-    help="Start from this pin's system prompt and files, on its model unless flags name another.",
+    help="Use the system prompt and the files of this pin, which `warm --pin` made. Its model is used too, "
+    "unless you name another.",
 )
 files_option = click.option(
     "-f",
@@ -87,7 +93,7 @@ files_option = click.option(
     "patterns",
     multiple=True,
     metavar="PATH",
-    help="Attach a text file, a document, a folder or a glob; may be repeated.",
+    help="Attach a text file, a document, a folder or a glob. May be repeated.",
 )
 
 
@@ -144,17 +150,24 @@ def model_options(callback: Callback) -> Callback:
             "path",
             type=FILE,
             metavar="FILE|NAME[:TAG]",
-            help="GGUF file, or a model of Ollama's [default: $LLAMAKV_MODEL, else SmolLM2-360M].",
+            help="Run this GGUF file, or this model from Ollama's store [default: $LLAMAKV_MODEL, else the small "
+            "SmolLM2-360M, which is downloaded once].",
         ),
         click.option("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face."),
-        click.option("-hff", "--hf-file", metavar="FILE", help="The repository's file, in place of a QUANT."),
+        click.option(
+            "-hff",
+            "--hf-file",
+            metavar="FILE",
+            help="Download this file of the repository. Give it in place of a QUANT.",
+        ),
         click.option(
             "-c",
             "--ctx-size",
             "context_tokens",
             type=click.IntRange(0, MOST_CONTEXT_TOKENS),
             metavar="N",
-            help="Context in tokens; 0 is the model's own [default: a Modelfile's or 8192, if the model has that].",
+            help="The context's size in tokens. 0 means the size that the model was trained for [default: a "
+            "Modelfile's num_ctx, else at most 8192].",
         ),
         click.option(
             "-ngl",
@@ -163,7 +176,7 @@ def model_options(callback: Callback) -> Callback:
             "gpu_layers",
             type=_gpu_layers,
             metavar="N|auto|all",
-            help="Layers on the GPU [default: auto, which is as many as fit].",
+            help="Put this many layers on the GPU [default: auto, which is as many as fit].",
         ),
         click.option(
             "-ncmoe",
@@ -171,7 +184,8 @@ def model_options(callback: Callback) -> Callback:
             "cpu_expert_layers",
             type=click.IntRange(0, _MOST_LAYERS),
             metavar="N",
-            help="Keep the experts of the first N layers on the CPU [default: as few as fit].",
+            help="Keep the experts of the first N layers on the CPU [default: only as many as the GPU has no room "
+            "for].",
         ),
         click.option(
             "-sm",
@@ -202,7 +216,7 @@ def model_options(callback: Callback) -> Callback:
             type=click.IntRange(1, MOST_CONTEXT_TOKENS),
             default=ModelSettings.batch_tokens,
             metavar="N",
-            help="An upper limit on -ub, as in llama.cpp [default: 2048].",
+            help="Limit -ub to this many tokens, as in llama.cpp [default: 2048].",
         ),
         click.option(
             "-ub",
@@ -211,26 +225,66 @@ def model_options(callback: Callback) -> Callback:
             type=click.IntRange(1, MOST_CONTEXT_TOKENS),
             default=ModelSettings.micro_batch_tokens,
             metavar="N",
-            help="The most tokens in one step. Less than 64 counts as 64 [default: 512].",
+            help="Prefill at most this many tokens in one step. Less than 64 counts as 64 [default: 512].",
         ),
-        click.option("-t", "--threads", type=click.IntRange(1), metavar="N", help="CPU threads."),
         click.option(
-            "-fa", "--flash-attn", type=click.Choice(["on", "off", "auto"]), default="auto", help="Flash attention."
+            "-t",
+            "--threads",
+            type=click.IntRange(1),
+            metavar="N",
+            help="Compute on this many CPU threads [default: one for each core].",
         ),
-        click.option("-ctk", "--cache-type-k", "key_type", type=kv_type, default="f16", help="Type of cached keys."),
-        click.option("-ctv", "--cache-type-v", "value_type", type=kv_type, default="f16", help="Type of values."),
+        click.option(
+            "-fa",
+            "--flash-attn",
+            type=click.Choice(["on", "off", "auto"]),
+            default="auto",
+            help="Whether to use flash attention [default: auto].",
+        ),
+        click.option(
+            "-ctk",
+            "--cache-type-k",
+            "key_type",
+            type=kv_type,
+            default="f16",
+            help="The data type of the keys in the KV cache [default: f16].",
+        ),
+        click.option(
+            "-ctv",
+            "--cache-type-v",
+            "value_type",
+            type=kv_type,
+            default="f16",
+            help="The data type of the values in the KV cache [default: f16].",
+        ),
         click.option(
             "--swa-full", "full_window", is_flag=True, help="Keep a full-size cache for sliding-window layers."
         ),
-        click.option("--exact", is_flag=True, help="Give the same logits to the bit, cached or not. It is slower."),
-        click.option("--lora", multiple=True, metavar="FILE", help="LoRA adapter; may be repeated."),
-        click.option("--lora-scaled", type=(str, float), multiple=True, metavar="FILE SCALE", help="Scaled adapter."),
-        click.option("--mmproj", "projector", type=FILE, metavar="FILE", help="Multimodal projector."),
+        click.option(
+            "--exact",
+            is_flag=True,
+            help="Compute the same logits to the bit, whether a prompt is cached or not. This is slower.",
+        ),
+        click.option("--lora", multiple=True, metavar="FILE", help="Apply this LoRA adapter. May be repeated."),
+        click.option(
+            "--lora-scaled",
+            type=(str, float),
+            multiple=True,
+            metavar="FILE SCALE",
+            help="Apply this LoRA adapter at this scale. May be repeated.",
+        ),
+        click.option(
+            "--mmproj",
+            "projector",
+            type=FILE,
+            metavar="FILE",
+            help="Load this multimodal projector, which lets the model read images or audio.",
+        ),
         click.option(
             "--mmproj-auto/--no-mmproj",
             "finds_projector",
             default=True,
-            help="Use the projector that comes with a model of -hf or Ollama [default: on].",
+            help="Load the projector that comes with a model from -hf or Ollama [default: on].",
         ),
         click.option(
             "--mmproj-offload/--no-mmproj-offload",
@@ -245,13 +299,24 @@ def model_options(callback: Callback) -> Callback:
             default="auto",
             help="Whether the model thinks first [default: as its chat template chooses].",
         ),
-        click.option("--chat-template-kwargs", "variables", metavar="JSON", help="Variables for the chat template."),
-        click.option("--chat-template-file", "source", type=FILE, metavar="FILE", help="Jinja chat template to use."),
+        click.option(
+            "--chat-template-kwargs",
+            "variables",
+            metavar="JSON",
+            help="Pass the fields of this JSON object to the chat template as variables.",
+        ),
+        click.option(
+            "--chat-template-file",
+            "source",
+            type=FILE,
+            metavar="FILE",
+            help="Use this Jinja chat template in place of the model's own.",
+        ),
         click.option(
             "--date",
             type=click.DateTime(["%Y-%m-%d"]),
             metavar="YYYY-MM-DD",
-            help="The day that the chat template takes for today.",
+            help="Give the chat template this date as today's, so that its prompt stays the same tomorrow.",
         ),
     )
 
@@ -294,7 +359,7 @@ def tools_option(callback: Callback) -> Callback:
         context.meta[TOOLS_FILE] = path
         return read_tools(path) if path else None
 
-    summary = "JSON list of tools, as in a request, or a request that has one."
+    summary = "Include the tools in this JSON file, which holds a list of tools or a whole request."
     return click.option("--tools", type=FILE, callback=read, metavar="FILE", help=summary)(callback)
 
 
@@ -319,15 +384,31 @@ def cache_options(callback: Callback) -> Callback:
     return with_options(
         gather,
         cache_dir_option,
-        click.option("--ram", metavar="SIZE", help="RAM budget, such as 2GiB; 0 turns the tier off."),
-        click.option("--disk", metavar="SIZE", help="Disk budget, kept by the directory; 0 turns the tier off."),
+        click.option(
+            "--ram",
+            metavar="SIZE",
+            help="Cache at most this much in RAM, such as 2GiB. 0 caches nothing in RAM [default: as `llamakv "
+            "budget` shows].",
+        ),
+        click.option(
+            "--disk",
+            metavar="SIZE",
+            help="Cache at most this much on disk. The directory remembers it for later runs. 0 leaves the disk out "
+            "of this run.",
+        ),
         remote_option,
         click.option("--remote-write", is_flag=True, help="Also upload what is computed here to the remote."),
-        click.option("--cache-results", is_flag=True, help="Replay repeated requests with --temp 0 or a --seed."),
+        click.option(
+            "--cache-results",
+            is_flag=True,
+            help="Store whole replies too, and replay one when its request comes again with --temp 0 or the same "
+            "--seed.",
+        ),
         click.option(
             "--drafts/--no-drafts",
             default=None,
-            help="Guess a reply's next tokens from earlier text [default: on, unless that takes much memory].",
+            help="Generate faster by guessing tokens from earlier text, which the model then checks [default: on, "
+            "unless that takes much memory].",
         ),
     )
 
@@ -356,7 +437,11 @@ def system_options(callback: Callback) -> Callback:
     return with_options(
         gather,
         click.option(
-            "--system", multiple=True, metavar="TEXT", help="System prompt, after the files; may be repeated."
+            "--system",
+            multiple=True,
+            metavar="TEXT",
+            help="Use this text as the system prompt. If you repeat it, or give --system-file too, the texts are "
+            "joined, with those from files first.",
         ),
         click.option(
             "--system-file",
@@ -364,13 +449,14 @@ def system_options(callback: Callback) -> Callback:
             type=FILE,
             multiple=True,
             metavar="FILE",
-            help="System prompt from a file; may be repeated.",
+            help="Read the system prompt from this file. May be repeated.",
         ),
         click.option(
             "--encoding",
             callback=_checked_encoding,
             metavar="NAME",
-            help="Of text files and piped text that have no byte order mark [default: UTF-8].",
+            help="Read text files and piped text in this encoding, unless they have a byte order mark [default: "
+            "UTF-8].",
         ),
     )
 
@@ -384,7 +470,7 @@ def server_key_options(callback: Callback) -> Callback:
 
     return _with_key_flags(
         gather,
-        f"Require a key; may be repeated. Each has a cache of its own [default: ${_KEY_VARIABLE}].",
+        f"Require this key. Repeat it for more keys, which each get a cache of their own [default: ${_KEY_VARIABLE}].",
         "Read keys from a file, one on each line.",
     )
 

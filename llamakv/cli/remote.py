@@ -16,33 +16,35 @@ from llamakv.remote import Remote
 from llamakv.units import format_size
 
 
-@click.command("push")
+@click.command("push", short_help="Upload a pin to a remote that a team shares.")
 @click.argument("name")
 @remote_option
 @pack_options
 @cache_dir_option
 def push_command(name: str, pack: bool, model: Path | None, remote: str | None, cache_dir: Path | None) -> None:
-    """Upload the pin NAME to a remote, in place of any of its name. Only the blocks that are missing are sent.
+    """Upload the pin NAME to a remote, where it replaces a pin of that name. Only the blocks that are missing are sent.
 
     Every machine that has the remote and its secret then fetches the pin's prompts in place of prefilling them.
 
     \b
-    llamakv push handbook --remote s3://team-bucket/llamakv
+    Example:
+      llamakv push handbook --remote s3://team-bucket/llamakv
     """
     with _progress_bar(f"Pushing {name}") as report:
         moved = Remote(remote, cache_dir).push(name, pack=pack, model=model, progress=report)
     click.echo(printable("\n".join([*moved.packing, f"pushed {name}: {_describe(moved)}"])))
 
 
-@click.command("pull")
+@click.command("pull", short_help="Fetch a pin from a remote.")
 @click.argument("name")
 @remote_option
 @cache_dir_option
 def pull_command(name: str, remote: str | None, cache_dir: Path | None) -> None:
-    """Fetch the pin NAME from a remote, in place of any of its name, so that `chat --pin NAME` needs no files.
+    """Fetch the pin NAME from a remote. It replaces a pin of that name, and `chat --pin NAME` then needs no files.
 
     \b
-    llamakv pull handbook --remote s3://team-bucket/llamakv
+    Example:
+      llamakv pull handbook --remote s3://team-bucket/llamakv
     """
     with _progress_bar(f"Pulling {name}") as report:
         moved = Remote(remote, cache_dir).pull(name, progress=report)

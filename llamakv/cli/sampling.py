@@ -29,7 +29,7 @@ _FIELD_OF_FLAG = {"flash_attn": "flash_attention", "lora": "adapters", "lora_sca
 
 SamplingFields = dict[str, Any]
 
-schema_option = click.option("--schema", metavar="FILE|JSON", help="JSON schema that replies must follow.")
+schema_option = click.option("--schema", metavar="FILE|JSON", help="Make each reply follow this JSON schema.")
 
 
 def sampling_options(callback: Callback) -> Callback:
@@ -51,7 +51,7 @@ def sampling_options(callback: Callback) -> Callback:
             type=int,
             callback=_token_limit,
             metavar="N",
-            help="Most tokens in a reply.",
+            help="Generate at most N tokens for a reply. -1 means no limit.",
         ),
         click.option(
             "--reasoning-budget",
@@ -59,23 +59,32 @@ def sampling_options(callback: Callback) -> Callback:
             metavar="N",
             help="Close the model's reasoning after N tokens, and let it answer [default: no limit].",
         ),
-        number("--temp", "temperature", type=click.FloatRange(0), help="Sampling temperature."),
+        number(
+            "--temp",
+            "temperature",
+            type=click.FloatRange(0),
+            help="Sample at this temperature. 0 always takes the likeliest token.",
+        ),
         click.option(
             "--top-k",
             type=click.IntRange(0, 2**31 - 1),
             metavar="N",
-            help="Sample from the N likeliest tokens; 0 is all.",
+            help="Sample from the N likeliest tokens. 0 means all of them.",
         ),
-        number("--top-p", type=share, help="Sample from the likeliest tokens that add up to N."),
-        number("--min-p", type=share, help="Drop tokens less likely than N times the likeliest."),
-        number("--repeat-penalty", type=click.FloatRange(0, min_open=True), help="Above 1, tokens repeat less."),
-        click.option("--seed", type=int, metavar="N", help="Sampling seed."),
+        number("--top-p", type=share, help="Sample from the likeliest tokens whose probabilities add up to N."),
+        number("--min-p", type=share, help="Leave out tokens that are less than N times as likely as the likeliest."),
+        number(
+            "--repeat-penalty",
+            type=click.FloatRange(0, min_open=True),
+            help="Penalize recent tokens by this factor. 1 means no penalty.",
+        ),
+        click.option("--seed", type=int, metavar="N", help="Sample with this seed, so that a run can be repeated."),
         click.option(
             "--stop",
             multiple=True,
             callback=_stop_strings,
             metavar="TEXT",
-            help=r"End a reply here; \n is a line break. May be repeated.",
+            help=r"End a reply before this text, in which \n is a line break. May be repeated.",
         ),
         click.option(
             "--grammar-file",
@@ -83,7 +92,7 @@ def sampling_options(callback: Callback) -> Callback:
             type=FILE,
             callback=_grammar,
             metavar="FILE",
-            help="GBNF that replies must follow.",
+            help="Make each reply follow this GBNF grammar.",
         ),
     )
 

@@ -7,27 +7,54 @@ from typing import Any, get_args
 import click
 
 from llamakv.cache.namespaces import checked_keys
+from llamakv.cli.help import SectionedCommand
 from llamakv.cli.options import FILE, cache_options, idle_work_option, model_options, server_key_options
 from llamakv.cli.sampling import sampling_options
 from llamakv.errors import LlamaKVError
 from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling, PromptSource
 
 
-@click.command("serve", short_help="Run a server for OpenAI's, Anthropic's and Ollama's clients.")
-@click.option("--host", metavar="HOST", help="Address to listen on [default: 127.0.0.1].")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Port; 0 picks a free one [default: 8000].")
+@click.command("serve", cls=SectionedCommand, short_help="Run a server for OpenAI's, Anthropic's and Ollama's clients.")
+@click.option("--host", metavar="HOST", help="Listen on this address [default: 127.0.0.1].")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Listen on this port. 0 picks a free one [default: 8000].",
+)
 @server_key_options
 @click.option(
     "--metrics-key",
     envvar="LLAMAKV_METRICS_KEY",
     metavar="KEY",
-    help="The key that sees the /metrics of all API keys [default: $LLAMAKV_METRICS_KEY].",
+    help="Let this key read the /metrics of all API keys together [default: $LLAMAKV_METRICS_KEY].",
 )
-@click.option("--allow-origin", "origins", multiple=True, metavar="URL", help="Let this site's pages in without a key.")
-@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer under this name without a key.")
-@click.option("--config", "config_file", type=FILE, metavar="FILE", help="llama_cpp.server's JSON or YAML config.")
 @click.option(
-    "--all", "serves_all", is_flag=True, help="Offer every model that `llamakv models` lists, loading on demand."
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    help="Let web pages from this origin call a server that has no API key.",
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Let a server that has no API key answer requests that are addressed to this host name.",
+)
+@click.option(
+    "--config",
+    "config_file",
+    type=FILE,
+    metavar="FILE",
+    help="Read the models and settings from a JSON or YAML config file of llama_cpp.server.",
+)
+@click.option(
+    "--all",
+    "serves_all",
+    is_flag=True,
+    help="Offer every model that `llamakv models` lists, and load one when a request names it.",
 )
 @click.option(
     "--idle-unload",
@@ -41,27 +68,29 @@ from llamakv.settings import SERVER_QUEUE, CacheSettings, ModelSettings, Pooling
     "--parallel",
     type=click.IntRange(1),
     metavar="N",
-    help="Requests that decode at once [default: 8, or 4 on a model where each takes memory].",
+    help="How many requests are answered at once [default: 8, or 4 on a sliding-window, hybrid or recurrent model].",
 )
 @click.option(
     "--max-queue",
     type=click.IntRange(0),
     default=SERVER_QUEUE,
-    show_default=True,
     metavar="N",
-    help="Requests that may wait; more get a 429.",
+    help=f"How many requests may wait. Further ones get status 429 [default: {SERVER_QUEUE}].",
 )
 @sampling_options
 @click.option("--embeddings", "--embedding", "embeds", is_flag=True, help="Serve embeddings too.")
 @click.option(
     "--pooling",
     type=click.Choice(get_args(Pooling)),
-    help="How tokens make one embedding; implies --embeddings [default: the model's own, else mean].",
+    help="How the tokens' embeddings are pooled into one. This implies --embeddings [default: the model's "
+    "own way, else mean].",
 )
 @click.option("--fetch-images", is_flag=True, help="Open any image URL that a client sends, local files included.")
 @idle_work_option
 @click.option(
-    "--watch", is_flag=True, help="Keep the model's pins up to date as their files are saved, and at midnight."
+    "--watch",
+    is_flag=True,
+    help="Prefill the model's pins again when one of their files is saved, and when the date changes.",
 )
 @model_options
 @cache_options

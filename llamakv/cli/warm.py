@@ -16,6 +16,7 @@ from llamakv.cache.store.layout import CacheLayout, Removals, read_removals
 from llamakv.cache.texts import TextCache
 from llamakv.chat.start import read_turn
 from llamakv.cli.documents import reading_options
+from llamakv.cli.help import SectionedCommand
 from llamakv.cli.options import (
     FILE,
     TOOLS_FILE,
@@ -43,16 +44,22 @@ if TYPE_CHECKING:
 _LISTED_IDENTITIES = 3
 
 
-@click.command("warm")
+@click.command("warm", cls=SectionedCommand)
 @click.argument("files", nargs=-1, type=FILE)
 @files_option
 @reading_options
 @system_options
 @tools_option
-@click.option("--pin", metavar="NAME", help="Keep the prefixes from eviction under this name, in place of what it had.")
-@click.option("--add", is_flag=True, help="Add the prefixes to the pin, and keep what it had.")
+@click.option(
+    "--pin",
+    metavar="NAME",
+    help="Pin the prompt under this name, so that it is never evicted. This replaces a pin of that name.",
+)
+@click.option("--add", is_flag=True, help="Add the prompt to the pin, instead of replacing the pin.")
 @click.option("--pins", "refreshes", is_flag=True, help="Bring every pin up to date, or only the one that --pin names.")
-@click.option("--watch", is_flag=True, help="Keep running, and warm again when a file is saved, and at midnight.")
+@click.option(
+    "--watch", is_flag=True, help="Keep running, and prefill again when a file is saved and when the date changes."
+)
 @json_option
 @model_options
 @cache_options
@@ -73,18 +80,22 @@ def warm_command(
     cache: CacheSettings,
     namespace: str,
 ) -> None:
-    """Compute a system prompt, or files after it, ahead of time.
+    """Prefill a system prompt and files ahead of time.
 
-    All that -f names makes one prompt, as in chat. Each of FILES makes one of its own, as if it were piped to chat.
-    A pin remembers its model, flags, files and text. So --pins can bring it up to date after an edit, on a new day, or
-    under a new llama.cpp, and prefills only what has changed. --watch with nothing else to warm does that for all pins.
+    The files that you give with -f make one prompt together, as they do in chat. Each of FILES makes a prompt of its
+    own, as if it were piped to chat.
+
+    A pin is a prompt that is never evicted. It remembers its model, flags and files, so --pins can bring it up to date
+    after an edit, on a new day, or under a new llama.cpp. Only what has changed is prefilled again. With nothing else
+    to warm, --watch keeps all pins up to date.
 
     \b
-    llamakv warm --system-file handbook.txt --pin handbook
-    llamakv warm -f notes/ && llamakv chat -f notes/ "What is still open?"
-    llamakv warm -f notes/ --pin notes --watch
-    llamakv warm --pins
-    llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
+    Examples:
+      llamakv warm --system-file handbook.txt --pin handbook
+      llamakv warm -f notes/ && llamakv chat -f notes/ "What is still open?"
+      llamakv warm -f notes/ --pin notes --watch
+      llamakv warm --pins
+      llamakv warm report.txt && cat report.txt | llamakv chat "Who wrote this?"
     """
     from llamakv.cache.manage.pins import PinTarget
     from llamakv.warming.files import origin_of, with_documents
@@ -199,13 +210,20 @@ def _progress_bar(label: str, tokens: int) -> Iterator[Callable[[int], None]]:
         yield lambda held: bar.update(held - bar.pos)
 
 
-@click.command("explain")
+@click.command("explain", cls=SectionedCommand, short_help="Say how much of a prompt the cache has, and why not more.")
 @click.argument("prompt", required=False)
 @files_option
 @reading_options
 @system_options
 @tools_option
-@click.option("--image", "images", type=FILE, multiple=True, metavar="FILE", help="Image, as for chat.")
+@click.option(
+    "--image",
+    "images",
+    type=FILE,
+    multiple=True,
+    metavar="FILE",
+    help="Attach an image, as chat does. May be repeated.",
+)
 @json_option
 @model_options
 @cache_dir_option
@@ -223,12 +241,13 @@ def explain_command(
     cache_dir: Path | None,
     namespace: str,
 ) -> None:
-    """Say how much of a chat prompt would be reused, and why not more. Nothing is decoded or stored.
+    """Say how much of a chat prompt would be reused, and why not more. Nothing is prefilled or stored.
 
     \b
-    llamakv explain --system-file handbook.txt "What is the leave policy?"
-    llamakv explain -f notes/ "What is still open?"
-    cat report.txt | llamakv explain "Who wrote this?"
+    Examples:
+      llamakv explain --system-file handbook.txt "What is the leave policy?"
+      llamakv explain -f notes/ "What is still open?"
+      cat report.txt | llamakv explain "Who wrote this?"
     """
     from llamakv.warming.prompts import explain_turn
 
