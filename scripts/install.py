@@ -13,7 +13,10 @@ MAKERS_INDEX = "https://abetlen.github.io/llama-cpp-python/whl/cpu"
 # Whoever sets one of these has chosen a build, which a wheel for the CPU must not pre-empt.
 OWN_BUILD_VARIABLES = ("CMAKE_ARGS", "SKBUILD_CMAKE_ARGS", "SKBUILD_CMAKE_DEFINE", "PIP_EXTRA_INDEX_URL")
 INDEX_TIMEOUT_SECONDS = 5
-COMPILE_CPU_MINUTES = 8
+# The minutes that compiling takes on one core. The most is for slow virtual cores, of which two share a real one.
+COMPILE_MINUTES = (8, 40)
+# The largest source files and the linking use one core, however many there are.
+LEAST_COMPILE_MINUTES = (1, 4)
 LOG = Path(sys.prefix, "install.log")
 SCRIPTS = Path(__file__).resolve().parent
 CHECKOUT = SCRIPTS.parent
@@ -50,9 +53,9 @@ class CompileReport:
     def __call__(self, line: str) -> None:
         if not self._has_begun and _COMPILE_START.search(line):
             self._has_begun = True
-            minutes = max(1, round(COMPILE_CPU_MINUTES / cores()))
-            has_options = os.environ.get("CMAKE_ARGS")
-            say(f"Compiling llama.cpp, once: about {minutes} min{', or much longer for a GPU' if has_options else ''}.")
+            shortest, longest = map(max, LEAST_COMPILE_MINUTES, (round(each / cores()) for each in COMPILE_MINUTES))
+            for_a_gpu = ", or much longer for a GPU" if os.environ.get("CMAKE_ARGS") else ""
+            say(f"Compiling llama.cpp, once. That takes {shortest} to {longest} minutes here{for_a_gpu}.")
         elif self._has_begun and sys.stderr.isatty() and (step := _COMPILE_STEP.match(line)):
             say(f"\x1b[KStep {step[1]} of {step[2]}" if step[1] != step[2] else "\x1b[K", end="\r")
 
@@ -121,7 +124,7 @@ def cause_in(log: str) -> str:
 
 
 def main(extras: str) -> int:
-    say(f"Installing llamakv's packages into {sys.prefix}: about a minute.")
+    say(f"Installing llamakv's packages into {sys.prefix}. That takes a minute or a few.")
     try:
         with LOG.open("w", buffering=1, encoding="utf-8") as log:
             if install(log, extras):

@@ -122,7 +122,7 @@ def test_otherwise_it_compiles_without_the_common_library(long_only, checkout, i
         done = checkout.make(LLAMAKV_WHEEL_INDEX=url, CMAKE_ARGS="-DGGML_BLAS=on" * (obstacle == "own options"))
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert len(done.stderr.splitlines()) == 2 + (obstacle == "wheel that does not run")
-    assert "Compiling llama.cpp, once: about" in done.stderr
+    assert "Compiling llama.cpp, once. That takes" in done.stderr
     included = Path(checkout.origin().strip().removeprefix("compiled with CMAKE_PROJECT_llama.cpp_INCLUDE="))
     assert "set(LLAMA_BUILD_COMMON OFF)" in included.read_text()
 
