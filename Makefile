@@ -16,7 +16,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-long: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --long $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal --long $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python scripts/with_gpu.py -m pytest tests/gpu $(ARGS)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamakv.errors import LlamaKVError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from llamakv.cache.values import ResultCache
