@@ -4,7 +4,8 @@ Each part is first asked whether it has the answer, which takes one token. Those
 follow the part, so that another question reuses its KV. The turn's own prompt has the findings in place of the files.
 
 A small model that may reply "not mentioned" says so even where the fact stands, and one that must answer invents a
-reply in every part. Its probability of a yes still ranks the parts well, so that is what chooses them.
+reply in every part. Its probability of a yes still ranks the parts well, so that is what chooses them. Such a model
+also overlooks a sentence in a long text, so a sentence that is worded like the question is repeated after its part.
 """
 
 import json
@@ -16,6 +17,7 @@ from functools import cached_property
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.chat.files import listed, names_of
 from llamakv.chat.parts import DocumentPart, split_into_parts
+from llamakv.chat.passages import closest_passages
 from llamakv.chat.runner import Finding, StreamedReply, TurnRunner
 from llamakv.conversations.conversation import (
     DOCUMENT_SEPARATOR,
@@ -31,6 +33,7 @@ from llamakv.request import Reasoning, Text
 from llamakv.settings import PromptSource
 
 _SCREENING_PROMPT = 'Does the text above contain all or part of the answer to the question "{}"? Answer Yes or No.'
+_PASSAGE_PROMPT = 'The text above says: "{}"'
 _ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
 _SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
 # A part is passed over if its relevance is less than this share of the best part's.
@@ -44,6 +47,7 @@ _FINDING_SHARE = 1 / 8
 _QUESTION_SHARE = 1 / 16
 _MOST_FINDING_TOKENS = 1024
 _MOST_QUESTION_TOKENS = 256
+_MOST_PASSAGE_TOKENS = 128
 # Text with more characters than this for each token of room is taken not to fit, and is not counted.
 _MOST_CHARACTERS_PER_TOKEN = 12
 
@@ -80,7 +84,9 @@ class Inquiry:
         """
         relevances: list[float | None] = []
         answers: dict[int, str] = {}
-        for index, part in enumerate(self.parts):
+        passages = closest_passages([message_text(part, "") for part in self.parts], self._question)
+        parts = [self._pointing_to(passage, part) for passage, part in zip(passages, self.parts, strict=True)]
+        for index, part in enumerate(parts):
             report(index)
             relevances.append(relevance := self._relevance_of(part))
             if relevance is None or relevance >= _LEAST_RELATIVE_RELEVANCE:
@@ -93,11 +99,19 @@ class Inquiry:
         for index in sorted(range(len(ranks)), key=lambda index: ranks[index] < best * _AS_RELEVANT):
             if index not in answers and ranks[index] >= best * _LEAST_RELATIVE_RELEVANCE:
                 report(len(ranks) - 1)
-                answers[index] = self._answer_from(self.parts[index])
+                answers[index] = self._answer_from(parts[index])
             if answers.get(index):
                 self.findings.append(Finding(names_of(self.parts[index]), answers[index]))
         notes = _as_notes(self._condensed(self.findings, lambda: report(len(ranks) - 1)))
         return message_text(notes, _ANSWER_PROMPT.format(self._question))
+
+    def _pointing_to(self, passage: str | None, part: DocumentPart) -> DocumentPart:
+        """Return a part with one of its passages repeated at its end, if that leaves the room for a finding."""
+        if passage is None:
+            return part
+        longer = [*part, Document(None, _PASSAGE_PROMPT.format(passage))]
+        fits = self._count(longer, self._question) + self._finding_tokens <= self._runner.first_context_tokens
+        return longer if fits else part
 
     def _relevance_of(self, part: DocumentPart) -> float | None:
         """Return how likely the model is to say that a part has the answer, or None if it says neither yes nor no."""
@@ -152,13 +166,14 @@ class Inquiry:
 
     @cached_property
     def _room(self) -> int:
-        """How many tokens a part's prompt may have without the question. Only a long question makes that fewer."""
+        """How many tokens a part may have without a passage and the question. Only a long question makes that fewer."""
         size = self._runner.first_context_tokens
         without_question = self._count([], "?")
+        passage_tokens = min(_MOST_PASSAGE_TOKENS, int(size * _QUESTION_SHARE))
         question_tokens = max(1, min(_MOST_QUESTION_TOKENS, int(size * _QUESTION_SHARE)))
         while question_tokens < self._count([], self._question) - without_question:
             question_tokens *= 2
-        room = size - self._finding_tokens - question_tokens
+        room = size - self._finding_tokens - question_tokens - passage_tokens
         if room - without_question < 2 * self._finding_tokens:
             raise LlamaKVError(
                 f"the system prompt and the question leave too little of a context of {size:,} tokens for the parts; "

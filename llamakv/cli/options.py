@@ -232,7 +232,7 @@ def model_options(callback: Callback) -> Callback:
             "--threads",
             type=click.IntRange(1),
             metavar="N",
-            help="Compute on this many CPU threads [default: one for each core].",
+            help="Use this many CPU threads [default: every core to prefill, and on a large machine half to generate].",
         ),
         click.option(
             "-fa",

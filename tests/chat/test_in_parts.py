@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from llamakv import CacheDirectory
 from llamakv.chat.inquiry import Inquiry
 from llamakv.chat.parts import split_into_parts
+from llamakv.chat.passages import closest_passages
 from llamakv.chat.runner import TurnRunner
 from llamakv.cli.main import main
 from llamakv.conversations.conversation import Document
@@ -178,6 +179,36 @@ def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(sa
     assert (len(prompts), {messages[0]["content"] for messages in prompts}) == (4 + 2 + 1, {"S."})
     assert completion["usage"]["completion_tokens"] == len(prompts)
     assert f"of {completion['usage']['prompt_tokens']:,} prompt tokens" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("Who supplies our COFFEE?", ["Our coffee is supplied by Tanaka.", None, None]),
+        ("Price of lamps?", [None, "| lamps | price 12 |", None]),
+        ("仓库的钥匙在哪里", [None, None, "仓库的钥匙在门口。"]),
+        ("Summarise these files.", [None, None, None]),
+        ("What is the weather like?", [None, None, None]),
+        ("?", [None, None, None]),
+    ],
+)
+def test_a_passage_is_found_only_if_it_shares_the_questions_rarer_words(question, expected):
+    texts = [
+        "The office is on the hill. Our coffee is supplied by Tanaka. Our tea is not.",
+        "What is the plan?\n| desks | price 90 |\n| lamps | price 12 |",
+        "今天下雨。仓库的钥匙在门口。",
+    ]
+    assert closest_passages(texts, question) == expected
+
+
+def test_a_part_is_asked_with_its_closest_passage_repeated_where_that_fits(saying, prompts):
+    fact, filler = "The shed code is 4817.", "Nothing here. " * 30
+    write({"notes/a.txt": f"{fact} {filler}", "notes/b.txt": filler})
+    write({"notes/c.txt": f"The shed code is {'9' * 380}. Nothing."})
+    answer("-m", saying("Yes"), "-c", 1024, "-f", "notes", "--in-parts", "What is the shed code?")
+    asked = [messages[-1]["content"] for messages in prompts[:-1]]
+    assert [text.count("The shed code is") for text in asked] == [2, 2, 0, 0, 1, 1]
+    assert f'</file>\n\nThe text above says: "{fact}"\n\nWhat is the shed code?' in asked[1]
 
 
 @pytest.mark.parametrize(("word", "relevance"), [("Yes", 1), ("No", 0), ("Oui", None)])
