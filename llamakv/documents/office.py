@@ -13,6 +13,7 @@ import anydoc
 
 from llamakv.documents.extraction import Extracted
 from llamakv.documents.package import Parts, repack, unpack
+from llamakv.documents.runs import spelled_out, with_scripts
 from llamakv.errors import LlamaKVError
 
 # For each heading, the parts that have such text, and the names of the elements that each hold one piece of it.
@@ -31,7 +32,7 @@ _ROMAN = tuple(zip((100, 90, 50, 40, 10, 9, 5, 4, 1), ("c", "xc", "l", "xl", "x"
 
 def office_text(data: bytes, source: str) -> Extracted:
     """Return the text of a package as Markdown. Raise if it has none. `source` names it in errors."""
-    parts = unpack(data, source)
+    parts = {name: spelled_out(content) for name, content in unpack(data, source).items()}
     try:
         # This call is native code alone. anydoc's other calls can be asked to upload a file.
         document = anydoc.to_document(repack(parts))
@@ -40,7 +41,7 @@ def office_text(data: bytes, source: str) -> Extracted:
     except anydoc.ResourceLimitError as error:
         raise LlamaKVError(f"{source} is too large or too deeply nested ({error!s:.120}); give a part of it") from None
     writer = _MarkdownWriter(document.notes)
-    text = "\n\n".join(filter(None, [writer.blocks(document.blocks), *writer.notes(), *_margins(parts)]))
+    text = with_scripts("\n\n".join(filter(None, [writer.blocks(document.blocks), *writer.notes(), *_margins(parts)])))
     if not re.sub(r"\[Slide \d+\]", "", text).strip():
         raise LlamaKVError(f"{source} has no text; pictures and scans are not read, so run OCR on those first")
     sheets = (content for name, content in parts.items() if name.startswith("xl/worksheets/"))

@@ -35,13 +35,6 @@ _MERGED_CELLS = re.compile(rb"<(?:\w+:)?mergeCell\s[^<>]*/>")
 _NEGATIVE_FORMAT = re.compile(rb'(formatCode="((?:&\w+;|[^";&])*);(?:\[[A-Za-z0-9 ]+\])?)((?:&\w+;|[^";&])*)')
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
-# What opens raised text in Word, in PowerPoint and in EPUB, up to where that text begins.
-_RAISED = (
-    rb'(?:<w:vertAlign w:val="superscript"|<a:rPr [^<>]*baseline="[1-9]\d*")[^<>]*>'
-    rb"(?:<(?![wa]:t[ >]|/[wa]:r>)[^<>]*>)*<[wa]:t(?: [^<>]*)?>|<sup\b[^<>]*>"
-)
-# OpenDocument has a named style for it.
-_RAISED_STYLE = re.compile(rb'style:name="(\w+)"[^<>]*><style:text-properties [^<>]*text-position="(?:super|[1-9])')
 _ANNOTATION = re.compile(rb"<office:annotation[ >].*?</office:annotation>", re.DOTALL)
 _SLIDE_SHAPES = re.compile(rb"<p:grpSpPr/>|</p:grpSpPr>")
 _SLIDE_LABEL = b"<p:sp><p:txBody><a:p><a:r><a:t>[Slide %d]</a:t></a:r></a:p></p:txBody></p:sp>"
@@ -87,7 +80,7 @@ def _damage_in(parts: Parts, names: set[str]) -> Iterator[str]:
 
 
 def repack(parts: Parts) -> bytes:
-    """Return the package for anydoc: with nothing hidden, exponents marked, slides numbered and sheets compact."""
+    """Return the package for anydoc: with nothing hidden, slides numbered and sheets compact."""
     slide_numbers = _slide_numbers(parts)
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -100,7 +93,7 @@ def repack(parts: Parts) -> bytes:
                 content = _without_gaps(_HIDING.sub(rb"\1", content))
             else:
                 # anydoc would run a comment of OpenDocument's into the words that it is about.
-                content = _with_exponents(_ANNOTATION.sub(b"", content))
+                content = _ANNOTATION.sub(b"", content)
             if name in slide_numbers:
                 content = _SLIDE_SHAPES.sub(rb"\g<0>" + _SLIDE_LABEL % slide_numbers[name], content, count=1)
             archive.writestr(name, content)
@@ -114,12 +107,6 @@ def _with_minus(number_format: re.Match[bytes]) -> bytes:
     if has_condition or re.search(rb"[-(]", re.sub(rb"\[[^]]*]|_.", b"", negative)):
         return number_format[0]
     return start + b"-" + (negative or positive)
-
-
-def _with_exponents(content: bytes) -> bytes:
-    """Put a caret before each raised number. Otherwise a thousand, as a power of ten, would read as 103."""
-    spans = (b'<text:span text:style-name="%s">' % name for name in _RAISED_STYLE.findall(content))
-    return re.sub(rb"(%s)(?=[-+\d]|\xe2\x88\x92)" % b"|".join([_RAISED, *spans]), rb"\1^", content)
 
 
 def _slide_numbers(parts: Parts) -> dict[str, int]:

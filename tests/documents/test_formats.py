@@ -310,3 +310,34 @@ def test_a_negative_number_keeps_a_sign(number_format, shown):
         sheet.write(0, 0, -1500.25, book.add_format({"num_format": number_format}))
 
     assert f"| {shown} |" in text_of(workbook(fill), "a.xlsx")
+
+
+UP, DOWN = '<w:vertAlign w:val="superscript"/>', '<w:vertAlign w:val="subscript"/>'
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (["101", run("2", DOWN), " x", run("i", DOWN), " C", run("max", DOWN)], "101_2 x_i C_(max)"),
+        (["2", run("n", UP), " 2", run("n+1", UP), " 10", run("3", UP), "5"], "2^n 2^(n+1) 10^(3)5"),
+        (["10", run("\u2013", UP), run("1", UP), run("2 ", UP), "m"], "10^\u201312 m"),
+        (["1", run("st", UP), " Acme", run("®", UP)], "1st Acme®"),
+        ([f"<w:pPr><w:rPr>{UP}</w:rPr></w:pPr>", "25 m", run("2", UP)], "25 m^2"),
+        (["10", run("3", f"<w:rPrChange><w:rPr>{UP}</w:rPr></w:rPrChange>")], "103"),
+    ],
+)
+def test_raised_and_lowered_text_stays_apart_from_its_base(content, text):
+    data = word(paragraph(*content), header=paragraph(*content))
+    assert text_of(data, "a.docx") == f"{text}\n\n## Headers and footers\n\n{text}"
+
+
+def test_raised_and_lowered_text_is_marked_in_every_kind_of_package():
+    def fill(book, sheet):
+        sheet.write_rich_string("A1", "10", book.add_format({"font_script": 1}), "3", " m")
+
+    assert text_of(workbook(fill), "a.xlsx") == "| 10^3 m |"
+    assert text_of(deck(('101</a:t></a:r><a:r><a:rPr baseline="-25000"/><a:t>2', "")), "a.pptx").endswith("101_2")
+    assert text_of(epub("<p>101<sub>2</sub> 2<sup><i>n</i></sup></p>"), "a.epub") == "101_2 2^n"
+    style = '<style:style style:name="T1"><style:text-properties style:text-position="sub 58%"/></style:style>'
+    body = '<text:p>101<text:span text:style-name="T1">2</text:span></text:p>'
+    assert text_of(open_document(body, style), "a.odt") == "101_2"

@@ -1,0 +1,61 @@
+"""Spells out what anydoc would drop from a run of text, where that changes the meaning.
+
+It knows no raised or lowered text, so a thousand, as a power of ten, would read as 103. Such text gets brackets before
+anydoc reads it, and `with_scripts` turns those into `^` and `_` afterwards.
+"""
+
+import re
+
+# The brackets are among the code points that Unicode keeps for a program's own use.
+_RAISE, _LOWER, _END = "\ufdd0", "\ufdd1", "\ufdd2"
+_BRACKETED = re.compile(f"([{_RAISE}{_LOWER}])((?:[^{_RAISE}-{_END}\n]|{_END}\\1)*){_END}(?=(\\d?))")
+_NEEDS_NO_PARENTHESES = re.compile(r"[-+\u2212\u2013]?\d+|\w")
+
+# A run's position in Word, Excel or PowerPoint, up to its text. A paragraph's mark has a position too, but no text.
+_OFFICE_SCRIPT = re.compile(
+    rb'(<(?:(?:\w+:)?vertAlign (?:\w+:)?val="(sub|super)|a:rPr [^<>]*baseline="(-?)[1-9])[^<>]*>'
+    rb"(?:\s*<(?!(?:\w+:)?t[ >]|/(?:\w+:)?(?:r|pPr|font)>)[^<>]*>)*\s*<(?:\w+:)?t(?: [^<>]*)?>)([^<]+)"
+)
+_EARLIER_FORMAT = re.compile(rb"<w:rPrChange\b[^<>]*(?<!/)>.*?</w:rPrChange>", re.DOTALL)
+_EPUB_SCRIPT = re.compile(rb"(<(sub|sup)\b[^<>]*>)(.{1,1000}?)(?=</\2>)", re.DOTALL)
+# OpenDocument has named styles for it.
+_SCRIPT_STYLE = re.compile(
+    rb'style:name="(\w+)"[^<>]*>\s*<style:text-properties [^<>]*text-position="(sub|super|-|[1-9])'
+)
+_SPAN = re.compile(rb'(<text:span text:style-name="(\w+)">)([^<]+)')
+
+
+def spelled_out(content: bytes) -> bytes:
+    """Return a part of a package with its raised and lowered text in brackets."""
+    positions = dict(_SCRIPT_STYLE.findall(content))
+    content = _EARLIER_FORMAT.sub(b"", content)
+    content = _OFFICE_SCRIPT.sub(lambda run: run[1] + _bracketed(run[4], run[2] or run[3]), content)
+    content = _EPUB_SCRIPT.sub(lambda run: run[1] + _bracketed(run[3], run[2]), content)
+    return _SPAN.sub(
+        lambda run: run[1] + _bracketed(run[3], positions[run[2]]) if run[2] in positions else run[0], content
+    )
+
+
+def _bracketed(text: bytes, position: bytes) -> bytes:
+    return _as_xml(_LOWER if position in (b"sub", b"-") else _RAISE) + text + _as_xml(_END)
+
+
+def _as_xml(characters: str) -> bytes:
+    return characters.encode("ascii", "xmlcharrefreplace")
+
+
+def with_scripts(text: str) -> str:
+    """Return a document's text with what is in brackets written as in 10^3, x_i and 2^(n+1)."""
+    return re.sub(f"[{_RAISE}-{_END}]", "", _BRACKETED.sub(_script, text))
+
+
+def _script(found: re.Match[str]) -> str:
+    opening, content, next_digit = found.groups()
+    content = content.replace(_END + opening, "")  # An editor may split a word into several runs.
+    words = content.strip()
+    is_ordinal = opening == _RAISE and len(words) > 1 and words.isalpha()
+    if is_ordinal or not re.search(r"[-+\w]", words):
+        return content
+    sign = "^" if opening == _RAISE else "_"
+    is_clear = _NEEDS_NO_PARENTHESES.fullmatch(words) and not next_digit
+    return content.replace(words, f"{sign}{words}" if is_clear else f"{sign}({words})")
