@@ -341,3 +341,35 @@ def test_raised_and_lowered_text_is_marked_in_every_kind_of_package():
     style = '<style:style style:name="T1"><style:text-properties style:text-position="sub 58%"/></style:style>'
     body = '<text:p>101<text:span text:style-name="T1">2</text:span></text:p>'
     assert text_of(open_document(body, style), "a.odt") == "101_2"
+
+
+def symbol(font, code):
+    return f'<w:r><w:sym w:font="{font}" w:char="{code}"/></w:r>'
+
+
+def form_field(settings):
+    return (
+        f'<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:name w:val="A"/>{settings}</w:ffData></w:fldChar></w:r>'
+        '<w:r><w:instrText> FORM </w:instrText></w:r><w:r><w:fldChar w:fldCharType="end"/></w:r>'
+    )
+
+
+CHOICES = '<w:listEntry w:val="Tea"/><w:listEntry w:val="R&amp;D"/></w:ddList>'
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (["10", "<w:r><w:noBreakHyphen/></w:r>", "12"], "10-12"),
+        ([symbol("Symbol", "F0B3"), "5 ", symbol("Symbol", "F06D"), "g", symbol("Symbol", "F025")], "≥5 μg%"),
+        ([symbol("Wingdings", "F0FE"), symbol("Wingdings", "F0A8"), symbol("Webdings", "F021")], "☑☐(symbol)"),
+        ([f"<w:r><w:ruby><w:rt>{run('かん')}</w:rt><w:rubyBase>{run('漢')}</w:rubyBase></w:ruby></w:r>", "字"], "漢字"),
+        ([form_field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>'), " Yes"], "[x] Yes"),
+        ([form_field('<w:checkBox><w:default w:val="1"/><w:checked w:val="0"/></w:checkBox>'), " No"], "[ ] No"),
+        ([form_field('<w:checkBox><w:default w:val="1"/></w:checkBox>'), " Yes"], "[x] Yes"),
+        (["For ", form_field(f'<w:ddList><w:result w:val="1"/>{CHOICES}')], "For R&D"),
+        (["For ", form_field(f"<w:ddList>{CHOICES}")], "For Tea"),
+    ],
+)
+def test_what_word_shows_in_a_line_arrives(content, text):
+    assert text_of(word(paragraph(*content)), "a.docx") == text
