@@ -33,6 +33,8 @@ _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]{1,3})(\d+)("[^<>]*>
 _MERGED_CELLS = re.compile(rb"<(?:\w+:)?mergeCell\s[^<>]*/>")
 # A number format's section for positive numbers, and after any colour, that for negative ones.
 _NEGATIVE_FORMAT = re.compile(rb'(formatCode="((?:&\w+;|[^";&])*);(?:\[[A-Za-z0-9 ]+\])?)((?:&\w+;|[^";&])*)')
+_NEGATIVE_CELL = re.compile(rb'(office:value="-[^<>]*>\s*<text:p>)(.*?</text:p>)', re.DOTALL)
+_SIGN = re.compile(rb"[-(]|\xe2\x88\x92|\xe2\x80\x93")  # The last two are a minus sign and a dash, in UTF-8.
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
 _ANNOTATION = re.compile(rb"<office:annotation[ >].*?</office:annotation>", re.DOTALL)
@@ -94,6 +96,7 @@ def repack(parts: Parts) -> bytes:
             else:
                 # anydoc would run a comment of OpenDocument's into the words that it is about.
                 content = _ANNOTATION.sub(b"", content)
+                content = _NEGATIVE_CELL.sub(_cell_with_minus, content)
             if name in slide_numbers:
                 content = _SLIDE_SHAPES.sub(rb"\g<0>" + _SLIDE_LABEL % slide_numbers[name], content, count=1)
             archive.writestr(name, content)
@@ -104,9 +107,14 @@ def _with_minus(number_format: re.Match[bytes]) -> bytes:
     """Give negative numbers a sign where only their colour marks them, or where they are not shown at all."""
     start, positive, negative = number_format.groups()
     has_condition = re.search(rb"\[(&[lg]t;|[=>])", number_format[0])
-    if has_condition or re.search(rb"[-(]", re.sub(rb"\[[^]]*]|_.", b"", negative)):
+    if has_condition or _SIGN.search(re.sub(rb"\[[^]]*]|_.", b"", negative)):
         return number_format[0]
     return start + b"-" + (negative or positive)
+
+
+def _cell_with_minus(cell: re.Match[bytes]) -> bytes:
+    """Do as `_with_minus` for a cell of OpenDocument's, which is saved as it is shown."""
+    return cell[0] if _SIGN.search(re.sub(rb"<[^<>]*>", b"", cell[2])) else cell[1] + b"-" + cell[2]
 
 
 def _slide_numbers(parts: Parts) -> dict[str, int]:

@@ -303,6 +303,7 @@ def test_html_loses_no_text(markup, kept):
         ("0.00;", "-1500.25"),
         ("0.00;[Red]-0.00", "-1500.25"),
         ("0.00_);(0.00)", "(1500.25)"),
+        ("0.00;\\\u22120.00", "\u22121500.25"),
     ],
 )
 def test_a_negative_number_keeps_a_sign(number_format, shown):
@@ -373,3 +374,15 @@ CHOICES = '<w:listEntry w:val="Tea"/><w:listEntry w:val="R&amp;D"/></w:ddList>'
 )
 def test_what_word_shows_in_a_line_arrives(content, text):
     assert text_of(word(paragraph(*content)), "a.docx") == text
+
+
+@pytest.mark.parametrize(("saved", "shown"), [("1,500", "-1,500"), ("-1,500", "-1,500"), ("<text:s/>(5)", "(5)")])
+def test_a_negative_number_keeps_a_sign_in_open_document(saved, shown):
+    cell = (
+        f'<table:table-cell office:value-type="float" office:value="-1500"><text:p>{saved}</text:p></table:table-cell>'
+    )
+    names = 'xmlns:table="urn:oasis:names:tc:opendocument:xmlns:table:1.0"'
+    table = f"<table:table {names}><table:table-row>{cell}</table:table-row></table:table>"
+    content = unzipped(open_document(table))["content.xml"].replace(b"office:text", b"office:spreadsheet")
+    parts = {"mimetype": "application/vnd.oasis.opendocument.spreadsheet", "content.xml": content}
+    assert text_of(zipped(parts), "a.ods") == f"| {shown} |"
