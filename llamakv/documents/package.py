@@ -35,6 +35,8 @@ _MERGED_CELLS = re.compile(rb"<(?:\w+:)?mergeCell\s[^<>]*/>")
 _NEGATIVE_FORMAT = re.compile(rb'(formatCode="((?:&\w+;|[^";&])*);(?:\[[A-Za-z0-9 ]+\])?)((?:&\w+;|[^";&])*)')
 _NEGATIVE_CELL = re.compile(rb'(office:value="-[^<>]*>\s*<text:p>)(.*?</text:p>)', re.DOTALL)
 _SIGN = re.compile(rb"[-(]|\xe2\x88\x92|\xe2\x80\x93")  # The last two are a minus sign and a dash, in UTF-8.
+# Excel spells a control character so, as in a cell that was pasted with Windows' line ends, and a "_" before the like.
+_ESCAPE = re.compile(rb"_x00(?:[01][0-9A-F]|(5F))_")
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
 _ANNOTATION = re.compile(rb"<office:annotation[ >].*?</office:annotation>", re.DOTALL)
@@ -91,8 +93,10 @@ def repack(parts: Parts) -> bytes:
                 content = _HIDING.sub(rb"\1", content)
             elif name == "xl/styles.xml":
                 content = _NEGATIVE_FORMAT.sub(_with_minus, content)
+            elif name == "xl/sharedStrings.xml":
+                content = _unescaped(content)
             elif _SHEET.fullmatch(name):
-                content = _without_gaps(_HIDING.sub(rb"\1", content))
+                content = _without_gaps(_HIDING.sub(rb"\1", _unescaped(content)))
             else:
                 # anydoc would run a comment of OpenDocument's into the words that it is about.
                 content = _ANNOTATION.sub(b"", content)
@@ -101,6 +105,10 @@ def repack(parts: Parts) -> bytes:
                 content = _SLIDE_SHAPES.sub(rb"\g<0>" + _SLIDE_LABEL % slide_numbers[name], content, count=1)
             archive.writestr(name, content)
     return packed.getvalue()
+
+
+def _unescaped(cells: bytes) -> bytes:
+    return _ESCAPE.sub(lambda found: b"_" if found[1] else b" ", cells)
 
 
 def _with_minus(number_format: re.Match[bytes]) -> bytes:

@@ -386,3 +386,8 @@ def test_a_negative_number_keeps_a_sign_in_open_document(saved, shown):
     content = unzipped(open_document(table))["content.xml"].replace(b"office:text", b"office:spreadsheet")
     parts = {"mimetype": "application/vnd.oasis.opendocument.spreadsheet", "content.xml": content}
     assert text_of(zipped(parts), "a.ods") == f"| {shown} |"
+
+
+def test_a_cell_has_its_characters_and_not_their_escapes():
+    data = workbook(lambda book, sheet: sheet.write_row("A1", ["1 Main St\r\nOslo", "a_x000D_b"]))
+    assert text_of(data, "a.xlsx") == "| 1 Main St Oslo | a_x000D_b |"
