@@ -68,8 +68,12 @@ def unpack(data: bytes, source: str) -> Parts:
         raise has_password
     if _ENCRYPTED_CHAPTER.search(parts.get("META-INF/encryption.xml", b"")):
         raise LlamaKVError(f"{source} is locked by its seller (DRM); give a copy that is not")
+    if b"<w:altChunk " in parts.get("word/document.xml", b""):
+        raise LlamaKVError(f"{source} has text that a program inserted as HTML or as a file; open and save it in Word")
     if damage := next(_damage_in(parts, set(archive.namelist())), None):
         raise LlamaKVError(f"{source} is damaged ({damage}); save it again")
+    if "ppt/_rels/presentation.xml.rels" in parts and not _slide_numbers(parts):
+        raise LlamaKVError(f"{source} has no slides, and so no text")
     return parts
 
 

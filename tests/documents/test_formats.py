@@ -226,6 +226,8 @@ REFUSALS = {
     "cut.docx": (lambda: LETTER[:-30], "damaged or cut short"),
     "slide.pptx": (lambda: with_parts(deck(("A", ""), ("B", "")), {"ppt/slides/s1.xml": "<a><"}), "ppt/slides/s1.xml"),
     "pictures.pptx": (lambda: deck(("", "")), "has no text"),
+    "empty.pptx": (lambda: deck(), "has no slides"),
+    "generated.docx": (lambda: word(paragraph("Title"), '<w:altChunk r:id="r0"/>'), "open and save it in Word"),
     "archive": (lambda: zipped({"a.txt": "x"}), "is a ZIP archive"),
     "bomb.docx": (lambda: claiming(2**27), "unpacks to over 128 MiB"),
     "deep.docx": (lambda: nested_tables(5000), "too deeply nested"),
