@@ -15,6 +15,7 @@ _OPTIONS = html_to_markdown.ConversionOptions(
     strip_tags=["a", "b", "strong", "i", "em"],
     inline_data_media="alt_text_only",
     compact_tables=True,
+    br_in_tables=True,  # Otherwise the lines of a cell, and the rows of a table in it, would run together.
     sup_symbol="^",
     sub_symbol="~",
 )

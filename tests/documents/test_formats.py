@@ -393,3 +393,9 @@ def test_a_negative_number_keeps_a_sign_in_open_document(saved, shown):
 def test_a_cell_has_its_characters_and_not_their_escapes():
     data = workbook(lambda book, sheet: sheet.write_row("A1", ["1 Main St\r\nOslo", "a_x000D_b"]))
     assert text_of(data, "a.xlsx") == "| 1 Main St Oslo | a_x000D_b |"
+
+
+def test_a_table_in_a_cell_keeps_its_rows():
+    inner = "<table><tr><td>Tea<td>20<tr><td>Milk<td>30</table>"
+    page = f"<table><tr><th>Shop<th>Sales<tr><td>North<td>{inner}<tr><td>South<td>5<br>600</table>"
+    assert text_of(page, "a.html").endswith("| North | Tea 20<br>Milk 30 |\n| South | 5<br>600 |")
