@@ -24,6 +24,8 @@ _FRONT_MATTER = re.compile(r"\A---\n[^\s:][^\n]*:.*?\n---\n", re.DOTALL)
 _CODE_OR_IMAGE = re.compile(r"(```.*?```|`[^`\n]*`)|!\[([^\[\]]*)\]\([^()\n]*\)", re.DOTALL)
 # Forums keep whole posts in this element, which the library drops. A short one only asks for scripts to be turned on.
 _LONG_NOSCRIPT = re.compile(r"<noscript\b[^<>]*>((?:(?!</?noscript).){300,})</noscript>", re.DOTALL | re.IGNORECASE)
+# XHTML closes an empty element so. As HTML, these would stay open, and take all the rest of the page for their content.
+_EMPTY_RAW_ELEMENT = re.compile(r"<(?:script|style|title|textarea|iframe)(?:\s[^<>]*)?/>", re.IGNORECASE)
 
 
 def page_text(markup: str, source: str) -> Extracted:
@@ -36,7 +38,8 @@ def page_text(markup: str, source: str) -> Extracted:
 
 def title_and_text(markup: str, source: str) -> tuple[str, str]:
     """Return the title and the text of some HTML. Either may be empty."""
-    result = html_to_markdown.convert(_LONG_NOSCRIPT.sub(r"<div>\1</div>", markup), _OPTIONS)
+    markup = _LONG_NOSCRIPT.sub(r"<div>\1</div>", _EMPTY_RAW_ELEMENT.sub("", markup))
+    result = html_to_markdown.convert(markup, _OPTIONS)
     if any(str(warning.kind) == "depth_limit_exceeded" for warning in result.warnings):
         raise LlamaKVError(f"{source} has HTML that is nested too deeply to read; --raw reads its markup")
     text = _CODE_OR_IMAGE.sub(r"\1\2", _FRONT_MATTER.sub("", result.content or ""))

@@ -399,3 +399,8 @@ def test_a_table_in_a_cell_keeps_its_rows():
     inner = "<table><tr><td>Tea<td>20<tr><td>Milk<td>30</table>"
     page = f"<table><tr><th>Shop<th>Sales<tr><td>North<td>{inner}<tr><td>South<td>5<br>600</table>"
     assert text_of(page, "a.html").endswith("| North | Tea 20<br>Milk 30 |\n| South | 5<br>600 |")
+
+
+@pytest.mark.parametrize("tag", ['<script src="a.js"/>', "<title />", "<style/>", '<textarea rows="2"/>'])
+def test_xhtml_goes_on_after_an_empty_element(tag):
+    assert text_of(f"<html><body><p>One</p>{tag}<p>Two</p></body></html>", "a.xhtml") == "One\n\nTwo"
