@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Literal
 
 DocumentFormat = Literal["pdf", "office", "html", "notebook"]
-"""The office format is any ZIP package of XML: Word's, PowerPoint's, Excel's, OpenDocument and EPUB."""
+"""The office format is RTF, or any ZIP package of XML: Word's, PowerPoint's, Excel's, OpenDocument and EPUB."""
 
 MARKUP_FORMATS = ("html", "notebook")
 """The formats that are also text as they stand."""
@@ -13,10 +13,11 @@ START_BYTES = 1024
 """How much of a file tells its format. PDF viewers look this far for their mark."""
 OLE_MARK = b"\xd0\xcf\x11\xe0"
 """The start of Office's old binary files, and of the newer ones that have a password."""
+RTF_MARK = b"{\\rtf"
 
 _PDF_MARK = b"%PDF-"
 _ZIP_MARK = b"PK\x03\x04"
-_OFFICE_SUFFIX = re.compile(r"\.((doc|dot|ppt|pps|pot|xls|xlt)[xm]?|xlsb|o[dt][tsp]|epub)")
+_OFFICE_SUFFIX = re.compile(r"\.((doc|dot|ppt|pps|pot|xls|xlt)[xm]?|xlsb|o[dt][tsp]|epub|rtf)")
 _MARKUP_SUFFIXES: dict[str, DocumentFormat] = {".html": "html", ".htm": "html", ".xhtml": "html", ".ipynb": "notebook"}
 _HTML_START = re.compile(r"\s*(<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype\s+html|html[\s>])", re.IGNORECASE)
 _NOTEBOOK_START = re.compile(r'\s*\{\s*"(nbformat"\s*:\s*\d|cells"\s*:\s*\[\s*\{.*"cell_type")', re.DOTALL)
@@ -33,7 +34,7 @@ def format_of(start: bytes, name: str) -> DocumentFormat | None:
     suffix = PurePath(name).suffix.lower()
     if suffix and not _OFFICE_SUFFIX.fullmatch(suffix):
         return _MARKUP_SUFFIXES.get(suffix)
-    if start.startswith((_ZIP_MARK, OLE_MARK)):
+    if start.startswith((_ZIP_MARK, OLE_MARK, RTF_MARK)):
         return "office"
     opening = start[:START_BYTES].decode("utf-8-sig", "replace")
     if _HTML_START.match(opening):

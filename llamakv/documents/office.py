@@ -1,4 +1,4 @@
-"""Extracts the text of Word, PowerPoint and Excel files, of OpenDocument's three, and of EPUB, with anydoc.
+"""Extracts the text of Word, PowerPoint and Excel files, of OpenDocument's three, of RTF and of EPUB, with anydoc.
 
 anydoc parses each into the same tree of blocks, which is written here as Markdown. Its own Markdown has escapes and
 emphasis, which cost tokens and would hide a phrase from `forget`. What anydoc leaves out follows under headings:
@@ -12,7 +12,9 @@ from xml.etree import ElementTree
 import anydoc
 
 from llamakv.documents.extraction import Extracted
+from llamakv.documents.formats import RTF_MARK
 from llamakv.documents.package import Parts, repack, unpack
+from llamakv.documents.rtf import prepared_rtf
 from llamakv.documents.runs import spelled_out, with_scripts
 from llamakv.errors import LlamaKVError
 
@@ -31,11 +33,16 @@ _ROMAN = tuple(zip((100, 90, 50, 40, 10, 9, 5, 4, 1), ("c", "xc", "l", "xl", "x"
 
 
 def office_text(data: bytes, source: str) -> Extracted:
-    """Return the text of a package as Markdown. Raise if it has none. `source` names it in errors."""
-    parts = {name: spelled_out(content) for name, content in unpack(data, source).items()}
+    """Return the text of a package or of RTF as Markdown. Raise if it has none. `source` names it in errors."""
+    parts: Parts = {}
+    if data.startswith(RTF_MARK):
+        data = prepared_rtf(data, source)
+    else:
+        parts = {name: spelled_out(content) for name, content in unpack(data, source).items()}
+        data = repack(parts)
     try:
         # This call is native code alone. anydoc's other calls can be asked to upload a file.
-        document = anydoc.to_document(repack(parts))
+        document = anydoc.to_document(data)
     except anydoc.UnsupportedError:
         raise LlamaKVError(f"{source} is a ZIP archive, and no document; unpack it") from None
     except anydoc.ResourceLimitError as error:

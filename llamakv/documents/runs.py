@@ -11,8 +11,8 @@ from html import escape
 from string import ascii_letters
 
 # The brackets are among the code points that Unicode keeps for a program's own use.
-_RAISE, _LOWER, _END = "\ufdd0", "\ufdd1", "\ufdd2"
-_BRACKETED = re.compile(f"([{_RAISE}{_LOWER}])((?:[^{_RAISE}-{_END}\n]|{_END}\\1)*){_END}(?=(\\d?))")
+RAISE, LOWER, END = "\ufdd0", "\ufdd1", "\ufdd2"
+_BRACKETED = re.compile(f"([{RAISE}{LOWER}])((?:[^{RAISE}-{END}\n]|{END}\\1)*){END}(?=(\\d?))")
 _NEEDS_NO_PARENTHESES = re.compile(r"[-+\u2212\u2013]?\d+|\w")
 
 # A run's position in Word, Excel or PowerPoint, up to its text. A paragraph's mark has a position too, but no text.
@@ -76,7 +76,7 @@ def _value_of(field: bytes) -> bytes:
 
 
 def _bracketed(text: bytes, position: bytes) -> bytes:
-    return _as_xml(_LOWER if position in (b"sub", b"-") else _RAISE) + text + _as_xml(_END)
+    return _as_xml(LOWER if position in (b"sub", b"-") else RAISE) + text + _as_xml(END)
 
 
 def _as_xml(characters: str) -> bytes:
@@ -85,16 +85,16 @@ def _as_xml(characters: str) -> bytes:
 
 def with_scripts(text: str) -> str:
     """Return a document's text with what is in brackets written as in 10^3, x_i and 2^(n+1)."""
-    return re.sub(f"[{_RAISE}-{_END}]", "", _BRACKETED.sub(_script, text))
+    return re.sub(f"[{RAISE}-{END}]", "", _BRACKETED.sub(_script, text))
 
 
 def _script(found: re.Match[str]) -> str:
     opening, content, next_digit = found.groups()
-    content = content.replace(_END + opening, "")  # An editor may split a word into several runs.
+    content = content.replace(END + opening, "")  # An editor may split a word into several runs.
     words = content.strip()
-    is_ordinal = opening == _RAISE and len(words) > 1 and words.isalpha()
+    is_ordinal = opening == RAISE and len(words) > 1 and words.isalpha()
     if is_ordinal or not re.search(r"[-+\w]", words):
         return content
-    sign = "^" if opening == _RAISE else "_"
+    sign = "^" if opening == RAISE else "_"
     is_clear = _NEEDS_NO_PARENTHESES.fullmatch(words) and not next_digit
     return content.replace(words, f"{sign}{words}" if is_clear else f"{sign}({words})")

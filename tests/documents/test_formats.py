@@ -404,3 +404,18 @@ def test_a_table_in_a_cell_keeps_its_rows():
 @pytest.mark.parametrize("tag", ['<script src="a.js"/>', "<title />", "<style/>", '<textarea rows="2"/>'])
 def test_xhtml_goes_on_after_an_empty_element(tag):
     assert text_of(f"<html><body><p>One</p>{tag}<p>Two</p></body></html>", "a.xhtml") == "One\n\nTwo"
+
+
+RTF = (
+    rb"{\rtf1\ansi\ansicpg1252{\fonttbl{\f0 Arial;}}{\stylesheet{\*\cs7\super Anchor;}}\pard Caf\'e9 \{ 10{\super\f0"
+    b"\r\n"
+    rb"3} 101\sub 2\nosupersub  2{\super \u8722?1}{\super\chftn} {\deleted\revauthdel1 old}\par}"
+    b"\r\n\0"
+)
+
+
+@pytest.mark.parametrize("name", ["a.rtf", "A.DOC", "standard input"])
+def test_rtf_goes_in_as_its_text_and_only_whole(name):
+    assert text_of(RTF, name) == "Café { 10^3 101_2 2^\u22121 ~~old~~"
+    with pytest.raises(LlamaKVError, match="damaged or cut short"):
+        text_of(RTF[: RTF.rindex(b"\\par")], name)
