@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from llamakv.documents.formats import OLE_MARK
+from llamakv.documents.formats import OLE_MARK, ZIP_MARK
 from llamakv.errors import LlamaKVError
 
 Parts = dict[str, bytes]
@@ -51,6 +51,8 @@ def unpack(data: bytes, source: str) -> Parts:
         if "EncryptedPackage".encode("utf-16-le") in data:
             raise has_password
         raise LlamaKVError(f"{source} is in Office's old binary format; save it as .docx, .pptx or .xlsx")
+    if not data.startswith(ZIP_MARK):
+        raise LlamaKVError(f"{source} is a web archive or in Office 2003's XML; open it, and save it as .docx or .xlsx")
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
     except zipfile.BadZipFile:

@@ -154,8 +154,9 @@ def test_a_web_page_loses_its_markup_and_none_of_its_text():
         ("a.html", f"<meta charset=windows-1252>{PAGE}".encode()),
         ("standard input", f"\r\n<!-- saved from url -->\r\n{PAGE}"),
         ("export.xls", PAGE),
+        ("export.xls", PAGE.replace("<!DOCTYPE html>", "<meta charset=utf-8>")),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_page_as_people_save_it_has_the_same_text(name, data):
     assert text_of(data, name) == PAGE_TEXT
@@ -164,6 +165,8 @@ def test_a_page_as_people_save_it_has_the_same_text(name, data):
 def test_content_decides_only_where_the_name_does_not():
     assert text_of(PAGE, "index.php") == text_of(PAGE, "page.txt") == PAGE
     assert text_of('{"cells": [1]}', "standard input") == '{"cells": [1]}'
+    for piped in ("<table><tr><td>1", "Content-Type: multipart/related;"):
+        assert text_of(piped, "standard input") == piped
     assert text_of(notebook("Hi"), "standard input") == "Hi"
     assert {text_of(LETTER, name, AS_WRITTEN) for name in ("standard input", "A.DOCX", "renamed.doc")} == {"Dear Ada"}
 
@@ -228,6 +231,8 @@ REFUSALS = {
     "pictures.pptx": (lambda: deck(("", "")), "has no text"),
     "empty.pptx": (lambda: deck(), "has no slides"),
     "generated.docx": (lambda: word(paragraph("Title"), '<w:altChunk r:id="r0"/>'), "open and save it in Word"),
+    "wiki.doc": (lambda: "Subject: Export\nMIME-Version: 1.0\nContent-Type: multipart/related;", "web archive"),
+    "report.xls": (lambda: '<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?>', "Office 2003's XML"),
     "archive": (lambda: zipped({"a.txt": "x"}), "is a ZIP archive"),
     "bomb.docx": (lambda: claiming(2**27), "unpacks to over 128 MiB"),
     "deep.docx": (lambda: nested_tables(5000), "too deeply nested"),
