@@ -9,6 +9,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.parsers import expat
@@ -39,6 +40,12 @@ _SIGN = re.compile(rb"[-(]|\xe2\x88\x92|\xe2\x80\x93")  # The last two are a min
 _ESCAPE = re.compile(rb"_x00(?:[01][0-9A-F]|(5F))_")
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
+_CHART = re.compile(r"\w+/charts/[^/]+\.xml")
+# A chart's list of numbers, if its format has a day or a year outside of brackets and quotes.
+_CHART_DATES = re.compile(
+    rb'<c:formatCode>(?:\[[^]<]*]|"[^"<]*"|&quot;[^&<]*&quot;|\\.|[^<["&\\])*?[dy].*?</c:num(?:Cache|Lit)>', re.DOTALL
+)
+_SERIAL_DAY = re.compile(rb"(?<=<c:v>)\d{1,6}(?:\.\d+)?(?=</c:v>)")
 _ANNOTATION = re.compile(rb"<office:annotation[ >].*?</office:annotation>", re.DOTALL)
 _SLIDE_SHAPES = re.compile(rb"<p:grpSpPr/>|</p:grpSpPr>")
 _SLIDE_LABEL = b"<p:sp><p:txBody><a:p><a:r><a:t>[Slide %d]</a:t></a:r></a:p></p:txBody></p:sp>"
@@ -101,6 +108,8 @@ def repack(parts: Parts) -> bytes:
                 content = _NEGATIVE_FORMAT.sub(_with_minus, content)
             elif name == "xl/sharedStrings.xml":
                 content = _unescaped(content)
+            elif _CHART.fullmatch(name):
+                content = _with_dates(content)
             elif _SHEET.fullmatch(name):
                 content = _without_gaps(_HIDING.sub(rb"\1", _unescaped(content)))
             else:
@@ -129,6 +138,19 @@ def _with_minus(number_format: re.Match[bytes]) -> bytes:
 def _cell_with_minus(cell: re.Match[bytes]) -> bytes:
     """Do as `_with_minus` for a cell of OpenDocument's, which is saved as it is shown."""
     return cell[0] if _SIGN.search(re.sub(rb"<[^<>]*>", b"", cell[2])) else cell[1] + b"-" + cell[2]
+
+
+def _with_dates(chart: bytes) -> bytes:
+    """Write out a chart's dates, which are saved as counts of days."""
+    start = (
+        datetime(1904, 1, 1) if re.search(rb'<c:date1904(?: val="(?:1|true)")?/>', chart) else datetime(1899, 12, 30)
+    )
+
+    def as_date(days: re.Match[bytes]) -> bytes:
+        moment = start + timedelta(minutes=round(float(days[0]) * 24 * 60))
+        return moment.isoformat(" ", "minutes").removesuffix(" 00:00").encode()
+
+    return _CHART_DATES.sub(lambda numbers: _SERIAL_DAY.sub(as_date, numbers[0]), chart)
 
 
 def _slide_numbers(parts: Parts) -> dict[str, int]:

@@ -424,3 +424,31 @@ def test_rtf_goes_in_as_its_text_and_only_whole(name):
     assert text_of(RTF, name) == "Café { 10^3 101_2 2^\u22121 ~~old~~"
     with pytest.raises(LlamaKVError, match="damaged or cut short"):
         text_of(RTF[: RTF.rindex(b"\\par")], name)
+
+
+@pytest.mark.parametrize(
+    ("number_format", "is_1904", "shown"),
+    [
+        ("m/d/yy", 0, "2024-02-01"),
+        ("mmm\\-yy", 1, "2028-02-02"),
+        ('[Red]0 "days"', 0, "45323"),
+        ("0 &quot;days&quot;", 0, "45323"),
+        ("General", 0, "45323"),
+    ],
+)
+def test_a_chart_has_dates_and_not_their_serial_numbers(number_format, is_1904, shown):
+    def numbers(tag, code, value):
+        points = f'<c:formatCode>{code}</c:formatCode><c:pt idx="0"><c:v>{value}</c:v></c:pt>'
+        return f"<c:{tag}><c:numRef><c:numCache>{points}</c:numCache></c:numRef></c:{tag}>"
+
+    address = "http://schemas.openxmlformats.org/drawingml/2006/chart"
+    series = numbers("cat", number_format, 45323) + numbers("val", "General", 32)
+    plot = f"<c:chart><c:plotArea><c:barChart><c:ser>{series}</c:ser></c:barChart></c:plotArea></c:chart>"
+    chart = f'<c:chartSpace xmlns:c="{address}"><c:date1904 val="{is_1904}"/>{plot}</c:chartSpace>'
+    graphic = f'<a:graphic><a:graphicData uri="{address}"><c:chart xmlns:c="{address}" r:id="r0"/></a:graphicData>'
+    parts = unzipped(deck(("Sales", "")))
+    slide, links = "ppt/slides/s0.xml", "ppt/slides/_rels/s0.xml.rels"
+    frame = f"<p:graphicFrame>{graphic}</a:graphic></p:graphicFrame></p:spTree>"
+    parts[slide] = parts[slide].replace(b"</p:spTree>", frame.encode())
+    parts[links] = parts[links].replace(b"notesSlides/n0", b"charts/chart1").replace(b"notesSlide", b"chart")
+    assert f"| {shown} | 32 |" in text_of(zipped(parts | {"ppt/charts/chart1.xml": chart}), "a.pptx")
