@@ -9,11 +9,12 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from llamakv.documents.formats import OLE_MARK
+from llamakv.documents.formats import OLE_MARK, ZIP_MARK
 from llamakv.errors import LlamaKVError
 
 Parts = dict[str, bytes]
@@ -33,15 +34,18 @@ _CELL = re.compile(rb'(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=")([A-Z]{1,3})(\d+)("[^<>]*>
 _MERGED_CELLS = re.compile(rb"<(?:\w+:)?mergeCell\s[^<>]*/>")
 # A number format's section for positive numbers, and after any colour, that for negative ones.
 _NEGATIVE_FORMAT = re.compile(rb'(formatCode="((?:&\w+;|[^";&])*);(?:\[[A-Za-z0-9 ]+\])?)((?:&\w+;|[^";&])*)')
+_NEGATIVE_CELL = re.compile(rb'(office:value="-[^<>]*>\s*<text:p>)(.*?</text:p>)', re.DOTALL)
+_SIGN = re.compile(rb"[-(]|\xe2\x88\x92|\xe2\x80\x93")  # The last two are a minus sign and a dash, in UTF-8.
+# Excel spells a control character so, as in a cell that was pasted with Windows' line ends, and a "_" before the like.
+_ESCAPE = re.compile(rb"_x00(?:[01][0-9A-F]|(5F))_")
 _LEAST_SPARSE_PLACES = 100_000
 _MOST_PLACES_PER_CELL = 4
-# What opens raised text in Word, in PowerPoint and in EPUB, up to where that text begins.
-_RAISED = (
-    rb'(?:<w:vertAlign w:val="superscript"|<a:rPr [^<>]*baseline="[1-9]\d*")[^<>]*>'
-    rb"(?:<(?![wa]:t[ >]|/[wa]:r>)[^<>]*>)*<[wa]:t(?: [^<>]*)?>|<sup\b[^<>]*>"
+_CHART = re.compile(r"\w+/charts/[^/]+\.xml")
+# A chart's list of numbers, if its format has a day or a year outside of brackets and quotes.
+_CHART_DATES = re.compile(
+    rb'<c:formatCode>(?:\[[^]<]*]|"[^"<]*"|&quot;[^&<]*&quot;|\\.|[^<["&\\])*?[dy].*?</c:num(?:Cache|Lit)>', re.DOTALL
 )
-# OpenDocument has a named style for it.
-_RAISED_STYLE = re.compile(rb'style:name="(\w+)"[^<>]*><style:text-properties [^<>]*text-position="(?:super|[1-9])')
+_SERIAL_DAY = re.compile(rb"(?<=<c:v>)\d{1,6}(?:\.\d+)?(?=</c:v>)")
 _ANNOTATION = re.compile(rb"<office:annotation[ >].*?</office:annotation>", re.DOTALL)
 _SLIDE_SHAPES = re.compile(rb"<p:grpSpPr/>|</p:grpSpPr>")
 _SLIDE_LABEL = b"<p:sp><p:txBody><a:p><a:r><a:t>[Slide %d]</a:t></a:r></a:p></p:txBody></p:sp>"
@@ -54,6 +58,8 @@ def unpack(data: bytes, source: str) -> Parts:
         if "EncryptedPackage".encode("utf-16-le") in data:
             raise has_password
         raise LlamaKVError(f"{source} is in Office's old binary format; save it as .docx, .pptx or .xlsx")
+    if not data.startswith(ZIP_MARK):
+        raise LlamaKVError(f"{source} is a web archive or in Office 2003's XML; open it, and save it as .docx or .xlsx")
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
     except zipfile.BadZipFile:
@@ -71,8 +77,12 @@ def unpack(data: bytes, source: str) -> Parts:
         raise has_password
     if _ENCRYPTED_CHAPTER.search(parts.get("META-INF/encryption.xml", b"")):
         raise LlamaKVError(f"{source} is locked by its seller (DRM); give a copy that is not")
+    if b"<w:altChunk " in parts.get("word/document.xml", b""):
+        raise LlamaKVError(f"{source} has text that a program inserted as HTML or as a file; open and save it in Word")
     if damage := next(_damage_in(parts, set(archive.namelist())), None):
         raise LlamaKVError(f"{source} is damaged ({damage}); save it again")
+    if "ppt/_rels/presentation.xml.rels" in parts and not _slide_numbers(parts):
+        raise LlamaKVError(f"{source} has no slides, and so no text")
     return parts
 
 
@@ -87,7 +97,7 @@ def _damage_in(parts: Parts, names: set[str]) -> Iterator[str]:
 
 
 def repack(parts: Parts) -> bytes:
-    """Return the package for anydoc: with nothing hidden, exponents marked, slides numbered and sheets compact."""
+    """Return the package for anydoc: with nothing hidden, slides numbered and sheets compact."""
     slide_numbers = _slide_numbers(parts)
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -96,30 +106,51 @@ def repack(parts: Parts) -> bytes:
                 content = _HIDING.sub(rb"\1", content)
             elif name == "xl/styles.xml":
                 content = _NEGATIVE_FORMAT.sub(_with_minus, content)
+            elif name == "xl/sharedStrings.xml":
+                content = _unescaped(content)
+            elif _CHART.fullmatch(name):
+                content = _with_dates(content)
             elif _SHEET.fullmatch(name):
-                content = _without_gaps(_HIDING.sub(rb"\1", content))
+                content = _without_gaps(_HIDING.sub(rb"\1", _unescaped(content)))
             else:
                 # anydoc would run a comment of OpenDocument's into the words that it is about.
-                content = _with_exponents(_ANNOTATION.sub(b"", content))
+                content = _ANNOTATION.sub(b"", content)
+                content = _NEGATIVE_CELL.sub(_cell_with_minus, content)
             if name in slide_numbers:
                 content = _SLIDE_SHAPES.sub(rb"\g<0>" + _SLIDE_LABEL % slide_numbers[name], content, count=1)
             archive.writestr(name, content)
     return packed.getvalue()
 
 
+def _unescaped(cells: bytes) -> bytes:
+    return _ESCAPE.sub(lambda found: b"_" if found[1] else b" ", cells)
+
+
 def _with_minus(number_format: re.Match[bytes]) -> bytes:
     """Give negative numbers a sign where only their colour marks them, or where they are not shown at all."""
     start, positive, negative = number_format.groups()
     has_condition = re.search(rb"\[(&[lg]t;|[=>])", number_format[0])
-    if has_condition or re.search(rb"[-(]", re.sub(rb"\[[^]]*]|_.", b"", negative)):
+    if has_condition or _SIGN.search(re.sub(rb"\[[^]]*]|_.", b"", negative)):
         return number_format[0]
     return start + b"-" + (negative or positive)
 
 
-def _with_exponents(content: bytes) -> bytes:
-    """Put a caret before each raised number. Otherwise a thousand, as a power of ten, would read as 103."""
-    spans = (b'<text:span text:style-name="%s">' % name for name in _RAISED_STYLE.findall(content))
-    return re.sub(rb"(%s)(?=[-+\d]|\xe2\x88\x92)" % b"|".join([_RAISED, *spans]), rb"\1^", content)
+def _cell_with_minus(cell: re.Match[bytes]) -> bytes:
+    """Do as `_with_minus` for a cell of OpenDocument's, which is saved as it is shown."""
+    return cell[0] if _SIGN.search(re.sub(rb"<[^<>]*>", b"", cell[2])) else cell[1] + b"-" + cell[2]
+
+
+def _with_dates(chart: bytes) -> bytes:
+    """Write out a chart's dates, which are saved as counts of days."""
+    start = (
+        datetime(1904, 1, 1) if re.search(rb'<c:date1904(?: val="(?:1|true)")?/>', chart) else datetime(1899, 12, 30)
+    )
+
+    def as_date(days: re.Match[bytes]) -> bytes:
+        moment = start + timedelta(minutes=round(float(days[0]) * 24 * 60))
+        return moment.isoformat(" ", "minutes").removesuffix(" 00:00").encode()
+
+    return _CHART_DATES.sub(lambda numbers: _SERIAL_DAY.sub(as_date, numbers[0]), chart)
 
 
 def _slide_numbers(parts: Parts) -> dict[str, int]:

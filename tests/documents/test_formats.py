@@ -154,8 +154,9 @@ def test_a_web_page_loses_its_markup_and_none_of_its_text():
         ("a.html", f"<meta charset=windows-1252>{PAGE}".encode()),
         ("standard input", f"\r\n<!-- saved from url -->\r\n{PAGE}"),
         ("export.xls", PAGE),
+        ("export.xls", PAGE.replace("<!DOCTYPE html>", "<meta charset=utf-8>")),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_page_as_people_save_it_has_the_same_text(name, data):
     assert text_of(data, name) == PAGE_TEXT
@@ -164,6 +165,8 @@ def test_a_page_as_people_save_it_has_the_same_text(name, data):
 def test_content_decides_only_where_the_name_does_not():
     assert text_of(PAGE, "index.php") == text_of(PAGE, "page.txt") == PAGE
     assert text_of('{"cells": [1]}', "standard input") == '{"cells": [1]}'
+    for piped in ("<table><tr><td>1", "Content-Type: multipart/related;"):
+        assert text_of(piped, "standard input") == piped
     assert text_of(notebook("Hi"), "standard input") == "Hi"
     assert {text_of(LETTER, name, AS_WRITTEN) for name in ("standard input", "A.DOCX", "renamed.doc")} == {"Dear Ada"}
 
@@ -226,6 +229,10 @@ REFUSALS = {
     "cut.docx": (lambda: LETTER[:-30], "damaged or cut short"),
     "slide.pptx": (lambda: with_parts(deck(("A", ""), ("B", "")), {"ppt/slides/s1.xml": "<a><"}), "ppt/slides/s1.xml"),
     "pictures.pptx": (lambda: deck(("", "")), "has no text"),
+    "empty.pptx": (lambda: deck(), "has no slides"),
+    "generated.docx": (lambda: word(paragraph("Title"), '<w:altChunk r:id="r0"/>'), "open and save it in Word"),
+    "wiki.doc": (lambda: "Subject: Export\nMIME-Version: 1.0\nContent-Type: multipart/related;", "web archive"),
+    "report.xls": (lambda: '<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?>', "Office 2003's XML"),
     "archive": (lambda: zipped({"a.txt": "x"}), "is a ZIP archive"),
     "bomb.docx": (lambda: claiming(2**27), "unpacks to over 128 MiB"),
     "deep.docx": (lambda: nested_tables(5000), "too deeply nested"),
@@ -303,6 +310,7 @@ def test_html_loses_no_text(markup, kept):
         ("0.00;", "-1500.25"),
         ("0.00;[Red]-0.00", "-1500.25"),
         ("0.00_);(0.00)", "(1500.25)"),
+        ("0.00;\\\u22120.00", "\u22121500.25"),
     ],
 )
 def test_a_negative_number_keeps_a_sign(number_format, shown):
@@ -310,3 +318,137 @@ def test_a_negative_number_keeps_a_sign(number_format, shown):
         sheet.write(0, 0, -1500.25, book.add_format({"num_format": number_format}))
 
     assert f"| {shown} |" in text_of(workbook(fill), "a.xlsx")
+
+
+UP, DOWN = '<w:vertAlign w:val="superscript"/>', '<w:vertAlign w:val="subscript"/>'
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (["101", run("2", DOWN), " x", run("i", DOWN), " C", run("max", DOWN)], "101_2 x_i C_(max)"),
+        (["2", run("n", UP), " 2", run("n+1", UP), " 10", run("3", UP), "5"], "2^n 2^(n+1) 10^(3)5"),
+        (["10", run("\u2013", UP), run("1", UP), run("2 ", UP), "m"], "10^\u201312 m"),
+        (["1", run("st", UP), " Acme", run("®", UP)], "1st Acme®"),
+        ([f"<w:pPr><w:rPr>{UP}</w:rPr></w:pPr>", "25 m", run("2", UP)], "25 m^2"),
+        (["10", run("3", f"<w:rPrChange><w:rPr>{UP}</w:rPr></w:rPrChange>")], "103"),
+    ],
+)
+def test_raised_and_lowered_text_stays_apart_from_its_base(content, text):
+    data = word(paragraph(*content), header=paragraph(*content))
+    assert text_of(data, "a.docx") == f"{text}\n\n## Headers and footers\n\n{text}"
+
+
+def test_raised_and_lowered_text_is_marked_in_every_kind_of_package():
+    def fill(book, sheet):
+        sheet.write_rich_string("A1", "10", book.add_format({"font_script": 1}), "3", " m")
+
+    assert text_of(workbook(fill), "a.xlsx") == "| 10^3 m |"
+    assert text_of(deck(('101</a:t></a:r><a:r><a:rPr baseline="-25000"/><a:t>2', "")), "a.pptx").endswith("101_2")
+    assert text_of(epub("<p>101<sub>2</sub> 2<sup><i>n</i></sup></p>"), "a.epub") == "101_2 2^n"
+    style = '<style:style style:name="T1"><style:text-properties style:text-position="sub 58%"/></style:style>'
+    body = '<text:p>101<text:span text:style-name="T1">2</text:span></text:p>'
+    assert text_of(open_document(body, style), "a.odt") == "101_2"
+
+
+def symbol(font, code):
+    return f'<w:r><w:sym w:font="{font}" w:char="{code}"/></w:r>'
+
+
+def form_field(settings):
+    return (
+        f'<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:name w:val="A"/>{settings}</w:ffData></w:fldChar></w:r>'
+        '<w:r><w:instrText> FORM </w:instrText></w:r><w:r><w:fldChar w:fldCharType="end"/></w:r>'
+    )
+
+
+CHOICES = '<w:listEntry w:val="Tea"/><w:listEntry w:val="R&amp;D"/></w:ddList>'
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (["10", "<w:r><w:noBreakHyphen/></w:r>", "12"], "10-12"),
+        ([symbol("Symbol", "F0B3"), "5 ", symbol("Symbol", "F06D"), "g", symbol("Symbol", "F025")], "≥5 μg%"),
+        ([symbol("Wingdings", "F0FE"), symbol("Wingdings", "F0A8"), symbol("Webdings", "F021")], "☑☐(symbol)"),
+        ([f"<w:r><w:ruby><w:rt>{run('かん')}</w:rt><w:rubyBase>{run('漢')}</w:rubyBase></w:ruby></w:r>", "字"], "漢字"),
+        ([form_field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>'), " Yes"], "[x] Yes"),
+        ([form_field('<w:checkBox><w:default w:val="1"/><w:checked w:val="0"/></w:checkBox>'), " No"], "[ ] No"),
+        ([form_field('<w:checkBox><w:default w:val="1"/></w:checkBox>'), " Yes"], "[x] Yes"),
+        (["For ", form_field(f'<w:ddList><w:result w:val="1"/>{CHOICES}')], "For R&D"),
+        (["For ", form_field(f"<w:ddList>{CHOICES}")], "For Tea"),
+    ],
+)
+def test_what_word_shows_in_a_line_arrives(content, text):
+    assert text_of(word(paragraph(*content)), "a.docx") == text
+
+
+@pytest.mark.parametrize(("saved", "shown"), [("1,500", "-1,500"), ("-1,500", "-1,500"), ("<text:s/>(5)", "(5)")])
+def test_a_negative_number_keeps_a_sign_in_open_document(saved, shown):
+    cell = (
+        f'<table:table-cell office:value-type="float" office:value="-1500"><text:p>{saved}</text:p></table:table-cell>'
+    )
+    names = 'xmlns:table="urn:oasis:names:tc:opendocument:xmlns:table:1.0"'
+    table = f"<table:table {names}><table:table-row>{cell}</table:table-row></table:table>"
+    content = unzipped(open_document(table))["content.xml"].replace(b"office:text", b"office:spreadsheet")
+    parts = {"mimetype": "application/vnd.oasis.opendocument.spreadsheet", "content.xml": content}
+    assert text_of(zipped(parts), "a.ods") == f"| {shown} |"
+
+
+def test_a_cell_has_its_characters_and_not_their_escapes():
+    data = workbook(lambda book, sheet: sheet.write_row("A1", ["1 Main St\r\nOslo", "a_x000D_b"]))
+    assert text_of(data, "a.xlsx") == "| 1 Main St Oslo | a_x000D_b |"
+
+
+def test_a_table_in_a_cell_keeps_its_rows():
+    inner = "<table><tr><td>Tea<td>20<tr><td>Milk<td>30</table>"
+    page = f"<table><tr><th>Shop<th>Sales<tr><td>North<td>{inner}<tr><td>South<td>5<br>600</table>"
+    assert text_of(page, "a.html").endswith("| North | Tea 20<br>Milk 30 |\n| South | 5<br>600 |")
+
+
+@pytest.mark.parametrize("tag", ['<script src="a.js"/>', "<title />", "<style/>", '<textarea rows="2"/>'])
+def test_xhtml_goes_on_after_an_empty_element(tag):
+    assert text_of(f"<html><body><p>One</p>{tag}<p>Two</p></body></html>", "a.xhtml") == "One\n\nTwo"
+
+
+RTF = (
+    rb"{\rtf1\ansi\ansicpg1252{\fonttbl{\f0 Arial;}}{\stylesheet{\*\cs7\super Anchor;}}\pard Caf\'e9 \{ 10{\super\f0"
+    b"\r\n"
+    rb"3} 101\sub 2\nosupersub  2{\super \u8722?1}{\super\chftn} {\deleted\revauthdel1 old}\par}"
+    b"\r\n\0"
+)
+
+
+@pytest.mark.parametrize("name", ["a.rtf", "A.DOC", "standard input"])
+def test_rtf_goes_in_as_its_text_and_only_whole(name):
+    assert text_of(RTF, name) == "Café { 10^3 101_2 2^\u22121 ~~old~~"
+    with pytest.raises(LlamaKVError, match="damaged or cut short"):
+        text_of(RTF[: RTF.rindex(b"\\par")], name)
+
+
+@pytest.mark.parametrize(
+    ("number_format", "is_1904", "shown"),
+    [
+        ("m/d/yy", 0, "2024-02-01"),
+        ("mmm\\-yy", 1, "2028-02-02"),
+        ('[Red]0 "days"', 0, "45323"),
+        ("0 &quot;days&quot;", 0, "45323"),
+        ("General", 0, "45323"),
+    ],
+)
+def test_a_chart_has_dates_and_not_their_serial_numbers(number_format, is_1904, shown):
+    def numbers(tag, code, value):
+        points = f'<c:formatCode>{code}</c:formatCode><c:pt idx="0"><c:v>{value}</c:v></c:pt>'
+        return f"<c:{tag}><c:numRef><c:numCache>{points}</c:numCache></c:numRef></c:{tag}>"
+
+    address = "http://schemas.openxmlformats.org/drawingml/2006/chart"
+    series = numbers("cat", number_format, 45323) + numbers("val", "General", 32)
+    plot = f"<c:chart><c:plotArea><c:barChart><c:ser>{series}</c:ser></c:barChart></c:plotArea></c:chart>"
+    chart = f'<c:chartSpace xmlns:c="{address}"><c:date1904 val="{is_1904}"/>{plot}</c:chartSpace>'
+    graphic = f'<a:graphic><a:graphicData uri="{address}"><c:chart xmlns:c="{address}" r:id="r0"/></a:graphicData>'
+    parts = unzipped(deck(("Sales", "")))
+    slide, links = "ppt/slides/s0.xml", "ppt/slides/_rels/s0.xml.rels"
+    frame = f"<p:graphicFrame>{graphic}</a:graphic></p:graphicFrame></p:spTree>"
+    parts[slide] = parts[slide].replace(b"</p:spTree>", frame.encode())
+    parts[links] = parts[links].replace(b"notesSlides/n0", b"charts/chart1").replace(b"notesSlide", b"chart")
+    assert f"| {shown} | 32 |" in text_of(zipped(parts | {"ppt/charts/chart1.xml": chart}), "a.pptx")
