@@ -18,7 +18,7 @@ from llamakv.cache.prefix.stats import Counters
 from llamakv.cache.store.layout import read_removals
 from llamakv.chat.context_window import previous_cut, shortest_turn
 from llamakv.chat.display import Display
-from llamakv.chat.files import EditFinder
+from llamakv.chat.files import EditFinder, without_name_tags
 from llamakv.chat.inquiry import Inquiry, without_documents
 from llamakv.chat.runner import StreamedReply, TurnPlan, TurnRunner
 from llamakv.conversations.conversation import Conversation, Document, Turn, current_documents, latest_versions, now
@@ -328,6 +328,8 @@ class Chat:
         if not turn.is_answered:
             with self._cleaning_up_if_deleted():
                 self.transcript.put(turn)
+        if texts := self.reading.cache:
+            texts.keep({without_name_tags(each).strip() for each in current_documents(self.conversation.turns)})
 
     def _stream(self, plan: TurnPlan, reply: StreamedReply, as_asked: Conversation, sampling: dict[str, Any]) -> None:
         """Run a turn's request, show its reply as that fills in, and save it."""

@@ -237,6 +237,11 @@ def name_tags(name: str | None) -> tuple[str, str]:
     return f"<file name={json.dumps(name, ensure_ascii=False)}>\n", "\n</file>"
 
 
+def without_name_tags(document: Document) -> str:
+    opening, ending = name_tags(document.name)
+    return document.text.removeprefix(opening).removesuffix(ending)
+
+
 def stripped(content: Document) -> Document:
     """Return a file's plain content as the model reads it in the system prompt."""
     return replace(content, text=content.text.strip())

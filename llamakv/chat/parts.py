@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from llamakv.chat.captions import Captions
-from llamakv.chat.files import name_tags
+from llamakv.chat.files import name_tags, without_name_tags
 from llamakv.conversations.conversation import Document
 from llamakv.errors import LlamaKVError
 
@@ -52,8 +52,7 @@ def split_into_parts(documents: Sequence[Document], fits: Callable[[DocumentPart
 def _pieces_of(document: Document, fits: Callable[[DocumentPart], bool]) -> Iterator[DocumentPart]:
     """Yield a document in pieces, each under its name. No piece has a number, since an edit would change those."""
     opening, ending = name_tags(document.name)
-
-    text = document.text.removeprefix(opening).removesuffix(ending)
+    text = without_name_tags(document)
     captions = Captions(text, document.name or "")
 
     def as_part(content: str) -> DocumentPart:

@@ -9,7 +9,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,9 @@ class TextMemo(Protocol):
 
     def text_of(self, document_format: DocumentFormat, data: bytes, extract: Callable[[], Extracted]) -> Extracted:
         """Return the text of the document with these bytes. If that is not known, `extract` gives it."""
+
+    def keep(self, texts: Container[str]) -> None:
+        """Store these stripped texts, if they have been waiting for a saved conversation to own them."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +89,13 @@ def read_stream(file: BinaryIO, source: str, encoding: str | None = "utf-8", rea
         data = _decode_markup(data, source, encoding).encode()
 
     def extract_now() -> Extracted:
-        return extract(document_format, data, source)
+        text, remark = extract(document_format, data, source)
+        return Extracted(_plain_newlines(text), remark)
 
     text, remark = reading.cache.text_of(document_format, data, extract_now) if reading.cache else extract_now()
     if remark:
         logging.getLogger("llamakv").warning("%s", printable(f"{source} {remark}"))
-    return _plain_newlines(text)
+    return text
 
 
 def _whole_document(start: bytes, file: BinaryIO, source: str) -> bytes:

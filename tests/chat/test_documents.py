@@ -149,3 +149,13 @@ def test_a_chat_stores_the_text_unless_it_saves_nothing(models, cache_dir, extra
     answer(*arguments, "--no-save")
     assert (len(stored_texts(cache_dir)), len(extractions)) == (1, 3)
     assert json.dumps(latest().id).encode() in stored_texts(cache_dir)[0].read_bytes()
+
+
+def test_a_chat_that_is_refused_leaves_no_text_that_nothing_would_delete(models, cache_dir):
+    write({"a.docx": word(paragraph(SECRET * 100))})
+    arguments = ("-m", models["dense"], "-c", 1024, "-f", "a.docx")
+    assert "too many for a context" in invoke(*arguments, "Hi").stderr
+    assert "gone.txt" in invoke(*arguments, "-f", "gone.txt", "Hi").stderr
+    assert stored_texts(cache_dir) == []
+    answer(*arguments, "-c", 4096, "Hi")
+    assert len(stored_texts(cache_dir)) == 1
