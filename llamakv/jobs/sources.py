@@ -8,6 +8,7 @@ import gzip
 import json
 import logging
 import os
+import re
 import shutil
 import stat
 import sys
@@ -28,7 +29,9 @@ from llamakv.jobs.columns import InputRecord, fold
 from llamakv.jobs.csv_input import Quoting, find_header, table_records
 from llamakv.jobs.libraries import table_library
 from llamakv.jobs.text_input import (
+    MAX_ROW_CHARS,
     TEXT_COLUMN,
+    TOO_LONG,
     TYPED_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
     Lines,
@@ -37,7 +40,7 @@ from llamakv.jobs.text_input import (
     json_records,
     text_records,
 )
-from llamakv.jobs.workbook import ExcelSource
+from llamakv.jobs.workbook import ExcelSource, memory_limit
 
 _FORMAT_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
@@ -47,10 +50,14 @@ _MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".ipynb")
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
 
-# A file's metadata does not say how large a repeated cell is, so a batch is small even where rows seem to be.
+# A file's metadata gives only the mean size of its rows, so a batch is small even where they seem to be.
 _MOST_BATCH_ROWS = 32
 _BATCH_BYTES = 2**22
+# Writers fill a dictionary to about 1 MiB, so only one with large cells makes a batch smaller.
+_MOST_REPEATED_BYTES = 2**25
 _BUFFER_BYTES = 2**20
+# A page's header is in Thrift's compact encoding. It opens with the page's type and its unpacked size, as varints.
+_PAGE_HEADER = re.compile(rb"\x15[\x00-\x7f]\x15([\x80-\xff]{0,4}[\x00-\x7f])")
 
 
 @dataclass(frozen=True)
@@ -189,14 +196,14 @@ class ParquetSource:
         self.schema = self._file.schema_arrow
         if len(set(self.schema.names)) < len(self.schema.names):
             raise LlamaKVError(f"{name} has several columns of one name; rename all but one")
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._batch_rows = [self._rows_per_batch(group, file) for group in groups]
 
     def batches(self) -> Iterator[Any]:
         """Yield the file's Arrow record batches, with their own types."""
         try:
-            for number in range(self._file.num_row_groups):
-                group = self._file.metadata.row_group(number)
-                rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-                yield from self._file.iter_batches(max(1, rows), [number], use_threads=False)
+            for number, rows in enumerate(self._batch_rows):
+                yield from self._file.iter_batches(rows, [number], use_threads=False)
         except (self._arrow.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
@@ -205,7 +212,26 @@ class ParquetSource:
         columns = (map(self._values, names, batch.columns) for batch in self.batches())
         rows = (row for batch in columns for row in zip(*batch, strict=True))
         for number, row in enumerate(rows, start=1):
+            if sum(len(cell) for cell in row if isinstance(cell, str)) > MAX_ROW_CHARS:
+                raise LlamaKVError(f"{self.name}, row {number}: {TOO_LONG}")
             yield InputRecord(number, dict(zip(names, row, strict=True)))
+
+    def _rows_per_batch(self, group: Any, file: IO[bytes]) -> int:
+        """Return how many of a row group's rows to read at once. Raise if a page is too large to be unpacked."""
+        rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+        if _MOST_BATCH_ROWS * group.total_byte_size <= _MOST_REPEATED_BYTES:
+            return int(max(1, rows))
+        for column in map(group.column, range(group.num_columns)):
+            page_bytes = _first_page_bytes(column, file)
+            # Arrow holds a page whole, and a dictionary's cells once more.
+            if 2 * page_bytes > memory_limit(file):
+                raise LlamaKVError(
+                    f"{self.name}: the column {column.path_in_schema!r} has a page that unpacks to "
+                    f"{page_bytes >> 20:,} MiB; shorten its largest cells, or write it with smaller row groups"
+                )
+            if column.has_dictionary_page:  # Every row may repeat a cell that fills the dictionary.
+                rows = min(rows, _MOST_REPEATED_BYTES // max(1, page_bytes))
+        return int(max(1, rows))
 
     def _values(self, name: str, column: Any) -> list[Any]:
         with suppress(ValueError, OverflowError):  # Python's types cannot hold every time, so those become text.
@@ -219,6 +245,18 @@ class ParquetSource:
 
     def _damaged(self, error: Exception) -> LlamaKVError:
         return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
+
+
+def _first_page_bytes(column: Any, file: IO[bytes]) -> int:
+    """Return the unpacked size of a Parquet column chunk's first page, which is its dictionary if it has one.
+
+    pyarrow does not tell it. A damaged page gives 0, and is reported when it is read.
+    """
+    file.seek(max(0, column.dictionary_page_offset or column.data_page_offset))
+    header = _PAGE_HEADER.match(file.read(8))
+    if header is None:
+        return 0
+    return sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(header[1])) // 2
 
 
 def _needed_columns(names: Sequence[str]) -> list[str]:

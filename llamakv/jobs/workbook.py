@@ -64,7 +64,7 @@ class ExcelSource:
         self.name = name
         self._copy = copy
         table_library("python_calamine", "Excel")
-        most_bytes = _MOST_MEMORY_BYTES + _MEMORY_PER_FILE_BYTE * os.fstat(file.fileno()).st_size
+        most_bytes = memory_limit(file)
         status = _run_child([name, list(needed), sheet], file, copy, most_bytes)
         found: dict[str, Any] = {}
         for message in self._messages(0):
@@ -103,6 +103,11 @@ class ExcelSource:
         self._copy.seek(start)
         # A child that was stopped may have left a torn line.
         return (json.loads(line) for line in self._copy if line.endswith(b"\n"))
+
+
+def memory_limit(file: IO[bytes]) -> int:
+    """Return the most bytes that reading a compressed table may take."""
+    return _MOST_MEMORY_BYTES + _MEMORY_PER_FILE_BYTE * os.fstat(file.fileno()).st_size
 
 
 def _encoded(cell: datetime.date | datetime.time | datetime.timedelta) -> list[Any]:

@@ -95,6 +95,30 @@ def test_parquet_with_large_cells_is_read_a_few_rows_at_a_time(tmp_path, is_repe
     assert (sum(count for count, _ in sizes), max(size for _, size in sizes) < most_bytes) == (rows, True)
 
 
+def test_a_large_cell_that_parquet_stores_once_is_not_unpacked_for_many_rows_at_once(tmp_path):
+    body = pa.DictionaryArray.from_arrays([0] * 40, ["x" * 5_000_000])
+    pq.write_table(pa.table({"body": body}), tmp_path / "in.parquet", store_schema=False)
+    with open_source([tmp_path / "in.parquet"], ["body"], InputSettings()) as source:
+        assert next(source.batches()).nbytes <= 2**25
+
+
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_a_parquet_page_that_is_too_large_is_refused_unread(tmp_path, monkeypatch, use_dictionary):
+    monkeypatch.setattr("llamakv.jobs.workbook._MOST_MEMORY_BYTES", 2**22)
+    path = tmp_path / "in.parquet"
+    pq.write_table(pa.table({"body": ["x" * 3 * 2**20]}), path, use_dictionary=use_dictionary, compression="zstd")
+    refusal = pytest.raises(LlamaKVError, match="the column 'body' has a page that unpacks to 3 MiB")
+    with refusal, open_source([path], ["body"], InputSettings()):
+        pass
+
+
+def test_a_parquet_row_has_the_limit_of_every_row(tmp_path):
+    path, half = tmp_path / "in.parquet", "x" * (MAX_ROW_CHARS // 2)
+    pq.write_table(pa.table({"body": [half, half], "more": [half, half + "x"], "image": [b"a", b"b"]}), path)
+    with pytest.raises(LlamaKVError, match="row 2: the row is over the limit"):
+        records(path)
+
+
 def test_large_rows_are_written_to_parquet_in_small_groups(tmp_path, monkeypatch):
     monkeypatch.setattr("llamakv.jobs.assembly._ROW_GROUP_BYTES", 2**20)
     bench = Bench(tmp_path)
