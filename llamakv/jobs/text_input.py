@@ -37,8 +37,8 @@ _STARTS_AS_JSON = re.compile(r"""\{\s*(["']|$)|\[\s*(\{|$)""")
 _STARTS_AS_DOCUMENT = re.compile(r"\{$|\[\s*(\{|$)")
 _START_OF_VALUE = re.compile(r"[^\s,]")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
-# This decoder only finds where a value ends. It accepts a repeated key, so that such a row fails alone.
-_LENIENT_JSON = json.JSONDecoder(strict=False)
+# This decoder only finds where a value ends, and keeps no object. A row with a repeated key thus fails alone.
+_LENIENT_JSON = json.JSONDecoder(strict=False, object_pairs_hook=len)
 
 # A file is decoded a block at a time, so an exception could not say which line was at fault. This mark can.
 _UNDECODABLE = "\udcff"
@@ -231,7 +231,10 @@ def _document_records(lines: Lines) -> Iterator[InputRecord]:
         except (ValueError, RecursionError) as error:
             where, cause = getattr(error, "lineno", number), getattr(error, "msg", "nested too deeply")
             raise LlamaKVError(f"{lines.name}, line {where}: not valid JSON ({cause}); correct it") from None
-        yield _json_record(number, text[start:position])
+        if position - start > MAX_ROW_CHARS:
+            yield InputRecord(number, {}, TOO_LONG)
+        else:
+            yield _json_record(number, text[start:position])
 
 
 def _whole_text(lines: Lines) -> str:

@@ -1,6 +1,7 @@
 """Tables that used to take gigabytes or never end, or whose output could not be written."""
 
 import datetime
+import json
 import os
 import struct
 import sys
@@ -15,7 +16,7 @@ import xlsxwriter
 from llamakv.errors import LlamaKVError
 from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.sources import InputSettings, open_source
-from llamakv.jobs.text_input import MAX_ROW_CHARS
+from llamakv.jobs.text_input import MAX_ROW_CHARS, TOO_LONG
 from tests.jobs.test_resume import Bench
 from tests.jobs.test_tables import read_any
 
@@ -127,6 +128,12 @@ def test_large_rows_are_written_to_parquet_in_small_groups(tmp_path, monkeypatch
     bench.run()
     assert pq.ParquetFile(bench.output).num_row_groups > 2
     assert pq.read_table(bench.output)["answer"].to_pylist() == [f"p{row}" for row in range(8)]
+
+
+def test_a_row_of_a_json_array_has_the_limit_of_every_row(tmp_path):
+    path = tmp_path / "in.json"
+    path.write_text(json.dumps([{"body": "x" * MAX_ROW_CHARS}, {"body": "short"}]))
+    assert [record.problem for record in records(path)] == [TOO_LONG, None]
 
 
 def test_a_wide_header_is_read_whole_or_refused(tmp_path):
