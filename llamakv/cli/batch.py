@@ -15,11 +15,10 @@ from llamakv.cli.sampling import given_fields, sampling_options
 from llamakv.conversations.conversation import message_text
 from llamakv.documents.text import read_text
 from llamakv.errors import LlamaKVError
-from llamakv.jobs.columns import RowTemplate
 from llamakv.jobs.output import OUTPUT_FORMATS, OutputSettings
 from llamakv.jobs.questions import by_question, make_questions, split_name, split_question
 from llamakv.jobs.sources import InputSettings
-from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, ONLY_TEXT, JobSpec, read_examples, read_labels, read_schema
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, JobSpec, job_template, read_examples, read_labels, read_schema
 from llamakv.jobs.text_input import FORMATS
 from llamakv.settings import BATCH_PARALLEL, CacheSettings, ModelSettings, PromptSource
 
@@ -194,13 +193,12 @@ def _spec(flags: dict[str, Any], asked: _Asked) -> JobSpec:
         if template is not None:
             raise LlamaKVError("--template and --template-file both give a template; give one of them")
         template = read_text(flags["template_file"], flags["encoding"]).strip()
-    if template is None and asked.questions:
-        template = ONLY_TEXT.text
     labels = {name: read_labels(given, flags["encoding"]) for name, given in asked.labels.items()}
     schemas = {name: read_schema(given) for name, given in asked.schemas.items()}
+    questions = make_questions(asked.questions, labels, schemas)
     max_tokens = sampling.pop("max_tokens", DEFAULT_MAX_TOKENS)
     return JobSpec(
-        template=None if template is None else RowTemplate(template),
+        template=job_template(template, questions),
         system=flags["system"],
         examples=read_examples(flags["examples"]) if flags["examples"] else [],
         schema=schemas.get(""),
@@ -209,6 +207,6 @@ def _spec(flags: dict[str, Any], asked: _Asked) -> JobSpec:
         seed=sampling.pop("seed", None),
         labels=labels.get("", ()),
         sampling=sampling,
-        questions=make_questions(asked.questions, labels, schemas),
+        questions=questions,
         is_calibrated=flags["calibrate"],
     )

@@ -23,7 +23,7 @@ from llamakv.files import StrPath
 from llamakv.jobs import migration
 from llamakv.jobs.answers import AnswerColumns, RowResults
 from llamakv.jobs.calibration import CalibratedRows, save_results
-from llamakv.jobs.columns import RowTemplate, column_of, json_value, missing_column
+from llamakv.jobs.columns import column_of, json_value, missing_column
 from llamakv.jobs.journal import JobDescription, Journal, open_journal
 from llamakv.jobs.libraries import table_library
 from llamakv.jobs.local import batch_settings, model_runner
@@ -40,7 +40,7 @@ from llamakv.jobs.resume import (
     with_first_date,
 )
 from llamakv.jobs.rows import Row, make_row
-from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, SCHEMA_KEYWORDS, JobSpec
+from llamakv.jobs.spec import DEFAULT_MAX_TOKENS, SCHEMA_KEYWORDS, JobSpec, job_template
 from llamakv.model import Model
 from llamakv.output.schemas import json_rule
 from llamakv.protocols.bodies import parse_body, with_our_names
@@ -57,7 +57,7 @@ def map_table(
     llm: ModelSource,
     table: Table,
     *,
-    template: str,
+    template: str | None = None,
     ask: Mapping[str, str] | None = None,
     labels: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     schema: Mapping[str, Any] | None = None,
@@ -78,7 +78,7 @@ def map_table(
 
     Args:
         llm: A `Llama`, or a model's path or name, as for `Engine`. A model that this call loads is freed as it ends.
-        template: The user's message, with `{column}` for each row's value.
+        template: The user's message, with `{column}` for each row's value. Questions that name columns need none.
         ask: Questions by name. Each follows the template, which is computed once, and gets a column of that name.
         labels: The only answers. Each row gets its best, with a `confidence`. With `ask`, a dict of them by question.
         schema: A JSON schema for the answers. Each of its properties becomes a column. With `ask`, as for `labels`.
@@ -93,9 +93,8 @@ def map_table(
     frame = _as_frame(table)
     if resume is not None and (Path(resume).is_dir() or not Path(resume).parent.is_dir()):
         raise LlamaKVError(f"cannot write {resume}; give resume a file in a folder that exists")
-    row_template = RowTemplate(template)
     messages = list(examples)
-    _check_arguments(ask, messages)
+    _check_arguments(template, ask, messages)
     names = list(ask or ())
     label_sets = {name: _labels(each) for name, each in _for_each_question("labels", labels, names).items()}
     schemas = {name: _schema(each) for name, each in _for_each_question("schema", schema, names).items()}
@@ -103,15 +102,16 @@ def map_table(
     # Given both names, the request's own check says whether they agree.
     limit_name = "max_tokens" if "max_tokens" in sampling else "max_completion_tokens"
     has_limit = limit_name in sampling
+    questions = make_questions(list((ask or {}).items()), label_sets, schemas)
     spec = JobSpec(
-        row_template,
+        job_template(template, questions),
         system,
         list(map(dict, messages)),
         schema=schemas.get(""),
         max_tokens=sampling.pop(limit_name, DEFAULT_MAX_TOKENS),
         labels=label_sets.get("", ()),
         sampling=sampling,
-        questions=make_questions(list((ask or {}).items()), label_sets, schemas),
+        questions=questions,
         is_calibrated=bool(calibrate),
     )
     if any(parse_body(each.from_text("?")).n > 1 for each in spec.by_question.values()):
@@ -166,8 +166,10 @@ def _as_frame(table: object) -> Any:
     return frame
 
 
-def _check_arguments(ask: object, examples: list[Any]) -> None:
+def _check_arguments(template: str | None, ask: object, examples: list[Any]) -> None:
     """Raise now, before a model is loaded, for arguments that would fail every row."""
+    if template is None and ask is None:
+        raise LlamaKVError("there is nothing to ask of the rows; give a template, or questions in ask")
     is_by_name = isinstance(ask, Mapping) and ask and all(isinstance(text, str) for text in (*ask, *ask.values()))
     if ask is not None and not is_by_name:
         raise LlamaKVError(f"ask is {ask!r:.80}; give a dict of questions by name, such as {{'topic': 'What is it?'}}")

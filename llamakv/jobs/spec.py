@@ -7,7 +7,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -135,7 +135,9 @@ class JobSpec:
         for question, own_values in zip(self.questions, asked_values, strict=True):
             asked = question.template.filled(own_values)
             spec, blank_question = self.by_question[question.name], _blank(question.template)
-            requests[question.name] = spec.from_text(f"{text}\n\n{asked}", f"{blank}\n\n{blank_question}")
+            if template.text:
+                asked, blank_question = f"{text}\n\n{asked}", f"{blank}\n\n{blank_question}"
+            requests[question.name] = spec.from_text(asked, blank_question)
         return requests
 
     def from_text(self, text: str, label_template: str | None = None) -> RequestFields:
@@ -227,6 +229,20 @@ class JobSpec:
             return [messages[0], *(example for example in self.examples if not _is_system(example)), *messages[1:]]
         system = [{"role": "system", "content": self.system}] if self.system else []
         return system + self.examples + messages
+
+
+def job_template(text: str | None, questions: Sequence[Question]) -> RowTemplate | None:
+    """Return the template that the user gave, or else the one that these questions need.
+
+    Questions that all name columns are whole messages. Any other would be alike in every row, so they follow its text.
+    """
+    if text is not None:
+        return RowTemplate(text)
+    if not questions:
+        return None
+    if all(question.template.names for question in questions):
+        return RowTemplate("", needs_column=False)
+    return ONLY_TEXT
 
 
 def _blank(template: RowTemplate) -> str:

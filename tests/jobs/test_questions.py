@@ -106,6 +106,22 @@ def test_one_question_needs_no_name_for_its_labels_and_lines_need_no_template(ru
     assert printed(run(*TICKET, "--ask", "ID=Which?"))[0].keys() >= {"id", "llamakv_ID"}
 
 
+def test_questions_that_name_columns_need_no_template(run, models):  # noqa: F811
+    asked = printed(
+        run("-i", "in.jsonl", "--ask", "topic=Sort {body}", "--ask", "n=Is {id} odd?", "--labels", "topic=a,b")
+    )
+    alone = printed(run("-i", "in.jsonl", "--template", "Sort {body}", "--labels", "a,b"))
+    for row, expected in zip(asked, alone, strict=True):
+        assert row["topic_probabilities"] == pytest.approx(expected["probabilities"], abs=0.005)
+    # A question that names none would be asked about nothing.
+    assert "no column 'text'" in run("-i", "in.jsonl", "--ask", "a=Sort {body}", "--ask", "b=Why?", code=1).stderr
+    table = pa.table({"body": ["late parcel"]})
+    answered = llamakv.map_table(models["dense"], table, ask={"topic": "Sort {body}"}, labels=["a", "b"], n_ctx=256)
+    assert answered["topic"][0].as_py() in ("a", "b")
+    with pytest.raises(llamakv.LlamaKVError, match="give a template"):
+        llamakv.map_table(models["dense"], table)
+
+
 @pytest.mark.parametrize(
     ("more", "said"),
     [
