@@ -1,6 +1,7 @@
 """The questions that a job asks of each row, and the settings that users give for a question by its name."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ def split_question(text: str) -> tuple[str, str]:
     """Return the name and the question of an `--ask NAME=QUESTION`."""
     name, separator, question = text.partition("=")
     # A question may have the sign too, as in "Rate it, from 1=low to 5=high".
-    if not separator or not _COLUMN_NAME.fullmatch(name.strip()):
+    if not separator or not _is_column_name(name):
         raise LlamaKVError(
             f"--ask {text!r:.80} has no name for its column; write it as 'NAME=QUESTION', with a short name"
         )
@@ -55,8 +56,14 @@ def split_name(text: str, questions: Collection[str]) -> tuple[str | None, str]:
     """Return the name and the value of a flag's `NAME=VALUE`. The name is None if there is none, or no questions."""
     name, separator, value = text.partition("=")
     # A list of labels or a schema may have the sign too, but then not after a name.
-    is_named = find_column(name.strip(), questions) is not None or _COLUMN_NAME.fullmatch(name.strip())
+    is_named = find_column(name.strip(), questions) is not None or _is_column_name(name)
     return (name.strip(), value.strip()) if questions and separator and is_named else (None, text)
+
+
+def _is_column_name(text: str) -> bool:
+    # Scripts such as Devanagari and Thai write vowels as combining marks, which a pattern's word characters leave out.
+    letters = "".join(letter for letter in text if not unicodedata.category(letter).startswith("M"))
+    return bool(_COLUMN_NAME.fullmatch(letters.strip()))
 
 
 def by_question(flag: str, given: Sequence[tuple[str | None, _Value]], questions: Collection[str]) -> dict[str, _Value]:

@@ -283,3 +283,8 @@ def test_a_row_is_empty_only_if_its_questions_cells_are_too_and_nan_is_empty():
     assert spec.from_template({"title": float("nan"), "body": None}) == {}
     with pytest.raises(llamakv.LlamaKVError, match="too many for 1 questions"):
         spec.from_template({"title": "x" * 2**25, "body": ""})
+
+
+@pytest.mark.parametrize("name", ["विषय", "หัวข้อ", "cafe\u0301"])
+def test_a_questions_name_may_have_combining_marks(name):
+    assert split_question(f"{name}=Which?") == (name, "Which?")
