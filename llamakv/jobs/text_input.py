@@ -206,11 +206,24 @@ def json_records(lines: Lines) -> Iterator[InputRecord]:
     if _STARTS_AS_DOCUMENT.match(_first_line(lines)):
         yield from _document_records(lines)
         return
+    _check_nothing_above_document(lines)
     for line in lines:
         if line.problem:
             yield InputRecord(line.number, {}, line.problem)
         elif text := line.text.strip():
             yield _json_record(line.number, text)
+
+
+def _check_nothing_above_document(lines: Lines) -> None:
+    """Raise if a comment or a Markdown fence hides that the file is a JSON array, whose lines are no rows."""
+    for line in islice(lines, HEADER_SEARCH_LINES):
+        text = line.text.strip()
+        if _STARTS_AS_DOCUMENT.match(text):
+            raise LlamaKVError(
+                f"{lines.name}: the JSON starts only on line {line.number}; delete the text above it, and any below"
+            )
+        if text.startswith("{"):
+            return
 
 
 def _document_records(lines: Lines) -> Iterator[InputRecord]:

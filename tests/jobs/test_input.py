@@ -243,6 +243,13 @@ def test_a_fault_of_the_whole_file_names_its_cause(read, content, name, template
         read(content, name, template)
 
 
+@pytest.mark.parametrize("above", ["```json", "// Exported in May"])
+def test_text_above_a_json_array_is_named_and_its_lines_are_no_rows(read, above):
+    with pytest.raises(LlamaKVError, match="the JSON starts only on line 2"):
+        read(above + '\n[\n{"prompt": "a"},\n{"prompt": "b"}\n]\n', "in.json")
+    assert [row.problem is None for row in read(above + '\n{"prompt": "a"}\n[\n')] == [False, True, False]
+
+
 def test_rows_over_the_size_limit_are_refused(read):
     huge = "x" * (MAX_ROW_CHARS + 1)
     rows = read(f"{huge}\n{huge[1:]}\nlast", "in.txt")
