@@ -104,7 +104,8 @@ _COUNT = click.IntRange(1)
     multiple=True,
     metavar="NAME=QUESTION",
     help="Ask this after each row's template, and put the answer in the column NAME. May be repeated. "
-    "The values of --labels, --labels-file, --schema and --truth then start with NAME= too.",
+    "The values of --labels, --labels-file, --schema and --truth then start with NAME= too. "
+    "Questions that all name a {column} need no template.",
 )
 @click.option(
     "--labels",

@@ -45,7 +45,7 @@ from llamakv.jobs.workbook import ExcelSource, memory_limit
 _FORMAT_BY_SIGNATURE = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".gz", *TYPED_SUFFIXES)
 # One such file is one row. A workbook is a document only among other files.
-_DOCUMENT_SUFFIXES = (".pdf", ".docx", ".docm", ".doc", ".pptx", ".pptm", ".ppt", ".odt", ".odp", ".epub")
+_DOCUMENT_SUFFIXES = (".pdf", ".docx", ".docm", ".doc", ".pptx", ".pptm", ".ppt", ".odt", ".odp", ".epub", ".rtf")
 _MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".ipynb")
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _log = logging.getLogger("llamakv")
