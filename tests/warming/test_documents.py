@@ -47,9 +47,9 @@ def test_a_pin_of_the_release_keeps_its_markup(models):
 
 
 def test_deleting_a_conversation_removes_its_documents_text_whoever_had_that_extracted(models, cache_dir):
-    write({"a.docx": word(paragraph(SECRET)), "b.html": "<p>Warmed"})
-    run("warm", "-m", models["dense"], "-t", 1, "-f", "b.html")
-    answer("-m", models["dense"], "-f", "a.docx", "-f", "b.html", "Hi")
-    assert len(stored_texts(cache_dir)) == 2
+    write({"a.docx": word(paragraph(SECRET)), "b.html": "<p>Warmed", "c.ipynb": notebook("Saved on\r\nWindows")})
+    run("warm", "-m", models["dense"], "-t", 1, "-f", "b.html", "-f", "c.ipynb")
+    answer("-m", models["dense"], "-f", "a.docx", "-f", "b.html", "-f", "c.ipynb", "Hi")
+    assert len(stored_texts(cache_dir)) == 3
     run("conversations", "delete", ConversationFolder().latest())
     assert stored_texts(cache_dir) == []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamakv.cache import kinds
 from llamakv.cache.manage.remove import KeptLengths, Remover, with_remover
-from llamakv.cache.manage.search import Search, limit_to_before, matches_in
+from llamakv.cache.manage.search import Search, folded, limit_to_before, matches_in
 from llamakv.cache.manage.stats import open_directory
 from llamakv.cache.manage.tree import Node, Tree
 from llamakv.cache.prefix.segment_header import split_source
@@ -115,10 +115,12 @@ def _remove(
 
     The extracted text of a document among `texts` goes too, whoever had that file read first.
     """
+    # A message can have other line breaks than the text had when it was extracted.
+    folded_texts = [folded(text.encode(errors="replace")) for text in texts]
 
     def is_among_texts(node: Node) -> bool:
-        extracted = str(store.get(node.record.key) or b"", "utf-8").strip()
-        return any(extracted in text for text in texts)
+        extracted = folded(bytes(store.get(node.record.key) or b""))
+        return any(extracted in text for text in folded_texts)
 
     def change(remover: Remover) -> None:
         claims = remover.pin_claims()
