@@ -3,7 +3,6 @@
 import datetime
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -177,24 +176,22 @@ def _warm_and_pin(
 
     # Only an import or a pull of a packed pin puts packed entries in a chain, and a refresh keeps that choice.
     stays_packed = any(found.is_packed for key in target.in_place_of or () for found in store.find(key))
+    renewal = None if stays_packed else Renewal(store, keys, family)
 
     def prefill() -> CallStats:
-        with nullcontext() if stays_packed else model.cache.pinning_whole(keys, family):
+        with model.cache.pinning_whole(renewal):
             if family.window:
                 return _prefill_by_blocks(context, prompt, family.grid)
             return context.prefill(prompt, is_pinning=True)
-
-    def has_loss() -> bool:
-        return not stays_packed and Renewal(store, keys, family).whole_length < len(prompt.tokens)
 
     stats = prefill()
     _check_not_purged(store, purges_before)
     owner = model.cache.owner_of(identity, family, prompt.tokens)
     pin_prefix(store, target, owner, family, prompt.tokens, needed_bytes)
     # Another writer may have packed a block meanwhile, or a missing block may have hidden packed ones behind it.
-    if has_loss():
+    if renewal and renewal.find_loss():
         prefill()
-        if has_loss():
+        if renewal.find_loss():
             raise LlamaKVError(f"{target.name!r} is pinned, but some of it is still packed; warm it again")
     return stats
 

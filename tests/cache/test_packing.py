@@ -473,3 +473,12 @@ def test_a_new_prompt_stays_whole_when_all_older_ones_are_packed(models, cache_d
         llm.kv.flush()
         assert not any(is_packed(payload) for path, (_, payload) in ranges_in(cache_dir).items() if path not in before)
     assert packed_count(cache_dir) > 3
+
+
+def test_a_pin_looks_for_rounded_cells_in_each_entry_once(models, monkeypatch):
+    llm, looks = cached(models["dense"], ram_bytes=0), []
+    llm.kv.warm(TEXT[:512])
+    llm.kv.flush()
+    monkeypatch.setattr("llamakv.cache.prefix.renewal.first_rounded", lambda payload, family: looks.append(family))
+    llm.kv.warm(TEXT, pin="text")
+    assert len(looks) == 3

@@ -102,9 +102,9 @@ class PrefixCache:
         self.renewal: Renewal | None = None
 
     @contextmanager
-    def pinning_whole(self, keys: PrefixKeys, family: MemoryFamily) -> Iterator[None]:
-        """Make the requests that pin this prompt inside the block compute again whatever of it has been packed."""
-        self.renewal = Renewal(self.store, keys, family)
+    def pinning_whole(self, renewal: Renewal | None) -> Iterator[None]:
+        """Make the requests that pin a prompt inside the block compute again what its `renewal` covers, if any."""
+        self.renewal = renewal
         try:
             yield
         finally:

@@ -10,7 +10,7 @@ from llamakv.cache.prefix.match import Matcher, Piece, PrefixKeys, checkpoint_ki
 from llamakv.cache.prefix.memory import MemoryFamily
 from llamakv.cache.prefix.packing import first_rounded
 from llamakv.cache.prefix.tokens import blocks, edge_before
-from llamakv.cache.store.entry import Payload
+from llamakv.cache.store.entry import FoundEntry, Payload
 from llamakv.cache.store.store import Store
 
 
@@ -24,8 +24,18 @@ class Renewal:
 
     def __init__(self, store: Store, keys: PrefixKeys, family: MemoryFamily) -> None:
         self._store = store
+        self._keys = keys
         self._family = family
-        matcher, length = Matcher(store, keys), len(keys.tokens)
+        self._known_whole: set[FoundEntry] = set()
+        self.find_loss()
+
+    def find_loss(self) -> bool:
+        """Set the attributes by what the store has now, and return whether anything is to be computed again.
+
+        An entry that has proved whole is not read again.
+        """
+        keys, family = self._keys, self._family
+        matcher, length = Matcher(self._store, keys), len(keys.tokens)
         pieces: list[Piece] = []
         for start, line in blocks(keys.tokens, family.grid):
             end = min(line, length)
@@ -41,6 +51,7 @@ class Renewal:
         while found := matcher.last_checkpoint(checkpoint_kind(family), at_most, above=self.whole_length):
             self.checkpoints.add(found.position)
             at_most = found.position - 1
+        return self.whole_length < length
 
     def renew(self, piece: Piece, payload: Payload) -> None:
         """Put new KV into the entry of a piece that ends where its segment does."""
@@ -48,7 +59,14 @@ class Renewal:
 
     def _first_rounded(self, piece: Piece) -> int | None:
         """Return the position of a piece's first rounded cell, or None if it has none within the prompt."""
+        positions = []
         # The disk's entry may have been packed while RAM still has it whole.
-        payloads = (self._store.read(found) or b"" for found in self._store.find(piece.key))
-        positions = (first_rounded(payload, self._family.name) for payload in payloads)
-        return min((position for position in positions if position is not None and position < piece.end), default=None)
+        for found in self._store.find(piece.key):
+            if found in self._known_whole or (payload := self._store.read(found)) is None:
+                continue
+            position = first_rounded(payload, self._family.name)
+            if position is None:
+                self._known_whole.add(found)
+            elif position < piece.end:
+                positions.append(position)
+        return min(positions, default=None)
