@@ -114,6 +114,19 @@ def export(models, tmp_path):
     return tmp_path / "pin"
 
 
+def test_an_import_replaces_the_entries_that_are_damaged_here(models, export, cache_dir):
+    directory = llamakv.CacheDirectory()
+    directory.import_pin(export)
+    for path in [*cache_dir.glob("*/entries/segment/*"), *cache_dir.glob("*/entries/checkpoint/*")]:
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    directory.import_pin(export)
+    assert directory.verify().problems == []
+    llm = cached(models["lfm2"])
+    assert_right(llm, plain(models["lfm2"]), HANDBOOK[:300] + "?")
+    assert llm.kv.last.disk_tokens == 300
+
+
 def test_a_damaged_export_changes_nothing(models, export, cache_dir):
     llm = cached(models["lfm2"])
     first_logits(llm, "something")

@@ -412,8 +412,11 @@ def _graft(
 ) -> Pin | None:
     """Store one prefix of an export, and return its pin, or None if it did not fit.
 
-    This directory may hold other prompts under the same keys, so each range is keyed anew.
+    This directory may hold other prompts under the same keys, so each range is keyed anew. An entry that it has already
+    is replaced only if that is damaged, or has a loss that the export's has not.
     """
+    # A view hides an entry that has proved damaged, and the matcher must still find it once it is replaced.
+    payloads = disk.disk_view()
     keys = PrefixKeys(identity.key, tokens)
     matcher = Matcher(disk, keys)
     grid = max(1, identity.settings["grid"])
@@ -432,9 +435,9 @@ def _graft(
         if not transaction.has(record.key):
             transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
-        elif kind_of(key) in kinds.RANGES and has_loss(disk.get(record.key) or b"", identity.settings["memory"]):
+        elif (present := payloads.get(record.key)) is None or has_loss(present, identity.settings["memory"]):
             payload, stored = export.entry(key).payload, transaction.stored_record(record.key)
-            if stored and not has_loss(payload, identity.settings["memory"]):
+            if stored and (present is None or not has_loss(payload, identity.settings["memory"])):
                 transaction.rewrite(stored, payload)
         exported.append(record.key)
     if matched_length(pieces) < len(tokens):
