@@ -308,3 +308,14 @@ def test_an_empty_url_is_no_remote_and_a_damaged_pin_hides_no_other(models, fold
     run("unpin", "second", "--remote", "")
     assert list(llamakv.CacheDirectory().stats().pins) == ["first"]
     assert [pin.name for pin in llamakv.Remote().pins()] == ["second"]
+
+
+def test_a_pin_that_forget_has_cut_is_pushed_up_to_its_last_checkpoint(models, folder, tmp_path):
+    messages = chat_messages(random_text(0, 300), f"{random_text(1, 60)} The code is 7391-abcd. {random_text(2, 30)}")
+    with closing(cached(models["qwen35"])) as llm:
+        llm.kv.warm(messages, pin="handbook", continued=True)
+        llm.kv.forget("7391-abcd")
+        usable = llm.kv.explain(messages).cached_tokens
+    llamakv.Remote(folder).push("handbook")
+    llamakv.Remote(folder, tmp_path / "a").pull("handbook")
+    assert ask_elsewhere(models["qwen35"], "", tmp_path / "a", messages).cached_tokens == usable > 300

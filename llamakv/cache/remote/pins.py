@@ -206,13 +206,15 @@ def _described(disk: Store, bucket: Bucket, prompt: PinnedPrompt, *, packs: bool
     identity, tokens = prompt.identity, unpacked(prompt.packed_tokens)
     checkpoints = filter(None, (disk.first(key) for key in prompt.chain if kind_of(key) in kinds.CHECKPOINTS))
     endings = sorted(each.start for found in checkpoints if (each := Segment.unpack(found.record.note)))
+    if endings:  # A pin that `forget` has cut can go on after its last checkpoint, with tokens that are of no use.
+        tokens = tokens[: endings[-1]]
     spans = spans_of(tokens, identity.settings["grid"], endings or [len(tokens)])
     payloads = (disk.get(key) or b"" for key in prompt.chain if kind_of(key) in kinds.RANGES)
     area = PACKED if packs or any(has_loss(each, identity.settings["memory"]) for each in payloads) else PINNED
     names, recipe = PrefixNames(bucket, identity, tokens), prompt.recipe.for_export()
     return {
         "identity": {"name": identity.name, "settings": identity.settings},
-        "tokens": base64.b64encode(prompt.packed_tokens).decode(),
+        "tokens": base64.b64encode(tokens.tobytes()).decode(),
         "recipe": recipe.encode().decode() if recipe else None,
         "objects": [[f"{area}/{names.of(span)}", *span] for span in spans if endings or span.start < span.end],
     }
