@@ -106,18 +106,20 @@ def _changes(paths: Sequence[Path], stop: threading.Event) -> Generator[bool, No
         while not stop.wait(_POLL_MILLISECONDS / 1000):
             yield False
         return
-    yield from map(
-        bool,
-        watchfiles.watch(
-            *paths,
-            watch_filter=None,
-            step=_QUIET_MILLISECONDS,
-            stop_event=stop,
-            rust_timeout=_POLL_MILLISECONDS,
-            yield_on_timeout=True,
-            ignore_permission_denied=True,
-        ),
+    changes = watchfiles.watch(
+        *paths,
+        watch_filter=None,
+        step=_QUIET_MILLISECONDS,
+        stop_event=stop,
+        rust_timeout=_POLL_MILLISECONDS,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
     )
+    try:
+        yield from map(bool, changes)
+    except RuntimeError:  # watchfiles gives up at an event that it cannot report, as for a name that is not UTF-8.
+        if not stop.wait(_POLL_MILLISECONDS / 1000):
+            yield True
 
 
 def due_pins(

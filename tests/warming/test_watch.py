@@ -135,3 +135,14 @@ def test_a_watcher_without_a_pin_stops_after_forget(models, monkeypatch, cache_d
     monkeypatch.setattr(watch, "due_prompts", due_after_forget)
     assert "`forget` has run" in run("warm", "-m", models["dense"], "--system", "It is 7391.", "--watch").stderr
     assert holders(cache_dir, "7391") == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8_does_not_end_the_watch(monkeypatch):
+    monkeypatch.setattr(watch, "_POLL_MILLISECONDS", 50)
+    occasions, stop = [], threading.Event()
+    with closing(watch.due_prompts(lambda: [PinRecipe()], stop, also_watch=[Path()], occasion=occasions.copy)) as due:
+        next(due)
+        Path(os.fsdecode(b"caf\xe9.txt")).touch()
+        threading.Timer(0.5, occasions.append, ["later"]).start()
+        assert next(due) == [PinRecipe()]
