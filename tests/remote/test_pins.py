@@ -239,6 +239,15 @@ def test_a_real_s3_server(models, s3, tmp_path, monkeypatch, caplog):
         assert ask_elsewhere(models[family], "", tmp_path / "pulling").cached_tokens == 700
     ask_elsewhere(models["qwen35"], s3, tmp_path / "writer", OTHER, remote_write=True)
     assert ask_elsewhere(models["qwen35"], s3, tmp_path / "reader", OTHER).remote_tokens == len(OTHER) - 1
+    downloads, get = [], Bucket.get
+    with monkeypatch.context() as counting:
+        counting.setattr(Bucket, "get", lambda bucket, name: downloads.append(name) or get(bucket, name))
+        assert llamakv.Remote(s3).push("dense").moved_blocks == 0
+    assert not any(name.startswith("pinned/") for name in downloads)
+    client = Bucket(s3)._client()
+    for each in client.list("v1/pinned").collect():
+        client.put(each["path"], bytes(each["size"]))
+    assert llamakv.Remote(s3).push("dense").moved_blocks == 3
     assert llamakv.Remote(s3).unpin("dense") == 3
     assert [pin.name for pin in llamakv.Remote(s3).pins()] == sorted(FAMILIES[1:])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a wrong one")
@@ -319,3 +328,13 @@ def test_a_pin_that_forget_has_cut_is_pushed_up_to_its_last_checkpoint(models, f
     llamakv.Remote(folder).push("handbook")
     llamakv.Remote(folder, tmp_path / "a").pull("handbook")
     assert ask_elsewhere(models["qwen35"], "", tmp_path / "a", messages).cached_tokens == usable > 300
+
+
+def test_a_push_sends_a_damaged_block_again(models, folder, tmp_path):
+    pushed(models["dense"], folder)
+    block = max(objects_in(folder, "pinned"), key=os.path.getsize)
+    before = block.stat()
+    block.write_bytes(bytes(before.st_size))
+    os.utime(block, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert llamakv.Remote(folder).push("handbook").moved_blocks == 1
+    assert ask_elsewhere(models["dense"], folder, tmp_path / "a").remote_tokens == 700

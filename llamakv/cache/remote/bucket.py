@@ -170,6 +170,18 @@ class Bucket:
         return None
 
     @_interruptible
+    def tag_of(self, name: str) -> str | None:
+        """Return an object's ETag, which changes when its content does, or None if there is no such object.
+
+        The tag is empty where nothing can be told from it. A folder's follows from a file's size and time, which a
+        crash or a failing disk leaves as they are.
+        """
+        with self._asking(), suppress(FileNotFoundError):
+            tag = self._client().head(_path(name))["e_tag"]
+            return str(tag) if tag and self._scheme else ""
+        return None
+
+    @_interruptible
     def get(self, name: str, report: Callable[[float], None] = lambda share: None) -> bytes | None:
         """Return an object's content once it is authenticated, or None if there is no such object.
 
@@ -193,7 +205,7 @@ class Bucket:
             return self._cipher.decrypt(bytes(view[:_NONCE_BYTES]), view[_NONCE_BYTES:], _path(name).encode())
         except (InvalidTag, ValueError, OverflowError):
             raise DamagedObjectError(
-                f"{_path(name)} on the remote {self.label} is damaged or was changed; delete it there, and push again"
+                f"{_path(name)} on the remote {self.label} is damaged or was changed; push its pin again, or delete it"
             ) from None
 
     @_interruptible

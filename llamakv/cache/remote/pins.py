@@ -78,7 +78,7 @@ class Moved(NamedTuple):
 
 
 def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], report: Report) -> Moved:
-    """Upload the objects of a pin that the remote lacks, and put it in place of any of its name.
+    """Upload the objects of a pin that the remote lacks or has damaged, and put it in place of any of its name.
 
     The ranges of an identity that has one of `packers` are packed on the way.
     """
@@ -99,7 +99,7 @@ def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], repo
     bucket.mark_as_used()
     while any(_is_removing(document, objects) for document in _documents(bucket).values()):
         time.sleep(0.2)
-    missing = _missing(bucket, list(objects))
+    missing = _missing_or_damaged(bucket, list(objects))
     total, done, size = sum(objects[name][1].end - objects[name][1].start for name in missing), 0, 0
     for name in missing:
         report(done, total)
@@ -118,7 +118,8 @@ def push(store: Store, bucket: Bucket, pin: Pin, packers: Sequence[Packer], repo
         done, size = done + span.end - span.start, size + len(content)
     _write_indexes(bucket, set(objects))
     pushed_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    manifest = {"name": pin.name, "pushed_at": pushed_at, "prompts": described, "objects": list(objects)}
+    tags = _tags_of(bucket, list(objects))
+    manifest = {"name": pin.name, "pushed_at": pushed_at, "prompts": described, "objects": list(objects), "tags": tags}
     outdated = {
         name: document
         for name, document in _documents(bucket, place).items()
@@ -224,11 +225,30 @@ def _as_entry(key: str, keys: PrefixKeys, part: ObjectPart) -> Entry:
     return Entry(Record(key, keys.owner, keys.owner, part.segment._replace(source=None).pack()), part.payload)
 
 
-def _missing(bucket: Bucket, names: list[str]) -> list[str]:
+def _missing_or_damaged(bucket: Bucket, names: list[str]) -> list[str]:
+    """Return those of these objects that must be uploaded.
+
+    Only a download can authenticate an object. It is spared if the object still has the tag that a push has recorded.
+    """
+    recorded = {pair for document in _documents(bucket).values() for pair in document.get("tags", {}).items()}
+    tags = _tags_of(bucket, names)
+
+    def is_sound(name: str) -> bool:
+        if tags[name] and (name, tags[name]) in recorded:
+            return True
+        try:
+            return tags[name] is not None and bucket.get(name) is not None
+        except DamagedObjectError:
+            return False
+
+    return [name for name in names if not is_sound(name)]
+
+
+def _tags_of(bucket: Bucket, names: list[str]) -> dict[str, str | None]:
     answers = []
     for start in range(0, len(names), _ASKED_AT_ONCE):
-        answers += all_at_once(bucket.has, names[start : start + _ASKED_AT_ONCE])
-    return [name for name, is_there in zip(names, answers, strict=True) if not is_there]
+        answers += all_at_once(bucket.tag_of, names[start : start + _ASKED_AT_ONCE])
+    return dict(zip(names, answers, strict=True))
 
 
 def _remove_unused(bucket: Bucket, draft: str, objects: set[str], documents: Iterable[str]) -> int:
