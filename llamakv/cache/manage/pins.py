@@ -416,7 +416,14 @@ def _graft(
     is replaced only if that is damaged, or has a loss that the export's has not.
     """
     # A view hides an entry that has proved damaged, and the matcher must still find it once it is replaced.
-    payloads = disk.disk_view()
+    payloads, family = disk.disk_view(), identity.settings["memory"]
+
+    def is_better_in_export(exported_key: str, stored_key: str) -> bool:
+        present = payloads.get(stored_key)  # Its mapping ends with this call, or Windows could not replace the file.
+        if present is None:
+            return True
+        return has_loss(present, family) and not has_loss(export.entry(exported_key).payload, family)
+
     keys = PrefixKeys(identity.key, tokens)
     matcher = Matcher(disk, keys)
     grid = max(1, identity.settings["grid"])
@@ -435,10 +442,8 @@ def _graft(
         if not transaction.has(record.key):
             transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
-        elif (present := payloads.get(record.key)) is None or has_loss(present, identity.settings["memory"]):
-            payload, stored = export.entry(key).payload, transaction.stored_record(record.key)
-            if stored and (present is None or not has_loss(payload, identity.settings["memory"])):
-                transaction.rewrite(stored, payload)
+        elif is_better_in_export(key, record.key) and (stored := transaction.stored_record(record.key)):
+            transaction.rewrite(stored, export.entry(key).payload)
         exported.append(record.key)
     if matched_length(pieces) < len(tokens):
         return None
