@@ -412,8 +412,18 @@ def _graft(
 ) -> Pin | None:
     """Store one prefix of an export, and return its pin, or None if it did not fit.
 
-    This directory may hold other prompts under the same keys, so each range is keyed anew.
+    This directory may hold other prompts under the same keys, so each range is keyed anew. An entry that it has already
+    is replaced only if that is damaged, or has a loss that the export's has not.
     """
+    # A view hides an entry that has proved damaged, and the matcher must still find it once it is replaced.
+    payloads, family = disk.disk_view(), identity.settings["memory"]
+
+    def is_better_in_export(exported_key: str, stored_key: str) -> bool:
+        present = payloads.get(stored_key)  # Its mapping ends with this call, or Windows could not replace the file.
+        if present is None:
+            return True
+        return has_loss(present, family) and not has_loss(export.entry(exported_key).payload, family)
+
     keys = PrefixKeys(identity.key, tokens)
     matcher = Matcher(disk, keys)
     grid = max(1, identity.settings["grid"])
@@ -432,10 +442,8 @@ def _graft(
         if not transaction.has(record.key):
             transaction.add(Entry(record, export.entry(key).payload))
             pieces = matcher.match(grid)
-        elif kind_of(key) in kinds.RANGES and has_loss(disk.get(record.key) or b"", identity.settings["memory"]):
-            payload, stored = export.entry(key).payload, transaction.stored_record(record.key)
-            if stored and not has_loss(payload, identity.settings["memory"]):
-                transaction.rewrite(stored, payload)
+        elif is_better_in_export(key, record.key) and (stored := transaction.stored_record(record.key)):
+            transaction.rewrite(stored, export.entry(key).payload)
         exported.append(record.key)
     if matched_length(pieces) < len(tokens):
         return None
