@@ -22,7 +22,7 @@ from llamakv.units import format_size
 @pack_options
 @cache_dir_option
 def push_command(name: str, pack: bool, model: Path | None, remote: str | None, cache_dir: Path | None) -> None:
-    """Upload the pin NAME to a remote, where it replaces a pin of that name. Only the blocks that are missing are sent.
+    """Upload the pin NAME to a remote, where it replaces a pin of that name. Only missing or damaged blocks are sent.
 
     Every machine that has the remote and its secret then fetches the pin's prompts in place of prefilling them.
 

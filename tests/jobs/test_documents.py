@@ -44,6 +44,8 @@ def test_a_document_is_a_row_of_its_text_unless_it_is_raw_or_excluded(run):  # n
     assert texts(run("site/a.html", "site/b.html", "--exclude", "b.html")) == ["Page a"]
     assert "leaves out every file" in run("site", "--exclude", "*.html", code=1).stderr
     assert "in.jsonl is none" in run("in.jsonl", "--exclude", "x", code=1).stderr
+    Path("letter.rtf").write_text("{\\rtf1\\ansi\nDear all}")
+    assert texts(run("letter.rtf")) == ["Dear all"]
     Path("letter.docx").write_bytes(b"PK\x03\x04 and no more")
     assert "line 1: letter.docx is damaged" in run("letter.docx", code=1).stderr
 
