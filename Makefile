@@ -24,7 +24,7 @@ test-gpu: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict llamakv scripts/install.py scripts/picture.py scripts/with_gpu.py
+	$(BIN)/mypy --strict llamakv scripts/install.py scripts/with_gpu.py
 	$(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:

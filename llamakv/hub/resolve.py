@@ -70,10 +70,15 @@ def with_ollama_name(model: ModelSettings) -> ModelSettings:
 
 
 def find_model_file(path: Path) -> Path:
-    """Return the checked GGUF file that `-m` names. If there is none, raise with a guess at what was meant."""
+    """Return the checked GGUF file that `-m` names. If there is none, raise with a guess at what was meant.
+
+    The default model's file name always works, since that model is downloaded if need be.
+    """
     file = model_file(path)
     if os.path.lexists(file):
         return check_gguf(file)
+    if path == Path(converted_name(DEFAULT_REPO)):
+        return converted_model(DEFAULT_REPO)
     is_default = path == Path(os.environ.get(_DEFAULT_VARIABLE, ""))
     shown = f"{path} (from {_DEFAULT_VARIABLE})" if is_default else path
     if tags := ollama.other_tags(path.as_posix()):

@@ -87,6 +87,16 @@ def test_the_models_folder_is_chosen_then_the_checkouts_then_in_the_data_directo
     assert models_dir() == tmp_path / "data" / "models"
 
 
+def test_the_default_models_file_name_fetches_it_once(models, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(
+        "llamakv.hub.convert.download_and_convert", lambda repo, target: fetched.append(tiny.write_model(target))
+    )
+    name = Path("HuggingFaceTB_SmolLM2-360M-Instruct-Q8_0.gguf")
+    assert [resolve_model(name, None), resolve_model(name, None)] == [models / name] * 2
+    assert fetched == [models / name]
+
+
 def test_a_converted_default_model_resolves_without_heavy_imports(models):
     converted = tiny.write_model(models / "HuggingFaceTB_SmolLM2-360M-Instruct-Q8_0.gguf")
     script = (
