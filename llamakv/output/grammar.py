@@ -34,7 +34,8 @@ _ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: "/([ <][^{]{0,58})?/"}
 # A longer limit never binds, and it would cost the lexer a state for each character.
 _NO_BOUND = 2**20
-_OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_BARE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+/'
 # A rule of llguidance's has one parameter, of this many bits.
 _MOST_TRACKED_KEYS = 64
 # Each level of a recursive schema would multiply the rules.
@@ -227,14 +228,15 @@ class _GrammarWriter:
             return self.rule(f'"[" ({item} (/, ?/ {item})*)? "]"')
         if not _has_optional_keys(branch):
             return self._ordered_json(branch, root)
-        properties, required = branch["properties"], branch.get("required", [])
+        properties, required = branch.get("properties", {}), branch.get("required", [])
         pairs = {
             key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
             for key, each in properties.items()
         }
         others = []
-        if (other_values := branch.get("additionalProperties", False)) is not False:
-            others = [(f'"\\"" {_other_key(properties)} /": ?/', self._json_value(other_values, root, depth + 1))]
+        if (other_values := branch.get("additionalProperties", not properties)) is not False:
+            key = _other_key(_JSON_KEY, properties)
+            others = [(f'"\\"" {key} /": ?/', self._json_value(other_values, root, depth + 1))]
         first = self._keys_in_any_order(pairs, others, required, "/, ?/", '"}"')
         options = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
         return self.rule(f'"{{" ({" | ".join(options)})')
@@ -250,7 +252,7 @@ class _GrammarWriter:
         properties = named | {key: {} for key in required if key not in named}
         others = []
         if (other_values := branch.get("additionalProperties")) not in (None, False):
-            others = pairs_for(_other_key(properties), other_values)
+            others = pairs_for(_other_key(_BARE_KEY, properties), other_values)
         pairs = {key: pairs_for(_literal(key), schema) for key, schema in properties.items()}
         end = self._gap(call_format.call_end, name)
         first = self._keys_in_any_order(pairs, others, required, _literal(call_format.next_key), end)
@@ -336,10 +338,10 @@ def _is_plain_array(branch: Schema) -> bool:
     return is_plain and isinstance(branch["items"], dict)
 
 
-def _other_key(known: Iterable[str]) -> str:
-    """Return an expression for any usual key but the known ones."""
+def _other_key(any_key: str, known: Iterable[str]) -> str:
+    """Return an expression for the keys that fit `any_key`, without the known ones."""
     named = " | ".join(map(_literal, known))
-    return f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
+    return f"({any_key} & ~({named}))" if named else any_key
 
 
 def _python_spelling(call_format: CallFormat, kind: str, schema: Schema) -> str:

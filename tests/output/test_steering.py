@@ -140,6 +140,18 @@ def test_optional_keys_below_a_required_one_come_in_any_order():
     assert calls_in(write(replace(reply_format, tools=Toolset.of([tool])), text)[0]) == calls
 
 
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3-Coder"])
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("named", [{}, {"properties": {"usual": OPTIONS}}])
+def test_a_mapping_takes_any_text_as_a_key(name, is_strict, named):
+    calls = [("edit", {"v": {key: {"b": True, "a": False} for key in ("src/a b.py", "$gt", "Köln", '1"')}})]
+    text, reply_format = as_written(name, calls)
+    parameters = {"properties": {"v": {"type": "object", "additionalProperties": OPTIONS} | named}}
+    tools = Toolset.of([{"name": "edit", "strict": is_strict, "parameters": parameters}])
+    events, refused = write(replace(reply_format, tools=tools), text)
+    assert (refused, calls_in(events)) == ("", calls)
+
+
 def test_a_strict_tool_is_held_to_its_bounds_too():
     text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", {"count": 1})])
     tool = {"name": "edit", "strict": True, "parameters": {"properties": {"count": {"type": "integer", "maximum": 0}}}}
