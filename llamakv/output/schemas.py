@@ -6,7 +6,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
@@ -92,11 +92,12 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     """Return the alternatives that `schema` allows, each as a flat schema with at most one `type`.
 
     `anyOf`, `oneOf` and lists of types are multiplied out, and `allOf` and each `$ref` into `root` are merged in.
-    Alternatives that nothing fits are left out, and so are those beyond `_MOST_BRANCHES` and `_DEEPEST_REFERENCE`.
+    Only alternatives that nothing fits are left out, since grammars are made of the rest. An empty schema stands for a
+    reference that cannot be followed, and for what lies beyond `_MOST_BRANCHES` and `_DEEPEST_REFERENCE`.
     """
-    if schema is True:
+    if schema is True or depth > _DEEPEST_REFERENCE:
         return [{}]
-    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
+    if not isinstance(schema, dict):
         return []
     own: Schema = {key: value for key, value in schema.items() if isinstance(value, _SHAPES.get(key, object))}
     # A value must fit one option of each group.
@@ -105,16 +106,23 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
         groups.append([_referred_to(own.pop("$ref"), root)])
     found = [own | {"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else [own]
     for options in groups:
-        others = (branch for option in options[:_MOST_BRANCHES] for branch in branches(option, root, depth + 1))
-        pairs = islice(product(found, islice(others, _MOST_BRANCHES)), _MOST_BRANCHES)
-        found = [merged for pair in pairs if (merged := _merged(*pair)) is not None]
+        others = _limited(branch for option in _limited(options) for branch in branches(option, root, depth + 1))
+        found = _limited(merged for pair in product(found, others) if (merged := _merged(*pair)) is not None)
     return [branch for branch in found if choices_in(branch) != []]
 
 
+def _limited(alternatives: Iterable[Any]) -> list[Any]:
+    """Return the first `_MOST_BRANCHES` alternatives, and an empty schema in place of any others."""
+    first = list(islice(alternatives, _MOST_BRANCHES + 1))
+    return [*first[:-1], {}] if len(first) > _MOST_BRANCHES else first
+
+
 def _referred_to(reference: str, root: Schema) -> Any:
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    """Return the part of `root` that a path of keys leads to. Any other reference gives True, which allows anything."""
+    start, *steps = reference.split("/")
+    target: Any = root if start == "#" else True
+    for step in steps:
+        target = target.get(step, True) if isinstance(target, dict) else True
     return target
 
 

@@ -122,6 +122,9 @@ OPTIONS = {"type": "object", "properties": {"a": {"type": "boolean"}, "b": {"typ
         ({"anyOf": [OPTIONS, {"type": "null"}]}, {"b": True, "a": False}),
         ({"type": "array", "items": OPTIONS, "minItems": 1}, [{"b": True, "a": False}]),
         ({"$ref": "#"}, {"z": "y", "v": {"z": "x", "v": {"z": "w"}}}),
+        ({"oneOf": [{"const": str(number)} for number in range(100)]}, "90"),
+        ({"anyOf": [{"$ref": "#/properties/v/anyOf/1/items"}, {"type": "array", "items": {"type": "integer"}}]}, 7),
+        ({"$ref": "#count", "$defs": {"count": {"$anchor": "count", "type": "integer"}}}, 7),
     ],
 )
 def test_a_value_is_never_bent_to_fit(name, schema, value):
