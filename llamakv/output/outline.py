@@ -12,6 +12,8 @@ from llamakv.output.schemas import Schema, branches, choices_in
 _DEEPEST = 8
 # A recursive schema would otherwise unfold without end. What lies beyond these limits may be any value.
 _MOST_PARTS = 500
+# With any of these, an object may have keys that its `properties` do not name.
+_ADDS_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def outline(parameters: Schema) -> Schema:
@@ -25,7 +27,10 @@ def _options(schema: object, root: Schema, depth: int, allowance: Iterator[int])
     """Return the outline of each alternative of a schema. An empty list allows any value."""
     if depth > _DEEPEST or next(allowance, None) is None:
         return []
-    options = [_branch(branch, root, depth, allowance) for branch in branches(schema, root)]
+    found = branches(schema, root)
+    options = [_branch(branch, root, depth, allowance) for branch in found]
+    if any(branch.get("nullable") is True for branch in found):  # This is how OpenAPI allows null.
+        options.append({"type": "null"})
     return options if all(options) else []
 
 
@@ -47,9 +52,8 @@ def _branch(branch: Schema, root: Schema, depth: int, allowance: Iterator[int]) 
         properties[key] = _any_of(options)
     # A model that has begun a key of its own would otherwise have to put its value under one of the optional keys.
     has_only_required = bool(properties) and properties.keys() == set(required)
-    takes_others = (
-        "patternProperties" in branch or branch.get("additionalProperties", not has_only_required) is not False
-    )
+    is_open = branch.get("additionalProperties", not has_only_required) is not False
+    takes_others = is_open or not _ADDS_KEYS.isdisjoint(branch)
     return {"type": kind, "properties": properties, "required": required, "additionalProperties": takes_others}
 
 

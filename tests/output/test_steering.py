@@ -136,6 +136,21 @@ def test_a_value_is_never_bent_to_fit(name, schema, value):
     assert sum(isinstance(event, ToolCall) for event in events) > 2
 
 
+@pytest.mark.parametrize(
+    ("more", "arguments"),
+    [
+        ({"properties": {"z": {"type": "string", "nullable": True}}}, {"z": None}),
+        ({"if": {"properties": {"z": {"const": "a"}}}, "then": {"required": ["v"]}}, {"z": "a", "v": 1}),
+        ({"dependentRequired": {"z": ["v"]}}, {"z": "a", "v": 1}),
+    ],
+)
+def test_a_call_may_use_what_other_keywords_allow(more, arguments):
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", arguments)])
+    tool = {"name": "edit", "parameters": {"properties": {"z": {"type": "string"}}, "required": ["z"]} | more}
+    events, refused = write(replace(reply_format, tools=Toolset.of([tool])), text)
+    assert (refused, calls_in(events)) == ("", [("edit", arguments)])
+
+
 def test_optional_keys_below_a_required_one_come_in_any_order():
     calls = [("edit", {"v": [{"b": True, "a": False}]})]
     text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
