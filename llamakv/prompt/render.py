@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from llamakv.cache.prefix.tokens import as_tokens
 from llamakv.errors import ContextLengthError, LlamaKVError
@@ -93,7 +93,6 @@ def _render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     reader = MessageReader(escape, partial(_split_reasoning, capabilities, is_raw=chat.settings.has_raw_replies))
     sees_media = model.projector() is not None and not model.is_exact
     given = [reader.read(message) for message in usable_messages(chat.messages, lambda url: sees_media)]
-    begun = given[-1] if chat.continues_last else Message("assistant")
     messages = _with_modelfile(model.modelfile, reader, given[:-1] if chat.continues_last else given)
     if template.usual_system and all(message.role != "system" for message in messages):
         messages = [Message("system", template.usual_system), *messages]
@@ -107,9 +106,11 @@ def _render_chat(model: Model, chat: ChatInput) -> RenderedChat:
     text = rendered.text if may_reason else _with_reasoning_closed(rendered.text, tags, may_call=bool(tools))
     has_calls = bool(tools) or any(message.calls for message in messages)
     reply_format = ReplyFormat(tags, tags.opening_in(text), capabilities.call_formats if has_calls else (), chat.tools)
-    if begun.content or (begun.reasoning and tags.reasoning_start):
-        text = _with_reply_begun(rendered.text, tags, begun)
-        reply_format = replace(reply_format, continues="answer" if begun.content else "reasoning")
+    if chat.continues_last:
+        begun = _with_open_reasoning_split(given[-1], tags, escape(tags.reasoning_start))
+        if part := _part_to_continue(begun, tags, str(chat.messages[-1].get("content"))):
+            text = _with_reply_begun(rendered.text, tags, begun, is_answering=part == "answer")
+            reply_format = replace(reply_format, continues=part)
     stand_ins = partial(stand_in_for_media, chat.messages)
     prompt = ChatTokenizer(model, reader.media_urls, most_tokens, stand_ins).tokenize(text)
     return RenderedChat(prompt, rendered, capabilities, reply_format, may_reason, given)
@@ -194,14 +195,28 @@ def _with_reasoning_closed(text: str, tags: ReasoningFormat, *, may_call: bool) 
     return text
 
 
-def _with_reply_begun(text: str, tags: ReasoningFormat, begun: Message) -> str:
-    """Return a prompt that ends within a reply: in its answer if that has begun, and else in its reasoning."""
-    if begun.reasoning and tags.reasoning_start:
+def _with_open_reasoning_split(begun: Message, tags: ReasoningFormat, escaped_start: str) -> Message:
+    """Return the start of a reply. If its text opens a reasoning and never closes it, that text is the reasoning."""
+    if begun.reasoning is not None or not escaped_start or not begun.content.startswith(escaped_start):
+        return begun
+    return replace(begun, content="", reasoning=begun.content.removeprefix(escaped_start).removeprefix(tags.line_break))
+
+
+def _part_to_continue(begun: Message, tags: ReasoningFormat, written: str) -> Literal["reasoning", "answer"] | None:
+    """Return the part in which the start of a reply ends, or None if it is empty. `written` is the client's text."""
+    if begun.content or (tags.reasoning_end and tags.reasoning_end in written):
+        return "answer"
+    return "reasoning" if tags.reasoning_start and (begun.reasoning or tags.reasoning_start in written) else None
+
+
+def _with_reply_begun(text: str, tags: ReasoningFormat, begun: Message, *, is_answering: bool) -> str:
+    """Return a prompt that ends within a reply: in its answer, or else in its reasoning."""
+    if begun.reasoning is not None and tags.reasoning_start:
         opening = tags.opening_in(text)
         if not tags.is_reasoning_after(opening):
             text = text.removesuffix(opening) + tags.reasoning_start + tags.line_break
         text += begun.reasoning
-        if not begun.content:
+        if not is_answering:
             return text
         text += tags.closing
     return _with_reasoning_closed(text, tags, may_call=False) + begun.content

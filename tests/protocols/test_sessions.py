@@ -152,6 +152,15 @@ def test_a_last_message_is_continued_where_it_stops(llm, name, begun):
     assert text.count("<think>") - text.count("</think>") in ((0,) if "content" in begun else (0, 1))
 
 
+@pytest.mark.parametrize("template", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B"])
+@pytest.mark.parametrize(
+    "begun", ["<think>\n", "<think>\nSo ", "<think>\n\n</think>\n\n", "<think>\nSo.\n</think>\n\n"]
+)
+def test_a_last_message_may_open_and_close_its_reasoning_in_its_text(llm, template, begun):
+    fields = {"messages": [ASKING, {"role": "assistant", "content": begun}], "continue_final_message": True}
+    assert prompt_for(llm, fields, template).endswith(f"<|im_start|>assistant\n{begun}")
+
+
 def test_what_follows_a_begun_reply_is_parsed_as_its_rest(tmp_path):
     path = write_agent(
         tmp_path / "m.gguf", template_source("Qwen3.5-4B"), f" and so on\n</think>\n\n{ANSWER}<|im_end|>"
@@ -159,11 +168,13 @@ def test_what_follows_a_begun_reply_is_parsed_as_its_rest(tmp_path):
     with llamakv.Engine(cached(path)) as engine:
         body = {"continue_final_message": True, "temperature": 0}
         thinking = engine.create(messages=[ASKING, {"role": "assistant", "reasoning_content": "Hm"}], **body)
+        tagged = engine.create(messages=[ASKING, {"role": "assistant", "content": "<think>\nHm"}], **body)
         answering = engine.create(messages=[ASKING, {"role": "assistant", "content": "Hm"}], **body)
         with pytest.raises(llamakv.LlamaKVError, match="cannot be continued under a schema"):
             engine.create(messages=[ASKING, {"role": "assistant", "content": "{"}], json_schema={}, **body)
     message = thinking["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == (" and so on", ANSWER)
+    assert tagged["choices"][0]["message"] == message
     assert answering["choices"][0]["message"]["content"].startswith(" and so on")
 
 
