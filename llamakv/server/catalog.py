@@ -73,6 +73,10 @@ def models_from_flags(settings: ModelSettings, flags: ServerFlags) -> list[Serve
     taken = {model.name for model in models} | {files.name for files in found if files.name}
     for files in found:
         model = _found_model(settings, files, flags)
+        # llama.cpp needs this key of every model, and a request for such a file would unload the one that works.
+        if not model.summary.count("context_length"):
+            _log.warning("leaving out %s, which is damaged or is no language model", printable(str(files.weights)))
+            continue
         if not files.name or any(name_key(files.name) == name_key(each.name) for each in models):
             model.name = _free_name(model.name, taken)
         taken.add(model.name)

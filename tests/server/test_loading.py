@@ -6,6 +6,7 @@ import shutil
 import socket
 import time
 from datetime import datetime, timezone
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import ollama
@@ -59,7 +60,9 @@ def endless_request(server):
     return connection
 
 
-def test_all_offers_what_can_load_and_loads_on_demand(home, models):
+def test_all_offers_what_can_load_and_loads_on_demand(home, models, adapters):
+    shutil.copy(adapters["a"], home / "models" / "adapter.gguf")
+    (home / "models" / "damaged.gguf").write_bytes(Path(models["dense"]).read_bytes()[:100])
     shutil.copy(models["mamba"], home / "models" / "Tiny.gguf")
     embedder = tiny.write_model(
         home / "models" / "embedder.gguf", edit=lambda file: file.add_uint32("llama.pooling_type", 3)
@@ -69,6 +72,7 @@ def test_all_offers_what_can_load_and_loads_on_demand(home, models):
     store.pull("gpt-oss:20b", model=write_ollamas_own(home / "own.gguf"))
     with serving(home, "--all", "-t", 1) as server:
         assert "-hf REPO" in server.line_for("leaving out gpt-oss:20b")
+        assert "leaving out" in server.line_for("damaged.gguf")
         listed = {each.id: each.context_length for each in server.client.models.list()}
         assert (list(listed), listed["tiny:latest"], loaded(server)) == (["Tiny-2", "embedder", "tiny:latest"], 512, [])
         shown = server.ollama.show("tiny")
