@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from types import FrameType
@@ -66,6 +67,7 @@ def serve(
             app = create_app(dispatcher, _access_policy(flags, keys, config, listener), tracker, config.root_path)
             server = _UvicornServer(app, config, answers, pool)
             LOG.setLevel(logging.INFO)
+            _keep_log_during_loads()
             # uvicorn installs these handlers only while it runs, and they must also hold while the cache is written.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
@@ -108,6 +110,13 @@ class _UvicornServer(uvicorn.Server):
             if not (was_answering or self._answers.unstreamed):
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
+
+
+def _keep_log_during_loads() -> None:
+    """Give the log its own copy of standard error, which llama-cpp-python discards for as long as a model loads."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and sys.stderr and handler.stream is sys.stderr:
+            handler.setStream(os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="backslashreplace"))
 
 
 def _listen(host: str, port: int) -> socket.socket:

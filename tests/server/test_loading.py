@@ -143,6 +143,23 @@ def test_an_idle_model_is_unloaded_but_never_a_busy_one_and_resumes_from_disk(mo
         server.stop()
 
 
+LOGGING_WITHIN_A_LOAD = """
+import logging, llama_cpp
+load = llama_cpp.llama_cpp.llama_model_load_from_file
+def logged(*arguments):
+    logging.getLogger("llamakv").warning("a line of another request")
+    return load(*arguments)
+llama_cpp.llama_cpp.llama_model_load_from_file = logged
+"""
+
+
+def test_the_log_goes_on_while_a_model_loads(home, models):
+    shutil.copy(models["dense"], home / "models" / "dense.gguf")
+    with serving(home, "--all", "-t", 1, setup=LOGGING_WITHIN_A_LOAD) as server:
+        assert server.ollama.chat("dense").done_reason == "load"
+        assert "llamakv: a line of another request" in server.log.read_text()
+
+
 def test_clients_learn_the_context_and_a_queued_stream_speaks_its_protocol(models, tmp_path):
     setup = "from llamakv.server import streaming; streaming._PING_SECONDS = 0.2"
     first, second = (shutil.copy(models["dense"], tmp_path / name) for name in ("first.gguf", "second.gguf"))
