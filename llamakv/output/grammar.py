@@ -30,6 +30,7 @@ _Options = list[tuple[str, str]]
 """Alternatives, each as its head and the rule for the rest. The caller joins a head to the text before it."""
 
 _SPACE = r"/[ \n]{0,2}/"
+_QUOTE = '/"/'
 _ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: "/([ <][^{]{0,58})?/"}
 # A longer limit never binds, and it would cost the lexer a state for each character.
@@ -118,7 +119,7 @@ def call_grammar(reply_format: ReplyFormat, call_format: CallFormat, name: str) 
     parameters = reply_format.tools.parameters_of(name)
     schemas = [parameters] if reply_format.tools.is_strict(name) else []
     for schema in [*schemas, outline(parameters), _ANY_ARGUMENTS]:
-        writer = _GrammarWriter(reply_format, is_lenient=True)
+        writer = _GrammarWriter(reply_format, is_lenient=True, orders_keys=schema is parameters)
         with suppress(LlamaKVError):
             options = writer.arguments(call_format, name, schema)
             break
@@ -138,12 +139,14 @@ class _GrammarWriter:
     """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them.
 
     `is_lenient` is for calls that the model has chosen to make. One that quotes with a marker then writes arrays and
-    objects in its own way, which is not held to their schemas.
+    objects in its own way, which is not held to their schemas. With `orders_keys`, an object that has only required
+    keys has them in its schema's order.
     """
 
-    def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False) -> None:
+    def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False, orders_keys: bool = True) -> None:
         self.lines: list[str] = []
         self._is_lenient = is_lenient
+        self._orders_keys = orders_keys
         self._format = reply_format
 
     def rule(self, body: str, options: str = "") -> str:
@@ -209,11 +212,13 @@ class _GrammarWriter:
         """Return an expression for JSON that fits a part of `root`.
 
         llguidance keeps keys in the schema's order. A model that wrote a later key first would then lose an optional
-        earlier one, so objects that have optional keys are written here.
+        earlier one, so objects that have optional keys are written here. So are the alternatives to such an object,
+        or the key that the model writes first would choose among them.
         """
         is_too_deep = depth >= _DEEPEST_REFERENCE and '"$ref"' in json.dumps(schema)
         options = [] if is_too_deep else branches(schema, root)
-        if any(_has_optional_keys(branch) or _is_plain_array(branch) for branch in options):
+        has_free_order = _has_optional_keys if self._orders_keys else _is_plain_object
+        if any(has_free_order(branch) or _is_plain_array(branch) for branch in options):
             return f"({' | '.join(self._json_branch(branch, root, depth) for branch in options)})"
         return self._ordered_json(schema, root)
 
@@ -226,19 +231,21 @@ class _GrammarWriter:
         if _is_plain_array(branch):
             item = self._json_value(branch["items"], root, depth + 1)
             return self.rule(f'"[" ({item} (/, ?/ {item})*)? "]"')
-        if not _has_optional_keys(branch):
+        if not _is_plain_object(branch):
             return self._ordered_json(branch, root)
         properties, required = branch.get("properties", {}), branch.get("required", [])
-        pairs = {
-            key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
-            for key, each in properties.items()
-        }
+
+        # A key is a terminal by itself, as in llguidance's JSON. With its comma or colon it would be the longer match,
+        # and the lexer would drop every alternative that llguidance writes.
+        def pair(key: str, schema: Any) -> _Options:
+            return [("", f"{key} /: ?/ {self._json_value(schema, root, depth + 1)}")]
+
+        pairs = {key: pair(_literal(json.dumps(key, ensure_ascii=False)), each) for key, each in properties.items()}
         others = []
         if (other_values := branch.get("additionalProperties", not properties)) is not False:
-            key = _other_key(_JSON_KEY, properties)
-            others = [(f'"\\"" {key} /": ?/', self._json_value(other_values, root, depth + 1))]
+            others = pair(self.terminal(f"{_QUOTE} {_other_key(_JSON_KEY, properties)} {_QUOTE}"), other_values)
         first = self._keys_in_any_order(pairs, others, required, "/, ?/", '"}"')
-        options = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
+        options = [rest for _, rest in first] + ([] if required else ['"}"'])
         return self.rule(f'"{{" ({" | ".join(options)})')
 
     def _keyed_arguments(self, call_format: CallFormat, name: str, branch: Schema, root: Schema) -> _Options:
@@ -323,11 +330,16 @@ class _GrammarWriter:
         return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
 
 
-def _has_optional_keys(branch: Schema) -> bool:
-    """Return whether a branch is an object with optional keys at some depth, and no keyword that needs llguidance."""
+def _is_plain_object(branch: Schema) -> bool:
+    """Return whether a branch is an object with no keyword that needs llguidance."""
     properties = branch.get("properties", {})
     is_plain = branch.get("type") == "object" and branch.keys() <= _PLAIN_KEYWORDS | _OBJECT_KEYWORDS
-    if not (is_plain and set(branch.get("required", ())) <= properties.keys() and False not in properties.values()):
+    return is_plain and set(branch.get("required", ())) <= properties.keys() and False not in properties.values()
+
+
+def _has_optional_keys(branch: Schema) -> bool:
+    """Return whether a branch is a plain object with optional keys at some depth."""
+    if not _is_plain_object(branch):
         return False
     parts = (part for part in subschemas(branch) if isinstance(part.get("required", []), list))
     return any(part.get("properties", {}).keys() - set(part.get("required", ())) for part in parts)

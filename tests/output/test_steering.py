@@ -170,6 +170,31 @@ def test_a_mapping_takes_any_text_as_a_key(name, is_strict, named):
     assert (refused, calls_in(events)) == ("", calls)
 
 
+def action(name, required, **more):
+    properties = {"path": {"type": "string"}, "op": {"const": name}, "note": {"type": "string"}}
+    return {"type": "object", "properties": properties, "required": ["path", "op", *required]} | more
+
+
+@pytest.mark.parametrize(
+    ("other", "keys", "is_strict"),
+    [
+        (action("update", []), ("path", "op", "note"), False),
+        (action("update", []), ("op", "note", "path"), True),
+        (action("update", ["note"]), ("op", "note", "path"), False),
+    ],
+)
+def test_each_variant_of_a_union_can_be_written(other, keys, is_strict):
+    bounded = action("move", ["note"], minProperties=1)  # Under strict, llguidance writes this one.
+    deleting = {key: {"path": "a", "op": "delete", "note": "b"}[key] for key in keys}
+    calls = [("edit", {"v": [deleting, {"path": "a", "op": "move", "note": "b"}]})]
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
+    steps = {"type": "array", "items": {"anyOf": [other, action("delete", ["note"]), bounded]}}
+    tools = Toolset.of([{"name": "edit", "strict": is_strict, "parameters": {"properties": {"v": steps}}}])
+    events, refused = write(replace(reply_format, tools=tools), text)
+    assert refused == ""
+    assert calls_in(events) == calls
+
+
 def test_a_strict_tool_is_held_to_its_bounds_too():
     text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", {"count": 1})])
     tool = {"name": "edit", "strict": True, "parameters": {"properties": {"count": {"type": "integer", "maximum": 0}}}}
