@@ -31,6 +31,8 @@ _Options = list[tuple[str, str]]
 
 _SPACE = r"/[ \n]{0,2}/"
 _QUOTE = '/"/'
+# Splits a gap into the terminals of JSON that it begins with, if any, and the rest.
+_JSON_OPENING = re.compile(r'(\[)?(?:(\{)("\w+")(: ?))?(.*)', re.DOTALL)
 _ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: "/([ <][^{]{0,58})?/"}
 # A longer limit never binds, and it would cost the lexer a state for each character.
@@ -164,9 +166,15 @@ class _GrammarWriter:
         self.lines.append(f"TEXT{len(self.lines)}: {body}")
         return f"TEXT{len(self.lines) - 1}"
 
-    def spaced(self, gap: str) -> str:
-        """Return an expression for a gap, which a little white space may come before."""
-        return self.terminal(f"{_SPACE} {_literal(gap)}") if gap else r"/[ \n]{1,2}/?"
+    def spaced(self, gap: str, tail: str = "") -> str:
+        """Return an expression for a gap, which a little white space may come before, and the terminal `tail` after.
+
+        A gap that begins as JSON does is split as JSON is, or the lexer would take an answer's start for the gap.
+        """
+        *opening, rest = map(_literal, _JSON_OPENING.findall(gap)[0])
+        if gap and not any(opening):
+            return self.terminal(f"{_SPACE} {rest} {tail}")
+        return " ".join([r"/[ \n]{1,2}/?", *opening, self.terminal(f"{rest} {tail}")])
 
     def thought(self) -> str:
         """Return a rule for any text up to and including the end of the reasoning."""
@@ -186,7 +194,7 @@ class _GrammarWriter:
             except LlamaKVError as error:
                 raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
             for head, rest in options:
-                first.append(f"{self.terminal(f'{_SPACE} {_literal(lead + call_format.start + name)} {head}')} {rest}")
+                first.append(f"{self.spaced(lead + call_format.start + name, head)} {rest}")
                 later.append(f"{self.terminal(_literal((call_format.next_call or '') + name) + f' {head}')} {rest}")
         more = "" if call_format.next_call is None or self._format.has_one_call else f"({' | '.join(later)})*"
         return f"({' | '.join(first)}) {more} {self._gap(before_ending(call_format.end))}"

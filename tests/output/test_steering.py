@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import llamakv
+from llamakv.llamacpp.guidance import Guide
+from llamakv.output.grammar import reply_grammar
 from llamakv.output.reader import ChatReplyReader
 from llamakv.output.tools import Toolset
 from llamakv.request import Text, ToolCall
@@ -225,6 +227,21 @@ def test_text_that_only_resembles_a_call_stays_free(name, text):
     events, refused = write(reply_format, text)
     answer = "".join(event.text for event in events if isinstance(event, Text))
     assert (refused, calls_in(events), answer) == ("", [], text.rpartition("</think>")[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"city": "Oslo"}'),
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"name": "Ada"}'),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", ' ["Oslo"]'),
+    ],
+)
+def test_an_answer_in_json_may_begin_as_a_call_does(name, answer):
+    call, reply_format = as_written(name, [("get_time", {})])
+    schema = {"type": ["object", "array"]}
+    guide = Guide(reply_grammar(reply_format, schema, reply_format.tools.names, str, may_reason=True))
+    assert (guide.accepts(answer), guide.accepts(call)) == (True, True)
 
 
 @pytest.fixture
