@@ -53,7 +53,7 @@ class Dispatcher:
         """
         fields = with_our_names(fields)
         from_flags = {name: value for name, value in self._flags.sampling.items() if fields.get(name) is None}
-        if any(map(fields.get, ("response_format", "labels", "tools", "functions"))):
+        if any(map(fields.get, ("response_format", "json_schema", "labels", "tools", "functions"))):
             from_flags.pop("grammar", None)  # The request constrains its answer by itself.
         body = parse_body(fields | from_flags, _SAMPLING_DEFAULTS | (defaults or {}))
         if body.adapters is not None:

@@ -199,6 +199,14 @@ def test_a_bad_grammar_is_a_bad_request(server, route, stream):
         send(server.client, prompt_for(route, "Be brief.", "Hi"), stream=stream, extra_body={"grammar": "a ("})
 
 
+def test_a_requests_own_schema_replaces_the_grammar_of_the_flags(models, tmp_path):
+    (tmp_path / "a.gbnf").write_text('root ::= "a"')
+    with serving(tmp_path, "-m", models["dense"], "-t", 1, "--grammar-file", tmp_path / "a.gbnf") as server:
+        for fields, text in (({}, "a"), ({"json_schema": {"const": 7}}, "7")):
+            answer = server.http.post(f"{server.url}/completions", json={"prompt": "Hi"} | fields)
+            assert answer.json()["choices"][0]["text"] == text
+
+
 def test_a_body_that_is_not_json(server):
     headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
     response = server.http.post(f"{server.url}/completions", content=b"{", headers=headers)
