@@ -173,8 +173,8 @@ class _GrammarWriter:
         """
         *opening, rest = map(_literal, _JSON_OPENING.findall(gap)[0])
         if gap and not any(opening):
-            return self.terminal(f"{_SPACE} {rest} {tail}")
-        return " ".join([r"/[ \n]{1,2}/?", *opening, self.terminal(f"{rest} {tail}")])
+            return self.terminal(" ".join(filter(None, [_SPACE, rest, tail])))
+        return " ".join(filter(None, [r"/[ \n]{1,2}/?", *opening, self.terminal(f"{rest} {tail}")]))
 
     def thought(self) -> str:
         """Return a rule for any text up to and including the end of the reasoning."""
