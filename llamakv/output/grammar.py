@@ -30,11 +30,15 @@ _Options = list[tuple[str, str]]
 """Alternatives, each as its head and the rule for the rest. The caller joins a head to the text before it."""
 
 _SPACE = r"/[ \n]{0,2}/"
+_QUOTE = '/"/'
+# Splits a gap into the terminals of JSON that it begins with, if any, and the rest.
+_JSON_OPENING = re.compile(r'(\[)?(?:(\{)("\w+")(: ?))?(.*)', re.DOTALL)
 _ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,4}/", ANYTHING: "/([ <][^{]{0,58})?/"}
 # A longer limit never binds, and it would cost the lexer a state for each character.
 _NO_BOUND = 2**20
-_OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_BARE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+/'
 # A rule of llguidance's has one parameter, of this many bits.
 _MOST_TRACKED_KEYS = 64
 # Each level of a recursive schema would multiply the rules.
@@ -117,7 +121,7 @@ def call_grammar(reply_format: ReplyFormat, call_format: CallFormat, name: str) 
     parameters = reply_format.tools.parameters_of(name)
     schemas = [parameters] if reply_format.tools.is_strict(name) else []
     for schema in [*schemas, outline(parameters), _ANY_ARGUMENTS]:
-        writer = _GrammarWriter(reply_format, is_lenient=True)
+        writer = _GrammarWriter(reply_format, is_lenient=True, orders_keys=schema is parameters)
         with suppress(LlamaKVError):
             options = writer.arguments(call_format, name, schema)
             break
@@ -137,12 +141,14 @@ class _GrammarWriter:
     """Collects a grammar's definitions in `lines`. Each method returns a Lark expression that uses them.
 
     `is_lenient` is for calls that the model has chosen to make. One that quotes with a marker then writes arrays and
-    objects in its own way, which is not held to their schemas.
+    objects in its own way, which is not held to their schemas. With `orders_keys`, an object that has only required
+    keys has them in its schema's order.
     """
 
-    def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False) -> None:
+    def __init__(self, reply_format: ReplyFormat, *, is_lenient: bool = False, orders_keys: bool = True) -> None:
         self.lines: list[str] = []
         self._is_lenient = is_lenient
+        self._orders_keys = orders_keys
         self._format = reply_format
 
     def rule(self, body: str, options: str = "") -> str:
@@ -160,9 +166,15 @@ class _GrammarWriter:
         self.lines.append(f"TEXT{len(self.lines)}: {body}")
         return f"TEXT{len(self.lines) - 1}"
 
-    def spaced(self, gap: str) -> str:
-        """Return an expression for a gap, which a little white space may come before."""
-        return self.terminal(f"{_SPACE} {_literal(gap)}") if gap else r"/[ \n]{1,2}/?"
+    def spaced(self, gap: str, tail: str = "") -> str:
+        """Return an expression for a gap, which a little white space may come before, and the terminal `tail` after.
+
+        A gap that begins as JSON does is split as JSON is, or the lexer would take an answer's start for the gap.
+        """
+        *opening, rest = map(_literal, _JSON_OPENING.findall(gap)[0])
+        if gap and not any(opening):
+            return self.terminal(" ".join(filter(None, [_SPACE, rest, tail])))
+        return " ".join(filter(None, [r"/[ \n]{1,2}/?", *opening, self.terminal(f"{rest} {tail}")]))
 
     def thought(self) -> str:
         """Return a rule for any text up to and including the end of the reasoning."""
@@ -182,7 +194,7 @@ class _GrammarWriter:
             except LlamaKVError as error:
                 raise LlamaKVError(f"the tool {name!r:.80}: {error}") from None
             for head, rest in options:
-                first.append(f"{self.terminal(f'{_SPACE} {_literal(lead + call_format.start + name)} {head}')} {rest}")
+                first.append(f"{self.spaced(lead + call_format.start + name, head)} {rest}")
                 later.append(f"{self.terminal(_literal((call_format.next_call or '') + name) + f' {head}')} {rest}")
         more = "" if call_format.next_call is None or self._format.has_one_call else f"({' | '.join(later)})*"
         return f"({' | '.join(first)}) {more} {self._gap(before_ending(call_format.end))}"
@@ -208,11 +220,13 @@ class _GrammarWriter:
         """Return an expression for JSON that fits a part of `root`.
 
         llguidance keeps keys in the schema's order. A model that wrote a later key first would then lose an optional
-        earlier one, so objects that have optional keys are written here.
+        earlier one, so objects that have optional keys are written here. So are the alternatives to such an object,
+        or the key that the model writes first would choose among them.
         """
         is_too_deep = depth >= _DEEPEST_REFERENCE and '"$ref"' in json.dumps(schema)
         options = [] if is_too_deep else branches(schema, root)
-        if any(_has_optional_keys(branch) or _is_plain_array(branch) for branch in options):
+        has_free_order = _has_optional_keys if self._orders_keys else _is_plain_object
+        if any(has_free_order(branch) or _is_plain_array(branch) for branch in options):
             return f"({' | '.join(self._json_branch(branch, root, depth) for branch in options)})"
         return self._ordered_json(schema, root)
 
@@ -225,18 +239,21 @@ class _GrammarWriter:
         if _is_plain_array(branch):
             item = self._json_value(branch["items"], root, depth + 1)
             return self.rule(f'"[" ({item} (/, ?/ {item})*)? "]"')
-        if not _has_optional_keys(branch):
+        if not _is_plain_object(branch):
             return self._ordered_json(branch, root)
-        properties, required = branch["properties"], branch.get("required", [])
-        pairs = {
-            key: [(f"{_literal(json.dumps(key, ensure_ascii=False))} /: ?/", self._json_value(each, root, depth + 1))]
-            for key, each in properties.items()
-        }
+        properties, required = branch.get("properties", {}), branch.get("required", [])
+
+        # A key is a terminal by itself, as in llguidance's JSON. With its comma or colon it would be the longer match,
+        # and the lexer would drop every alternative that llguidance writes.
+        def pair(key: str, schema: Any) -> _Options:
+            return [("", f"{key} /: ?/ {self._json_value(schema, root, depth + 1)}")]
+
+        pairs = {key: pair(_literal(json.dumps(key, ensure_ascii=False)), each) for key, each in properties.items()}
         others = []
-        if (other_values := branch.get("additionalProperties", False)) is not False:
-            others = [(f'"\\"" {_other_key(properties)} /": ?/', self._json_value(other_values, root, depth + 1))]
+        if (other_values := branch.get("additionalProperties", not properties)) is not False:
+            others = pair(self.terminal(f"{_QUOTE} {_other_key(_JSON_KEY, properties)} {_QUOTE}"), other_values)
         first = self._keys_in_any_order(pairs, others, required, "/, ?/", '"}"')
-        options = [f"{self.terminal(head)} {rest}" for head, rest in first] + ([] if required else ['"}"'])
+        options = [rest for _, rest in first] + ([] if required else ['"}"'])
         return self.rule(f'"{{" ({" | ".join(options)})')
 
     def _keyed_arguments(self, call_format: CallFormat, name: str, branch: Schema, root: Schema) -> _Options:
@@ -250,7 +267,7 @@ class _GrammarWriter:
         properties = named | {key: {} for key in required if key not in named}
         others = []
         if (other_values := branch.get("additionalProperties")) not in (None, False):
-            others = pairs_for(_other_key(properties), other_values)
+            others = pairs_for(_other_key(_BARE_KEY, properties), other_values)
         pairs = {key: pairs_for(_literal(key), schema) for key, schema in properties.items()}
         end = self._gap(call_format.call_end, name)
         first = self._keys_in_any_order(pairs, others, required, _literal(call_format.next_key), end)
@@ -321,11 +338,16 @@ class _GrammarWriter:
         return f"{self.rule(f'{_ANY_TEXT} {_literal(end.strip())}', '[lazy]')} {trailing_space}"
 
 
-def _has_optional_keys(branch: Schema) -> bool:
-    """Return whether a branch is an object with optional keys at some depth, and no keyword that needs llguidance."""
+def _is_plain_object(branch: Schema) -> bool:
+    """Return whether a branch is an object with no keyword that needs llguidance."""
     properties = branch.get("properties", {})
     is_plain = branch.get("type") == "object" and branch.keys() <= _PLAIN_KEYWORDS | _OBJECT_KEYWORDS
-    if not (is_plain and set(branch.get("required", ())) <= properties.keys() and False not in properties.values()):
+    return is_plain and set(branch.get("required", ())) <= properties.keys() and False not in properties.values()
+
+
+def _has_optional_keys(branch: Schema) -> bool:
+    """Return whether a branch is a plain object with optional keys at some depth."""
+    if not _is_plain_object(branch):
         return False
     parts = (part for part in subschemas(branch) if isinstance(part.get("required", []), list))
     return any(part.get("properties", {}).keys() - set(part.get("required", ())) for part in parts)
@@ -336,10 +358,10 @@ def _is_plain_array(branch: Schema) -> bool:
     return is_plain and isinstance(branch["items"], dict)
 
 
-def _other_key(known: Iterable[str]) -> str:
-    """Return an expression for any usual key but the known ones."""
+def _other_key(any_key: str, known: Iterable[str]) -> str:
+    """Return an expression for the keys that fit `any_key`, without the known ones."""
     named = " | ".join(map(_literal, known))
-    return f"({_OTHER_KEY} & ~({named}))" if named else _OTHER_KEY
+    return f"({any_key} & ~({named}))" if named else any_key
 
 
 def _python_spelling(call_format: CallFormat, kind: str, schema: Schema) -> str:

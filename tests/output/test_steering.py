@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import llamakv
+from llamakv.llamacpp.guidance import Guide
+from llamakv.output.grammar import reply_grammar
 from llamakv.output.reader import ChatReplyReader
 from llamakv.output.tools import Toolset
 from llamakv.request import Text, ToolCall
@@ -122,6 +124,9 @@ OPTIONS = {"type": "object", "properties": {"a": {"type": "boolean"}, "b": {"typ
         ({"anyOf": [OPTIONS, {"type": "null"}]}, {"b": True, "a": False}),
         ({"type": "array", "items": OPTIONS, "minItems": 1}, [{"b": True, "a": False}]),
         ({"$ref": "#"}, {"z": "y", "v": {"z": "x", "v": {"z": "w"}}}),
+        ({"oneOf": [{"const": str(number)} for number in range(100)]}, "90"),
+        ({"anyOf": [{"$ref": "#/properties/v/anyOf/1/items"}, {"type": "array", "items": {"type": "integer"}}]}, 7),
+        ({"$ref": "#count", "$defs": {"count": {"$anchor": "count", "type": "integer"}}}, 7),
     ],
 )
 def test_a_value_is_never_bent_to_fit(name, schema, value):
@@ -133,11 +138,63 @@ def test_a_value_is_never_bent_to_fit(name, schema, value):
     assert sum(isinstance(event, ToolCall) for event in events) > 2
 
 
+@pytest.mark.parametrize(
+    ("more", "arguments"),
+    [
+        ({"properties": {"z": {"type": "string", "nullable": True}}}, {"z": None}),
+        ({"if": {"properties": {"z": {"const": "a"}}}, "then": {"required": ["v"]}}, {"z": "a", "v": 1}),
+        ({"dependentRequired": {"z": ["v"]}}, {"z": "a", "v": 1}),
+    ],
+)
+def test_a_call_may_use_what_other_keywords_allow(more, arguments):
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", [("edit", arguments)])
+    tool = {"name": "edit", "parameters": {"properties": {"z": {"type": "string"}}, "required": ["z"]} | more}
+    events, refused = write(replace(reply_format, tools=Toolset.of([tool])), text)
+    assert (refused, calls_in(events)) == ("", [("edit", arguments)])
+
+
 def test_optional_keys_below_a_required_one_come_in_any_order():
     calls = [("edit", {"v": [{"b": True, "a": False}]})]
     text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
     tool = {"name": "edit", "parameters": {"properties": {"v": {"type": "array", "items": OPTIONS}}, "required": ["v"]}}
     assert calls_in(write(replace(reply_format, tools=Toolset.of([tool])), text)[0]) == calls
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3-Coder"])
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("named", [{}, {"properties": {"usual": OPTIONS}}])
+def test_a_mapping_takes_any_text_as_a_key(name, is_strict, named):
+    calls = [("edit", {"v": {key: {"b": True, "a": False} for key in ("src/a b.py", "$gt", "Köln", '1"')}})]
+    text, reply_format = as_written(name, calls)
+    parameters = {"properties": {"v": {"type": "object", "additionalProperties": OPTIONS} | named}}
+    tools = Toolset.of([{"name": "edit", "strict": is_strict, "parameters": parameters}])
+    events, refused = write(replace(reply_format, tools=tools), text)
+    assert (refused, calls_in(events)) == ("", calls)
+
+
+def action(name, required, **more):
+    properties = {"path": {"type": "string"}, "op": {"const": name}, "note": {"type": "string"}}
+    return {"type": "object", "properties": properties, "required": ["path", "op", *required]} | more
+
+
+@pytest.mark.parametrize(
+    ("other", "keys", "is_strict"),
+    [
+        (action("update", []), ("path", "op", "note"), False),
+        (action("update", []), ("op", "note", "path"), True),
+        (action("update", ["note"]), ("op", "note", "path"), False),
+    ],
+)
+def test_each_variant_of_a_union_can_be_written(other, keys, is_strict):
+    bounded = action("move", ["note"], minProperties=1)  # Under strict, llguidance writes this one.
+    deleting = {key: {"path": "a", "op": "delete", "note": "b"}[key] for key in keys}
+    calls = [("edit", {"v": [deleting, {"path": "a", "op": "move", "note": "b"}]})]
+    text, reply_format = as_written("Qwen-Qwen3-0.6B", calls)
+    steps = {"type": "array", "items": {"anyOf": [other, action("delete", ["note"]), bounded]}}
+    tools = Toolset.of([{"name": "edit", "strict": is_strict, "parameters": {"properties": {"v": steps}}}])
+    events, refused = write(replace(reply_format, tools=tools), text)
+    assert refused == ""
+    assert calls_in(events) == calls
 
 
 def test_a_strict_tool_is_held_to_its_bounds_too():
@@ -170,6 +227,21 @@ def test_text_that_only_resembles_a_call_stays_free(name, text):
     events, refused = write(reply_format, text)
     answer = "".join(event.text for event in events if isinstance(event, Text))
     assert (refused, calls_in(events), answer) == ("", [], text.rpartition("</think>")[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"city": "Oslo"}'),
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"name": "Ada"}'),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", ' ["Oslo"]'),
+    ],
+)
+def test_an_answer_in_json_may_begin_as_a_call_does(name, answer):
+    call, reply_format = as_written(name, [("get_time", {})])
+    schema = {"type": ["object", "array"]}
+    guide = Guide(reply_grammar(reply_format, schema, reply_format.tools.names, str, may_reason=True))
+    assert (guide.accepts(answer), guide.accepts(call)) == (True, True)
 
 
 @pytest.fixture
