@@ -207,16 +207,18 @@ def _header_of(files: ModelFiles) -> ModelHeader:
         raise LlamaKVError(f"{files.name}: {str(error).rpartition(';')[0]}; {OTHER_COPY_ADVICE}") from error
 
 
+def planned_context_tokens(asked: int | None, modelfile: Modelfile, trained: int) -> int:
+    """Return a context's size before it is fitted to the memory. `asked` is -c, and 0 there means the trained size."""
+    usual = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
+    return min(usual, trained or usual) if asked is None else asked or trained
+
+
 def _planned_context(
     settings: ModelSettings, modelfile: Modelfile, header: ModelHeader, parallel: int
 ) -> llama_cpp.llama_context_params:
     """Return the parameters of an engine's context, as far as they decide how much memory it takes."""
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-    if settings.context_tokens is None:
-        wanted = modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
-        params.n_ctx = min(wanted, header.trained_context or wanted)
-    else:
-        params.n_ctx = settings.context_tokens or header.trained_context
+    params.n_ctx = planned_context_tokens(settings.context_tokens, modelfile, header.trained_context)
     step_tokens = max(MIN_STEP_TOKENS, min(settings.batch_tokens, settings.micro_batch_tokens))
     params.n_batch = params.n_ubatch = max(1, min(params.n_ctx, step_tokens))
     # The family is not known yet. All but a purely recurrent one have a spare sequence, as a dense one does.

@@ -12,7 +12,7 @@ from llamakv.hub.inventory import FoundModel, models_on_this_machine
 from llamakv.hub.local import ModelFiles, check_gguf
 from llamakv.llamacpp.summary import ModelSummary, summarize
 from llamakv.llamacpp.trial import load_problems
-from llamakv.loader import DEFAULT_CONTEXT_TOKENS, find_files
+from llamakv.loader import find_files, planned_context_tokens
 from llamakv.server.config import ConfigEntry, ServerConfig, ServerFlags
 from llamakv.settings import ModelSettings, Pooling
 
@@ -44,10 +44,7 @@ class ServedModel:
     def __post_init__(self) -> None:
         trained = self.summary.count("context_length")
         asked = self.config_entry.n_ctx if self.config_entry else self.settings.context_tokens
-        if asked is None:
-            asked = self.files.modelfile.context_tokens or DEFAULT_CONTEXT_TOKENS
-            asked = min(asked, trained or asked)
-        self.context_tokens = asked or trained or None
+        self.context_tokens = planned_context_tokens(asked, self.files.modelfile, trained) or None
 
 
 def is_embedder(summary: ModelSummary) -> bool:
