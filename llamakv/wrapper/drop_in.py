@@ -31,7 +31,6 @@ _FIELDS = {
     "main_gpu": "main_gpu",
     "n_batch": "batch_tokens",
     "n_ubatch": "micro_batch_tokens",
-    "swa_full": "full_window",
 }
 # The defaults of a GGUF or a Modelfile that a plain completion has arguments for.
 _SAMPLING_ARGUMENTS = frozenset(llama_cpp.Llama.create_completion.__annotations__)
@@ -132,6 +131,8 @@ def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:
         value_type=type_names.get(given.get("type_v", -1), settings.value_type),
         split_mode=mode_names.get(given.get("split_mode", -1), settings.split_mode),
         tensor_split=tuple(given.get("tensor_split", ())) or None,
+        # A program may rewind the context by itself. Without the cells of an earlier window, the logits would be wrong.
+        full_window=given.get("swa_full", True),
         finds_projector=not given.keys() & {"chat_handler", "chat_format"},
         **changes,
     )

@@ -11,11 +11,12 @@ import pytest
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 import llamakv
+from llamakv.llamacpp.handle import logits_at
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.agents import ANSWER, ARGUMENTS, FAMILIES, PLAN, QUESTION, RESULT, REVIEW, TOOLS
 from tests.helpers.mock_ollama import OllamaStore
-from tests.helpers.support import LogitSpy, cached, chat_messages, gap, random_text, tolerance
+from tests.helpers.support import LogitSpy, cached, chat_messages, gap, plain, random_text, random_tokens, tolerance
 
 CHAT = chat_messages(random_text(0, 300), "A question?")
 
@@ -170,3 +171,14 @@ def test_a_chat_handler_that_was_asked_for_still_answers(models):
 
     with closing(load(models["dense"], n_ctx=256, chat_handler=handler)) as llm:
         assert llm.create_chat_completion(CHAT)["asked"] == CHAT
+
+
+def test_a_program_can_rewind_past_a_sliding_window_as_on_a_plain_llama(models):
+    def after_rewind(llm):
+        llm.eval(random_tokens(0, 700))
+        llm.n_tokens = 100
+        llm.eval([65])
+        return logits_at(llm.ctx, -1, llm.n_vocab()).copy()
+
+    with closing(load(models["swa"], n_ctx=1024, n_ubatch=64)) as llm:
+        assert gap(after_rewind(llm), after_rewind(plain(models["swa"], n_ubatch=64))) <= tolerance("swa")
