@@ -161,6 +161,7 @@ class _Completion:
     def events(self) -> Iterator[Event]:
         """Yield the completion's events: from the result cache if that has them, and otherwise by generating."""
         llm, call, seed = self._llm, self._call, self._arguments["seed"]
+        self._load_users_state()  # A state brings a seed of its own, so this comes first.
         llm.set_seed(random.Random(current_seed(llm)).randint(0, 2**32) if seed is None else seed)
         stored = self._stored_result()
         if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
@@ -178,7 +179,6 @@ class _Completion:
         llm = self._llm
         reply = Detokenizer(self._stop, self._call.max_tokens)
         tokens = list(self._prompt)
-        self._load_users_state()
         pieces = _PieceReader(llm, self._prompt, opens_text=not len(self._arguments["prompt"]))
         with timings_if_verbose(llm):
             for token in llm.generate(self._prompt, **self._sampling):

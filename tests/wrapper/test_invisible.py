@@ -377,3 +377,13 @@ def test_a_logits_processor_that_fails_ends_the_call(models, processor, error, s
     with pytest.raises(error):
         next(llm.generate([65, 66], logits_processor=processors))
     assert_right(llm, plain(models["dense"]), "Digits only: 1")
+
+
+def test_a_seed_holds_when_a_stock_cache_hits(models):
+    def reply(llm):
+        llm.set_cache(llama_cpp.LlamaRAMCache())
+        llm(DOCUMENT, max_tokens=1, seed=1)
+        llm.reset()
+        return llm(DOCUMENT + "?", max_tokens=8, seed=2, temperature=5)["choices"]
+
+    assert reply(cached(models["dense"])) == reply(plain(models["dense"]))
