@@ -5,6 +5,7 @@ The cache prepares the prompt, the stock `generate` samples the tokens, and `Det
 
 import random
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -211,7 +212,9 @@ class _Completion:
             return
         held = Llama.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), self._prompt)
         if state and Llama.longest_token_prefix(state.input_ids.tolist(), self._prompt) > held:
-            llm.load_state(state)
+            # llama.cpp refuses a state from another setting of flash attention, and that only costs a miss.
+            with suppress(RuntimeError):
+                llm.load_state(state)
 
     def _logprob(self, token: int, position: int) -> TokenLogprob:
         llm, vocabulary = self._llm, self._runner.model.vocabulary

@@ -7,10 +7,12 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
+import numpy as np
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
@@ -176,6 +178,9 @@ class CachedLlama(Llama):
 
     @like(Llama.load_state)
     def load_state(self, state: Any) -> None:
+        # The stock method adopts this array whole, and the state may be from a context of another size.
+        state = copy(state)
+        state.input_ids = np.resize(state.input_ids, self.n_ctx())
         load = functools.partial(super().load_state, state)
         if live := self._llamakv.live:
             load = functools.partial(live.load, load)

@@ -16,7 +16,17 @@ from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.agents import ANSWER, ARGUMENTS, FAMILIES, PLAN, QUESTION, RESULT, REVIEW, TOOLS
 from tests.helpers.mock_ollama import OllamaStore
-from tests.helpers.support import LogitSpy, cached, chat_messages, gap, plain, random_text, random_tokens, tolerance
+from tests.helpers.support import (
+    LogitSpy,
+    assert_right,
+    cached,
+    chat_messages,
+    gap,
+    plain,
+    random_text,
+    random_tokens,
+    tolerance,
+)
 
 CHAT = chat_messages(random_text(0, 300), "A question?")
 
@@ -182,3 +192,14 @@ def test_a_program_can_rewind_past_a_sliding_window_as_on_a_plain_llama(models):
 
     with closing(load(models["swa"], n_ctx=1024, n_ubatch=64)) as llm:
         assert gap(after_rewind(llm), after_rewind(plain(models["swa"], n_ubatch=64))) <= tolerance("swa")
+
+
+@pytest.mark.parametrize("flash_attn", [True, False])
+def test_it_goes_on_with_the_state_cache_that_a_plain_llama_has_filled(models, flash_attn):
+    earlier, prompt = plain(models["dense"], n_ctx=256), random_tokens(0, 400)
+    earlier.set_cache(llama_cpp.LlamaRAMCache())
+    earlier(prompt[:100], max_tokens=1)
+    with closing(load(models["dense"], n_ctx=1024, flash_attn=flash_attn)) as llm:
+        llm.set_cache(earlier.cache)
+        assert_right(llm, plain(models["dense"]), prompt)
+        assert llm.kv.last.cached_tokens == (0 if flash_attn else 100)
