@@ -85,8 +85,10 @@ class Llama(CachedLlama):
         files = find_files(settings)
         with explaining_failure(files):
             plan = plan_llama(settings, files, parallel=1)
+            # With a `draft_model`, `Llama` writes every token's logits, but makes room for them only if it is told to.
+            needed = {"logits_all": True} if "draft_model" in given else {}
             with experts_on_cpu(plan.cpu_expert_layers):
-                super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given)
+                super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given | needed)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             use_models_own_defaults(self, files.modelfile, self.n_ctx(), given)

@@ -9,6 +9,7 @@ from contextlib import closing
 import llama_cpp
 import pytest
 from llama_cpp.llama_chat_format import MTMDChatHandler
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
 from llamakv.llamacpp.handle import logits_at
@@ -203,3 +204,8 @@ def test_it_goes_on_with_the_state_cache_that_a_plain_llama_has_filled(models, f
         llm.set_cache(earlier.cache)
         assert_right(llm, plain(models["dense"]), prompt)
         assert llm.kv.last.cached_tokens == (0 if flash_attn else 100)
+
+
+def test_a_draft_model_serves_the_whole_context(models):
+    with closing(load(models["dense"], n_ctx=1024, draft_model=LlamaPromptLookupDecoding())) as llm:
+        assert_right(llm, plain(models["dense"]), random_tokens(0, 600), max_tokens=4)
