@@ -103,6 +103,12 @@ def check_projector(model: Model, settings: ModelSettings, files: ModelFiles) ->
         model.llm.chat_format = None
 
 
+def check_lora_path(llm: Llama) -> None:
+    """Raise if a new `Llama` could not load its `lora_path`. It does not notice, and would crash at its first step."""
+    if llm.lora_path and not has_lora(llm):
+        raise LlamaKVError(f"lora_path {llm.lora_path} is not a LoRA adapter for this model; give one made for it")
+
+
 def settings_for(name: StrPath, n_ctx: int | None, exact: bool) -> ModelSettings:
     """Return the settings for a model that a Python program has named, after checking its arguments."""
     if n_ctx is not None and not (isinstance(n_ctx, Integral) and 0 <= n_ctx <= MOST_CONTEXT_TOKENS):
@@ -288,10 +294,7 @@ def _llama_from_config(entry: "ConfigEntry") -> Llama:
     llm = LlamaProxy.load_llama_from_model_settings(entry.model_copy(update=changes | context))
     with ExitStack() as unwanted:
         unwanted.callback(llm.close)
-        if entry.lora_path and not has_lora(llm):
-            raise LlamaKVError(
-                f"lora_path {entry.lora_path} is not a LoRA adapter for this model; give one made for it"
-            )
+        check_lora_path(llm)
         if entry.clip_model_path and llm.chat_handler is None:
             raise LlamaKVError(f"chat_format {entry.chat_format} would ignore the projector; use mtmd")
         chat_handler_of(llm)  # This raises for a `chat_format` that does not exist.

@@ -11,6 +11,7 @@ from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu
 from llamakv.llamacpp.metadata import ggml_type
 from llamakv.llamacpp.stock import Arguments
 from llamakv.loader import (
+    check_lora_path,
     check_projector,
     explaining_failure,
     find_files,
@@ -91,6 +92,7 @@ class Llama(CachedLlama):
                 super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given | needed)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
+            check_lora_path(self)
             use_models_own_defaults(self, files.modelfile, self.n_ctx(), given)
             model = Model(self, cache, modelfile=files.modelfile, name=files.name)
             self._llamakv = CallRunner(model)
@@ -132,6 +134,7 @@ def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:
         key_type=type_names.get(given.get("type_k", -1), settings.key_type),
         value_type=type_names.get(given.get("type_v", -1), settings.value_type),
         split_mode=mode_names.get(given.get("split_mode", -1), settings.split_mode),
+        adapters={given["lora_path"]: 1.0} if given.get("lora_path") else {},
         tensor_split=tuple(given.get("tensor_split", ())) or None,
         # A program may rewind the context by itself. Without the cells of an earlier window, the logits would be wrong.
         full_window=given.get("swa_full", True),

@@ -209,3 +209,10 @@ def test_it_goes_on_with_the_state_cache_that_a_plain_llama_has_filled(models, f
 def test_a_draft_model_serves_the_whole_context(models):
     with closing(load(models["dense"], n_ctx=1024, draft_model=LlamaPromptLookupDecoding())) as llm:
         assert_right(llm, plain(models["dense"]), random_tokens(0, 600), max_tokens=4)
+
+
+def test_an_adapter_that_does_not_load_is_refused(models, adapters):
+    with pytest.raises(llamakv.LlamaKVError, match=r"adapter missing\.gguf does not exist"):
+        load(models["dense"], n_ctx=256, lora_path="missing.gguf")
+    with pytest.raises(llamakv.LlamaKVError, match="is not a LoRA adapter for this model"):
+        load(models["mamba"], n_ctx=256, lora_path=adapters["a"])
