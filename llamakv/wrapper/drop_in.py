@@ -103,6 +103,7 @@ class Llama(CachedLlama):
                 self.kv.set_adapters(dict.fromkeys(files.adapters, 1.0))
             on_failure.pop_all()
         self._made_with = {"model_path": model_path, **wrapping, **given}
+        self._as_loaded = {name: getattr(self, name) for name in ("chat_format", "chat_handler")}
 
     if not TYPE_CHECKING:  # Type checkers keep the wider signatures of `CachedLlama`.
 
@@ -120,8 +121,9 @@ class Llama(CachedLlama):
         return {name: value for name, value in self._llamakv.model.usual_sampling.items() if name in names} | kwargs
 
     def __getstate__(self) -> Arguments:
-        """Return the arguments that were given, so that a copy is fitted to the machine that it is loaded on."""
-        return self._made_with
+        """Return only what the program has chosen, so that a copy is fitted to the machine that it is loaded on."""
+        changed = (name for name, value in self._as_loaded.items() if getattr(self, name) != value)
+        return self._made_with | {name: getattr(self, name) for name in changed}
 
 
 def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:

@@ -216,3 +216,10 @@ def test_an_adapter_that_does_not_load_is_refused(models, adapters):
         load(models["dense"], n_ctx=256, lora_path="missing.gguf")
     with pytest.raises(llamakv.LlamaKVError, match="is not a LoRA adapter for this model"):
         load(models["mamba"], n_ctx=256, lora_path=adapters["a"])
+
+
+def test_a_copy_has_the_chat_format_that_was_set_after_loading(models):
+    with closing(load(models["dense"], n_ctx=512)) as llm:
+        llm.chat_format = "alpaca"
+        with closing(copy.deepcopy(llm)) as twin:
+            assert_right(twin, plain(models["dense"], chat_format="alpaca"), CHAT)
