@@ -9,6 +9,8 @@ from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
+from pydantic import BaseModel
+
 from llamakv.cache.prefix.tokens import as_tokens
 from llamakv.engine.replay import StoredResult
 from llamakv.engine.reply import ReplyWriter, Sampled
@@ -33,6 +35,10 @@ def answer_chat(runner: CallRunner, arguments: Arguments) -> Json | Iterator[Jso
     """Answer a chat with a completion, or an iterator of chunks. `arguments` has only those that were given."""
     if arguments.get("max_tokens") == 0:  # To a `Llama`, that means no limit.
         arguments = arguments | {"max_tokens": None}
+    if isinstance(messages := arguments.get("messages"), list):
+        # `create_chat_completion_openai_v1` replies with pydantic objects, which programs put back into their chats.
+        plain = [each.model_dump(exclude_none=True) if isinstance(each, BaseModel) else each for each in messages]
+        arguments = arguments | {"messages": plain}
     with runner.own_memos():
         body = parse_body(arguments)
     for name, instead in _REFUSED.items():

@@ -223,3 +223,10 @@ def test_a_copy_has_the_chat_format_that_was_set_after_loading(models):
         llm.chat_format = "alpaca"
         with closing(copy.deepcopy(llm)) as twin:
             assert_right(twin, plain(models["dense"], chat_format="alpaca"), CHAT)
+
+
+def test_a_reply_of_the_openai_method_can_go_back_into_the_messages(models):
+    with closing(load(models["dense"], n_ctx=512)) as llm:
+        reply = llm.create_chat_completion_openai_v1(CHAT, max_tokens=3, grammar='root ::= "abc"').choices[0].message
+        question = {"role": "user", "content": "Why?"}
+        assert_right(llm, plain(models["dense"]), [*CHAT, reply, question])
