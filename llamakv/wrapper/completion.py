@@ -11,7 +11,7 @@ from typing import Any
 
 from llama_cpp import Llama, LogitsProcessorList
 
-from llamakv.cache.prefix.tokens import as_tokens
+from llamakv.cache.prefix.tokens import Tokens, as_tokens
 from llamakv.engine.replay import StoredResult
 from llamakv.errors import ContextLengthError, LlamaKVError
 from llamakv.llamacpp.handle import current_seed, keeps_all_logits, logits_at, timings_if_verbose
@@ -121,6 +121,22 @@ def _ending_with_usage(runner: CallRunner, chunks: Iterator[Any]) -> Iterator[An
         yield usage_chunk(chunk, usage_of(call.stats))
 
 
+def replayed_or_recorded(
+    runner: CallRunner, call: LlamaCall, stored: StoredResult | None, prompt: Tokens, generated: Iterator[Event]
+) -> Iterator[Event]:
+    """Yield a stored result's events, or else those of `generated`, which become the stored result."""
+    if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
+        runner.note_replay(call)
+        yield from replayed
+        return
+    events = []
+    for event in generated:
+        events.append(event)
+        if stored and isinstance(event, Done) and runner.may_record(call):
+            stored.record(events, event, prompt, call.write_origin)
+        yield event
+
+
 class _Completion:
     """One completion, as the events that the engine gives too.
 
@@ -160,21 +176,12 @@ class _Completion:
         return CompletionResponse(name, [choice], has_logprobs=arguments["logprobs"] is not None)
 
     def events(self) -> Iterator[Event]:
-        """Yield the completion's events: from the result cache if that has them, and otherwise by generating."""
-        llm, call, seed = self._llm, self._call, self._arguments["seed"]
+        """Return the completion's events: from the result cache if that has them, and otherwise by generating."""
+        llm, seed = self._llm, self._arguments["seed"]
         self._load_users_state()  # A state brings a seed of its own, so this comes first.
         llm.set_seed(random.Random(current_seed(llm)).randint(0, 2**32) if seed is None else seed)
-        stored = self._stored_result()
-        if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
-            self._runner.note_replay(call)
-            yield from replayed
-            return
-        events = []
-        for event in self._generated():
-            events.append(event)
-            if stored and isinstance(event, Done) and self._runner.may_record(call):
-                stored.record(events, event, as_tokens(self._prompt), call.write_origin)
-            yield event
+        prompt = as_tokens(self._prompt)
+        return replayed_or_recorded(self._runner, self._call, self._stored_result(), prompt, self._generated())
 
     def _generated(self) -> Iterator[Event]:
         llm = self._llm

@@ -24,7 +24,7 @@ from llamakv.protocols.prepare import PreparedRequest, prepare
 from llamakv.request import Done, Event, Request
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.call import LlamaCall
-from llamakv.wrapper.completion import too_long
+from llamakv.wrapper.completion import replayed_or_recorded, too_long
 from llamakv.wrapper.runner import CallRunner
 
 # The fields of a request that a call on a `Llama` cannot honour, each with what to use in its place.
@@ -95,16 +95,7 @@ def _checked(request: Request, events: Iterable[Event]) -> Generator[Event, None
 def _replied(runner: CallRunner, call: LlamaCall, request: Request) -> Iterator[Event]:
     """Yield a reply's events: from the result cache if that has them, and otherwise by generating."""
     stored = StoredResult.of_request(runner.model, request, runner.scope.identity) if runner.may_replay else None
-    if stored and (replayed := stored.replay(call.stats, is_private=call.private)):
-        runner.note_replay(call)
-        yield from replayed
-        return
-    events = []
-    for event in _generated(runner, call, request):
-        events.append(event)
-        if stored and isinstance(event, Done) and runner.may_record(call):
-            stored.record(events, event, request.prompt.tokens, call.write_origin)
-        yield event
+    yield from replayed_or_recorded(runner, call, stored, request.prompt.tokens, _generated(runner, call, request))
 
 
 def _generated(runner: CallRunner, call: LlamaCall, request: Request) -> Iterator[Event]:
