@@ -81,15 +81,13 @@ class Llama(CachedLlama):
             "remote_write": remote_write,
         }
         cache = changed_settings(CacheSettings(), **wrapping)
-        given = {name: value for name, value in arguments.items() if value is not None}
+        given = _completed({name: value for name, value in arguments.items() if value is not None})
         settings = _with_arguments(settings_for(model_path, given.get("n_ctx"), cache.exact), given)
         files = find_files(settings)
         with explaining_failure(files):
             plan = plan_llama(settings, files, parallel=1)
-            # With a `draft_model`, `Llama` writes every token's logits, but makes room for them only if it is told to.
-            needed = {"logits_all": True} if "draft_model" in given else {}
             with experts_on_cpu(plan.cpu_expert_layers):
-                super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given | needed)
+                super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             check_lora_path(self)
@@ -124,6 +122,17 @@ class Llama(CachedLlama):
         """Return only what the program has chosen, so that a copy is fitted to the machine that it is loaded on."""
         changed = (name for name, value in self._as_loaded.items() if getattr(self, name) != value)
         return self._made_with | {name: getattr(self, name) for name in changed}
+
+
+def _completed(given: Arguments) -> Arguments:
+    """Return the arguments with those that they need in a context larger than a plain `Llama`'s 512 tokens."""
+    if "draft_model" in given:
+        # `Llama` then writes every token's logits, but makes room for them only if it is told to.
+        given = given | {"logits_all": True}
+    if given.get("embedding") and "n_batch" in given:
+        # llama.cpp pools over one micro-batch, and aborts if an encoder's text is longer.
+        given = {"n_ubatch": given["n_batch"]} | given
+    return given
 
 
 def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:

@@ -230,3 +230,10 @@ def test_a_reply_of_the_openai_method_can_go_back_into_the_messages(models):
         reply = llm.create_chat_completion_openai_v1(CHAT, max_tokens=3, grammar='root ::= "abc"').choices[0].message
         question = {"role": "user", "content": "Why?"}
         assert_right(llm, plain(models["dense"]), [*CHAT, reply, question])
+
+
+def test_an_embedding_is_pooled_over_all_that_n_batch_lets_in(models):
+    llama = {"embedding": True, "pooling_type": llama_cpp.LLAMA_POOLING_TYPE_MEAN, "n_batch": 1024}
+    text = random_text(0, 600)
+    with closing(load(models["dense"], n_ctx=1024, **llama)) as llm:
+        assert llm.embed(text) == pytest.approx(plain(models["dense"], n_ubatch=1024, **llama).embed(text), abs=0.01)
