@@ -180,7 +180,7 @@ class CachedLlama(Llama):
     def load_state(self, state: Any) -> None:
         # The stock method adopts this array whole, and the state may be from a context of another size.
         state = copy(state)
-        state.input_ids = np.resize(state.input_ids, self.n_ctx())
+        state.input_ids = np.resize(state.input_ids, len(self.input_ids))
         load = functools.partial(super().load_state, state)
         if live := self._llamakv.live:
             load = functools.partial(live.load, load)

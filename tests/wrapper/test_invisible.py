@@ -387,3 +387,11 @@ def test_a_seed_holds_when_a_stock_cache_hits(models):
         return llm(DOCUMENT + "?", max_tokens=8, seed=2, temperature=5)["choices"]
 
     assert reply(cached(models["dense"])) == reply(plain(models["dense"]))
+
+
+def test_a_closed_llama_refuses_a_state(models):
+    llm = cached(models["dense"])
+    state = llm.save_state()
+    llm.close()
+    with pytest.raises(llamakv.LlamaKVError, match="closed"):
+        llm.load_state(state)
