@@ -11,6 +11,7 @@ from llamakv.llamacpp.fit import SPLIT_MODES, experts_on_cpu
 from llamakv.llamacpp.metadata import ggml_type
 from llamakv.llamacpp.stock import Arguments
 from llamakv.loader import (
+    check_lora_path,
     check_projector,
     explaining_failure,
     find_files,
@@ -31,7 +32,6 @@ _FIELDS = {
     "main_gpu": "main_gpu",
     "n_batch": "batch_tokens",
     "n_ubatch": "micro_batch_tokens",
-    "swa_full": "full_window",
 }
 # The defaults of a GGUF or a Modelfile that a plain completion has arguments for.
 _SAMPLING_ARGUMENTS = frozenset(llama_cpp.Llama.create_completion.__annotations__)
@@ -81,7 +81,7 @@ class Llama(CachedLlama):
             "remote_write": remote_write,
         }
         cache = changed_settings(CacheSettings(), **wrapping)
-        given = {name: value for name, value in arguments.items() if value is not None}
+        given = _completed({name: value for name, value in arguments.items() if value is not None})
         settings = _with_arguments(settings_for(model_path, given.get("n_ctx"), cache.exact), given)
         files = find_files(settings)
         with explaining_failure(files):
@@ -90,6 +90,7 @@ class Llama(CachedLlama):
                 super(CachedLlama, self).__init__(str(files.weights), **plan.arguments | given)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
+            check_lora_path(self)
             use_models_own_defaults(self, files.modelfile, self.n_ctx(), given)
             model = Model(self, cache, modelfile=files.modelfile, name=files.name)
             self._llamakv = CallRunner(model)
@@ -100,6 +101,7 @@ class Llama(CachedLlama):
                 self.kv.set_adapters(dict.fromkeys(files.adapters, 1.0))
             on_failure.pop_all()
         self._made_with = {"model_path": model_path, **wrapping, **given}
+        self._as_loaded = {name: getattr(self, name) for name in ("chat_format", "chat_handler")}
 
     if not TYPE_CHECKING:  # Type checkers keep the wider signatures of `CachedLlama`.
 
@@ -117,8 +119,20 @@ class Llama(CachedLlama):
         return {name: value for name, value in self._llamakv.model.usual_sampling.items() if name in names} | kwargs
 
     def __getstate__(self) -> Arguments:
-        """Return the arguments that were given, so that a copy is fitted to the machine that it is loaded on."""
-        return self._made_with
+        """Return only what the program has chosen, so that a copy is fitted to the machine that it is loaded on."""
+        changed = (name for name, value in self._as_loaded.items() if getattr(self, name) != value)
+        return self._made_with | {name: getattr(self, name) for name in changed}
+
+
+def _completed(given: Arguments) -> Arguments:
+    """Return the arguments with those that they need in a context larger than a plain `Llama`'s 512 tokens."""
+    if "draft_model" in given:
+        # `Llama` then writes every token's logits, but makes room for them only if it is told to.
+        given = given | {"logits_all": True}
+    if given.get("embedding") and "n_batch" in given:
+        # llama.cpp pools over one micro-batch, and aborts if an encoder's text is longer.
+        given = {"n_ubatch": given["n_batch"]} | given
+    return given
 
 
 def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:
@@ -131,7 +145,10 @@ def _with_arguments(settings: ModelSettings, given: Arguments) -> ModelSettings:
         key_type=type_names.get(given.get("type_k", -1), settings.key_type),
         value_type=type_names.get(given.get("type_v", -1), settings.value_type),
         split_mode=mode_names.get(given.get("split_mode", -1), settings.split_mode),
+        adapters={given["lora_path"]: 1.0} if given.get("lora_path") else {},
         tensor_split=tuple(given.get("tensor_split", ())) or None,
+        # A program may rewind the context by itself. Without the cells of an earlier window, the logits would be wrong.
+        full_window=given.get("swa_full", True),
         finds_projector=not given.keys() & {"chat_handler", "chat_format"},
         **changes,
     )

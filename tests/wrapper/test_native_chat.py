@@ -9,13 +9,25 @@ from contextlib import closing
 import llama_cpp
 import pytest
 from llama_cpp.llama_chat_format import MTMDChatHandler
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 import llamakv
+from llamakv.llamacpp.handle import logits_at
 from llamakv.wrapper.llama import model_of
 from tests import tiny
 from tests.helpers.agents import ANSWER, ARGUMENTS, FAMILIES, PLAN, QUESTION, RESULT, REVIEW, TOOLS
 from tests.helpers.mock_ollama import OllamaStore
-from tests.helpers.support import LogitSpy, cached, chat_messages, gap, random_text, tolerance
+from tests.helpers.support import (
+    LogitSpy,
+    assert_right,
+    cached,
+    chat_messages,
+    gap,
+    plain,
+    random_text,
+    random_tokens,
+    tolerance,
+)
 
 CHAT = chat_messages(random_text(0, 300), "A question?")
 
@@ -170,3 +182,58 @@ def test_a_chat_handler_that_was_asked_for_still_answers(models):
 
     with closing(load(models["dense"], n_ctx=256, chat_handler=handler)) as llm:
         assert llm.create_chat_completion(CHAT)["asked"] == CHAT
+
+
+def test_a_program_can_rewind_past_a_sliding_window_as_on_a_plain_llama(models):
+    def after_rewind(llm):
+        llm.eval(random_tokens(0, 700))
+        llm.n_tokens = 100
+        llm.eval([65])
+        return logits_at(llm.ctx, -1, llm.n_vocab()).copy()
+
+    with closing(load(models["swa"], n_ctx=1024, n_ubatch=64)) as llm:
+        assert gap(after_rewind(llm), after_rewind(plain(models["swa"], n_ubatch=64))) <= tolerance("swa")
+
+
+@pytest.mark.parametrize("flash_attn", [True, False])
+def test_it_goes_on_with_the_state_cache_that_a_plain_llama_has_filled(models, flash_attn):
+    earlier, prompt = plain(models["dense"], n_ctx=256), random_tokens(0, 400)
+    earlier.set_cache(llama_cpp.LlamaRAMCache())
+    earlier(prompt[:100], max_tokens=1)
+    with closing(load(models["dense"], n_ctx=1024, flash_attn=flash_attn)) as llm:
+        llm.set_cache(earlier.cache)
+        assert_right(llm, plain(models["dense"]), prompt)
+        assert llm.kv.last.cached_tokens == (0 if flash_attn else 100)
+
+
+def test_a_draft_model_serves_the_whole_context(models):
+    with closing(load(models["dense"], n_ctx=1024, draft_model=LlamaPromptLookupDecoding())) as llm:
+        assert_right(llm, plain(models["dense"]), random_tokens(0, 600), max_tokens=4)
+
+
+def test_an_adapter_that_does_not_load_is_refused(models, adapters):
+    with pytest.raises(llamakv.LlamaKVError, match=r"adapter missing\.gguf does not exist"):
+        load(models["dense"], n_ctx=256, lora_path="missing.gguf")
+    with pytest.raises(llamakv.LlamaKVError, match="is not a LoRA adapter for this model"):
+        load(models["mamba"], n_ctx=256, lora_path=adapters["a"])
+
+
+def test_a_copy_has_the_chat_format_that_was_set_after_loading(models):
+    with closing(load(models["dense"], n_ctx=512)) as llm:
+        llm.chat_format = "alpaca"
+        with closing(copy.deepcopy(llm)) as twin:
+            assert_right(twin, plain(models["dense"], chat_format="alpaca"), CHAT)
+
+
+def test_a_reply_of_the_openai_method_can_go_back_into_the_messages(models):
+    with closing(load(models["dense"], n_ctx=512)) as llm:
+        reply = llm.create_chat_completion_openai_v1(CHAT, max_tokens=3, grammar='root ::= "abc"').choices[0].message
+        question = {"role": "user", "content": "Why?"}
+        assert_right(llm, plain(models["dense"]), [*CHAT, reply, question])
+
+
+def test_an_embedding_is_pooled_over_all_that_n_batch_lets_in(models):
+    llama = {"embedding": True, "pooling_type": llama_cpp.LLAMA_POOLING_TYPE_MEAN, "n_batch": 1024}
+    text = random_text(0, 600)
+    with closing(load(models["dense"], n_ctx=1024, **llama)) as llm:
+        assert llm.embed(text) == pytest.approx(plain(models["dense"], n_ubatch=1024, **llama).embed(text), abs=0.01)
