@@ -94,7 +94,10 @@ def reply_grammar(
     bodies = []
     if answer is not None or not callable_tools:
         start = tags.answer_starts[0] if tags.answer_starts and not is_answering else ""
-        text = writer.text_without(units(start.strip())[:1]) if answer is None else writer.rule(json_rule(answer))
+        if answer is None:
+            text = writer.text_without(units(start.strip())[:1])
+        else:
+            text = writer.rule(json_rule(answer, may_indent=True))
         bodies.append(f"{writer.spaced(start)} {text}")
     if callable_tools:
         bodies.append(writer.calls(callable_tools, tags.answer_end if is_answering else "", before_ending))

@@ -52,6 +52,9 @@ _STYLE = {
     "coerce_one_of": True,
     "json_allow_general_unicode_escapes": True,
 }
+# A model that may not break the line after a bracket takes its next best token, which often closes that bracket.
+# llguidance matches this at most once between two parts of the JSON.
+_INDENTING = {"whitespace_pattern": r" |\r?\n[ \t]{0,24}"}
 
 
 class UnservableSchemaError(LlamaKVError):
@@ -267,22 +270,22 @@ def _is_required_flag(error: Any) -> bool:
 
 def guide_for(schema: Mapping[str, Any]) -> "Guide":
     """Return the grammar of a reply that is only JSON which fits `schema`. It raises as `json_rule` does."""
-    return _guide(json_rule(schema))
+    return _guide(json_rule(schema, may_indent=True))
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any], *, may_indent: bool = False) -> str:
     """Return a Lark expression for the JSON that fits `schema`. No model is needed.
 
     An invalid schema raises `LlamaKVError`, and one that llguidance cannot follow raises `UnservableSchemaError`.
     """
-    rule, problem = _converted(schema_text(schema))
+    rule, problem = _converted(schema_text(schema), may_indent)
     if problem:
         raise UnservableSchemaError(f"the JSON schema cannot be served: {problem}")
     return rule
 
 
 @memoized(64)
-def _converted(text: str) -> tuple[str, str | None]:
+def _converted(text: str, may_indent: bool) -> tuple[str, str | None]:
     """Return the rule for a valid schema, and the reason if llguidance cannot follow it."""
     schema, _ = checked_schema(text)
     parts = list(subschemas(schema))
@@ -295,13 +298,13 @@ def _converted(text: str) -> tuple[str, str | None]:
         # The standard allows any further keys, and a model would invent some.
         if part.get("properties") and set(part.get("required", ())) <= part["properties"].keys() and not merges_objects:
             part.setdefault("additionalProperties", False)
-    rule = _rule(schema)
+    rule = _rule(schema, may_indent=may_indent)
     problem = _guide(rule).problem()
     return rule, _explained(problem, parts) if problem else None
 
 
-def _rule(schema: Schema) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _STYLE})
+def _rule(schema: Schema, *, may_indent: bool = False) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _STYLE | _INDENTING if may_indent else _STYLE})
 
 
 def _guide(rule: str) -> "Guide":

@@ -17,7 +17,7 @@ BODIES = {
     "5e52af2c9e34": {"prompt": "x", "grammar": "root ::= [a-z]+"},
     "100620c3d1ab": CHAT,
     "3785435a3018": CHAT | {"tools": TOOLS, "tool_choice": "required"},
-    "4460c3d58bd8": CHAT | {"response_format": {"type": "json_object"}},
+    "d5553ffd1d78": CHAT | {"response_format": {"type": "json_object"}},
 }
 
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import llamakv
 from llamakv.cli.main import main
 from llamakv.output import validation
-from llamakv.output.schemas import property_types
+from llamakv.output.schemas import guide_for, property_types
 from llamakv.output.validation import validator_for
 from llamakv.protocols.bodies import parse_body
 from tests import tiny
@@ -343,3 +343,14 @@ def test_the_plain_type_of_each_property_follows_references_and_combinations():
 def test_properties_of_all_alternatives_keep_the_order_that_stored_jobs_have():
     options = [{"properties": {f"p{number}": {}}} for number in range(72)]
     assert list(property_types({"anyOf": options[:70], "oneOf": options[70:]})) == [f"p{each}" for each in range(72)]
+
+
+@pytest.mark.parametrize("route", ["chat", "prompt"])
+def test_an_answer_may_be_indented_but_cannot_run_on_in_white_space(tmp_path, route):
+    pieces = [b"{", b'\n  "a": [', b"\n    1\n  ]", b"\n}"]
+    body = {"messages": HI} if route == "chat" else {"prompt": "Hi"}
+    with llamakv.Engine(cached(tiny.write_scripted(tmp_path / "indenting.gguf", pieces))) as engine:
+        (choice,) = ask(engine.create, **body, response_format=shape(LIST))["choices"]
+    assert choice.get("text", choice.get("message", {}).get("content")) == b"".join(pieces).decode()
+    assert not guide_for({}).accepts("{" + " " * 30 + "}")
+    assert not guide_for({}).accepts("{" + "\n" * 30 + "}")
