@@ -7,19 +7,22 @@ from itertools import takewhile
 from pathlib import Path
 
 import click
-import pandas
 import pytest
-from click.testing import CliRunner
 
 from llamakv.cli.main import main
 from tests import tiny
 from tests.helpers.agents import ANSWER, FAMILIES
-from tests.helpers.documents import pdf, write_folder
 from tests.helpers.serving import serving
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "models/README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ("agents.md", "frameworks.md", "remote.md", "server.md")
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*(ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "models/README.md")), *MANUAL]
+REFERENCE = ROOT / "docs/reference"
+NEED_A_SERVER_OR_AGENT = ("requests.md", "server.md")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def help_sections(command, parent=None):
@@ -39,7 +42,9 @@ def test_the_cli_reference_is_current():
 
 
 def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    # tests/wrapper/test_frameworks.py runs the frameworks' recipes.
+    text = re.sub(r"^## Frameworks\n.*?(?=^## )", "", page.read_text(), flags=re.S | re.M)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def anchors(page):
@@ -65,24 +70,24 @@ def example_files(adapters, tmp_path, monkeypatch):
         shutil.copy(source, target)
     shutil.copy(adapters["a"], "style.gguf")
     Path("handbook.txt").write_text("Everyone gets thirty days of leave. " * 10)
-    Path("report.pdf").write_bytes(pdf("The risks are few."))
-    write_folder(Path("notes"), 2, 40)
-    pandas.DataFrame({"body": ["I was charged twice."]}).to_excel("tickets.xlsx", index=False)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def leads_somewhere(page, path, anchor):
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    links = re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(page, *link)] == []
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[3:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [name for name in map(name_of, MANUAL) if f"({name})" not in (ROOT / "README.md").read_text()] == []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in sorted(REFERENCE.glob("*.md")) if any(commands(page))], ids=name_of)
 def test_the_example_commands_have_real_flags(page):
     for name, *arguments in commands(page):
         command = main.get_command(click.Context(main), name)
@@ -90,24 +95,21 @@ def test_the_example_commands_have_real_flags(page):
 
 
 @pytest.mark.usefixtures("example_files")
-def test_the_readmes_commands_run(tmp_path):
-    # The tiny model never ends a reply by itself.
-    limits = {"models": [], "chat": ["-t", "1", "-n", "4"], "batch": ["-t", "1"]}
-    *others, (_, *serve_flags) = commands(PAGES[0])
-    for arguments in others:
-        result = CliRunner().invoke(main, arguments + limits[arguments[0]], input="")
-        assert result.exit_code == 0, result.output
-    assert pandas.read_excel("sorted.xlsx", engine="calamine")["answer"][0] in ("Payment", "Delivery")
-    (client_example,) = examples(ROOT / "docs/server.md", "python")
-    with serving(tmp_path, *serve_flags, "-t", 1, "-n", 4) as server:
+def test_the_servers_example_runs(tmp_path):
+    (client_example,) = examples(REFERENCE / "server.md", "python")
+    with serving(tmp_path, "-m", "model.gguf", "-t", 1, "-n", 4) as server:
         exec(client_example.replace("http://127.0.0.1:8000/v1", str(server.client.base_url)), {})
 
 
 @pytest.mark.usefixtures("example_files")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page, "python") and page.name not in RUN_ELSEWHERE],
-    ids=lambda page: page.name,
+    [
+        page
+        for page in sorted(REFERENCE.glob("*.md"))
+        if examples(page, "python") and page.name not in NEED_A_SERVER_OR_AGENT
+    ],
+    ids=name_of,
 )
 def test_the_python_examples_run(page):
     """A page's examples run in order, in one namespace, among the files that they name."""
@@ -117,7 +119,7 @@ def test_the_python_examples_run(page):
 def test_the_agent_recipe_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     FAMILIES["Qwen 3.5"].write(tmp_path / "model.gguf")
-    (example,) = examples(ROOT / "docs/agents.md", "python")
+    (example,) = examples(REFERENCE / "requests.md", "python")
     exec(example, {})
     assert capsys.readouterr().out == f"{ANSWER}\n"
 

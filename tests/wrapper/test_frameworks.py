@@ -12,7 +12,7 @@ from tests.helpers.agents import ARGUMENTS, FAMILIES, TOOLS
 from tests.helpers.serving import serving
 from tests.helpers.support import random_text
 
-PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "python.md"
 HANDBOOK = random_text(0, 900)
 QUESTIONS = [letter * 24 for letter in "AK5#zq"]  # Random text would be too alike to get different answers.
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
