@@ -34,7 +34,15 @@ def help_sections(command, parent=None):
 
 def cli_reference():
     head = "# Command line\n\nGenerated from `--help` by `python -m tests.test_docs`.\n"
-    return "\n".join([head, *help_sections(main)])
+    seen = set()
+
+    def only_once(options):
+        is_repeated = options[0] in seen
+        seen.add(options[0])
+        return f"{options[1]} are those of llamakv chat.\n" if is_repeated else options[0]
+
+    page = "\n".join([head, *help_sections(main)])
+    return re.sub(r"^(\w+ options):\n(?:  .*\n)+", only_once, page, flags=re.M)
 
 
 def test_the_cli_reference_is_current():

@@ -154,7 +154,7 @@ _COUNT = click.IntRange(1)
     "--workers",
     type=_COUNT,
     metavar="N",
-    help="Run this many copies of the model on Ray [default: one on each node, or 2 with --ray local].",
+    help="Run this many copies of the model on Ray [default: one per GPU, else one per node, or 2 with --ray local].",
 )
 @click.option(
     "--cpus-per-worker",

@@ -1,4 +1,4 @@
-"""A conversation, and its JSON file. docs/chat.md describes the format, and later releases must keep reading it.
+"""A conversation, and its JSON file. docs/format.md describes the format, and later releases must keep reading it.
 
 A `Conversation` is a list of `Turn`s, each of which may attach `Document`s. `encode` and `decode` write and read the
 file, and `redacted` takes a text out of everything in it, for `llamakv forget`.

@@ -397,4 +397,6 @@ def _warn_if_gpu_is_missing(settings: ModelSettings) -> None:
         )
         _log.warning(message, backend[1])
     elif settings.gpu_layers is not None:
-        _log.warning("llama-cpp-python was built without GPU support, so the CPU is used; see docs/installing.md")
+        _log.warning(
+            "llama-cpp-python was built without GPU support, so the CPU is used; see docs/reference/installing.md"
+        )
