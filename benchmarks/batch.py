@@ -1,223 +1,178 @@
-"""Batch jobs against llama-server and a plain loop."""
+"""Batch jobs. Each side starts with an empty cache. Loading a model is not timed, but making our context is."""
 
 import json
 import random
-import subprocess
-import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import pairwise
+from typing import Any
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+from llama_cpp import Llama
 
 import llamakv
-from benchmarks.harness import THREADS, Bench, document, parser, question, require, sentence, stopwatch
-from benchmarks.peer import Peer
-from llamakv.cache.prefix.tokens import common_length
+from benchmarks.harness import Bench, duration, ratio, require, stopwatch
+from benchmarks.page import table
+from benchmarks.peer import CONTEXT_TOKENS, Peer
+from benchmarks.texts import document, sentence, shuffled_questions, unshared_prompts
+from llamakv.cache.prefix.tokens import Tokens, common_length
 from llamakv.llamacpp.batch import Batch
 from llamakv.llamacpp.vocabulary import Vocabulary
 from llamakv.prompt.render import ChatInput, render_chat
-from llamakv.settings import BATCH_PARALLEL, TemplateSettings
+from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
-from tests import tiny
 
-CONTEXT_TOKENS = 8192
-REPLY_TOKENS = 32
+LABELS = ["billing", "billing dispute", "shipping", "other"]
+QUESTIONS = {
+    "topic": ("What is it about?", ["Trade", "Repair", "Storage"]),
+    "tone": ("What is its tone?", ["Formal", "Casual"]),
+    "urgent": ("Is it urgent?", ["Yes", "No"]),
+}
+PREFILLING, SCORING = "Steps that prefill", "Steps that score labels"
 
 
-class Job:
-    """Each side starts with an empty cache and a loaded model. Loading is not timed, but making a context is."""
+def with_empty_cache(bench: Bench) -> closing[Llama]:
+    cache = bench.folder / f"cache {len(list(bench.folder.iterdir()))}"
+    cache.mkdir()
+    return closing(llamakv.wrap(bench.plain(n_ctx=CONTEXT_TOKENS), cache))
 
-    def __init__(self, bench, prompts, reply_tokens=REPLY_TOKENS):
-        self.bench, self.prompts, self.reply_tokens = bench, prompts, reply_tokens
-        # Every side must generate all its tokens, and this model likes to stop at once.
-        llm = bench.plain()
-        endings = filter(Vocabulary(llm).ends_generation, range(llm.n_vocab()))
-        arguments = {"max_tokens": reply_tokens, "temperature": 0, "logit_bias": dict.fromkeys(endings, -1000.0)}
-        self.requests = [{"prompt": prompt, **arguments} for prompt in prompts]
-        self.generated = {}
 
-    def ours(self, cache, parallel=BATCH_PARALLEL):
-        llm = llamakv.wrap(self.bench.plain(n_ctx=CONTEXT_TOKENS), self.bench.folder / cache)
-        with closing(llm), stopwatch() as watch:
-            results = list(llamakv.batch(llm, self.requests, parallel))
+def post_all(bench: Bench, setting: str, bodies: list[dict[str, Any]]) -> tuple[float, list[Any]]:
+    """Send the bodies to a new llama-server, with a client for each slot. Return the seconds and the answers."""
+    with Peer(bench, setting) as peer, ThreadPoolExecutor(int(setting.split()[0])) as clients, stopwatch() as watch:
+        answers = list(clients.map(partial(peer.post, "/completion"), bodies))
+    return watch.seconds, answers
+
+
+def against_peer(bench: Bench, prompts: list[str], settings: tuple[str, ...]) -> list[str]:
+    llm, tokens = bench.plain(), bench.size(32, 2)
+    # Every side must generate all its tokens, and a small model likes to stop at once.
+    banned = dict.fromkeys(filter(Vocabulary(llm).ends_generation, range(llm.n_vocab())), -1000.0)
+
+    def check(generated: int) -> None:
+        require(1 <= generated / (len(prompts) * tokens) < 1.01, "the sides did unequal work")
+
+    def ours(number: int) -> float:
+        requests = [{"prompt": each, "max_tokens": tokens, "temperature": 0, "logit_bias": banned} for each in prompts]
+        with with_empty_cache(bench) as llm, stopwatch() as watch:
+            results = list(llamakv.batch(llm, requests))
             llm.kv.flush()
-        self.generated["llamakv"] = sum(result["usage"]["completion_tokens"] for result in results)
+        check(sum(result["usage"]["completion_tokens"] for result in results))
         return watch.seconds
 
-    def loop(self, number):
-        with closing(self.bench.plain(n_ctx=CONTEXT_TOKENS)) as llm, stopwatch() as watch:
-            results = [llm(**request) for request in self.requests]
-        self.generated["plain loop"] = sum(result["usage"]["completion_tokens"] for result in results)
-        return watch.seconds
+    def theirs(setting: str, number: int) -> float:
+        bodies = [{"prompt": each, "n_predict": tokens, "temperature": 0, "ignore_eos": True} for each in prompts]
+        seconds, answers = post_all(bench, setting, bodies)
+        check(sum(answer["tokens_predicted"] for answer in answers))
+        return seconds
 
-    def server(self, setting):
-        slots, flags = int(setting.split()[0]), setting.split()[1:]
-        peer = Peer(self.bench, "-np", slots, "-c", max(CONTEXT_TOKENS, 768 * slots), *flags)
-        with peer, ThreadPoolExecutor(slots) as clients, stopwatch() as watch:
-            answers = list(clients.map(lambda prompt: peer.complete(prompt, self.reply_tokens), self.prompts))
-        self.generated["llama-server"] = sum(answer["tokens_predicted"] for answer in answers)
-        return watch.seconds
-
-    def check_equal_work(self):
-        print(f"  tokens generated: {self.generated}")
-        wanted = len(self.prompts) * self.reply_tokens
-        require(all(wanted <= count < 1.01 * wanted for count in self.generated.values()), "the sides did unequal work")
+    seconds, best = bench.against_fastest({"llamakv": ours}, {each: partial(theirs, each) for each in settings}, 2)
+    own, peers = seconds["llamakv"], seconds[best]
+    return [duration(own), f"{duration(peers)} at `-np {best}`", ratio(peers, own)]
 
 
-def questions_job(bench):
-    llm = bench.plain()
-    documents = [document(llm, seed, 500) for seed in range(4)]
-    prompts = [documents[number % 4] + question(number) for number in range(48)]
-    return Job(bench, random.Random(0).sample(prompts, len(prompts)))
-
-
-def settings(bench):
-    """one run of the questions job at each setting, to find llama-server's best"""
-    job, sides = questions_job(bench), {}
-    for setting in bench.options.try_settings if bench.options.peer else ():
-        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: job.server(setting)
-    if sides:
-        bench.interleave(sides, 1, warm_up=0)
-        job.check_equal_work()
-
-
-def compare(bench, job, name, *, with_loop, warm=False):
-    sides = {name: lambda number: job.ours(f"cold {number}")}
-    if warm:
-        job.ours("warm")
-        sides[f"{name}, warm cache"] = lambda number: job.ours("warm")
-    if with_loop:
-        sides["plain loop"] = job.loop
-    for setting in bench.options.peer_setting if bench.options.peer else ():
-        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: job.server(setting)
-    seconds = bench.interleave(sides, warm_up=0)
-    job.check_equal_work()
-    for other in sorted(seconds.keys() - {name}):
-        bench.ratio(seconds, other, name)
-
-
-def questions(bench):
-    """48 questions over four 500-token documents, shuffled, 32 tokens each"""
-    compare(bench, questions_job(bench), "batch", with_loop=True, warm=True)
-
-
-def unshared(bench):
-    """48 prompts of about 75 tokens with no shared prefix, 32 tokens each"""
-    llm = bench.plain()
-    prompts = [question(number).split()[0] + " " + document(llm, number, 60) + question(number) for number in range(48)]
-    compare(bench, Job(bench, prompts), "batch, unshared", with_loop=True)
-
-
-def classification(bench):
-    """500 rows under one few-shot prompt of about 300 tokens, one token each"""
-    rng = random.Random(0)
-    shots = "".join(f"Text: {sentence(rng)}\nLabel: {rng.choice(['trade', 'repair'])}\n\n" for _ in range(18))
-    prompts = [f"{shots}Text: {sentence(rng)} {sentence(rng)}\nLabel:" for _ in range(500)]
-    compare(bench, Job(bench, prompts, 1), "batch, classification", with_loop=True)
+def jobs(bench: Bench) -> Iterator[str]:
+    llm, count = bench.plain(), bench.size(32, 3)
+    questions = shuffled_questions([document(llm, seed, bench.size(500, 20)) for seed in range(4)], count)
+    unshared = unshared_prompts(llm, count, bench.size(60, 10))
+    yield table(
+        ["Job", "llamakv", "llama-server", "llama-server over llamakv"],
+        ["Shuffled questions about four 500-token documents", *against_peer(bench, questions, ("1", "4"))],
+        ["Prompts of about 75 tokens that share nothing", *against_peer(bench, unshared, ("4", "16"))],
+    )
 
 
 @contextmanager
-def timed_steps():
+def timed_steps(totals: dict[str, Any]) -> Iterator[None]:
     """Add up the tokens and the seconds of the steps that prefill, and of those with one token for each row."""
-    steps, decode = {"prefill": np.zeros(2), "label steps": np.zeros(2)}, Batch.decode
+    decode = Batch.decode
 
-    def timed_decode(batch, spans):
+    def timed_decode(batch: Batch, spans: list[Any]) -> bool:
         with stopwatch() as watch:
             has_room = decode(batch, spans)
         tokens = sum(len(span.tokens) for span in spans)
-        steps["prefill" if tokens > len(spans) else "label steps"] += (tokens, watch.seconds)
+        totals[PREFILLING if tokens > len(spans) else SCORING] += (tokens, watch.seconds)
         return has_room
 
     with mock.patch.object(Batch, "decode", timed_decode):
-        yield steps
+        yield
 
 
-def labels(bench):
-    """500 short rows under one few-shot chat prompt, sorted into 4 labels"""
-    rng, names = random.Random(0), ["billing", "billing dispute", "shipping", "other"]
-    shots = [{"role": "system", "content": f"Sort each note into one of: {', '.join(names)}."}]
-    for number in range(12):
-        shots += [{"role": "user", "content": sentence(rng)}, {"role": "assistant", "content": names[number % 4]}]
-    rows = [[*shots, {"role": "user", "content": f"{sentence(rng)} {sentence(rng)}"}] for _ in range(500)]
-    grammar = "root ::= " + " | ".join(map(json.dumps, names))
-    with closing(llamakv.wrap(bench.plain(), bench.folder / "unused")) as llm:
-        chats = (ChatInput(messages, TemplateSettings()) for messages in rows)
-        prompts = [render_chat(model_of(llm), chat).prompt.tokens for chat in chats]
-
-    def ours(number):
-        llm = llamakv.wrap(bench.plain(n_ctx=CONTEXT_TOKENS), bench.folder / f"cold {number}")
-        with closing(llm), timed_steps() as steps, stopwatch() as watch:
-            results = list(llamakv.batch(llm, ({"messages": messages} for messages in rows), labels=names))
-            llm.kv.flush()
-        require(all(result["choices"][0]["confidence"] for result in results), "a row has no confidence")
-        for kind, (tokens, seconds) in steps.items():
-            print(f"  {kind}: {tokens / len(rows):.1f} tokens a row, {seconds / watch.seconds:.0%} of our time")
-        return watch.seconds
-
-    def server(setting):
-        slots, flags = int(setting.split()[0]), setting.split()[1:]
-        peer = Peer(bench, "-np", slots, "-c", max(CONTEXT_TOKENS, 768 * slots), *flags)
-        bodies = ({"prompt": tokens.tolist(), "grammar": grammar, "temperature": 0} for tokens in prompts)
-        with peer, ThreadPoolExecutor(slots) as clients, stopwatch() as watch:
-            answers = list(clients.map(lambda body: peer.post("/completion", body), bodies))
-        require(all(answer["content"] in names for answer in answers), "llama-server gave no label")
-        return watch.seconds
-
+def prefill_distinct(bench: Bench, prompts: list[Tokens], number: int) -> float:
+    """Prefill the shared prefix, and then as many tokens as are distinct after it, in full batches with no logits."""
     ordered = sorted(prompts, key=lambda tokens: tokens.tobytes())
     distinct = sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(ordered))
     shared = common_length(ordered[0], ordered[-1])
-    print(f"  {sum(map(len, prompts)):,} prompt tokens, {distinct:,} distinct, {shared} in all rows")
+    rest = np.concatenate([tokens[shared:] for tokens in ordered])[: distinct - shared].tolist()
+    with closing(bench.plain(n_ctx=CONTEXT_TOKENS)) as llm, stopwatch() as watch:
+        llm.eval(ordered[0][:shared].tolist())
+        for start in range(0, len(rest), llm.n_batch):
+            llm.n_tokens = shared
+            llm.eval(rest[start : start + llm.n_batch])
+    return watch.seconds
 
-    def floor(number):
-        """Full batches after the shared prefix, as one run of tokens, with no logits."""
-        with closing(bench.plain(n_ctx=CONTEXT_TOKENS)) as llm, stopwatch() as watch:
-            llm.eval(ordered[0][:shared].tolist())
-            rest = np.concatenate([tokens[shared:] for tokens in ordered])[: distinct - shared].tolist()
-            for start in range(0, len(rest), llm.n_batch):
-                llm.n_tokens = shared
-                llm.eval(rest[start : start + llm.n_batch])
+
+def labelling(bench: Bench) -> Iterator[str]:
+    """Sort short rows into four labels, under one chat prompt with examples."""
+    rng = random.Random(0)
+    shots = [{"role": "system", "content": f"Sort each note into one of: {', '.join(LABELS)}."}]
+    for number in range(bench.size(12, 1)):
+        shots += [{"role": "user", "content": sentence(rng)}, {"role": "assistant", "content": LABELS[number % 4]}]
+    notes = (f"{sentence(rng)} {sentence(rng)}" for _ in range(bench.size(150, 3)))
+    rows = [[*shots, {"role": "user", "content": note}] for note in notes]
+    with with_empty_cache(bench) as llm:
+        prompts = [render_chat(model_of(llm), ChatInput(row, TemplateSettings())).prompt.tokens for row in rows]
+    totals = {PREFILLING: np.zeros(2), SCORING: np.zeros(2)}
+
+    def ours(number: int) -> float:
+        with with_empty_cache(bench) as llm, timed_steps(totals), stopwatch() as watch:
+            results = list(llamakv.batch(llm, ({"messages": row} for row in rows), labels=LABELS))
+            llm.kv.flush()
+        require(all(result["choices"][0]["confidence"] for result in results), "a row has no confidence")
         return watch.seconds
 
-    sides = {"labels": ours, "prefill of the distinct tokens": floor}
-    for setting in bench.options.peer_setting if bench.options.peer else ():
-        sides[f"llama-server -np {setting}"] = lambda number, setting=setting: server(setting)
-    seconds = bench.interleave(sides, warm_up=0)
-    for other in sorted(seconds.keys() - {"labels"}):
-        bench.ratio(seconds, *((other, "labels") if "server" in other else ("labels", other)))
+    def theirs(setting: str, number: int) -> float:
+        grammar = "root ::= " + " | ".join(map(json.dumps, LABELS))
+        bodies = [{"prompt": tokens.tolist(), "grammar": grammar, "temperature": 0} for tokens in prompts]
+        seconds, answers = post_all(bench, setting, bodies)
+        require(all(answer["content"] in LABELS for answer in answers), "llama-server gave no label")
+        return seconds
 
-
-def length(bench):
-    """`llamakv batch` on 10,000 and 100,000 rows, with a tiny model so that our own work shows"""
-    model, peak_bytes = tiny.write_model(bench.folder / "tiny.gguf"), {}
-    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-
-    def run(rows):
-        source, target = bench.folder / "in.jsonl", bench.folder / f"{rows}.jsonl"
-        lines = (
-            json.dumps({"prompt": f"{'Label this row of the table. ' * 3}{row * 7919 % rows}"}) for row in range(rows)
-        )
-        source.write_text("\n".join(lines))
-        command = [sys.executable, "-m", "llamakv", "batch", "-m", model, "-i", source, "-o", target, "--overwrite"]
-        command += ["-n", 2, "-t", THREADS, "-c", 1024, "--cache-dir", bench.folder / f"cache {rows}"]
-        with stopwatch() as watch:
-            done = subprocess.run([sys.executable, "-c", script, *map(str, command)], capture_output=True, check=True)
-        require(target.read_bytes().count(b"\n") == rows, "rows are missing")
-        peak_bytes[rows] = 1024 * int(done.stdout)
-        return watch.seconds
-
-    seconds = bench.interleave(
-        {f"{rows:,} rows": lambda n, rows=rows: run(rows) for rows in (10_000, 100_000)}, 1, warm_up=0
+    sides = {"llamakv": ours, "floor": partial(prefill_distinct, bench, prompts)}
+    seconds, best = bench.against_fastest(sides, {each: partial(theirs, each) for each in ("1", "4")}, 2)
+    own, floor = seconds["llamakv"], seconds["floor"]
+    yield table(
+        ["Side", "Time", "Over the prefill", "Over llamakv"],
+        ["Prefilling only the distinct tokens", duration(floor), "", ratio(floor, own)],
+        ["llamakv", duration(own), ratio(own, floor), ""],
+        [f"llama-server at `-np {best}`", duration(seconds[best]), *(ratio(seconds[best], to) for to in (floor, own))],
     )
-    bench.ratio(seconds, "100,000 rows", "10,000 rows")
-    for rows, size in sorted(peak_bytes.items()):
-        bench.figure(f"peak MB, {rows:,} rows", size / 1e6)
+    profile = [
+        [name, f"{tokens / len(rows) / len(own):.1f}", f"{spent / sum(own):.0%}"]
+        for name, (tokens, spent) in totals.items()
+    ]
+    rest = 1 - sum(spent for _, spent in totals.values()) / sum(own)
+    yield table(["llamakv's time", "Tokens for each row", "Share"], *profile, ["Everything else", "", f"{rest:.0%}"])
 
 
-if __name__ == "__main__":
-    arguments = parser(__doc__, peer=True, rounds=3)
-    arguments.add_argument("--peer-setting", nargs="+", default=["4"], help="llama-server's -np, and any other flags")
-    arguments.add_argument("--try-settings", nargs="+", default=["4", "8", "16", "8 -kvu"], help="for `settings`")
-    Bench(arguments.parse_args()).run(settings, questions, unshared, classification, labels, length)
+def several_questions(bench: Bench) -> Iterator[str]:
+    """Ask three questions with labels about each row of a table, against the first question alone."""
+    llm = bench.plain()
+    rows = pa.table({"body": [document(llm, row, bench.size(200, 10)) for row in range(bench.size(50, 2))]})
+
+    def mapped(names: list[str], number: int) -> float:
+        ask, labels = ({name: QUESTIONS[name][part] for name in names} for part in range(2))
+        with with_empty_cache(bench) as llm, stopwatch() as watch:
+            answered = llamakv.map_table(llm, rows, template="{body}", ask=ask, labels=labels, progress=False)
+            llm.kv.flush()
+        require(not any(answered[name].null_count for name in names), "a question has no answer")
+        return watch.seconds
+
+    sides = {"one": partial(mapped, list(QUESTIONS)[:1]), "three": partial(mapped, list(QUESTIONS))}
+    one, three = bench.interleave(sides, 1).values()
+    header = ["One question", "Three questions", "Three over one"]
+    yield table(header, [duration(one), duration(three), ratio(three, one)])

@@ -1,25 +1,27 @@
-"""Whole calls on a 2,000-token document and a new short question, against the floor and the peers."""
+"""Whole calls on a document and a new short question: a hit, a miss, and the step that a hit still decodes."""
 
-import contextlib
 import io
-from itertools import chain, zip_longest
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, redirect_stderr
+from functools import partial
 
-import llama_cpp
+from llama_cpp import Llama, LlamaDiskCache
 
 import llamakv
-from benchmarks.harness import Bench, bytes_in, document, parser, question, require, stopwatch, timed
+from benchmarks.harness import Bench, Side, duration, ratio, require, stopwatch, timed
+from benchmarks.page import table
 from benchmarks.peer import Peer
-from llamakv.wrapper.llama import runner_of
+from benchmarks.texts import document, question
+from tests.helpers.web import serving_folder
 
-DOCUMENT_TOKENS = 2000
 ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
+FLOOR, DISK = "The floor", "llamakv from disk"
+# A step of 64 tokens is the shortest that llama.cpp's fast kernel for flash attention takes on a CPU.
+STEP_TOKENS = (1, 17, 63, 64)
 
 
-def two_documents(llm):
-    return [document(llm, seed, DOCUMENT_TOKENS) for seed in (1, 2)]
-
-
-def floor_side(bench, documents):
+def floor_side(bench: Bench, documents: list[str]) -> Side:
     """The floor is a plain `Llama` with the document in its context already."""
     models = [bench.plain() for _ in documents]
     for llm, text in zip(models, documents, strict=True):
@@ -27,30 +29,28 @@ def floor_side(bench, documents):
     return lambda number: timed(models[number % 2], documents[number % 2] + question(number), **ONE_TOKEN)
 
 
-def disk_side(bench, documents, *, is_across=False):
-    """With `is_across`, the documents are stored under the other setting of flash attention."""
-    cache = "across" if is_across else "cache"
-    with contextlib.closing(bench.on_disk(cache=cache, flash_attn=bench.flash_attn != is_across)) as writer:
+def disk_side(bench: Bench, documents: list[str], *, stores_with_flash: bool) -> Side:
+    cache = f"flash {stores_with_flash}"
+    with closing(bench.on_disk(cache=cache, flash_attn=stores_with_flash)) as writer:
         for text in documents:
             writer(text, **ONE_TOKEN)
     llm = bench.on_disk(cache=cache)
 
-    def call(number):
-        llm.kv.flush()
+    def call(number: int) -> float:
         seconds = timed(llm, documents[number % 2] + question(number), **ONE_TOKEN)
-        require(llm.kv.last.disk_tokens >= DOCUMENT_TOKENS - 5, "llamakv did not restore from disk")
+        require(llm.kv.last.disk_tokens > llm.kv.last.prompt_tokens - 40, "llamakv did not restore from disk")
         llm.kv.flush()
         return seconds
 
     return call
 
 
-def state_cache_side(bench, documents, make_cache):
+def stock_side(bench: Bench, documents: list[str]) -> Side:
     llm = bench.plain()
-    llm.set_cache(make_cache(llm))
+    llm.set_cache(LlamaDiskCache(str(bench.folder / "stock")))
 
-    def call(prompt):
-        with contextlib.redirect_stderr(io.StringIO()):
+    def call(prompt: str) -> float:
+        with redirect_stderr(io.StringIO()):
             return timed(llm, prompt, **ONE_TOKEN)
 
     for text in documents:
@@ -58,160 +58,100 @@ def state_cache_side(bench, documents, make_cache):
     return lambda number: call(documents[number % 2] + question(number))
 
 
-def hit(bench):
-    """two documents in turn, so that each call finds the other in the context"""
-    documents = two_documents(bench.plain())
-    sides = {"floor": floor_side(bench, documents), "disk hit": disk_side(bench, documents)}
-    sides["disk hit across settings"] = disk_side(bench, documents, is_across=True)
-    seconds = bench.interleave(sides, 3 * bench.options.rounds)
-    bench.ratio(seconds, "disk hit", "floor")
-    bench.ratio(seconds, "disk hit across settings", "floor")
-
-
-def streams(bench):
-    """two streams of 100 tokens on those documents, read in turns or one after the other"""
-    documents, llm = two_documents(bench.plain()), bench.on_disk()
-    for text in documents:
-        llm(text, **ONE_TOKEN)
-
-    def read(number, combine):
-        arguments = {"max_tokens": 100, "temperature": 0, "stream": True, "logit_bias": {0: -100, 2: -100}}
-        return timed(lambda: list(combine(*(llm(text + question(number), **arguments) for text in documents))))
-
-    sides = {"in turns": lambda n: read(2 * n, zip_longest), "one after the other": lambda n: read(2 * n + 1, chain)}
-    bench.ratio(bench.interleave(sides, 3, warm_up=0), "in turns", "one after the other")
-
-
-def stock_cache(bench):
-    """the same calls through Llama.set_cache"""
-    documents = two_documents(bench.plain())
-    stock, ours = str(bench.folder / "stock"), bench.folder / "states"
-    seconds = bench.interleave(
-        {
-            "disk hit": disk_side(bench, documents),
-            "stock LlamaDiskCache": state_cache_side(bench, documents, lambda llm: llama_cpp.LlamaDiskCache(stock)),
-            "our LlamaDiskCache": state_cache_side(
-                bench, documents, lambda llm: llamakv.LlamaDiskCache(ours, model=llm)
-            ),
-        }
-    )
-    bench.ratio(seconds, "stock LlamaDiskCache", "disk hit")
-    bench.ratio(seconds, "stock LlamaDiskCache", "our LlamaDiskCache")
-    llm = bench.plain()
-    llm.set_cache(llamakv.LlamaDiskCache(bench.folder / "one state", model=llm))
-    llm(documents[0], **ONE_TOKEN)
-    bench.figure("state entry / state bytes", llm.cache.cache_size / llm.save_state().llama_state_size)
-
-
-def server(bench):
-    """the same calls to llama-server, from its RAM cache and from a saved slot"""
-    if not bench.options.peer:
-        print("  skipped: no --peer")
-        return
-    documents = two_documents(bench.plain())
-    one_slot = ["-c", 4096, "-np", 1]
+def hit(bench: Bench) -> Iterator[str]:
+    """Two documents take turns, so that each call finds the other in the context."""
+    documents = [document(bench.plain(), seed, bench.size(2000, 100)) for seed in (1, 2)]
+    ours = {FLOOR: floor_side(bench, documents), DISK: disk_side(bench, documents, stores_with_flash=True)}
+    across = disk_side(bench, documents, stores_with_flash=False)
     with (
-        Peer(bench, *one_slot) as cached,
-        Peer(bench, *one_slot, "-cram", 0, "--slot-save-path", bench.folder) as manual,
+        Peer(bench, "1", context_tokens=4096) as cached,
+        Peer(bench, "1", "-cram", 0, "--slot-save-path", bench.folder, context_tokens=4096) as manual,
     ):
         for number, text in enumerate(documents):
             cached.complete(text, 1)
             manual.complete(text, 1)
-            manual.post("/slots/0?action=save", {"filename": f"{number}.slot"})
+            manual.slot("save", number)
 
-        def ask(peer, number):
-            answer = peer.complete(documents[number % 2] + question(number), 1)
-            require(answer["timings"]["prompt_n"] < 30, "llama-server missed")
+        def ask(peer: Peer, number: int) -> float:
+            return timed(peer.ask_cached, documents[number % 2] + question(number))
 
-        def restore_and_ask(number):
-            manual.post("/slots/0?action=restore", {"filename": f"{number % 2}.slot"})
-            ask(manual, number)
-
-        sides = {
-            "floor": floor_side(bench, documents),
-            "disk hit": disk_side(bench, documents),
-            "llama-server RAM cache": lambda number: timed(ask, cached, number),
-            "llama-server slot restore": lambda number: timed(restore_and_ask, number),
+        sides = ours | {
+            "The same, stored with flash attention off": across,
+            "llama-server, restoring a slot by hand": lambda n: timed(manual.slot, "restore", n % 2) + ask(manual, n),
+            "llama-server's RAM cache": partial(ask, cached),
         }
-        seconds = bench.interleave(sides, 3 * bench.options.rounds)
-    for name in ("llama-server RAM cache", "llama-server slot restore"):
-        bench.ratio(seconds, name, "disk hit")
-        bench.ratio(seconds, name, "floor")
+        rounds = bench.size(29, 1)
+        seconds = bench.interleave_warm(sides, rounds)
+    # This cache writes a whole state in each call, which would disturb the other sides.
+    stock = "llama-cpp-python's disk cache"
+    apart = bench.interleave_warm(ours | {stock: stock_side(bench, documents)}, 7, first=rounds + 1)
+    rows = [
+        [name, duration(times[name]), *("" if name == to else ratio(times[name], times[to]) for to in ours)]
+        for name, times in [*((name, seconds) for name in sides), (stock, apart)]
+    ]
+    yield table(["Side", "Time", "Over the floor", "Over llamakv from disk"], *rows)
 
 
-def back_to_back(bench):
-    """six calls with no pause, so that each one's background write competes with the next; the last flush counts"""
-    documents = two_documents(bench.plain())
-    floor, llm = floor_side(bench, documents), bench.on_disk()
-    for text in documents:
-        llm(text, **ONE_TOKEN)
+def flash_attention(bench: Bench) -> Iterator[str]:
+    length, rows = bench.size(2000, 70), []
+    for name, is_on in (("On", True), ("Off", False)):
+        with closing(bench.plain(flash_attn=is_on)) as llm:
+            tokens = llm.tokenize(document(llm, 0, length + 80).encode())
+            prefill = timed(llm.eval, tokens[:length])
 
-    def ours(round_):
-        with stopwatch() as watch:
-            for number in range(6 * round_, 6 * round_ + 6):
-                llm(documents[number % 2] + question(number), **ONE_TOKEN)
-            llm.kv.flush()
+            def step(count: int, number: int, llm: Llama = llm, tokens: list[int] = tokens) -> float:
+                llm.n_tokens = length
+                return timed(llm.eval, tokens[length : length + count])
+
+            seconds = bench.interleave({str(count): partial(step, count) for count in STEP_TOKENS}, 3)
+        rows.append([name, duration([prefill]), *map(duration, seconds.values())])
+    yield table(["Flash attention", "The document", *(f"A step of {count}" for count in STEP_TOKENS)], *rows)
+
+
+def miss(bench: Bench) -> Iterator[str]:
+    """Every call has a new `Llama` and an empty cache with default settings. Its write is timed too."""
+
+    def call(number: int, remote: str | None) -> float:
+        with tempfile.TemporaryDirectory(dir=bench.folder) as cache, closing(bench.plain()) as llm:
+            prompt = document(llm, number, bench.size(1000, 300)) + question(number)
+            if remote is None:
+                return timed(llm, prompt, **ONE_TOKEN)
+            with stopwatch() as watch:
+                llamakv.wrap(llm, cache, remote=remote)(prompt, **ONE_TOKEN)
+                llm.kv.flush()
+            require(not llm.kv.last.cached_tokens, "the miss was a hit")
         return watch.seconds
 
-    sides = {"six floors": lambda round_: sum(map(floor, range(6 * round_, 6 * round_ + 6))), "six disk hits": ours}
-    bench.ratio(bench.interleave(sides, 9), "six disk hits", "six floors")
+    def with_dead_remote(number: int) -> float:
+        with serving_folder(bench.folder / "remote") as link:
+            link.is_open.clear()
+            return call(number, link.url)
+
+    sides = {
+        "plain": partial(call, remote=None),
+        "A miss": partial(call, remote=""),
+        "A miss, with a remote that never answers": with_dead_remote,
+    }
+    seconds = bench.interleave(sides, 5)
+    pairs = {name: (seconds["plain"], seconds[name]) for name in list(sides)[1:]}
+    pairs["Generating a reply"] = generating(bench)
+    rows = [[name, duration(plain), duration(ours), ratio(ours, plain)] for name, (plain, ours) in pairs.items()]
+    yield table(["Work", "A plain `Llama`", "llamakv", "llamakv over plain"], *rows)
 
 
-def miss(bench):
-    """a new document each time, with default settings; the flush counts"""
-    plain, llm = bench.plain(), llamakv.wrap(bench.plain(), bench.folder / "cache")
-    texts = [document(plain, seed, DOCUMENT_TOKENS) + question(0) for seed in range(100, 101 + bench.options.rounds)]
-
-    own = {"whole miss": [], "its decoding alone": []}
-
-    def ours(number):
-        seconds = timed(llm, texts[number], **ONE_TOKEN) + timed(llm.kv.flush)
-        require(llm.kv.last.cached_tokens < 5, "the miss was a hit")
-        own["whole miss"].append(seconds)
-        own["its decoding alone"].append(llm.kv.last.prefill_seconds)
-        return seconds
-
-    sides = {"unwrapped": lambda number: timed(plain, texts[number], **ONE_TOKEN), "miss": ours}
-    bench.ratio(bench.interleave(sides), "miss", "unwrapped")
-    # Two long calls differ by more than the cache costs. Within one call, that noise cancels.
-    bench.ratio(own, "whole miss", "its decoding alone")
-
-
-def decode(bench):
-    """generating 300 tokens after a short prompt, wrapped and not, a token from each in turn"""
-    models = {"unwrapped decode": bench.plain(), "wrapped decode": llamakv.wrap(bench.plain(), bench.folder / "cache")}
-    seconds = {name: [] for name in models}
-    for number in range(bench.options.rounds):
-        prompt = models["unwrapped decode"].tokenize(question(number).encode())
-        streams = {name: llm.generate(prompt, temp=0) for name, llm in models.items()}
-        for name, stream in streams.items():
+def generating(bench: Bench) -> tuple[list[float], list[float]]:
+    """Return the seconds of a plain and of a wrapped `Llama`, which generate a token each in turn."""
+    models = bench.plain(), llamakv.wrap(bench.plain(), bench.folder / "cache")
+    seconds: tuple[list[float], list[float]] = [], []
+    for number in range(bench.size(3, 1)):
+        prompt = models[0].tokenize(question(number).encode())
+        streams = [llm.generate(prompt, temp=0) for llm in models]
+        for stream, times in zip(streams, seconds, strict=True):
             next(stream)
-            seconds[name].append(0.0)
-        for step in range(300):
-            for name in list(streams)[:: 1 if step % 2 else -1]:
-                seconds[name][-1] += timed(next, streams[name])
+            times.append(0.0)
+        for step in range(bench.size(300, 4)):
+            for side in (step % 2, 1 - step % 2):
+                seconds[side][-1] += timed(next, streams[side])
         # Writes would slow both sides alike, so the wrapped side pays for one whole write once more.
-        seconds["wrapped decode"][-1] += timed(streams["wrapped decode"].close) + timed(
-            models["wrapped decode"].kv.flush
-        )
-    bench.ratio(seconds, "wrapped decode", "unwrapped decode")
-
-
-def storage(bench):
-    """forty questions on one document, with answers of up to 16 tokens"""
-    llm = bench.on_disk()
-    text, distinct = document(llm, 1, DOCUMENT_TOKENS), set()
-    for number in range(40):
-        llm(text + question(number), max_tokens=16, temperature=0)
-        tokens = llm.input_ids[: llm.n_tokens].tobytes()
-        distinct.update(hash(tokens[:end]) for end in range(4, len(tokens) + 1, 4))
-    bytes_per_token = runner_of(llm).live.memory.sequence_bytes() / llm.n_tokens
-    llm.close()
-    print(f"  {bytes_in(bench.folder / 'cache') / 1e6:.1f} MB on disk for {len(distinct):,} distinct tokens")
-    bench.figure("bytes on disk / distinct KV", bytes_in(bench.folder / "cache") / (len(distinct) * bytes_per_token))
-
-
-if __name__ == "__main__":
-    Bench(parser(__doc__, peer=True).parse_args()).run(
-        hit, streams, stock_cache, server, back_to_back, miss, decode, storage
-    )
+        seconds[1][-1] += timed(streams[1].close) + timed(models[1].kv.flush)
+    return seconds

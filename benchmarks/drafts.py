@@ -1,14 +1,18 @@
-"""Generating with drafts, against none and against llama-server. Every prompt is cached, and only replies are timed."""
+"""Generating with drafts, against none and against llama-server. Only replies are timed."""
 
 import gzip
 import json
 import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 import llamakv
-from benchmarks.harness import Bench, parser, require
+from benchmarks.harness import Bench, duration, ratio, require
+from benchmarks.page import table
 from benchmarks.peer import Peer
 from llamakv.cache.prefix.stats import CallStats
 from llamakv.cache.prefix.tokens import as_tokens
@@ -35,144 +39,132 @@ PROSE = [
     "Explain to a child why the seasons change.",
     "Describe a walk through a market town on a rainy morning.",
 ]
-TRAINING_CONVERSATIONS = 25
+NGRAM_FLAGS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+HISTORY_CONVERSATIONS = 25
+DECODED_CONVERSATIONS = 3
+DEEPEST_TOKENS = 2400
 
 
-def chatml(role, text):
+def chatml(role: str, text: str) -> str:
     return f"<|im_start|>{role}\n{text}<|im_end|>\n"
 
 
-def asking(text, opening=""):
+def asking(text: str, opening: str = "") -> str:
     return f"{chatml('user', text)}<|im_start|>assistant\n{opening}"
 
 
 class Ours:
-    """Each reply has a salt of its own, so that none is drafted from an earlier round's."""
+    """An engine that counts its tokens, and how many of them were drafted."""
 
-    def __init__(self, bench, stack, *, drafts):
+    def __init__(self, bench: Bench, stack: ExitStack, *, drafts: bool) -> None:
         self.llm = stack.enter_context(closing(bench.on_disk()))
         self.engine = stack.enter_context(llamakv.Engine(llamakv.wrap(self.llm, drafts=drafts), 1))
         self.accepted = self.tokens = 0
+        self.text = ""
 
-    def generate(self, prompt, **body):
-        """The text, and the seconds and tokens after the first token."""
+    def generate(self, prompt: str | list[int], **body: Any) -> tuple[float, int]:
+        """Return the seconds and the tokens that came after the first token. The reply is left in `text`."""
         chunks = self.engine.create(
             prompt=prompt, temperature=0, stream=True, stream_options={"include_usage": True}, **body
         )
-        text, started = next(chunks)["choices"][0]["text"], time.perf_counter()
+        first, started = next(chunks), time.perf_counter()
         *middle, last = chunks
         seconds, usage = time.perf_counter() - started, last["usage"]
         self.tokens += usage["completion_tokens"]
         self.accepted += usage.get("completion_tokens_details", {}).get("accepted_prediction_tokens", 0)
-        return text + "".join(chunk["choices"][0]["text"] for chunk in middle), seconds, usage["completion_tokens"] - 1
+        self.text = "".join(chunk["choices"][0]["text"] for chunk in [first, *middle])
+        return seconds, usage["completion_tokens"] - 1
 
-    def seconds_a_token(self, prompt, salt, max_tokens):
-        self.text, seconds, tokens = self.generate(prompt, cache_salt=salt, max_tokens=max_tokens, stop=["```"])
+    def seconds_a_token(self, prompt: str, number: int, **body: Any) -> float:
+        """Each round has a salt of its own, so that no reply is drafted from an earlier round's."""
+        seconds, tokens = self.generate(prompt, cache_salt=str(number), **body)
         return seconds / tokens
 
+    def take_drafted_share(self) -> str:
+        share = self.accepted / self.tokens
+        self.accepted = self.tokens = 0
+        return f"{share:.0%}"
 
-def rewrite(bench):
-    """a 200-token function again, with one name changed; times are for each token"""
-    request = (
-        f"```python\n{FUNCTION}```\nRename the variable `totals` to `by_customer`, and write the whole function again."
-    )
-    prompt, texts = asking(request, "```python\n"), {}
 
-    def peer_side(setting):
-        def run(number):
-            # Its n-gram tables would remember the last round's reply.
-            with Peer(bench, "-np", 1, "-c", 4096, *setting.split()) as peer:
-                answer = peer.post(
-                    "/completion", {"prompt": prompt, "temperature": 0, "n_predict": 300, "stop": ["```"]}
-                )
-            texts[setting] = answer["content"]
-            return answer["timings"]["predicted_ms"] / 1000 / (answer["timings"]["predicted_n"] - 1)
+def rewriting(bench: Bench) -> Iterator[str]:
+    """Write a function again, with one name changed."""
+    task = "Rename the variable `totals` to `by_customer`, and write the whole function again."
+    prompt = asking(f"```python\n{bench.size(FUNCTION, FUNCTION[:120])}```\n{task}", "```python\n")
+    limits, texts = {"max_tokens": bench.size(300, 8), "stop": ["```"]}, {}
+    settings = {"llama-server": "1", "llama-server with n-gram drafts": f"1 {NGRAM_FLAGS}"}
 
-        return run
+    def theirs(name: str, number: int) -> float:
+        with Peer(bench, settings[name], context_tokens=1024) as peer:
+            answer = peer.post("/completion", {"prompt": prompt, "temperature": 0, **limits})
+        texts[name] = answer["content"]
+        return answer["timings"]["predicted_ms"] / 1000 / (answer["timings"]["predicted_n"] - 1)
 
     with ExitStack() as stack:
-        ours, sides = Ours(bench, stack, drafts=True), {}
-        if bench.options.peer:
-            settings = bench.options.ngram_settings
-            tried = (
-                bench.interleave({each: peer_side(each) for each in settings}, 1, warm_up=0) if settings[1:] else None
-            )
-            best = min(tried, key=tried.get) if tried else settings[0]
-            sides = {"llama-server": peer_side(""), f"llama-server {best}": peer_side(best)}
-        seconds = bench.interleave(sides | {"drafts": lambda n: ours.seconds_a_token(prompt, str(n), 300)}, warm_up=0)
-    require("by_customer" in ours.text, "the model did not rename the variable")
-    print(f"  {ours.accepted} of {ours.tokens} tokens were drafted; equal texts: {set(texts.values()) == {ours.text}}")
-    for name in sides:
-        bench.ratio(seconds, name, "drafts")
+        ours = Ours(bench, stack, drafts=True)
+        sides = {name: partial(theirs, name) for name in settings}
+        seconds = bench.interleave(sides | {"llamakv": partial(ours.seconds_a_token, prompt, **limits)}, 1)
+    require(bench.options.quick or "by_customer" in ours.text, "the model did not rename the variable")
+    own = seconds["llamakv"]
+    yield table(
+        ["Side", "For each token", "Over llamakv", "The same text as llamakv"],
+        [f"llamakv, with {ours.take_drafted_share()} of its tokens drafted", duration(own), "", ""],
+        *(
+            [name, duration(seconds[name]), ratio(seconds[name], own), "Yes" if texts[name] == ours.text else "No"]
+            for name in settings
+        ),
+    )
 
 
-def prose(bench):
-    """96 tokens of new prose; times are for each token"""
+def prose_and_agent(bench: Bench) -> Iterator[str]:
+    """Generate new prose, and then an agent's recorded replies, with drafts and without."""
     with ExitStack() as stack:
         engines = {"drafts": Ours(bench, stack, drafts=True), "no drafts": Ours(bench, stack, drafts=False)}
-        sides = {
-            name: lambda n, ours=ours: ours.seconds_a_token(asking(PROSE[n % len(PROSE)]), str(n), 96)
-            for name, ours in engines.items()
-        }
-        seconds = bench.interleave(sides, warm_up=0)
-    print(f"  {engines['drafts'].accepted} of {engines['drafts'].tokens} tokens were drafted")
-    bench.ratio(seconds, "no drafts", "drafts")
+
+        def prose(ours: Ours, number: int) -> float:
+            return ours.seconds_a_token(asking(PROSE[number]), number, max_tokens=bench.size(96, 4))
+
+        def row(name: str, seconds: dict[str, list[float]]) -> list[str]:
+            drafts, none = seconds.values()
+            return [name, engines["drafts"].take_drafted_share(), duration(drafts), duration(none), ratio(none, drafts)]
+
+        sides = {name: partial(prose, ours) for name, ours in engines.items()}
+        rows = [row("New prose", bench.interleave(sides, len(PROSE)))]
+        rows.append(row("An agent's recorded replies", recorded_replies(bench, engines)))
+    yield table(["For each token", "Drafted", "With drafts", "Without", "Without over with"], *rows)
 
 
-def conversations(bench):
-    """recorded agent conversations, with each reply forced and really decoded"""
-    if not bench.options.conversations:
-        print("  skipped: no --conversations")
-        return
+def recorded_replies(bench: Bench, engines: dict[str, Ours]) -> dict[str, list[float]]:
+    """Return each engine's seconds for a token, with each reply forced and really decoded."""
     with gzip.open(bench.options.conversations) as file:
         recorded = list(map(json.loads, file))
-    with ExitStack() as stack:
-        engines = {"drafts": Ours(bench, stack, drafts=True), "no drafts": Ours(bench, stack, drafts=False)}
-        llm, seconds = engines["drafts"].llm, dict.fromkeys(engines, 0.0)
+    llm, totals = engines["drafts"].llm, {name: np.zeros(2) for name in engines}
 
-        def tokenize(text):
-            return llm.tokenize(text.encode(), add_bos=False, special=True)
+    def tokenize(text: str) -> list[int]:
+        return llm.tokenize(text.encode(), add_bos=False, special=True)
 
-        # As if they had been served before, which would take hours. Only drafts read this text.
-        drafter = model_of(llm).new_drafter(
-            CallStats(), model_of(llm).identity(), is_private=False, is_repeatable=False
-        )
-        for messages in recorded[:TRAINING_CONVERSATIONS]:
-            drafter.remember(as_tokens(tokenize("".join(chatml(*each.values()) for each in messages[1:]))), ())
-        for messages in recorded[TRAINING_CONVERSATIONS:][: bench.options.sample]:
-            prompt = []
-            for number, message in enumerate(messages):
-                prompt += tokenize(f"<|im_start|>{message['role']}\n")
-                target = tokenize(message["content"] + "<|im_end|>")
-                if len(prompt) + len(target) > bench.options.depth:
-                    break
-                for name in sorted(engines, reverse=number % 4 == 0) if message["role"] == "assistant" else ():
-                    forced = {"logits_processor": [forcing(prompt + target)], "max_tokens": None}
-                    text, taken, _ = engines[name].generate(prompt, **forced)
-                    require(text == message["content"], "a reply was not the recorded one")
-                    engines[name].llm.kv.flush()
-                    seconds[name] += taken
-                prompt += target + tokenize("\n")
-    print(f"  {engines['drafts'].accepted} of {engines['drafts'].tokens} tokens were drafted; seconds: {seconds}")
-    bench.figure("no drafts / drafts", seconds["no drafts"] / seconds["drafts"])
+    # As if they had been served before, which would take hours. Only drafts read this text.
+    drafter = model_of(llm).new_drafter(CallStats(), model_of(llm).identity(), is_private=False, is_repeatable=False)
+    for messages in recorded[:HISTORY_CONVERSATIONS]:
+        drafter.remember(as_tokens(tokenize("".join(chatml(*each.values()) for each in messages[1:]))), ())
+    for messages in recorded[HISTORY_CONVERSATIONS:][: bench.size(DECODED_CONVERSATIONS, 1)]:
+        prompt: list[int] = []
+        for number, message in enumerate(bench.size(messages, messages[1:3])):
+            prompt += tokenize(f"<|im_start|>{message['role']}\n")
+            target = tokenize(message["content"] + "<|im_end|>")
+            if len(prompt) + len(target) > DEEPEST_TOKENS:
+                break
+            for name in sorted(engines, reverse=number % 4 == 0) if message["role"] == "assistant" else ():
+                ours = engines[name]
+                totals[name] += ours.generate(prompt, logits_processor=[forcing(prompt + target)], max_tokens=None)
+                require(ours.text == message["content"], "a reply was not the recorded one")
+                ours.llm.kv.flush()
+            prompt += target + tokenize("\n")
+    return {name: [seconds / tokens] for name, (seconds, tokens) in totals.items()}
 
 
-def forcing(tokens):
-    def force(input_ids, logits):
+def forcing(tokens: list[int]) -> Callable[[Any, Any], Any]:
+    def force(input_ids: Any, logits: Any) -> Any:
         logits[tokens[len(input_ids)]] = np.inf
         return logits
 
     return force
-
-
-if __name__ == "__main__":
-    arguments = parser(__doc__, peer=True, rounds=3)
-    arguments.add_argument("--conversations", help="gzipped JSONL, with a list of messages on each line")
-    arguments.add_argument("--sample", type=int, default=3, help="how many conversations to decode")
-    arguments.add_argument("--depth", type=int, default=2400, help="a conversation ends at this many tokens")
-    simple = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
-    settings = ["--spec-type ngram-mod", "--spec-type ngram-cache", "--spec-type ngram-simple"]
-    arguments.add_argument(
-        "--ngram-settings", nargs="+", default=[*settings, simple.format(3, 7), simple.format(3, 15)]
-    )
-    Bench(arguments.parse_args()).run(rewrite, prose, conversations)

@@ -1,12 +1,16 @@
-"""Replay a Mooncake-format trace through the product's eviction policy, and report the block hit rate."""
+"""Replays a trace in Mooncake's format through the eviction policy, and reports the share of blocks that hit."""
 
-import argparse
 import gzip
 import json
+import multiprocessing
 from collections import OrderedDict
-from itertools import takewhile
-from pathlib import Path
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import islice, takewhile
 
+from benchmarks.harness import Bench
+from benchmarks.page import table
 from llamakv.cache.store.entry import KindRules, Record, make_key
 from llamakv.cache.store.eviction import Evictor
 from llamakv.cache.store.usage import UsageIndex
@@ -15,14 +19,8 @@ from llamakv.cache.store.usage import UsageIndex
 BLOCK_BYTES = 2**23
 
 
-def read_trace(path):
-    data = path.read_bytes()
-    lines = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).splitlines()
-    return [json.loads(line)["hash_ids"] for line in lines if line.strip()]
-
-
-def replay(trace, capacity):
-    """The calls that a tier makes: touch the matched chain, then make room for each new block and add it."""
+def replay(trace: list[list[int]], capacity: int) -> float:
+    """Make the calls of a tier: touch the matched chain, then make room for each new block and add it."""
     accounts, evictor, hits = UsageIndex({}), Evictor(), 0
     for blocks in trace:
         keys = [make_key("segment", str(block).encode()) for block in blocks]
@@ -42,7 +40,7 @@ def replay(trace, capacity):
     return hits / max(1, sum(map(len, trace)))
 
 
-def replay_lru(trace, capacity):
+def replay_lru(trace: list[list[int]], capacity: int) -> float:
     cached, hits = OrderedDict(), 0
     for blocks in trace:
         hits += sum(1 for _ in takewhile(cached.__contains__, blocks))
@@ -54,17 +52,12 @@ def replay_lru(trace, capacity):
     return hits / max(1, sum(map(len, trace)))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSON lines with `hash_ids`, plain or gzipped")
-    parser.add_argument("--blocks", type=int, required=True, help="capacity in blocks")
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
-    trace = read_trace(arguments.trace)
-    ours, lru = replay(trace, arguments.blocks), replay_lru(trace, arguments.blocks)
-    report = {"hit_rate": ours, "lru_hit_rate": lru}
-    print(json.dumps(report) if arguments.json else f"hit rate {ours:.4f}, LRU {lru:.4f}")
-
-
-if __name__ == "__main__":
-    main()
+def measure(bench: Bench) -> Iterator[str]:
+    with gzip.open(bench.options.trace) as file:
+        trace = [json.loads(line)["hash_ids"] for line in islice(file, bench.size(2000, 20))]
+    capacities = bench.size((2000, 5000, 10_000, 30_000), (100,))
+    # Nothing here is timed, so the replays may share the machine.
+    with ProcessPoolExecutor(min(len(capacities), bench.options.threads), multiprocessing.get_context("spawn")) as pool:
+        rates = zip(capacities, pool.map(partial(replay, trace), capacities), strict=True)
+        rows = [[f"{capacity:,}", f"{rate:.1%}", f"{replay_lru(trace, capacity):.1%}"] for capacity, rate in rates]
+    yield table(["Capacity in blocks", "llamakv", "LRU"], *rows)

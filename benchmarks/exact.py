@@ -1,34 +1,41 @@
 """What exact mode costs an engine, over the commands' usual settings."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 
 import llamakv
-from benchmarks.harness import Bench, document, parser, question, require, stopwatch
+from benchmarks.harness import Bench, duration, ratio, require, stopwatch
+from benchmarks.page import table
+from benchmarks.texts import document, question
+
+ROUNDS = 3
 
 
-def cost(bench):
-    """a 1,000-token prompt with a 128-token reply, and then a new question on it from disk with one token"""
+def measure(bench: Bench) -> Iterator[str]:
+    length = bench.size(1000, 130)
     with ExitStack() as stack:
-        sides = {}
+        engines = {}
         for name, exact in (("usual", False), ("exact", True)):
-            llm = stack.enter_context(closing(bench.on_disk(flash_attn=bench.flash_attn and not exact)))
-            sides[name] = stack.enter_context(llamakv.Engine(llm, 1, exact=exact)), llm
-        texts = [document(llm, seed, 983) for seed in range(bench.options.rounds)]
+            llm = stack.enter_context(closing(bench.on_disk(flash_attn=not exact)))
+            engines[name] = stack.enter_context(llamakv.Engine(llm, 1, exact=exact)), llm
+        texts = [document(llm, seed, length) for seed in range(ROUNDS)]
 
-        def call(name, prompt, max_tokens):
-            engine, llm = sides[name]
+        def call(name: str, number: int, *, is_hit: bool) -> float:
+            engine, llm = engines[name]
+            prompt = texts[0 if is_hit else number] + question(number)
             engine.create(prompt="Something else is in the context.", max_tokens=1)
             with stopwatch() as watch:
-                usage = engine.create(prompt=prompt, max_tokens=max_tokens, seed=1, ignore_eos=True)["usage"]
+                reply = engine.create(
+                    prompt=prompt, max_tokens=1 if is_hit else bench.size(128, 2), seed=1, ignore_eos=True
+                )
             llm.kv.flush()
-            require((usage["prompt_tokens_details"]["cached_tokens"] > 900) == (max_tokens == 1), "a hit missed")
+            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            require((cached > 0.9 * length) == is_hit, f"{cached} tokens were cached")
             return watch.seconds
 
-        misses = {name: lambda n, name=name: call(name, texts[n] + question(n), 128) for name in sides}
-        bench.ratio(bench.interleave(misses, warm_up=0), "exact", "usual")
-        hits = {name: lambda n, name=name: call(name, texts[0] + question(n + 20), 1) for name in sides}
-        bench.ratio(bench.interleave(hits, 3 * len(texts) + 2), "exact", "usual")
-
-
-if __name__ == "__main__":
-    Bench(parser(__doc__, rounds=3).parse_args()).run(cost)
+        misses = bench.interleave({name: partial(call, name, is_hit=False) for name in engines}, ROUNDS)
+        hits = bench.interleave_warm({name: partial(call, name, is_hit=True) for name in engines}, 11, first=ROUNDS)
+    cases = {"A miss, with a 128-token reply": misses.values(), "A new question from disk, one token": hits.values()}
+    rows = [[name, duration(usual), duration(exact), ratio(exact, usual)] for name, (usual, exact) in cases.items()]
+    yield table(["Call", "Usual", "Exact", "Exact over usual"], *rows)

@@ -1,119 +1,94 @@
-"""What the benchmarks share: models, documents, interleaved timing and reports."""
+"""What the parts share: loading models, interleaved timing, and the wording of figures."""
 
-import argparse
-import os
 import random
 import statistics
-import tempfile
 import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
 
+import llama_cpp
 from llama_cpp import Llama
 
 import llamakv
+from tests.helpers.support import DecodeCounter
 
-THREADS = os.cpu_count()
+_Size = TypeVar("_Size")
+Side = Callable[[int], float]
+"""One of the things that are compared. It takes the round's number, and returns the seconds that it measured."""
+
 # Long enough for the last side's threads to stop spinning.
 _PAUSE_SECONDS = 0.05
-_SUBJECTS = [
-    "harbour",
-    "orchard",
-    "library",
-    "foundry",
-    "observatory",
-    "bakery",
-    "museum",
-    "railway",
-    "vineyard",
-    "workshop",
-]
-_VERBS = ["ordered", "repaired", "counted", "shipped", "inspected", "painted", "stored", "sold", "borrowed", "measured"]
-_THINGS = ["crates", "lanterns", "ledgers", "barrels", "engines", "maps", "ropes", "clocks", "tiles", "baskets"]
-_OPENERS = [
-    "Why",
-    "When",
-    "Where",
-    "How",
-    "Who",
-    "Which",
-    "Whose",
-    "Did",
-    "Does",
-    "Was",
-    "Were",
-    "Is",
-    "Are",
-    "Can",
-    "Could",
-    "Should",
-    "Would",
-    "Will",
-    "Has",
-    "Had",
-]
 
 
-def parser(description, *, peer=False, rounds=15):
-    arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("model", type=Path, help="SmolLM2-135M-Instruct in Q8_0, for the published figures")
-    if peer:
-        arguments.add_argument("--peer", type=Path, help="llama-server, built from llama-cpp-python's source")
-    arguments.add_argument("--flash-attn", choices=["on", "off"], default="on")
-    arguments.add_argument("--gpu-layers", type=int, default=0)
-    arguments.add_argument("--rounds", type=int, default=rounds)
-    arguments.add_argument("--only", nargs="+", metavar="PART", help="run only these parts")
-    return arguments
-
-
+@dataclass
 class Bench:
-    def __init__(self, options):
-        self.options = options
-        self.flash_attn = options.flash_attn == "on"
+    """What a part is given: the options of the run, an empty folder, and the model that it loads by default."""
 
-    def run(self, *parts):
-        for part in parts:
-            if not self.options.only or part.__name__ in self.options.only:
-                print(f"\n{part.__name__}, flash attention {self.options.flash_attn}: {part.__doc__}", flush=True)
-                with tempfile.TemporaryDirectory(prefix="llamakv-bench-") as self.folder:
-                    self.folder = Path(self.folder)
-                    part(self)
+    options: Namespace
+    folder: Path
+    model: Path | None
 
-    def plain(self, model=None, **settings):
-        defaults = {"n_ctx": 4096, "n_threads": THREADS, "n_threads_batch": THREADS, "flash_attn": self.flash_attn}
+    def size(self, full: _Size, quick: _Size) -> _Size:
+        return quick if self.options.quick else full
+
+    def plain(self, model: Path | None = None, **settings: Any) -> Llama:
+        threads = self.options.threads
+        defaults = {"n_ctx": 4096, "n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
         defaults |= {"n_gpu_layers": self.options.gpu_layers, "verbose": False}
-        return Llama(str(model or self.options.model), **defaults | settings)
+        return Llama(str(model or self.model), **defaults | settings)
 
-    def on_disk(self, model=None, cache="cache", **settings):
-        """A wrapped model with no RAM tier, so that every hit comes from files."""
+    def on_disk(self, model: Path | None = None, cache: str = "cache", **settings: Any) -> Llama:
+        """Return a wrapped model with no RAM tier, so that every hit comes from files."""
         return llamakv.wrap(self.plain(model, **settings), self.folder / cache, ram_bytes=0)
 
-    def interleave(self, sides, rounds=None, *, warm_up=1):
-        """Each side takes the round's number and returns seconds. The order is shuffled anew in each round."""
-        seconds, rng = {name: [] for name in sides}, random.Random(0)
-        for number in range((rounds or self.options.rounds) + warm_up):
-            for name in rng.sample(list(sides), len(sides)):
+    def interleave(self, sides: Mapping[str, Side], rounds: int, *, first: int = 0) -> dict[str, list[float]]:
+        """Run the sides in a new order in each round, and return the seconds of each. Rounds count from `first`."""
+        seconds: dict[str, list[float]] = {name: [] for name in sides}
+        for number in range(first, first + self.size(rounds, min(rounds, 1))):
+            for name in random.Random(number).sample(list(sides), len(sides)):
                 time.sleep(_PAUSE_SECONDS)
                 seconds[name].append(sides[name](number))
-        seconds = {name: times[warm_up:] for name, times in seconds.items()}
         for name, times in seconds.items():
-            median, low, high = (1000 * value for value in _spread(times))
-            print(f"  {name:<44} {median:10.2f} ms  ({low:.2f} to {high:.2f})")
+            print(f"  {name}: {' '.join(f'{each:.4g}' for each in times)}", flush=True)
         return seconds
 
-    def ratio(self, seconds, above, below):
-        """The median of the rounds' own ratios, which cancels slow drift of the machine."""
-        ratios = [first / second for first, second in zip(seconds[above], seconds[below], strict=True)]
-        self.figure(f"{above} / {below}", *_spread(ratios))
+    def interleave_warm(self, sides: Mapping[str, Side], rounds: int, *, first: int = 0) -> dict[str, list[float]]:
+        """Interleave the sides after one round that does not count."""
+        for side in sides.values():
+            side(first)
+        return self.interleave(sides, rounds, first=first + 1)
 
-    def figure(self, name, value, low=None, high=None):
-        print(f"  = {name}: {value:.3f}" + ("" if low is None else f"  ({low:.3f} to {high:.3f})"), flush=True)
+    def against_fastest(
+        self, sides: Mapping[str, Side], peers: Mapping[str, Side], rounds: int
+    ) -> tuple[dict[str, list[float]], str]:
+        """Interleave the sides with all peers once, and then with the fastest. Return the seconds, and its name."""
+        tried = self.interleave({**sides, **peers}, 1)
+        best = min(peers, key=tried.__getitem__)
+        later = self.interleave({**sides, best: peers[best]}, self.size(rounds - 1, 0), first=1)
+        return {name: tried[name] + times for name, times in later.items()}, best
 
 
-def _spread(values):
-    """The median and the quartiles."""
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
-    return median, low, high
+def duration(seconds: Sequence[float]) -> str:
+    """Return the median time, to three digits."""
+    median = statistics.median(seconds)
+    if median < 0.9995:
+        return f"{1000 * median:.3g} ms"
+    return f"{median:.3g} s" if median < 100 else f"{median:.0f} s"
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    """Return the median of the rounds' own ratios, which cancels slow drift of the machine, and their spread."""
+    ratios = [first / second for first, second in zip(above, below, strict=True)]
+    text = f"{statistics.median(ratios):.2f}x"
+    if len(ratios) == 1:
+        return text
+    low, *_, high = sorted(ratios) if len(ratios) < 5 else statistics.quantiles(ratios, method="inclusive")
+    return f"{text} ({low:.2f} to {high:.2f})"
 
 
 class Stopwatch:
@@ -121,39 +96,25 @@ class Stopwatch:
 
 
 @contextmanager
-def stopwatch():
+def stopwatch() -> Iterator[Stopwatch]:
     watch, started = Stopwatch(), time.perf_counter()
     yield watch
     watch.seconds = time.perf_counter() - started
 
 
-def timed(action, *arguments, **keywords):
+def timed(action: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
     with stopwatch() as watch:
         action(*arguments, **keywords)
     return watch.seconds
 
 
-def sentence(rng):
-    return f"The {rng.choice(_SUBJECTS)} {rng.choice(_VERBS)} {rng.randint(2, 99)} {rng.choice(_THINGS)}."
+@contextmanager
+def counting_decodes() -> Iterator[DecodeCounter]:
+    """Count the tokens that reach `llama_decode`."""
+    with mock.patch.object(llama_cpp.llama_cpp, "llama_decode", DecodeCounter(llama_cpp.llama_cpp.llama_decode)) as spy:
+        yield spy
 
 
-def document(llm, seed, tokens):
-    rng = random.Random(seed)
-    text = f"{seed} is the number of this report. " + " ".join(sentence(rng) for _ in range(tokens // 5))
-    return llm.detokenize(llm.tokenize(text.encode())[: tokens - 1]).decode().rstrip(" .") + "\n"
-
-
-def question(number):
-    """About 17 tokens. Sixty in a row differ from their first token on."""
-    rng, openers = random.Random(f"question {number}"), _OPENERS + _SUBJECTS + _VERBS + _THINGS + list("0123456789")
-    opener = openers[number % len(openers)]
-    return f"{opener} the {rng.choice(_SUBJECTS)} need more {rng.choice(_THINGS)}, going by the report above?\nAnswer:"
-
-
-def bytes_in(directory):
-    return sum(path.stat().st_blocks * 512 for path in [directory, *directory.rglob("*")])
-
-
-def require(condition, message):
+def require(condition: object, message: str) -> None:
     if not condition:
-        raise SystemExit(f"the benchmark did not measure what it claims: {message}")
+        raise RuntimeError(f"the benchmark did not measure what it claims: {message}")

@@ -1,12 +1,12 @@
 """The memory that a server's contexts take, against llama-server's, from llama.cpp's own buffer sizes on both sides."""
 
-import argparse
 import subprocess
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import llamakv
-from benchmarks.harness import require
+from benchmarks.harness import Bench, require
+from benchmarks.page import table
 from tests import tiny
 from tests.helpers.buffers import buffers_in, live_buffers
 from tests.tiny import shaped
@@ -22,12 +22,12 @@ SHAPES = {
 }
 
 
-def ours(path, context, parallel):
+def ours(path: Path, context: int, parallel: int) -> float:
     with live_buffers() as buffers, llamakv.Engine(path, parallel, n_ctx=context):
-        return {kind: buffers.mebibytes(kind) for kind in KINDS}
+        return sum(map(buffers.mebibytes, KINDS))
 
 
-def theirs(peer, path, context, parallel):
+def theirs(peer: Path, path: Path, context: int, parallel: int) -> float:
     command = [peer, "-m", path, "--host", "127.0.0.1", "--port", 0, "-c", context, "-np", parallel]
     command += ["-kvu", "-fit", "off", "--no-warmup", "-lv", 4]
     with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
@@ -37,24 +37,15 @@ def theirs(peer, path, context, parallel):
         server.kill()
     sizes = buffers_in(log)
     require(line and sizes, f"llama-server gave no sizes: {log[-500:]}")
-    return {kind: sum(size for (_, each), size in sizes.items() if each == kind) for kind in KINDS}
+    return sum(size for (_, kind), size in sizes.items() if kind in KINDS)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=Path, required=True, help="llama-server, built from llama-cpp-python's source")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[8192, 32768])
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="llamakv-bench-") as folder:
-        for name, write in SHAPES.items():
-            path = write(Path(folder, f"{name}.gguf"))
-            for context in options.contexts:
-                for parallel in (1, 4):
-                    sides = ours(path, context, parallel), theirs(options.peer, path, context, parallel)
-                    parts = ", ".join(f"{kind} {sides[0][kind]:.0f} / {sides[1][kind]:.0f}" for kind in KINDS)
-                    ratio = sum(sides[0].values()) / sum(sides[1].values())
-                    print(f"{name}, -c {context} -np {parallel}: {ratio:.2f}x  (MiB: {parts})", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def measure(bench: Bench) -> Iterator[str]:
+    settings, rows = bench.size(((8192, 1), (8192, 4), (32768, 4)), ((512, 1),)), []
+    for name, write in SHAPES.items():
+        path, cells = write(bench.folder / f"{name}.gguf"), []
+        for setting in settings:
+            own = ours(path, *setting)
+            cells.append(f"{own / 1024:.1f} GiB, {own / theirs(bench.options.llama_server, path, *setting):.2f}x")
+        rows.append([name, *cells])
+    yield table(["Shape", *(f"`-c {context} -np {parallel}`" for context, parallel in settings)], *rows)

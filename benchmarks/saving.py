@@ -1,107 +1,47 @@
-"""What saving costs: for a large model's blocks, and as a prompt grows on a tiny model of each family that has KV."""
+"""What saving costs a fast prefill, and how it grows with the prompt."""
 
-import time
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
-import numpy as np
+from llama_cpp import Llama
 
-import llamakv
-from benchmarks.harness import Bench, parser, require, timed
-from llamakv.cache import kinds
-from llamakv.cache.store.entry import Entry, Record, make_key
-from llamakv.wrapper.llama import runner_of
+from benchmarks.harness import Bench, duration, ratio, require, timed
+from benchmarks.page import table
 from tests import tiny
 from tests.helpers.support import random_tokens
 
-SHORT, LONG = 3_000, 30_000
 # The KV shape of Qwen3-8B, whose block takes 36 MiB, with hardly any weights.
 SHAPE_8B = {"layers": 36, "heads": 8, "kv_heads": 8, "head_size": 128, "width": 32, "feed_forward": 32}
 BLOCK_TOKENS = 256
 
 
-def saving_side(bench, model, length):
-    def save(number):
-        llm = bench.on_disk(model, f"{length}-{number}", n_ctx=length + 256, swa_full=False)
+def save_prompt(bench: Bench, model: Path, length: int, number: int) -> float:
+    with closing(bench.on_disk(model, f"{length}-{number}", n_ctx=length + 256)) as llm:
         prompt = random_tokens(number, length)
         llm.create_completion(prompt, max_tokens=1)
         seconds = llm.kv.last.save_seconds
         llm.kv.flush()
         llm.reset()
         require(llm.kv.explain(prompt).disk_tokens == length - 1, "not everything was saved")
-        llm.close()
-        return seconds
-
-    return save
+    return seconds
 
 
-def growth(bench, family):
-    model = tiny.write_model(bench.folder / "model.gguf", family)
-    sides = {f"{length:,}": saving_side(bench, model, length) for length in (SHORT, LONG)}
-    bench.ratio(bench.interleave(sides, warm_up=0), f"{LONG:,}", f"{SHORT:,}")
+def measure(bench: Bench) -> Iterator[str]:
+    wide = tiny.write_dense(bench.folder / "wide.gguf", **SHAPE_8B)
+    wrapped = bench.on_disk(wide, n_ctx=512)
 
-
-def dense(bench):
-    """Llama"""
-    growth(bench, "dense")
-
-
-def window(bench):
-    """Gemma 3 with a window of 64, and no more than that kept"""
-    growth(bench, "swa")
-
-
-def hybrid(bench):
-    """LFM2"""
-    growth(bench, "lfm2")
-
-
-def block(bench):
-    """one 36 MiB block, against a memcpy and a plain write of as many bytes, and against its prefill"""
-    model = tiny.write_dense(bench.folder / "model.gguf", **SHAPE_8B)
-    on_disk = bench.on_disk(model, n_ctx=512)
-    in_ram = llamakv.wrap(bench.plain(model, n_ctx=512), bench.folder / "unused", ram_bytes="4GiB", disk_bytes=0)
-    plain = bench.plain(model, n_ctx=512)
-    on_disk.kv.warm(random_tokens(-1, BLOCK_TOKENS))
-    source = np.ones(runner_of(on_disk).live.memory.sequence_bytes(), np.uint8)
-    target = source.copy()
-
-    def prompt(side, number):
-        return random_tokens(f"{side} {number}", BLOCK_TOKENS)
-
-    def save(llm, number):
+    def prefill(llm: Llama, number: int) -> float:
+        wrapped.kv.flush()
         llm.reset()
-        seconds = llm.kv.warm(prompt("save", number)).save_seconds
-        llm.kv.flush()
-        return seconds
+        return timed(llm.create_completion, random_tokens(number, BLOCK_TOKENS), max_tokens=1)
 
-    def write(number):
-        store = runner_of(on_disk).model.store
-        entry = Entry(Record(make_key(kinds.SEGMENT, b"%d" % number)), source.data)
-        started = time.perf_counter()
-        require(store.put(entry), "the block was not queued")
-        store.flush()
-        return time.perf_counter() - started
-
-    def prefill(llm, number):
-        on_disk.kv.flush()
-        llm.reset()
-        return timed(llm.create_completion, prompt("prefill", number), max_tokens=1)
-
-    def compare(sides):
-        bench.ratio(bench.interleave(sides, 3 * bench.options.rounds), *sides)
-
-    def memcpy(number):
-        return timed(np.copyto, target, source)
-
-    def plain_write(number):
-        return timed((bench.folder / f"plain-{number}").write_bytes, source.data)
-
-    # The pairs run apart, or the RAM tier would take the buffers that the other side has freed.
-    compare({"save, into fresh memory": lambda number: save(in_ram, number), "memcpy": memcpy})
-    compare({"save, into reused memory": lambda number: save(on_disk, number), "memcpy": memcpy})
-    compare({"write": write, "plain write": plain_write})
-    compare({"prefill and save": partial(prefill, on_disk), "prefill": partial(prefill, plain)})
-
-
-if __name__ == "__main__":
-    Bench(parser(__doc__, rounds=3).parse_args()).run(block, dense, window, hybrid)
+    sides = {"prefill": partial(prefill, bench.plain(wide, n_ctx=512)), "and save": partial(prefill, wrapped)}
+    cases = {"Prefilling one block, and also saving it": bench.interleave_warm(sides, 9).values()}
+    hybrid = tiny.write_model(bench.folder / "hybrid.gguf", "lfm2")
+    short = bench.size(3000, 30)
+    sides = {f"{length} tokens": partial(save_prompt, bench, hybrid, length) for length in (short, 10 * short)}
+    cases["Saving 3,000 tokens of a hybrid model, and 30,000"] = bench.interleave(sides, 2).values()
+    rows = [[name, duration(first), duration(second), ratio(second, first)] for name, (first, second) in cases.items()]
+    yield table(["Work", "The first", "The second", "Ratio"], *rows)

@@ -3,11 +3,14 @@
 import itertools
 import random
 import time
+from collections.abc import Iterator
+from functools import partial
 
-from benchmarks.harness import Bench, document, parser, question, require, timed
-from benchmarks.serve import GREEDY, ours, theirs
+from benchmarks.harness import Bench, duration, ratio, require, timed
+from benchmarks.page import table
+from benchmarks.peer import GREEDY, Peer, Server, our_server
+from benchmarks.texts import document, question
 
-REASONING_TOKENS, ANSWER_TOKENS = 100, 400
 PAUSE_SECONDS = 4
 # The 135M does not think. So this template writes the reasoning for it, and drops that later, as thinking models' do.
 TEMPLATE = (
@@ -16,64 +19,51 @@ TEMPLATE = (
 )
 
 
-def template_flags(bench):
-    path = bench.folder / "template.jinja"
-    path.write_text(TEMPLATE.replace("REASONING", document(bench.plain(), 0, REASONING_TOKENS)))
-    return "--chat-template-file", path
-
-
-def first_turn(server, opening):
-    """Have the long reply generated, and return the messages of the next turn."""
+def first_turn(bench: Bench, server: Server, opening: str) -> list[dict[str, str]]:
+    """Have the long reply generated, and return the messages so far."""
     messages = [{"role": "system", "content": opening}, {"role": "user", "content": "Write a long story about it."}]
-    body = {"messages": messages, "max_tokens": ANSWER_TOKENS, "logit_bias": {"0": -100, "1": -100, "2": -100}}
+    body = {"messages": messages, "max_tokens": bench.size(400, 4), "logit_bias": {"0": -100, "1": -100, "2": -100}}
     answer = server.post("/v1/chat/completions", body | GREEDY)
-    require(answer["usage"]["completion_tokens"] == ANSWER_TOKENS, "a reply ended early")
+    require(answer["usage"]["completion_tokens"] == body["max_tokens"], "a reply ended early")
     return [*messages, {"role": "assistant", "content": answer["choices"][0]["message"]["content"]}]
 
 
-def next_turn(bench):
-    """the first token of the turn that follows a 500-token reply with reasoning, after a pause"""
-    llm = bench.plain()
+def one_token(server: Server, prompt: str) -> float:
+    return timed(server.post, "/v1/completions", {"prompt": prompt, "max_tokens": 1} | GREEDY)
 
-    def run(server, number):
-        messages = first_turn(server, document(llm, number, 500))
-        time.sleep(PAUSE_SECONDS)
+
+def measure(bench: Bench) -> Iterator[str]:
+    llm, numbers, rng = bench.plain(), itertools.count(), random.Random(0)
+    pause, template = bench.size(PAUSE_SECONDS, 0.1), bench.folder / "template.jinja"
+    template.write_text(TEMPLATE.replace("REASONING", document(llm, 0, bench.size(100, 10))))
+
+    def next_turn(server: Server, number: int) -> float:
+        messages = first_turn(bench, server, document(llm, number, bench.size(500, 10)))
+        time.sleep(pause)
         # The template's reasoning stands for generated tokens, so it is no part of this prompt.
         prompt = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in messages)
-        prompt += f"<|im_start|>user\n{question(number)}<|im_end|>\n<|im_start|>assistant\n"
-        return timed(server.post, "/v1/completions", {"prompt": prompt, "max_tokens": 1} | GREEDY)
+        return one_token(server, f"{prompt}<|im_start|>user\n{question(number)}<|im_end|>\n<|im_start|>assistant\n")
 
-    flags = template_flags(bench)
-    with ours(bench, "4", *flags) as our_server, theirs(bench, "1", *flags) as peer:
-        sides = {"llamakv": lambda n: run(our_server, n), "llama-server": lambda n: run(peer, n)}
-        bench.ratio(bench.interleave(sides, warm_up=0), "llama-server", "llamakv")
+    def other_clients(server: Server) -> list[float]:
+        seconds = []
+        for _ in range(bench.size(5, 1)):
+            time.sleep(rng.uniform(0.1, 0.3))
+            seconds.append(one_token(server, question(next(numbers))))
+        return seconds
 
-
-def interruption(bench):
-    """a short request of another client, which comes during that idle work or after it"""
-    llm, numbers, rng = bench.plain(), itertools.count(), random.Random(0)
-
-    def ask(server, pause):
-        time.sleep(pause)
-        return timed(server.post, "/v1/completions", {"prompt": question(next(numbers)), "max_tokens": 1} | GREEDY)
-
-    during, after = [], []
-    with ours(bench, "4", *template_flags(bench)) as server:
-        for number in range(bench.options.rounds):
-            first_turn(server, document(llm, number, 2000))
-            # The work takes seconds, and goes on after each of these.
-            during += [ask(server, rng.uniform(0.1, 0.3)) for _ in range(5)]
-            time.sleep(2 * PAUSE_SECONDS)
-            after += [ask(server, rng.uniform(0.1, 0.3)) for _ in range(5)]
-    usual = sorted(after)[len(after) // 2]
-    bench.figure("ms of the request alone", 1000 * usual)
-    bench.figure("ms of delay, median", 1000 * (sorted(during)[len(during) // 2] - usual))
-    bench.figure("ms of delay, worst", 1000 * (max(during) - usual))
-
-
-if __name__ == "__main__":
-    arguments = parser(__doc__, peer=True, rounds=3)
-    options = arguments.parse_args()
-    if not options.peer:
-        arguments.error("give --peer")
-    Bench(options).run(next_turn, interruption)
+    flags = "--chat-template-file", template
+    with our_server(bench, *flags) as server, Peer(bench, "1", *flags) as peer:
+        sides = {"llamakv": partial(next_turn, server), "llama-server": partial(next_turn, peer)}
+        ours, theirs = bench.interleave(sides, 2).values()
+        yield table(
+            ["First token", "llamakv", "llama-server", "llama-server over llamakv"],
+            ["The next turn", duration(ours), duration(theirs), ratio(theirs, ours)],
+        )
+        # This deep, the idle work takes seconds, and goes on after each request that interrupts it.
+        first_turn(bench, server, document(llm, 9, bench.size(2000, 10)))
+        during = other_clients(server)
+        time.sleep(2 * pause)
+        after = other_clients(server)
+    cases = {"During idle work": during, "After it": after}
+    rows = [[name, duration(times), duration([max(times)])] for name, times in cases.items()]
+    yield table(["Another client's short request", "Median", "Worst"], *rows)
