@@ -50,7 +50,7 @@ class StoredDocument:
 
     def __init__(self, bench: Bench, length: int) -> None:
         self._bench, self._length = bench, length
-        with closing(bench.plain(vocab_only=True)) as llm:
+        with closing(bench.plain(n_ctx=_QUESTION_ROOM)) as llm:
             self._text = document(llm, 0, length)
         self._numbers = itertools.count()
         self._pin = f"document-{length}"
@@ -72,14 +72,18 @@ class StoredDocument:
     def without_cache(self, record: Callable[[float], None]) -> None:
         with self._new_llama() as llm:
             record(timed(await_first_token, llm, self._new_prompt()))
-            self._stock_cache()[llm.input_ids[: llm.n_tokens].tolist()] = llm.save_state()
-            # llamakv stores no KV that it did not see computed. Vouching for this spares a third prefill.
-            live = runner_of(llamakv.wrap(llm, self._cache)).live
-            live.sync()
-            live.adopt("ours")
-            with counting_decodes() as decoded:
-                llm.kv.warm(self._text, pin=self._pin)
-            print(f"  storing {self._length} tokens decoded {decoded.take()}", flush=True)
+            state = llm.save_state()
+            self._stock_cache()[state.input_ids[: state.n_tokens].tolist()] = state
+            # llamakv stores no KV that it did not see computed. Vouching for this state spares a third prefill.
+            runner = runner_of(llamakv.wrap(llm, self._cache))
+            runner.probe_once()
+            llm.load_state(state)
+            runner.live.adopt("ours")
+            # Pinning empties the context, so the document is stored first.
+            for pin in (None, self._pin):
+                stats = llm.kv.warm(self._text, pin=pin)
+                llm.kv.flush()
+                print(f"  storing reused {stats.cached_tokens} of {stats.prompt_tokens} tokens", flush=True)
 
     def restarted_server(self, record: Callable[[float], None]) -> None:
         with self._new_server() as server:

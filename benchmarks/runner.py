@@ -3,6 +3,7 @@
 import datetime
 import multiprocessing
 import os
+import pkgutil
 import platform
 import re
 import tempfile
@@ -112,7 +113,7 @@ def _run_here(name: str, part: Part, options: Namespace, folder: Path, preface: 
     )
     model = getattr(options, part.needs[0]) if part.needs and part.needs[0] in MODEL_REPOS else None
     written = list(preface)
-    for text in part.measure(Bench(options, folder, model)):
+    for text in pkgutil.resolve_name(part.measure)(Bench(options, folder, model)):
         print(f"\n{text}\n", flush=True)
         written.append(text)
         write_block(options.page, name, "\n\n".join(written))

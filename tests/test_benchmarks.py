@@ -51,6 +51,9 @@ def test_figures_are_medians_with_their_spread():
     assert ratio([1, 2, 3, 4, 50], [1] * 5) == "3.00x (2.00 to 4.00)"
 
 
+HALF_DONE = "tests.test_benchmarks:half_done"
+
+
 def half_done(bench):
     yield "The first table."
     raise RuntimeError("the second table cannot be made")
@@ -58,7 +61,7 @@ def half_done(bench):
 
 def test_a_part_that_fails_or_lacks_an_input_does_not_stop_the_others(tmp_path, capsys):
     page = page_with(tmp_path, "machine", "broken", "lacking")
-    parts = {"broken": Part(half_done, 1, ()), "lacking": Part(half_done, 1, ("trace",))}
+    parts = {"broken": Part(HALF_DONE, 1, ()), "lacking": Part(HALF_DONE, 1, ("trace",))}
     assert run_parts(parts, options_for(page)) == ["broken"]
     assert read_block(page, "machine").startswith("Measured on")
     assert read_block(page, "broken") == f"The first table.\n\n{FAILED}"
@@ -69,14 +72,14 @@ def test_a_part_that_fails_or_lacks_an_input_does_not_stop_the_others(tmp_path, 
 def test_a_part_that_runs_again_elsewhere_names_its_own_machine(tmp_path):
     page = page_with(tmp_path, "machine", "again")
     write_block(page, "machine", "Measured on another machine.")
-    run_parts({"again": Part(half_done, 1, ())}, options_for(page, ["again"]))
+    run_parts({"again": Part(HALF_DONE, 1, ())}, options_for(page, ["again"]))
     assert read_block(page, "machine") == "Measured on another machine."
     assert read_block(page, "again").startswith("Measured on 2")
 
 
 def test_the_parts_that_need_no_download_and_no_peer_run(long_mode, models, tmp_path):
     if not long_mode:
-        pytest.skip("needs --long")
+        pytest.skip("starts a process for each part; run `make test-long`")
     trace = tmp_path / "trace.jsonl.gz"
     trace.write_bytes(gzip.compress("\n".join(json.dumps({"hash_ids": [0, n]}) for n in range(1, 11)).encode()))
     at_hand = {"small_model": models["dense"], "medium_model": models["dense"], "trace": trace}
