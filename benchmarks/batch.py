@@ -76,7 +76,7 @@ def against_peer(bench: Bench, prompts: list[str], settings: tuple[str, ...]) ->
 
 
 def jobs(bench: Bench) -> Iterator[str]:
-    llm, count = bench.plain(), bench.size(32, 3)
+    llm, count = bench.plain(), bench.size(24, 3)
     questions = shuffled_questions([document(llm, seed, bench.size(500, 20)) for seed in range(4)], count)
     unshared = unshared_prompts(llm, count, bench.size(60, 10))
     yield table(
@@ -122,7 +122,7 @@ def labelling(bench: Bench) -> Iterator[str]:
     shots = [{"role": "system", "content": f"Sort each note into one of: {', '.join(LABELS)}."}]
     for number in range(bench.size(12, 1)):
         shots += [{"role": "user", "content": sentence(rng)}, {"role": "assistant", "content": LABELS[number % 4]}]
-    notes = (f"{sentence(rng)} {sentence(rng)}" for _ in range(bench.size(150, 3)))
+    notes = (f"{sentence(rng)} {sentence(rng)}" for _ in range(bench.size(100, 3)))
     rows = [[*shots, {"role": "user", "content": note}] for note in notes]
     with with_empty_cache(bench) as llm:
         prompts = [render_chat(model_of(llm), ChatInput(row, TemplateSettings())).prompt.tokens for row in rows]

@@ -21,7 +21,8 @@ _STYLES = (
 
 def draw_first_tokens(lines: Mapping[str, Mapping[int, float]], folder: Path) -> Figure:
     """Write first-token.svg into the folder. `lines` has each side's seconds by the length of the document."""
-    figure = Figure(figsize=(8, 5.2), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(8, 5.6), layout="constrained", facecolor="white")
+    figure.get_layout_engine().set(w_pad=0.15, h_pad=0.15)
     axes = figure.subplots()
     for (name, points), style in zip(lines.items(), _STYLES, strict=True):
         axes.loglog(list(points), list(points.values()), label=name, markerfacecolor="none", **style)

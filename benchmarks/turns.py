@@ -54,7 +54,7 @@ def measure(bench: Bench) -> Iterator[str]:
     flags = "--chat-template-file", template
     with our_server(bench, *flags) as server, Peer(bench, "1", *flags) as peer:
         sides = {"llamakv": partial(next_turn, server), "llama-server": partial(next_turn, peer)}
-        ours, theirs = bench.interleave(sides, 2).values()
+        ours, theirs = bench.interleave(sides, 1).values()
         yield table(
             ["First token", "llamakv", "llama-server", "llama-server over llamakv"],
             ["The next turn", duration(ours), duration(theirs), ratio(theirs, ours)],
