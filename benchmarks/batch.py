@@ -17,7 +17,7 @@ from llama_cpp import Llama
 import llamakv
 from benchmarks.harness import Bench, duration, ratio, require, stopwatch
 from benchmarks.page import table
-from benchmarks.peer import CONTEXT_TOKENS, Peer
+from benchmarks.peer import CONTEXT_TOKENS, Peer, against_best_setting
 from benchmarks.texts import document, sentence, shuffled_questions, unshared_prompts
 from llamakv.cache.prefix.tokens import Tokens, common_length
 from llamakv.llamacpp.batch import Batch
@@ -70,9 +70,7 @@ def against_peer(bench: Bench, prompts: list[str], settings: tuple[str, ...]) ->
         check(sum(answer["tokens_predicted"] for answer in answers))
         return seconds
 
-    seconds, best = bench.against_fastest({"llamakv": ours}, {each: partial(theirs, each) for each in settings}, 2)
-    own, peers = seconds["llamakv"], seconds[best]
-    return [duration(own), f"{duration(peers)} at `-np {best}`", ratio(peers, own)]
+    return against_best_setting(bench, ours, theirs, *settings)
 
 
 def jobs(bench: Bench) -> Iterator[str]:

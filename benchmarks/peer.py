@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from benchmarks.harness import Bench, require
+from benchmarks.harness import Bench, Side, duration, ratio, require
 
 CONTEXT_TOKENS = 8192
 # llama-server needs room for every slot's own copy of a document.
@@ -92,6 +93,13 @@ class Peer(Server):
     def slot(self, action: str, name: object) -> None:
         """Save or restore the first slot."""
         self.post(f"/slots/0?action={action}", {"filename": f"{name}.slot"})
+
+
+def against_best_setting(bench: Bench, ours: Side, theirs: Callable[[str, int], float], *settings: str) -> list[str]:
+    """Return the cells of a row: our time, llama-server's at the fastest of the settings, and their ratio."""
+    seconds, best = bench.against_fastest({"llamakv": ours}, {each: partial(theirs, each) for each in settings}, 2)
+    own, peers = seconds["llamakv"], seconds[best]
+    return [duration(own), f"{duration(peers)} at `-np {best}`", ratio(peers, own)]
 
 
 def our_server(bench: Bench, *flags: object) -> Server:

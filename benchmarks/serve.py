@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.harness import Bench, duration, ratio, stopwatch
+from benchmarks.harness import Bench, stopwatch
 from benchmarks.page import table
-from benchmarks.peer import Peer, Server, our_server
+from benchmarks.peer import Peer, Server, against_best_setting, our_server
 from benchmarks.texts import document, shuffled_questions, unshared_prompts
 
 CLIENTS = 8
@@ -19,10 +19,9 @@ def against_peer(bench: Bench, prompts: list[str], settings: tuple[str, ...]) ->
             list(clients.map(lambda prompt: server.stream(prompt, bench.size(32, 2)), prompts))
         return watch.seconds
 
-    peers = {each: lambda number, each=each: run(Peer(bench, each)) for each in settings}
-    seconds, best = bench.against_fastest({"llamakv": lambda number: run(our_server(bench))}, peers, 2)
-    ours, theirs = seconds["llamakv"], seconds[best]
-    return [duration(ours), f"{duration(theirs)} at `-np {best}`", ratio(theirs, ours)]
+    return against_best_setting(
+        bench, lambda number: run(our_server(bench)), lambda setting, number: run(Peer(bench, setting)), *settings
+    )
 
 
 def measure(bench: Bench) -> Iterator[str]:
