@@ -40,8 +40,8 @@ def measure(bench: Bench) -> Iterator[str]:
     sides = {"prefill": partial(prefill, bench.plain(wide, n_ctx=512)), "and save": partial(prefill, wrapped)}
     cases = {"Prefilling one block, and also saving it": bench.interleave_warm(sides, 9).values()}
     hybrid = tiny.write_model(bench.folder / "hybrid.gguf", "lfm2")
-    short = bench.size(3000, 30)
+    short = bench.size(2000, 30)
     sides = {f"{length} tokens": partial(save_prompt, bench, hybrid, length) for length in (short, 10 * short)}
-    cases["Saving 3,000 tokens of a hybrid model, and 30,000"] = bench.interleave(sides, 2).values()
+    cases["Saving 2,000 tokens of a hybrid model, and 20,000"] = bench.interleave(sides, 2).values()
     rows = [[name, duration(first), duration(second), ratio(second, first)] for name, (first, second) in cases.items()]
     yield table(["Work", "The first", "The second", "Ratio"], *rows)
