@@ -25,7 +25,7 @@ PARTS = {
     "label-sets": Part("benchmarks.labels:built_in", 1.3, ("medium_model",)),
     "questions": Part("benchmarks.batch:several_questions", 1.2, ("small_model",)),
     "steps": Part("benchmarks.steps:measure", 1.3, ("vocabulary", "llama_server")),
-    "memory": Part("benchmarks.memory:measure", 1, ("llama_server",)),
+    "memory": Part("benchmarks.memory:measure", 1.3, ("llama_server",)),
     "packing": Part("benchmarks.packing:measure", 1.2, ("small_model",)),
     "exact": Part("benchmarks.exact:measure", 0.7, ("small_model",)),
     "agent-drafts": Part("benchmarks.drafts:prose_and_agent", 1.5, ("medium_model", "conversations")),
