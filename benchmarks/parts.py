@@ -24,6 +24,7 @@ PARTS = {
     "banking": Part("benchmarks.labels:banking", 2, ("medium_model", "large_model", "banking")),
     "label-sets": Part("benchmarks.labels:built_in", 1.3, ("medium_model",)),
     "questions": Part("benchmarks.batch:several_questions", 1.2, ("small_model",)),
+    "in-parts": Part("benchmarks.in_parts:measure", 7, ("large_model",)),
     "steps": Part("benchmarks.steps:measure", 1.3, ("vocabulary", "llama_server")),
     "memory": Part("benchmarks.memory:measure", 1.3, ("llama_server",)),
     "packing": Part("benchmarks.packing:measure", 1.2, ("small_model",)),

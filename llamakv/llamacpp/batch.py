@@ -1,4 +1,8 @@
-"""Runs one forward pass with `llama_decode`, with logits for just the tokens that need them."""
+"""Runs one forward pass with `llama_decode`, with logits for just the tokens that need them.
+
+The CPU's fast kernel for flash attention needs a step of 64 tokens. A shorter step is not padded to that, since it
+would pay only from about half that length.
+"""
 
 import ctypes
 from collections.abc import Sequence

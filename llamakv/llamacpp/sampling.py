@@ -2,6 +2,9 @@
 
 `Sampler` serves an engine's requests, and `CheckedSampler` a wrapped `Llama`'s own calls. Both do constrained decoding,
 with a GBNF `Grammar` or with llguidance's `Guide`.
+
+llama.cpp's backend sampling (`llama_set_sampler`) is not used, since it is slower on a CPU. It has not been tried on a
+GPU, where it would spare copying the logits.
 """
 
 import ctypes
