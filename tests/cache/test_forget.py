@@ -26,7 +26,7 @@ from llamakv.conversations.folder import ConversationFolder, Transcript
 from llamakv.conversations.input_history import InputHistory
 from llamakv.wrapper.llama import model_of
 from tests import tiny
-from tests.helpers.support import assert_right, cached, first_logits, plain, random_text
+from tests.helpers.support import assert_right, cached, clear_before, first_logits, plain, random_text
 from tests.helpers.traces import holders
 from tests.tiny import FAMILIES
 
@@ -420,7 +420,7 @@ def test_a_pin_and_a_recent_prompt_keep_only_their_own_start_of_an_old_one(model
     stored(models[family], f"{BEFORE[:30]} A recent prompt.")
     with closing(cached(models[family])) as llm:
         llm.kv.warm(f"{BEFORE[:20]} A pinned prompt.", pin="p")
-        llm.kv.clear(older_than=time.time() - since + 0.05)
+        clear_before(llm.kv, since - 0.05)
         assert (holders(cache_dir, "the safe"), reused(models[family], f"{BEFORE[:30]} A recent prompt.")) == ([], 46)
         llm.kv.clear()
         assert (holders(cache_dir, BEFORE[19:25]), reused(models[family], f"{BEFORE[:20]} A pinned prompt.?")) == (

@@ -17,7 +17,7 @@ from llamakv.reuse.preview import Preview
 from llamakv.settings import TemplateSettings
 from llamakv.wrapper.llama import model_of
 from tests.helpers.serving import serving
-from tests.helpers.support import cached, first_logits, fresh_logits, gap, plain, random_text
+from tests.helpers.support import cached, clear_before, first_logits, fresh_logits, gap, plain, random_text
 from tests.helpers.traces import holders
 from tests.tiny import FAMILIES
 
@@ -150,7 +150,7 @@ class Mix:
         """A later turn keeps the earlier ones of its conversation."""
         kept_chats = {each.name for each in self.sent if each.kind == "chat" and each.time >= sent.time}
         older = [each for each in self.sent if each.time < sent.time and each.kind != "pin"]
-        self.directory.clear(older_than=time.time() - sent.time + 0.02)
+        clear_before(self.directory, sent.time - 0.02)
         gone = [each for each in older if not (each.kind == "chat" and each.name in kept_chats)]
         self.check(gone, self.home / "cache", older)
 

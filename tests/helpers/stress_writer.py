@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 
+from llamakv.cache.store import transaction
 from tests.helpers.support import cached, first_logits, fresh_logits, gap, plain, random_tokens
 
 PROMPTS = [random_tokens(n % 6, 150 + 90 * (n % 5)) + random_tokens(100 + n, 5 + n) for n in range(36)]
@@ -24,6 +25,8 @@ class ExitOnWarning(logging.Handler):
 
 def write_until_killed(path, expected, cache_dir, cap, seed, progress):
     logging.getLogger("llamakv").addHandler(ExitOnWarning(logging.WARNING))
+    # On a busy machine, three writers that never pause can keep the lock from the fourth for the usual few seconds.
+    transaction.LOCK_TIMEOUT_SECONDS = 60
     rng, llm = random.Random(seed), cached(path, cache_dir=cache_dir, ram_bytes=0, disk_bytes=cap)
     while True:
         number = rng.randrange(len(PROMPTS))

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 from llama_cpp import Llama, LogitsProcessorList
@@ -102,3 +103,9 @@ def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "llamakv", *map(str, arguments)]
     options = options if "input" in options else {"stdin": subprocess.DEVNULL} | options
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def clear_before(cache, moment):
+    """Clear what was last used before a time. An age would move that time by however long the call takes to start."""
+    with mock.patch("llamakv.cache.manage.clear.time", time=lambda: moment + 1):
+        cache.clear(older_than=1)
