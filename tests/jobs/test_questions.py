@@ -34,9 +34,9 @@ def printed(result):
 
 def test_each_question_gets_the_answer_that_it_would_get_alone(run):  # noqa: F811
     Path("schema.json").write_text(json.dumps(SURE))
-    rows = printed(run(*ASK, "--ask", "check=Sure?", "--schema", "Check=schema.json", "-n", 24))
+    rows = printed(run(*ASK, "--ask", "check=Sure?", "--schema", "Check=schema.json", "-n", 160))
     topics = printed(run("-i", "in.jsonl", "--template", "Ticket: {body}\n\nIs it a or b?", "--labels", "a,b"))
-    summaries = printed(run("-i", "in.jsonl", "--template", "Ticket: {body}\n\nSum up {id}.", "-n", 24))
+    summaries = printed(run("-i", "in.jsonl", "--template", "Ticket: {body}\n\nSum up {id}.", "-n", 160))
     assert list(rows[0]) == [
         *("id", "body", "topic", "topic_confidence", "topic_probabilities", "summary", "check", "check_sure"),
         *("finish_reason", "usage", "error"),
