@@ -17,7 +17,7 @@ BODIES = {
     "5e52af2c9e34": {"prompt": "x", "grammar": "root ::= [a-z]+"},
     "100620c3d1ab": CHAT,
     "3785435a3018": CHAT | {"tools": TOOLS, "tool_choice": "required"},
-    "d5553ffd1d78": CHAT | {"response_format": {"type": "json_object"}},
+    "d89e2021ad62": CHAT | {"response_format": {"type": "json_object"}},
 }
 
 
