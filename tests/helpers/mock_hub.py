@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 
 class MockHub(ThreadingHTTPServer):
@@ -87,7 +87,10 @@ def mock_hub(folder, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     # huggingface_hub reads the variable once, on import, into both of these.
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    # Its older releases have a further copy.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     _allow_only(hub.server_address, monkeypatch)
     for name, value in {
         "HF_HUB_CACHE": str(folder / "hub-cache"),
