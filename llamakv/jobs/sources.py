@@ -191,13 +191,12 @@ class ParquetSource:
         try:
             # Without these, a whole row group is read at once, and one can hold the whole file.
             self._file = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            self._batch_rows = [self._rows_per_batch(number, file) for number in range(self._file.num_row_groups)]
         except (self._arrow.ArrowException, OSError) as error:
             raise self._damaged(error) from error
         self.schema = self._file.schema_arrow
         if len(set(self.schema.names)) < len(self.schema.names):
             raise LlamaKVError(f"{name} has several columns of one name; rename all but one")
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        self._batch_rows = [self._rows_per_batch(group, file) for group in groups]
 
     def batches(self) -> Iterator[Any]:
         """Yield the file's Arrow record batches, with their own types."""
@@ -216,11 +215,14 @@ class ParquetSource:
                 raise LlamaKVError(f"{self.name}, row {number}: {TOO_LONG}")
             yield InputRecord(number, dict(zip(names, row, strict=True)))
 
-    def _rows_per_batch(self, group: Any, file: IO[bytes]) -> int:
+    def _rows_per_batch(self, number: int, file: IO[bytes]) -> int:
         """Return how many of a row group's rows to read at once. Raise if a page is too large to be unpacked."""
+        group = self._file.metadata.row_group(number)
         rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
         if _MOST_BATCH_ROWS * group.total_byte_size <= _MOST_REPEATED_BYTES:
             return int(max(1, rows))
+        # pyarrow's `column` aborts the process on damaged metadata. Reading no rows raises an error for the same damage.
+        next(self._file.reader.iter_batches(0, [number]), None)
         for column in map(group.column, range(group.num_columns)):
             page_bytes = _first_page_bytes(column, file)
             # Arrow holds a page whole, and a dictionary's cells once more.

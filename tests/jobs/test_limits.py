@@ -113,6 +113,22 @@ def test_a_parquet_page_that_is_too_large_is_refused_unread(tmp_path, monkeypatc
         pass
 
 
+def test_damage_to_any_byte_of_a_parquet_footer_is_an_error_or_harmless(tmp_path):
+    path = tmp_path / "in.parquet"
+    table = pa.table({"body": ["x" * 2**21, "short", None]})
+    pq.write_table(table, path, compression="zstd", store_schema=False)
+    whole, refusals = path.read_bytes(), 0
+    for place in range(-8 - int.from_bytes(whole[-8:-4], "little"), -8):
+        damaged = bytearray(whole)
+        damaged[place] ^= 2
+        path.write_bytes(damaged)
+        try:
+            records(path)
+        except LlamaKVError:
+            refusals += 1
+    assert refusals
+
+
 def test_a_parquet_row_has_the_limit_of_every_row(tmp_path):
     path, half = tmp_path / "in.parquet", "x" * (MAX_ROW_CHARS // 2)
     pq.write_table(pa.table({"body": [half, half], "more": [half, half + "x"], "image": [b"a", b"b"]}), path)
