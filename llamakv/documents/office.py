@@ -29,6 +29,7 @@ _NO_WORDS = ("Fallback", "del", "moveFrom", "instrText", "posOffset", "align", "
 _DUBLIN_CORE = "{http://purl.org/dc/"  # This is the namespace of a comment's author and time.
 _UNCALCULATED = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
 _EMPTY_TEXT_FORMULA = re.compile(rb'<c [^<>]*t="str"[^<>]*>.*?</c>', re.DOTALL)
+_POINT_CHART = re.compile(rb"<(\w+:)?(scatter|bubble)Chart>")
 _ROMAN = tuple(zip((100, 90, 50, 40, 10, 9, 5, 4, 1), ("c", "xc", "l", "xl", "x", "ix", "v", "iv", "i"), strict=True))
 
 
@@ -54,6 +55,10 @@ def office_text(data: bytes, source: str) -> Extracted:
     sheets = (content for name, content in parts.items() if name.startswith("xl/worksheets/"))
     if any(_UNCALCULATED.search(_EMPTY_TEXT_FORMULA.sub(b"", sheet)) for sheet in sheets):
         return Extracted(text, "has formulas without their results; open and save it in a spreadsheet to get those")
+    # A workbook's charts are drawn from its sheets, so nothing of them is lost.
+    charts = (content for name, content in parts.items() if name.startswith(("word/charts/", "ppt/charts/")))
+    if any(map(_POINT_CHART.search, charts)):
+        return Extracted(text, "has a scatter or bubble chart, whose points are left out; attach its data as a table")
     return Extracted(text)
 
 

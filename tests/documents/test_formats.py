@@ -104,6 +104,13 @@ def test_formulas_that_were_never_calculated_are_remarked_on(caplog):
     assert "a.xlsx has formulas without their results" in caplog.text
 
 
+@pytest.mark.parametrize(("kind", "is_left_out"), [("scatter", True), ("bubble", True), ("bar", False)])
+def test_a_chart_whose_points_are_left_out_is_remarked_on(caplog, kind, is_left_out):
+    chart = f'<c:chartSpace xmlns:c="chart"><c:{kind}Chart></c:{kind}Chart></c:chartSpace>'
+    assert "Sales" in text_of(zipped(unzipped(deck(("Sales", ""))) | {"ppt/charts/chart1.xml": chart}), "a.pptx")
+    assert ("a.pptx has a scatter or bubble chart" in caplog.text) == is_left_out
+
+
 @pytest.mark.parametrize(("cell", "last_line"), [("B1048576", "\n|  | x |"), ("XFD1048576", "\n|  |  | x |")])
 def test_a_stray_cell_in_the_last_row_costs_one_line(cell, last_line):
     def fill(book, sheet):
