@@ -27,18 +27,16 @@ class Fact(NamedTuple):
 
 
 FACTS = [
-    Fact(
-        "The wireless password is tangerine42.", "tangerine42", "What is the wireless password?", "How do I get online?"
-    ),
-    Fact("The roof was repaired in October 2019.", "2019", "When was the roof repaired?"),
-    Fact("Our printers are leased from Brightline.", "Brightline", "Who do we lease printers from?"),
-    Fact("The choir rehearses in room 214.", "214", "Where does the choir rehearse?", "Where do the singers practise?"),
-    Fact("The ferry ticket costs 18 euros.", "18", "How much is the ferry ticket?", "What is the fare for the boat?"),
-    Fact("Lost property goes to the porter's lodge.", "lodge", "Where does lost property go?"),
-    Fact("The school's goat is named Biscuit.", "Biscuit", "What is the goat's name?", "What do we call the animal?"),
-    Fact("Bins are collected on Thursdays.", "Thursday", "When are the bins collected?", "Which day is rubbish day?"),
-    Fact("The new bridge will be painted green.", "green", "What colour will the bridge be?"),
-    Fact("The canteen seats 140 people.", "140", "How many people does the canteen seat?"),
+    Fact("The alarm code is 7305.", "7305", "What is the alarm code?", "Which number turns the siren off?"),
+    Fact("The boiler was replaced in 2016.", "2016", "When was the boiler replaced?"),
+    Fact("Our uniforms are washed by Clearwater.", "Clearwater", "Who washes our uniforms?"),
+    Fact("The chess club meets in the attic.", "attic", "Where does the chess club meet?", "Where can I play a game?"),
+    Fact("A museum pass costs 27 pounds.", "27", "How much is a museum pass?", "What is the entry fee?"),
+    Fact("Parcels are left at the pharmacy.", "pharmacy", "Where are parcels left?"),
+    Fact("The captain's parrot is named Mango.", "Mango", "What is the parrot's name?", "What is the bird called?"),
+    Fact("The market is held on Saturdays.", "Saturday", "When is the market held?", "Which day are the stalls up?"),
+    Fact("The new curtains will be made of linen.", "linen", "What will the curtains be made of?"),
+    Fact("The garage holds 85 cars.", "85", "How many cars does the garage hold?"),
 ]
 
 
@@ -77,7 +75,7 @@ def measure(bench: Bench) -> Iterator[str]:
     reworded = [finds(fact, fact.in_other_words) for fact in facts if fact.in_other_words]
     edited = notes / "1.txt"
     edited.write_text(f"This is the second draft. {edited.read_text('utf-8')}", "utf-8")
-    finds(facts[0], "Which password does the wireless network have?")
+    finds(facts[0], "Which code does the alarm have?")
     yield table(
         ["Question", "Answers that have the fact"],
         ["In the fact's own words", f"{sum(direct)} of {len(direct)}"],

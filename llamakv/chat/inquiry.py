@@ -6,6 +6,7 @@ follow the part, so that another question reuses its KV. The turn's own prompt h
 A small model that may reply "not mentioned" says so even where the fact stands, and one that must answer invents a
 reply in every part. Its probability of a yes still ranks the parts well, so that is what chooses them. Such a model
 also overlooks a sentence in a long text, so a sentence that is worded like the question is repeated after its part.
+For the same reason, the finding of a part that is clearly the most relevant is repeated after the others.
 """
 
 import json
@@ -34,6 +35,9 @@ from llamakv.settings import PromptSource
 
 _SCREENING_PROMPT = 'Does the text above contain all or part of the answer to the question "{}"? Answer Yes or No.'
 _PASSAGE_PROMPT = 'The text above says: "{}"'
+# After `_PASSAGE_PROMPT`, a small model often denies what it has just been shown. In this familiar form it does not.
+_FINDING_PROMPT = "Context: {}\n\nQuestion: {}"
+_BEST_FINDING_PROMPT = "The most relevant note says: {}"
 _ANSWER_PROMPT = "Answer from the notes above, which are from my files: {}"
 _SCREENING = {"max_tokens": 1, "logprobs": True, "top_logprobs": 10}
 # A part is passed over if its relevance is less than this share of the best part's.
@@ -84,34 +88,39 @@ class Inquiry:
         """
         relevances: list[float | None] = []
         answers: dict[int, str] = {}
-        passages = closest_passages([message_text(part, "") for part in self.parts], self._question)
-        parts = [self._pointing_to(passage, part) for passage, part in zip(passages, self.parts, strict=True)]
-        for index, part in enumerate(parts):
+        passages = self._passages()
+        for index, (part, passage) in enumerate(zip(self.parts, passages, strict=True)):
             report(index)
-            relevances.append(relevance := self._relevance_of(part))
+            relevances.append(relevance := self._relevance_of(_pointing_to(passage, part)))
             if relevance is None or relevance >= _LEAST_RELATIVE_RELEVANCE:
                 report(index)
-                answers[index] = self._answer_from(part)  # No better part can rule it out, and its KV is at hand now.
+                # No better part can rule it out, and its KV is at hand now.
+                answers[index] = self._answer_from(part, passage)
         best = max(filter(None, relevances), default=0.0)
         self.is_doubtful = None not in relevances and best < _LEAST_RELATIVE_RELEVANCE
         ranks = [best if relevance is None else relevance for relevance in relevances]
         # Parts that are about as relevant keep their order, which matters to a summary.
-        for index in sorted(range(len(ranks)), key=lambda index: ranks[index] < best * _AS_RELEVANT):
+        leading = [index for index, rank in enumerate(ranks) if rank >= best * _AS_RELEVANT]
+        for index in dict.fromkeys([*leading, *range(len(ranks))]):
             if index not in answers and ranks[index] >= best * _LEAST_RELATIVE_RELEVANCE:
                 report(len(ranks) - 1)
-                answers[index] = self._answer_from(parts[index])
+                answers[index] = self._answer_from(self.parts[index], passages[index])
             if answers.get(index):
                 self.findings.append(Finding(names_of(self.parts[index]), answers[index]))
         notes = _as_notes(self._condensed(self.findings, lambda: report(len(ranks) - 1)))
+        if len(leading) == 1 and len(self.findings) > 1 and answers[leading[0]]:
+            repeating = [*notes, Document(None, _BEST_FINDING_PROMPT.format(answers[leading[0]]))]
+            notes = repeating if self._fits(repeating) else notes
         return message_text(notes, _ANSWER_PROMPT.format(self._question))
 
-    def _pointing_to(self, passage: str | None, part: DocumentPart) -> DocumentPart:
-        """Return a part with one of its passages repeated at its end, if that leaves the room for a finding."""
-        if passage is None:
-            return part
-        longer = [*part, Document(None, _PASSAGE_PROMPT.format(passage))]
-        fits = self._count(longer, self._question) + self._finding_tokens <= self._runner.first_context_tokens
-        return longer if fits else part
+    def _passages(self) -> list[str | None]:
+        """Return the passage to repeat after each part. A part has none if that would take the room for a finding."""
+        closest = closest_passages([message_text(part, "") for part in self.parts], self._question)
+        room = self._runner.first_context_tokens - self._finding_tokens
+        return [
+            passage if passage and self._count(_pointing_to(passage, part), self._question) <= room else None
+            for passage, part in zip(closest, self.parts, strict=True)
+        ]
 
     def _relevance_of(self, part: DocumentPart) -> float | None:
         """Return how likely the model is to say that a part has the answer, or None if it says neither yes nor no."""
@@ -122,10 +131,9 @@ class Inquiry:
         yes, no = (sum(math.exp(logprob) for word, logprob in words if word == each) for each in (b"yes", b"no"))
         return yes / (yes + no) if yes + no >= _LEAST_VERDICT_PROBABILITY else None
 
-    def _answer_from(self, part: DocumentPart) -> str:
-        reply = self._run(
-            Turn(self._question, documents=part), {"max_tokens": self._finding_tokens}, lambda piece: None
-        )
+    def _answer_from(self, part: DocumentPart, passage: str | None = None) -> str:
+        question = _FINDING_PROMPT.format(passage, self._question) if passage else self._question
+        reply = self._run(Turn(question, documents=part), {"max_tokens": self._finding_tokens}, lambda piece: None)
         self.cut_off += reply.ending == "length"
         return reply.text.strip()
 
@@ -189,6 +197,11 @@ def without_documents(conversation: Conversation) -> Conversation:
     """Return a conversation as the prompt of a turn in parts shows it: with only its questions and answers."""
     turns = [replace(turn, user=turn.user or "(Files.)", documents=[]) for turn in conversation.turns]
     return replace(conversation, turns=turns)
+
+
+def _pointing_to(passage: str | None, part: DocumentPart) -> DocumentPart:
+    """Return a part with its passage, if it has one, repeated at its end."""
+    return [*part, Document(None, _PASSAGE_PROMPT.format(passage))] if passage else part
 
 
 def _as_notes(findings: Sequence[Finding]) -> DocumentPart:

@@ -221,7 +221,7 @@ class ParquetSource:
         rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
         if _MOST_BATCH_ROWS * group.total_byte_size <= _MOST_REPEATED_BYTES:
             return int(max(1, rows))
-        # pyarrow's `column` aborts the process on damaged metadata. Reading no rows raises an error for the same damage.
+        # pyarrow's `column` aborts the process on damaged metadata. Reading no rows reports the same damage.
         next(self._file.reader.iter_batches(0, [number]), None)
         for column in map(group.column, range(group.num_columns)):
             page_bytes = _first_page_bytes(column, file)

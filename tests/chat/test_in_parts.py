@@ -175,6 +175,7 @@ def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(sa
     assert "Asked 4 parts; the answer draws on 2, from notes/03.txt, notes/00.txt." in result.stderr
     assert "said of every part that it does not have the answer" in result.stderr
     notes = "".join(f'<note from="notes/0{each}.txt">\nFound\n</note>\n\n' for each in (3, 0))
+    notes += "The most relevant note says: Found\n\n"
     assert [message["content"].rpartition("Answer from")[0] for message in prompts[-1]] == ["", notes]
     assert (len(prompts), {messages[0]["content"] for messages in prompts}) == (4 + 2 + 1, {"S."})
     assert completion["usage"]["completion_tokens"] == len(prompts)
@@ -208,7 +209,16 @@ def test_a_part_is_asked_with_its_closest_passage_repeated_where_that_fits(sayin
     answer("-m", saying("Yes"), "-c", 1024, "-f", "notes", "--in-parts", "What is the shed code?")
     asked = [messages[-1]["content"] for messages in prompts[:-1]]
     assert [text.count("The shed code is") for text in asked] == [2, 2, 0, 0, 1, 1]
-    assert f'</file>\n\nThe text above says: "{fact}"\n\nWhat is the shed code?' in asked[1]
+    assert f'</file>\n\nThe text above says: "{fact}"\n\nDoes the text' in asked[0]
+    assert asked[1].endswith(f"</file>\n\nContext: {fact}\n\nQuestion: What is the shed code?")
+
+
+@pytest.mark.parametrize(("second", "notes"), [(0.29, 2), (0.1, 1)])
+def test_no_finding_is_repeated_if_it_has_an_equal_or_is_the_only_one(saying, relevant, prompts, second, notes):
+    write_folder(Path("notes"), 2, 500)
+    relevant.update({"notes/00.txt": 0.3, "notes/01.txt": second})
+    answer("-m", saying("Found"), "-c", 1024, "-f", "notes", "--in-parts", "Who?")
+    assert prompts[-1][-1]["content"].count("Found") == notes
 
 
 @pytest.mark.parametrize(("word", "relevance"), [("Yes", 1), ("No", 0), ("Oui", None)])
