@@ -192,19 +192,24 @@ class ParquetSource:
             # Without these, a whole row group is read at once, and one can hold the whole file.
             self._file = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             self._batch_rows = [self._rows_per_batch(number, file) for number in range(self._file.num_row_groups)]
-        except (self._arrow.ArrowException, OSError) as error:
+            self.schema = self._file.schema_arrow
+        except (self._arrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise self._damaged(error) from error
-        self.schema = self._file.schema_arrow
         if len(set(self.schema.names)) < len(self.schema.names):
             raise LlamaKVError(f"{name} has several columns of one name; rename all but one")
 
     def batches(self) -> Iterator[Any]:
         """Yield the file's Arrow record batches, with their own types."""
+        missing_rows = self._file.metadata.num_rows
         try:
             for number, rows in enumerate(self._batch_rows):
-                yield from self._file.iter_batches(rows, [number], use_threads=False)
+                for batch in self._file.iter_batches(rows, [number], use_threads=False):
+                    missing_rows -= batch.num_rows
+                    yield batch
         except (self._arrow.ArrowException, OSError) as error:
             raise self._damaged(error) from error
+        if missing_rows > 0:  # pyarrow stops early without an error where a count in the footer is damaged.
+            raise self._damaged(f"rows that are missing: {missing_rows:,}")
 
     def records(self) -> Iterator[InputRecord]:
         names = self.schema.names
@@ -245,8 +250,8 @@ class ParquetSource:
                 f"{self.name}: the column {name!r} has text that is not UTF-8, or a time out of range; mend or drop it"
             ) from error
 
-    def _damaged(self, error: Exception) -> LlamaKVError:
-        return LlamaKVError(f"{self.name} is no readable Parquet file ({error!s:.120}); write it again")
+    def _damaged(self, cause: Exception | str) -> LlamaKVError:
+        return LlamaKVError(f"{self.name} is no readable Parquet file ({cause!s:.120}); write it again")
 
 
 def _first_page_bytes(column: Any, file: IO[bytes]) -> int:

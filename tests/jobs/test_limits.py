@@ -113,17 +113,18 @@ def test_a_parquet_page_that_is_too_large_is_refused_unread(tmp_path, monkeypatc
         pass
 
 
-def test_damage_to_any_byte_of_a_parquet_footer_is_an_error_or_harmless(tmp_path):
+@pytest.mark.parametrize("bit", [2, 128])
+def test_damage_to_any_byte_of_a_parquet_footer_is_an_error_or_harmless(tmp_path, bit):
     path = tmp_path / "in.parquet"
     table = pa.table({"body": ["x" * 2**21, "short", None]})
     pq.write_table(table, path, compression="zstd", store_schema=False)
     whole, refusals = path.read_bytes(), 0
     for place in range(-8 - int.from_bytes(whole[-8:-4], "little"), -8):
         damaged = bytearray(whole)
-        damaged[place] ^= 2
+        damaged[place] ^= bit
         path.write_bytes(damaged)
         try:
-            records(path)
+            assert len(records(path)) == 3
         except LlamaKVError:
             refusals += 1
     assert refusals
