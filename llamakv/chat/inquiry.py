@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from llamakv.cache.prefix.stats import CallStats
-from llamakv.chat.files import listed, names_of
+from llamakv.chat.files import listed, names_of, without_name_tags
 from llamakv.chat.parts import DocumentPart, split_into_parts
 from llamakv.chat.passages import closest_passages
 from llamakv.chat.runner import Finding, StreamedReply, TurnRunner
@@ -115,7 +115,8 @@ class Inquiry:
 
     def _passages(self) -> list[str | None]:
         """Return the passage to repeat after each part. A part has none if that would take the room for a finding."""
-        closest = closest_passages([message_text(part, "") for part in self.parts], self._question)
+        texts = ["\n".join(map(without_name_tags, part)) for part in self.parts]
+        closest = closest_passages(texts, self._question)
         room = self._runner.first_context_tokens - self._finding_tokens
         return [
             passage if passage and self._count(_pointing_to(passage, part), self._question) <= room else None

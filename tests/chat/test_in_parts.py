@@ -213,6 +213,12 @@ def test_a_part_is_asked_with_its_closest_passage_repeated_where_that_fits(sayin
     assert asked[1].endswith(f"</file>\n\nContext: {fact}\n\nQuestion: What is the shed code?")
 
 
+def test_the_tag_with_a_files_name_is_no_passage(saying, prompts):
+    write_folder(Path("notes"), 2, 500)
+    answer("-m", saying("Yes"), "-c", 1024, "-f", "notes", "--in-parts", "Sum up notes/01.txt")
+    assert [messages[-1]["content"].count("<file ") for messages in prompts[:-1]] == [1] * 4
+
+
 @pytest.mark.parametrize(("second", "notes"), [(0.29, 2), (0.1, 1)])
 def test_no_finding_is_repeated_if_it_has_an_equal_or_is_the_only_one(saying, relevant, prompts, second, notes):
     write_folder(Path("notes"), 2, 500)
