@@ -14,7 +14,7 @@ from llamakv.files import default_cache_dir
 from llamakv.settings import CacheSettings, PromptSource
 
 # Raise this when a reader is changed to give other text for the same file.
-_READERS_VERSION = 3
+_READERS_VERSION = 4
 
 
 @dataclass

@@ -52,14 +52,22 @@ def office_text(data: bytes, source: str) -> Extracted:
     text = with_scripts("\n\n".join(filter(None, [writer.blocks(document.blocks), *writer.notes(), *_margins(parts)])))
     if not re.sub(r"\[Slide \d+\]", "", text).strip():
         raise LlamaKVError(f"{source} has no text; pictures and scans are not read, so run OCR on those first")
+    return Extracted(text, _remark_on(parts))
+
+
+def _remark_on(parts: Parts) -> str:
+    """Return what the user must know that a package's text lacks, or "" if it lacks nothing."""
     sheets = (content for name, content in parts.items() if name.startswith("xl/worksheets/"))
     if any(_UNCALCULATED.search(_EMPTY_TEXT_FORMULA.sub(b"", sheet)) for sheet in sheets):
-        return Extracted(text, "has formulas without their results; open and save it in a spreadsheet to get those")
+        return "has formulas without their results; open and save it in a spreadsheet to get those"
     # A workbook's charts are drawn from its sheets, so nothing of them is lost.
     charts = (content for name, content in parts.items() if name.startswith(("word/charts/", "ppt/charts/")))
     if any(map(_POINT_CHART.search, charts)):
-        return Extracted(text, "has a scatter or bubble chart, whose points are left out; attach its data as a table")
-    return Extracted(text)
+        return "has a scatter or bubble chart, whose points are left out; attach its data as a table"
+    embedded = (content for name, content in parts.items() if name.endswith("/content.xml"))
+    if b"spreadsheet" not in parts.get("mimetype", b"") and any(b"<office:chart" in each for each in embedded):
+        return "has a chart, whose data is left out; save it as .docx or .pptx, or attach the data as a table"
+    return ""
 
 
 class _MarkdownWriter:

@@ -111,6 +111,13 @@ def test_a_chart_whose_points_are_left_out_is_remarked_on(caplog, kind, is_left_
     assert ("a.pptx has a scatter or bubble chart" in caplog.text) == is_left_out
 
 
+@pytest.mark.parametrize(("kind", "is_left_out"), [("chart", True), ("text", False)])
+def test_a_chart_in_an_open_document_is_remarked_on(caplog, kind, is_left_out):
+    embedded = {"Object 1/content.xml": f'<office:body xmlns:office="office"><office:{kind}/></office:body>'}
+    assert text_of(zipped(unzipped(open_document("<text:p>Sales</text:p>", "")) | embedded), "a.odt") == "Sales"
+    assert ("a.odt has a chart" in caplog.text) == is_left_out
+
+
 @pytest.mark.parametrize(("cell", "last_line"), [("B1048576", "\n|  | x |"), ("XFD1048576", "\n|  |  | x |")])
 def test_a_stray_cell_in_the_last_row_costs_one_line(cell, last_line):
     def fill(book, sheet):
