@@ -110,7 +110,7 @@ def test_the_makers_wheel_spares_the_compile(long_only, checkout, index):
     done = checkout.make(LLAMAKV_WHEEL_INDEX=index.url)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (0, "", 1), done.stderr
     assert checkout.origin() == "prebuilt\n"
-    assert "-e .[serve,tables]" in (checkout.folder / ".venv/install.log").read_text()
+    assert "-e .[serve,tables,remote]" in (checkout.folder / ".venv/install.log").read_text()
 
 
 @pytest.mark.parametrize("obstacle", ["silent index", "old wheel", "wheel that does not run", "own options"])
