@@ -9,7 +9,6 @@ also overlooks a sentence in a long text, so a sentence that is worded like the 
 For the same reason, the finding of a part that is clearly the most relevant is repeated after the others.
 """
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -206,8 +205,9 @@ def _pointing_to(passage: str | None, part: DocumentPart) -> DocumentPart:
 
 
 def _as_notes(findings: Sequence[Finding]) -> DocumentPart:
-    """Return findings as the model reads them: each under the names of its files."""
-    notes = (
-        f"<note from={json.dumps(listed(each.files), ensure_ascii=False)}>\n{each.text}\n</note>" for each in findings
-    )
+    """Return findings as the model reads them: each under the names of its files.
+
+    They have no tags, because a small model copies a note's heading into its answer.
+    """
+    notes = (f"From {listed(each.files)}:\n{each.text}" for each in findings)
     return [Document(None, DOCUMENT_SEPARATOR.join(notes))]

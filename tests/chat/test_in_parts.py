@@ -174,7 +174,7 @@ def test_the_answer_is_made_from_the_relevant_parts_findings_with_their_files(sa
     assert completion["findings"] == [{"files": [f"notes/0{each}.txt"], "text": "Found"} for each in (3, 0)]
     assert "Asked 4 parts; the answer draws on 2, from notes/03.txt, notes/00.txt." in result.stderr
     assert "said of every part that it does not have the answer" in result.stderr
-    notes = "".join(f'<note from="notes/0{each}.txt">\nFound\n</note>\n\n' for each in (3, 0))
+    notes = "".join(f"From notes/0{each}.txt:\nFound\n\n" for each in (3, 0))
     notes += "The most relevant note says: Found\n\n"
     assert [message["content"].rpartition("Answer from")[0] for message in prompts[-1]] == ["", notes]
     assert (len(prompts), {messages[0]["content"] for messages in prompts}) == (4 + 2 + 1, {"S."})
@@ -240,7 +240,7 @@ def test_findings_that_outgrow_the_context_are_combined_in_rounds(saying, prompt
     write_folder(Path("notes"), 16, 200)
     completion = answer("-m", saying("Found"), "-c", 512, "-f", "notes", "--in-parts", "Who?")
     assert (len(completion["findings"]), text_of(completion)) == (16, "Found")
-    assert 1 <= prompts[-1][-1]["content"].count("<note") <= 3
+    assert 1 <= prompts[-1][-1]["content"].count("From notes/") <= 6
 
 
 def test_a_conversation_goes_on_in_parts_with_its_saved_files(saying, prompts):
