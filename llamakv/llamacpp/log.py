@@ -20,8 +20,14 @@ _PREAMBLE = re.compile(r"^\w+: (error loading model: |failed to initialize the c
 _SAYS_NOTHING = re.compile(r"failed to load (CLIP )?model( '.*'| from \S+)?|error|", re.IGNORECASE)
 _TOO_NEW = re.compile(r"unknown (model architecture|pre-tokenizer|tokenizer|projector)|ggml type|only supports up to")
 _MEMORY_LINE = re.compile(r"^(llama_\w+): size = +([\d.]+) MiB \( *(\d+) cells", re.MULTILINE)
-# A hybrid's recurrent part says this of each range that `SoleMemory` loads under its spare id, and then goes on.
-_HARMLESS = re.compile(r"seq_rm: invalid seq_id \(1\)")
+_HARMLESS = re.compile(
+    # A hybrid's recurrent part says this of each range that `SoleMemory` loads under its spare id, and then goes on.
+    r"seq_rm: invalid seq_id \(1\)"
+    # A stored block is loaded whole. In a nearly full context it may not fit, and its tokens are then prefilled.
+    r"|state_read_meta: failed to find \d+ available cells"
+    # This follows the line that gives the cause of a failed load, and adds nothing to it.
+    r"|state_seq_set_data: error loading state: failed to restore kv cache"
+)
 _MOST_CHARACTERS = 300
 
 

@@ -140,6 +140,17 @@ def test_llama_cpps_errors_are_logged_after_loading_too(models, caplog):
     assert any(each.levelno == logging.ERROR and "invalid token" in each.message for each in caplog.records)
 
 
+def test_a_block_that_finds_no_free_cells_is_a_quiet_miss(models, caplog):
+    with closing(load_model(ModelSettings(path=models["dense"], context_tokens=512), CacheSettings())) as model:
+        context = model.new_context(SlotRequest(2))
+        first, second = context.memories[:2]
+        context.batch.decode([TokenSpan(first.sequence, 0, np.full(context.cells - 100, 70), 1)])
+        assert second.import_range(first.export_range(0, 100), 0, 10)
+        assert not second.import_range(first.export_range(0, 100), 10, 20)
+        assert second.length() == 10
+    assert not caplog.records
+
+
 def context_memory(path, slots, context_tokens, drafts=None):
     """Return an engine context's slots, its longest draft, and the MiB of KV and state with the `Llama`'s own."""
     settings = ModelSettings(path=path, context_tokens=context_tokens)
