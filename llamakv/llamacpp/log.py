@@ -20,14 +20,11 @@ _PREAMBLE = re.compile(r"^\w+: (error loading model: |failed to initialize the c
 _SAYS_NOTHING = re.compile(r"failed to load (CLIP )?model( '.*'| from \S+)?|error|", re.IGNORECASE)
 _TOO_NEW = re.compile(r"unknown (model architecture|pre-tokenizer|tokenizer|projector)|ggml type|only supports up to")
 _MEMORY_LINE = re.compile(r"^(llama_\w+): size = +([\d.]+) MiB \( *(\d+) cells", re.MULTILINE)
-_HARMLESS = re.compile(
-    # A hybrid's recurrent part says this of each range that `SoleMemory` loads under its spare id, and then goes on.
-    r"seq_rm: invalid seq_id \(1\)"
-    # A stored block is loaded whole. In a nearly full context it may not fit, and its tokens are then prefilled.
-    r"|state_read_meta: failed to find \d+ available cells"
-    # This follows the line that gives the cause of a failed load, and adds nothing to it.
-    r"|state_seq_set_data: error loading state: failed to restore kv cache"
-)
+# A hybrid's recurrent part says this of each range that `SoleMemory` loads under its spare id, and then goes on.
+_HARMLESS = re.compile(r"seq_rm: invalid seq_id \(1\)")
+# A stored block is loaded whole. In a nearly full context it may not fit, and its tokens are then prefilled.
+_NO_FREE_CELLS = re.compile(r"state_read_meta: failed to find \d+ available cells")
+_FAILED_LOAD = "state_seq_set_data: error loading state"
 _MOST_CHARACTERS = 300
 
 
@@ -79,6 +76,8 @@ class _ErrorListener:
         self.collecting: ContextVar[LoggedErrors | None] = ContextVar("llama.cpp errors", default=None)
         self.failed_steps = 0
         self._own_addresses: set[int | None] = set()
+        self._lacked_cells = False
+        """Whether the last error was a lack of free cells, which llama.cpp then reports again as a failed load."""
 
     def callback_before(self, pass_on: Callable[[int, bytes, Any], None]) -> Any:
         """Return a log callback that listens and then calls `pass_on`."""
@@ -112,7 +111,9 @@ class _ErrorListener:
         # Other errors either make the call fail, or are ones from which llama.cpp recovers.
         if "synchronize: error" in line:
             self.failed_steps += 1
-        if _HARMLESS.match(line):
+        is_repeat = self._lacked_cells and line.startswith(_FAILED_LOAD)
+        self._lacked_cells = bool(_NO_FREE_CELLS.match(line))
+        if self._lacked_cells or is_repeat or _HARMLESS.match(line):
             return
         if errors := self.collecting.get():
             errors.lines.append(line)

@@ -140,7 +140,7 @@ def test_llama_cpps_errors_are_logged_after_loading_too(models, caplog):
     assert any(each.levelno == logging.ERROR and "invalid token" in each.message for each in caplog.records)
 
 
-def test_a_block_that_finds_no_free_cells_is_a_quiet_miss(models, caplog):
+def test_a_block_that_finds_no_free_cells_is_a_quiet_miss_and_a_short_one_is_logged(models, caplog):
     with closing(load_model(ModelSettings(path=models["dense"], context_tokens=512), CacheSettings())) as model:
         context = model.new_context(SlotRequest(2))
         first, second = context.memories[:2]
@@ -148,7 +148,9 @@ def test_a_block_that_finds_no_free_cells_is_a_quiet_miss(models, caplog):
         assert second.import_range(first.export_range(0, 100), 0, 10)
         assert not second.import_range(first.export_range(0, 100), 10, 20)
         assert second.length() == 10
-    assert not caplog.records
+        assert not caplog.records
+        assert not second.import_range(first.export_range(10, 20)[:-8], 10, 20)
+    assert "error loading state" in caplog.text
 
 
 def context_memory(path, slots, context_tokens, drafts=None):
