@@ -240,7 +240,7 @@ def test_findings_that_outgrow_the_context_are_combined_in_rounds(saying, prompt
     write_folder(Path("notes"), 16, 200)
     completion = answer("-m", saying("Found"), "-c", 512, "-f", "notes", "--in-parts", "Who?")
     assert (len(completion["findings"]), text_of(completion)) == (16, "Found")
-    assert 1 <= prompts[-1][-1]["content"].count("From notes/") <= 6
+    assert 1 <= prompts[-1][-1]["content"].count("From notes/") <= 3
 
 
 def test_a_conversation_goes_on_in_parts_with_its_saved_files(saying, prompts):
